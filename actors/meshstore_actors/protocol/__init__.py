@@ -1,0 +1,1 @@
+"""What client and service both speak: regions, schemas, messages and errors."""
