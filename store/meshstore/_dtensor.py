@@ -1,0 +1,320 @@
+"""Torch's tensors, meshes and modes as plain data. The only module that uses private torch APIs."""
+
+import os
+import threading
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._local_tensor import LocalTensor, enabled_local_tensor_mode
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_store
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import _disable_current_modes
+
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_actors.protocol.limits import MAX_TENSOR_DIMS
+from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_shape
+
+from ._planner.reshard import Placement, Split, placed_layout
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NO_MODES = nullcontext()
+_GLOO_ADDRESS_KEY = "cpu//0/0"
+
+_identities: WeakKeyDictionary[dist.ProcessGroup, tuple[str, int]] = WeakKeyDictionary()
+_identities_lock = threading.Lock()
+
+
+class Local(NamedTuple):
+    """One rank's data, in the caller's memory, and where it lies in the whole tensor."""
+
+    tensor: torch.Tensor  # strided; may require grad, or be a conj or neg view
+    layout: Layout
+    coordinate: Coordinate | None  # () for a plain tensor; None outside the mesh
+    mesh: DeviceMesh | None
+
+
+class _Share(NamedTuple):
+    layout: Layout
+    coordinate: Coordinate | None
+    mesh: DeviceMesh
+    shape: Shape | None
+
+
+class Unwrapper:
+    """One for each call and rank: equal meshes give other coordinates when the rank changes."""
+
+    def __init__(self, rank: int | None = None) -> None:
+        self._rank = rank  # the simulated rank under LocalTensorMode
+        self._shares: dict[object, _Share] = {}
+
+    def local(self, tensor: torch.Tensor) -> Local:
+        if type(tensor) in _PLAIN_TYPES or not isinstance(tensor, DTensor):
+            data = self._data(tensor)
+            return Local(data, _whole_layout(data.shape), (), None)
+        layout, coordinate, mesh, shape = self._share(tensor)
+        data = tensor._local_tensor
+        if shape is None and isinstance(data, LocalTensor):
+            with plain_torch():
+                return Local(torch.empty(0, dtype=tensor.dtype), layout, None, mesh)
+        data = self._data(data)
+        if shape is not None:
+            # torch gives an empty shard one of several empty shapes.
+            if data.shape != shape and (data.numel() or 0 not in shape):
+                raise _wrong_local_shape(tensor, data, shape)
+            if data.dtype is not tensor.dtype:
+                raise InvalidValueError(
+                    f"the DTensor is {tensor.dtype} but its local tensor is {data.dtype}; "
+                    "rebuild it with DTensor.from_local"
+                )
+        return Local(data, layout, coordinate, mesh)
+
+    def _share(self, tensor: DTensor) -> _Share:
+        spec = tensor._spec
+        placements = spec.placements
+        key = (
+            id(spec.mesh),  # the cached share keeps the mesh alive
+            tensor.shape,
+            placements,
+            spec.shard_order,
+            *map(type, placements),  # a placement may equal one of another meaning
+        )
+        try:
+            return self._shares[key]
+        except (KeyError, TypeError):  # whatever has no hash is refused on the next line
+            layout = dtensor_layout(tensor)
+        if self._rank is None:
+            coordinate = spec.mesh._coordinate_on_dim  # LocalTensorMode patches get_coordinate
+        else:
+            ranks = mesh_ranks(spec.mesh, self._rank)
+            coordinate = dict(zip(ranks, layout.coordinates(), strict=True)).get(self._rank)
+        shape = None if coordinate is None else local_shape(layout.region(coordinate))
+        share = self._shares[key] = _Share(layout, coordinate, spec.mesh, shape)
+        return share
+
+    def _data(self, tensor: torch.Tensor) -> torch.Tensor:
+        while type(tensor) not in _PLAIN_TYPES:
+            tensor = self._inner(tensor)
+        if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+            raise _unsupported(tensor)
+        try:
+            storage = tensor.untyped_storage()
+            held = storage.nbytes() if storage.data_ptr() else 0
+        except RuntimeError:  # sparse, mkldnn, or inside a function transform
+            raise _unsupported(tensor) from None
+        if not tensor.is_contiguous() or tensor.storage_offset():
+            needed = _storage_needed(tensor)
+        else:
+            needed = tensor.nbytes
+        if held < needed:
+            raise InvalidValueError(
+                f"the tensor needs {needed} bytes of storage and has {held}, as after FSDP frees "
+                "an unsharded parameter; pass the sharded one, from the module's state_dict()"
+            )
+        return tensor
+
+    def _inner(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, LocalTensor):
+            if self._rank is None or self._rank not in tensor._local_tensors:
+                raise InvalidValueError(
+                    f"the LocalTensor has ranks {sorted(tensor._local_tensors)} and no data for "
+                    f"rank {self._rank}; pass it in a call of its own"
+                )
+            return tensor._local_tensors[self._rank]
+        with plain_torch(), torch._C.DisableTorchFunctionSubclass():
+            if isinstance(tensor, AsyncCollectiveTensor):
+                tensor.trigger_wait()
+                return tensor.elem
+            # A subclass that handles its own ops may mean anything by the bytes it has.
+            dispatches = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+            lazy = torch.nn.parameter.is_lazy(tensor)
+            if dispatches or lazy or tensor.layout is not torch.strided:
+                raise _unsupported(tensor)
+            return tensor.as_subclass(torch.Tensor)
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, DTensor)
+
+
+def simulated_ranks(tensors: Iterable[torch.Tensor]) -> list[int] | None:
+    """The ranks that this process plays for these tensors under LocalTensorMode, if it does."""
+    ranks: set[int] = set()
+    for tensor in tensors:
+        if type(tensor) in _PLAIN_TYPES:
+            continue
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        if type(local) not in _PLAIN_TYPES and isinstance(local, LocalTensor):
+            ranks.update(local._local_tensors)
+        elif local is not tensor and (mode := enabled_local_tensor_mode()):
+            ranks.update(mode.ranks)
+    return sorted(ranks) or None
+
+
+def mesh_ranks(mesh: DeviceMesh, rank: int | None = None) -> list[int]:
+    """A mesh's global ranks, row-major.
+
+    Under LocalTensorMode one sliced mesh stands for all its siblings: `rank` picks among them.
+    """
+    siblings = _sibling_ranks(mesh._layout, mesh._flatten_rank_map)
+    rank = mesh._rank if rank is None else rank
+    return list(next((ranks for ranks in siblings if rank in ranks), siblings[0]))
+
+
+def dtensor_layout(tensor: torch.Tensor) -> Layout:
+    """The layout of a DTensor or a plain tensor, from metadata alone."""
+    if tensor.is_nested:
+        raise _unsupported(tensor)
+    if not all(type(size) is int for size in tensor.shape):
+        raise InvalidValueError(
+            f"the shape {tuple(tensor.shape)} is symbolic, or differs between simulated ranks; "
+            "give it fixed sizes, as with shape= and stride= in DTensor.from_local"
+        )
+    whole = _whole_layout(tensor.shape)
+    if not isinstance(tensor, DTensor):
+        return whole
+    spec = tensor._spec
+    order = None  # torch leaves it out where the split factors stand for it
+    if spec.shard_order is not None:
+        order = [mesh_dim for entry in spec.shard_order for mesh_dim in entry.mesh_dims]
+    return placed_layout(whole.shape, spec.mesh.shape, read_placements(spec.placements), order)
+
+
+def read_placements(placements: Sequence[Any]) -> list[Placement]:
+    """Torch's placements as the planner's. By exact type: _NormPartial claims to be a sum."""
+    read: list[Placement] = []
+    for placement in placements:
+        if type(placement) is Shard:
+            read.append(Split(placement.dim))
+        elif type(placement) is _StridedShard:
+            read.append(Split(placement.dim, int(placement.split_factor)))
+        elif type(placement) is Partial:
+            read.append(placement.reduce_op)
+        elif type(placement) is Replicate:
+            read.append(None)
+        else:
+            raise InvalidTypeError(
+                f"a placement of type {type(placement).__name__} is not supported; "
+                "redistribute to Shard, Replicate or Partial first"
+            )
+    return read
+
+
+def plain_torch() -> AbstractContextManager[None]:
+    """Hide torch ops from this thread's modes. Never await inside: other tasks would lose them."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        return _without_modes()
+    return _NO_MODES
+
+
+def process_group_identity() -> tuple[str, int] | None:
+    """A token that the default group's ranks share and no other run has, and this rank."""
+    group = dist.group.WORLD
+    if group is None:
+        return None
+    with _identities_lock:
+        if group not in _identities:
+            token = "fake" if "fake" in dist.get_backend() else _job_token(group.rank())
+            _identities[group] = token, group.rank()
+        return _identities[group]
+
+
+def _job_token(rank: int) -> str:
+    """Agree on a token through the rendezvous store, which may have served earlier runs."""
+    store = _get_default_store()
+    run = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    try:
+        # Gloo's rank 0 posts a new address for each group, which tells runs apart outright.
+        if store.check([_GLOO_ADDRESS_KEY]):
+            run += "/" + xxhash.xxh3_64_hexdigest(store.get(_GLOO_ADDRESS_KEY))
+        key, stale = f"meshstore/job/{run}", ""
+        while True:
+            token = store.compare_set(key, stale, uuid.uuid4().hex).decode()
+            # Each rank claims a token once, so an earlier claim gives an earlier run away.
+            if store.add(f"meshstore/claims/{token}/{rank}", 1) == 1:
+                return token
+            stale = token
+    except RuntimeError as error:
+        raise UnavailableError(
+            "cannot tell which job this rank is in, as its process group's rendezvous store does "
+            f"not answer; keep the process that hosts it (rank 0) running: {error}"
+        ) from error
+
+
+@contextmanager
+def _without_modes() -> Iterator[None]:
+    count = torch._C._len_torch_function_stack()
+    function_modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(function_modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@lru_cache(maxsize=256)
+def _sibling_ranks(mesh_layout: Any, rank_map: tuple[int, ...]) -> list[list[int]]:
+    with plain_torch():
+        siblings: torch.Tensor = mesh_layout.remap_to_tensor(torch.tensor(rank_map))
+        return siblings.reshape(len(siblings), -1).tolist()
+
+
+@lru_cache(maxsize=4096)
+def _whole_layout(shape: torch.Size) -> Layout:
+    if len(shape) > MAX_TENSOR_DIMS:
+        raise InvalidValueError(
+            f"the tensor has {len(shape)} dims and the limit is {MAX_TENSOR_DIMS}; reshape it"
+        )
+    return Layout(tuple(shape))
+
+
+def _storage_needed(tensor: torch.Tensor) -> int:
+    if not tensor.numel():
+        return 0
+    last = tensor.storage_offset()
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        last += (size - 1) * stride
+    return (int(last) + 1) * tensor.itemsize
+
+
+def _unsupported(tensor: torch.Tensor) -> InvalidTypeError:
+    if isinstance(tensor, FakeTensor):
+        cause = "a FakeTensor has no data; pass a real tensor, or use plan() for a dry run"
+    elif tensor.is_meta:
+        cause = "a meta tensor has no data; allocate it (to_empty), or use plan() for a dry run"
+    elif tensor.is_nested:
+        cause = "a nested tensor has no single shape; pass the list from its unbind()"
+    elif tensor.is_quantized:
+        cause = "a quantized tensor is not supported; pass its dequantize() or int_repr()"
+    elif tensor.layout is not torch.strided:
+        cause = f"a tensor of layout {tensor.layout} is not supported; pass its to_dense()"
+    elif torch.nn.parameter.is_lazy(tensor):
+        cause = "an uninitialized parameter has no data; run its lazy module once first"
+    else:
+        cause = (
+            f"this {type(tensor).__name__} is a wrapper with no plain data of its own; "
+            "pass the plain tensors inside it"
+        )
+    return InvalidTypeError(cause)
+
+
+def _wrong_local_shape(tensor: DTensor, data: torch.Tensor, shape: Shape) -> InvalidValueError:
+    if any(type(placement) is _StridedShard for placement in tensor.placements):
+        fix = "torch splits an uneven _StridedShard in two ways: use plain Shards or even sizes"
+    else:
+        fix = "pass shape= and stride= to from_local, or use a TensorSlice for ragged shards"
+    return InvalidValueError(
+        f"the local tensor has shape {tuple(data.shape)}, but {tensor.placements} of shape "
+        f"{tuple(tensor.shape)} gives this rank {shape}; {fix}"
+    )
