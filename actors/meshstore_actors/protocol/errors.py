@@ -65,7 +65,8 @@ _BY_NAME = {
 
 def error_to_data(error: Exception) -> tuple[str, str]:
     if isinstance(error, StoreError):
-        return type(error).__name__, str(error)
+        names = (base.__name__ for base in type(error).__mro__)
+        return next((name for name in names if name in _BY_NAME), "StoreError"), str(error)
     return StoreError.__name__, f"internal error in the store: {error!r}"
 
 

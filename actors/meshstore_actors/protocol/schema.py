@@ -17,6 +17,7 @@ from msgspec import Struct, msgpack
 from .regions import Coordinate, Layout, Region, numel
 
 ALIGNMENT = 64
+METADATA = "\0metadata"  # names the entry for a module state dict's `_metadata` attribute
 
 Path = tuple[str | int, ...]
 Coordinates = tuple[Coordinate | None, ...]  # one per mesh; None outside it
@@ -78,8 +79,12 @@ class Schema:
         self.entries = entries
         self.groups = groups
         self.encoded = encoded or msgpack.encode((entries, groups))
-        self.digest = xxhash.xxh3_128_digest(self.encoded)
+        self.digest = self.digest_of(self.encoded)
         self._packings: dict[Coordinates, Packing] = {}
+
+    @staticmethod
+    def digest_of(encoded: bytes) -> bytes:
+        return xxhash.xxh3_128_digest(encoded)
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Schema":

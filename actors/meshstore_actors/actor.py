@@ -1,0 +1,60 @@
+"""What the service's Monarch actors have in common."""
+
+import asyncio
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import uvloop
+from monarch.actor import Port, concurrent_endpoint, context
+
+from .protocol.errors import error_from_data, error_to_data
+
+Result = TypeVar("Result")
+
+
+class Outcome(NamedTuple, Generic[Result]):
+    value: Result | None
+    error: tuple[str, str] | None = None
+
+
+def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
+    """An endpoint that runs beside others and that no caller can harm. Call it through `ask`.
+
+    Monarch fails an actor whose reply cannot be delivered or whose exception cannot be pickled,
+    so replies are best effort and errors travel as data.
+    """
+
+    async def respond(self: Any, port: Port[Outcome[Any]], *args: Any) -> None:
+        port.return_undeliverable = False
+        try:
+            outcome: Outcome[Any] = Outcome(await method(self, *args))
+        except Exception as error:
+            outcome = Outcome(None, error_to_data(error))
+        port.send(outcome)
+
+    functools.update_wrapper(respond, method, assigned=("__name__", "__qualname__", "__doc__"))
+    del respond.__wrapped__  # type: ignore[attr-defined]  # Monarch must see the port parameter
+    return concurrent_endpoint(respond, explicit_response_port=True)
+
+
+async def ask(endpoint: Any, *args: Any) -> Any:
+    outcome: Outcome[Any] = await endpoint.call_one(*args)
+    if outcome.error is not None:
+        raise error_from_data(*outcome.error)
+    return outcome.value
+
+
+def use_uvloop() -> None:
+    """The bootstrap of the service's own processes."""
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+
+
+def monarch_interface() -> str | None:
+    """The address at which other hosts reach this process, or None if Monarch is host-local.
+
+    The service listens exactly as widely as the Monarch job that placed it.
+    """
+    found = re.search(r"(?:tcp|tls)://\[?([^\]@]+?)\]?:\d+", str(context().actor_instance.proc_id))
+    return found[1] if found else None

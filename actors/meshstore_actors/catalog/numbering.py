@@ -1,0 +1,133 @@
+"""Which version a put belongs to.
+
+A part with no `version=` is its rank's n-th put in a lane (a job and a mesh shape). The first
+rank to get that far draws a number for the lane; each other rank takes the lane's first number
+above the last one it took. Jobs share no lane, so an earlier run never joins a later one.
+"""
+
+from bisect import bisect_right
+
+from ..protocol.errors import ConflictError
+from ..protocol.messages import Put
+from ..protocol.records import Writer
+from ..protocol.regions import Shape
+from ..protocol.schema import Schema, label
+
+MAX_JOBS = 64
+MAX_LAG = 1024  # how many versions a replica may trail its job by
+CHECKED_LAG = 32  # how many versions' schemas are kept for checking late parts
+
+Lane = tuple[Shape, ...]
+
+
+class _Progress:
+    """One writer's puts of one key."""
+
+    __slots__ = ("cursors", "failed", "floor", "newest")
+
+    def __init__(self) -> None:
+        self.newest = -1
+        self.floor = -1  # its last explicit version, from which every lane counts on
+        self.cursors: dict[Lane, int] = {}
+        self.failed = False
+
+
+class _Lane:
+    __slots__ = ("forgotten", "numbers")
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        self.forgotten = -1
+
+
+class Job:
+    """One job's history with one key."""
+
+    __slots__ = ("_begun", "_lanes", "_published", "_writers")
+
+    def __init__(self) -> None:
+        self._writers: dict[Writer, _Progress] = {}
+        self._lanes: dict[Lane, _Lane] = {}
+        self._begun: dict[int, None] = {}
+        self._published: dict[int, tuple[Schema, ...]] = {}
+
+    def number(self, key: str, put: Put, newest: int, unused: int) -> int:
+        """The version that `put` belongs to. Changes nothing."""
+        progress = self._writers.get(put.writer) or _Progress()
+        if put.version is not None:
+            is_late_replica = put.version in self._begun
+            if put.version <= progress.newest or (put.version <= newest and not is_late_replica):
+                raise reused(key, put.version, max(newest, progress.newest))
+            return put.version
+        assert put.lane is not None
+        if progress.failed:
+            raise ConflictError(
+                f"{label(key)}: an earlier put by rank {put.writer.rank} failed or was cancelled, "
+                "so this one could be a retry or the next step. Pass version= on every rank, "
+                "or delete the key."
+            )
+        lane = self._lanes.get(put.lane)
+        if lane is None:
+            return unused
+        cursor = max(progress.cursors.get(put.lane, -1), progress.floor)
+        if cursor < lane.forgotten:
+            raise ConflictError(
+                f"{label(key)}: rank {put.writer.rank} is over {MAX_LAG} puts behind its job. "
+                "Pass version= on every rank."
+            )
+        index = bisect_right(lane.numbers, cursor)
+        return lane.numbers[index] if index < len(lane.numbers) else unused
+
+    def begin(self, put: Put, number: int) -> None:
+        progress = self._progress(put.writer)
+        progress.newest = max(progress.newest, number)
+        if number not in self._begun:
+            self._begun[number] = None
+            if len(self._begun) > MAX_LAG:
+                del self._begun[next(iter(self._begun))]
+        if put.lane is None:
+            return
+        if put.version is not None:
+            progress.floor, progress.failed = number, False
+            return
+        progress.cursors[put.lane] = number
+        lane = self._lanes.get(put.lane) or self._lanes.setdefault(put.lane, _Lane())
+        if not lane.numbers or number > lane.numbers[-1]:
+            lane.numbers.append(number)
+            if len(lane.numbers) > MAX_LAG:
+                lane.forgotten = lane.numbers.pop(0)
+
+    def fail(self, writer: Writer, number: int | None, is_part: bool) -> None:
+        progress = self._progress(writer)
+        progress.failed |= is_part
+        if progress.newest == number:
+            progress.newest -= 1  # a retry may carry this number
+
+    def publish(self, number: int, schemas: tuple[Schema, ...]) -> None:
+        self._published[number] = schemas
+        if len(self._published) > CHECKED_LAG:
+            del self._published[next(iter(self._published))]
+
+    def lose(self, number: int) -> None:
+        """Another job published `number`, so this job's parts are no replicas of it."""
+        self._begun.pop(number, None)
+
+    def began(self, number: int) -> bool:
+        return number in self._begun
+
+    def published_schemas(self, number: int) -> tuple[Schema, ...] | None:
+        """What this job published as `number`; for a forgotten one, the nearest that is known."""
+        oldest = next(iter(self._published), None)
+        if oldest is not None and number < oldest and len(self._published) == CHECKED_LAG:
+            number = oldest
+        return self._published.get(number)
+
+    def _progress(self, writer: Writer) -> _Progress:
+        return self._writers.get(writer) or self._writers.setdefault(writer, _Progress())
+
+
+def reused(key: str, version: int, highest: int) -> ConflictError:
+    return ConflictError(
+        f"{label(key)}: version={version} is reused or lowered, as the key has reached {highest}. "
+        "Pass a higher version, or delete the key to roll back."
+    )

@@ -1,0 +1,55 @@
+"""Which extents of which volumes the catalog's parts are in."""
+
+from collections.abc import Iterable
+
+from ..protocol.records import Location, Stored, VolumeInfo
+
+MAX_FENCED = 100_000
+
+
+class Placement:
+    def __init__(self) -> None:
+        self.volumes: dict[int, VolumeInfo] = {}
+        self.revision = 0  # rises whenever stored bytes gain or lose a location
+        self._extents: dict[int, dict[int, Stored]] = {}
+        self._fenced: dict[Location, None] = {}
+        self._freed: dict[int, list[int]] = {}
+
+    def join(self, volume: VolumeInfo) -> None:
+        self.volumes[volume.id] = volume
+        self._extents.setdefault(volume.id, {})
+
+    def usable(self, stored: Stored) -> tuple[Location, ...]:
+        return tuple(
+            [
+                location
+                for location in stored.locations
+                if location.volume in self.volumes and location not in self._fenced
+            ]
+        )
+
+    def claim(self, stored: Stored) -> None:
+        for volume, extent in stored.locations:
+            self._extents[volume][extent] = stored
+
+    def free(self, locations: Iterable[Location]) -> None:
+        for volume, extent in locations:
+            if volume in self.volumes:
+                self._extents[volume].pop(extent, None)
+                self._freed.setdefault(volume, []).append(extent)
+
+    def orphans(self, volume: int, extents: list[int]) -> list[int]:
+        """Of extents whose writers have left, those that no commit named."""
+        return [extent for extent in extents if extent not in self._extents[volume]]
+
+    def fence(self, volume: int, extents: list[int]) -> None:
+        """Free orphans, and refuse a commit of them that may still be on its way."""
+        locations = [Location(volume, extent) for extent in extents]
+        self.free(locations)
+        self._fenced.update(dict.fromkeys(locations))
+        if len(self._fenced) > 2 * MAX_FENCED:
+            self._fenced = dict.fromkeys(list(self._fenced)[-MAX_FENCED:])
+
+    def take_freed(self) -> dict[int, list[int]]:
+        freed, self._freed = self._freed, {}
+        return freed

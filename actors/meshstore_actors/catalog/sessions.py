@@ -1,0 +1,92 @@
+"""What each client has open in the catalog, so that its death or a repeated request is harmless."""
+
+from ..protocol.errors import UnavailableError
+from ..protocol.messages import Abort, Begin, Commit, Delete, Lookup, Numbered, Pin
+from .catalog import Catalog, Ticket
+from .versions import Version
+
+
+class Session:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._puts: dict[int, Ticket] = {}
+        self._answers: dict[int, list[int]] = {}
+        self._pins: dict[int, Version] = {}
+        self._reads: dict[int, list[list[Version]]] = {}
+
+    def begin(self, request: Begin) -> Numbered:
+        if request.ticket not in self._puts:
+            self._puts[request.ticket] = self._catalog.begin(request.put)
+        return self._puts[request.ticket].numbered
+
+    def commit(self, request: Commit) -> list[int]:
+        if request.ticket not in self._answers:
+            if request.put is not None:
+                versions = self._catalog.put_whole(request.put, request.stored)
+            elif ticket := self._puts.get(request.ticket):
+                self._catalog.commit(ticket, request.stored)
+                versions = self._puts.pop(request.ticket).numbered.versions
+            else:
+                raise UnavailableError("the connection to the store broke during the put")
+            self._answer(request.ticket, versions, request.answered)
+        return self._answers[request.ticket]
+
+    def abort(self, request: Abort) -> None:
+        numbers = self._answers.pop(request.ticket, None)
+        if ticket := self._puts.pop(request.ticket, None):
+            self._fail(ticket)
+        elif request.is_part:
+            for index, name in enumerate(request.keys):
+                number = numbers[index] if numbers else None
+                self._catalog.fail(request.writer, self._catalog.key(name), number, True)
+
+    def delete(self, request: Delete) -> None:
+        if request.ticket not in self._answers:
+            self._catalog.delete(request.keys, request.missing_ok)
+            self._answer(request.ticket, [], request.answered)
+
+    def pin(self, request: Pin) -> Version:
+        if request.ticket not in self._pins:
+            version = self._pins[request.ticket] = self._catalog.find(request.key, request.version)
+            version.pins += 1
+        return self._pins[request.ticket]
+
+    def unpin(self, ticket: int) -> None:
+        if version := self._pins.pop(ticket, None):
+            self._catalog.unpin(version)
+
+    def read(self, request: Lookup) -> list[list[Version]]:
+        if request.ticket not in self._reads:
+            found = [self._catalog.candidates(key, request.version) for key in request.keys]
+            self._reads[request.ticket] = found
+            for candidates in found:
+                for version in candidates:
+                    version.readers += 1
+        return self._reads[request.ticket]
+
+    def end_read(self, ticket: int) -> None:
+        for candidates in self._reads.pop(ticket, ()):
+            for version in candidates:
+                self._catalog.end_read(version)
+
+    def end_reads(self) -> None:
+        for ticket in list(self._reads):
+            self.end_read(ticket)
+
+    def close(self) -> None:
+        self.end_reads()
+        for pin in list(self._pins):
+            self.unpin(pin)
+        while self._puts:
+            self._fail(self._puts.popitem()[1])
+
+    def _answer(self, ticket: int, versions: list[int], answered: list[int]) -> None:
+        self._answers[ticket] = versions
+        for earlier in answered:
+            self._answers.pop(earlier, None)
+
+    def _fail(self, ticket: Ticket) -> None:
+        for slot in ticket.slots:
+            self._catalog.fail(
+                ticket.put.writer, slot.key, slot.number, ticket.put.lane is not None
+            )

@@ -1,0 +1,126 @@
+"""The state of one key: its published versions, and the pending ones that parts are joining."""
+
+from msgspec import Struct, msgpack
+
+from ..protocol.errors import NotFoundError
+from ..protocol.records import Manifest, PendingStat, Source, Stored, Writer
+from ..protocol.schema import Schema, label
+from .coverage import Coverage, Roster
+from .numbering import MAX_JOBS, Job
+
+_encode = msgpack.Encoder().encode
+
+
+class Part(Struct, eq=False, gc=False):
+    source: Source
+    schema: Schema
+    stored: Stored
+
+
+class Version(Struct, eq=False, gc=False):
+    key: str
+    life: int
+    number: int
+    parts: tuple[Part, ...]
+    pins: int = 0  # `ts.pin`: the version stays and can be asked for
+    readers: int = 0  # gets in flight: only its bytes stay
+    dropped: bool = False
+    encoded: tuple[int, bytes] | None = None
+
+    def manifest(self, placement: int) -> bytes:
+        """Encoded once for all its readers, until `placement` says that bytes have moved."""
+        if self.encoded and self.encoded[0] == placement:
+            return self.encoded[1]
+        sources = tuple([part.source for part in self.parts])
+        stored = tuple([part.stored for part in self.parts])
+        encoded = _encode(Manifest(self.key, self.life, self.number, sources, stored))
+        if len(sources) > 1:
+            self.encoded = placement, encoded
+        return encoded
+
+
+class Pending:
+    def __init__(self, key: "Key", job: str, number: int, coverage: Coverage) -> None:
+        self.key = key
+        self.job = job
+        self.number = number
+        self.coverage = coverage
+        self.parts: dict[Writer, Part] = {}
+        self.writers = 0
+        self.keep = 1
+        self.batch: dict[Pending, None] | None = None  # those that must appear together
+
+    def stat(self) -> PendingStat:
+        arrived = {writer.rank for writer in self.parts}
+        missing: set[int] = set()
+        for pending in self.batch or (self,):
+            if not pending.coverage.complete:
+                missing |= pending.coverage.missing_ranks()
+        if len(self.parts) < self.writers and max(arrived) < self.writers:
+            missing |= set(range(self.writers))
+        nbytes = sum(part.stored.nbytes for part in self.parts.values())
+        return PendingStat(
+            self.number, tuple(sorted(arrived)), tuple(sorted(missing - arrived)), nbytes
+        )
+
+
+class Key:
+    __slots__ = ("highest", "jobs", "keep", "life", "name", "pending", "roster", "versions")
+
+    def __init__(self, name: str, life: int) -> None:
+        self.name = name
+        self.life = life
+        self.highest = 0  # of all numbers drawn, published or not
+        self.keep = 1
+        self.versions: list[Version] = []  # ascending
+        self.pending: dict[tuple[str, int], Pending] = {}
+        self.jobs: dict[str, Job] = {}  # least recently used first
+        self.roster: Roster | None = None
+
+    @property
+    def newest(self) -> int:
+        return self.versions[-1].number if self.versions else -1
+
+    def job(self, name: str) -> Job:
+        job = self.jobs[name] = self.jobs.pop(name) if name in self.jobs else Job()
+        if len(self.jobs) > MAX_JOBS:
+            del self.jobs[next(iter(self.jobs))]
+        return job
+
+    def find(self, number: int | None) -> Version | None:
+        if number is None:
+            return self.versions[-1] if self.versions else None
+        return next((found for found in reversed(self.versions) if found.number == number), None)
+
+    def new_coverage(self, first: Schema) -> Coverage:
+        if self.roster is None or first not in self.roster.members:
+            self.roster = Roster()
+        return Coverage(self.name, self.roster)
+
+    def not_found(self, number: int | None) -> NotFoundError:
+        waiting = [pending for pending in self.pending.values() if number in (None, pending.number)]
+        if waiting:
+            pending = min(waiting, key=lambda pending: pending.number)
+            stat = pending.stat()
+            wanted = f" of writers={pending.writers}" if pending.writers else ""
+            missing = f"ranks {_abridged(stat.missing)} are" if stat.missing else "others are"
+            return NotFoundError(
+                f"{label(self.name)} is partially committed: version {stat.version} has "
+                f"{len(pending.parts)} parts{wanted}, and {missing} missing. "
+                "Put it from every rank, or await ts.wait(key)."
+            )
+        if not self.versions:
+            return no_such_key(self.name)
+        kept = _abridged(tuple(version.number for version in self.versions))
+        return NotFoundError(
+            f"{label(self.name)} has no version {number}; it has {kept}. "
+            "Hold older versions with ts.pin, or put with a larger keep=."
+        )
+
+
+def no_such_key(name: str) -> NotFoundError:
+    return NotFoundError(f"{label(name)} is not in the store; ts.keys() lists what is.")
+
+
+def _abridged(numbers: tuple[int, ...]) -> str:
+    return str(list(numbers)) if len(numbers) <= 16 else f"{list(numbers[:16])} and more"

@@ -1,0 +1,1 @@
+"""The controller wraps the catalog. No tensor bytes pass through it."""

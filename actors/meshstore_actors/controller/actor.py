@@ -1,0 +1,18 @@
+"""The controller's Monarch actor."""
+
+from monarch.actor import Actor
+from msgspec.structs import replace
+
+from ..actor import guarded_endpoint, monarch_interface
+from ..protocol.records import Address, Endpoint, Settings
+from .service import ControllerService
+
+
+class Controller(Actor):
+    @guarded_endpoint
+    async def start(self, address: Address, settings: Settings) -> Endpoint:
+        wanted = address.controller
+        if wanted.tcp is None and (interface := monarch_interface()):
+            wanted = replace(wanted, tcp=(interface, 0))
+        self._service = ControllerService(address, settings)
+        return await self._service.start(wanted)

@@ -1,0 +1,93 @@
+"""Mappings of a volume's memory, a `memfd`: it cannot leak and does not count against /dev/shm."""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+PAGE = 2 << 20  # memory is faulted in and returned in huge pages
+
+Range = tuple[int, int]  # offset and size
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_MADV_POPULATE_READ = 22
+_MADV_COLLAPSE = 25
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Mapping:
+    """Part of a file in this process's memory, unmapped when the last array over it dies.
+
+    Unlike `mmap.mmap` it is aligned for huge pages and takes no file descriptor. Writes to a
+    private mapping never reach the file.
+    """
+
+    def __init__(self, fd: int, offset: int, size: int, *, private: bool = False) -> None:
+        lead = offset % PAGE
+        span = lead + size + PAGE
+        base = _mmap(0, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        weakref.finalize(self, _libc.munmap, base, span).atexit = False
+        start = base + -base % PAGE
+        sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        _mmap(start, lead + size, protection, sharing | _MAP_FIXED, fd, offset - lead)
+        self.address = start + lead
+        self.size = size
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (self.size,),
+            "data": (self.address, False),
+        }
+
+
+class SharedFile:
+    """A volume's own side of its memory."""
+
+    def __init__(self, size: int) -> None:
+        self.fd = os.memfd_create("meshstore")
+        os.ftruncate(self.fd, size)
+        self._mapping = Mapping(self.fd, 0, size)
+        whole = (ctypes.c_ubyte * size).from_address(self._mapping.address)
+        self.bytes = memoryview(whole).cast("B")
+
+    def fault_in(self, ranges: list[Range]) -> None:
+        """Back `ranges` with memory, keeping what they hold. Slow: call it off the event loop.
+
+        MADV_COLLAPSE makes huge pages even where shared memory does not get them by default.
+        They fault in many times faster, here and in each client that maps them.
+        """
+        for offset, size in ranges:
+            for page in range(offset, offset + size, PAGE):
+                address = self._mapping.address + page
+                _libc.madvise(address, 1, _MADV_POPULATE_READ)  # an empty page does not collapse
+                if _libc.madvise(address, PAGE, _MADV_COLLAPSE):
+                    os.posix_fallocate(self.fd, page, PAGE)
+
+    def give_back(self, ranges: list[Range]) -> None:
+        """Return `ranges` to the system, in every process that maps them."""
+        for offset, size in ranges:
+            _libc.madvise(self._mapping.address + offset, size, mmap.MADV_REMOVE)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Make fresh private memory fault in five times faster."""
+    lead = -address % mmap.PAGESIZE
+    _libc.madvise(address + lead, size - lead, mmap.MADV_HUGEPAGE)
+
+
+def _mmap(address: int, size: int, protection: int, flags: int, fd: int, offset: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags | _MAP_NORESERVE, fd, offset)
+    if mapped == -1:
+        errno = ctypes.get_errno()
+        raise OSError(errno, f"cannot map {size:,} bytes: {os.strerror(errno)}")
+    return mapped

@@ -1,0 +1,1 @@
+"""One authenticated, framed protocol for Unix and TCP sockets."""

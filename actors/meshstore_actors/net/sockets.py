@@ -1,0 +1,58 @@
+"""Socket options and addresses. Unix sockets are abstract, so a killed store leaves no file."""
+
+import os
+import socket
+import struct
+from typing import Protocol
+
+# A peer's kernel answers keepalives for a frozen process but not for a lost host or link.
+LINK_LOST_SECONDS = 10
+
+
+class Options(Protocol):
+    @property
+    def family(self) -> int: ...
+    def getsockopt(self, level: int, option: int, size: int, /) -> bytes: ...
+    def setsockopt(self, level: int, option: int, value: int, /) -> None: ...
+
+
+def new_unix_name() -> str:
+    return f"meshstore-{os.urandom(12).hex()}"
+
+
+def abstract(name: str) -> str:
+    return "\0" + name
+
+
+def dial(name: str) -> socket.socket:
+    """Connect to a local service, at once or not at all. uvloop cannot dial an abstract name."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        connection.connect(abstract(name))
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def memory_socket(name: str) -> str:
+    """Where a volume hands out its memory's file descriptor."""
+    return abstract(name + "-memory")
+
+
+def is_own_user(connection: Options) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    uid: int = struct.unpack("iII", credentials)[1]
+    return uid == os.geteuid()
+
+
+def watch_link(connection: Options) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_NODELAY, 1),
+        (socket.TCP_KEEPIDLE, 2),
+        (socket.TCP_KEEPINTVL, 1),
+        (socket.TCP_USER_TIMEOUT, LINK_LOST_SECONDS * 1000),
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)

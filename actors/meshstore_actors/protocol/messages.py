@@ -1,0 +1,244 @@
+"""The verbs of the protocol. Each request names the type of its reply.
+
+A ticket numbers one operation of one client. The controller answers a repeated ticket as it did
+the first time, so a client may send a request again after its connection broke.
+"""
+
+from functools import cache
+from typing import Any, Generic, TypeVar, get_args
+
+from msgspec import Raw, Struct, msgpack
+
+from .records import MeshRanks, PendingStat, Settings, Span, Stored, VolumeInfo, VolumeUsage, Writer
+from .regions import Shape
+from .schema import Coordinates
+
+Reply = TypeVar("Reply")
+
+
+class Request(Struct, Generic[Reply], tag=True, array_like=True):
+    pass
+
+
+@cache
+def reply_decoder(request: type[Request[Any]]) -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(get_args(request.__dict__["__orig_bases__"][0])[0])
+
+
+# To the controller
+
+
+class Item(Struct, array_like=True, gc=False):
+    key: str
+    schema: bytes
+    coordinates: Coordinates = ()
+    meshes: tuple[MeshRanks, ...] = ()
+
+
+class Put(Struct, array_like=True):
+    """One call's values. `lane` says what its number is counted by; a whole value has none."""
+
+    writer: Writer
+    items: list[Item]
+    lane: tuple[Shape, ...] | None = None
+    version: int | None = None
+    keep: int = 1
+    writers: int | None = None
+    definitions: list[bytes] = []  # schemas that the controller may not know yet
+
+
+class Numbered(Struct, array_like=True):
+    versions: list[int]
+    wanted: list[bool]  # False for a late replica, whose bytes need not be written
+
+
+class Welcome(Struct):
+    resumed: bool  # whether the controller still knows the session's tickets
+    settings: Settings
+    volumes: list[VolumeInfo]
+
+
+class Status(Struct):
+    """All about one key. `newest` is an encoded `Manifest`, or None."""
+
+    versions: list[int]
+    pending: list[PendingStat]
+    newest: Raw
+
+
+class Hello(Request[Welcome]):
+    session: str
+
+
+class Begin(Request[Numbered]):
+    """Number and check a part before its first byte is written."""
+
+    ticket: int
+    put: Put
+
+
+class Commit(Request[list[int]]):
+    """Add written bytes to their versions. A whole value with no `version=` needs no `Begin`."""
+
+    ticket: int
+    stored: list[Stored | None]
+    put: Put | None = None
+    answered: list[int] = []  # earlier tickets, whose replies may be forgotten
+
+
+class Abort(Request[None]):
+    """The caller saw this put fail, whether or not the controller did."""
+
+    ticket: int
+    writer: Writer
+    keys: list[str]
+    is_part: bool
+
+
+class Delete(Request[None]):
+    ticket: int
+    keys: list[str]
+    missing_ok: bool
+    answered: list[int] = []
+
+
+class Lookup(Request[list[list[Raw]]]):
+    """Hold versions for reading until `Done`; the reply has encoded `Manifest`s for each key.
+
+    A key gets its own, or else that of each key which it could name an entry of.
+    """
+
+    ticket: int
+    keys: list[str]
+    version: int | None
+
+
+class Done(Request[None]):
+    ticket: int
+
+
+class Pin(Request[tuple[int, int]]):
+    """Keep a version until `Unpin`. Returns the key's life and the version."""
+
+    ticket: int
+    key: str
+    version: int | None
+
+
+class Unpin(Request[None]):
+    ticket: int
+
+
+class Wait(Request[tuple[int, int] | None]):
+    """Returns the key's life and newest version, or None if `seconds` pass first."""
+
+    key: str
+    after: int | None
+    life: int | None
+    seconds: float
+
+
+class Schemas(Request[list[bytes]]):
+    digests: list[bytes]
+
+
+class Exists(Request[bool]):
+    key: str
+
+
+class Keys(Request[list[str]]):
+    prefix: str | None
+    pattern: str | None
+
+
+class Stat(Request[Status]):
+    ticket: int
+    key: str
+
+
+class Usage(Request[list[VolumeUsage]]):
+    pass
+
+
+class Volumes(Request[list[VolumeInfo]]):
+    pass
+
+
+class Join(Request[None]):
+    volume: VolumeInfo
+
+
+ControllerRequest = (
+    Hello
+    | Begin
+    | Commit
+    | Abort
+    | Delete
+    | Lookup
+    | Done
+    | Pin
+    | Unpin
+    | Wait
+    | Schemas
+    | Exists
+    | Keys
+    | Stat
+    | Usage
+    | Volumes
+    | Join
+)
+
+
+# To a volume
+
+
+class Held(Struct, array_like=True):
+    extents: list[int]
+    offsets: list[int]
+
+
+class Pulse(Struct):
+    usage: VolumeUsage
+    unclaimed: list[int]  # extents whose writers have left since the last pulse
+
+
+class Allocate(Request[Held]):
+    """Make extents, held for their writer until `Release`."""
+
+    ticket: int
+    sizes: list[int]
+
+
+class Hold(Request[Held]):
+    """Keep extents from being reused until `Release`, or until the connection closes."""
+
+    ticket: int
+    extents: list[int]
+
+
+class Release(Request[None]):
+    ticket: int
+    discard: bool = False  # the writer never tried to commit
+
+
+class Read(Request[None]):
+    """The reply's payload is the spans' bytes, end to end."""
+
+    spans: list[Span]
+
+
+class Write(Request[None]):
+    """The request's payload is the spans' bytes, end to end."""
+
+    spans: list[Span]
+
+
+class Free(Request[None]):
+    extents: list[int]
+
+
+class Ping(Request[Pulse]):
+    pass
+
+
+VolumeRequest = Allocate | Hold | Release | Read | Write | Free | Ping

@@ -1,0 +1,125 @@
+"""The arena with real memory behind it: faults pages in before a writer needs them, returns them
+when they lie idle, and checks every span that a peer names."""
+
+import asyncio
+from collections import deque
+from importlib import import_module
+
+from .. import host
+from ..memory import PAGE, Range, SharedFile
+from ..protocol.errors import InvalidValueError, StoreFullError
+from ..protocol.limits import MAX_TENSOR_DIMS
+from ..protocol.records import Span
+from .arena import SLACK, Arena
+
+IDLE_SECONDS = 2
+HEADROOM = 128 << 20  # of the host's memory, which the store never takes
+GIVE_BACK_BYTES = 32 * PAGE  # at a time, so that requests are served in between
+
+
+class Pool:
+    def __init__(self, capacity: int, reserve: int) -> None:
+        self.arena = Arena(capacity)
+        self.file = SharedFile(self.arena.size)
+        self._reserve = reserve
+        self._peaks = deque([0], maxlen=IDLE_SECONDS + 1)  # of used bytes, by second
+        self._faulting = 0
+
+    async def start(self) -> None:
+        if self._reserve > self.arena.capacity:
+            raise InvalidValueError(
+                f"reserve={self._reserve:,} is more than a volume's capacity of "
+                f"{self.arena.capacity:,} bytes; lower it, or raise capacity="
+            )
+        await self.fault_in(self._warm([(0, self._reserve)]))
+        self._trimmer = asyncio.create_task(self._trim_forever())
+
+    def allocate(self, sizes: list[int]) -> tuple[list[int], list[Range]]:
+        """New extents, and the pages to `fault_in` before they are written."""
+        if min(sizes, default=0) <= 0:
+            raise InvalidValueError("extents must have bytes")
+        arena, before = self.arena, self.arena.resident
+        ids = arena.allocate(sizes)
+        try:
+            cold = self._warm(arena.ranges(ids))
+        except StoreFullError:
+            arena.discard(ids)
+            self.file.give_back(arena.cool(before))
+            raise
+        self._peaks[-1] = max(self._peaks[-1], arena.used)
+        return ids, cold
+
+    async def fault_in(self, cold: list[Range]) -> None:
+        self._faulting += 1
+        try:
+            await asyncio.to_thread(self.file.fault_in, cold)
+        except OSError as error:
+            raise StoreFullError(f"its host is out of memory ({error}); delete keys") from None
+        finally:
+            self._faulting -= 1
+
+    def window(self, span: Span) -> memoryview:
+        """The bytes from a span's first to its last."""
+        extent = self.arena.find(span.extent)
+        if span.shape or span.strides:
+            _check_rows(span)
+        reach = span.width + sum(
+            (size - 1) * stride for size, stride in zip(span.shape, span.strides, strict=True)
+        )
+        if span.offset < 0 or span.width <= 0 or span.offset + reach > extent.size:
+            raise InvalidValueError(f"{span} lies outside its extent")
+        start = extent.offset + span.offset
+        return self.file.bytes[start : start + reach]
+
+    def gather(self, span: Span) -> memoryview:
+        window = self.window(span)
+        if not span.shape:
+            return window
+        numpy = import_module("numpy")  # only on first use: it would double a volume's start-up
+        rows = numpy.ndarray(span.shape, f"V{span.width}", window, 0, span.strides)
+        return memoryview(numpy.ascontiguousarray(rows).reshape(-1).view("u1"))
+
+    def close(self) -> None:
+        """Return all memory that no view still holds."""
+        self._trimmer.cancel()
+        self.arena.free(list(self.arena.extents))
+        self.file.give_back(self.arena.cool(0))
+
+    def _warm(self, ranges: list[Range]) -> list[Range]:
+        arena = self.arena
+        cold = arena.warm(ranges)
+        if not cold:
+            return cold
+        wanted = sum(size for _, size in cold)
+        self.file.give_back(arena.cool(arena.capacity + SLACK))
+        if arena.resident > arena.capacity + SLACK:
+            raise arena.full(wanted)
+        available = host.available_memory() - HEADROOM
+        if wanted > available:
+            raise StoreFullError(
+                f"no room for {wanted:,} more bytes: its host has {max(available, 0):,} to spare. "
+                "Delete keys, lower keep=, or free memory on that host."
+            )
+        return cold
+
+    async def _trim_forever(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            while not self._faulting and (idle := self._idle_pages()):
+                self.file.give_back(idle)
+                await asyncio.sleep(0)
+            self._peaks.append(self.arena.used)
+
+    def _idle_pages(self) -> list[Range]:
+        # Twice what is stored stays warm: the next version of it will need as much again.
+        target = max(self._reserve, 2 * self.arena.used, *self._peaks)
+        return self.arena.cool(max(target + PAGE - 1, self.arena.resident - GIVE_BACK_BYTES))
+
+
+def _check_rows(span: Span) -> None:
+    if (
+        not len(span.shape) == len(span.strides) <= MAX_TENSOR_DIMS
+        or min(span.shape) <= 0
+        or min(span.strides) <= 0
+    ):
+        raise InvalidValueError(f"{span} is malformed")

@@ -1,0 +1,159 @@
+"""Answers a volume's requests.
+
+A connection holds extents while it writes, reads or views them, and lets go by `Release` or by
+closing. So a frozen client keeps its range and a dead one does not. Only the controller frees an
+extent that may have been committed; it learns from `Ping` whose writers have left.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+from ..memory import Range
+from ..net import sockets
+from ..net.frames import MAX_PAYLOAD, MalformedError
+from ..net.server import Payload, Server
+from ..protocol.errors import InvalidValueError
+from ..protocol.messages import (
+    Allocate,
+    Free,
+    Held,
+    Hold,
+    Ping,
+    Pulse,
+    Read,
+    Release,
+    VolumeRequest,
+    Write,
+)
+from ..protocol.records import Endpoint, Span, VolumeUsage
+from .pool import Pool
+
+
+class VolumeService:
+    def __init__(self, rank: int, secret: bytes, capacity: int, reserve: int) -> None:
+        self.rank = rank
+        self.pool = Pool(capacity, reserve)
+        self.server = Server(VolumeRequest, lambda: _Client(self), secret)
+        self.writing: dict[int, _Client] = {}  # by extent
+        self.unclaimed: list[int] = []
+        self.sent_bytes = 0
+        self.received_bytes = 0
+
+    async def start(self, bind: str | None) -> Endpoint:
+        await self.pool.start()
+        name = sockets.new_unix_name()
+        self._memory_listener = socket.socket(socket.AF_UNIX)
+        self._memory_listener.setblocking(False)
+        self._memory_listener.bind(sockets.memory_socket(name))
+        self._memory_listener.listen(socket.SOMAXCONN)
+        asyncio.get_running_loop().add_reader(self._memory_listener, self._share_memory)
+        return await self.server.listen(name, None if bind is None else (bind, 0))
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._memory_listener)
+        self._memory_listener.close()
+        self.pool.close()
+
+    def read(self, spans: list[Span]) -> list[memoryview]:
+        for span in spans:
+            self.pool.window(span)
+        size = sum(span.nbytes for span in spans)
+        if size > MAX_PAYLOAD:
+            raise InvalidValueError(f"one read takes at most {MAX_PAYLOAD} bytes")
+        self.sent_bytes += size
+        return [self.pool.gather(span) for span in spans]
+
+    def writable(self, spans: list[Span], size: int) -> list[memoryview]:
+        if any(span.shape or span.extent not in self.writing for span in spans):
+            raise InvalidValueError("only a contiguous span of an uncommitted extent is writable")
+        windows = [self.pool.window(span) for span in spans]
+        if sum(map(len, windows)) != size:
+            raise InvalidValueError("the payload does not fit its spans")
+        self.received_bytes += size
+        return windows
+
+    def pulse(self) -> Pulse:
+        arena = self.pool.arena
+        unclaimed = [each for each in self.unclaimed if each in arena.extents]
+        self.unclaimed = []
+        usage = VolumeUsage(
+            self.rank,
+            socket.gethostname(),
+            os.getpid(),
+            arena.capacity,
+            arena.used,
+            arena.resident,
+            self.sent_bytes,
+            self.received_bytes,
+        )
+        return Pulse(usage, [each for each in unclaimed if not arena.extents[each].freed])
+
+    def _share_memory(self) -> None:
+        with contextlib.suppress(OSError), self._memory_listener.accept()[0] as connection:
+            if sockets.is_own_user(connection):
+                socket.send_fds(connection, [b"m"], [self.pool.file.fd])
+
+
+class _Client:
+    def __init__(self, service: VolumeService) -> None:
+        self._service = service
+        self._arena = service.pool.arena
+        self._reading: dict[int, list[int]] = {}  # extents by ticket
+        self._writing: dict[int, list[int]] = {}
+
+    def receive(self, request: VolumeRequest, size: int) -> list[memoryview]:
+        if not isinstance(request, Write):
+            if size:
+                raise MalformedError
+            return []
+        # Its own hold keeps the range from being reused while the payload arrives.
+        if any(self._service.writing.get(span.extent) is not self for span in request.spans):
+            raise MalformedError
+        return self._service.writable(request.spans, size)
+
+    def handle(self, request: VolumeRequest, encoded: memoryview) -> object:
+        match request:
+            case Allocate(ticket, sizes):
+                self._release(ticket, discard=False)
+                ids, cold = self._service.pool.allocate(sizes)
+                self._writing[ticket] = ids
+                self._service.writing.update(dict.fromkeys(ids, self))
+                return self._when_warm(cold, self._held(ids)) if cold else self._held(ids)
+            case Hold(ticket, ids):
+                self._arena.hold(ids)
+                self._reading.setdefault(ticket, []).extend(ids)
+                return self._held(ids)
+            case Release(ticket, discard):
+                self._release(ticket, discard)
+            case Read(spans):
+                return Payload(self._service.read(spans))
+            case Free(ids):
+                self._arena.free(ids)
+            case Ping():
+                return self._service.pulse()
+        return None
+
+    def close(self) -> None:
+        for ticket in [*self._reading, *self._writing]:
+            self._release(ticket, discard=False)
+
+    def _held(self, ids: list[int]) -> Held:
+        extents = self._arena.extents
+        return Held(ids, [extents[each].offset for each in ids])
+
+    async def _when_warm(self, cold: list[Range], held: Held) -> Held:
+        await self._service.pool.fault_in(cold)
+        return held
+
+    def _release(self, ticket: int, discard: bool) -> None:
+        self._arena.release(self._reading.pop(ticket, ()))
+        written = self._writing.pop(ticket, [])
+        for each in written:
+            del self._service.writing[each]
+        if discard:
+            self._arena.discard(written)
+        else:
+            self._arena.release(written)
+            self._service.unclaimed += written
