@@ -79,7 +79,7 @@ def test_a_plain_tensor_is_its_own_local(make):
     assert type(local.tensor) in (torch.Tensor, torch.nn.Parameter)
     assert (local.tensor.data_ptr(), local.tensor.stride()) == (tensor.data_ptr(), tensor.stride())
     assert not is_dtensor(tensor)
-    assert simulated_ranks([tensor]) is None
+    assert simulated_ranks([tensor]) == [None]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_replicated_dtensor_is_whole(rank_3_of_4):
     assert local[1:] == (Layout((3,), (2, 2)), (1, 1), tensor.device_mesh)
     assert local.tensor.data_ptr() == tensor.to_local().data_ptr()
     assert is_dtensor(tensor)
-    assert simulated_ranks([tensor]) is None
+    assert simulated_ranks([tensor]) == [None]
 
 
 def test_a_pending_collective_is_waited_for(rank_3_of_4):
@@ -205,7 +205,7 @@ def test_every_simulated_rank_has_its_own_local():
         mesh = dist.init_device_mesh("cpu", (2, 3), mesh_dim_names=("dp", "tp"))
         both = distribute_tensor(full, mesh, [Shard(1), Shard(0)], src_data_rank=None)
         sliced = distribute_tensor(full, mesh["tp"], [Shard(0)], src_data_rank=None)
-        assert simulated_ranks([full]) is None
+        assert simulated_ranks([full]) == [None]
         assert simulated_ranks([full, both]) == list(range(6))
         assert [mesh_ranks(mesh["tp"], rank) for rank in (None, 4)] == [[0, 1, 2], [3, 4, 5]]
         found = [[Unwrapper(rank).local(each) for each in (both, sliced)] for rank in range(6)]

@@ -1,0 +1,91 @@
+"""meshstore: a distributed tensor store for PyTorch. docs/api.md lists the public surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from meshstore_actors.protocol.errors import (
+    ConflictError,
+    DataLostError,
+    DeadlineError,
+    InvalidTypeError,
+    InvalidValueError,
+    NotFoundError,
+    StoreError,
+    StoreFullError,
+    UnavailableError,
+)
+
+from . import logging, strategy, transport, utils
+from ._api.keys import Stat, Usage, delete, delete_batch, exists, keys, stat, usage
+from ._api.lifecycle import initialize, shutdown
+from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
+from ._planner.reshard import Plan, Transfer
+from .logging import init_logging
+from .strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
+from .transport import TransportType
+from .transport.types import TensorSlice
+from .utils import spawn_actors
+
+if TYPE_CHECKING:
+    from ._api.tensors import get, get_batch, put, put_batch
+    from ._plan import plan
+
+# These need torch, which takes seconds to import and which the command line can do without.
+_ON_FIRST_USE = {
+    "._api.tensors": ("get", "get_batch", "put", "put_batch"),
+    "._plan": ("plan",),
+}
+
+__all__ = [
+    "DEFAULT_TORCHSTORE_NAME",
+    "ConflictError",
+    "ControllerStorageVolumes",
+    "DataLostError",
+    "DeadlineError",
+    "HostStrategy",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "LocalRankStrategy",
+    "NotFoundError",
+    "Plan",
+    "Stat",
+    "StoreError",
+    "StoreFullError",
+    "TensorSlice",
+    "TorchStoreStrategy",
+    "Transfer",
+    "TransportType",
+    "UnavailableError",
+    "Usage",
+    "delete",
+    "delete_batch",
+    "exists",
+    "get",
+    "get_batch",
+    "init_logging",
+    "initialize",
+    "keys",
+    "logging",
+    "plan",
+    "put",
+    "put_batch",
+    "shutdown",
+    "spawn_actors",
+    "stat",
+    "strategy",
+    "transport",
+    "usage",
+    "utils",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _ON_FIRST_USE.items():
+            if name in names:
+                globals()[name] = getattr(import_module(module, __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

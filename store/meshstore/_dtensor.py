@@ -147,8 +147,8 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, DTensor)
 
 
-def simulated_ranks(tensors: Iterable[torch.Tensor]) -> list[int] | None:
-    """The ranks that this process plays for these tensors under LocalTensorMode, if it does."""
+def simulated_ranks(tensors: Iterable[torch.Tensor]) -> Sequence[int | None]:
+    """The ranks that this process plays for these tensors under LocalTensorMode, or `[None]`."""
     ranks: set[int] = set()
     for tensor in tensors:
         if type(tensor) in _PLAIN_TYPES:
@@ -158,7 +158,7 @@ def simulated_ranks(tensors: Iterable[torch.Tensor]) -> list[int] | None:
             ranks.update(local._local_tensors)
         elif local is not tensor and (mode := enabled_local_tensor_mode()):
             ranks.update(mode.ranks)
-    return sorted(ranks) or None
+    return sorted(ranks) if ranks else [None]
 
 
 def mesh_ranks(mesh: DeviceMesh, rank: int | None = None) -> list[int]:

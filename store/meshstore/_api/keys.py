@@ -1,0 +1,160 @@
+"""Listing, describing and deleting keys. None of it imports torch until a dtype is asked for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from meshstore_actors.protocol import messages as m
+from meshstore_actors.protocol.records import PendingStat, VolumeUsage
+from meshstore_actors.protocol.regions import Layout
+from meshstore_actors.protocol.schema import METADATA, Kind, Path, Schema, entry_name
+
+from .._arguments import DEFAULT_STORE, check_key, check_keys
+from .._client import bridge
+from .._client.connection import new_ticket
+from .._client.queries import ask, key_status
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class EntryStat:
+    """A stored tensor. `layout` is written as `ts.plan` reads it, or is "whole" or "slices"."""
+
+    shape: tuple[int, ...]
+    dtype_name: str
+    layout: str
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        dtype: torch.dtype = getattr(import_module("torch"), self.dtype_name)
+        return dtype
+
+
+@dataclass(frozen=True)
+class Stat:
+    """A key's newest version; `version` is None while it has only pending ones."""
+
+    key: str
+    kind: str | None  # "tensor", "object" or "state dict"
+    version: int | None
+    versions: list[int]
+    pending: list[PendingStat]
+    nbytes: int  # as stored, over all its parts, of one copy
+    writers: list[int]
+    entries: dict[str, EntryStat | None]  # by dotted name; None for an object; "" for the value
+    lost: bool
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return self._tensor.shape if self._tensor else None
+
+    @property
+    def dtype(self) -> "torch.dtype | None":
+        return self._tensor.dtype if self._tensor else None
+
+    @property
+    def layouts(self) -> list[str]:
+        return list(dict.fromkeys(entry.layout for entry in self.entries.values() if entry))
+
+    @property
+    def _tensor(self) -> EntryStat | None:
+        return self.entries[""] if self.kind == "tensor" else None
+
+
+@dataclass(frozen=True)
+class Usage:
+    volumes: list[VolumeUsage]
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(volume.used_bytes for volume in self.volumes)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The memory that the volumes hold, used or kept warm."""
+        return sum(volume.reserved_bytes for volume in self.volumes)
+
+
+async def exists(key: str, store_name: str = DEFAULT_STORE) -> bool:
+    """Whether the key has a complete version."""
+    return await bridge.run(ask(store_name, m.Exists(check_key(key))))
+
+
+async def keys(
+    prefix: str | None = None, *, pattern: str | None = None, store_name: str = DEFAULT_STORE
+) -> list[str]:
+    """The sorted keys that start with `prefix`, in whole parts, and match the glob `pattern`."""
+    request = m.Keys(
+        None if prefix is None else check_key(prefix, "prefix"),
+        None if pattern is None else check_key(pattern, "pattern"),
+    )
+    return await bridge.run(ask(store_name, request))
+
+
+async def delete(key: str, *, store_name: str = DEFAULT_STORE) -> None:
+    """Drop a key with all its versions and pending parts. Raises if there is no such key."""
+    await bridge.run(ask(store_name, m.Delete(new_ticket(), [check_key(key)], missing_ok=False)))
+
+
+async def delete_batch(keys: Iterable[str], *, store_name: str = DEFAULT_STORE) -> None:
+    """Drop several keys at once, ignoring missing ones."""
+    await bridge.run(ask(store_name, m.Delete(new_ticket(), check_keys(keys), missing_ok=True)))
+
+
+async def stat(key: str, *, store_name: str = DEFAULT_STORE) -> Stat:
+    """Describe a key's versions, without reading its bytes."""
+    found = await bridge.run(key_status(store_name, check_key(key)))
+    newest = found.newest
+    return Stat(
+        key=key,
+        kind=_kind(found.schemas[0]) if newest else None,
+        version=newest.version if newest else None,
+        versions=found.status.versions,
+        pending=found.status.pending,
+        nbytes=sum(stored.nbytes for stored in newest.stored) if newest else 0,
+        writers=[source.rank for source in newest.sources] if newest else [],
+        entries=_entries(found.schemas),
+        lost=any(s.nbytes and not s.locations for s in newest.stored) if newest else False,
+    )
+
+
+async def usage(*, store_name: str = DEFAULT_STORE) -> Usage:
+    """The memory and traffic of each volume."""
+    return Usage(await bridge.run(ask(store_name, m.Usage())))
+
+
+def _kind(schema: Schema) -> str:
+    kind = schema.entries[0].kind
+    if kind >= 0:
+        return "tensor"
+    return "state dict" if kind in (Kind.DICT, Kind.ORDERED_DICT) else "object"
+
+
+def _entries(schemas: list[Schema]) -> dict[str, EntryStat | None]:
+    entries: dict[Path, EntryStat | None] = {}
+    for schema in schemas:
+        groups = [EntryStat(g.layout.shape, g.dtype, _layout_text(g.layout)) for g in schema.groups]
+        for path, kind, _ in schema.entries:
+            if kind >= Kind.OBJECT and path[-1:] != (METADATA,):
+                entries.setdefault(path, groups[kind] if kind >= 0 else None)
+    return {entry_name(path): entry for path, entry in entries.items()}
+
+
+def _layout_text(layout: Layout) -> str:
+    if layout.box is not None:
+        return "slices"
+    if not layout.mesh_shape:
+        return "whole"
+    words = ["R"] * len(layout.mesh_shape)
+    for dim, op in layout.partial:
+        words[dim] = "P" if op == "sum" else f"P({op})"
+    for index, (dim, tensor_dim, factor) in enumerate(layout.steps):
+        # As torch spells it: an earlier cut by a later mesh dim shows as a split factor.
+        for earlier in layout.steps[:index]:
+            if earlier.tensor_dim == tensor_dim and earlier.mesh_dim > dim:
+                factor *= layout.mesh_shape[earlier.mesh_dim]
+        words[dim] = f"S{tensor_dim}" if factor == 1 else f"S{tensor_dim}/{factor}"
+    return f"{'x'.join(map(str, layout.mesh_shape))}:{','.join(words)}"

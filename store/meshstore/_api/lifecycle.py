@@ -1,0 +1,95 @@
+"""Starting and stopping stores."""
+
+import asyncio
+from importlib import import_module
+from typing import Any
+
+import cloudpickle
+
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_actors.protocol.records import Address, Settings
+
+from .._arguments import DEFAULT_STORE, check_count, check_key, check_seconds, parse_size
+from .._client import bridge, stores
+from .._process import can_use_monarch, monarch_context
+from ..strategy import LocalRankStrategy, TorchStoreStrategy
+
+MAX_TIMEOUT = 1e6
+
+
+async def initialize(
+    num_storage_volumes: int | None = None,
+    strategy: TorchStoreStrategy | None = None,
+    store_name: str = DEFAULT_STORE,
+    mesh: Any = None,
+    *,
+    capacity: int | str | None = None,
+    reserve: int | str = 0,
+    replicas: int = 1,
+    timeout: float = 60.0,
+) -> None:
+    """Start a store in this Monarch job. Every actor of the job can then use it by its name.
+
+    Volumes get processes of their own, on the hosts of `mesh` or else on this one; by default
+    one for each of its ranks. Each holds at most `capacity` bytes, and faults `reserve` bytes
+    in ahead of time. A call fails after `timeout` seconds without progress.
+    """
+    check_key(store_name, "store_name")
+    strategy = LocalRankStrategy() if strategy is None else strategy
+    settings = checked_settings(strategy, capacity, reserve, replicas)
+    count = num_storage_volumes
+    count = None if count is None else check_count("num_storage_volumes", count)
+    is_custom = strategy._overrides("get_volume_id") or strategy._overrides("get_client_id")
+    volume_id = strategy.get_volume_id if is_custom else None
+    address = await _launcher().start(
+        store_name, settings, checked_timeout(timeout), count, mesh, volume_id
+    )
+    await bridge.run(_adopt(address))
+
+
+async def shutdown(store_name: str = DEFAULT_STORE) -> None:
+    """Stop a store and return its memory. Does nothing if there is none."""
+    await bridge.run(_forget(check_key(store_name, "store_name")))
+    if (context := monarch_context()) is not None:
+        await context.run(asyncio.ensure_future, _launcher().stop(store_name))
+
+
+def checked_settings(
+    strategy: object, capacity: int | str | None, reserve: int | str, replicas: int
+) -> Settings:
+    if not isinstance(strategy, TorchStoreStrategy):
+        raise InvalidTypeError(
+            f"strategy must be an instance such as ts.LocalRankStrategy(), got {strategy!r}"
+        )
+    limit = None if capacity is None else parse_size("capacity", capacity)
+    if limit == 0:
+        raise InvalidValueError("capacity must be more than 0 bytes")
+    return Settings(
+        capacity=limit,
+        reserve=parse_size("reserve", reserve),
+        replicas=check_count("replicas", replicas),
+        transport=strategy.default_transport_type.value,
+        strategy=cloudpickle.dumps(strategy),
+    )
+
+
+def checked_timeout(timeout: object) -> float:
+    seconds = check_seconds("timeout", timeout)
+    if not seconds:
+        raise InvalidValueError("timeout must be more than 0 seconds")
+    return min(seconds, MAX_TIMEOUT)
+
+
+async def _adopt(address: Address) -> None:
+    await stores.adopt(address).link()
+
+
+async def _forget(store_name: str) -> None:
+    stores.forget(store_name)
+
+
+def _launcher() -> Any:
+    if not can_use_monarch():
+        raise UnavailableError("a forked process cannot start a store; do it in the parent")
+    # Importing Monarch sets an environment variable, which importing meshstore must not.
+    return import_module("meshstore_actors.launch")

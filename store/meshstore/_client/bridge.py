@@ -1,0 +1,86 @@
+"""The client's own event loop, and the way into it from any thread and any other loop.
+
+Sockets and caches live on this one loop, so they need no locks and outlive the caller's loops.
+"""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+Result = TypeVar("Result")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_lock = threading.Lock()
+_tasks: set[asyncio.Task[Any]] = set()
+_inherited: list[object] = []
+
+
+async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = True) -> Result:
+    """Await `coroutine` on the client's loop. If cancelled, end it first and then raise."""
+    caller = asyncio.get_running_loop()
+    ended = asyncio.Event()
+    started: list[asyncio.Task[Result]] = []
+
+    def report(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+            caller.call_soon_threadsafe(ended.set)
+
+    def start() -> None:
+        started.append(spawn(coroutine))
+        started[0].add_done_callback(report)
+
+    post(start)
+    try:
+        await ended.wait()
+    except BaseException as interruption:
+        if cancellable:
+            post(lambda: started[0].cancel())
+        while isinstance(interruption, asyncio.CancelledError) and not ended.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await ended.wait()
+        raise
+    return started.pop().result()
+
+
+def post(callback: Callable[..., object], *args: object) -> None:
+    """Call `callback` on the client's loop, in order with earlier posts and runs."""
+    (_loop or _start()).call_soon_threadsafe(callback, *args)
+
+
+def spawn(coroutine: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    """From the client's loop: start a task that nobody need await."""
+    task = asyncio.create_task(coroutine)
+    _tasks.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _tasks.discard(task)
+    if not task.cancelled():
+        task.exception()  # marks it as seen
+
+
+def _start() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _lock:
+        if _loop is None:
+            loop = uvloop.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="meshstore", daemon=True).start()
+            _loop = loop
+        return _loop
+
+
+def _after_fork() -> None:
+    global _loop, _lock, _tasks
+    # Finalizing the parent's loop here would unregister the parent's sockets.
+    _inherited.append((_loop, _tasks))
+    _loop, _lock, _tasks = None, threading.Lock(), set()
+
+
+os.register_at_fork(after_in_child=_after_fork)

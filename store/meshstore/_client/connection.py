@@ -1,0 +1,151 @@
+"""A process's session with one store's controller."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from meshstore_actors.net.link import BrokenLinkError, Link
+from meshstore_actors.protocol import messages as m
+from meshstore_actors.protocol.errors import DeadlineError, UnavailableError
+from meshstore_actors.protocol.messages import Reply, Request
+from meshstore_actors.protocol.records import Address, Settings, VolumeInfo
+from meshstore_actors.protocol.schema import Schema
+
+RETRY_SECONDS = 0.05
+MAX_SCHEMAS = 4096
+
+new_ticket = itertools.count(1).__next__
+
+
+class Connection:
+    def __init__(self, address: Address, is_current: Callable[[Address], Awaitable[bool]]) -> None:
+        self.address = address
+        self.settings = Settings()
+        self.volumes: dict[int, VolumeInfo] = {}  # by id, in the order of their ranks
+        self.on_close: list[Callable[[], None]] = []
+        self.begin_order = asyncio.Lock()
+        self.sent_schemas: set[bytes] = set()
+        self._is_current = is_current
+        self._session = os.urandom(8).hex()
+        self._sessions_lost = 0
+        self._link: Link | None = None
+        self._linking = asyncio.Lock()
+        self._closed = False
+        self._notices: list[Request[None]] = []
+        self._answered: list[int] = []
+        self._schemas: OrderedDict[bytes, Schema] = OrderedDict()
+
+    @property
+    def is_linked(self) -> bool:
+        return self._link is not None and not self._link.closed
+
+    async def call(self, request: Request[Reply], patience: float = 0.0) -> Reply:
+        """Ask the controller, again if the connection breaks while the store still runs."""
+        if isinstance(request, m.Commit | m.Delete):
+            request.answered, self._answered = self._answered, []
+        link, deadline = await self.link(), None
+        sessions_lost = self._sessions_lost
+        while True:
+            try:
+                reply = await link.call(request, patience=patience)
+            except BrokenLinkError:
+                deadline = deadline or self.deadline()
+                link = await self.link(deadline)
+                if self._sessions_lost > sessions_lost and isinstance(request, m.Commit | m.Delete):
+                    raise UnavailableError(
+                        f"the connection to store {self.address.name!r} broke before it answered, "
+                        "so the change may or may not have happened; check with ts.stat"
+                    ) from None
+                continue
+            if isinstance(request, m.Commit | m.Delete):
+                self._answered.append(request.ticket)
+            return reply
+
+    def tell(self, notice: Request[Any]) -> None:
+        """Send without waiting. It is lost with the connection, like what it releases."""
+        if self._link is not None:
+            self._link.tell(notice)
+
+    async def notify(self, notice: Request[None], seconds: float) -> None:
+        """Send, and send again ahead of any later request until the controller has it."""
+        self._notices.append(notice)
+        with contextlib.suppress(TimeoutError, UnavailableError):
+            if self._link is not None and self.is_linked:
+                await asyncio.wait_for(self._deliver(self._link, notice), seconds)
+            else:
+                await asyncio.wait_for(self.link(), seconds)
+
+    async def link(self, deadline: float | None = None) -> Link:
+        if self._link is not None and not self._link.closed and deadline is None:
+            return self._link
+        deadline = deadline or self.deadline()
+        failure = "it does not answer"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline), self._linking:
+                while self._link is None or self._link.closed:
+                    try:
+                        await self._open()
+                    except BrokenLinkError as error:
+                        failure = str(error)
+                        if not await self._is_current(self.address):
+                            self.close()
+                        else:
+                            await asyncio.sleep(RETRY_SECONDS)
+                if asyncio.get_running_loop().time() < deadline:
+                    return self._link
+        raise DeadlineError(
+            f"store {self.address.name!r} was unreachable for {self.address.timeout:g} s: {failure}"
+        )
+
+    def deadline(self) -> float:
+        return asyncio.get_running_loop().time() + self.address.timeout
+
+    async def refresh_volumes(self) -> None:
+        self.volumes = {volume.id: volume for volume in await self.call(m.Volumes())}
+
+    async def schemas(self, digests: set[bytes]) -> dict[bytes, Schema]:
+        found = {digest: self._schemas[digest] for digest in digests if digest in self._schemas}
+        if missing := list(digests - found.keys()):
+            fetched = map(Schema.decode, await self.call(m.Schemas(missing)))
+            found.update(zip(missing, fetched, strict=True))
+        for digest, schema in found.items():
+            self._schemas[digest] = schema
+            self._schemas.move_to_end(digest)
+        while len(self._schemas) > MAX_SCHEMAS:
+            self._schemas.popitem(last=False)
+        return found
+
+    def close(self) -> None:
+        self._closed = True
+        if self._link is not None:
+            self._link.close()
+        while self.on_close:
+            self.on_close.pop()()
+
+    async def _open(self) -> None:
+        address = self.address
+        if self._closed:
+            raise UnavailableError(
+                f"store {address.name!r} has been shut down; await ts.initialize() to start it"
+            )
+        peer = f"the controller of store {address.name!r}"
+        link = await Link.open(peer, address.controller, address.secret, address.timeout)
+        try:
+            welcome = await link.call(m.Hello(self._session))
+            self._sessions_lost += not welcome.resumed
+            for notice in list(self._notices):
+                await self._deliver(link, notice)
+        except BaseException:
+            link.close()
+            raise
+        self.settings = welcome.settings
+        self.volumes = {volume.id: volume for volume in welcome.volumes}
+        self._link = link
+
+    async def _deliver(self, link: Link, notice: Request[None]) -> None:
+        await link.call(notice)
+        self._notices = [each for each in self._notices if each is not notice]

@@ -1,0 +1,157 @@
+"""The put path: number the part, write its bytes into a volume, commit with one message."""
+
+import asyncio
+import contextlib
+from typing import NamedTuple
+
+import torch
+
+from meshstore_actors.net.link import BrokenLinkError
+from meshstore_actors.protocol import messages as m
+from meshstore_actors.protocol.errors import StoreFullError, UnavailableError, UnknownSchemaError
+from meshstore_actors.protocol.messages import Reply, Request
+from meshstore_actors.protocol.records import Location, Stored, VolumeInfo
+from meshstore_actors.protocol.regions import Shape
+from meshstore_actors.protocol.schema import Schema
+
+from .._transports.base import Transport
+from .._transports.pieces import Piece, packed_strides
+from .._transports.workers import together
+from .connection import RETRY_SECONDS, Connection
+from .stores import connection_to, find
+from .volumes import volumes_of
+
+ABORT_SECONDS = 2.0
+EAGER_SCHEMA_BYTES = 4096  # a larger schema is sent only if the controller asks, as few ranks must
+MAX_SENT_SCHEMAS = 65_536
+
+
+class Block(NamedTuple):
+    """A local tensor, and where it goes in its value's extent."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: Shape
+    tensor: torch.Tensor
+
+
+class Outgoing(NamedTuple):
+    """This rank's share of one value."""
+
+    item: m.Item
+    schema: Schema
+    blocks: list[Block]
+    nbytes: int
+
+
+async def put(store_name: str, ticket: int, request: m.Put, values: list[Outgoing]) -> list[int]:
+    connection = await connection_to(store_name)
+    is_whole = request.lane is None and request.version is None
+    wanted = [True] * len(values)
+    if not is_whole:
+        async with connection.begin_order:  # a rank's n-th call must be counted n-th
+            begin = m.Begin(ticket, request)
+            wanted = (await _call_with_schemas(connection, begin, request, values)).wanted
+    chosen = [value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted]
+    upload = _Upload(connection, ticket, [value for value in chosen if value.nbytes])
+    try:
+        locations = iter(await upload.write())
+        stored = [
+            Stored(value.nbytes, next(locations) if value.nbytes else ()) if is_wanted else None
+            for value, is_wanted in zip(values, wanted, strict=True)
+        ]
+    except BaseException:
+        upload.release(discard=True)
+        raise
+    try:
+        if is_whole:
+            commit = m.Commit(ticket, stored, request)
+            return await _call_with_schemas(connection, commit, request, values)
+        return await connection.call(m.Commit(ticket, stored))
+    finally:
+        upload.release(discard=False)  # if the commit failed, the controller collects the bytes
+
+
+async def abort(store_name: str, notice: m.Abort) -> None:
+    with contextlib.suppress(UnavailableError):  # where no store runs there is nothing to undo
+        await (await find(store_name)).notify(notice, ABORT_SECONDS)
+
+
+async def _call_with_schemas(
+    connection: Connection, request: Request[Reply], put: m.Put, values: list[Outgoing]
+) -> Reply:
+    schemas = {value.schema.digest: value.schema.encoded for value in values}
+    sent = connection.sent_schemas
+    if len(sent) > MAX_SENT_SCHEMAS:
+        sent.clear()
+    put.definitions = [
+        encoded
+        for digest, encoded in schemas.items()
+        if digest not in sent and len(encoded) <= EAGER_SCHEMA_BYTES
+    ]
+    sent.update(schemas)
+    try:
+        return await connection.call(request)
+    except UnknownSchemaError:
+        put.definitions = list(schemas.values())
+        return await connection.call(request)
+
+
+class _Upload:
+    """One put's extents, in each volume that takes a copy."""
+
+    def __init__(self, connection: Connection, ticket: int, values: list[Outgoing]) -> None:
+        self._connection = connection
+        self._ticket = ticket
+        self._values = values
+        self._transports: list[Transport] = []
+        self._extents: dict[int, list[int]] = {}  # by volume
+
+    async def write(self) -> list[tuple[Location, ...]]:
+        """Write every value to every replica's volume. If one dies, start over on the living."""
+        if not self._values:
+            return []
+        connection, deadline = self._connection, None
+        while True:
+            try:
+                targets = volumes_of(connection).for_writing(list(connection.volumes.values()))
+                await together(*map(self._write_to, targets))
+                break
+            except BrokenLinkError:
+                self.release(discard=True)
+                deadline = deadline or connection.deadline()
+                if asyncio.get_running_loop().time() > deadline:
+                    raise
+                await asyncio.sleep(RETRY_SECONDS)
+                await connection.refresh_volumes()
+        copies = [[Location(to.id, each) for each in self._extents[to.id]] for to in targets]
+        return list(zip(*copies, strict=True))
+
+    def release(self, discard: bool) -> None:
+        while self._transports:
+            self._transports.pop().link.tell(m.Release(self._ticket, discard))
+
+    async def _write_to(self, volume: VolumeInfo) -> None:
+        transport = await volumes_of(self._connection).transport(volume)
+        self._transports.append(transport)
+        held = await self._allocate(transport)
+        pieces = [
+            Piece(extent, offset, packed_strides(shape, dtype.itemsize), dtype, shape, tensor, ())
+            for extent, value in zip(held.extents, self._values, strict=True)
+            for offset, dtype, shape, tensor in value.blocks
+        ]
+        await transport.write(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+        self._extents[volume.id] = held.extents
+
+    async def _allocate(self, transport: Transport) -> m.Held:
+        request = m.Allocate(self._ticket, [value.nbytes for value in self._values])
+        # Faulting in fresh memory is progress too; no host does it slower than 100 MB/s.
+        patience = sum(request.sizes) / 100e6
+        try:
+            return await transport.link.call(request, patience=patience)
+        except StoreFullError:
+            await self._connection.call(m.Usage())  # lets frees that are on their way arrive
+        try:
+            return await transport.link.call(request, patience=patience)
+        except StoreFullError as error:
+            raise StoreFullError(f"{transport.link.peer} has {error}") from None

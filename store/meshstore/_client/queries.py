@@ -1,0 +1,47 @@
+"""Questions for the controller that move no tensor, and so need no torch."""
+
+import contextlib
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from meshstore_actors.protocol import messages as m
+from meshstore_actors.protocol.errors import NotFoundError
+from meshstore_actors.protocol.messages import Reply, Request
+from meshstore_actors.protocol.records import Manifest
+from meshstore_actors.protocol.schema import Schema
+
+from .connection import new_ticket
+from .stores import connection_to
+
+_decode_newest = msgpack.Decoder(Manifest | None).decode
+
+
+@dataclass(frozen=True)
+class KeyStatus:
+    status: m.Status
+    newest: Manifest | None
+    schemas: list[Schema]  # of the newest version, lowest rank first
+
+
+async def ask(store_name: str, request: Request[Reply]) -> Reply:
+    return await (await connection_to(store_name)).call(request)
+
+
+async def key_status(store_name: str, key: str) -> KeyStatus:
+    connection, ticket = await connection_to(store_name), new_ticket()
+    try:
+        status = await connection.call(m.Stat(ticket, key))
+        newest = _decode_newest(status.newest)
+        digests = dict.fromkeys(source.schema for source in newest.sources) if newest else {}
+        schemas = await connection.schemas(set(digests))
+    finally:
+        connection.tell(m.Done(ticket))
+    return KeyStatus(status, newest, [schemas[digest] for digest in digests])
+
+
+async def newest_version(store_name: str, key: str) -> int:
+    """0 where there is none."""
+    with contextlib.suppress(NotFoundError):
+        return max((await key_status(store_name, key)).status.versions, default=0)
+    return 0

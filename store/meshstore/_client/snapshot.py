@@ -1,0 +1,229 @@
+"""The get path: hold one moment of the store, plan each read, and copy from the nearest replica."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from msgspec import msgpack
+
+from meshstore_actors.net.link import BrokenLinkError
+from meshstore_actors.protocol.errors import DataLostError, NotFoundError, StoreError
+from meshstore_actors.protocol.messages import Done, Lookup
+from meshstore_actors.protocol.records import Location, Manifest
+from meshstore_actors.protocol.regions import Region
+from meshstore_actors.protocol.schema import label
+
+from .._planner.partial import source_reduction
+from .._transports.pieces import Piece
+from .._transports.workers import run_in_threads, together
+from . import bridge
+from .connection import RETRY_SECONDS, Connection, new_ticket
+from .contents import Contents, ContentsCache, Found, Holder
+from .reduction import divide, fold
+from .stores import connection_to
+from .volumes import volumes_of
+
+_decode_manifest = msgpack.Decoder(Manifest).decode
+_decode_objects = msgpack.Decoder(list[bytes]).decode
+_contents = ContentsCache()
+_SPREAD = random.SystemRandom().getrandbits(30)  # so that readers differ in their pick of replicas
+
+
+class OvertakenError(NotFoundError):
+    """The hold on a version was lost with a connection, and the version is gone."""
+
+
+class Held:
+    """One version of one key."""
+
+    __slots__ = ("contents", "manifest")
+
+    def __init__(self, manifest: Manifest, contents: Contents) -> None:
+        self.manifest = manifest
+        self.contents = contents
+
+
+class Read(NamedTuple):
+    """Fill `tensor` with a region of a stored tensor."""
+
+    held: Held
+    entry: Found
+    region: Region
+    tensor: torch.Tensor
+
+
+Pieces = dict[int, list[Piece]]  # by volume
+
+
+class Snapshot:
+    """`async with` holds the keys' versions. Its public methods may be awaited from any loop."""
+
+    def __init__(self, store_name: str, keys: list[str], version: int | None) -> None:
+        self.candidates: list[list[Held]] = []  # for each key, what it may name
+        self.has_written = False
+        self._store_name = store_name
+        self._lookup = Lookup(new_ticket(), keys, version)
+        self._connection: Connection | None = None
+        self._suspects: set[int] = set()
+
+    async def __aenter__(self) -> "Snapshot":
+        try:
+            await bridge.run(self._open())
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._connection is not None:
+            bridge.post(self._connection.tell, Done(self._lookup.ticket))
+
+    @property
+    def connection(self) -> Connection:
+        assert self._connection is not None
+        return self._connection
+
+    async def read(self, reads: list[Read]) -> None:
+        if reads:
+            await bridge.run(self._read(reads))
+
+    async def read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
+        """The pickles of object entries."""
+        return await bridge.run(self._read_objects(wanted)) if wanted else []
+
+    async def _open(self) -> None:
+        self._connection = connection = await connection_to(self._store_name)
+        manifests = await self._manifests()
+        sources = {manifest.sources for each in manifests for manifest in each}
+        contents = {each: found for each in sources if (found := _contents.get(each))}
+        if unknown := sources - contents.keys():
+            schemas = await connection.schemas({part.schema for each in unknown for part in each})
+            contents.update({each: _contents.add(Contents(each, schemas)) for each in unknown})
+        self.candidates = [[Held(one, contents[one.sources]) for one in each] for each in manifests]
+
+    async def _manifests(self) -> list[list[Manifest]]:
+        found = await self.connection.call(self._lookup)
+        return [list(map(_decode_manifest, each)) for each in found]
+
+    async def _read(self, reads: list[Read]) -> None:
+        partial = [read for read in reads if read.entry.cohort.group.layout.partial]
+        if partial:
+            reads = [read for read in reads if not read.entry.cohort.group.layout.partial]
+        await self._fetch(lambda: self._pieces(reads, 0), is_destination=True)
+        for read in partial:
+            await self._reduce(read)
+
+    async def _reduce(self, read: Read) -> None:
+        """Fold the terms in their own dtype and order, so that every reader gets the same bits."""
+        cohort, tensor = read.entry.cohort, read.tensor
+        op, divisor = source_reduction(cohort.group.layout)
+        total, term = (torch.empty(tensor.shape, dtype=cohort.dtype) for _ in range(2))
+        for index in range(cohort.group.layout.terms):
+            into = [read._replace(tensor=term if index else total)]
+            await self._fetch(lambda: self._pieces(into, index))  # noqa: B023
+            if index:
+                await run_in_threads(lambda op: fold(op, total, term), [op], 1)
+        self.has_written = True
+        await run_in_threads(lambda divisor: divide(total, divisor, tensor), [divisor], 1)
+
+    async def _read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
+        blobs: dict[tuple[Held, int], tuple[int, torch.Tensor]] = {}
+        for held, (cohort, _) in wanted:
+            if (held, cohort.first_part) not in blobs:
+                size = held.manifest.stored[cohort.first_part].nbytes - cohort.objects_offset
+                blob = torch.empty(size, dtype=torch.uint8)
+                blobs[held, cohort.first_part] = cohort.objects_offset, blob
+
+        def pieces() -> Pieces:
+            found: Pieces = {}
+            for (held, part), (offset, blob) in blobs.items():
+                _, (volume, extent) = self.nearest(held, (Holder(part, 0, 0, 0),))
+                piece = Piece(extent, offset, (1,), torch.uint8, (len(blob),), blob, ())
+                found.setdefault(volume, []).append(piece)
+            return found
+
+        await self._fetch(pieces)
+        pickles = {key: _decode_objects(blob.numpy().data) for key, (_, blob) in blobs.items()}
+        return [pickles[held, cohort.first_part][slots[0]] for held, (cohort, slots) in wanted]
+
+    def _pieces(self, reads: list[Read], term: int) -> Pieces:
+        found: Pieces = {}
+        nearest: dict[tuple[Held, int], tuple[Holder, Location]] = {}
+        for held, (cohort, slots), region, tensor in reads:
+            for holders, strides, boxes in cohort.plan(region)[term]:
+                choice = nearest.get((held, id(holders)))
+                if choice is None:
+                    choice = nearest[held, id(holders)] = self.nearest(held, holders)
+                (_, member, offset, pitch), (volume, extent) = choice
+                offset += slots[member] * pitch
+                pieces = found.get(volume) or found.setdefault(volume, [])
+                for at, shape, corner in boxes:
+                    pieces.append(
+                        Piece(extent, offset + at, strides, cohort.dtype, shape, tensor, corner)
+                    )
+        return found
+
+    def nearest(self, held: Held, holders: tuple[Holder, ...]) -> tuple[Holder, Location]:
+        stored, volumes = held.manifest.stored, self.connection.volumes
+        options = [(each, where) for each in holders for where in stored[each.part].locations]
+        if not options:
+            raise DataLostError(
+                f"{label(held.manifest.key)}: version {held.manifest.version} was lost with its "
+                "volume. Put it again; ts.initialize(replicas=2) keeps a second copy."
+            )
+        options = [each for each in options if each[1].volume in volumes]
+        if self._suspects:
+            options = [each for each in options if each[1].volume not in self._suspects] or options
+        if len(options) == 1:
+            return options[0]
+        if not options:
+            raise BrokenLinkError("a volume that holds it is not known yet")
+        here = volumes_of(self.connection).domain
+        options = [o for o in options if volumes[o[1].volume].endpoint.domain == here] or options
+        return options[_SPREAD % len(options)]
+
+    async def _fetch(self, plan: Callable[[], Pieces], is_destination: bool = False) -> None:
+        """Copy what `plan` lists. If a volume fails, plan again around it."""
+        connection, deadline = self.connection, None
+        while True:
+            try:
+                pieces = plan()
+                self.has_written |= is_destination and bool(pieces)
+                return await together(*(self._fetch_from(*each) for each in pieces.items()))
+            except DataLostError:
+                raise
+            except (BrokenLinkError, NotFoundError):
+                if deadline is not None:
+                    if asyncio.get_running_loop().time() > deadline:
+                        raise
+                    await asyncio.sleep(RETRY_SECONDS)
+                deadline = deadline or connection.deadline()
+            await self._refresh()
+
+    async def _fetch_from(self, volume: int, pieces: list[Piece]) -> None:
+        connection = self.connection
+        try:
+            if volume not in connection.volumes:
+                raise BrokenLinkError("a volume that holds it was lost")
+            await volumes_of(connection).read(connection.volumes[volume], pieces)
+        except StoreError:
+            self._suspects.add(volume)
+            raise
+
+    async def _refresh(self) -> None:
+        await self.connection.refresh_volumes()
+        for before, now in zip(self.candidates, await self._manifests(), strict=True):
+            current = {(each.key, each.life, each.version): each for each in now}
+            for held in before:
+                old = held.manifest
+                if (old.key, old.life, old.version) not in current:
+                    raise OvertakenError(
+                        f"{label(old.key)}: version {old.version} was dropped while the connection "
+                        "to the store was down. Hold it with ts.pin, or put with a larger keep=."
+                    )
+                held.manifest = current[old.key, old.life, old.version]

@@ -1,0 +1,88 @@
+"""A process's connections to a store's volumes."""
+
+import asyncio
+import pickle
+from collections import defaultdict
+from weakref import WeakKeyDictionary
+
+from meshstore_actors import host
+from meshstore_actors.net.link import BrokenLinkError, Link
+from meshstore_actors.protocol.messages import Hold, Release
+from meshstore_actors.protocol.records import VolumeInfo, next_replica
+
+from .._transports.base import Transport
+from .._transports.choice import choose, open_transport
+from .._transports.pieces import Piece
+from ..strategy import TorchStoreStrategy
+from ..transport import TransportType
+from .connection import Connection, new_ticket
+
+
+class Volumes:
+    def __init__(self, connection: Connection) -> None:
+        self.domain = host.domain()
+        self._address = connection.address
+        self._settings = connection.settings
+        self._strategy: TorchStoreStrategy | None = None
+        self._transports: dict[int, Transport] = {}
+        self._opening: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        connection.on_close.append(self._close)
+
+    def for_writing(self, volumes: list[VolumeInfo]) -> list[VolumeInfo]:
+        """The strategy's choice, then one more for each replica, on other hosts if possible."""
+        if not volumes:
+            raise BrokenLinkError("the store has no volume left")
+        self._strategy = self._strategy or pickle.loads(self._settings.strategy)
+        chosen = [self._strategy._select(volumes)]
+        while len(chosen) < min(self._settings.replicas, len(volumes)):
+            chosen.append(next_replica(chosen, volumes))
+        return chosen
+
+    async def transport(self, volume: VolumeInfo) -> Transport:
+        transport = self._transports.get(volume.id)
+        if transport is None or transport.link.closed:
+            async with self._opening[volume.id]:
+                transport = self._transports.get(volume.id)
+                if transport is None or transport.link.closed:
+                    transport = await self._open(volume)
+        return transport
+
+    async def read(self, volume: VolumeInfo, pieces: list[Piece]) -> None:
+        transport, ticket = await self.transport(volume), new_ticket()
+        try:
+            held = await transport.link.call(Hold(ticket, list({piece.extent for piece in pieces})))
+            await transport.read(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+        finally:
+            transport.link.tell(Release(ticket))
+
+    async def _open(self, volume: VolumeInfo) -> Transport:
+        address = self._address
+        peer = f"volume {volume.rank} on {volume.host}"
+        link = await Link.open(peer, volume.endpoint, address.secret, address.timeout)
+        try:
+            kind = choose(TransportType(self._settings.transport), volume)
+            transport = await open_transport(kind, volume, link)
+        except BaseException:
+            link.close()
+            raise
+        self._transports[volume.id] = transport
+        # Dropping the transport unmaps a stopped volume's memory.
+        link.on_close.append(lambda: self._drop(volume.id, link))
+        return transport
+
+    def _drop(self, volume: int, link: Link) -> None:
+        if volume in self._transports and self._transports[volume].link is link:
+            del self._transports[volume]
+
+    def _close(self) -> None:
+        for transport in list(self._transports.values()):
+            transport.link.close()
+
+
+_by_connection: WeakKeyDictionary[Connection, Volumes] = WeakKeyDictionary()
+
+
+def volumes_of(connection: Connection) -> Volumes:
+    if connection not in _by_connection:
+        _by_connection[connection] = Volumes(connection)
+    return _by_connection[connection]

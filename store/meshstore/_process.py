@@ -1,0 +1,90 @@
+"""This process's place in a Monarch job, found without importing or starting Monarch.
+
+The only module that uses private Monarch APIs to do so.
+"""
+
+import contextvars
+import gc
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_MONARCH = "monarch._src.actor.actor_mesh"
+
+
+class MeshPlace(NamedTuple):
+    job: str
+    rank: int
+
+
+@dataclass
+class _Facts:
+    token: str = field(default_factory=lambda: os.urandom(8).hex())
+    forked_from_monarch: bool = False  # Monarch does not survive a fork
+    place: MeshPlace | None = None
+    actor_context: contextvars.Context | None = None
+
+
+_facts = _Facts()
+
+
+def process_token() -> str:
+    return _facts.token
+
+
+def can_use_monarch() -> bool:
+    return not _facts.forked_from_monarch
+
+
+def monarch_context() -> contextvars.Context | None:
+    """Context variables under which Monarch calls belong to this process's job, if it has one."""
+    monarch = sys.modules.get(_MONARCH)
+    if monarch is None or not can_use_monarch():
+        return None
+    current = contextvars.copy_context()
+    if not _is_actor_process():
+        return current if monarch._client_context.try_get() is not None else None
+    if _is_an_actors(current, monarch):
+        return current
+    # A thread that an actor started has no context, and Monarch would make it a job of its own.
+    if _facts.actor_context is None:
+        contexts = (each for each in gc.get_objects() if type(each) is contextvars.Context)
+        _facts.actor_context = next((c for c in contexts if _is_an_actors(c, monarch)), None)
+    return None if _facts.actor_context is None else _facts.actor_context.copy()
+
+
+def mesh_place() -> MeshPlace | None:
+    """The proc mesh and rank of an actor's process; None for a driver or a plain process."""
+    if _facts.place is None and _is_actor_process() and (context := monarch_context()):
+        instance = context[sys.modules[_MONARCH]._context].actor_instance
+        mesh = instance.proc_mesh
+        # Monarch shows a proc mesh's id only in its repr. Slices of a mesh share it.
+        if found := re.search(r"id: (<[^>]*>)", repr(mesh._proc_mesh.poll())):
+            _facts.place = MeshPlace(found[1], mesh._region.slice().get(instance.rank.rank))
+    return _facts.place
+
+
+def _is_actor_process() -> bool:
+    main = getattr(sys.modules["__main__"], "__spec__", None)
+    return main is not None and main.name == "monarch._src.actor.bootstrap_main"
+
+
+def _is_an_actors(context: contextvars.Context, monarch: Any) -> bool:
+    found, root = context.get(monarch._context), monarch._client_context.try_get()
+    return found is not None and (
+        root is None or str(found.actor_instance.proc_id) != str(root.actor_instance.proc_id)
+    )
+
+
+def _after_fork() -> None:
+    global _facts
+    monarch = sys.modules.get(_MONARCH)
+    started = monarch is not None and (_is_actor_process() or monarch._client_context._val)
+    _inherited.append(_facts)
+    _facts = _Facts(forked_from_monarch=bool(started))
+
+
+_inherited: list[_Facts] = []  # a child must not finalize Monarch's objects either
+os.register_at_fork(after_in_child=_after_fork)

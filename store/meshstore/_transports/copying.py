@@ -1,0 +1,88 @@
+"""Copies between a piece of a tensor and raw memory.
+
+Where no cast is needed the copy is `memmove` or NumPy over bytes. That is bit-exact for every
+dtype, costs a microsecond to start, and runs on the calling thread alone.
+"""
+
+import ctypes
+from operator import mul
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from meshstore_actors.protocol.regions import Shape
+
+from .pieces import Piece, packed_strides, rows
+
+
+class _Memory:
+    """Strided rows at an address, for NumPy. Keeps their owner alive."""
+
+    def __init__(
+        self, address: int, width: int, shape: Shape, strides: Shape, owner: object = None
+    ) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": f"|u{width}" if width in (1, 2, 4, 8) else f"|V{width}",
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+        }
+
+
+def copy_piece(piece: Piece, address: int, strides: Shape, *, into_tensor: bool) -> None:
+    """Copy between the piece's block of its tensor and the same block at `address`."""
+    if not has_same_bits(piece):
+        _convert(piece, address, strides, into_tensor)
+        return
+    own_address, own_strides = _locate(piece)
+    width, shape, ours, theirs = rows(piece.shape, piece.dtype.itemsize, own_strides, strides)
+    if not shape:
+        target, source = (own_address, address) if into_tensor else (address, own_address)
+        ctypes.memmove(target, source, width)
+        return
+    own = np.asarray(_Memory(own_address, width, shape, ours))
+    other = np.asarray(_Memory(address, width, shape, theirs))
+    np.copyto(*((own, other) if into_tensor else (other, own)))
+
+
+def own_bytes(piece: Piece) -> memoryview | None:
+    """The piece's bytes inside its tensor, if they lie there just as they travel."""
+    if not has_same_bits(piece):
+        return None
+    address, strides = _locate(piece)
+    itemsize = piece.dtype.itemsize
+    width, shape, _, _ = rows(piece.shape, itemsize, strides, packed_strides(piece.shape, itemsize))
+    return None if shape else _bytes_at(address, width, piece.tensor).data
+
+
+def has_same_bits(piece: Piece) -> bool:
+    tensor = piece.tensor
+    return (
+        tensor.dtype is piece.dtype and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _locate(piece: Piece) -> tuple[int, Shape]:
+    itemsize = piece.dtype.itemsize
+    strides = tuple([stride * itemsize for stride in piece.tensor.stride()])
+    return piece.tensor.data_ptr() + sum(map(mul, piece.start, strides)), strides
+
+
+def _bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]:
+    return np.asarray(_Memory(address, 1, (size,), (1,), owner))
+
+
+def _convert(piece: Piece, address: int, strides: Shape, into_tensor: bool) -> None:
+    itemsize = piece.dtype.itemsize
+    reach = itemsize + sum((n - 1) * stride for n, stride in zip(piece.shape, strides, strict=True))
+    # Inference mode lets the copy write to parameters and to inference tensors alike.
+    with torch.inference_mode():
+        flat = torch.from_numpy(_bytes_at(address, reach)).view(piece.dtype)
+        other = flat.as_strided(piece.shape, [stride // itemsize for stride in strides])
+        own = piece.tensor.detach()
+        for dim, size in enumerate(piece.shape):
+            own = own.narrow(dim, piece.start[dim] if piece.start else 0, size)
+        own.copy_(other) if into_tensor else other.copy_(own)

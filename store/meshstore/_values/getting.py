@@ -1,0 +1,48 @@
+"""From a caller's destinations to the client's get. Every get of the API comes through here."""
+
+from typing import Any
+
+from meshstore_actors.protocol.errors import StoreError
+from meshstore_actors.protocol.schema import label
+
+from .._arguments import check_key, check_version
+from .._client.snapshot import OvertakenError, Snapshot
+from .._dtensor import Unwrapper, plain_torch, simulated_ranks
+from .filling import Filling
+from .incoming import Want, destination_tensors
+
+
+async def get_values(store_name: str, wants: list[Want], version: int | None) -> list[Any]:
+    for want in wants:
+        check_key(want.key)
+    version = check_version(version)
+    unwrappers = [Unwrapper(rank) for rank in simulated_ranks(destination_tensors(wants))]
+    with plain_torch():
+        for want in wants:
+            want.unwrap(unwrappers)
+    if all(want.is_outside_mesh for want in wants):
+        return [want.nodes and want.nodes[0].value for want in wants]
+
+    has_written = False
+    while True:
+        snapshot = Snapshot(store_name, [want.key for want in wants], version)
+        try:
+            async with snapshot:
+                filling = Filling(snapshot)
+                with plain_torch():
+                    pairs = zip(wants, snapshot.candidates, strict=True)
+                    results = [want.bind(candidates, filling) for want, candidates in pairs]
+                await filling.run()
+            return [result() for result in results]
+        except StoreError as error:
+            has_written |= snapshot.has_written and any(want.nodes for want in wants)
+            if isinstance(error, OvertakenError) and version is None:
+                continue
+            message = str(error)
+            if "key " not in message:
+                message = f"{label(wants[0].key)}: {message}"
+            if has_written:
+                message += " (The copy had begun, so the destination is undefined.)"
+            if message == str(error):
+                raise
+            raise type(error)(message) from error

@@ -1,0 +1,179 @@
+"""Matches what a get asks for with what a version holds."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, NotFoundError
+from meshstore_actors.protocol.regions import Layout
+from meshstore_actors.protocol.schema import METADATA, Kind, Path, entry_name, label
+
+from .._client.snapshot import Held
+from .._dtensor import Local, Unwrapper
+from .filling import Filling, check_writable
+from .outgoing import unwrap, with_box
+from .tree import Node, replace_leaves, unflatten
+
+EntryName = str | int | Sequence[str | int]
+Result = Callable[[], Any]  # gives the value once the filling has run
+
+
+class Want:
+    """One key of a get, and the caller's destination for it."""
+
+    def __init__(
+        self,
+        key: str,
+        nodes: list[Node] | None = None,
+        *,
+        box: Layout | None = None,
+        entry: EntryName | None = None,
+        strict: bool = True,
+        is_state_dict: bool = False,
+    ) -> None:
+        self.key = key
+        self.nodes = nodes
+        self._box = box
+        self._entry = entry
+        self._strict = strict
+        self._is_state_dict = is_state_dict
+        self._locals: dict[Path, list[Local]] = {}
+
+    def unwrap(self, unwrappers: list[Unwrapper]) -> None:
+        """Find each played rank's share of the destination's tensors."""
+        for path, kind, value in self.nodes or ():
+            if kind is None:
+                found = [unwrap(unwrapper, self.key, path, value) for unwrapper in unwrappers]
+                if self._box is not None:
+                    found = [with_box(local, self._box, label(self.key)) for local in found]
+                for local in found:
+                    check_writable(local.tensor, self.key, path)
+                self._locals[path] = found
+
+    @property
+    def is_outside_mesh(self) -> bool:
+        return () in self._locals and all(local.coordinate is None for local in self._locals[()])
+
+    def bind(self, candidates: list[Held], filling: Filling) -> Result:
+        held, root = self._locate(candidates)
+        cohort = held.contents.entries[root].cohort
+        if self._is_state_dict and cohort.kind not in (Kind.DICT, Kind.ORDERED_DICT):
+            raise InvalidTypeError(
+                f"{label(self.key)} holds {cohort.description}, not a state dict; use ts.get"
+            )
+        if self.nodes is None:
+            if self._box is None and cohort.kind < 0:
+                return fresh_value(held, root, filling)
+            tensor = filling.new_tensor(held, root, self._box)
+            return lambda: tensor
+        if self.nodes[0].kind is None:
+            for local in self._locals[()]:
+                filling.into(held, root, local)
+            destination = self.nodes[0].value
+            return lambda: destination
+        return self._bind_tree(self.nodes, held, root, filling)
+
+    def _locate(self, candidates: list[Held]) -> tuple[Held, Path]:
+        """The version and the entry that the key, and `entry=`, name."""
+        if candidates[0].manifest.key == self.key:
+            if self._entry is None:
+                return candidates[0], ()
+            options = [(candidates[0], self._entry)]
+        elif self._entry is None:
+            options = [(held, self.key[len(held.manifest.key) + 1 :]) for held in candidates]
+        else:
+            raise NotFoundError(f"{label(self.key)} is not in the store; ts.keys() lists what is.")
+        return find_entry(options, self.key)
+
+    def _bind_tree(self, nodes: list[Node], held: Held, root: Path, filling: Filling) -> Result:
+        entries = held.contents.entries
+        results: dict[Path, Result] = {}
+        used: set[Path] = set()
+        missing: list[Path] = []
+        leaves = [node for node in nodes if _is_leaf(node.path, node.kind)]
+        for path, kind, _ in leaves:
+            if root + path not in entries:
+                missing.append(path)
+            elif kind is None:
+                for local in self._locals[path]:
+                    filling.into(held, root + path, local)
+                used.add(root + path)
+            else:  # a placeholder takes whatever is there
+                results[path] = fresh_value(held, root + path, filling)
+                used.update(held.contents.below(root + path))
+        if self._strict:
+            stored = (p for p in held.contents.below(root) if _is_leaf(p, entries[p].cohort.kind))
+            unexpected = [path[len(root) :] for path in stored if path not in used]
+            if missing or unexpected:
+                raise _mismatch(self.key, missing, unexpected)
+        elif leaves and len(missing) == len(leaves):
+            example = next((p for p in entries if p and _is_leaf(p, entries[p].cohort.kind)), ())
+            warnings.warn(
+                f"{label(self.key)}: no name matches, so nothing was read. The destination has "
+                f"{entry_name(missing[0])!r}; the store has {entry_name(example)!r}.",
+                stacklevel=6,
+            )
+        return lambda: replace_leaves(nodes, {path: get() for path, get in results.items()})
+
+
+def fresh_value(held: Held, root: Path, filling: Filling) -> Result:
+    """A new copy of the value at `root`."""
+    nodes = []
+    for path in held.contents.below(root):
+        kind = held.contents.entries[path].cohort.kind
+        if kind >= 0:
+            nodes.append(Node(path, None, filling.new_tensor(held, path)))
+        else:
+            value = filling.new_object(held, path) if kind == Kind.OBJECT else None
+            nodes.append(Node(path, Kind(kind), value))
+    return lambda: unflatten(Node(p, kind, filling.resolve(value)) for p, kind, value in nodes)
+
+
+def find_entry(options: Sequence[tuple[Held, Any]], asked: str) -> tuple[Held, Path]:
+    """The one entry that a dotted name or a path means, among some versions."""
+    matches = [(held, path) for held, name in options for path in _paths(held, name)]
+    if len(matches) > 1:
+        meanings = " or ".join(f"{path} of key {held.manifest.key!r}" for held, path in matches)
+        raise InvalidValueError(
+            f"{asked!r} is ambiguous: it could mean entry {meanings}. Pass that tuple as entry=."
+        )
+    if not matches:
+        held, name = options[-1]
+        beside = "" if held.manifest.key == asked else f"{label(asked)} is not in the store, and "
+        raise NotFoundError(
+            f"{beside}{label(held.manifest.key)} has no entry {name!r}; ts.stat lists its entries."
+        )
+    return matches[0]
+
+
+def _paths(held: Held, name: object) -> list[Path]:
+    if isinstance(name, str):
+        return held.contents.by_name.get(name, [])
+    path = (name,) if isinstance(name, int) else name
+    if not isinstance(path, list | tuple) or not all(isinstance(each, str | int) for each in path):
+        raise InvalidTypeError(
+            f"{label(held.manifest.key)}: an entry is a dotted name or a tuple, not {name!r}"
+        )
+    return [tuple(path)] if tuple(path) in held.contents.entries else []
+
+
+def _is_leaf(path: Path, kind: int | None) -> bool:
+    return (kind is None or kind >= Kind.OBJECT) and path[-1:] != (METADATA,)
+
+
+def _mismatch(key: str, missing: list[Path], unexpected: list[Path]) -> InvalidValueError:
+    def listed(paths: list[Path]) -> str:
+        more = f" and {len(paths) - 50} more" if len(paths) > 50 else ""
+        return f"{[entry_name(path) for path in paths[:50]]}{more}"
+
+    return InvalidValueError(
+        f"{label(key)} does not match the destination. Missing from the store: {listed(missing)}. "
+        f"Unexpected, with no destination: {listed(unexpected)}. Pass strict=False to read the "
+        "names that match, or mapping= to rename."
+    )
+
+
+def destination_tensors(wants: list[Want]) -> list[torch.Tensor]:
+    return [value for want in wants for _, kind, value in want.nodes or () if kind is None]

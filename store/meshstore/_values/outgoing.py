@@ -1,0 +1,186 @@
+"""Describes one rank's share of the values in a put."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import torch
+from msgspec import msgpack
+
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, StoreError
+from meshstore_actors.protocol.messages import Item
+from meshstore_actors.protocol.records import MeshRanks
+from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_shape
+from meshstore_actors.protocol.schema import Entry, Group, Kind, Path, Schema, label
+
+from .._client.put import Block, Outgoing
+from .._dtensor import Local, Unwrapper, mesh_ranks
+from .._planner.partial import source_reduction
+from . import objects
+from .dtypes import can_cast, can_reduce, dtype_name
+from .tree import Node
+
+# The dtype that an entry is stored in.
+StoredDtype = Callable[[Path, Local], torch.dtype]
+
+_GroupKey = tuple[torch.dtype, Layout, int | None]
+
+
+def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> Local:
+    try:
+        return unwrapper.local(tensor)
+    except StoreError as error:
+        raise type(error)(f"{label(key, path)}: {error}") from None
+
+
+def with_box(local: Local, box: Layout, what: str) -> Local:
+    """A plain tensor as the holder of a `TensorSlice`."""
+    if local.mesh is not None:
+        raise InvalidValueError(
+            f"{what}: a DTensor knows its own region; drop tensor_slice_spec, or pass to_local()"
+        )
+    shape = local_shape(box.region(()))
+    if local.tensor.shape != shape:
+        raise InvalidValueError(
+            f"{what}: the tensor has shape {tuple(local.tensor.shape)}, but the TensorSlice's "
+            f"local_shape is {shape}"
+        )
+    return local._replace(layout=box)
+
+
+class Describer:
+    """One for each call and rank."""
+
+    def __init__(self, rank: int | None, stored_dtype: StoredDtype | None = None) -> None:
+        self._rank = rank
+        self._unwrapper = Unwrapper(rank)
+        self._stored_dtype = stored_dtype
+        self._mesh_ranks: dict[int, MeshRanks] = {}  # by id; the unwrapper keeps the meshes alive
+
+    def describe(self, key: str, nodes: list[Node], box: Layout | None = None) -> Outgoing:
+        if nodes[0].kind is None:
+            return self._tensor(key, nodes[0].value, box)
+        if box is not None:
+            raise InvalidTypeError(f"{label(key)}: tensor_slice_spec goes with a tensor only")
+        return self._tree(key, nodes)
+
+    def _tensor(self, key: str, value: torch.Tensor, box: Layout | None) -> Outgoing:
+        local = unwrap(self._unwrapper, key, (), value)
+        if box is not None:
+            local = with_box(local, box, label(key))
+        tensor, layout, coordinate, mesh = local
+        _check_partial(key, (), layout, tensor.dtype)
+        schema = _tensor_schema(tensor.dtype, layout, None if mesh is None else 0)
+        item = Item(key, schema.digest)
+        if mesh is not None:
+            item.coordinates, item.meshes = (coordinate,), (self._ranks(mesh),)
+        if coordinate is None or not (nbytes := tensor.nbytes):
+            return Outgoing(item, schema, [], 0)
+        return Outgoing(item, schema, [Block(0, tensor.dtype, tuple(tensor.shape), tensor)], nbytes)
+
+    def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
+        entries: list[Entry] = []
+        pickles: list[bytes] = []
+        meshes: dict[tuple[MeshRanks, Coordinate | None], int] = {}
+        groups: dict[_GroupKey, tuple[int, list[torch.Tensor]]] = {}
+        ties: dict[object, int] = {}
+        for path, kind, value in nodes:
+            if kind is not None:
+                entries.append(Entry(path, int(kind), len(pickles) if kind is Kind.OBJECT else 0))
+                if kind is Kind.OBJECT:
+                    pickles.append(objects.dumps(value, label(key, path)))
+                continue
+            local = unwrap(self._unwrapper, key, path, value)
+            tensor, layout, coordinate, mesh = local
+            dtype = self._dtype(key, path, local)
+            on = None if mesh is None else (self._ranks(mesh), coordinate)
+            group_key = dtype, layout, None if on is None else meshes.setdefault(on, len(meshes))
+            if group_key not in groups:
+                _check_partial(key, path, layout, dtype)
+                groups[group_key] = len(groups), []
+            group, tensors = groups[group_key]
+            slot = ties.setdefault((group, *_identity(value, tensor)), len(tensors))
+            if slot == len(tensors):
+                tensors.append(tensor)
+            entries.append(Entry(path, group, slot))
+
+        described = [_group(*each, len(tensors)) for each, (_, tensors) in groups.items()]
+        try:
+            schema = Schema(entries, described)
+        except UnicodeEncodeError as error:
+            raise InvalidValueError(f"{label(key)}: a name is not valid Unicode: {error}") from None
+        coordinates = tuple(coordinate for _, coordinate in meshes)
+        tiles, nbytes = schema.packing(coordinates)
+        blocks = []
+        for (dtype, _, _), (group, tensors) in groups.items():
+            if tile := tiles[group]:
+                shape = local_shape(tile.region)
+                for slot, tensor in enumerate(tensors):
+                    blocks.append(Block(tile.offset + slot * tile.pitch, dtype, shape, tensor))
+        if pickles:
+            blob = _blob(key, pickles)
+            blocks.append(Block(nbytes, torch.uint8, (len(blob),), blob))
+            nbytes += len(blob)
+        item = Item(key, schema.digest, coordinates, tuple(ranks for ranks, _ in meshes))
+        return Outgoing(item, schema, blocks, nbytes)
+
+    def _dtype(self, key: str, path: Path, local: Local) -> torch.dtype:
+        own = local.tensor.dtype
+        dtype = own if self._stored_dtype is None else self._stored_dtype(path, local)
+        if dtype is not own and not can_cast(own, dtype):
+            raise InvalidTypeError(
+                f"{label(key, path)}: {own} cannot be cast to {dtype}; name it in "
+                "preserve_dtype_keys, or drop transfer_dtype"
+            )
+        return dtype
+
+    def _ranks(self, mesh: Any) -> MeshRanks:
+        if id(mesh) not in self._mesh_ranks:
+            ranks = tuple(mesh_ranks(mesh, self._rank))
+            self._mesh_ranks[id(mesh)] = _compress(tuple(mesh.shape), ranks)
+        return self._mesh_ranks[id(mesh)]
+
+
+def _identity(value: torch.Tensor, tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for tied tensors. An empty shard has no memory to be known by."""
+    if not tensor.numel():
+        return (id(value),)
+    place = tensor.device, tensor.data_ptr(), tensor.stride()
+    return (*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+def _blob(key: str, pickles: list[bytes]) -> torch.Tensor:
+    if max(map(len, pickles)) >= 2**32:
+        raise InvalidValueError(
+            f"{label(key)}: an object's pickle must be under 4 GiB; use tensors"
+        )
+    encoded = bytearray()
+    msgpack.Encoder().encode_into(pickles, encoded)
+    return torch.frombuffer(encoded, dtype=torch.uint8)
+
+
+def _group(dtype: torch.dtype, layout: Layout, mesh: int | None, count: int) -> Group:
+    return Group(dtype_name(dtype), dtype.itemsize, layout, mesh, count)
+
+
+@lru_cache(maxsize=4096)
+def _tensor_schema(dtype: torch.dtype, layout: Layout, mesh: int | None) -> Schema:
+    return Schema([Entry((), 0, 0)], [_group(dtype, layout, mesh, 1)])
+
+
+@lru_cache(maxsize=256)
+def _compress(shape: Shape, ranks: Shape) -> MeshRanks:
+    steps = [prod(shape[dim + 1 :]) % len(ranks) for dim in range(len(shape))]
+    strided = MeshRanks(shape, ranks[0], tuple(ranks[step] - ranks[0] for step in steps))
+    if tuple(map(strided.rank, Layout((), shape).coordinates())) == ranks:
+        return strided
+    return MeshRanks(shape, ranks[0], table=ranks)
+
+
+def _check_partial(key: str, path: Path, layout: Layout, dtype: torch.dtype) -> None:
+    if layout.partial and not can_reduce(dtype, op := source_reduction(layout)[0]):
+        raise InvalidTypeError(
+            f"{label(key, path)}: torch cannot reduce {dtype} by {op}, so nobody could read this "
+            "Partial tensor; redistribute or cast it first"
+        )

@@ -1,0 +1,152 @@
+"""From a caller's values to the client's put. Every put of the API comes through here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from meshstore_actors.protocol.errors import InvalidValueError, StoreError
+from meshstore_actors.protocol.messages import Abort, Put
+from meshstore_actors.protocol.records import Writer
+from meshstore_actors.protocol.regions import Layout, Shape
+from meshstore_actors.protocol.schema import label
+
+from .._arguments import check_count, check_key, check_version, is_key
+from .._client import bridge
+from .._client import put as client
+from .._client.connection import new_ticket
+from .._client.put import Outgoing
+from .._client.queries import newest_version
+from .._dtensor import is_dtensor, plain_torch, simulated_ranks
+from .._planner.slices import slice_layout
+from .identity import job_writer, lone_writer
+from .outgoing import Describer, StoredDtype
+from .tree import flatten, walk
+
+
+@dataclass(frozen=True)
+class PutOptions:
+    version: int | None
+    keep: int
+    writers: int | None
+    slice_spec: Any = None
+    is_state_dict: bool = False
+    stored_dtype: StoredDtype | None = None
+
+
+async def put_values(
+    store_name: str, values: Mapping[str, object], options: PutOptions
+) -> list[int]:
+    """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
+    if not values:
+        return []
+    puts: list[tuple[Put, list[Outgoing]]] = []
+    ticket = 0
+    try:
+        puts = _describe(values, options)
+        if not puts:
+            return [await bridge.run(newest_version(store_name, key)) for key in values]
+        while True:
+            ticket = new_ticket()
+            versions = await bridge.run(client.put(store_name, ticket, *puts[0]))
+            if len(puts) == 1:
+                return versions
+            del puts[0]
+    except BaseException as error:
+        if not isinstance(error, GeneratorExit):
+            await _report_failure(store_name, ticket, puts, values, options)
+        if isinstance(error, StoreError) and not str(error).startswith("key "):
+            raise type(error)(f"{label(next(iter(values)))}: {error}") from error.__cause__
+        raise
+
+
+def _describe(
+    values: Mapping[str, object], options: PutOptions
+) -> list[tuple[Put, list[Outgoing]]]:
+    for key in values:
+        check_key(key)
+    what = label(next(iter(values)))
+    version = check_version(options.version)
+    keep = check_count("keep", options.keep)
+    writers = None if options.writers is None else check_count("writers", options.writers)
+    box = None if options.slice_spec is None else slice_layout(options.slice_spec, what)
+    trees = {
+        key: flatten(key, value, is_state_dict=options.is_state_dict)
+        for key, value in values.items()
+    }
+    ranks = simulated_ranks(n.value for tree in trees.values() for n in tree if n.kind is None)
+    puts = []
+    with plain_torch():
+        for rank in ranks:
+            describer = Describer(rank, options.stored_dtype)
+            outgoing = [describer.describe(key, tree, box) for key, tree in trees.items()]
+            lane = _lane(outgoing, writers)
+            if lane is None and not (outgoing := _inside_mesh(outgoing)):
+                continue
+            writer = job_writer(rank) or lone_writer(
+                what, lane is not None, version, box, _slice_rank(options.slice_spec)
+            )
+            items = [value.item for value in outgoing]
+            puts.append((Put(writer, items, lane, version, keep, writers), outgoing))
+            if lane is None:  # a whole value is the same on every simulated rank
+                break
+    return puts
+
+
+def _lane(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | None:
+    if writers is not None:
+        return ()
+    schemas = {value.schema for value in values}
+    layouts = (group.layout for schema in schemas for group in schema.groups)
+    return tuple(sorted({each.mesh_shape for each in layouts if each.is_sharded})) or None
+
+
+def _inside_mesh(values: list[Outgoing]) -> list[Outgoing]:
+    """Whole values, unless this rank is outside their meshes and so has nothing to put."""
+    if all(None not in value.item.coordinates for value in values):
+        return values
+    if all(value.item.coordinates and not value.nbytes for value in values):
+        return []
+    outside = next(value.item.key for value in values if None in value.item.coordinates)
+    raise InvalidValueError(
+        f"{label(outside)}: this rank is outside the mesh of some entries, so what it has is no "
+        "whole value. Pass writers=N to unite the ranks' entries."
+    )
+
+
+def _slice_rank(spec: Any) -> int:
+    if spec is None or not (spec.coordinates and spec.mesh_shape):
+        return 0
+    return list(Layout((), spec.mesh_shape).coordinates()).index(spec.coordinates)
+
+
+async def _report_failure(
+    store_name: str,
+    ticket: int,
+    puts: list[tuple[Put, list[Outgoing]]],
+    values: Mapping[str, object],
+    options: PutOptions,
+) -> None:
+    """Tell the controller, or this rank's next put would count as the step that just failed."""
+    keys = [key for key in values if is_key(key)]
+    if puts:
+        is_part = puts[0][0].lane is not None
+        writers = (
+            [put.writer for put, _ in puts] if is_part or puts[0][0].version is not None else []
+        )
+    else:
+        is_part, writers = True, _would_be_writers(values, options)
+    for index, writer in enumerate(writers if keys and isinstance(store_name, str) else []):
+        notice = Abort(0 if index else ticket, writer, keys, is_part)
+        await bridge.run(client.abort(store_name, notice), cancellable=False)
+
+
+def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list[Writer]:
+    """For a put that could not even be described: its ranks, if it looks like a part."""
+    tensors: list[Any] = [each for each in walk(values) if isinstance(each, torch.Tensor)]
+    placements = (p for tensor in tensors if is_dtensor(tensor) for p in tensor.placements)
+    is_sharded = any(not placement.is_replicate() for placement in placements)
+    if not is_sharded and options.writers is None and options.slice_spec is None:
+        return []
+    return [writer for rank in simulated_ranks(tensors) if (writer := job_writer(rank))]

@@ -1,0 +1,75 @@
+"""Stores are shared between tests, as starting one takes a second: use the `key` fixture."""
+
+import asyncio
+import os
+import uuid
+
+import pytest
+
+import meshstore as ts
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("MONARCH_FILE_LOG", "error")
+# Actor processes import the test modules that define their classes.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+)
+
+TRANSPORTS = ["SharedMemory", "MonarchRPC"]
+
+
+@pytest.fixture(scope="session")
+def shared_stores():
+    started = set()
+
+    def store_for(transport):
+        name = f"shared-{transport}"
+        if name not in started:
+            strategy = ts.LocalRankStrategy(ts.TransportType[transport])
+            asyncio.run(ts.initialize(2, strategy, name))
+            started.add(name)
+        return name
+
+    yield store_for
+    for name in started:
+        asyncio.run(ts.shutdown(name))
+
+
+def emptied_after_use(name):
+    async def empty():
+        await ts.delete_batch(await ts.keys(store_name=name), store_name=name)
+
+    yield name
+    asyncio.run(empty())
+
+
+@pytest.fixture(params=TRANSPORTS)
+def store(request, shared_stores):
+    """The name of a store with two volumes, once for each transport."""
+    yield from emptied_after_use(shared_stores(request.param))
+
+
+@pytest.fixture
+def any_store(shared_stores):
+    """For tests that no transport bears on."""
+    yield from emptied_after_use(shared_stores("SharedMemory"))
+
+
+@pytest.fixture
+async def new_store():
+    """Starts stores of the test's own, with `initialize`'s arguments, and stops them after."""
+    names = []
+
+    async def start(*args, **options):
+        names.append(options.setdefault("store_name", f"own-{uuid.uuid4().hex[:8]}"))
+        await ts.initialize(*args, **options)
+        return names[-1]
+
+    yield start
+    for name in names:
+        await ts.shutdown(name)
+
+
+@pytest.fixture
+def key():
+    return f"key-{uuid.uuid4().hex[:8]}"
