@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 import meshstore as ts
+from ranks import spawn_ranks
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("MONARCH_FILE_LOG", "error")
@@ -73,3 +74,11 @@ async def new_store():
 @pytest.fixture
 def key():
     return f"key-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Three actor processes, shared between tests."""
+    spawned = asyncio.run(spawn_ranks(3))
+    yield spawned
+    asyncio.run(spawned.stop())

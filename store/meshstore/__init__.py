@@ -15,7 +15,6 @@ from meshstore_actors.protocol.errors import (
     UnavailableError,
 )
 
-from . import logging, strategy, transport, utils
 from ._api.keys import Stat, Usage, delete, delete_batch, exists, keys, stat, usage
 from ._api.lifecycle import initialize, shutdown
 from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
@@ -65,17 +64,13 @@ __all__ = [
     "init_logging",
     "initialize",
     "keys",
-    "logging",
     "plan",
     "put",
     "put_batch",
     "shutdown",
     "spawn_actors",
     "stat",
-    "strategy",
-    "transport",
     "usage",
-    "utils",
 ]
 
 if not TYPE_CHECKING:

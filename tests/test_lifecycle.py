@@ -1,0 +1,152 @@
+"""Starting and stopping stores, and behaving as a guest."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import meshstore as ts
+from meshstore._arguments import parse_size
+from ranks import eventually, is_alive, mapped_arenas, memory_kib
+
+
+def children():
+    lists = Path(f"/proc/{os.getpid()}/task").glob("*/children")
+    return {int(pid) for each in lists for pid in each.read_text().split() if is_alive(pid)}
+
+
+async def test_shutdown_leaves_no_process_and_no_memory(new_store, key):
+    before, arenas = children(), mapped_arenas()
+    store = await new_store(2)
+    await ts.put(key, torch.ones(1 << 20), store)
+    service = children() - before
+    assert len(service) == 3
+    for pid in service:
+        assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
+    await ts.shutdown(store)
+    assert not any(map(is_alive, service))
+    await eventually(lambda: mapped_arenas() <= arenas)
+    await ts.shutdown(store)  # again does nothing
+    with pytest.raises(ts.UnavailableError, match=store):
+        await ts.get(key, store_name=store)
+
+
+async def test_stopping_one_store_leaves_another_untouched(new_store, any_store, key):
+    other = await new_store()
+    await ts.put(key, "kept", any_store)
+    await ts.put(key, "other", other)
+    await ts.shutdown(other)
+    assert await ts.get(key, store_name=any_store) == "kept"
+
+
+async def test_a_name_is_taken_while_its_store_runs(any_store, key):
+    await ts.put(key, 1, any_store)
+    with pytest.raises(ValueError, match="already running"):
+        await ts.initialize(store_name=any_store)
+    assert await ts.get(key, store_name=any_store) == 1
+
+
+async def test_reserve_faults_memory_in_ahead_of_time(new_store):
+    store = await new_store(reserve="64 MiB", capacity="1gb")
+    [volume] = (await ts.usage(store_name=store)).volumes
+    assert (volume.reserved_bytes, volume.used_bytes, volume.capacity) == (64 << 20, 0, 10**9)
+    files = Path(f"/proc/{volume.pid}/fd").iterdir()
+    [memory] = [each for each in files if "memfd:meshstore" in str(each.readlink())]
+    assert memory.stat().st_blocks * 512 == 64 << 20
+
+
+async def test_a_failed_start_leaves_nothing(new_store):
+    before = children()
+    with pytest.raises(ValueError, match="reserve"):
+        await new_store(capacity="1MB", reserve="8MB")
+    assert children() <= before
+
+
+@pytest.mark.parametrize("variable", ["RANK", "LOCAL_RANK"])
+async def test_ranks_beyond_the_volumes_wrap_around(any_store, key, monkeypatch, variable):
+    before = (await ts.usage(store_name=any_store)).volumes
+    monkeypatch.setenv(variable, "5")
+    await ts.put(key, torch.ones(16), any_store)
+    after = (await ts.usage(store_name=any_store)).volumes
+    assert after[1].used_bytes - before[1].used_bytes == 64
+
+
+async def test_many_small_keys_take_no_file_or_mapping_each(new_store):
+    store = await new_store()
+    for start in range(0, 100_000, 10_000):
+        values = torch.arange(start, start + 10_000)
+        await ts.put_batch({f"k{start + i}": each for i, each in enumerate(values)}, store)
+    assert len(await ts.keys(store_name=store)) == 100_000
+    assert await ts.get("k76543", store_name=store) == 76_543
+    [volume] = (await ts.usage(store_name=store)).volumes
+    assert len(os.listdir(f"/proc/{volume.pid}/fd")) < 100
+    assert len(Path(f"/proc/{volume.pid}/maps").read_text().splitlines()) < 2000
+    assert memory_kib(volume.pid) < 150_000
+
+
+def test_any_thread_and_any_loop_may_call(store, key):
+    def round_trip(index):
+        asyncio.run(ts.put(f"{key}.{index}", torch.full((5,), index), store))
+        return asyncio.run(ts.get(f"{key}.{index}", store_name=store))[0].item()
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(round_trip, range(40))) == list(range(40))
+
+
+def test_importing_changes_no_logger_environment_or_loop_policy():
+    program = """
+import asyncio, logging, os, sys
+import torch.distributed.tensor
+def state():
+    return dict(os.environ), logging.root.level, logging.root.handlers[:], asyncio.get_event_loop_policy()
+before = state()
+from meshstore import *
+assert state() == before
+try:
+    asyncio.run(get("weights"))
+except UnavailableError as error:
+    print(error)
+assert state() == before and "monarch" not in sys.modules
+"""  # noqa: E501
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "'weights'" in output
+    assert "ts.initialize()" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("8GiB", 8 << 30),
+        ("8 gb", 8 * 10**9),
+        (" 1.5 MiB ", 3 << 19),
+        ("512M", 512 * 10**6),
+        ("1,024", 1024),
+        ("64 bytes", 64),
+        (8e9, 8 * 10**9),
+    ],
+)
+def test_sizes_as_people_type_them(text, size):
+    assert parse_size("capacity", text) == size
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_storage_volumes": 0},
+        {"strategy": ts.LocalRankStrategy},
+        {"mesh": "hosts"},
+        {"capacity": "lots"},
+        {"capacity": "1,5 GB"},
+        {"reserve": -1},
+        {"replicas": 0},
+        {"timeout": 0},
+    ],
+)
+async def test_bad_settings_are_refused_by_name(options):
+    with pytest.raises((ts.InvalidValueError, ts.InvalidTypeError), match=next(iter(options))):
+        await ts.initialize(store_name="never", **options)
