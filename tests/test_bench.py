@@ -1,0 +1,116 @@
+"""The benchmark's rows and checks. Nothing here depends on how fast the machine is."""
+
+import sys
+from types import ModuleType
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from meshstore._bench.command import bench
+from meshstore._bench.registry import GROUPS, measure_group
+from meshstore._bench.rows import Reference, Row, WrongValuesError
+from meshstore._bench.setup import MIB, Setup
+from meshstore._bench.timing import Yardstick, interleave
+
+# Workload, bytes, reference and target.
+ROWS = {
+    "tensor": [
+        ("Put 1 MiB, same key again", MIB, "copy", 1.15),
+        ("Put 1 MiB, new key, delete the old", MIB, "copy", 1.15),
+        ("Get 1 MiB into a tensor", MIB, "copy", 1.15),
+        ("Get 1 MiB as a new tensor", MIB, "copy", 2.5),
+    ],
+    "first_put": [
+        ("First put of 1 MiB", MIB, "copy", None),
+        ("First put of 1 MiB after reserve=", MIB, "copy", 2),
+    ],
+    "reshard": [("Get Shard(0) on 4 as Shard(1) on 4", MIB, "copy", 1.5)],
+    "small": [("Put 4 KiB", 4096, "call", 1.5), ("Get 4 KiB", 4096, "call", 1.5)],
+    "batch": [
+        ("Put a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
+        ("Get a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
+    ],
+    "startup": [("Start 8 volumes", 0, "spawn", 2), ("Memory (PSS) with 8 volumes", 0, None, 750)],
+}
+
+
+@pytest.fixture
+def plain_store(monkeypatch):
+    """An importable module with the least of TorchStore's API, over a dict."""
+    module, held = ModuleType("plain_store"), {}
+
+    async def initialize(num_storage_volumes, strategy, store_name):
+        pass
+
+    async def shutdown(store_name):
+        held.clear()
+
+    async def put(key, value, store_name):
+        if module.overwrites or key not in held:
+            held[key] = value.clone()
+
+    async def get(key, inplace_tensor=None, *, store_name):
+        return held[key].clone() if inplace_tensor is None else inplace_tensor.copy_(held[key])
+
+    vars(module).update(initialize=initialize, shutdown=shutdown, put=put, get=get)
+    module.LocalRankStrategy, module.overwrites = object, True
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    return module
+
+
+def run_command(*flags):
+    app = typer.Typer()
+    app.command()(bench)
+    return CliRunner().invoke(app, ["--mib=1", "--rounds=1", *flags], env={"LOCAL_RANK": "0"})
+
+
+@pytest.mark.parametrize("group", GROUPS)
+async def test_each_group_reports_its_rows(group):
+    rows = await measure_group(group, Setup(nbytes=MIB, rounds=1))
+    found = [(r.workload, r.nbytes, r.reference and r.reference.name, r.target) for r in rows]
+    assert found == ROWS[group]
+    for row in rows:
+        assert min(row.samples) > 0
+        assert row.reference is None or len(row.reference.samples) == len(row.samples)
+
+
+def test_another_module_is_measured_and_what_it_lacks_is_skipped(plain_store):
+    done = run_command("--module=plain_store", "--only=first_put,batch")
+    assert done.exit_code == 0, done.output
+    assert "First put of 1 MiB" in done.stdout
+    assert "plain_store.initialize takes no reserve=" in done.stdout
+    assert "plain_store has no put_batch" in done.stdout
+    assert "same key again" not in done.stdout
+
+
+async def test_stale_values_end_the_run(plain_store):
+    plain_store.overwrites = False
+    with pytest.raises(WrongValuesError):
+        await measure_group("tensor", Setup("plain_store", MIB, rounds=1))
+
+
+@pytest.mark.parametrize("flag", ["--only=nonesuch", "--module=nonesuch"])
+def test_an_unknown_name_is_a_usage_error(flag):
+    done = run_command(flag)
+    assert done.exit_code == 2
+    assert "nonesuch" in done.output
+
+
+async def test_samples_alternate_and_leave_out_the_warm_up():
+    ticks = iter(range(6))
+
+    async def trial():
+        return next(ticks)
+
+    samples, reference = await interleave(trial, Yardstick("tick", trial), 2, warm_ups=1)
+    assert (samples, reference.samples) == ([3, 5], [2, 4])
+
+
+def test_a_row_is_judged_by_its_medians():
+    copy = Reference("copy", [1, 1, 50])
+    row = Row("put", [2, 2, 90], 4_000_000_000, copy, target=1.5)
+    assert (row.median, row.gb_per_second, row.ratio, row.met) == (2, 2, 2, False)
+    assert Row("put", [2], reference=copy, target=2).met
+    assert Row("put", [2], reference=copy).met is None
+    assert Row("memory", [751], target=750, unit="MB").met is False

@@ -1,0 +1,17 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_reshard_checks_uneven_shards_and_prints_its_plan_and_times(tmp_path):
+    flags = ["--writers=2", "--readers=3", "--rows=7", "--columns=10", "--steps=2"]
+    command = [sys.executable, EXAMPLES / "reshard.py", *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert "70 elements in 6 transfers" in done.stdout
+    assert "start-up: store" in done.stdout
+    assert re.findall(r"^(\w+) .* first .* warm ", done.stdout, re.MULTILINE) == ["put", "get"]
+    assert "OK: all 3 readers" in done.stdout
