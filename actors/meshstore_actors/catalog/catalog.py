@@ -15,7 +15,7 @@ from ..protocol.errors import ConflictError, StoreFullError, UnavailableError
 from ..protocol.limits import MAX_KEYS, MAX_PENDING_VERSIONS
 from ..protocol.messages import Item, Numbered, Put
 from ..protocol.records import Source, Stored, Writer
-from ..protocol.schema import Schema, label
+from ..protocol.schema import Kind, Schema, label
 from .coverage import check_late_part, late_entry
 from .numbering import Job, reused
 from .placement import Placement
@@ -194,6 +194,8 @@ class Catalog:
         ]
 
     def _check(self, put: Put, slots: list[Slot]) -> list[bool]:
+        if put.writers is None and all(map(_is_outside_mesh, slots)):
+            return [False] * len(slots)  # counted all the same: the next mesh may hold this rank
         wanted = [self._check_slot(put, slot) for slot in slots]
         if put.lane is not None and any(wanted) and not all(wanted):
             self._check_late_batch(put, slots, wanted)
@@ -216,7 +218,7 @@ class Catalog:
             pending.coverage.check(schema, item.coordinates)
             return put.writer not in pending.parts
         waiting = [found for job_name, found in key.pending if job_name == put.writer.job]
-        if len(waiting) >= MAX_PENDING_VERSIONS:
+        if put.lane is not None and len(waiting) >= MAX_PENDING_VERSIONS:
             oldest = key.pending[put.writer.job, min(waiting)].stat()
             raise StoreFullError(
                 f"{label(key.name)} already has {len(waiting)} pending versions; version "
@@ -314,6 +316,16 @@ class Catalog:
             pending.batch = None
         for part in pending.parts.values():
             self.placement.free(part.stored.locations)
+
+
+def _is_outside_mesh(slot: Slot) -> bool:
+    """Whether the value is only DTensors, on meshes that its writer is no part of."""
+    coordinates, schema = slot.item.coordinates, slot.schema
+    return (
+        bool(coordinates)
+        and all(group.coordinate(coordinates) is None for group in schema.groups)
+        and all(entry.kind != Kind.OBJECT for entry in schema.entries)
+    )
 
 
 def _link(joined: list[Pending]) -> list[Pending]:

@@ -11,6 +11,8 @@ from ..protocol.records import MeshRanks
 from ..protocol.regions import Layout, Region, intersects
 from ..protocol.schema import Coordinates, Kind, Path, Schema, label
 
+MAX_NAMED_RANKS = 65_536
+
 
 class Roster:
     """Sorts the names of some schemas into cohorts. The versions of a key share one."""
@@ -116,7 +118,7 @@ class Coverage:
             group = cover.schema.groups[cover.kind]
             layout = group.layout
             if layout.box is not None:
-                ranks.update(range(prod(layout.mesh_shape)))
+                ranks.update(first_ranks(prod(layout.mesh_shape) if layout.mesh_shape else 0))
             elif group.mesh is not None:
                 mesh = self.schemas[cover.schema][group.mesh]
                 for coordinate in layout.coordinates():
@@ -163,6 +165,11 @@ class Coverage:
             elif kind >= 0 and cover.layout != schema.groups[kind].layout:
                 cover.layout = None
                 self._mixed = True
+
+
+def first_ranks(count: int) -> range:
+    """Ranks to name as missing. The count is the caller's word, and may be absurd."""
+    return range(min(count, MAX_NAMED_RANKS))
 
 
 def check_late_part(key: str, version: int, late: Schema, published: tuple[Schema, ...]) -> None:

@@ -1,6 +1,6 @@
 """What each client has open in the catalog, so that its death or a repeated request is harmless."""
 
-from ..protocol.errors import UnavailableError
+from ..protocol.errors import StoreError, UnavailableError, UnknownSchemaError
 from ..protocol.messages import Abort, Begin, Commit, Delete, Lookup, Numbered, Pin
 from .catalog import Catalog, Ticket
 from .versions import Version
@@ -16,7 +16,15 @@ class Session:
 
     def begin(self, request: Begin) -> Numbered:
         if request.ticket not in self._puts:
-            self._puts[request.ticket] = self._catalog.begin(request.put)
+            put = request.put
+            try:
+                self._puts[request.ticket] = self._catalog.begin(put)
+            except StoreError as error:
+                # The rank's next put may arrive ahead of the Abort, and must not take this place.
+                if put.lane is not None and not isinstance(error, UnknownSchemaError):
+                    for item in put.items:
+                        self._catalog.fail(put.writer, self._catalog.key(item.key), None, True)
+                raise
         return self._puts[request.ticket].numbered
 
     def commit(self, request: Commit) -> list[int]:
@@ -35,10 +43,10 @@ class Session:
         numbers = self._answers.pop(request.ticket, None)
         if ticket := self._puts.pop(request.ticket, None):
             self._fail(ticket)
-        elif request.is_part:
+        elif request.is_part or numbers:
             for index, name in enumerate(request.keys):
                 number = numbers[index] if numbers else None
-                self._catalog.fail(request.writer, self._catalog.key(name), number, True)
+                self._catalog.fail(request.writer, self._catalog.key(name), number, request.is_part)
 
     def delete(self, request: Delete) -> None:
         if request.ticket not in self._answers:

@@ -5,7 +5,7 @@ from msgspec import Struct, msgpack
 from ..protocol.errors import NotFoundError
 from ..protocol.records import Manifest, PendingStat, Source, Stored, Writer
 from ..protocol.schema import Schema, label
-from .coverage import Coverage, Roster
+from .coverage import Coverage, Roster, first_ranks
 from .numbering import MAX_JOBS, Job
 
 _encode = msgpack.Encoder().encode
@@ -50,18 +50,20 @@ class Pending:
         self.keep = 1
         self.batch: dict[Pending, None] | None = None  # those that must appear together
 
+    @property
+    def ranks(self) -> set[int]:
+        return {writer.rank for writer in self.parts}
+
     def stat(self) -> PendingStat:
-        arrived = {writer.rank for writer in self.parts}
+        arrived = self.ranks
         missing: set[int] = set()
         for pending in self.batch or (self,):
             if not pending.coverage.complete:
-                missing |= pending.coverage.missing_ranks()
+                missing |= pending.coverage.missing_ranks() - pending.ranks
         if len(self.parts) < self.writers and max(arrived) < self.writers:
-            missing |= set(range(self.writers))
+            missing |= set(first_ranks(self.writers)) - arrived
         nbytes = sum(part.stored.nbytes for part in self.parts.values())
-        return PendingStat(
-            self.number, tuple(sorted(arrived)), tuple(sorted(missing - arrived)), nbytes
-        )
+        return PendingStat(self.number, tuple(sorted(arrived)), tuple(sorted(missing)), nbytes)
 
 
 class Key:
@@ -100,7 +102,9 @@ class Key:
     def not_found(self, number: int | None) -> NotFoundError:
         waiting = [pending for pending in self.pending.values() if number in (None, pending.number)]
         if waiting:
-            pending = min(waiting, key=lambda pending: pending.number)
+            # The job that put last is the one to wait for; the others may be dead.
+            recency = {job: at for at, job in enumerate(self.jobs)}
+            pending = min(waiting, key=lambda each: (-recency.get(each.job, -1), each.number))
             stat = pending.stat()
             wanted = f" of writers={pending.writers}" if pending.writers else ""
             missing = f"ranks {_abridged(stat.missing)} are" if stat.missing else "others are"

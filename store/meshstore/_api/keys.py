@@ -14,6 +14,7 @@ from .._arguments import DEFAULT_STORE, check_key, check_keys
 from .._client import bridge
 from .._client.connection import new_ticket
 from .._client.queries import ask, key_status
+from .._values.naming import NamingErrors
 
 if TYPE_CHECKING:
     import torch
@@ -80,7 +81,9 @@ class Usage:
 
 async def exists(key: str, store_name: str = DEFAULT_STORE) -> bool:
     """Whether the key has a complete version."""
-    return await bridge.run(ask(store_name, m.Exists(check_key(key))))
+    key = check_key(key)
+    with NamingErrors([key]):
+        return await bridge.run(ask(store_name, m.Exists(key)))
 
 
 async def keys(
@@ -96,17 +99,19 @@ async def keys(
 
 async def delete(key: str, *, store_name: str = DEFAULT_STORE) -> None:
     """Drop a key with all its versions and pending parts. Raises if there is no such key."""
-    await bridge.run(ask(store_name, m.Delete(new_ticket(), [check_key(key)], missing_ok=False)))
+    await _delete(store_name, [check_key(key)], missing_ok=False)
 
 
 async def delete_batch(keys: Iterable[str], *, store_name: str = DEFAULT_STORE) -> None:
     """Drop several keys at once, ignoring missing ones."""
-    await bridge.run(ask(store_name, m.Delete(new_ticket(), check_keys(keys), missing_ok=True)))
+    await _delete(store_name, check_keys(keys), missing_ok=True)
 
 
 async def stat(key: str, *, store_name: str = DEFAULT_STORE) -> Stat:
     """Describe a key's versions, without reading its bytes."""
-    found = await bridge.run(key_status(store_name, check_key(key)))
+    key = check_key(key)
+    with NamingErrors([key]):
+        found = await bridge.run(key_status(store_name, key))
     newest = found.newest
     return Stat(
         key=key,
@@ -124,6 +129,11 @@ async def stat(key: str, *, store_name: str = DEFAULT_STORE) -> Stat:
 async def usage(*, store_name: str = DEFAULT_STORE) -> Usage:
     """The memory and traffic of each volume."""
     return Usage(await bridge.run(ask(store_name, m.Usage())))
+
+
+async def _delete(store_name: str, keys: list[str], missing_ok: bool) -> None:
+    with NamingErrors(keys):
+        await bridge.run(ask(store_name, m.Delete(new_ticket(), keys, missing_ok)))
 
 
 def _kind(schema: Schema) -> str:

@@ -66,12 +66,12 @@ class Cohort:
         return plan
 
     def _holdings(self) -> list[tuple[Holder, Region, int]]:
-        holdings = []
+        holdings: list[tuple[Holder, Region, int]] = []
         for member, (schema, parts, kind) in enumerate(self._members):
             group = schema.groups[kind]
             # Plain tensors need not be equal across ranks, so only the lowest rank's counts.
             is_plain = group.mesh is None and not group.layout.is_sharded
-            if is_plain and member:
+            if is_plain and holdings:
                 continue
             for part in parts[:1] if is_plain else parts:
                 if tile := schema.packing(self._sources[part].coordinates).tiles[kind]:

@@ -17,6 +17,7 @@ from meshstore_actors.protocol.schema import Schema
 from .._transports.base import Transport
 from .._transports.pieces import Piece, packed_strides
 from .._transports.workers import together
+from . import bridge
 from .connection import RETRY_SECONDS, Connection
 from .stores import connection_to, find
 from .volumes import volumes_of
@@ -44,14 +45,41 @@ class Outgoing(NamedTuple):
     nbytes: int
 
 
+_Begun = asyncio.Task[tuple[Connection, list[bool]]]
+
+
 async def put(store_name: str, ticket: int, request: m.Put, values: list[Outgoing]) -> list[int]:
-    connection = await connection_to(store_name)
-    is_whole = request.lane is None and request.version is None
-    wanted = [True] * len(values)
-    if not is_whole:
-        async with connection.begin_order:  # a rank's n-th call must be counted n-th
-            begin = m.Begin(ticket, request)
-            wanted = (await _call_with_schemas(connection, begin, request, values)).wanted
+    """May be awaited from any loop, like `abort`."""
+    begun: list[_Begun] = []
+    if request.lane is not None or request.version is not None:
+        # A task of its own: a cancelled part must still be counted, or the next takes its place.
+        bridge.post(lambda: begun.append(bridge.spawn(_begin(store_name, ticket, request, values))))
+    return await bridge.run(_put(store_name, ticket, request, values, begun))
+
+
+async def abort(store_name: str, notices: list[m.Abort]) -> None:
+    """Notices take their turn among the rank's parts, even if the caller has stopped waiting."""
+    sending: list[asyncio.Task[None]] = []
+    bridge.post(lambda: sending.extend(bridge.spawn(_abort(store_name, each)) for each in notices))
+    await bridge.run(asyncio.wait(sending, timeout=ABORT_SECONDS), cancellable=False)
+
+
+async def _begin(
+    store_name: str, ticket: int, request: m.Put, values: list[Outgoing]
+) -> tuple[Connection, list[bool]]:
+    connection = await find(store_name)
+    async with connection.begin_order:  # a rank's n-th call must be counted n-th
+        numbered = await _call_with_schemas(connection, m.Begin(ticket, request), request, values)
+    return connection, numbered.wanted
+
+
+async def _put(
+    store_name: str, ticket: int, request: m.Put, values: list[Outgoing], begun: list[_Begun]
+) -> list[int]:
+    if begun:
+        connection, wanted = await asyncio.shield(begun[0])
+    else:
+        connection, wanted = await connection_to(store_name), [True] * len(values)
     chosen = [value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted]
     upload = _Upload(connection, ticket, [value for value in chosen if value.nbytes])
     try:
@@ -64,7 +92,7 @@ async def put(store_name: str, ticket: int, request: m.Put, values: list[Outgoin
         upload.release(discard=True)
         raise
     try:
-        if is_whole:
+        if not begun:
             commit = m.Commit(ticket, stored, request)
             return await _call_with_schemas(connection, commit, request, values)
         return await connection.call(m.Commit(ticket, stored))
@@ -72,9 +100,11 @@ async def put(store_name: str, ticket: int, request: m.Put, values: list[Outgoin
         upload.release(discard=False)  # if the commit failed, the controller collects the bytes
 
 
-async def abort(store_name: str, notice: m.Abort) -> None:
+async def _abort(store_name: str, notice: m.Abort) -> None:
     with contextlib.suppress(UnavailableError):  # where no store runs there is nothing to undo
-        await (await find(store_name)).notify(notice, ABORT_SECONDS)
+        connection = await find(store_name)
+        async with connection.begin_order:
+            await connection.notify(notice, ABORT_SECONDS)
 
 
 async def _call_with_schemas(

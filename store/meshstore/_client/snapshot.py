@@ -153,13 +153,14 @@ class Snapshot:
 
     def _pieces(self, reads: list[Read], term: int) -> Pieces:
         found: Pieces = {}
-        nearest: dict[tuple[Held, int], tuple[Holder, Location]] = {}
+        # By id, for speed. A choice keeps its holders alive, or a later plan could reuse the id.
+        nearest: dict[tuple[Held, int], tuple[Holder, Location, object]] = {}
         for held, (cohort, slots), region, tensor in reads:
             for holders, strides, boxes in cohort.plan(region)[term]:
                 choice = nearest.get((held, id(holders)))
                 if choice is None:
-                    choice = nearest[held, id(holders)] = self.nearest(held, holders)
-                (_, member, offset, pitch), (volume, extent) = choice
+                    choice = nearest[held, id(holders)] = (*self.nearest(held, holders), holders)
+                (_, member, offset, pitch), (volume, extent), _ = choice
                 offset += slots[member] * pitch
                 pieces = found.get(volume) or found.setdefault(volume, [])
                 for at, shape, corner in boxes:

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from .._client.reduction import fold
+from .._client.reduction import divide, fold
 
 
 @cache
@@ -24,9 +24,10 @@ def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 @cache
-def can_reduce(dtype: torch.dtype, op: str) -> bool:
+def can_reduce(dtype: torch.dtype, op: str, divisor: int) -> bool:
     try:
         fold(op, _sample(dtype), _sample(dtype))
+        divide(_sample(dtype), divisor, _sample(dtype))
     except RuntimeError:
         return False
     return True

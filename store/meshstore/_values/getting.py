@@ -3,19 +3,23 @@
 from typing import Any
 
 from meshstore_actors.protocol.errors import StoreError
-from meshstore_actors.protocol.schema import label
 
 from .._arguments import check_key, check_version
 from .._client.snapshot import OvertakenError, Snapshot
 from .._dtensor import Unwrapper, plain_torch, simulated_ranks
 from .filling import Filling
 from .incoming import Want, destination_tensors
+from .naming import NamingErrors
 
 
 async def get_values(store_name: str, wants: list[Want], version: int | None) -> list[Any]:
     for want in wants:
         check_key(want.key)
-    version = check_version(version)
+    with NamingErrors([want.key for want in wants]):
+        return await _get(store_name, wants, check_version(version))
+
+
+async def _get(store_name: str, wants: list[Want], version: int | None) -> list[Any]:
     unwrappers = [Unwrapper(rank) for rank in simulated_ranks(destination_tensors(wants))]
     with plain_torch():
         for want in wants:
@@ -38,11 +42,7 @@ async def get_values(store_name: str, wants: list[Want], version: int | None) ->
             has_written |= snapshot.has_written and any(want.nodes for want in wants)
             if isinstance(error, OvertakenError) and version is None:
                 continue
-            message = str(error)
-            if "key " not in message:
-                message = f"{label(wants[0].key)}: {message}"
-            if has_written:
-                message += " (The copy had begun, so the destination is undefined.)"
-            if message == str(error):
+            if not has_written:
                 raise
+            message = f"{error} (The copy had begun, so the destination is undefined.)"
             raise type(error)(message) from error

@@ -179,7 +179,8 @@ def _compress(shape: Shape, ranks: Shape) -> MeshRanks:
 
 
 def _check_partial(key: str, path: Path, layout: Layout, dtype: torch.dtype) -> None:
-    if layout.partial and not can_reduce(dtype, op := source_reduction(layout)[0]):
+    if layout.partial and not can_reduce(dtype, *source_reduction(layout)):
+        op = " and ".join(sorted({op for _, op in layout.partial}))
         raise InvalidTypeError(
             f"{label(key, path)}: torch cannot reduce {dtype} by {op}, so nobody could read this "
             "Partial tensor; redistribute or cast it first"

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
 import torch
 
-from meshstore_actors.protocol.errors import InvalidValueError, StoreError
+from meshstore_actors.protocol.errors import InvalidValueError
 from meshstore_actors.protocol.messages import Abort, Put
 from meshstore_actors.protocol.records import Writer
-from meshstore_actors.protocol.regions import Layout, Shape
+from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import label
 
 from .._arguments import check_count, check_key, check_version, is_key
@@ -20,7 +21,9 @@ from .._client.put import Outgoing
 from .._client.queries import newest_version
 from .._dtensor import is_dtensor, plain_torch, simulated_ranks
 from .._planner.slices import slice_layout
+from .._transports.pieces import packed_strides
 from .identity import job_writer, lone_writer
+from .naming import NamingErrors
 from .outgoing import Describer, StoredDtype
 from .tree import flatten, walk
 
@@ -39,8 +42,11 @@ async def put_values(
     store_name: str, values: Mapping[str, object], options: PutOptions
 ) -> list[int]:
     """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
-    if not values:
-        return []
+    with NamingErrors(values):
+        return await _put(store_name, values, options) if values else []
+
+
+async def _put(store_name: str, values: Mapping[str, object], options: PutOptions) -> list[int]:
     puts: list[tuple[Put, list[Outgoing]]] = []
     ticket = 0
     try:
@@ -49,15 +55,13 @@ async def put_values(
             return [await bridge.run(newest_version(store_name, key)) for key in values]
         while True:
             ticket = new_ticket()
-            versions = await bridge.run(client.put(store_name, ticket, *puts[0]))
+            versions = await client.put(store_name, ticket, *puts[0])
             if len(puts) == 1:
                 return versions
             del puts[0]
     except BaseException as error:
         if not isinstance(error, GeneratorExit):
             await _report_failure(store_name, ticket, puts, values, options)
-        if isinstance(error, StoreError) and not str(error).startswith("key "):
-            raise type(error)(f"{label(next(iter(values)))}: {error}") from error.__cause__
         raise
 
 
@@ -118,7 +122,7 @@ def _inside_mesh(values: list[Outgoing]) -> list[Outgoing]:
 def _slice_rank(spec: Any) -> int:
     if spec is None or not (spec.coordinates and spec.mesh_shape):
         return 0
-    return list(Layout((), spec.mesh_shape).coordinates()).index(spec.coordinates)
+    return sum(map(mul, spec.coordinates, packed_strides(spec.mesh_shape, 1)))
 
 
 async def _report_failure(
@@ -137,9 +141,9 @@ async def _report_failure(
         )
     else:
         is_part, writers = True, _would_be_writers(values, options)
-    for index, writer in enumerate(writers if keys and isinstance(store_name, str) else []):
-        notice = Abort(0 if index else ticket, writer, keys, is_part)
-        await bridge.run(client.abort(store_name, notice), cancellable=False)
+    if writers and keys and isinstance(store_name, str):
+        notices = [Abort(0 if at else ticket, by, keys, is_part) for at, by in enumerate(writers)]
+        await client.abort(store_name, notices)
 
 
 def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list[Writer]:

@@ -1,0 +1,26 @@
+"""Errors name the caller's key, also where they arise in code that knows of none."""
+
+from collections.abc import Collection
+from types import TracebackType
+
+from meshstore_actors.protocol.errors import StoreError
+from meshstore_actors.protocol.schema import label
+
+
+class NamingErrors:
+    """`with` starts a `StoreError`'s message with the first key, unless it names one of them."""
+
+    def __init__(self, keys: Collection[str]) -> None:
+        self._keys = keys
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        if isinstance(error, StoreError) and self._keys:
+            message = str(error)
+            # A batch's error may name a key otherwise: cut short, or as the holder of an entry.
+            is_named = len(self._keys) > 1 and message.startswith("key ")
+            if not is_named and not any(label(key) in message for key in self._keys):
+                what = label(next(iter(self._keys)))
+                raise type(error)(f"{what}: {message}") from error.__cause__
