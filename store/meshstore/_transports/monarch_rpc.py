@@ -13,6 +13,9 @@ from .packed import Packed
 
 
 class MonarchRPC(Packed):
+    batch_bytes = 512 << 10  # Monarch copies a message several times on each side
+    in_flight = 2
+
     def __init__(self, volume: VolumeInfo, link: Link) -> None:
         super().__init__(volume, link)
         self.actor = pickle.loads(volume.actor)
