@@ -15,9 +15,12 @@ from meshstore_actors.protocol.errors import (
     UnavailableError,
 )
 
+from ._api.following import pin, wait
+from ._api.handle import ClientType, RankRole, client, reset_client
 from ._api.keys import Stat, Usage, delete, delete_batch, exists, keys, stat, usage
 from ._api.lifecycle import initialize, shutdown
 from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
+from ._planner.mapping import Concat, Slice, Stack
 from ._planner.reshard import Plan, Transfer
 from .logging import init_logging
 from .strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
@@ -26,17 +29,21 @@ from .transport.types import TensorSlice
 from .utils import spawn_actors
 
 if TYPE_CHECKING:
+    from ._api.state_dicts import get_state_dict, put_state_dict, view
     from ._api.tensors import get, get_batch, put, put_batch
     from ._plan import plan
 
 # These need torch, which takes seconds to import and which the command line can do without.
 _ON_FIRST_USE = {
+    "._api.state_dicts": ("get_state_dict", "put_state_dict", "view"),
     "._api.tensors": ("get", "get_batch", "put", "put_batch"),
     "._plan": ("plan",),
 }
 
 __all__ = [
     "DEFAULT_TORCHSTORE_NAME",
+    "ClientType",
+    "Concat",
     "ConflictError",
     "ControllerStorageVolumes",
     "DataLostError",
@@ -47,6 +54,9 @@ __all__ = [
     "LocalRankStrategy",
     "NotFoundError",
     "Plan",
+    "RankRole",
+    "Slice",
+    "Stack",
     "Stat",
     "StoreError",
     "StoreFullError",
@@ -56,21 +66,28 @@ __all__ = [
     "TransportType",
     "UnavailableError",
     "Usage",
+    "client",
     "delete",
     "delete_batch",
     "exists",
     "get",
     "get_batch",
+    "get_state_dict",
     "init_logging",
     "initialize",
     "keys",
+    "pin",
     "plan",
     "put",
     "put_batch",
+    "put_state_dict",
+    "reset_client",
     "shutdown",
     "spawn_actors",
     "stat",
     "usage",
+    "view",
+    "wait",
 ]
 
 if not TYPE_CHECKING:

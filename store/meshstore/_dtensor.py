@@ -147,6 +147,13 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, DTensor)
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of one another."""
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    is_plain = type(local) in _PLAIN_TYPES and local.layout is torch.strided
+    return local.untyped_storage().data_ptr() if is_plain else id(local)
+
+
 def simulated_ranks(tensors: Iterable[torch.Tensor]) -> Sequence[int | None]:
     """The ranks that this process plays for these tensors under LocalTensorMode, or `[None]`."""
     ranks: set[int] = set()

@@ -20,7 +20,7 @@ class Waiters:
                 for event in self._parked.get(key, ()):
                     event.set()
 
-    async def wait(self, request: Wait) -> tuple[int, int] | None:
+    async def wait(self, request: Wait) -> tuple[int | None, int | None]:
         changed = asyncio.Event()
         parked = self._parked.setdefault(request.key, set())
         parked.add(changed)
@@ -34,7 +34,7 @@ class Waiters:
             parked.discard(changed)
             if not parked:
                 del self._parked[request.key]
-        return self._is_over(request)
+        return self._is_over(request) or (request.life, None)
 
     def _is_over(self, request: Wait) -> tuple[int, int] | None:
         key = self._catalog.keys.get(request.key)

@@ -129,8 +129,8 @@ class Unpin(Request[None]):
     ticket: int
 
 
-class Wait(Request[tuple[int, int] | None]):
-    """Returns the key's life and newest version, or None if `seconds` pass first."""
+class Wait(Request[tuple[int | None, int | None]]):
+    """Returns the key's life and newest version; the version is None if `seconds` pass first."""
 
     key: str
     after: int | None

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 import cloudpickle
+from msgspec.structs import replace
 
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_actors.protocol.records import Address, Settings
@@ -13,6 +14,7 @@ from .._arguments import DEFAULT_STORE, check_count, check_key, check_seconds, p
 from .._client import bridge, stores
 from .._process import can_use_monarch, monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
+from .handle import ClientType
 
 MAX_TIMEOUT = 1e6
 
@@ -27,6 +29,7 @@ async def initialize(
     reserve: int | str = 0,
     replicas: int = 1,
     timeout: float = 60.0,
+    client_type: ClientType = ClientType.LOCAL,
 ) -> None:
     """Start a store in this Monarch job. Every actor of the job can then use it by its name.
 
@@ -37,6 +40,10 @@ async def initialize(
     check_key(store_name, "store_name")
     strategy = LocalRankStrategy() if strategy is None else strategy
     settings = checked_settings(strategy, capacity, reserve, replicas)
+    if not isinstance(client_type, ClientType):
+        raise InvalidTypeError(f"client_type must be a ClientType, got {client_type!r}")
+    if client_type is ClientType.ROUTING and hasattr(mesh, "size"):
+        settings = replace(settings, default_writers=mesh.size())
     count = num_storage_volumes
     count = None if count is None else check_count("num_storage_volumes", count)
     is_custom = strategy._overrides("get_volume_id") or strategy._overrides("get_client_id")

@@ -8,8 +8,9 @@ from meshstore_actors.protocol.schema import Kind, label
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
 from .._planner.slices import TensorSlice, slice_layout
+from .._values.entries import EntryName
 from .._values.getting import get_values
-from .._values.incoming import EntryName, Want
+from .._values.incoming import Want
 from .._values.putting import PutOptions, put_values
 from .._values.tree import Node, flatten
 

@@ -29,6 +29,10 @@ class Connection:
         self.on_close: list[Callable[[], None]] = []
         self.begin_order = asyncio.Lock()
         self.sent_schemas: set[bytes] = set()
+        self.pins: set[int] = set()  # by ticket
+        # The life of a key in which a wait or pin gave this process a version's number, so that
+        # `wait(after=...)` notices a delete that came between two waits.
+        self.lives: dict[tuple[str, int], int] = {}
         self._is_current = is_current
         self._session = os.urandom(8).hex()
         self._sessions_lost = 0

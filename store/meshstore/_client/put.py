@@ -94,10 +94,15 @@ async def _put(
     try:
         if not begun:
             commit = m.Commit(ticket, stored, request)
-            return await _call_with_schemas(connection, commit, request, values)
-        return await connection.call(m.Commit(ticket, stored))
+            versions = await _call_with_schemas(connection, commit, request, values)
+        else:
+            versions = await connection.call(m.Commit(ticket, stored))
     finally:
         upload.release(discard=False)  # if the commit failed, the controller collects the bytes
+    if connection.lives:  # these numbers are now known in the key's present life
+        for value, version in zip(values, versions, strict=True):
+            connection.lives.pop((value.item.key, version), None)
+    return versions
 
 
 async def _abort(store_name: str, notice: m.Abort) -> None:

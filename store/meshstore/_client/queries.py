@@ -40,6 +40,10 @@ async def key_status(store_name: str, key: str) -> KeyStatus:
     return KeyStatus(status, newest, [schemas[digest] for digest in digests])
 
 
+async def default_writers(store_name: str) -> int | None:
+    return (await connection_to(store_name)).settings.default_writers
+
+
 async def newest_version(store_name: str, key: str) -> int:
     """0 where there is none."""
     with contextlib.suppress(NotFoundError):

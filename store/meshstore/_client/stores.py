@@ -53,6 +53,11 @@ def forget(name: str) -> None:
         connection.close()
 
 
+def forget_if_unlinked(name: str) -> None:
+    if name in _connections and not _connections[name].is_linked and monarch_context():
+        forget(name)
+
+
 async def _running() -> dict[str, Address]:
     """The stores of this process's Monarch job."""
     context = monarch_context()

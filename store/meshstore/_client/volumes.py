@@ -1,8 +1,9 @@
 """A process's connections to a store's volumes."""
 
 import asyncio
+import logging
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
 from weakref import WeakKeyDictionary
 
 from meshstore_actors import host
@@ -17,6 +18,8 @@ from ..strategy import TorchStoreStrategy
 from ..transport import TransportType
 from .connection import Connection, new_ticket
 
+logger = logging.getLogger("meshstore")
+
 
 class Volumes:
     def __init__(self, connection: Connection) -> None:
@@ -26,6 +29,8 @@ class Volumes:
         self._strategy: TorchStoreStrategy | None = None
         self._transports: dict[int, Transport] = {}
         self._opening: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._views: Counter[Link] = Counter()
+        self._closed = False
         connection.on_close.append(self._close)
 
     def for_writing(self, volumes: list[VolumeInfo]) -> list[VolumeInfo]:
@@ -55,6 +60,14 @@ class Volumes:
         finally:
             transport.link.tell(Release(ticket))
 
+    def open_view(self, link: Link) -> None:
+        self._views[link] += 1
+
+    def close_view(self, link: Link) -> None:
+        self._views -= Counter([link])
+        if self._closed:
+            self._close()
+
     async def _open(self, volume: VolumeInfo) -> Transport:
         address = self._address
         peer = f"volume {volume.rank} on {volume.host}"
@@ -65,6 +78,7 @@ class Volumes:
         except BaseException:
             link.close()
             raise
+        logger.debug("reaching %s by %s", peer, kind.name)
         self._transports[volume.id] = transport
         # Dropping the transport unmaps a stopped volume's memory.
         link.on_close.append(lambda: self._drop(volume.id, link))
@@ -75,8 +89,10 @@ class Volumes:
             del self._transports[volume]
 
     def _close(self) -> None:
+        self._closed = True
         for transport in list(self._transports.values()):
-            transport.link.close()
+            if transport.link not in self._views:  # closing would let go of the views' bytes
+                transport.link.close()
 
 
 _by_connection: WeakKeyDictionary[Connection, Volumes] = WeakKeyDictionary()

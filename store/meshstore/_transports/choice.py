@@ -1,5 +1,6 @@
 """Which transport reaches a volume."""
 
+import os
 from importlib import import_module
 
 from meshstore_actors import host
@@ -14,9 +15,16 @@ from .shared_memory import SharedMemory
 def choose(preferred: TransportType, volume: VolumeInfo) -> TransportType:
     if preferred not in (TransportType.Unset, TransportType.SharedMemory):
         return preferred
-    if volume.endpoint.domain == host.domain():
+    is_wanted = preferred is TransportType.SharedMemory or _is_on("SHARED_MEMORY")
+    if is_wanted and volume.endpoint.domain == host.domain():
         return TransportType.SharedMemory
     return TransportType.MonarchRPC
+
+
+def _is_on(switch: str) -> bool:
+    """TorchStore's switches, which only keep a transport from being picked automatically."""
+    value = os.environ.get(f"TORCHSTORE_{switch}_ENABLED", "1")
+    return value.strip().lower() not in ("0", "false", "no", "off")
 
 
 async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) -> Transport:

@@ -9,8 +9,10 @@ from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
 from meshstore_actors.protocol.regions import Layout, Region, local_shape, whole_region
 from meshstore_actors.protocol.schema import Path, label
 
+from .._client import bridge
 from .._client.contents import Found
 from .._client.snapshot import Held, Read, Snapshot
+from .._client.views import view_tensors
 from .._dtensor import Local, plain_torch
 from .._planner.partial import destination_fill
 from . import objects
@@ -43,6 +45,13 @@ class Filling:
             region = whole_region(entry.cohort.group.layout.shape)
             self._fresh[held, entry] = self._allocate(held, entry, region)
         return self._fresh[held, entry]
+
+    async def use_views(self, held: Held, root: Path) -> None:
+        """Let `new_tensor` give views of the store's memory for the entries that allow one."""
+        found = (held.contents.entries[path] for path in held.contents.below(root))
+        tensors = {entry for entry in found if entry.cohort.kind >= 0}
+        views = await bridge.run(view_tensors(self._snapshot, held, tensors))
+        self._fresh.update({(held, entry): view for entry, view in views.items()})
 
     def new_object(self, held: Held, path: Path) -> Pickled:
         self._pickled.append((held, path))

@@ -12,14 +12,16 @@ from .incoming import Want, destination_tensors
 from .naming import NamingErrors
 
 
-async def get_values(store_name: str, wants: list[Want], version: int | None) -> list[Any]:
+async def get_values(
+    store_name: str, wants: list[Want], version: int | None, view: bool = False
+) -> list[Any]:
     for want in wants:
         check_key(want.key)
     with NamingErrors([want.key for want in wants]):
-        return await _get(store_name, wants, check_version(version))
+        return await _get(store_name, wants, check_version(version), view)
 
 
-async def _get(store_name: str, wants: list[Want], version: int | None) -> list[Any]:
+async def _get(store_name: str, wants: list[Want], version: int | None, view: bool) -> list[Any]:
     unwrappers = [Unwrapper(rank) for rank in simulated_ranks(destination_tensors(wants))]
     with plain_torch():
         for want in wants:
@@ -33,6 +35,8 @@ async def _get(store_name: str, wants: list[Want], version: int | None) -> list[
         try:
             async with snapshot:
                 filling = Filling(snapshot)
+                if view:
+                    await filling.use_views(*wants[0].locate(snapshot.candidates[0]))
                 with plain_torch():
                     pairs = zip(wants, snapshot.candidates, strict=True)
                     results = [want.bind(candidates, filling) for want, candidates in pairs]

@@ -1,7 +1,7 @@
 """Matches what a get asks for with what a version holds."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from meshstore_actors.protocol.schema import METADATA, Kind, Path, entry_name, l
 
 from .._client.snapshot import Held
 from .._dtensor import Local, Unwrapper
+from .entries import EntryName, find_entry
 from .filling import Filling, check_writable
+from .mapper import Mapper, NameMapping
 from .outgoing import unwrap, with_box
 from .tree import Node, replace_leaves, unflatten
 
-EntryName = str | int | Sequence[str | int]
 Result = Callable[[], Any]  # gives the value once the filling has run
 
 
@@ -32,6 +33,7 @@ class Want:
         entry: EntryName | None = None,
         strict: bool = True,
         is_state_dict: bool = False,
+        mapping: NameMapping | None = None,
     ) -> None:
         self.key = key
         self.nodes = nodes
@@ -39,6 +41,7 @@ class Want:
         self._entry = entry
         self._strict = strict
         self._is_state_dict = is_state_dict
+        self._mapper = None if mapping is None else Mapper(key, mapping)
         self._locals: dict[Path, list[Local]] = {}
 
     def unwrap(self, unwrappers: list[Unwrapper]) -> None:
@@ -57,7 +60,7 @@ class Want:
         return () in self._locals and all(local.coordinate is None for local in self._locals[()])
 
     def bind(self, candidates: list[Held], filling: Filling) -> Result:
-        held, root = self._locate(candidates)
+        held, root = self.locate(candidates)
         cohort = held.contents.entries[root].cohort
         if self._is_state_dict and cohort.kind not in (Kind.DICT, Kind.ORDERED_DICT):
             raise InvalidTypeError(
@@ -75,7 +78,7 @@ class Want:
             return lambda: destination
         return self._bind_tree(self.nodes, held, root, filling)
 
-    def _locate(self, candidates: list[Held]) -> tuple[Held, Path]:
+    def locate(self, candidates: list[Held]) -> tuple[Held, Path]:
         """The version and the entry that the key, and `entry=`, name."""
         if candidates[0].manifest.key == self.key:
             if self._entry is None:
@@ -93,16 +96,26 @@ class Want:
         used: set[Path] = set()
         missing: list[Path] = []
         leaves = [node for node in nodes if _is_leaf(node.path, node.kind)]
+        mapper = self._mapper
+        if mapper and self._strict:
+            mapper.check_names([node.path for node in leaves])
         for path, kind, _ in leaves:
-            if root + path not in entries:
+            recipe = mapper.recipe(path) if mapper else None
+            if mapper and recipe is not None and kind is None:
+                sources = mapper.fill(held, path, recipe, self._locals[path], filling)
+                used.update(sources)
+                missing += [] if sources else [path]
+                continue
+            source = mapper.renamed(held, path, recipe) if mapper and recipe else root + path
+            if source is None or source not in entries:
                 missing.append(path)
             elif kind is None:
                 for local in self._locals[path]:
-                    filling.into(held, root + path, local)
-                used.add(root + path)
+                    filling.into(held, source, local)
+                used.add(source)
             else:  # a placeholder takes whatever is there
-                results[path] = fresh_value(held, root + path, filling)
-                used.update(held.contents.below(root + path))
+                results[path] = fresh_value(held, source, filling)
+                used.update(held.contents.below(source))
         if self._strict:
             stored = (p for p in held.contents.below(root) if _is_leaf(p, entries[p].cohort.kind))
             unexpected = [path[len(root) :] for path in stored if path not in used]
@@ -129,34 +142,6 @@ def fresh_value(held: Held, root: Path, filling: Filling) -> Result:
             value = filling.new_object(held, path) if kind == Kind.OBJECT else None
             nodes.append(Node(path, Kind(kind), value))
     return lambda: unflatten(Node(p, kind, filling.resolve(value)) for p, kind, value in nodes)
-
-
-def find_entry(options: Sequence[tuple[Held, Any]], asked: str) -> tuple[Held, Path]:
-    """The one entry that a dotted name or a path means, among some versions."""
-    matches = [(held, path) for held, name in options for path in _paths(held, name)]
-    if len(matches) > 1:
-        meanings = " or ".join(f"{path} of key {held.manifest.key!r}" for held, path in matches)
-        raise InvalidValueError(
-            f"{asked!r} is ambiguous: it could mean entry {meanings}. Pass that tuple as entry=."
-        )
-    if not matches:
-        held, name = options[-1]
-        beside = "" if held.manifest.key == asked else f"{label(asked)} is not in the store, and "
-        raise NotFoundError(
-            f"{beside}{label(held.manifest.key)} has no entry {name!r}; ts.stat lists its entries."
-        )
-    return matches[0]
-
-
-def _paths(held: Held, name: object) -> list[Path]:
-    if isinstance(name, str):
-        return held.contents.by_name.get(name, [])
-    path = (name,) if isinstance(name, int) else name
-    if not isinstance(path, list | tuple) or not all(isinstance(each, str | int) for each in path):
-        raise InvalidTypeError(
-            f"{label(held.manifest.key)}: an entry is a dotted name or a tuple, not {name!r}"
-        )
-    return [tuple(path)] if tuple(path) in held.contents.entries else []
 
 
 def _is_leaf(path: Path, kind: int | None) -> bool:

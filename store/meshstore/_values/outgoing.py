@@ -1,6 +1,5 @@
 """Describes one rank's share of the values in a put."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -18,11 +17,9 @@ from .._client.put import Block, Outgoing
 from .._dtensor import Local, Unwrapper, mesh_ranks
 from .._planner.partial import source_reduction
 from . import objects
-from .dtypes import can_cast, can_reduce, dtype_name
+from .casting import Cast
+from .dtypes import can_reduce, dtype_name
 from .tree import Node
-
-# The dtype that an entry is stored in.
-StoredDtype = Callable[[Path, Local], torch.dtype]
 
 _GroupKey = tuple[torch.dtype, Layout, int | None]
 
@@ -52,10 +49,10 @@ def with_box(local: Local, box: Layout, what: str) -> Local:
 class Describer:
     """One for each call and rank."""
 
-    def __init__(self, rank: int | None, stored_dtype: StoredDtype | None = None) -> None:
+    def __init__(self, rank: int | None, cast: Cast | None = None) -> None:
         self._rank = rank
         self._unwrapper = Unwrapper(rank)
-        self._stored_dtype = stored_dtype
+        self._cast = cast
         self._mesh_ranks: dict[int, MeshRanks] = {}  # by id; the unwrapper keeps the meshes alive
 
     def describe(self, key: str, nodes: list[Node], box: Layout | None = None) -> Outgoing:
@@ -93,7 +90,7 @@ class Describer:
                 continue
             local = unwrap(self._unwrapper, key, path, value)
             tensor, layout, coordinate, mesh = local
-            dtype = self._dtype(key, path, local)
+            dtype = self._cast.stored_dtype(key, path, local) if self._cast else tensor.dtype
             on = None if mesh is None else (self._ranks(mesh), coordinate)
             group_key = dtype, layout, None if on is None else meshes.setdefault(on, len(meshes))
             if group_key not in groups:
@@ -124,16 +121,6 @@ class Describer:
             nbytes += len(blob)
         item = Item(key, schema.digest, coordinates, tuple(ranks for ranks, _ in meshes))
         return Outgoing(item, schema, blocks, nbytes)
-
-    def _dtype(self, key: str, path: Path, local: Local) -> torch.dtype:
-        own = local.tensor.dtype
-        dtype = own if self._stored_dtype is None else self._stored_dtype(path, local)
-        if dtype is not own and not can_cast(own, dtype):
-            raise InvalidTypeError(
-                f"{label(key, path)}: {own} cannot be cast to {dtype}; name it in "
-                "preserve_dtype_keys, or drop transfer_dtype"
-            )
-        return dtype
 
     def _ranks(self, mesh: Any) -> MeshRanks:
         if id(mesh) not in self._mesh_ranks:

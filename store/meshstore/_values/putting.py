@@ -1,7 +1,7 @@
 """From a caller's values to the client's put. Every put of the API comes through here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import mul
 from typing import Any
 
@@ -18,13 +18,14 @@ from .._client import bridge
 from .._client import put as client
 from .._client.connection import new_ticket
 from .._client.put import Outgoing
-from .._client.queries import newest_version
+from .._client.queries import default_writers, newest_version
 from .._dtensor import is_dtensor, plain_torch, simulated_ranks
 from .._planner.slices import slice_layout
 from .._transports.pieces import packed_strides
+from .casting import Cast
 from .identity import job_writer, lone_writer
 from .naming import NamingErrors
-from .outgoing import Describer, StoredDtype
+from .outgoing import Describer
 from .tree import flatten, walk
 
 
@@ -35,7 +36,8 @@ class PutOptions:
     writers: int | None
     slice_spec: Any = None
     is_state_dict: bool = False
-    stored_dtype: StoredDtype | None = None
+    transfer_dtype: object = None
+    preserve_dtype_keys: object = ()
 
 
 async def put_values(
@@ -50,6 +52,8 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
     puts: list[tuple[Put, list[Outgoing]]] = []
     ticket = 0
     try:
+        if options.is_state_dict and options.writers is None:
+            options = replace(options, writers=await bridge.run(default_writers(store_name)))
         puts = _describe(values, options)
         if not puts:
             return [await bridge.run(newest_version(store_name, key)) for key in values]
@@ -75,6 +79,8 @@ def _describe(
     keep = check_count("keep", options.keep)
     writers = None if options.writers is None else check_count("writers", options.writers)
     box = None if options.slice_spec is None else slice_layout(options.slice_spec, what)
+    dtype = options.transfer_dtype
+    cast = None if dtype is None else Cast(dtype, options.preserve_dtype_keys)
     trees = {
         key: flatten(key, value, is_state_dict=options.is_state_dict)
         for key, value in values.items()
@@ -83,7 +89,7 @@ def _describe(
     puts = []
     with plain_torch():
         for rank in ranks:
-            describer = Describer(rank, options.stored_dtype)
+            describer = Describer(rank, cast)
             outgoing = [describer.describe(key, tree, box) for key, tree in trees.items()]
             lane = _lane(outgoing, writers)
             if lane is None and not (outgoing := _inside_mesh(outgoing)):

@@ -27,6 +27,7 @@ def flatten(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
         raise InvalidTypeError(
             f"{label(key)}: a state dict is a mapping with str or int keys; this "
             f"{type(value).__name__} is not. Pass module.state_dict(), or use ts.put."
+            + (" None needs an earlier put with direct_rdma=True." if value is None else "")
         )
     nodes: list[Node] = []
     _visit(key, (), value, is_state_dict, nodes)

@@ -1,0 +1,105 @@
+"""State dicts as one value, and views."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import torch
+
+from meshstore_actors.protocol.errors import InvalidValueError
+from meshstore_actors.protocol.schema import label
+
+from .._arguments import DEFAULT_STORE, check_key
+from .._values.entries import EntryName
+from .._values.getting import get_values
+from .._values.incoming import Want
+from .._values.mapper import NameMapping
+from .._values.modules import ModuleDestination
+from .._values.putting import PutOptions, put_values
+from .._values.tree import flatten
+
+# What `direct_rdma=True` last put, for a later `state_dict=None`.
+_registered: dict[tuple[str, str], Mapping[Any, Any]] = {}
+
+
+async def put_state_dict(
+    state_dict: Mapping[Any, Any] | None,
+    key: str,
+    store_name: str = DEFAULT_STORE,
+    direct_rdma: bool = False,
+    transfer_dtype: torch.dtype | None = None,
+    *,
+    preserve_dtype_keys: Iterable[str] = (),
+    version: int | None = None,
+    keep: int = 1,
+    writers: int | None = None,
+) -> int:
+    """Store a state dict, or this rank's part of one, as one version. Returns its number.
+
+    `transfer_dtype` casts floating tensors as they are copied, apart from scalars and the names
+    (or globs) in `preserve_dtype_keys`. With `direct_rdma`, a later `state_dict=None` puts the
+    same tensors again.
+    """
+    key = check_key(key)
+    if direct_rdma and state_dict is None:
+        state_dict = _registered.get((store_name, key))
+    options = PutOptions(
+        version,
+        keep,
+        writers,
+        is_state_dict=True,
+        transfer_dtype=transfer_dtype,
+        preserve_dtype_keys=preserve_dtype_keys,
+    )
+    [number] = await put_values(store_name, {key: state_dict}, options)
+    if direct_rdma and state_dict is not None:
+        _registered[store_name, key] = state_dict
+    return number
+
+
+async def get_state_dict(
+    key: str,
+    user_state_dict: Mapping[Any, Any] | torch.nn.Module | None = None,
+    strict: bool = True,
+    store_name: str = DEFAULT_STORE,
+    direct_rdma: bool = False,
+    *,
+    mapping: NameMapping | None = None,
+    version: int | None = None,
+) -> Any:
+    """Read one version of a state dict: anew, or into a state dict or a module.
+
+    `mapping` gives, for a destination's name, the stored name, `Concat`, `Stack` or `Slice` that
+    makes it; it is a dict, or a function that may return None. `direct_rdma` changes nothing.
+    """
+    key = check_key(key)
+    module = None
+    if isinstance(user_state_dict, torch.nn.Module):
+        module = ModuleDestination(key, user_state_dict)
+        user_state_dict = module.state
+    if mapping is not None and user_state_dict is None:
+        raise InvalidValueError(f"{label(key)}: mapping= names a destination's entries; pass one")
+    # As in TorchStore, an empty dict is no destination.
+    is_empty = isinstance(user_state_dict, Mapping) and not user_state_dict and module is None
+    is_fresh = user_state_dict is None or is_empty
+    nodes = None if is_fresh else flatten(key, user_state_dict, is_state_dict=True)
+    want = Want(key, nodes, strict=strict, is_state_dict=True, mapping=mapping)
+    [state_dict] = await get_values(store_name, [want], version)
+    if module is not None:
+        module.finish()
+    return state_dict
+
+
+@asynccontextmanager
+async def view(
+    key: str,
+    *,
+    entry: EntryName | None = None,
+    version: int | None = None,
+    store_name: str = DEFAULT_STORE,
+) -> AsyncIterator[Any]:
+    """The whole value, with no copy of any tensor that lies in one piece on this host.
+
+    Writing to it never changes the store. Its bytes are held until its last tensor dies.
+    """
+    yield (await get_values(store_name, [Want(check_key(key), entry=entry)], version, view=True))[0]

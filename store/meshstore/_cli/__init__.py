@@ -1,0 +1,1 @@
+"""The `meshstore` command. Commands that need no tensors import no torch."""

@@ -1,0 +1,34 @@
+"""Puts the commands together."""
+
+import sys
+
+import typer
+from rich.console import Console
+
+from meshstore_actors.protocol.errors import StoreError
+
+from . import run
+from .text import printable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+
+
+@app.callback()
+def _meshstore() -> None:
+    """A distributed tensor store for PyTorch."""
+
+
+def main() -> None:
+    """Exits with 1 when the store or a file refuses, and with 2 on a wrong command line."""
+    try:
+        app(prog_name="meshstore")
+    except StoreError as error:
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        console.print(f"meshstore: {printable(str(error))}", style="red")
+        sys.exit(1)

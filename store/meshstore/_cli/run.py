@@ -1,0 +1,21 @@
+"""`meshstore run`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_SHIM = Path(__file__).parent.parent / "_shim"
+
+
+def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+    """Run a program, and the processes it starts, with `import torchstore` giving meshstore."""
+    search = os.pathsep.join(filter(None, [str(_SHIM), os.environ.get("PYTHONPATH")]))
+    try:
+        os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": search})
+    except OSError as error:
+        hint = "; to run a script, put python before it" if command[0].endswith(".py") else ""
+        print(f"meshstore: cannot run {command[0]!r}: {error.strerror}{hint}", file=sys.stderr)
+        raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
