@@ -16,6 +16,9 @@ _METHODS = frozenset(
     | {"exists", "keys", "delete", "delete_batch"}
 )
 
+# By store and key: what `direct_rdma=True` last put, and its cast, for a later `state_dict=None`.
+registered: dict[str, dict[str, tuple[Any, Any, Any]]] = {}
+
 
 class ClientType(Enum):
     """With `ROUTING`, a state dict waits for a part from each rank of the store's `mesh`."""

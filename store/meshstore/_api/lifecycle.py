@@ -14,7 +14,7 @@ from .._arguments import DEFAULT_STORE, check_count, check_key, check_seconds, p
 from .._client import bridge, stores
 from .._process import can_use_monarch, monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
-from .handle import ClientType
+from .handle import ClientType, registered
 
 MAX_TIMEOUT = 1e6
 
@@ -57,6 +57,7 @@ async def initialize(
 async def shutdown(store_name: str = DEFAULT_STORE) -> None:
     """Stop a store and return its memory. Does nothing if there is none."""
     await bridge.run(_forget(check_key(store_name, "store_name")))
+    registered.pop(store_name, None)
     if (context := monarch_context()) is not None:
         await context.run(asyncio.ensure_future, _launcher().stop(store_name))
 

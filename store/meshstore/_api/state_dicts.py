@@ -1,6 +1,6 @@
 """State dicts as one value, and views."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -17,9 +17,7 @@ from .._values.mapper import NameMapping
 from .._values.modules import ModuleDestination
 from .._values.putting import PutOptions, put_values
 from .._values.tree import flatten
-
-# What `direct_rdma=True` last put, for a later `state_dict=None`.
-_registered: dict[tuple[str, str], Mapping[Any, Any]] = {}
+from .handle import registered
 
 
 async def put_state_dict(
@@ -38,11 +36,16 @@ async def put_state_dict(
 
     `transfer_dtype` casts floating tensors as they are copied, apart from scalars and the names
     (or globs) in `preserve_dtype_keys`. With `direct_rdma`, a later `state_dict=None` puts the
-    same tensors again.
+    same tensors again, cast as before.
     """
     key = check_key(key)
+    if isinstance(preserve_dtype_keys, Iterator):  # it may be needed again
+        preserve_dtype_keys = list(preserve_dtype_keys)
     if direct_rdma and state_dict is None:
-        state_dict = _registered.get((store_name, key))
+        earlier = registered.get(check_key(store_name, "store_name"), {})
+        state_dict, dtype, preserved = earlier.get(key, (None, None, ()))
+        transfer_dtype = transfer_dtype or dtype
+        preserve_dtype_keys = preserve_dtype_keys or preserved
     options = PutOptions(
         version,
         keep,
@@ -52,8 +55,8 @@ async def put_state_dict(
         preserve_dtype_keys=preserve_dtype_keys,
     )
     [number] = await put_values(store_name, {key: state_dict}, options)
-    if direct_rdma and state_dict is not None:
-        _registered[store_name, key] = state_dict
+    if direct_rdma:
+        registered.setdefault(store_name, {})[key] = state_dict, transfer_dtype, preserve_dtype_keys
     return number
 
 
@@ -86,7 +89,7 @@ async def get_state_dict(
     want = Want(key, nodes, strict=strict, is_state_dict=True, mapping=mapping)
     [state_dict] = await get_values(store_name, [want], version)
     if module is not None:
-        module.finish()
+        module.finish(want.unread)
     return state_dict
 
 

@@ -1,6 +1,8 @@
 """`meshstore run`."""
 
+import errno
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +15,11 @@ _SHIM = Path(__file__).parent.parent / "_shim"
 def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Run a program, and the processes it starts, with `import torchstore` giving meshstore."""
     search = os.pathsep.join(filter(None, [str(_SHIM), os.environ.get("PYTHONPATH")]))
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # the command would inherit that
+        signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
+        if not command[0]:
+            raise FileNotFoundError(errno.ENOENT, "the name is empty")
         os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": search})
     except OSError as error:
         hint = "; to run a script, put python before it" if command[0].endswith(".py") else ""

@@ -4,6 +4,7 @@ Each viewed extent gets a private mapping, so that writes stay in this process. 
 still shows later writes to the arena, so the volume holds the extent until the mapping is gone.
 """
 
+import os
 import weakref
 
 import numpy as np
@@ -70,8 +71,13 @@ async def _map(snapshot: Snapshot, location: Location, size: int) -> NDArray[np.
         if isinstance(error, BrokenLinkError | NotFoundError):
             return None
         raise
-    weakref.finalize(mapping, bridge.post, _release, volumes, transport, ticket).atexit = False
+    weakref.finalize(mapping, _on_unmapped, os.getpid(), volumes, transport, ticket).atexit = False
     return np.asarray(mapping)
+
+
+def _on_unmapped(owner: int, volumes: Volumes, transport: SharedMemory, ticket: int) -> None:
+    if os.getpid() == owner:  # a forked child shares the socket, but the hold is its parent's
+        bridge.post(_release, volumes, transport, ticket)
 
 
 def _release(volumes: Volumes, transport: SharedMemory, ticket: int) -> None:

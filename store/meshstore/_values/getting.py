@@ -37,9 +37,10 @@ async def _get(store_name: str, wants: list[Want], version: int | None, view: bo
                 filling = Filling(snapshot)
                 if view:
                     await filling.use_views(*wants[0].locate(snapshot.candidates[0]))
-                with plain_torch():
-                    pairs = zip(wants, snapshot.candidates, strict=True)
-                    results = [want.bind(candidates, filling) for want, candidates in pairs]
+                results = []
+                with plain_torch():  # no comprehension: before 3.12 it shifts warnings by a frame
+                    for want, candidates in zip(wants, snapshot.candidates, strict=True):
+                        results.append(want.bind(candidates, filling))
                 await filling.run()
             return [result() for result in results]
         except StoreError as error:

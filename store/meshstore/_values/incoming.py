@@ -37,6 +37,7 @@ class Want:
     ) -> None:
         self.key = key
         self.nodes = nodes
+        self.unread: list[Path] = []  # the destination's entries that the version lacks
         self._box = box
         self._entry = entry
         self._strict = strict
@@ -94,7 +95,7 @@ class Want:
         entries = held.contents.entries
         results: dict[Path, Result] = {}
         used: set[Path] = set()
-        missing: list[Path] = []
+        self.unread = missing = []
         leaves = [node for node in nodes if _is_leaf(node.path, node.kind)]
         mapper = self._mapper
         if mapper and self._strict:
@@ -106,7 +107,9 @@ class Want:
                 used.update(sources)
                 missing += [] if sources else [path]
                 continue
-            source = mapper.renamed(held, path, recipe) if mapper and recipe else root + path
+            source: Path | None = root + path
+            if mapper and recipe is not None:
+                source = mapper.renamed(held, path, recipe)
             if source is None or source not in entries:
                 missing.append(path)
             elif kind is None:
@@ -120,7 +123,8 @@ class Want:
             stored = (p for p in held.contents.below(root) if _is_leaf(p, entries[p].cohort.kind))
             unexpected = [path[len(root) :] for path in stored if path not in used]
             if missing or unexpected:
-                raise _mismatch(self.key, missing, unexpected)
+                absent = [name for path in missing for name in self._stored_names(path)]
+                raise _mismatch(self.key, absent, list(map(entry_name, unexpected)))
         elif leaves and len(missing) == len(leaves):
             example = next((p for p in entries if p and _is_leaf(p, entries[p].cohort.kind)), ())
             warnings.warn(
@@ -129,6 +133,9 @@ class Want:
                 stacklevel=6,
             )
         return lambda: replace_leaves(nodes, {path: get() for path, get in results.items()})
+
+    def _stored_names(self, path: Path) -> list[str]:
+        return self._mapper.stored_names(path) if self._mapper else [entry_name(path)]
 
 
 def fresh_value(held: Held, root: Path, filling: Filling) -> Result:
@@ -148,10 +155,10 @@ def _is_leaf(path: Path, kind: int | None) -> bool:
     return (kind is None or kind >= Kind.OBJECT) and path[-1:] != (METADATA,)
 
 
-def _mismatch(key: str, missing: list[Path], unexpected: list[Path]) -> InvalidValueError:
-    def listed(paths: list[Path]) -> str:
-        more = f" and {len(paths) - 50} more" if len(paths) > 50 else ""
-        return f"{[entry_name(path) for path in paths[:50]]}{more}"
+def _mismatch(key: str, missing: list[str], unexpected: list[str]) -> InvalidValueError:
+    def listed(names: list[str]) -> str:
+        more = f" and {len(names) - 50} more" if len(names) > 50 else ""
+        return f"{names[:50]}{more}"
 
     return InvalidValueError(
         f"{label(key)} does not match the destination. Missing from the store: {listed(missing)}. "

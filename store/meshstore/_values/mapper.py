@@ -39,6 +39,10 @@ class Mapper:
             return self._mapping.get(path, self._mapping.get(entry_name(path)))
         return self._mapping(entry_name(path))
 
+    def stored_names(self, path: Path) -> list[str]:
+        names = _names(self.recipe(path)) or [path]
+        return [name if isinstance(name, str) else entry_name(name) for name in names]
+
     def renamed(self, held: Held, path: Path, recipe: Recipe) -> Path | None:
         if not isinstance(recipe, str | tuple):
             raise InvalidTypeError(
