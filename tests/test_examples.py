@@ -15,3 +15,11 @@ def test_reshard_checks_uneven_shards_and_prints_its_plan_and_times(tmp_path):
     assert "start-up: store" in done.stdout
     assert re.findall(r"^(\w+) .* first .* warm ", done.stdout, re.MULTILINE) == ["put", "get"]
     assert "OK: all 3 readers" in done.stdout
+
+
+def test_weight_sync_matches_the_trainers_logits_at_every_version(tmp_path):
+    command = [sys.executable, EXAMPLES / "weight_sync.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"^version (\d+): logits match", done.stdout, re.MULTILINE) == ["1", "2", "3"]
+    assert "OK: 2 generators followed 2 trainers" in done.stdout
