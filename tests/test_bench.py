@@ -13,6 +13,9 @@ from meshstore._bench.rows import Reference, Row, WrongValuesError
 from meshstore._bench.setup import MIB, Setup
 from meshstore._bench.timing import Yardstick, interleave
 
+# bf16 at width 48: 28 layers of matrices and norms, then the embedding, the head and a norm.
+STATE_DICT_BYTES = 2 * (28 * (15 * 48**2 + 2 * 48 + 2 * 6) + 2 * 32 * 48**2 + 48)
+
 # Workload, bytes, reference and target.
 ROWS = {
     "tensor": [
@@ -25,7 +28,12 @@ ROWS = {
         ("First put of 1 MiB", MIB, "copy", None),
         ("First put of 1 MiB after reserve=", MIB, "copy", 2),
     ],
+    "view": [("View 1 MiB", 0, "call", 2)],
     "reshard": [("Get Shard(0) on 4 as Shard(1) on 4", MIB, "copy", 1.5)],
+    "state_dict": [
+        ("Put a 2 MB state dict, FSDP on 2", STATE_DICT_BYTES, "copy", 1.3),
+        ("Get its 311 tensors, TP on 2", STATE_DICT_BYTES, "copy", 1.5),
+    ],
     "small": [("Put 4 KiB", 4096, "call", 1.5), ("Get 4 KiB", 4096, "call", 1.5)],
     "batch": [
         ("Put a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
@@ -76,11 +84,13 @@ async def test_each_group_reports_its_rows(group):
 
 
 def test_another_module_is_measured_and_what_it_lacks_is_skipped(plain_store):
-    done = run_command("--module=plain_store", "--only=first_put,batch")
+    done = run_command("--module=plain_store", "--only=first_put,batch,state_dict,view")
     assert done.exit_code == 0, done.output
     assert "First put of 1 MiB" in done.stdout
     assert "plain_store.initialize takes no reserve=" in done.stdout
     assert "plain_store has no put_batch" in done.stdout
+    assert "plain_store has no put_state_dict" in done.stdout
+    assert "plain_store has no view" in done.stdout
     assert "same key again" not in done.stdout
 
 
