@@ -75,7 +75,7 @@ class _Store:
         process = _Process(on, f"meshstore_volume_{spec.rank}", Volume)
         self._volumes.append(process)
         started: VolumeInfo = await ask(
-            process.actor.start, process.actor, spec, self._settings, self.address.secret
+            process.actor.start, process.actor, spec, self._settings, self.address
         )
         return started
 

@@ -4,9 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from meshstore_actors.protocol.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
     ConflictError,
     DataLostError,
     DeadlineError,
+    DiskError,
     InvalidTypeError,
     InvalidValueError,
     NotFoundError,
@@ -29,12 +32,14 @@ from .transport.types import TensorSlice
 from .utils import spawn_actors
 
 if TYPE_CHECKING:
+    from ._api.checkpoints import load, save
     from ._api.state_dicts import get_state_dict, put_state_dict, view
     from ._api.tensors import get, get_batch, put, put_batch
     from ._plan import plan
 
 # These need torch, which takes seconds to import and which the command line can do without.
 _ON_FIRST_USE = {
+    "._api.checkpoints": ("load", "save"),
     "._api.state_dicts": ("get_state_dict", "put_state_dict", "view"),
     "._api.tensors": ("get", "get_batch", "put", "put_batch"),
     "._plan": ("plan",),
@@ -42,12 +47,15 @@ _ON_FIRST_USE = {
 
 __all__ = [
     "DEFAULT_TORCHSTORE_NAME",
+    "CheckpointError",
+    "CheckpointNotFoundError",
     "ClientType",
     "Concat",
     "ConflictError",
     "ControllerStorageVolumes",
     "DataLostError",
     "DeadlineError",
+    "DiskError",
     "HostStrategy",
     "InvalidTypeError",
     "InvalidValueError",
@@ -76,12 +84,14 @@ __all__ = [
     "init_logging",
     "initialize",
     "keys",
+    "load",
     "pin",
     "plan",
     "put",
     "put_batch",
     "put_state_dict",
     "reset_client",
+    "save",
     "shutdown",
     "spawn_actors",
     "stat",

@@ -43,6 +43,18 @@ class UnavailableError(StoreError, ConnectionError):
     """The store, or one of its processes, cannot be reached."""
 
 
+class CheckpointError(InvalidValueError):
+    """A checkpoint is damaged, or a path or value cannot be part of one."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """A checkpoint, or one of its files, is missing."""
+
+
+class DiskError(StoreError, OSError):
+    """The file system refused a read or a write. `errno` says why."""
+
+
 class UnknownSchemaError(StoreError):
     """Asks the client to send a description in full. Users never see it."""
 

@@ -9,7 +9,17 @@ from typing import Any, Generic, TypeVar, get_args
 
 from msgspec import Raw, Struct, msgpack
 
-from .records import MeshRanks, PendingStat, Settings, Span, Stored, VolumeInfo, VolumeUsage, Writer
+from .records import (
+    MeshRanks,
+    PendingStat,
+    Settings,
+    Span,
+    Stored,
+    Stretch,
+    VolumeInfo,
+    VolumeUsage,
+    Writer,
+)
 from .regions import Shape
 from .schema import Coordinates
 
@@ -233,6 +243,16 @@ class Write(Request[None]):
     spans: list[Span]
 
 
+class Export(Request[list[list[bytes]]]):
+    """Write stretches of a file that the caller has made. Returns each one's block hashes."""
+
+    path: str
+    header: bytes
+    stretches: list[Stretch]
+    peers: list[VolumeInfo]
+    sync: bool = False
+
+
 class Free(Request[None]):
     extents: list[int]
 
@@ -241,4 +261,4 @@ class Ping(Request[Pulse]):
     pass
 
 
-VolumeRequest = Allocate | Hold | Release | Read | Write | Free | Ping
+VolumeRequest = Allocate | Hold | Release | Read | Write | Export | Free | Ping

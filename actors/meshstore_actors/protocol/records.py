@@ -142,3 +142,20 @@ class Span(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.width * prod(self.shape)
+
+
+class Scrap(NamedTuple):
+    """A span of some volume, and where its rows go in a stretch."""
+
+    volume: int
+    span: Span
+    offset: int
+    strides: Shape
+
+
+class Stretch(NamedTuple):
+    """Consecutive bytes of a file, which its scraps cover."""
+
+    offset: int
+    nbytes: int
+    scraps: list[Scrap]

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from .. import host
 from ..actor import guarded_endpoint, monarch_interface
-from ..protocol.records import Settings, Span, VolumeInfo
+from ..protocol.records import Address, Settings, Span, VolumeInfo
 from .service import VolumeService
 
 
@@ -23,14 +23,18 @@ class VolumeSpec(Struct, frozen=True):
 class Volume(Actor):
     @guarded_endpoint
     async def start(
-        self, own: "Volume", spec: VolumeSpec, settings: Settings, secret: bytes
+        self, own: "Volume", spec: VolumeSpec, settings: Settings, address: Address
     ) -> VolumeInfo:
         capacity = settings.capacity or host.default_capacity(spec.volumes_on_host)
         self._service = VolumeService(
-            spec.rank, secret, min(capacity, host.total_memory()), settings.reserve
+            spec.rank,
+            address.secret,
+            min(capacity, host.total_memory()),
+            settings.reserve,
+            address.timeout,
         )
         return VolumeInfo(
-            id=int.from_bytes(os.urandom(6)),
+            id=self._service.peers.own_id,
             rank=spec.rank,
             name=spec.name,
             host=socket.gethostname(),

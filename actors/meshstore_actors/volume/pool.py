@@ -3,7 +3,6 @@ when they lie idle, and checks every span that a peer names."""
 
 import asyncio
 from collections import deque
-from importlib import import_module
 
 from .. import host
 from ..memory import PAGE, Range, SharedFile
@@ -11,6 +10,7 @@ from ..protocol.errors import InvalidValueError, StoreFullError
 from ..protocol.limits import MAX_TENSOR_DIMS
 from ..protocol.records import Span
 from .arena import SLACK, Arena
+from .rows import copy_rows, packed_rows
 
 IDLE_SECONDS = 2
 HEADROOM = 128 << 20  # of the host's memory, which the store never takes
@@ -75,9 +75,9 @@ class Pool:
         window = self.window(span)
         if not span.shape:
             return window
-        numpy = import_module("numpy")  # only on first use: it would double a volume's start-up
-        rows = numpy.ndarray(span.shape, f"V{span.width}", window, 0, span.strides)
-        return memoryview(numpy.ascontiguousarray(rows).reshape(-1).view("u1"))
+        packed = memoryview(bytearray(span.nbytes))
+        copy_rows(span, packed, packed_rows(span), window, span.strides)
+        return packed
 
     def close(self) -> None:
         """Return all memory that no view still holds."""

@@ -17,6 +17,7 @@ from ..net.server import Payload, Server
 from ..protocol.errors import InvalidValueError
 from ..protocol.messages import (
     Allocate,
+    Export,
     Free,
     Held,
     Hold,
@@ -28,13 +29,18 @@ from ..protocol.messages import (
     Write,
 )
 from ..protocol.records import Endpoint, Span, VolumeUsage
+from .export import export
+from .peers import Peers
 from .pool import Pool
 
 
 class VolumeService:
-    def __init__(self, rank: int, secret: bytes, capacity: int, reserve: int) -> None:
+    def __init__(
+        self, rank: int, secret: bytes, capacity: int, reserve: int, timeout: float
+    ) -> None:
         self.rank = rank
         self.pool = Pool(capacity, reserve)
+        self.peers = Peers(secret, timeout)
         self.server = Server(VolumeRequest, lambda: _Client(self), secret)
         self.writing: dict[int, _Client] = {}  # by extent
         self.unclaimed: list[int] = []
@@ -86,7 +92,7 @@ class VolumeService:
             arena.used,
             arena.resident,
             self.sent_bytes,
-            self.received_bytes,
+            self.received_bytes + self.peers.received_bytes,
         )
         return Pulse(usage, [each for each in unclaimed if not arena.extents[each].freed])
 
@@ -129,6 +135,8 @@ class _Client:
                 self._release(ticket, discard)
             case Read(spans):
                 return Payload(self._service.read(spans))
+            case Export():
+                return export(request, self._service.pool, self._service.peers)
             case Free(ids):
                 self._arena.free(ids)
             case Ping():

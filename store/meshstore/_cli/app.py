@@ -3,12 +3,11 @@
 import sys
 
 import typer
-from rich.console import Console
 
 from meshstore_actors.protocol.errors import StoreError
 
-from . import run
-from .text import printable
+from . import checkpoints, run
+from .output import console, printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,6 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for _command in (checkpoints.inspect, checkpoints.verify, checkpoints.convert, checkpoints.diff):
+    app.command()(_command)
 
 
 @app.callback()
@@ -29,6 +30,7 @@ def main() -> None:
     try:
         app(prog_name="meshstore")
     except StoreError as error:
-        console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        console.print(f"meshstore: {printable(str(error))}", style="red")
+        console(stderr=True).print(
+            f"meshstore: {printable(str(error))}", style="red", soft_wrap=True
+        )
         sys.exit(1)

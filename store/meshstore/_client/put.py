@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,10 @@ from meshstore_actors.protocol.messages import Reply, Request
 from meshstore_actors.protocol.records import Location, Stored, VolumeInfo
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import Schema
+from meshstore_actors.workers import together
 
 from .._transports.base import Transport
 from .._transports.pieces import Piece, packed_strides
-from .._transports.workers import together
 from . import bridge
 from .connection import RETRY_SECONDS, Connection
 from .stores import connection_to, find
@@ -43,6 +44,9 @@ class Outgoing(NamedTuple):
     schema: Schema
     blocks: list[Block]
     nbytes: int
+    # For a value too large to have at hand: further blocks, each lot valid until the next is asked.
+    feed: Callable[[], AsyncIterator[list[Block]]] | None = None
+    volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
 
 
 _Begun = asyncio.Task[tuple[Connection, list[bool]]]
@@ -140,7 +144,7 @@ class _Upload:
         self._ticket = ticket
         self._values = values
         self._transports: list[Transport] = []
-        self._extents: dict[int, list[int]] = {}  # by volume
+        self._held: dict[int, m.Held] = {}  # by volume
 
     async def write(self) -> list[tuple[Location, ...]]:
         """Write every value to every replica's volume. If one dies, start over on the living."""
@@ -149,9 +153,7 @@ class _Upload:
         connection, deadline = self._connection, None
         while True:
             try:
-                targets = volumes_of(connection).for_writing(list(connection.volumes.values()))
-                await together(*map(self._write_to, targets))
-                break
+                return await self._write_once()
             except BrokenLinkError:
                 self.release(discard=True)
                 deadline = deadline or connection.deadline()
@@ -159,34 +161,47 @@ class _Upload:
                     raise
                 await asyncio.sleep(RETRY_SECONDS)
                 await connection.refresh_volumes()
-        copies = [[Location(to.id, each) for each in self._extents[to.id]] for to in targets]
-        return list(zip(*copies, strict=True))
 
     def release(self, discard: bool) -> None:
         while self._transports:
             self._transports.pop().link.tell(m.Release(self._ticket, discard))
 
-    async def _write_to(self, volume: VolumeInfo) -> None:
+    async def _write_once(self) -> list[tuple[Location, ...]]:
+        volumes = list(self._connection.volumes.values())
+        targets = volumes_of(self._connection).for_writing(volumes, self._values[0].volume)
+        await together(*map(self._allocate, targets))
+        await self._write_blocks([value.blocks for value in self._values])
+        for index, value in enumerate(self._values):
+            if value.feed is not None:
+                async for blocks in value.feed():
+                    await self._write_blocks([[]] * index + [blocks])
+        copies = [[Location(to.id, each) for each in self._held[to.id].extents] for to in targets]
+        return list(zip(*copies, strict=True))
+
+    async def _write_blocks(self, by_value: list[list[Block]]) -> None:
+        async def write_to(transport: Transport) -> None:
+            held = self._held[transport.volume.id]
+            pieces = [
+                Piece(extent, at, packed_strides(shape, dtype.itemsize), dtype, shape, tensor, ())
+                for extent, blocks in zip(held.extents, by_value, strict=False)
+                for at, dtype, shape, tensor in blocks
+            ]
+            await transport.write(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+
+        await together(*map(write_to, self._transports))
+
+    async def _allocate(self, volume: VolumeInfo) -> None:
         transport = await volumes_of(self._connection).transport(volume)
         self._transports.append(transport)
-        held = await self._allocate(transport)
-        pieces = [
-            Piece(extent, offset, packed_strides(shape, dtype.itemsize), dtype, shape, tensor, ())
-            for extent, value in zip(held.extents, self._values, strict=True)
-            for offset, dtype, shape, tensor in value.blocks
-        ]
-        await transport.write(pieces, dict(zip(held.extents, held.offsets, strict=True)))
-        self._extents[volume.id] = held.extents
-
-    async def _allocate(self, transport: Transport) -> m.Held:
         request = m.Allocate(self._ticket, [value.nbytes for value in self._values])
         # Faulting in fresh memory is progress too; no host does it slower than 100 MB/s.
         patience = sum(request.sizes) / 100e6
         try:
-            return await transport.link.call(request, patience=patience)
+            self._held[volume.id] = await transport.link.call(request, patience=patience)
+            return
         except StoreFullError:
             await self._connection.call(m.Usage())  # lets frees that are on their way arrive
         try:
-            return await transport.link.call(request, patience=patience)
+            self._held[volume.id] = await transport.link.call(request, patience=patience)
         except StoreFullError as error:
             raise StoreFullError(f"{transport.link.peer} has {error}") from None

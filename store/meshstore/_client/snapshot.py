@@ -14,10 +14,10 @@ from meshstore_actors.protocol.messages import Done, Lookup
 from meshstore_actors.protocol.records import Location, Manifest
 from meshstore_actors.protocol.regions import Region
 from meshstore_actors.protocol.schema import label
+from meshstore_actors.workers import in_thread, together
 
 from .._planner.partial import source_reduction
 from .._transports.pieces import Piece
-from .._transports.workers import run_in_threads, together
 from . import bridge
 from .connection import RETRY_SECONDS, Connection, new_ticket
 from .contents import Contents, ContentsCache, Found, Holder
@@ -114,7 +114,7 @@ class Snapshot:
         partial = [read for read in reads if read.entry.cohort.group.layout.partial]
         if partial:
             reads = [read for read in reads if not read.entry.cohort.group.layout.partial]
-        await self._fetch(lambda: self._pieces(reads, 0), is_destination=True)
+        await self._fetch(lambda: self.pieces(reads, 0), is_destination=True)
         for read in partial:
             await self._reduce(read)
 
@@ -125,11 +125,11 @@ class Snapshot:
         total, term = (torch.empty(tensor.shape, dtype=cohort.dtype) for _ in range(2))
         for index in range(cohort.group.layout.terms):
             into = [read._replace(tensor=term if index else total)]
-            await self._fetch(lambda: self._pieces(into, index))  # noqa: B023
+            await self._fetch(lambda: self.pieces(into, index))  # noqa: B023
             if index:
-                await run_in_threads(lambda op: fold(op, total, term), [op], 1)
+                await in_thread(fold, op, total, term)
         self.has_written = True
-        await run_in_threads(lambda divisor: divide(total, divisor, tensor), [divisor], 1)
+        await in_thread(divide, total, divisor, tensor)
 
     async def _read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
         blobs: dict[tuple[Held, int], tuple[int, torch.Tensor]] = {}
@@ -151,7 +151,8 @@ class Snapshot:
         pickles = {key: _decode_objects(blob.numpy().data) for key, (_, blob) in blobs.items()}
         return [pickles[held, cohort.first_part][slots[0]] for held, (cohort, slots) in wanted]
 
-    def _pieces(self, reads: list[Read], term: int) -> Pieces:
+    def pieces(self, reads: list[Read], term: int) -> Pieces:
+        """Where the reads' bytes are, from the nearest replicas. On the client's loop only."""
         found: Pieces = {}
         # By id, for speed. A choice keeps its holders alive, or a later plan could reuse the id.
         nearest: dict[tuple[Held, int], tuple[Holder, Location, object]] = {}

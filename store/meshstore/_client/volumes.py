@@ -33,12 +33,12 @@ class Volumes:
         self._closed = False
         connection.on_close.append(self._close)
 
-    def for_writing(self, volumes: list[VolumeInfo]) -> list[VolumeInfo]:
+    def for_writing(self, volumes: list[VolumeInfo], rank: int | None) -> list[VolumeInfo]:
         """The strategy's choice, then one more for each replica, on other hosts if possible."""
         if not volumes:
             raise BrokenLinkError("the store has no volume left")
         self._strategy = self._strategy or pickle.loads(self._settings.strategy)
-        chosen = [self._strategy._select(volumes)]
+        chosen = [self._strategy._select(volumes) if rank is None else volumes[rank % len(volumes)]]
         while len(chosen) < min(self._settings.replicas, len(volumes)):
             chosen.append(next_replica(chosen, volumes))
         return chosen

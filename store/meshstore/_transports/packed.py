@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshstore_actors.protocol.records import Span
+from meshstore_actors.workers import INLINE_BYTES, in_thread, together
 
 from .base import Transport
 from .copying import copy_piece, own_bytes
 from .pieces import Piece, batches, packed_strides
-from .workers import INLINE_BYTES, run_in_threads, together
 
 
 class Packed(Transport):
@@ -80,4 +80,4 @@ class _Staging:
         if len(self._buffer) <= INLINE_BYTES and all(piece.tensor.is_cpu for piece in batch):
             copy_all(batch)
         else:
-            await run_in_threads(copy_all, [batch], 1)
+            await in_thread(copy_all, batch)

@@ -11,11 +11,11 @@ from meshstore_actors.memory import Mapping
 from meshstore_actors.net import sockets
 from meshstore_actors.net.link import BrokenLinkError, Link
 from meshstore_actors.protocol.records import VolumeInfo
+from meshstore_actors.workers import INLINE_BYTES, run_in_threads
 
 from .base import Transport
 from .copying import copy_piece
 from .pieces import Piece, batches
-from .workers import INLINE_BYTES, run_in_threads
 
 # Large enough for memmove to bypass the cache, small enough to share out and to cancel between.
 MAX_TASK_BYTES = 64 << 20

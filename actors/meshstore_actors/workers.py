@@ -1,4 +1,4 @@
-"""Threads for work that would block the client's event loop."""
+"""Threads for work that would block an event loop, and tasks that end together."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 INLINE_BYTES = 1 << 20  # a smaller copy takes less time than waking a thread
 
@@ -42,6 +43,13 @@ async def run_in_threads(work: Callable[[Task], None], tasks: Iterable[Task], th
     loop = asyncio.get_running_loop()
     running = [loop.run_in_executor(_pool(), drain) for _ in range(threads)]
     await _settle(running, stop.set)
+
+
+async def in_thread(work: Callable[..., Result], *args: object) -> Result:
+    """As `asyncio.to_thread`, but a cancellation waits for the thread."""
+    results: list[Result] = []
+    await run_in_threads(lambda each: results.append(work(*each)), [args], 1)
+    return results[0]
 
 
 async def together(*coroutines: Coroutine[Any, Any, None]) -> None:

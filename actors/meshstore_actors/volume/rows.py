@@ -1,0 +1,24 @@
+"""Strided copies of a span's rows."""
+
+from importlib import import_module
+from math import prod
+
+from ..protocol.records import Span
+from ..protocol.regions import Shape
+
+
+def packed_rows(span: Span) -> Shape:
+    """The strides of a span's rows when they lie end to end."""
+    return tuple(span.width * prod(span.shape[dim + 1 :]) for dim in range(len(span.shape)))
+
+
+def copy_rows(
+    span: Span, target: memoryview, target_strides: Shape, source: memoryview, source_strides: Shape
+) -> None:
+    """NumPy checks that the rows lie inside both buffers."""
+    numpy = import_module("numpy")  # only on first use: it would double a volume's start-up
+    rows = f"V{span.width}"
+    numpy.copyto(
+        numpy.ndarray(span.shape, rows, target, 0, target_strides),
+        numpy.ndarray(span.shape, rows, source, 0, source_strides),
+    )

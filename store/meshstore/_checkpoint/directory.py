@@ -1,0 +1,191 @@
+"""Makes a directory appear whole, or not at all.
+
+A save fills a hidden sibling of its target, links the user's own files into it, and swaps the two
+in one `renameat2`. Where the file system cannot swap (NFS), the old checkpoint is first moved
+aside to a name at which loads and the next save look for it.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from meshstore_actors.protocol.errors import CheckpointError
+
+from .manifest import INDEX, MANIFEST, listed_files
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+_WEIGHTS = re.compile(r"(shard-\d+-)?model(-\d+-of-\d+)?\.safetensors")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def displaced(target: Path) -> Path:
+    return _sibling(Path(os.path.realpath(target)), "old")
+
+
+class Staging:
+    def __init__(self, target: Path) -> None:
+        self._target = target = Path(os.path.realpath(target))
+        _make_folders(target.parent)
+        self._sweep()
+        self._check_target()
+        self.folder = _sibling(target, f"new-{os.urandom(6).hex()}")
+        with _locked(target.parent):  # so that no sweep finds it before it is claimed
+            self.folder.mkdir()
+            self._claim = os.open(self.folder, os.O_RDONLY)
+            _try_lock(self._claim)
+
+    def write(self, name: str, data: bytes) -> None:
+        with open(self.folder / name, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def commit(self) -> None:
+        """Every file in the folder has been synced."""
+        target = self._target
+        with _locked(target.parent):
+            self._check_target()
+            if target.exists():
+                self._keep_users_files()
+            _sync(self.folder)
+            if not target.exists():
+                os.rename(self.folder, target)
+            elif not _exchange(self.folder, target):
+                os.rename(target, displaced(target))
+                os.rename(self.folder, target)
+                _sync(target.parent)
+                os.rename(displaced(target), self.folder)
+            _sync(target.parent)
+
+    def close(self) -> None:
+        """Remove what the folder now holds: the old checkpoint, or the unfinished new one."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.close(self._claim)
+
+    def _check_target(self) -> None:
+        target = self._target
+        if not target.exists():
+            return
+        if not target.is_dir() or (any(target.iterdir()) and not (target / MANIFEST).is_file()):
+            raise CheckpointError(
+                f"{target} exists and is not a checkpoint of meshstore's, so a save will not "
+                "replace it. Save to a new or empty directory, and add other files after."
+            )
+        if os.path.ismount(target) or target == Path.cwd():
+            raise CheckpointError(
+                f"{target} is a mount point or the working directory, which a save cannot swap. "
+                "Save to a directory inside it."
+            )
+
+    def _sweep(self) -> None:
+        """Finish or undo what a killed save left."""
+        target, old = self._target, displaced(self._target)
+        with _locked(target.parent):
+            if old.exists() and not target.exists():
+                os.rename(old, target)
+            elif old.exists() and (target / MANIFEST).exists():
+                os.rename(old, _sibling(target, f"new-{os.urandom(6).hex()}"))
+            for entry in target.parent.iterdir():
+                if entry.name.startswith(_sibling(target, "new-").name):
+                    with contextlib.suppress(OSError), _opened(entry) as fd:
+                        if _try_lock(fd):
+                            shutil.rmtree(entry)
+
+    def _keep_users_files(self) -> None:
+        ours = listed_files(self._target)
+        shutil.copymode(self._target, self.folder)
+        for entry in self._target.iterdir():
+            if entry.name in (ours or (MANIFEST, INDEX)):
+                continue
+            # Other readers would take stray weights for part of the new checkpoint.
+            kept = self.folder / entry.name
+            while _WEIGHTS.fullmatch(kept.name) or os.path.lexists(kept):
+                kept = kept.with_name(kept.name + ".stale")
+            _link(entry, kept)
+
+
+def _sibling(target: Path, role: str) -> Path:
+    name = os.fsencode(target.name)
+    short = target.name if len(name) <= 200 else xxhash.xxh3_64_hexdigest(name)
+    return target.with_name(f".{short}.meshstore-{role}")
+
+
+def _link(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir()
+        for entry in source.iterdir():
+            _link(entry, target / entry.name)
+        shutil.copystat(source, target)
+        _sync(target)
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # no hard links here, or not to another user's file
+        shutil.copy2(source, target, follow_symlinks=False)
+        if not target.is_symlink():
+            _sync(target)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    names = os.fsencode(first), os.fsencode(second)
+    if not _libc.renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_EXCHANGE):
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code))
+
+
+def _make_folders(folder: Path) -> None:
+    if not folder.exists():
+        _make_folders(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps concurrent saves apart, where the file system has locks and the holder moves on."""
+    with _opened(folder) as fd:
+        deadline = time.monotonic() + 30
+        while _try_lock(fd) is False and time.monotonic() < deadline:
+            time.sleep(0.01)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # a forked child may share the descriptor
+                fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def _try_lock(fd: int) -> bool | None:
+    """None where the file system has no locks."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as fd:
+        os.fsync(fd)

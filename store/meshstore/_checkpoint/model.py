@@ -1,0 +1,180 @@
+"""A checkpoint of any format, opened: its structure, and a way to read each tensor's bytes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path as FilePath
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshstore_actors.protocol.errors import CheckpointError
+from meshstore_actors.protocol.limits import MAX_ENTRIES, MAX_NESTING, MAX_TENSOR_DIMS
+from meshstore_actors.protocol.regions import Region, Shape, local_shape, numel
+from meshstore_actors.protocol.schema import Kind, Path
+
+from .._planner.copies import plan_copies
+from .._planner.flat import flat_boxes
+from .dtypes import ITEMSIZES
+from .files import damaged, disk_errors, read_into
+
+Rows = NDArray[np.void]  # elements as opaque bytes
+Reader = Callable[[int, memoryview], None]  # fills a buffer from a byte offset of the tensor
+
+
+@dataclass(eq=False)
+class Chunk:
+    """A box of a tensor. It lies row-major at `offset` in `file`, unless it takes a `load`."""
+
+    region: Region
+    file: FilePath
+    offset: int = 0
+    load: Callable[[], Rows] | None = None
+
+
+@dataclass(eq=False)
+class Tensor:
+    """Tied entries share one."""
+
+    dtype: str
+    shape: Shape
+    chunks: list[Chunk] = field(default_factory=list)
+    digest: str | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.itemsize
+
+    def reader(self) -> Reader:
+        """Keeps only the chunks that its last read needed."""
+        if len(self.chunks) == 1 and self.chunks[0].load is None:
+            only = self.chunks[0]
+            return lambda start, into: read_into(only.file, only.offset + start, into)
+        loaded: dict[Chunk, Rows] = {}
+
+        def read(start: int, into: memoryview) -> None:
+            flat = np.frombuffer(into, f"V{self.itemsize}")
+            first, needed = start // self.itemsize, set()
+            for region in flat_boxes(self.shape, first, first + len(flat)):
+                target = flat[: numel(region)].reshape(local_shape(region))
+                flat = flat[numel(region) :]
+                for copy in plan_copies([(c, c.region, 0) for c in self.chunks], region):
+                    chunk = copy.holders[0]
+                    if chunk.load is not None and chunk not in loaded:
+                        loaded[chunk] = chunk.load()
+                    needed.add(chunk)
+                    rows = loaded[chunk] if chunk in loaded else self._mapped(chunk)
+                    for box in copy.boxes():
+                        target[_cut(box.target, box.shape)] = rows[_cut(box.source, box.shape)]
+            for chunk in loaded.keys() - needed:
+                del loaded[chunk]
+
+        return read
+
+    def check_digest(self, found: str, name: str) -> None:
+        if self.digest not in (None, found):
+            raise damaged(
+                self.chunks[0].file, f"the bytes of {name!r} are not those that were saved"
+            )
+
+    def check_coverage(self, name: str, listed_in: FilePath) -> None:
+        """Raise unless the chunks lie inside the tensor and cover it once."""
+        self.chunks = [chunk for chunk in self.chunks if all(chunk.region)]
+        boxes = list({chunk.region: None for chunk in self.chunks})
+        if any(len(box) != len(self.shape) for box in boxes):
+            raise damaged(listed_in, f"the shards of {name!r} differ in their dims")
+        if any(
+            runs[0][1] > size for box in boxes for runs, size in zip(box, self.shape, strict=True)
+        ):
+            raise damaged(listed_in, f"a shard of {name!r} lies outside its shape {self.shape}")
+        covered = sum(map(numel, boxes))
+        if covered < prod(self.shape):
+            raise CheckpointError(
+                f"{listed_in}: the shards of {name!r} cover {covered:,} of its "
+                f"{prod(self.shape):,} elements. Is a file missing?"
+            )
+        if covered > prod(self.shape) or _any_overlap(boxes):
+            raise damaged(listed_in, f"the shards of {name!r} overlap, as if from two saves")
+
+    def _mapped(self, chunk: Chunk) -> Rows:
+        size = numel(chunk.region)
+        with disk_errors("read", chunk.file):
+            try:
+                flat = np.memmap(chunk.file, f"V{self.itemsize}", "r", chunk.offset, (size,))
+            except ValueError:
+                raise damaged(chunk.file, "it is truncated") from None
+        return flat.reshape(local_shape(chunk.region))
+
+
+class Item(NamedTuple):
+    path: Path
+    kind: Kind | None  # None for a tensor
+    value: Any  # a `Tensor`, an object in the JSON form of `plain_values`, or None
+
+
+@dataclass
+class Checkpoint:
+    format: str
+    items: list[Item]  # the root first, and parents before children
+    files: list[FilePath]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(item.value for item in self.items if item.kind is None))
+
+    def leaves(self) -> Iterator[Item]:
+        return (item for item in self.items if item.kind in (None, Kind.OBJECT))
+
+
+def checked_shape(shape: object, name: str, file: FilePath) -> Shape:
+    if (
+        not isinstance(shape, list | tuple)
+        or len(shape) > MAX_TENSOR_DIMS
+        or not all(type(size) is int and size >= 0 for size in shape)
+        or prod(max(size, 1) for size in shape) >= 2**59
+    ):
+        raise damaged(file, f"{name!r:.200} has an impossible shape or offset, {shape!r:.200}")
+    return tuple(shape)
+
+
+def check_tree(items: list[Item], file: FilePath) -> None:
+    """Raise unless the items are one nested value that the store can hold."""
+    if not 0 < len(items) <= MAX_ENTRIES or items[0].path:
+        raise damaged(file, f"it must list a value of at most {MAX_ENTRIES:,} entries")
+    kinds: dict[Path, Kind | None] = {(): items[0].kind}
+    lengths: dict[Path, int] = {}
+    for path, kind, _ in items[1:]:
+        parent = kinds.get(path[:-1])
+        is_placed = parent not in (None, Kind.OBJECT) and 0 < len(path) <= MAX_NESTING
+        if is_placed and parent in (Kind.LIST, Kind.TUPLE):
+            is_placed = path[-1] == lengths.get(path[:-1], 0)
+            lengths[path[:-1]] = lengths.get(path[:-1], 0) + 1
+        if not is_placed or path in kinds or not _is_name(path[-1]):
+            raise damaged(file, f"its entry {path!r:.200} has no place in its structure")
+        kinds[path] = kind
+
+
+def _is_name(name: object) -> bool:
+    if type(name) is str:
+        return name.isascii() or name.encode(errors="replace").decode() == name
+    return type(name) is int and abs(name) < 2**63
+
+
+def _cut(start: Shape, shape: Shape) -> tuple[Any, ...]:
+    return (*(slice(at, at + size) for at, size in zip(start, shape, strict=True)), ...)
+
+
+def _any_overlap(boxes: list[Region]) -> bool:
+    if len(boxes) < 2:
+        return False
+    bounds = np.array([[runs[0] for runs in box] for box in boxes])
+    starts, stops = bounds[..., 0], bounds[..., 1]
+    return any(
+        ((starts[:at] < stops[at]) & (starts[at] < stops[:at])).all(axis=1).any()
+        for at in range(1, len(boxes))
+    )

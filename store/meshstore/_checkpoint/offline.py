@@ -1,0 +1,93 @@
+"""Verifying, converting and comparing checkpoints, with no store."""
+
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from meshstore_actors.protocol.digests import block_hashes, tensor_digest
+from meshstore_actors.protocol.schema import METADATA, Kind, entry_name
+from meshstore_actors.workers import in_thread
+
+from .model import Checkpoint, Item, Reader, Tensor
+from .writing import LOT_BYTES, File, Progress, Section, write_checkpoint, write_file
+
+
+def read_digests(checkpoint: Checkpoint, progress: Progress) -> dict[Tensor, str]:
+    """Read every byte. Raises where a tensor's digest is not the one that was saved."""
+    buffer = np.empty(LOT_BYTES, np.uint8).data
+    digests: dict[Tensor, str] = {}
+    for path, kind, tensor in checkpoint.items:
+        if kind is None and tensor not in digests:
+            read, hashes = tensor.reader(), []
+            for start in range(0, tensor.nbytes, LOT_BYTES):
+                window = buffer[: tensor.nbytes - start]
+                read(start, window)
+                hashes += block_hashes(window)
+                progress(len(window))
+            digests[tensor] = tensor_digest(hashes)
+            tensor.check_digest(digests[tensor], entry_name(path))
+    return digests
+
+
+async def convert(source: Checkpoint, target: Path, progress: Progress) -> None:
+    current: dict[Tensor, Reader] = {}
+    one_at_a_time = asyncio.Lock()
+
+    def read(lot: list[tuple[Section, memoryview]]) -> None:
+        for section, window in lot:
+            if section.tensor not in current:
+                current.clear()
+                current[section.tensor] = section.tensor.reader()
+            current[section.tensor](section.start, window)
+
+    async def fill(lot: list[tuple[Section, memoryview]]) -> None:
+        async with one_at_a_time:
+            await in_thread(read, lot)
+
+    async def write_files(files: list[File]) -> None:
+        for file in files:
+            await write_file(file, fill, progress)
+
+    await write_checkpoint(target, source.items, write_files)
+
+
+def differences(
+    first: Checkpoint, second: Checkpoint, progress: Progress
+) -> Iterator[tuple[str, str]]:
+    """The dotted name of each entry that differs, and how. Layout and nesting do not count."""
+    # A damaged tensor is a difference to report, not a reason to stop.
+    saved = {tensor: tensor.digest for tensor in first.tensors + second.tensors}
+    for tensor in saved:
+        tensor.digest = None
+    digests = read_digests(first, progress) | read_digests(second, progress)
+    ours, theirs = _by_name(first), _by_name(second)
+    for name in ours | theirs:
+        a, b = ours.get(name), theirs.get(name)
+        if a is None or b is None:
+            yield name[0], f"only in {'B' if a is None else 'A'}"
+        elif describe(a) != describe(b):
+            yield name[0], f"{describe(a)} in A, {describe(b)} in B"
+        elif a.kind is Kind.OBJECT:
+            if repr(a.value) != repr(b.value):
+                yield name[0], f"{a.value!r:.60} in A, {b.value!r:.60} in B"
+        elif digests[a.value] != digests[b.value]:
+            sides = zip("AB", (a.value, b.value), strict=True)
+            broken = [side for side, each in sides if saved[each] not in (None, digests[each])]
+            yield name[0], "the values differ" + "".join(f"; it is damaged in {s}" for s in broken)
+
+
+def describe(item: Item) -> str:
+    return "an object" if item.kind else f"{item.value.dtype} {list(item.value.shape)}"
+
+
+def _by_name(checkpoint: Checkpoint) -> dict[tuple[str, int], Item]:
+    found: dict[tuple[str, int], Item] = {}
+    for item in checkpoint.leaves():
+        if item.path[-1:] != (METADATA,):
+            name, repeat = entry_name(item.path), 0
+            while (name, repeat) in found:
+                repeat += 1
+            found[name, repeat] = item
+    return found

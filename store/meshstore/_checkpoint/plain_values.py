@@ -1,0 +1,187 @@
+"""Ordinary training state as JSON, so that a checkpoint needs no pickle.
+
+None, booleans, strings, finite floats and small ints stand for themselves, and lists for lists.
+Anything else is an object with one member, whose name is its type.
+"""
+
+import collections
+import math
+import pathlib
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from meshstore_actors.protocol.errors import CheckpointError
+
+from .._values import objects
+from .._values.dtypes import dtype_name
+from .dtypes import ITEMSIZES
+
+PICKLE = "pickle"
+
+_SEQUENCES: dict[str, Any] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "size": torch.Size,
+}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "ordered_dict": collections.OrderedDict,
+    "counter": collections.Counter,
+}
+_FACTORIES = {"list": list, "dict": dict, "set": set, "int": int, "float": float, "": None}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+def to_json(value: object, what: str, allow_pickle: bool) -> Any:
+    try:
+        return _encode(value)
+    except (_NotPlainError, RecursionError) as error:
+        if allow_pickle:
+            return {PICKLE: _text(objects.dumps(value, what))}
+        culprit = error if isinstance(error, _NotPlainError) else "a cycle"
+        raise CheckpointError(
+            f"{what} holds {culprit}, which only a pickle can keep. Store plain values, such as "
+            "its state_dict(), or pass allow_pickle=True to both save and load."
+        ) from None
+
+
+def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
+    """The value as the store keeps it. A saved pickle is passed on without being run."""
+    is_pickle = isinstance(data, dict) and list(data) == [PICKLE]
+    if is_pickle and not allow_pickle:
+        raise CheckpointError(
+            f"{what} is a pickle, which could run any code. If you trust the checkpoint, "
+            "pass allow_pickle=True."
+        )
+    try:
+        return _bytes(data[PICKLE]) if is_pickle else objects.dumps(_decode(data), what)
+    except Exception as error:
+        raise CheckpointError(f"{what} is damaged: {error!r:.200}") from None
+
+
+def _encode(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, str):
+        return value
+    if kind is int:
+        return value if abs(value) < 2**53 else {"int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if kind is list:
+        return list(map(_encode, value))
+    if kind in (set, frozenset):
+        return {_TAGS[kind]: sorted(map(_encode, value), key=repr)}
+    if kind in (tuple, torch.Size):
+        return {_TAGS[kind]: list(map(_encode, value))}
+    if kind in _TAGS:
+        return {_TAGS[kind]: [[_encode(name), _encode(each)] for name, each in value.items()]}
+    if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+        return {
+            "default_dict": [getattr(value.default_factory, "__name__", ""), _encode({**value})]
+        }
+    if kind is collections.deque:
+        return {"deque": [_encode(list(value)), value.maxlen]}
+    if kind in (bytes, bytearray):
+        return {kind.__name__: _text(value)}
+    if kind is complex:
+        return {"complex": _encode([value.real, value.imag])}
+    if kind is range:
+        return {"range": _encode([value.start, value.stop, value.step])}
+    if kind is pathlib.PosixPath:
+        return {"path": str(value)}
+    if kind is torch.dtype:
+        return {"dtype": dtype_name(value)}
+    if kind is torch.device:
+        return {"device": str(value)}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+        tag = "array" if kind is np.ndarray else "scalar"
+        return {tag: [value.dtype.str, list(value.shape), _text(value.tobytes())]}
+    is_dense = kind is torch.Tensor and value.layout is torch.strided and not value.is_meta
+    if is_dense and dtype_name(value.dtype) in ITEMSIZES:
+        raw = as_rows(value).tobytes()
+        return {"tensor": [dtype_name(value.dtype), list(value.shape), _text(raw)]}
+    raise _NotPlainError(f"a {kind.__module__}.{kind.__qualname__}")
+
+
+def as_rows(tensor: torch.Tensor) -> Any:
+    """A tensor's elements as a NumPy array of opaque bytes; no copy for a plain one on the CPU."""
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    rows = f"V{plain.itemsize}"
+    if not plain.numel():
+        return np.empty(plain.shape, rows)
+    storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(plain.untyped_storage()).numpy()
+    strides = [stride * plain.itemsize for stride in plain.stride()]
+    return np.ndarray(
+        plain.shape, rows, storage, int(plain.storage_offset()) * plain.itemsize, strides
+    )
+
+
+def _decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return list(map(_decode, data))
+    if not isinstance(data, dict):
+        return data
+    [(tag, body)] = data.items()
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](map(_decode, body))
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag]({_decode(name): _decode(each) for name, each in body})
+    return _DECODERS[tag](body)
+
+
+def _text(data: bytes | bytearray) -> str:
+    return b64encode(data).decode()
+
+
+def _bytes(text: str) -> bytes:
+    return b64decode(text, validate=True)
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(name)
+    return dtype
+
+
+def _array(body: Any) -> Any:
+    dtype, shape, text = body
+    if np.dtype(dtype).kind not in "biufcSUMm":
+        raise ValueError(dtype)
+    return np.frombuffer(_bytes(text), dtype).reshape(shape).copy()
+
+
+def _tensor(body: Any) -> torch.Tensor:
+    name, shape, text = body
+    if name not in ITEMSIZES:
+        raise ValueError(name)
+    if not (raw := bytearray(_bytes(text))):
+        return torch.empty(0, dtype=_dtype(name), device="cpu").view(shape)
+    return torch.frombuffer(raw, dtype=_dtype(name)).view(shape)
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "int": lambda body: int(body, 16),
+    "float": float,
+    "default_dict": lambda body: collections.defaultdict(_FACTORIES[body[0]], _decode(body[1])),
+    "deque": lambda body: collections.deque(_decode(body[0]), body[1]),
+    "bytes": _bytes,
+    "bytearray": lambda body: bytearray(_bytes(body)),
+    "complex": lambda body: complex(*_decode(body)),
+    "range": lambda body: range(*_decode(body)),
+    "path": pathlib.Path,
+    "dtype": _dtype,
+    "device": torch.device,
+    "array": _array,
+    "scalar": lambda body: _array(body)[()],
+    "tensor": _tensor,
+}

@@ -1,0 +1,117 @@
+"""safetensors as others write them: one file, files with an index, or torch's sharded ones."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from meshstore_actors.protocol.errors import CheckpointError, CheckpointNotFoundError
+from meshstore_actors.protocol.regions import box_region
+from meshstore_actors.protocol.schema import Kind
+
+from ..files import MAX_INDEX_BYTES, damaged, member, parse_json, read_all
+from ..manifest import MANIFEST
+from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape
+from ..safetensors_file import OUR_MARK, Header, read_header
+
+_SHARDING = "DCP_SHARDING_INFO"
+_SERIES = re.compile(r"(.*-)(\d+)-of-(\d+)(\.safetensors)")
+_RANK_FILE = re.compile(r"shard-(\d+)-")
+
+
+def read_weight_map(index: Path) -> dict[str, Path]:
+    fields = parse_json(read_all(index, MAX_INDEX_BYTES), index)
+    weight_map = fields.get("weight_map") if isinstance(fields, dict) else None
+    if not isinstance(weight_map, dict):
+        raise damaged(index, "it has no weight_map")
+    return {name: member(index.parent, file, index) for name, file in weight_map.items()}
+
+
+def read_indexed(
+    index: Path, read_file: Callable[[Path], dict[str, Tensor]], format_name: str
+) -> Checkpoint:
+    """Only what the index lists, so that stale files are never mixed in."""
+    weight_map = read_weight_map(index)
+    files = {file: read_file(file) for file in dict.fromkeys(weight_map.values())}
+    for name, file in weight_map.items():
+        if name not in files[file]:
+            raise damaged(file, f"it lacks {name!r:.200}, which {index.name} places there")
+    tensors = {name: files[file][name] for name, file in weight_map.items()}
+    return _flat(format_name, tensors, [index, *files])
+
+
+def directory_member(file: Path) -> dict[str, Tensor]:
+    return _others_header(file).tensors
+
+
+def read_single(file: Path) -> Checkpoint:
+    header = read_header(file)
+    if _RANK_FILE.match(file.name) and _SHARDING in header.metadata:
+        raise CheckpointError(f"{file} holds one rank's shards; pass its directory")
+    return _flat("safetensors", header.tensors, [file])
+
+
+def read_unindexed(folder: Path, files: list[Path]) -> Checkpoint:
+    if by_rank := [file for file in files if _RANK_FILE.match(file.name)]:
+        return _read_sharded(folder, by_rank)
+    series = {(found[1], found[3]): found for f in files if (found := _SERIES.fullmatch(f.name))}
+    if len(series) > 1 or (not series and len(files) > 1):
+        raise CheckpointError(
+            f"{folder} has no index, and {[file.name for file in files[:6]]} may be from different "
+            "saves. Pass the one file to load, or move the stale ones away."
+        )
+    for found in series.values():
+        numbers = range(1, min(int(found[3]), len(files) + 1) + 1)
+        files = [
+            folder / f"{found[1]}{n:0{len(found[2])}}-of-{found[3]}{found[4]}" for n in numbers
+        ]
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        for name, tensor in directory_member(file).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise damaged(file, f"{name!r:.200} is also in another file")
+    return _flat("safetensors", tensors, files or [folder])
+
+
+def _read_sharded(folder: Path, files: list[Path]) -> Checkpoint:
+    """The format has no global shapes, so each is taken to end with its last shard."""
+    ranks = {int(found[1]) for file in files if (found := _RANK_FILE.match(file.name))}
+    if gap := next((n for n in range(1, len(ranks) + 1) if n not in ranks), None):
+        raise CheckpointNotFoundError(f"{folder}/shard-{gap:05}-*.safetensors is missing")
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        header = read_header(file)
+        places = parse_json(str(header.metadata.get(_SHARDING)), file)
+        for name, shard in header.tensors.items():
+            place = places.get(name) if isinstance(places, dict) else None
+            offsets = place.get("saved_offsets") if isinstance(place, dict) else None
+            offsets = checked_shape(offsets, name, file)
+            whole = tensors.setdefault(name, Tensor(shard.dtype, (0,) * len(shard.shape)))
+            if (
+                not len(offsets) == len(shard.shape) == len(whole.shape)
+                or shard.dtype != whole.dtype
+            ):
+                raise damaged(file, f"its shard of {name!r:.200} does not fit the others")
+            ends = [at + size if size else 0 for at, size in zip(offsets, shard.shape, strict=True)]
+            whole.shape = checked_shape(tuple(map(max, whole.shape, ends)), name, file)
+            whole.chunks.append(
+                Chunk(box_region(offsets, shard.shape), file, shard.chunks[0].offset)
+            )
+    for name, tensor in tensors.items():
+        tensor.check_coverage(name, folder)
+    return _flat("sharded safetensors", tensors, files)
+
+
+def _others_header(file: Path) -> Header:
+    header = read_header(file)
+    if OUR_MARK in header.metadata:
+        raise CheckpointNotFoundError(
+            f"{file.parent / MANIFEST} is missing, and with it the structure, the other values and "
+            "the digests. Restore it, or load each .safetensors file by itself."
+        )
+    return header
+
+
+def _flat(format_name: str, tensors: dict[str, Tensor], files: list[Path]) -> Checkpoint:
+    items = [Item((), Kind.DICT, None), *(Item((name,), None, t) for name, t in tensors.items())]
+    check_tree(items, files[0])
+    return Checkpoint(format_name, items, files)

@@ -1,0 +1,107 @@
+"""Commands for checkpoints on disk. None needs a running store."""
+
+import asyncio
+from typing import Annotated, Any
+
+import typer
+
+from meshstore_actors.protocol.schema import METADATA, entry_name
+
+from .._checkpoint import offline
+from .._checkpoint.files import user_path
+from .._checkpoint.model import Checkpoint
+from .._checkpoint.opening import open_checkpoint
+from .output import Json, console, print_json, progress_bar, say, size, table
+
+CheckpointPath = Annotated[
+    str, typer.Argument(help="Ours, a Hugging Face or DCP directory, or a single file.")
+]
+AllowPickle = Annotated[
+    bool, typer.Option("--allow-pickle", help="Run pickles in the files. Only if you trust them.")
+]
+
+
+def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
+    """List a checkpoint's entries."""
+    checkpoint = open_checkpoint(user_path(path), allow_pickle)
+    entries, first_names = [], dict[object, str]()
+    for item in checkpoint.leaves():
+        if item.path[-1:] == (METADATA,):
+            continue
+        entry: dict[str, Any] = {"name": entry_name(item.path)}
+        if item.kind is None:
+            tensor = item.value
+            entry |= {"dtype": tensor.dtype, "shape": tensor.shape, "nbytes": tensor.nbytes}
+            entry |= {"digest": tensor.digest, "tied_to": first_names.get(tensor)}
+            first_names.setdefault(tensor, entry["name"])
+        else:
+            entry["value"] = item.value
+        entries.append(entry)
+    if as_json:
+        return print_json(_summary(checkpoint) | {"entries": entries})
+    console().print(table(["Entry", "Type", "Shape or value", ">Size"], map(_row, entries)))
+    say(_sentence(checkpoint))
+
+
+def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
+    """Read all of a checkpoint, and check its coverage and digests. Exits 1 if it is damaged."""
+    checkpoint = open_checkpoint(user_path(path), allow_pickle)
+    with progress_bar("verifying", _nbytes(checkpoint)) as progress:
+        offline.read_digests(checkpoint, progress)
+    has_sums = "safetensors" not in checkpoint.format
+    if as_json:
+        return print_json(_summary(checkpoint) | {"ok": True, "has_checksums": has_sums})
+    caveat = "" if has_sums else " The format has no checksums, so a flipped bit would not show."
+    say(f"OK. {_sentence(checkpoint)}{caveat}")
+
+
+def convert(
+    source: CheckpointPath,
+    dest: Annotated[str, typer.Argument(help="The directory to write.")],
+    allow_pickle: AllowPickle = False,
+) -> None:
+    """Rewrite any checkpoint as whole-tensor safetensors with an index and a manifest."""
+    checkpoint = open_checkpoint(user_path(source), allow_pickle)
+    with progress_bar("converting", _nbytes(checkpoint)) as progress:
+        asyncio.run(offline.convert(checkpoint, user_path(dest), progress))
+    say(f"Wrote {len(checkpoint.tensors)} tensors, {size(_nbytes(checkpoint))}, to {dest}")
+
+
+def diff(
+    a: CheckpointPath, b: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False
+) -> None:
+    """Compare two checkpoints bit for bit, in any formats and layouts. Exits 1 if they differ."""
+    first, second = (open_checkpoint(user_path(path), allow_pickle) for path in (a, b))
+    with progress_bar("comparing", _nbytes(first) + _nbytes(second)) as progress:
+        found = list(offline.differences(first, second, progress))
+    if as_json:
+        print_json([{"name": name, "difference": how} for name, how in found])
+    elif found:
+        console().print(table(["Entry", "Difference"], found))
+    else:
+        say("The checkpoints are equal.")
+    raise typer.Exit(1 if found else 0)
+
+
+def _nbytes(checkpoint: Checkpoint) -> int:
+    return sum(tensor.nbytes for tensor in checkpoint.tensors)
+
+
+def _summary(checkpoint: Checkpoint) -> dict[str, object]:
+    files = [str(file) for file in checkpoint.files]
+    return {"format": checkpoint.format, "files": files, "nbytes": _nbytes(checkpoint)}
+
+
+def _sentence(checkpoint: Checkpoint) -> str:
+    return (
+        f"{checkpoint.format}: {len(checkpoint.tensors)} tensors, "
+        f"{size(_nbytes(checkpoint))}, in {len(checkpoint.files)} files."
+    )
+
+
+def _row(entry: dict[str, Any]) -> list[object]:
+    if "value" in entry:
+        return [entry["name"], "object", f"{entry['value']!r:.50}", ""]
+    tied = entry["tied_to"]
+    held = size(entry["nbytes"]) if tied is None else f"tied to {tied}"
+    return [entry["name"], entry["dtype"], list(entry["shape"]), held]

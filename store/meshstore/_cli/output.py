@@ -1,0 +1,60 @@
+"""Tables, progress bars and JSON. Whatever comes from a store or a file is shown as plain text."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich import box, filesize
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+from rich.table import Table
+from rich.text import Text
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot move the cursor or hide text."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def console(stderr: bool = False) -> Console:
+    found = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not found.is_terminal:
+        found.width = 10_000  # a pipe gets whole lines
+    return found
+
+
+def say(text: str) -> None:
+    console().print(printable(text), soft_wrap=True)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def size(nbytes: float) -> str:
+    return filesize.decimal(int(nbytes))
+
+
+def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
+    """A column whose title starts with ">" is right-aligned."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in columns:
+        made.add_column(
+            title.lstrip(">"), justify="right" if ">" in title else "left", overflow="fold"
+        )
+    for row in rows:
+        made.add_row(*(Text(printable(str(cell))) for cell in row))
+    return made
+
+
+@contextmanager
+def progress_bar(action: str, total: int) -> Iterator[Callable[[int], object]]:
+    errors = console(stderr=True)
+    columns = (action, BarColumn(), DownloadColumn(), TransferSpeedColumn())
+    with Progress(*columns, console=errors, disable=not errors.is_terminal) as bar:
+        task = bar.add_task(action, total=total)
+        yield lambda nbytes: bar.advance(task, nbytes)
