@@ -32,6 +32,7 @@ class Filling:
         self._constants: list[tuple[torch.Tensor, int]] = []
         self._fresh: dict[tuple[Held, Found], torch.Tensor] = {}
         self._claimed: dict[object, list[Read]] = {}  # by destination memory
+        self._filled: list[Local] = []
         self._touched: list[torch.Tensor] = []
         self._pickled: list[tuple[Held, Path]] = []
         self._objects: list[object] = []
@@ -69,6 +70,7 @@ class Filling:
     def region_of(self, local: Local) -> Region | None:
         """The region that a destination wants read, if any."""
         tensor, layout, coordinate, _ = local
+        self._filled.append(local)
         if coordinate is None or not tensor.numel():
             return None
         self._touched.append(tensor)
@@ -79,7 +81,13 @@ class Filling:
 
     def add(self, tensor: torch.Tensor, reads: list[Read]) -> None:
         """Of destinations that are the same memory the last counts, as in `load_state_dict`."""
-        self._claimed[tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()] = reads
+        self._claimed[_memory(tensor)] = reads
+
+    def fills(self, local: Local) -> bool:
+        """Whether this is one of the destinations so far, under another name."""
+        if not local.tensor.numel():  # a rank with no share can tell only by the layout
+            return local.mesh is not None and any(local.layout == e.layout for e in self._filled)
+        return _memory(local.tensor) in self._claimed
 
     async def run(self) -> None:
         snapshot = self._snapshot
@@ -105,6 +113,10 @@ class Filling:
         if tensor.numel():
             self._reads.append(Read(held, entry, region, tensor))
         return tensor
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def check_tensor(

@@ -119,6 +119,7 @@ class Want:
             else:  # a placeholder takes whatever is there
                 results[path] = fresh_value(held, source, filling)
                 used.update(held.contents.below(source))
+        missing[:] = [path for path in missing if not self._is_filled_by_tie(path, filling)]
         if self._strict:
             stored = (p for p in held.contents.below(root) if _is_leaf(p, entries[p].cohort.kind))
             unexpected = [path[len(root) :] for path in stored if path not in used]
@@ -133,6 +134,10 @@ class Want:
                 stacklevel=6,
             )
         return lambda: replace_leaves(nodes, {path: get() for path, get in results.items()})
+
+    def _is_filled_by_tie(self, path: Path, filling: Filling) -> bool:
+        """Hugging Face checkpoints leave out a head that is tied to the embedding."""
+        return path in self._locals and all(map(filling.fills, self._locals[path]))
 
     def _stored_names(self, path: Path) -> list[str]:
         return self._mapper.stored_names(path) if self._mapper else [entry_name(path)]
