@@ -5,6 +5,7 @@ Sockets and caches live on this one loop, so they need no locks and outlive the 
 
 import asyncio
 import contextlib
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -45,6 +46,32 @@ async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = Tru
                 await ended.wait()
         raise
     return started.pop().result()
+
+
+def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Run a call of the API to its end for code that cannot await, even inside a running loop.
+
+    It gets a loop and a thread of its own: on the client's, it would stall every other call.
+    """
+    loop, ended = asyncio.new_event_loop(), threading.Event()
+    task = loop.create_task(coroutine, context=contextvars.copy_context())
+
+    def drive() -> None:
+        try:
+            loop.run_until_complete(asyncio.wait([task]))
+        finally:
+            loop.close()
+            ended.set()
+
+    threading.Thread(target=drive, name="meshstore-block", daemon=True).start()
+    try:
+        ended.wait()
+    except BaseException:  # as in `run`, nothing may write to a destination after we raise
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(task.cancel)
+        ended.wait()
+        raise
+    return task.result()
 
 
 def post(callback: Callable[..., object], *args: object) -> None:
