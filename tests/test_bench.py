@@ -39,6 +39,14 @@ ROWS = {
         ("Put a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
         ("Get a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
     ],
+    "checkpoint": [
+        ("Save 1 MiB, with fsync", MIB, "DCP", 0.5),
+        ("  or else, beside the raw disk", MIB, "disk", 1.11),
+        ("  peak memory beyond the stored bytes", 0, None, None),
+        ("Load 1 MiB, not cached", MIB, "DCP", 0.5),
+        ("  or else, beside the raw disk", MIB, "disk", 1.11),
+        ("  peak memory beyond the stored bytes", 0, None, None),
+    ],
     "startup": [("Start 8 volumes", 0, "spawn", 2), ("Memory (PSS) with 8 volumes", 0, None, 750)],
 }
 
@@ -84,13 +92,14 @@ async def test_each_group_reports_its_rows(group):
 
 
 def test_another_module_is_measured_and_what_it_lacks_is_skipped(plain_store):
-    done = run_command("--module=plain_store", "--only=first_put,batch,state_dict,view")
+    done = run_command("--module=plain_store", "--only=first_put,batch,state_dict,view,checkpoint")
     assert done.exit_code == 0, done.output
     assert "First put of 1 MiB" in done.stdout
     assert "plain_store.initialize takes no reserve=" in done.stdout
     assert "plain_store has no put_batch" in done.stdout
     assert "plain_store has no put_state_dict" in done.stdout
     assert "plain_store has no view" in done.stdout
+    assert "plain_store has no save" in done.stdout
     assert "same key again" not in done.stdout
 
 

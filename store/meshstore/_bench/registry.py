@@ -6,7 +6,17 @@ from .rows import Result
 from .setup import Setup
 
 # Names of modules in `groups`, imported on use because they need torch.
-GROUPS = ("tensor", "first_put", "view", "reshard", "state_dict", "small", "batch", "startup")
+GROUPS = (
+    "tensor",
+    "first_put",
+    "view",
+    "reshard",
+    "state_dict",
+    "small",
+    "batch",
+    "checkpoint",
+    "startup",
+)
 
 
 async def measure_group(name: str, setup: Setup) -> list[Result]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .rows import Reference
 
 Trial = Callable[[], Awaitable[float]]  # returns seconds
+Interval = tuple[float, float]  # on the monotonic clock, which a host's processes share
 
 
 class Yardstick(NamedTuple):
@@ -36,3 +37,9 @@ async def interleave(
         reference.append(await yardstick.trial())
         samples.append(await workload())
     return samples[warm_ups:], Reference(yardstick.name, reference[warm_ups:])
+
+
+def first_start_to_last_end(intervals: Any) -> float:
+    """The seconds that a mesh took, from the `Interval` that each of its ranks returned."""
+    starts, ends = zip(*intervals.values(), strict=True)
+    return float(max(ends) - min(starts))

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import AsyncIterator
 from math import isqrt
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,12 +15,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ..procs import spawned
 from ..rows import Result, Row
 from ..setup import Setup, Store
-from ..timing import Yardstick, interleave
+from ..timing import Interval, Yardstick, first_start_to_last_end, interleave
 from ..values import check, distinct_values
 
 RANKS = 4
 
-Interval = tuple[float, float]  # on the monotonic clock, which a host's processes share
+# state_dict.py still imports these two from here.
+__all__ = ["Interval", "_first_start_to_last_end", "measure"]
+_first_start_to_last_end = first_start_to_last_end
 
 
 class _Rank(Actor):
@@ -70,12 +71,12 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
     rows = elements // columns // RANKS * RANKS
 
     async def copy() -> float:
-        return _first_start_to_last_end(await ranks.copy.call())
+        return first_start_to_last_end(await ranks.copy.call())
 
     async def get() -> float:
         # Calls of their own, so that no rank clears or checks while another is timed.
         await ranks.clear.call()
-        seconds = _first_start_to_last_end(await ranks.get.call())
+        seconds = first_start_to_last_end(await ranks.get.call())
         try:
             await ranks.check.call()
         except ActorError as error:
@@ -88,8 +89,3 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         samples, reference = await interleave(get, Yardstick("copy", copy), setup.rounds)
     workload = f"Get Shard(0) on {RANKS} as Shard(1) on {RANKS}"
     yield Row(workload, samples, 4 * rows * columns, reference, target=1.5)
-
-
-def _first_start_to_last_end(intervals: Any) -> float:
-    starts, ends = zip(*intervals.values(), strict=True)
-    return float(max(ends) - min(starts))
