@@ -33,6 +33,11 @@ def displaced(target: Path) -> Path:
     return _sibling(Path(os.path.realpath(target)), "old")
 
 
+def is_vacant(target: Path) -> bool:
+    """Missing, or as a restarted job's `mkdir -p` leaves it."""
+    return not target.exists() or (target.is_dir() and not any(target.iterdir()))
+
+
 class Staging:
     def __init__(self, target: Path) -> None:
         self._target = target = Path(os.path.realpath(target))
@@ -77,7 +82,7 @@ class Staging:
         target = self._target
         if not target.exists():
             return
-        if not target.is_dir() or (any(target.iterdir()) and not (target / MANIFEST).is_file()):
+        if not is_vacant(target) and not _is_ours(target):
             raise CheckpointError(
                 f"{target} exists and is not a checkpoint of meshstore's, so a save will not "
                 "replace it. Save to a new or empty directory, and add other files after."
@@ -92,7 +97,7 @@ class Staging:
         """Finish or undo what a killed save left."""
         target, old = self._target, displaced(self._target)
         with _locked(target.parent):
-            if old.exists() and not target.exists():
+            if old.exists() and is_vacant(target):
                 os.rename(old, target)
             elif old.exists() and (target / MANIFEST).exists():
                 os.rename(old, _sibling(target, f"new-{os.urandom(6).hex()}"))
@@ -113,6 +118,14 @@ class Staging:
             while _WEIGHTS.fullmatch(kept.name) or os.path.lexists(kept):
                 kept = kept.with_name(kept.name + ".stale")
             _link(entry, kept)
+
+
+def _is_ours(folder: Path) -> bool:
+    """A damaged checkpoint counts; a user's own file of the manifest's name does not."""
+    if not (folder / MANIFEST).is_file():
+        return False
+    has_weights = any(folder.glob("model-*-of-*.safetensors"))
+    return has_weights or listed_files(folder) is not None
 
 
 def _sibling(target: Path, role: str) -> Path:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from meshstore_actors.protocol.errors import CheckpointError
 from meshstore_actors.protocol.limits import MAX_ENTRIES, MAX_NESTING, MAX_TENSOR_DIMS
 from meshstore_actors.protocol.regions import Region, Shape, local_shape, numel
-from meshstore_actors.protocol.schema import Kind, Path
+from meshstore_actors.protocol.schema import METADATA, Kind, Path
 
 from .._planner.copies import plan_copies
 from .._planner.flat import flat_boxes
@@ -154,6 +154,8 @@ def check_tree(items: list[Item], file: FilePath) -> None:
         if is_placed and parent in (Kind.LIST, Kind.TUPLE):
             is_placed = path[-1] == lengths.get(path[:-1], 0)
             lengths[path[:-1]] = lengths.get(path[:-1], 0) + 1
+        if path[-1:] == (METADATA,):  # a get would drop it from any other container
+            is_placed = is_placed and parent is Kind.ORDERED_DICT
         if not is_placed or path in kinds or not _is_name(path[-1]):
             raise damaged(file, f"its entry {path!r:.200} has no place in its structure")
         kinds[path] = kind

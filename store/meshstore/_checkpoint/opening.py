@@ -6,7 +6,7 @@ from pathlib import Path
 
 from meshstore_actors.protocol.errors import CheckpointNotFoundError
 
-from .directory import displaced
+from .directory import displaced, is_vacant
 from .files import damaged, disk_errors, opened
 from .manifest import INDEX, MANIFEST, read_ours
 from .model import Checkpoint, Tensor
@@ -20,7 +20,7 @@ _TORCH_SINGLE = "pytorch_model.bin"
 def open_checkpoint(path: Path, allow_pickle: bool) -> Checkpoint:
     """Checks structure and coverage. A tensor's bytes are checked as they are read."""
     with disk_errors("read", path):
-        if not path.exists() and (displaced(path) / MANIFEST).exists():
+        if is_vacant(path) and (displaced(path) / MANIFEST).exists():
             path = displaced(path)
         if path.is_dir():
             return _open_directory(path, allow_pickle)
@@ -32,6 +32,8 @@ def _open_file(file: Path, allow_pickle: bool) -> Checkpoint:
         return _open_directory(file.parent, allow_pickle)
     if file.name.endswith(".safetensors.index.json"):
         return hugging_face.read_indexed(file, hugging_face.directory_member, "safetensors")
+    if file.name.endswith(".bin.index.json"):
+        return _torch_indexed(file, allow_pickle)
     with opened(file) as (stream, _):
         start = stream.read(9)
     if file.suffix == ".safetensors" or (start[8:] == b"{" and not start.startswith(b"PK")):
@@ -56,9 +58,7 @@ def _open_directory(folder: Path, allow_pickle: bool) -> Checkpoint:
         files = [_SINGLE] if _SINGLE in files else files
         return hugging_face.read_unindexed(folder, [folder / name for name in files])
     if _TORCH_INDEX in names:
-        return hugging_face.read_indexed(
-            folder / _TORCH_INDEX, lambda file: _torch_tensors(file, allow_pickle), "torch.save"
-        )
+        return _torch_indexed(folder / _TORCH_INDEX, allow_pickle)
     if _TORCH_SINGLE in names:
         return _torch_save(folder / _TORCH_SINGLE, allow_pickle)
     if "snapshots" in names and "refs" in names:  # a hub cache's folder for one model
@@ -87,6 +87,12 @@ def _torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
     reader = import_module(".readers.torch_save", __package__)
     checkpoint: Checkpoint = reader.read_torch_save(file, allow_pickle)
     return checkpoint
+
+
+def _torch_indexed(index: Path, allow_pickle: bool) -> Checkpoint:
+    return hugging_face.read_indexed(
+        index, lambda file: _torch_tensors(file, allow_pickle), "torch.save"
+    )
 
 
 def _torch_tensors(file: Path, allow_pickle: bool) -> dict[str, Tensor]:

@@ -37,6 +37,10 @@ _FACTORIES = {"list": list, "dict": dict, "set": set, "int": int, "float": float
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
+class ReadArray(np.ndarray[Any, Any]):
+    """The base of a reader's stand-in for an array. It is kept as a plain one."""
+
+
 class _NotPlainError(Exception):
     pass
 
@@ -69,7 +73,7 @@ def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
 
 
 def _encode(value: Any) -> Any:
-    kind = type(value)
+    kind: Any = np.ndarray if isinstance(value, ReadArray) else type(value)
     if value is None or kind in (bool, str):
         return value
     if kind is int:
@@ -104,7 +108,8 @@ def _encode(value: Any) -> Any:
         return {"device": str(value)}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
         tag = "array" if kind is np.ndarray else "scalar"
-        return {tag: [value.dtype.str, list(value.shape), _text(value.tobytes())]}
+        array = np.asarray(value)  # an empty string's own dtype has no size
+        return {tag: [array.dtype.str, list(array.shape), _text(array.tobytes())]}
     is_dense = kind is torch.Tensor and value.layout is torch.strided and not value.is_meta
     if is_dense and dtype_name(value.dtype) in ITEMSIZES:
         raw = as_rows(value).tobytes()

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ..dtypes import ITEMSIZES
 from ..files import MAX_JSON_BYTES, damaged, member, opened, read_all
 from ..model import Checkpoint, Chunk, Item, Rows, Tensor, check_tree, checked_shape
 from ..plain_values import as_rows
+from .safe_globals import ordinary_globals
 from .torch_save import safe_load, value_items
 
 DCP_METADATA = ".metadata"
@@ -51,6 +53,7 @@ def read_dcp(folder: Path, allow_pickle: bool) -> Checkpoint:
     file = folder / DCP_METADATA
     data = read_all(file, MAX_JSON_BYTES)
     try:
+        _check_memo(data)
         metadata = _InertUnpickler(io.BytesIO(data)).load().fields
         places = _places(metadata["storage_data"], file)
         paths = metadata.get("planner_data") or {}
@@ -65,6 +68,13 @@ def read_dcp(folder: Path, allow_pickle: bool) -> Checkpoint:
         raise damaged(file, f"it is no metadata of DCP ({error!r:.200})") from None
     check_tree(items, file)
     return Checkpoint("DCP", items, [file, *dict.fromkeys(each[0] for each in places.values())])
+
+
+def _check_memo(data: bytes) -> None:
+    """The unpickler sizes its memo by the largest index, so five bytes could claim gigabytes."""
+    for opcode, index, _ in pickletools.genops(data):
+        if opcode.name in ("PUT", "LONG_BINPUT") and int(index or 0) > len(data):
+            raise pickle.UnpicklingError("it numbers more objects than it holds")
 
 
 def _places(storage: dict[Any, Any], file: Path) -> dict[tuple[str, Shape | None], _Place]:
@@ -94,7 +104,9 @@ def _leaf(
     fields = getattr(described, "fields", None)
     if not fields:
         place = places[name, None]
-        return value_items(path, _record(place, allow_pickle), place[0], allow_pickle)
+        with ordinary_globals():
+            value = _record(place, allow_pickle)
+        return value_items(path, value, place[0], allow_pickle)
     dtype = fields["properties"].fields[0]
     if dtype not in ITEMSIZES:
         raise damaged(file, f"{name!r:.200} has no known dtype")

@@ -52,6 +52,11 @@ def read_single(file: Path) -> Checkpoint:
 
 def read_unindexed(folder: Path, files: list[Path]) -> Checkpoint:
     if by_rank := [file for file in files if _RANK_FILE.match(file.name)]:
+        if len({found[3] for f in by_rank if (found := _SERIES.fullmatch(f.name))}) > 1:
+            raise CheckpointError(
+                f"{folder} holds shards of different saves, as their '-of-' counts differ. "
+                "Move the stale ones away."
+            )
         return _read_sharded(folder, by_rank)
     series = {(found[1], found[3]): found for f in files if (found := _SERIES.fullmatch(f.name))}
     if len(series) > 1 or (not series and len(files) > 1):

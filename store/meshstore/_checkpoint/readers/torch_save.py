@@ -1,6 +1,5 @@
 """`torch.save` files, through torch's own `weights_only` unpickler."""
 
-import collections
 import io
 import pickle
 import re
@@ -9,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from meshstore_actors.protocol.errors import CheckpointError, StoreError
@@ -24,15 +22,7 @@ from ..dtypes import ITEMSIZES
 from ..files import damaged, opened
 from ..model import Checkpoint, Chunk, Item, Tensor, check_tree
 from ..plain_values import as_rows, to_json
-
-# What NumPy's random state and scalars need. None of these runs code that the file chooses.
-_NUMPY: list[Any] = [
-    np.ndarray,
-    np.dtype,
-    np.empty(0).__reduce__()[0],
-    np.float64().__reduce__()[0],
-    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"},
-]
+from .safe_globals import ordinary_globals
 
 
 def safe_load(source: Path | bytes, file: Path, allow_pickle: bool) -> Any:
@@ -41,9 +31,8 @@ def safe_load(source: Path | bytes, file: Path, allow_pickle: bool) -> Any:
         is_zip = _check_sums(stream, file)
         if isinstance(stream, io.BytesIO):
             stream.seek(0)
-        with torch.serialization.safe_globals([*_NUMPY, collections.deque, bytes]):
-            mapped = is_zip and isinstance(source, Path)
-            return torch.load(stream, "cpu", weights_only=not allow_pickle, mmap=mapped)
+        mapped = is_zip and isinstance(source, Path)
+        return torch.load(stream, "cpu", weights_only=not allow_pickle, mmap=mapped)
     except StoreError:
         raise
     except Exception as error:
@@ -53,11 +42,16 @@ def safe_load(source: Path | bytes, file: Path, allow_pickle: bool) -> Any:
                 f"{file} holds a {found[1]}, which only a full pickle can load, and that could run "
                 "any code. If you trust the file, pass allow_pickle=True."
             ) from None
+        if isinstance(error, pickle.UnpicklingError) and not allow_pickle:
+            raise CheckpointError(
+                f"{file} is damaged, is no checkpoint, or takes a full pickle, which could run "
+                "any code. If you trust the file, pass allow_pickle=True."
+            ) from error
         raise damaged(file, f"torch cannot load it ({type(error).__name__})") from error
 
 
 def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
-    with opened(file):
+    with opened(file), ordinary_globals():
         value = safe_load(file, file, allow_pickle)
     items = value_items((), value, file, allow_pickle)
     check_tree(items, file)
