@@ -62,6 +62,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
 
 
 async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
+    _level(folder, source)
     with Stopwatch() as disk, open(folder / "raw", "wb") as file:
         file.write(source.numpy().data)
         file.flush()
@@ -69,8 +70,10 @@ async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
     # DCP would write all of a view's storage, or copy the view first.
     state = {name: tensor.clone() for name, tensor in _state_dict(source).items()}
     writer = FileSystemWriter(folder / "dcp", sync_files=True)
+    _level(folder, source)
     theirs = _time_dcp(partial(dcp_save, state, storage_writer=writer, no_dist=True))
     await store.put_state_dict(state, "state")
+    _level(folder, source)
     with Stopwatch() as ours:
         await store.save("state", folder / "ours")
     return {"store": ours.seconds, "DCP": theirs, "disk": disk.seconds}
@@ -78,13 +81,15 @@ async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
 
 async def _load(store: Store, expected: torch.Tensor, folder: Path) -> Seconds:
     arrived = torch.zeros_like(expected)
-    _drop_from_page_cache(folder)
+    _level(folder, expected)
     with Stopwatch() as disk, open(folder / "raw", "rb") as file:
         file.readinto(arrived.numpy().data)
     check(arrived, expected, "a raw file")
     state = _state_dict(arrived.zero_())
+    _level(folder, expected)
     theirs = _time_dcp(partial(dcp_load, state, checkpoint_id=folder / "dcp", no_dist=True))
     check(arrived, expected, "DCP's checkpoint")
+    _level(folder, expected)
     with Stopwatch() as ours:
         await store.load(folder / "ours", "state")
     await store.get_state_dict("state", _state_dict(arrived.zero_()))
@@ -103,10 +108,17 @@ def _time_dcp(call: Callable[[], object]) -> float:
     return watch.seconds
 
 
-def _drop_from_page_cache(folder: Path) -> None:
+def _level(folder: Path, filler: torch.Tensor) -> None:
+    """Start each contender alike: no file cached, and the page cache's next pages just used.
+
+    A virtual machine may hand idle pages back to its host, and whoever touches them next pays
+    several times the cost of the write.
+    """
     for path in filter(Path.is_file, folder.rglob("*")):
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    (folder / "filler").write_bytes(filler.numpy().data)
+    (folder / "filler").unlink()
 
 
 async def _peak_megabytes(
