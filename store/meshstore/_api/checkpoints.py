@@ -1,10 +1,8 @@
 """Between the store and checkpoint directories."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from meshstore_actors.protocol.errors import DiskError
 from meshstore_actors.workers import in_thread
 
 from .._arguments import DEFAULT_STORE, check_count, check_key, check_version
@@ -34,7 +32,7 @@ async def save(
     with each further number of bytes written.
     """
     key = check_key(key)
-    with _naming(key):
+    with NamingErrors([key]):
         target = user_path(path)
         async with (
             pin(key, version=version, store_name=store_name) as number,
@@ -61,22 +59,12 @@ async def load(
     files. Nothing becomes visible unless all of it checks out.
     """
     key = check_key(key)
-    with _naming(key):
+    with NamingErrors([key]):
         options = check_version(version), check_count("keep", keep)
         checkpoint = await in_thread(open_checkpoint, user_path(path), allow_pickle)
         return await bridge.run(
             load_checkpoint(checkpoint, store_name, key, options, allow_pickle, progress or _ignore)
         )
-
-
-@contextmanager
-def _naming(key: str) -> Iterator[None]:
-    try:
-        with NamingErrors([key]):
-            yield
-    except DiskError as error:
-        error.errno = getattr(error.__cause__, "errno", None)  # the renamed error has lost it
-        raise
 
 
 def _ignore(nbytes: int) -> None:

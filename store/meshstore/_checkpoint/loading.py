@@ -9,6 +9,7 @@ import heapq
 import os
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
+from itertools import cycle
 from math import prod
 
 import numpy as np
@@ -22,14 +23,16 @@ from meshstore_actors.protocol.regions import Layout, Step
 from meshstore_actors.protocol.schema import Entry, Group, Kind, Schema, entry_name
 from meshstore_actors.workers import in_thread, together
 
+from .._client import bridge
 from .._client import put as client
 from .._client.connection import new_ticket
 from .._client.put import Block, Outgoing
 from .._client.stores import connection_to
 from .model import Checkpoint, Tensor
 from .plain_values import to_pickle
-from .writing import LOT_BYTES, Progress
+from .writing import Progress
 
+LOT_BYTES = 2 * BLOCK
 MAX_READERS = 4
 MIN_CUT_BYTES = 1 << 20
 
@@ -130,9 +133,14 @@ class _Load:
     async def _feed(self, rank: int, item: m.Item) -> AsyncIterator[list[Block]]:
         async with self._readers:
             lots = self._lots(item)
-            while lot := await in_thread(next, lots, None):
-                yield lot
-                self._progress(sum(block.shape[0] for block in lot))
+            reading = bridge.spawn(in_thread(next, lots, None))
+            try:
+                while lot := await reading:  # the next lot is read while this one is stored
+                    reading = bridge.spawn(in_thread(next, lots, None))
+                    yield lot
+                    self._progress(sum(block.shape[0] for block in lot))
+            finally:
+                await asyncio.wait([reading])
         self._unread.discard(rank)
         if not self._unread:
             self._check_digests()
@@ -140,9 +148,9 @@ class _Load:
         await self._checked.wait()
 
     def _lots(self, item: m.Item) -> Iterator[list[Block]]:
-        buffer = np.empty(LOT_BYTES, np.uint8).data
+        buffers = cycle([np.empty(LOT_BYTES, np.uint8).data for _ in range(2)])
         lot: list[Block] = []
-        room = buffer
+        room = next(buffers)
         for tensor, start, stop, offset in self._shares(item):
             read = tensor.reader()
             # Digests go by whole blocks, so a share is read from block to block.
@@ -153,7 +161,7 @@ class _Load:
                 size = min(LOT_BYTES, last - at)
                 if size > len(room):
                     yield lot
-                    lot, room = [], buffer
+                    lot, room = [], next(buffers)
                 data, room = room[:size], room[size + -size % 64 :]
                 read(at, data)
                 self._record(tensor, at, data)

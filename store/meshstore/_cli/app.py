@@ -1,5 +1,6 @@
 """Puts the commands together."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,9 @@ def _meshstore() -> None:
 
 def main() -> None:
     """Exits with 1 when the store or a file refuses, and with 2 on a wrong command line."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a name may not fit the locale
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="meshstore")
     except StoreError as error:

@@ -23,4 +23,4 @@ class NamingErrors:
             is_named = len(self._keys) > 1 and message.startswith("key ")
             if not is_named and not any(label(key) in message for key in self._keys):
                 what = label(next(iter(self._keys)))
-                raise type(error)(f"{what}: {message}") from error.__cause__
+                error.args = (f"{what}: {message}",)

@@ -21,8 +21,6 @@ from ..values import check, distinct_values
 RANKS = 4
 
 # state_dict.py still imports these two from here.
-__all__ = ["Interval", "_first_start_to_last_end", "measure"]
-_first_start_to_last_end = first_start_to_last_end
 
 
 class _Rank(Actor):

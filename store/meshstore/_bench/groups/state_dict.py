@@ -16,9 +16,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ..procs import spawned
 from ..rows import Result, Row, Skipped
 from ..setup import Setup, Store
-from ..timing import Yardstick, interleave
+from ..timing import Interval, Yardstick, first_start_to_last_end, interleave
 from ..values import check
-from .reshard import Interval, _first_start_to_last_end
 
 RANKS = 2
 LAYERS = 28
@@ -119,13 +118,13 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
     async def put() -> float:
         await writers.step.call()
         await readers.step.call()
-        seconds = _first_start_to_last_end(await writers.put.call())
+        seconds = first_start_to_last_end(await writers.put.call())
         await get()
         return seconds
 
     async def get() -> float:
         await readers.clear.call()
-        seconds = _first_start_to_last_end(await readers.get.call())
+        seconds = first_start_to_last_end(await readers.get.call())
         try:
             await readers.check.call()
         except ActorError as error:
@@ -143,6 +142,6 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
 
 def _copy_on(ranks: Any) -> Yardstick:
     async def copy() -> float:
-        return _first_start_to_last_end(await ranks.copy.call())
+        return first_start_to_last_end(await ranks.copy.call())
 
     return Yardstick("copy", copy)
