@@ -16,7 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
 )
 
-TRANSPORTS = ["SharedMemory", "MonarchRPC"]
+TRANSPORTS = ["SharedMemory", "Stream", "MonarchRDMA", "MonarchRPC"]
 
 
 @pytest.fixture(scope="session")

@@ -51,10 +51,10 @@ def use_uvloop() -> None:
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 
-def monarch_interface() -> str | None:
-    """The address at which other hosts reach this process, or None if Monarch is host-local.
+def monarch_interface() -> tuple[str, str | None]:
+    """Monarch's scheme here, and the address at which other hosts reach it, if they do.
 
-    The service listens exactly as widely as the Monarch job that placed it.
+    Unless told otherwise, the service listens exactly as widely as the job that placed it.
     """
-    found = re.search(r"(?:tcp|tls)://\[?([^\]@]+?)\]?:\d+", str(context().actor_instance.proc_id))
-    return found[1] if found else None
+    found = re.search(r"(tcp|tls)://\[?([^\]@]+?)\]?:\d+", str(context().actor_instance.proc_id))
+    return (found[1], found[2]) if found else ("ipc", None)

@@ -3,18 +3,22 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from monarch.actor import Actor, HostMesh, ProcMesh, endpoint, get_or_spawn_controller, this_host
+from msgspec.structs import replace
 
 from .actor import ask
-from .protocol.errors import DeadlineError, InvalidTypeError
+from .net.link import BrokenLinkError, Link
+from .protocol.errors import DeadlineError, InvalidTypeError, StoreError
+from .protocol.messages import Enlist
 from .protocol.records import Address, Settings
 from .supervisor import SUPERVISOR_NAME, Supervisor
 from .volume.actor import VolumeSpec
 
 START_SECONDS = 120.0
+GONE_SECONDS = 15  # well above the time that a controller takes to come back
 
 
 class _Namer(Actor):
@@ -23,34 +27,71 @@ class _Namer(Actor):
         return str(volume_id())
 
 
-async def start(
-    name: str,
-    settings: Settings,
-    timeout: float,
-    count: int | None,
-    mesh: object,
-    volume_id: Callable[[], object] | None,
-) -> Address:
+Placed = list[tuple[HostMesh, VolumeSpec]]
+
+
+async def place(
+    count: int | None, mesh: object, volume_id: Callable[[], object] | None, bind: str | None
+) -> Placed:
     """Volumes get processes of their own, spread evenly over the hosts of `mesh`'s ranks."""
     if mesh is not None and not isinstance(mesh, HostMesh | ProcMesh):
         raise InvalidTypeError(f"mesh must be a Monarch ProcMesh or HostMesh, got {mesh!r}")
     hosts = _hosts_by_rank(mesh or this_host())
-    count = count or len(hosts)
+    count = len(hosts) if count is None else count
     chosen = [hosts[rank * len(hosts) // count] for rank in range(count)]
-    names = await _names(volume_id, count, mesh) if volume_id else list(map(str, range(count)))
+    names = await _names(volume_id, count, mesh) if volume_id and count else [None] * count
     load = Counter(host_rank for host_rank, _ in chosen)
-    volumes = [
-        (on, VolumeSpec(rank, names[rank], load[host_rank]))
+    return [
+        (on, VolumeSpec(rank, names[rank], load[host_rank], bind))
         for rank, (host_rank, on) in enumerate(chosen)
     ]
-    starting = ask((await _supervisor()).start_store, name, settings, timeout, volumes)
-    seconds = max(timeout, START_SECONDS) + settings.reserve * count / 100e6
+
+
+async def start(
+    name: str, settings: Settings, timeout: float, volumes: Placed, tcp: tuple[str, int] | None
+) -> Address:
+    starting = ask((await _supervisor()).start_store, name, settings, timeout, volumes, tcp)
+    seconds = max(timeout, START_SECONDS) + settings.reserve * len(volumes) / 100e6
+    address: Address = await _in_time(name, starting, seconds)
+    return address
+
+
+async def extend(address: Address, volumes: Placed, first_rank: int | None) -> None:
+    """Add volumes to another job's store. `stop` takes them away again."""
+    link = await Link.open("the store", address.controller, address.secret, address.timeout)
     try:
-        address: Address = await asyncio.wait_for(starting, seconds)
+        settings, first_rank = await link.call(Enlist(len(volumes), first_rank))
+    finally:
+        link.close()
+    ranked = [(on, replace(spec, rank=spec.rank + first_rank)) for on, spec in volumes]
+    starting = ask((await _supervisor()).extend_store, address, settings, ranked)
+    seconds = max(address.timeout, START_SECONDS) + settings.reserve * len(volumes) / 100e6
+    await _in_time(address.name, starting, seconds)
+
+
+async def outlive(address: Address) -> None:
+    """Return once a store has stopped: its host answers, and no controller has for a while."""
+    refusals = 0
+    while refusals < GONE_SECONDS:
+        try:
+            link = await Link.open("the store", address.controller, address.secret, address.timeout)
+        except BrokenLinkError as error:
+            refusals = refusals + 1 if error.is_refusal else 0
+        else:
+            refusals, closed = 0, asyncio.Event()
+            link.on_close.append(closed.set)
+            await closed.wait()
+        await asyncio.sleep(1)
+
+
+async def _in_time(name: str, starting: Awaitable[Any], seconds: float) -> Any:
+    try:
+        return await asyncio.wait_for(starting, seconds)
+    except StoreError:
+        raise
     except TimeoutError:
         await stop(name)
         raise DeadlineError(f"store {name!r} did not start in {seconds:.0f} s") from None
-    return address
 
 
 async def stop(name: str) -> None:
@@ -73,7 +114,7 @@ def _hosts_by_rank(mesh: HostMesh | ProcMesh) -> list[tuple[int, HostMesh]]:
     return [(each.region.slice().offset, each) for each in hosts]
 
 
-async def _names(volume_id: Callable[[], object], count: int, mesh: Any) -> list[str]:
+async def _names(volume_id: Callable[[], object], count: int, mesh: Any) -> Sequence[str | None]:
     """A custom strategy's ids. User code may import torch, so it never runs in a volume."""
     if isinstance(mesh, ProcMesh):
         procs = mesh

@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import logging
 import os
+from collections.abc import AsyncIterator
 from typing import Any
 
 from monarch.actor import Actor, HostMesh, MeshFailure, ProcMesh, this_host
 from msgspec.structs import replace
 
-from . import host
+from . import addresses, host
 from .actor import ask, guarded_endpoint, use_uvloop
 from .controller.actor import Controller
 from .net import sockets
@@ -42,13 +43,15 @@ class _Process:
 
 
 class _Store:
-    def __init__(self, name: str, settings: Settings, timeout: float) -> None:
-        endpoint = Endpoint(host.domain(), sockets.new_unix_name())
-        self.address = Address(name, os.urandom(32), endpoint, timeout)
+    """The processes that this job runs for one store: its controller too, unless it joined."""
+
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.address = address
         self.is_ready = False
         self._settings = settings
         self._controller: _Process | None = None
         self._volumes: list[_Process] = []
+        self._address_file: int | None = None
 
     async def start(self, volumes: list[tuple[HostMesh, VolumeSpec]]) -> None:
         self._controller = _Process(this_host(), "meshstore_controller", Controller)
@@ -56,16 +59,28 @@ class _Store:
             ask(self._controller.actor.start, self.address, self._settings),
             *(self._start_volume(*volume) for volume in volumes),
         )
-        self.address = address = replace(self.address, controller=endpoint)
-        link = await Link.open("the controller", endpoint, address.secret, address.timeout)
+        self.address = replace(self.address, controller=endpoint)
+        await self._join(started)
+        self._address_file = addresses.publish(self.address)
+        self.is_ready = True
+
+    async def extend(self, volumes: list[tuple[HostMesh, VolumeSpec]]) -> None:
+        await self._join(await asyncio.gather(*(self._start_volume(*each) for each in volumes)))
+
+    async def _join(self, volumes: list[VolumeInfo]) -> None:
+        address = self.address
+        link = await Link.open(
+            "the controller", address.controller, address.secret, address.timeout
+        )
         try:
-            await asyncio.gather(*(link.call(Join(volume)) for volume in started))
+            await asyncio.gather(*(link.call(Join(volume)) for volume in volumes))
         finally:
             link.close()
-        self.is_ready = True
 
     async def stop(self) -> None:
         self.is_ready = False
+        if self._address_file is not None:
+            addresses.withdraw(self.address, self._address_file)
         stops = [self._stop_volume(volume) for volume in self._volumes]
         if self._controller is not None:
             stops.append(self._controller.stop())
@@ -100,19 +115,37 @@ class Supervisor(Actor):
         settings: Settings,
         timeout: float,
         volumes: list[tuple[HostMesh, VolumeSpec]],
+        tcp: tuple[str, int] | None,
     ) -> Address:
+        endpoint = Endpoint(host.domain(), sockets.new_unix_name(), tcp)
+        store = _Store(Address(name, os.urandom(32), endpoint, timeout), settings)
+        async with self._claiming(store):
+            await store.start(volumes)
+        return store.address
+
+    @guarded_endpoint
+    async def extend_store(
+        self, address: Address, settings: Settings, volumes: list[tuple[HostMesh, VolumeSpec]]
+    ) -> None:
+        store = _Store(address, settings)
+        async with self._claiming(store):
+            await store.extend(volumes)
+
+    @contextlib.asynccontextmanager
+    async def _claiming(self, store: _Store) -> AsyncIterator[None]:
+        name = store.address.name
         if name in self._stores:
             raise InvalidValueError(
                 f"store {name!r} is already running; await ts.shutdown({name!r}) first, "
                 "or pass another store_name"
             )
-        store = self._stores[name] = _Store(name, settings, timeout)
+        self._stores[name] = store
         try:
-            await store.start(volumes)
+            yield
         except BaseException:
-            await self._stores.pop(name).stop()
+            if self._stores.pop(name, None):
+                await store.stop()
             raise
-        return store.address
 
     @guarded_endpoint
     async def stop_store(self, name: str) -> None:

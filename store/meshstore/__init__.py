@@ -18,10 +18,11 @@ from meshstore_actors.protocol.errors import (
     UnavailableError,
 )
 
+from . import spmd as spmd
 from ._api.following import pin, wait
 from ._api.handle import ClientType, RankRole, client, reset_client
 from ._api.keys import Stat, Usage, delete, delete_batch, exists, keys, stat, usage
-from ._api.lifecycle import initialize, shutdown
+from ._api.lifecycle import address, connect, initialize, shutdown
 from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
 from ._planner.mapping import Concat, Slice, Stack
 from ._planner.reshard import Plan, Transfer
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from ._api.checkpoints import load, save
     from ._api.state_dicts import get_state_dict, put_state_dict, view
     from ._api.tensors import get, get_batch, put, put_batch
+    from ._api.torchrun import initialize_spmd
     from ._plan import plan
 
 # These need torch, which takes seconds to import and which the command line can do without.
@@ -42,6 +44,7 @@ _ON_FIRST_USE = {
     "._api.checkpoints": ("load", "save"),
     "._api.state_dicts": ("get_state_dict", "put_state_dict", "view"),
     "._api.tensors": ("get", "get_batch", "put", "put_batch"),
+    "._api.torchrun": ("initialize_spmd",),
     "._plan": ("plan",),
 }
 
@@ -74,7 +77,9 @@ __all__ = [
     "TransportType",
     "UnavailableError",
     "Usage",
+    "address",
     "client",
+    "connect",
     "delete",
     "delete_batch",
     "exists",
@@ -83,6 +88,7 @@ __all__ = [
     "get_state_dict",
     "init_logging",
     "initialize",
+    "initialize_spmd",
     "keys",
     "load",
     "pin",

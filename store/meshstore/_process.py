@@ -3,13 +3,17 @@
 The only module that uses private Monarch APIs to do so.
 """
 
+import contextlib
 import contextvars
 import gc
 import os
 import re
 import sys
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, NamedTuple
+
+from meshstore_actors.protocol.errors import InvalidValueError
 
 _MONARCH = "monarch._src.actor.actor_mesh"
 
@@ -23,6 +27,7 @@ class MeshPlace(NamedTuple):
 class _Facts:
     token: str = field(default_factory=lambda: os.urandom(8).hex())
     forked_from_monarch: bool = False  # Monarch does not survive a fork
+    scheme: str | None = None
     place: MeshPlace | None = None
     actor_context: contextvars.Context | None = None
 
@@ -53,6 +58,34 @@ def monarch_context() -> contextvars.Context | None:
         contexts = (each for each in gc.get_objects() if type(each) is contextvars.Context)
         _facts.actor_context = next((c for c in contexts if _is_an_actors(c, monarch)), None)
     return None if _facts.actor_context is None else _facts.actor_context.copy()
+
+
+def monarch_scheme() -> str | None:
+    """ "ipc", "tcp" or "tls"; None while this process has not settled on one."""
+    monarch = sys.modules.get(_MONARCH)
+    if monarch is None or not can_use_monarch():
+        return None
+    if (context := monarch_context()) is None:
+        return _facts.scheme
+    found = context.get(monarch._context) or monarch._client_context.try_get()
+    return next(
+        (s for s in ("tls", "tcp") if f"{s}://" in str(found.actor_instance.proc_id)), "ipc"
+    )
+
+
+def open_monarch(scheme: str, ip: str) -> None:
+    """Let Monarch listen on the network, which must be settled before its first use."""
+    if monarch_scheme() is None:
+        host = f"[{ip}]" if ":" in ip else ip
+        # A program that has enabled a transport of its own keeps it.
+        with contextlib.suppress(RuntimeError):
+            import_module("monarch.actor").enable_transport(f"{scheme}://{host}:0")
+        _facts.scheme = scheme
+    if monarch_scheme() != scheme:
+        raise InvalidValueError(
+            f"this process already uses Monarch over {monarch_scheme()}, not {scheme}; call "
+            "monarch.actor.enable_transport before anything else of Monarch's"
+        )
 
 
 def mesh_place() -> MeshPlace | None:

@@ -1,5 +1,7 @@
 """The controller's Monarch actor."""
 
+import errno
+
 from monarch.actor import Actor
 from msgspec.structs import replace
 
@@ -12,7 +14,12 @@ class Controller(Actor):
     @guarded_endpoint
     async def start(self, address: Address, settings: Settings) -> Endpoint:
         wanted = address.controller
-        if wanted.tcp is None and (interface := monarch_interface()):
+        if wanted.tcp is None and (interface := monarch_interface()[1]):
             wanted = replace(wanted, tcp=(interface, 0))
         self._service = ControllerService(address, settings)
-        return await self._service.start(wanted)
+        try:
+            return await self._service.start(wanted)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or wanted.tcp is None:
+                raise
+        return await self._service.start(replace(wanted, tcp=(wanted.tcp[0], 0)))

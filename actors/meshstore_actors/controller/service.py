@@ -16,6 +16,7 @@ from .waiters import Waiters
 class ControllerService:
     def __init__(self, address: Address, settings: Settings) -> None:
         self.settings = settings
+        self._enlisted = 0  # ranks below it are spoken for
         self.catalog = Catalog()
         self.waiters = Waiters(self.catalog)
         self.fleet = Fleet(address, self._collect)
@@ -26,6 +27,12 @@ class ControllerService:
 
     def volumes(self) -> list[VolumeInfo]:
         return sorted(self.catalog.placement.volumes.values(), key=lambda volume: volume.rank)
+
+    def enlist(self, count: int, first_rank: int | None) -> int:
+        taken = [volume.rank + 1 for volume in self.catalog.placement.volumes.values()]
+        first = max([self._enlisted, *taken]) if first_rank is None else first_rank
+        self._enlisted = max(self._enlisted, first + count)
+        return first
 
     async def join(self, volume: VolumeInfo) -> None:
         await self.fleet.add(volume)
@@ -95,10 +102,12 @@ class _Client:
                 return self._status(request)
             case m.Usage():
                 return service.fleet.usage()
-            case m.Volumes():
-                return service.volumes()
+            case m.Volumes(known):
+                return None if known == sum(catalog.placement.volumes) else service.volumes()
             case m.Hello():
                 return m.Welcome(False, service.settings, service.volumes())
+            case m.Enlist(count, first_rank):
+                return service.settings, service.enlist(count, first_rank)
             case m.Join(volume):
                 return service.join(volume)
         return None

@@ -21,6 +21,8 @@ _decode_error = msgpack.Decoder(tuple[str, str]).decode
 class BrokenLinkError(UnavailableError):
     """The connection closed or could not be made. A request may or may not have arrived."""
 
+    is_refusal = False  # the host answered, and nothing of this store listens there
+
 
 class Link(Framed):
     def __init__(self, peer: str, secret: bytes, timeout: float) -> None:
@@ -48,15 +50,21 @@ class Link(Framed):
                     async with asyncio.timeout(sockets.LINK_LOST_SECONDS / 2):
                         await loop.create_connection(lambda: link, *endpoint.tcp)
                 else:
-                    raise OSError("it listens on its own host only")
+                    raise OSError(
+                        "it listens on its own host only; start it with --bind or over tcp"
+                    )
                 if not await link._ready:
-                    raise OSError("it closed the connection; is the address that of this store?")
+                    raise ConnectionRefusedError(
+                        "it closed the connection; is the address that of this store?"
+                    )
         except BaseException as error:
             if hasattr(link, "transport"):
                 link.close()
             if isinstance(error, OSError):
                 reason = str(error) or "no answer"
-                raise BrokenLinkError(f"cannot reach {peer}: {reason}") from None
+                broken = BrokenLinkError(f"cannot reach {peer}: {reason}")
+                broken.is_refusal = isinstance(error, ConnectionRefusedError)
+                raise broken from None
             raise
         return link
 

@@ -51,15 +51,15 @@ class Server:
 
     async def listen(self, unix: str, tcp: tuple[str, int] | None) -> Endpoint:
         loop = asyncio.get_running_loop()
+        if tcp is not None:
+            listener = await loop.create_server(lambda: _Connection(self), *tcp, backlog=BACKLOG)
+            self._listeners.append(listener)
+            tcp = listener.sockets[0].getsockname()[:2]
         local = socket.socket(socket.AF_UNIX)
         local.bind(sockets.abstract(unix))
         self._listeners.append(
             await loop.create_unix_server(lambda: _Connection(self), sock=local, backlog=BACKLOG)
         )
-        if tcp is not None:
-            listener = await loop.create_server(lambda: _Connection(self), *tcp, backlog=BACKLOG)
-            self._listeners.append(listener)
-            tcp = listener.sockets[0].getsockname()[:2]
         return Endpoint(host.domain(), unix, tcp)
 
     def close(self) -> None:

@@ -5,6 +5,8 @@ import socket
 import struct
 from typing import Protocol
 
+from ..protocol.errors import UnavailableError
+
 # A peer's kernel answers keepalives for a frozen process but not for a lost host or link.
 LINK_LOST_SECONDS = 10
 
@@ -34,6 +36,20 @@ def dial(name: str) -> socket.socket:
         connection.close()
         raise
     return connection
+
+
+def family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def route_to(ip: str, port: int) -> str:
+    """This host's address on the way to another."""
+    with socket.socket(family(ip), socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((ip, port))  # picks a route, and sends nothing
+        except OSError as error:
+            raise UnavailableError(f"this host has no route to {ip}: {error.strerror}") from None
+        return str(probe.getsockname()[0])
 
 
 def memory_socket(name: str) -> str:

@@ -5,11 +5,12 @@ the first time, so a client may send a request again after its connection broke.
 """
 
 from functools import cache
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 from msgspec import Raw, Struct, msgpack
 
 from .records import (
+    Block,
     MeshRanks,
     PendingStat,
     Settings,
@@ -170,8 +171,17 @@ class Usage(Request[list[VolumeUsage]]):
     pass
 
 
-class Volumes(Request[list[VolumeInfo]]):
-    pass
+class Volumes(Request[list[VolumeInfo] | None]):
+    """The volumes in use, or None if their ids add up to `known`."""
+
+    known: int
+
+
+class Enlist(Request[tuple[Settings, int]]):
+    """Ranks for further volumes. Returns the store's settings and the first of them."""
+
+    count: int
+    first_rank: int | None
 
 
 class Join(Request[None]):
@@ -195,6 +205,7 @@ ControllerRequest = (
     | Stat
     | Usage
     | Volumes
+    | Enlist
     | Join
 )
 
@@ -217,6 +228,7 @@ class Allocate(Request[Held]):
 
     ticket: int
     sizes: list[int]
+    bases: list[int] = []  # with `delta`: the extent that each one follows, or 0
 
 
 class Hold(Request[Held]):
@@ -253,6 +265,59 @@ class Export(Request[list[list[bytes]]]):
     sync: bool = False
 
 
+class Fragment(NamedTuple):
+    """Part of a block, in a host cache's `extent`, which lies at `base` in its arena."""
+
+    extent: int
+    base: int
+    offset: int
+    strides: Shape
+    start: Shape
+    shape: Shape
+
+
+class Located(NamedTuple):
+    base: int | None  # the extent that `Compare` compares with
+    suppliers: list[VolumeInfo | None]  # for each block, a cache to take it from
+
+
+class Changes(Struct, array_like=True):
+    positions: bytes
+    values: bytes
+    digest: bytes  # of the new bytes
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.positions) + len(self.values) + len(self.digest)
+
+
+class Mirror(Request[list[list[Fragment]]]):
+    """Have another volume's blocks in this one's cache, and hold them until `Release`."""
+
+    ticket: int
+    origin: VolumeInfo
+    blocks: list[Block]
+    may_fetch: bool = True
+
+
+class Locate(Request[Located]):
+    """From a cache to the origin, before it fetches."""
+
+    extent: int
+    blocks: list[Block]
+    asker: VolumeInfo
+
+
+class Compare(Request[Changes | None]):
+    spans: list[Span]
+
+
+class Alive(Request[list[int]]):
+    """Those of the extents that are still there."""
+
+    extents: list[int]
+
+
 class Free(Request[None]):
     extents: list[int]
 
@@ -261,4 +326,17 @@ class Ping(Request[Pulse]):
     pass
 
 
-VolumeRequest = Allocate | Hold | Release | Read | Write | Export | Free | Ping
+VolumeRequest = (
+    Allocate
+    | Hold
+    | Release
+    | Read
+    | Write
+    | Export
+    | Mirror
+    | Locate
+    | Compare
+    | Alive
+    | Free
+    | Ping
+)

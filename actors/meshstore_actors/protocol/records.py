@@ -49,6 +49,8 @@ class VolumeInfo(Struct, frozen=True):
     endpoint: Endpoint
     arena_bytes: int
     actor: bytes  # the pickled Monarch reference
+    monarch_scheme: str = "ipc"
+    has_rdma: bool = False
 
 
 def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeInfo:
@@ -125,9 +127,11 @@ class VolumeUsage(Struct, frozen=True):
     pid: int
     capacity: int
     used_bytes: int
+    cached_bytes: int  # other hosts' bytes, which give way to puts
     reserved_bytes: int
     sent_bytes: int
     received_bytes: int
+    transport: str = ""  # by which the asking process reaches it
 
 
 class Span(NamedTuple):
@@ -142,6 +146,21 @@ class Span(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.width * prod(self.shape)
+
+
+class Block(NamedTuple):
+    """A box of the local tensor that starts at byte `origin` of an extent."""
+
+    extent: int
+    origin: int
+    strides: Shape
+    itemsize: int
+    start: Shape
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.itemsize * prod(self.shape)
 
 
 class Scrap(NamedTuple):

@@ -1,21 +1,28 @@
 """The volume's Monarch actor."""
 
+import contextlib
 import os
 import pickle
 import socket
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 from monarch.actor import Actor
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .. import host
 from ..actor import guarded_endpoint, monarch_interface
 from ..protocol.records import Address, Settings, Span, VolumeInfo
 from .service import VolumeService
 
+IDLE_RDMA_BUFFERS = 8
+
 
 class VolumeSpec(Struct, frozen=True):
     rank: int
-    name: str
+    name: str | None
     volumes_on_host: int
     bind: str | None = None
 
@@ -33,16 +40,21 @@ class Volume(Actor):
             settings.reserve,
             address.timeout,
         )
-        return VolumeInfo(
+        self._rdma_memory: defaultdict[int, list[memoryview]] = defaultdict(list)
+        scheme, interface = monarch_interface()
+        self._service.peers.own = described = VolumeInfo(
             id=self._service.peers.own_id,
             rank=spec.rank,
-            name=spec.name,
+            name=str(spec.rank) if spec.name is None else spec.name,
             host=socket.gethostname(),
             pid=os.getpid(),
-            endpoint=await self._service.start(spec.bind or monarch_interface()),
+            endpoint=await self._service.start(spec.bind or interface),
             arena_bytes=self._service.pool.arena.size,
-            actor=pickle.dumps(own),
+            actor=b"",
+            monarch_scheme=scheme,
+            has_rdma=host.has_rdma(),
         )
+        return replace(described, actor=pickle.dumps(own))
 
     @guarded_endpoint
     async def read(self, spans: list[Span]) -> bytes:
@@ -50,10 +62,36 @@ class Volume(Actor):
 
     @guarded_endpoint
     async def write(self, spans: list[Span], payload: bytes) -> None:
-        rest = memoryview(payload)
-        for window in self._service.writable(spans, len(payload)):
-            window[:], rest = rest[: len(window)], rest[len(window) :]
+        self._scatter(spans, memoryview(payload))
+
+    @guarded_endpoint
+    async def read_by_rdma(self, spans: list[Span], buffer: Any) -> None:
+        with self._registered(buffer.size()) as memory:
+            rest = memory
+            for part in self._service.read(spans):
+                rest[: len(part)], rest = part, rest[len(part) :]
+            rest[:] = bytes(len(rest))  # no earlier reader's bytes go along
+            await buffer.write_from(memory)
+
+    @guarded_endpoint
+    async def write_by_rdma(self, spans: list[Span], buffer: Any) -> None:
+        with self._registered(buffer.size()) as memory:
+            await buffer.read_into(memory)
+            self._scatter(spans, memory[: sum(span.nbytes for span in spans)])
 
     @guarded_endpoint
     async def close(self) -> None:
         self._service.close()
+
+    def _scatter(self, spans: list[Span], payload: memoryview) -> None:
+        for window in self._service.writable(spans, len(payload)):
+            window[:], payload = payload[: len(window)], payload[len(window) :]
+
+    @contextlib.contextmanager
+    def _registered(self, size: int) -> Iterator[memoryview]:
+        """Monarch keeps a buffer's registration for as long as the same object is passed."""
+        idle = self._rdma_memory[size]
+        memory = idle.pop() if idle else memoryview(bytearray(size))
+        yield memory
+        if len(idle) < IDLE_RDMA_BUFFERS:
+            idle.append(memory)

@@ -19,6 +19,7 @@ IN_FLIGHT = 3
 class Peers:
     def __init__(self, secret: bytes, timeout: float) -> None:
         self.own_id = int.from_bytes(os.urandom(6))
+        self.own: VolumeInfo
         self.received_bytes = 0
         self.new_ticket = itertools.count(1).__next__
         self._secret = secret
@@ -49,7 +50,7 @@ class Peers:
 
     async def read(self, link: Link, spans: list[Span], into: memoryview) -> None:
         """Receive held spans end to end. Once this ends, nothing more is written to `into`."""
-        remaining = _batches(spans, into)
+        remaining = batches(spans, into)
 
         async def lane() -> None:
             for batch, window in remaining:
@@ -59,7 +60,7 @@ class Peers:
         await together(*(lane() for _ in range(IN_FLIGHT if len(into) > BATCH_BYTES else 1)))
 
 
-def _batches(spans: list[Span], into: memoryview) -> Iterator[tuple[list[Span], memoryview]]:
+def batches(spans: list[Span], into: memoryview) -> Iterator[tuple[list[Span], memoryview]]:
     batch: list[Span] = []
     size = 0
     for span in itertools.chain.from_iterable(map(_cut, spans)):

@@ -3,6 +3,7 @@ when they lie idle, and checks every span that a peer names."""
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
 from .. import host
 from ..memory import PAGE, Range, SharedFile
@@ -10,7 +11,6 @@ from ..protocol.errors import InvalidValueError, StoreFullError
 from ..protocol.limits import MAX_TENSOR_DIMS
 from ..protocol.records import Span
 from .arena import SLACK, Arena
-from .rows import copy_rows, packed_rows
 
 IDLE_SECONDS = 2
 HEADROOM = 128 << 20  # of the host's memory, which the store never takes
@@ -18,7 +18,8 @@ GIVE_BACK_BYTES = 32 * PAGE  # at a time, so that requests are served in between
 
 
 class Pool:
-    def __init__(self, capacity: int, reserve: int) -> None:
+    def __init__(self, capacity: int, reserve: int, make_room: Callable[[int], bool]) -> None:
+        self._make_room = make_room
         self.arena = Arena(capacity)
         self.file = SharedFile(self.arena.size)
         self._reserve = reserve
@@ -36,6 +37,14 @@ class Pool:
 
     def allocate(self, sizes: list[int]) -> tuple[list[int], list[Range]]:
         """New extents, and the pages to `fault_in` before they are written."""
+        while True:
+            try:
+                return self._allocate(sizes)
+            except StoreFullError:
+                if not self._make_room(sum(sizes)):
+                    raise
+
+    def _allocate(self, sizes: list[int]) -> tuple[list[int], list[Range]]:
         if min(sizes, default=0) <= 0:
             raise InvalidValueError("extents must have bytes")
         arena, before = self.arena, self.arena.resident
@@ -70,14 +79,6 @@ class Pool:
             raise InvalidValueError(f"{span} lies outside its extent")
         start = extent.offset + span.offset
         return self.file.bytes[start : start + reach]
-
-    def gather(self, span: Span) -> memoryview:
-        window = self.window(span)
-        if not span.shape:
-            return window
-        packed = memoryview(bytearray(span.nbytes))
-        copy_rows(span, packed, packed_rows(span), window, span.strides)
-        return packed
 
     def close(self) -> None:
         """Return all memory that no view still holds."""

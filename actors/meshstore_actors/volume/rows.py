@@ -12,6 +12,15 @@ def packed_rows(span: Span) -> Shape:
     return tuple(span.width * prod(span.shape[dim + 1 :]) for dim in range(len(span.shape)))
 
 
+def packed(span: Span, window: memoryview) -> memoryview:
+    """A span's rows end to end, given the bytes from its first to its last."""
+    if not span.shape:
+        return window
+    gathered = memoryview(import_module("numpy").empty(span.nbytes, "u1"))
+    copy_rows(span, gathered, packed_rows(span), window, span.strides)
+    return gathered
+
+
 def copy_rows(
     span: Span, target: memoryview, target_strides: Shape, source: memoryview, source_strides: Shape
 ) -> None:

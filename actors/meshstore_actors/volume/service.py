@@ -16,11 +16,17 @@ from ..net.frames import MAX_PAYLOAD, MalformedError
 from ..net.server import Payload, Server
 from ..protocol.errors import InvalidValueError
 from ..protocol.messages import (
+    Alive,
     Allocate,
+    Changes,
+    Compare,
     Export,
+    Fragment,
     Free,
     Held,
     Hold,
+    Locate,
+    Mirror,
     Ping,
     Pulse,
     Read,
@@ -29,9 +35,12 @@ from ..protocol.messages import (
     Write,
 )
 from ..protocol.records import Endpoint, Span, VolumeUsage
+from .cache import HostCache
 from .export import export
+from .origin import Origin
 from .peers import Peers
 from .pool import Pool
+from .rows import packed
 
 
 class VolumeService:
@@ -39,8 +48,10 @@ class VolumeService:
         self, rank: int, secret: bytes, capacity: int, reserve: int, timeout: float
     ) -> None:
         self.rank = rank
-        self.pool = Pool(capacity, reserve)
+        self.pool = Pool(capacity, reserve, self._make_room)
         self.peers = Peers(secret, timeout)
+        self.origin = Origin(self.pool)
+        self.cache = HostCache(self.pool, self.peers)
         self.server = Server(VolumeRequest, lambda: _Client(self), secret)
         self.writing: dict[int, _Client] = {}  # by extent
         self.unclaimed: list[int] = []
@@ -60,16 +71,16 @@ class VolumeService:
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._memory_listener)
         self._memory_listener.close()
+        self.origin.drop_bases()
         self.pool.close()
 
     def read(self, spans: list[Span]) -> list[memoryview]:
-        for span in spans:
-            self.pool.window(span)
+        windows = [self.pool.window(span) for span in spans]
         size = sum(span.nbytes for span in spans)
         if size > MAX_PAYLOAD:
             raise InvalidValueError(f"one read takes at most {MAX_PAYLOAD} bytes")
         self.sent_bytes += size
-        return [self.pool.gather(span) for span in spans]
+        return list(map(packed, spans, windows))
 
     def writable(self, spans: list[Span], size: int) -> list[memoryview]:
         if any(span.shape or span.extent not in self.writing for span in spans):
@@ -89,12 +100,21 @@ class VolumeService:
             socket.gethostname(),
             os.getpid(),
             arena.capacity,
-            arena.used,
+            arena.used - self.cache.nbytes,
+            self.cache.nbytes,
             arena.resident,
             self.sent_bytes,
             self.received_bytes + self.peers.received_bytes,
         )
         return Pulse(usage, [each for each in unclaimed if not arena.extents[each].freed])
+
+    async def changes(self, spans: list[Span]) -> Changes | None:
+        changes = await self.origin.changes(spans)
+        self.sent_bytes += changes.nbytes if changes else 0
+        return changes
+
+    def _make_room(self, nbytes: int) -> bool:
+        return self.cache.evict(nbytes) or self.origin.drop_bases()
 
     def _share_memory(self) -> None:
         with contextlib.suppress(OSError), self._memory_listener.accept()[0] as connection:
@@ -121,9 +141,11 @@ class _Client:
 
     def handle(self, request: VolumeRequest, encoded: memoryview) -> object:
         match request:
-            case Allocate(ticket, sizes):
+            case Allocate(ticket, sizes, bases):
                 self._release(ticket, discard=False)
                 ids, cold = self._service.pool.allocate(sizes)
+                for extent, base in zip(ids, bases, strict=False):
+                    self._service.origin.keep_base(extent, base)
                 self._writing[ticket] = ids
                 self._service.writing.update(dict.fromkeys(ids, self))
                 return self._when_warm(cold, self._held(ids)) if cold else self._held(ids)
@@ -137,7 +159,18 @@ class _Client:
                 return Payload(self._service.read(spans))
             case Export():
                 return export(request, self._service.pool, self._service.peers)
+            case Mirror(ticket):
+                fragments, lots = self._service.cache.mirror(request)
+                self._reading.setdefault(ticket, []).extend(lot.extent for lot in lots)
+                return _once_filled([lot.filled for lot in lots], fragments)
+            case Locate(extent, blocks, asker):
+                return self._service.origin.locate(extent, blocks, asker)
+            case Compare(spans):
+                return self._service.changes(spans)
+            case Alive(ids):
+                return [each for each in ids if each in self._arena.extents]
             case Free(ids):
+                self._service.origin.forget(ids)
                 self._arena.free(ids)
             case Ping():
                 return self._service.pulse()
@@ -161,7 +194,16 @@ class _Client:
         for each in written:
             del self._service.writing[each]
         if discard:
+            self._service.origin.forget(written)
             self._arena.discard(written)
         else:
             self._arena.release(written)
             self._service.unclaimed += written
+
+
+async def _once_filled(
+    fills: list[asyncio.Task[None]], fragments: list[list[Fragment]]
+) -> list[list[Fragment]]:
+    for fill in fills:
+        await asyncio.shield(fill)  # other readers wait for it too
+    return fragments

@@ -13,7 +13,7 @@ from meshstore_actors.protocol.schema import METADATA, Kind, Path, Schema, entry
 from .._arguments import DEFAULT_STORE, check_key, check_keys
 from .._client import bridge
 from .._client.connection import new_ticket
-from .._client.queries import ask, key_status
+from .._client.queries import ask, key_status, volume_usage
 from .._values.naming import NamingErrors
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ async def stat(key: str, *, store_name: str = DEFAULT_STORE) -> Stat:
 
 async def usage(*, store_name: str = DEFAULT_STORE) -> Usage:
     """The memory and traffic of each volume."""
-    return Usage(await bridge.run(ask(store_name, m.Usage())))
+    return Usage(await bridge.run(volume_usage(store_name)))
 
 
 async def _delete(store_name: str, keys: list[str], missing_ok: bool) -> None:

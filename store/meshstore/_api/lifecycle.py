@@ -1,12 +1,15 @@
 """Starting and stopping stores."""
 
 import asyncio
+import os
+from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import Any
 
 import cloudpickle
 from msgspec.structs import replace
 
+from meshstore_actors import addresses
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_actors.protocol.records import Address, Settings
 
@@ -17,6 +20,10 @@ from ..strategy import LocalRankStrategy, TorchStoreStrategy
 from .handle import ClientType, registered
 
 MAX_TIMEOUT = 1e6
+
+# How `shutdown` stops a store that `initialize_spmd` started.
+farewells: dict[str, Callable[[], Awaitable[None]]] = {}
+os.register_at_fork(after_in_child=farewells.clear)
 
 
 async def initialize(
@@ -46,20 +53,52 @@ async def initialize(
         settings = replace(settings, default_writers=mesh.size())
     count = num_storage_volumes
     count = None if count is None else check_count("num_storage_volumes", count)
-    is_custom = strategy._overrides("get_volume_id") or strategy._overrides("get_client_id")
-    volume_id = strategy.get_volume_id if is_custom else None
-    address = await _launcher().start(
-        store_name, settings, checked_timeout(timeout), count, mesh, volume_id
-    )
-    await bridge.run(_adopt(address))
+    seconds, launch = checked_timeout(timeout), launcher()
+    if await bridge.run(stores.is_joined(store_name)):
+        raise InvalidValueError(
+            f"store {store_name!r} is already running, and this process is connected to it; "
+            "await ts.shutdown first, or pass another store_name"
+        )
+    volumes = await launch.place(count, mesh, custom_volume_id(strategy), None)
+    await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes, None)))
+
+
+async def connect(
+    address: str | os.PathLike[str] | None = None, *, store_name: str = DEFAULT_STORE
+) -> None:
+    """Use a store that another job or `meshstore serve` runs, under the name `store_name`.
+
+    `address` is the text that `ts.address()` gives, or a file with it. None finds this user's
+    store of that name on this host.
+    """
+    check_key(store_name, "store_name")
+    if address is not None and not isinstance(address, str | os.PathLike):
+        raise InvalidTypeError(f"address must be text, a path or None, got {address!r:.80}")
+    found = None if address is None else addresses.parse(os.fspath(address))
+    await bridge.run(stores.join(store_name, found))
+
+
+async def address(*, store_name: str = DEFAULT_STORE) -> str:
+    """The text with which another job can `connect`. It holds the store's secret."""
+    return addresses.to_text((await bridge.run(stores.connection_to(store_name))).address)
 
 
 async def shutdown(store_name: str = DEFAULT_STORE) -> None:
-    """Stop a store and return its memory. Does nothing if there is none."""
-    await bridge.run(_forget(check_key(store_name, "store_name")))
+    """Stop a store and return its memory; after `connect`, only disconnect from it.
+
+    Does nothing if there is no such store.
+    """
+    was_joined = await bridge.run(_leave(check_key(store_name, "store_name")))
     registered.pop(store_name, None)
-    if (context := monarch_context()) is not None:
-        await context.run(asyncio.ensure_future, _launcher().stop(store_name))
+    if farewell := farewells.pop(store_name, None):
+        await farewell()
+    elif not was_joined and (context := monarch_context()) is not None:
+        await context.run(asyncio.ensure_future, launcher().stop(store_name))
+
+
+def custom_volume_id(strategy: TorchStoreStrategy) -> Callable[[], object] | None:
+    is_custom = strategy._overrides("get_volume_id") or strategy._overrides("get_client_id")
+    return strategy.get_volume_id if is_custom else None
 
 
 def checked_settings(
@@ -92,11 +131,11 @@ async def _adopt(address: Address) -> None:
     await stores.adopt(address).link()
 
 
-async def _forget(store_name: str) -> None:
-    stores.forget(store_name)
+async def _leave(store_name: str) -> bool:
+    return stores.leave(store_name)
 
 
-def _launcher() -> Any:
+def launcher() -> Any:
     if not can_use_monarch():
         raise UnavailableError("a forked process cannot start a store; do it in the parent")
     # Importing Monarch sets an environment variable, which importing meshstore must not.

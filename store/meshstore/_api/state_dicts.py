@@ -28,6 +28,7 @@ async def put_state_dict(
     transfer_dtype: torch.dtype | None = None,
     *,
     preserve_dtype_keys: Iterable[str] = (),
+    delta: bool = False,
     version: int | None = None,
     keep: int = 1,
     writers: int | None = None,
@@ -36,7 +37,8 @@ async def put_state_dict(
 
     `transfer_dtype` casts floating tensors as they are copied, apart from scalars and the names
     (or globs) in `preserve_dtype_keys`. With `direct_rdma`, a later `state_dict=None` puts the
-    same tensors again, cast as before.
+    same tensors again, cast as before. With `delta`, another host that has read the previous
+    version fetches only what changed.
     """
     key = check_key(key)
     if isinstance(preserve_dtype_keys, Iterator):  # it may be needed again
@@ -51,6 +53,7 @@ async def put_state_dict(
         keep,
         writers,
         is_state_dict=True,
+        delta=bool(delta),
         transfer_dtype=transfer_dtype,
         preserve_dtype_keys=preserve_dtype_keys,
     )

@@ -13,6 +13,7 @@ from meshstore_actors.protocol.messages import Export
 from meshstore_actors.protocol.records import Scrap, Span, Stretch, VolumeInfo
 from meshstore_actors.protocol.regions import local_shape, numel
 from meshstore_actors.protocol.schema import Kind, label
+from meshstore_actors.protocol.strides import rows
 from meshstore_actors.workers import together
 
 from .._client import bridge
@@ -21,7 +22,7 @@ from .._client.snapshot import Held, Read, Snapshot
 from .._client.volumes import volumes_of
 from .._dtensor import plain_torch
 from .._planner.flat import flat_boxes
-from .._transports.pieces import Piece, rows
+from .._transports.pieces import Piece
 from .._values import objects
 from .model import Item, Tensor
 from .plain_values import to_json

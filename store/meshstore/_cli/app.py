@@ -7,7 +7,7 @@ import typer
 
 from meshstore_actors.protocol.errors import StoreError
 
-from . import checkpoints, run
+from . import checkpoints, run, serving
 from .output import console, printable
 
 app = typer.Typer(
@@ -17,7 +17,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for _command in (checkpoints.inspect, checkpoints.verify, checkpoints.convert, checkpoints.diff):
+for _command in (
+    checkpoints.inspect,
+    checkpoints.verify,
+    checkpoints.convert,
+    checkpoints.diff,
+    serving.serve,
+    serving.worker,
+):
     app.command()(_command)
 
 

@@ -17,6 +17,7 @@ from meshstore_actors.protocol.schema import Schema
 
 RETRY_SECONDS = 0.05
 MAX_SCHEMAS = 4096
+VOLUMES_SECONDS = 2.0
 
 new_ticket = itertools.count(1).__next__
 
@@ -39,6 +40,7 @@ class Connection:
         self._link: Link | None = None
         self._linking = asyncio.Lock()
         self._closed = False
+        self._volumes_due = 0.0
         self._notices: list[Request[None]] = []
         self._answered: list[int] = []
         self._schemas: OrderedDict[bytes, Schema] = OrderedDict()
@@ -109,7 +111,15 @@ class Connection:
         return asyncio.get_running_loop().time() + self.address.timeout
 
     async def refresh_volumes(self) -> None:
-        self.volumes = {volume.id: volume for volume in await self.call(m.Volumes())}
+        if (found := await self.call(m.Volumes(sum(self.volumes)))) is not None:
+            self.volumes = {volume.id: volume for volume in found}
+
+    async def freshen_volumes(self) -> None:
+        """Workers join at any time, and a writer should come to use the one on its host."""
+        now = asyncio.get_running_loop().time()
+        if now > self._volumes_due:
+            self._volumes_due = now + VOLUMES_SECONDS
+            await self.refresh_volumes()
 
     async def schemas(self, digests: set[bytes]) -> dict[bytes, Schema]:
         found = {digest: self._schemas[digest] for digest in digests if digest in self._schemas}

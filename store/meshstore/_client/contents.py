@@ -13,9 +13,9 @@ import torch
 from meshstore_actors.protocol.records import Source
 from meshstore_actors.protocol.regions import Region, Shape, local_shape
 from meshstore_actors.protocol.schema import Group, Kind, Path, Schema, entry_name
+from meshstore_actors.protocol.strides import packed_strides
 
 from .._planner.copies import Copy, plan_copies
-from .._transports.pieces import packed_strides
 
 MAX_CACHED_ENTRIES = 1_000_000
 MAX_PLANS = 64  # target regions per cohort

@@ -14,10 +14,11 @@ from meshstore_actors.protocol.messages import Reply, Request
 from meshstore_actors.protocol.records import Location, Stored, VolumeInfo
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import Schema
+from meshstore_actors.protocol.strides import packed_strides
 from meshstore_actors.workers import together
 
 from .._transports.base import Transport
-from .._transports.pieces import Piece, packed_strides
+from .._transports.pieces import Piece
 from . import bridge
 from .connection import RETRY_SECONDS, Connection
 from .stores import connection_to, find
@@ -26,6 +27,7 @@ from .volumes import volumes_of
 ABORT_SECONDS = 2.0
 EAGER_SCHEMA_BYTES = 4096  # a larger schema is sent only if the controller asks, as few ranks must
 MAX_SENT_SCHEMAS = 65_536
+MAX_DELTA_BASES = 65_536
 
 
 class Block(NamedTuple):
@@ -47,6 +49,7 @@ class Outgoing(NamedTuple):
     # For a value too large to have at hand: further blocks, each lot valid until the next is asked.
     feed: Callable[[], AsyncIterator[list[Block]]] | None = None
     volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
+    delta: bool = False
 
 
 _Begun = asyncio.Task[tuple[Connection, list[bool]]]
@@ -85,7 +88,9 @@ async def _put(
     else:
         connection, wanted = await connection_to(store_name), [True] * len(values)
     chosen = [value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted]
-    upload = _Upload(connection, ticket, [value for value in chosen if value.nbytes])
+    upload = _Upload(
+        connection, ticket, request.writer.rank, [value for value in chosen if value.nbytes]
+    )
     try:
         locations = iter(await upload.write())
         stored = [
@@ -139,7 +144,10 @@ async def _call_with_schemas(
 class _Upload:
     """One put's extents, in each volume that takes a copy."""
 
-    def __init__(self, connection: Connection, ticket: int, values: list[Outgoing]) -> None:
+    def __init__(
+        self, connection: Connection, ticket: int, rank: int, values: list[Outgoing]
+    ) -> None:
+        self._rank = rank
         self._connection = connection
         self._ticket = ticket
         self._values = values
@@ -151,6 +159,7 @@ class _Upload:
         if not self._values:
             return []
         connection, deadline = self._connection, None
+        await connection.freshen_volumes()
         while True:
             try:
                 return await self._write_once()
@@ -175,8 +184,24 @@ class _Upload:
             if value.feed is not None:
                 async for blocks in value.feed():
                     await self._write_blocks([[]] * index + [blocks])
+        if self._values[0].delta:
+            self._remember_bases(targets)
         copies = [[Location(to.id, each) for each in self._held[to.id].extents] for to in targets]
         return list(zip(*copies, strict=True))
+
+    def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
+        """The extent of this rank's last put of the key, if it was laid out the same."""
+        bases = volumes_of(self._connection).delta_bases
+        digest, extent = bases.get((value.item.key, self._rank, volume.id), (b"", 0))
+        return extent if digest == value.schema.digest else 0
+
+    def _remember_bases(self, targets: list[VolumeInfo]) -> None:
+        bases = volumes_of(self._connection).delta_bases
+        if len(bases) > MAX_DELTA_BASES:
+            bases.clear()
+        for volume in targets:
+            for value, extent in zip(self._values, self._held[volume.id].extents, strict=True):
+                bases[value.item.key, self._rank, volume.id] = value.schema.digest, extent
 
     async def _write_blocks(self, by_value: list[list[Block]]) -> None:
         async def write_to(transport: Transport) -> None:
@@ -194,6 +219,8 @@ class _Upload:
         transport = await volumes_of(self._connection).transport(volume)
         self._transports.append(transport)
         request = m.Allocate(self._ticket, [value.nbytes for value in self._values])
+        if self._values[0].delta:
+            request.bases = [self._base(value, volume) for value in self._values]
         # Faulting in fresh memory is progress too; no host does it slower than 100 MB/s.
         patience = sum(request.sizes) / 100e6
         try:

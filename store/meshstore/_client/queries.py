@@ -4,13 +4,16 @@ import contextlib
 from dataclasses import dataclass
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.errors import NotFoundError
 from meshstore_actors.protocol.messages import Reply, Request
-from meshstore_actors.protocol.records import Manifest
+from meshstore_actors.protocol.records import Manifest, VolumeUsage
 from meshstore_actors.protocol.schema import Schema
 
+from .._transports.choice import choose
+from ..transport import TransportType
 from .connection import new_ticket
 from .stores import connection_to
 
@@ -38,6 +41,15 @@ async def key_status(store_name: str, key: str) -> KeyStatus:
     finally:
         connection.tell(m.Done(ticket))
     return KeyStatus(status, newest, [schemas[digest] for digest in digests])
+
+
+async def volume_usage(store_name: str) -> list[VolumeUsage]:
+    connection = await connection_to(store_name)
+    found = await connection.call(m.Usage())
+    await connection.refresh_volumes()
+    preferred = TransportType(connection.settings.transport)
+    kinds = {volume.rank: choose(preferred, volume).name for volume in connection.volumes.values()}
+    return [replace(volume, transport=kinds.get(volume.rank, "")) for volume in found]
 
 
 async def default_writers(store_name: str) -> int | None:

@@ -1,13 +1,14 @@
 """The get path: hold one moment of the store, plan each read, and copy from the nearest replica."""
 
 import asyncio
-import random
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import xxhash
 from msgspec import msgpack
 
+from meshstore_actors import host
 from meshstore_actors.net.link import BrokenLinkError
 from meshstore_actors.protocol.errors import DataLostError, NotFoundError, StoreError
 from meshstore_actors.protocol.messages import Done, Lookup
@@ -28,7 +29,8 @@ from .volumes import volumes_of
 _decode_manifest = msgpack.Decoder(Manifest).decode
 _decode_objects = msgpack.Decoder(list[bytes]).decode
 _contents = ContentsCache()
-_SPREAD = random.SystemRandom().getrandbits(30)  # so that readers differ in their pick of replicas
+# Hosts differ in their pick of replicas; the ranks of one agree, and so share their host's cache.
+_SPREAD = xxhash.xxh32_intdigest(host.domain().encode())
 
 
 class OvertakenError(NotFoundError):
@@ -98,6 +100,7 @@ class Snapshot:
 
     async def _open(self) -> None:
         self._connection = connection = await connection_to(self._store_name)
+        await connection.freshen_volumes()
         manifests = await self._manifests()
         sources = {manifest.sources for each in manifests for manifest in each}
         contents = {each: found for each in sources if (found := _contents.get(each))}
@@ -143,7 +146,7 @@ class Snapshot:
             found: Pieces = {}
             for (held, part), (offset, blob) in blobs.items():
                 _, (volume, extent) = self.nearest(held, (Holder(part, 0, 0, 0),))
-                piece = Piece(extent, offset, (1,), torch.uint8, (len(blob),), blob, ())
+                piece = Piece(extent, offset, (1,), torch.uint8, (len(blob),), blob, (), offset)
                 found.setdefault(volume, []).append(piece)
             return found
 
@@ -166,7 +169,16 @@ class Snapshot:
                 pieces = found.get(volume) or found.setdefault(volume, [])
                 for at, shape, corner in boxes:
                     pieces.append(
-                        Piece(extent, offset + at, strides, cohort.dtype, shape, tensor, corner)
+                        Piece(
+                            extent,
+                            offset + at,
+                            strides,
+                            cohort.dtype,
+                            shape,
+                            tensor,
+                            corner,
+                            offset,
+                        )
                     )
         return found
 
@@ -212,7 +224,9 @@ class Snapshot:
         try:
             if volume not in connection.volumes:
                 raise BrokenLinkError("a volume that holds it was lost")
-            await volumes_of(connection).read(connection.volumes[volume], pieces)
+            await volumes_of(connection).read(
+                connection.volumes[volume], pieces, connection.volumes
+            )
         except StoreError:
             self._suspects.add(volume)
             raise

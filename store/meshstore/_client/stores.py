@@ -1,11 +1,18 @@
-"""Finds a store by its name, and keeps this process's one connection to it."""
+"""Finds a store by its name, and keeps this process's one connection to it.
+
+A name means the store that `connect` gave it, or else the one that this Monarch job runs.
+"""
 
 import asyncio
 import os
 from collections import defaultdict
 from importlib import import_module
 
-from meshstore_actors.protocol.errors import InvalidTypeError, UnavailableError
+from msgspec.structs import replace
+
+from meshstore_actors import addresses
+from meshstore_actors.net.link import Link
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_actors.protocol.records import Address
 
 from .._process import monarch_context
@@ -14,6 +21,8 @@ from .connection import Connection
 DIRECTORY_SECONDS = 60.0
 
 _connections: dict[str, Connection] = {}
+_joined: dict[str, Address | None] = {}  # None: whichever store of that name this user runs
+_on_this_host: set[bytes] = set()  # joined stores whose address files tell whether they still run
 _finding: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 _inherited: list[object] = []
 
@@ -36,10 +45,38 @@ async def find(name: str) -> Connection:
             if connection.is_linked or await _is_current(connection.address):
                 return connection
             forget(name)
-        running = await _running()
-        if name not in running:
-            raise _no_store(name, sorted(running))
-        return adopt(running[name])
+        return adopt(await _locate(name))
+
+
+async def join(name: str, address: Address | None) -> None:
+    """Give a name to a store that another job runs."""
+    found = replace(address, name=name) if address else _by_file(name)
+    # Unlike a later call, this does not wait for a controller that may be restarting.
+    (await Link.open(f"store {name!r}", found.controller, found.secret, found.timeout)).close()
+    current = _connections.get(name)
+    is_same = current is not None and current.address.secret == found.secret
+    if current is not None and current.is_linked and not is_same:
+        raise InvalidValueError(
+            f"store_name {name!r} already means another store here; pass another store_name"
+        )
+    if not is_same:
+        _joined[name] = found if address else None
+        if any(each.secret == found.secret for each in addresses.running()):
+            _on_this_host.add(found.secret)
+        await adopt(found).link()
+
+
+async def is_joined(name: str) -> bool:
+    """Whether the name means another job's store. One that has stopped gives its name up."""
+    if name in _joined and not (name in _connections and _connections[name].is_linked):
+        leave(name)
+    return name in _joined
+
+
+def leave(name: str) -> bool:
+    """Disconnect. Returns whether the store was another job's."""
+    forget(name)
+    return _joined.pop(name, False) is not False
 
 
 def adopt(address: Address) -> Connection:
@@ -54,8 +91,43 @@ def forget(name: str) -> None:
 
 
 def forget_if_unlinked(name: str) -> None:
-    if name in _connections and not _connections[name].is_linked and monarch_context():
+    can_find_again = name in _joined or monarch_context() is not None
+    if name in _connections and not _connections[name].is_linked and can_find_again:
         forget(name)
+
+
+async def _locate(name: str) -> Address:
+    if name in _joined:
+        address = _joined[name] or _by_file(name)
+        if not await _is_current(address):
+            raise UnavailableError(f"store {name!r} has stopped; ts.connect to its successor")
+        return address
+    running = await _running()
+    if name in running:
+        return running[name]
+    if running or _joined:
+        names = sorted({*running, *_joined})
+        raise UnavailableError(f"no store is named {name!r}; pass one of {names} as store_name.")
+    raise UnavailableError(
+        f"no store named {name!r} is running; await ts.initialize() first, or ts.connect() to "
+        "reach another job's."
+    )
+
+
+def _by_file(name: str) -> Address:
+    running = addresses.running()
+    matches = [address for address in running if address.name == name]
+    if len(matches) > 1:
+        files = ", ".join(str(addresses.file_of(each)) for each in matches)
+        raise InvalidValueError(f"several stores are named {name!r}; pass one's address: {files}")
+    if not matches:
+        others = f"it runs {sorted({each.name for each in running})}" if running else "it runs none"
+        raise UnavailableError(
+            f"this user has no store named {name!r} on this host; {others}. Start one with "
+            "`meshstore serve`, or pass the address of one elsewhere."
+        )
+    _on_this_host.add(matches[0].secret)
+    return matches[0]
 
 
 async def _running() -> dict[str, Address]:
@@ -66,15 +138,19 @@ async def _running() -> dict[str, Address]:
     launch = import_module("meshstore_actors.launch")
     try:
         asking = asyncio.get_running_loop().create_task(launch.addresses(), context=context)
-        addresses: dict[str, Address] = await asyncio.wait_for(asking, DIRECTORY_SECONDS)
+        found: dict[str, Address] = await asyncio.wait_for(asking, DIRECTORY_SECONDS)
     except Exception as error:
         raise UnavailableError(f"cannot ask the job's driver for its stores: {error!r}") from None
-    return addresses
+    return found
 
 
 async def _is_current(address: Address) -> bool:
+    """False only if the store is known to have stopped."""
+    if address.name in _joined:
+        is_listed = any(each.secret == address.secret for each in addresses.running())
+        return is_listed or address.secret not in _on_this_host
     if monarch_context() is None:
-        return True  # nobody to ask
+        return True
     try:
         found = (await _running()).get(address.name)
     except UnavailableError:
@@ -82,20 +158,13 @@ async def _is_current(address: Address) -> bool:
     return found is not None and found.secret == address.secret
 
 
-def _no_store(name: str, running: list[str]) -> UnavailableError:
-    if running:
-        return UnavailableError(
-            f"no store is named {name!r}; this job runs {running}. Pass one as store_name."
-        )
-    return UnavailableError(f"no store named {name!r} is running; await ts.initialize() first.")
-
-
 def _after_fork() -> None:
     inherited = dict(_connections)
     _inherited.append(inherited)
     _connections.clear()
     _finding.clear()
-    for connection in inherited.values():
+    for name, connection in inherited.items():
+        _joined.setdefault(name, connection.address)  # a child cannot stop its parent's store
         adopt(connection.address)
 
 

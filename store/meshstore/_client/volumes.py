@@ -6,13 +6,18 @@ import pickle
 from collections import Counter, defaultdict
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from meshstore_actors import host
 from meshstore_actors.net.link import BrokenLinkError, Link
+from meshstore_actors.protocol.errors import StoreFullError, UnavailableError
 from meshstore_actors.protocol.messages import Hold, Release
 from meshstore_actors.protocol.records import VolumeInfo, next_replica
 
 from .._transports.base import Transport
-from .._transports.choice import choose, open_transport
+from .._transports.choice import choose
+from .._transports.host_cache import read_through
+from .._transports.opening import open_transport
 from .._transports.pieces import Piece
 from ..strategy import TorchStoreStrategy
 from ..transport import TransportType
@@ -24,6 +29,7 @@ logger = logging.getLogger("meshstore")
 class Volumes:
     def __init__(self, connection: Connection) -> None:
         self.domain = host.domain()
+        self.delta_bases: dict[tuple[str, int, int], tuple[bytes, int]] = {}
         self._address = connection.address
         self._settings = connection.settings
         self._strategy: TorchStoreStrategy | None = None
@@ -52,7 +58,15 @@ class Volumes:
                     transport = await self._open(volume)
         return transport
 
-    async def read(self, volume: VolumeInfo, pieces: list[Piece]) -> None:
+    async def read(
+        self, volume: VolumeInfo, pieces: list[Piece], known: dict[int, VolumeInfo]
+    ) -> None:
+        if (cache := self._cache_for(volume, known)) is not None:
+            try:
+                origin = replace(volume, actor=b"")
+                return await read_through(await self.transport(cache), origin, pieces, new_ticket)
+            except (StoreFullError, UnavailableError) as error:
+                logger.debug("reading past this host's cache: %s", error)
         transport, ticket = await self.transport(volume), new_ticket()
         try:
             held = await transport.link.call(Hold(ticket, list({piece.extent for piece in pieces})))
@@ -68,12 +82,22 @@ class Volumes:
         if self._closed:
             self._close()
 
+    def _cache_for(self, origin: VolumeInfo, known: dict[int, VolumeInfo]) -> VolumeInfo | None:
+        """The volume on this host that all its ranks use for another host's streamed bytes."""
+        if origin.endpoint.domain == self.domain or self._kind(origin) is not TransportType.Stream:
+            return None
+        local = [volume for volume in known.values() if volume.endpoint.domain == self.domain]
+        return local[origin.rank % len(local)] if local else None
+
+    def _kind(self, volume: VolumeInfo) -> TransportType:
+        return choose(TransportType(self._settings.transport), volume)
+
     async def _open(self, volume: VolumeInfo) -> Transport:
         address = self._address
         peer = f"volume {volume.rank} on {volume.host}"
         link = await Link.open(peer, volume.endpoint, address.secret, address.timeout)
         try:
-            kind = choose(TransportType(self._settings.transport), volume)
+            kind = self._kind(volume)
             transport = await open_transport(kind, volume, link)
         except BaseException:
             link.close()

@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from meshstore_actors.protocol.regions import Shape
+from meshstore_actors.protocol.strides import packed_strides, rows
 
-from .pieces import Piece, packed_strides, rows
+from .pieces import Piece
 
 
 class _Memory:

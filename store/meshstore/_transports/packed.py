@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshstore_actors.protocol.records import Span
+from meshstore_actors.protocol.strides import packed_strides
 from meshstore_actors.workers import INLINE_BYTES, in_thread, together
 
 from .base import Transport
 from .copying import copy_piece, own_bytes
-from .pieces import Piece, batches, packed_strides
+from .pieces import Piece, batches
 
 
 class Packed(Transport):

@@ -1,7 +1,6 @@
 """The unit that transports move: a block of a local tensor, and where a volume keeps it."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 
 from meshstore_actors.protocol.records import Span
 from meshstore_actors.protocol.regions import Shape
+from meshstore_actors.protocol.strides import rows
 
 
 class Piece(NamedTuple):
@@ -18,7 +18,8 @@ class Piece(NamedTuple):
     dtype: torch.dtype  # in the extent
     shape: Shape
     tensor: torch.Tensor
-    start: Shape  # the block's corner in `tensor`; () for the origin
+    start: Shape  # the block's corner in `tensor`; () for its first element
+    origin: int = 0  # for a read: the offset of the stored local tensor that the block is of
 
     @property
     def nbytes(self) -> int:
@@ -27,34 +28,6 @@ class Piece(NamedTuple):
     def span(self) -> Span:
         width, shape, strides, _ = rows(self.shape, self.dtype.itemsize, self.strides, self.strides)
         return Span(self.extent, self.offset, width, shape, strides)
-
-
-@lru_cache(maxsize=16_384)
-def packed_strides(shape: Shape, itemsize: int) -> Shape:
-    return tuple(prod(shape[dim + 1 :]) * itemsize for dim in range(len(shape)))
-
-
-@lru_cache(maxsize=16_384)
-def rows(
-    shape: Shape, itemsize: int, first: Shape, second: Shape
-) -> tuple[int, Shape, Shape, Shape]:
-    """A block with two sets of byte strides, as few rows that are contiguous in both.
-
-    Returns the width of a row in bytes, the shape of the rows, and their strides on each side.
-    """
-    width = itemsize
-    outer: list[tuple[int, int, int]] = []  # innermost first
-    for size, a, b in reversed(list(zip(shape, first, second, strict=True))):
-        if size == 1:
-            continue
-        if not outer and a == b == width:
-            width *= size
-        elif outer and (a, b) == (outer[-1][0] * outer[-1][1], outer[-1][0] * outer[-1][2]):
-            outer[-1] = (outer[-1][0] * size, *outer[-1][1:])
-        else:
-            outer.append((size, a, b))
-    sizes, firsts, seconds = zip(*reversed(outer), strict=True) if outer else ((), (), ())
-    return width, sizes, firsts, seconds
 
 
 def batches(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:

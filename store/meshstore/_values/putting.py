@@ -12,6 +12,7 @@ from meshstore_actors.protocol.messages import Abort, Put
 from meshstore_actors.protocol.records import Writer
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import label
+from meshstore_actors.protocol.strides import packed_strides
 
 from .._arguments import check_count, check_key, check_version, is_key
 from .._client import bridge
@@ -21,7 +22,6 @@ from .._client.put import Outgoing
 from .._client.queries import default_writers, newest_version
 from .._dtensor import is_dtensor, plain_torch, simulated_ranks
 from .._planner.slices import slice_layout
-from .._transports.pieces import packed_strides
 from .casting import Cast
 from .identity import job_writer, lone_writer
 from .naming import NamingErrors
@@ -36,6 +36,7 @@ class PutOptions:
     writers: int | None
     slice_spec: Any = None
     is_state_dict: bool = False
+    delta: bool = False
     transfer_dtype: object = None
     preserve_dtype_keys: object = ()
 
@@ -91,6 +92,8 @@ def _describe(
         for rank in ranks:
             describer = Describer(rank, cast)
             outgoing = [describer.describe(key, tree, box) for key, tree in trees.items()]
+            if options.delta:
+                outgoing = [value._replace(delta=True) for value in outgoing]
             lane = _lane(outgoing, writers)
             if lane is None and not (outgoing := _inside_mesh(outgoing)):
                 continue

@@ -3,5 +3,5 @@
 import sys
 from importlib import import_module
 
-for _module in ("", ".logging", ".strategy", ".transport", ".transport.types", ".utils"):
+for _module in ("", ".logging", ".spmd", ".strategy", ".transport", ".transport.types", ".utils"):
     sys.modules["torchstore" + _module] = import_module("meshstore" + _module)

@@ -1,0 +1,84 @@
+"""What the ranks of a torchrun job tell each other, through its key-value store."""
+
+import asyncio
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from meshstore_actors.net import sockets
+from meshstore_actors.protocol.errors import DeadlineError, UnavailableError
+
+from ..spmd import SPMDEnv
+
+POLL_SECONDS = 0.02
+
+Result = TypeVar("Result")
+
+_meetings: Counter[str] = Counter()
+
+
+class Rendezvous:
+    def __init__(self, env: SPMDEnv, store_name: str, seconds: float) -> None:
+        """Blocks until the job's store answers."""
+        self._env = env
+        self._seconds = seconds
+        _meetings[store_name] += 1
+        run = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store may outlive a run
+        self._prefix = f"meshstore/{run}/{_meetings[store_name]}/{store_name}/"
+        is_host = env.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        try:
+            self._store = dist.TCPStore(  # type: ignore[attr-defined]
+                env.master_addr,
+                env.master_port,
+                is_master=is_host,
+                timeout=timedelta(seconds=seconds),
+                wait_for_workers=False,
+                multi_tenant=True,  # shared with a process group, made before or after
+            )
+        except RuntimeError as error:
+            raise DeadlineError(
+                f"rank {env.rank} cannot reach {env.master_addr}:{env.master_port}: {error}"
+            ) from None
+
+    def post(self, name: str, text: str) -> None:
+        self._ask(self._store.set, self._prefix + name, text)
+
+    def count(self, name: str, add: int = 1) -> int:
+        return int(self._ask(self._store.add, self._prefix + name, add))
+
+    def peek(self, name: str) -> str | None:
+        if not self._ask(self._store.check, [self._prefix + name]):
+            return None
+        return str(self._ask(self._store.get, self._prefix + name).decode())
+
+    async def until(self, ready: Callable[[], Result | None], what: str) -> Result:
+        deadline = time.monotonic() + self._seconds
+        while not (found := ready()):
+            if time.monotonic() > deadline:
+                raise DeadlineError(
+                    f"rank {self._env.rank} waited {self._seconds:g} s for {what}; every rank "
+                    "must make this call"
+                )
+            await asyncio.sleep(POLL_SECONDS)
+        return found
+
+    async def own_ip(self) -> str:
+        """This node's address on the way to the master. The master may know itself as loopback."""
+        env = self._env
+        if env.rank < env.local_world_size:
+            return await self.until(lambda: self.peek("master"), "another node")
+        master = str(socket.getaddrinfo(env.master_addr, env.master_port)[0][4][0])
+        self.post("master", master)
+        return sockets.route_to(master, env.master_port)
+
+    def _ask(self, method: Callable[..., Any], *args: object) -> Any:
+        try:
+            return method(*args)
+        except RuntimeError as error:
+            raise UnavailableError(f"the job's rendezvous store is gone: {error}") from None

@@ -1,0 +1,138 @@
+"""A store for a job that torchrun started: each node's first rank runs that node's volumes."""
+
+import asyncio
+import contextlib
+from datetime import timedelta
+from functools import partial
+from typing import TypeVar
+
+from meshstore_actors import addresses
+from meshstore_actors.protocol.errors import InvalidValueError, StoreError
+from meshstore_actors.protocol.records import Address
+
+from .._arguments import DEFAULT_STORE, check_count, check_key, check_seconds
+from .._client import bridge, stores
+from .._process import open_monarch
+from ..spmd import SPMDEnv
+from ..strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
+from ..transport import TransportType
+from . import lifecycle
+from .rendezvous import Rendezvous
+
+_SCHEMES = ("ipc", "tcp", "tls")
+
+Result = TypeVar("Result")
+
+
+async def initialize_spmd(
+    strategy: TorchStoreStrategy | None = None,
+    store_name: str = DEFAULT_STORE,
+    *,
+    env: SPMDEnv | None = None,
+    rendezvous_timeout: timedelta | float = timedelta(seconds=120),
+    transport: str = "ipc",
+    monarch_port: int = 26600,
+    capacity: int | str | None = None,
+    reserve: int | str = 0,
+    replicas: int = 1,
+    timeout: float = 60.0,
+) -> None:
+    """Start a store from every rank of a torchrun job. Every rank must later call `shutdown`.
+
+    There is a volume for each rank, or with `HostStrategy` for each node. `transport` is Monarch's
+    own, and only `MonarchRPC` and `MonarchRDMA` between nodes need "tcp" or "tls". On several
+    nodes the controller listens on `monarch_port`, or on any port if that is taken.
+    """
+    check_key(store_name, "store_name")
+    if store_name in lifecycle.farewells:
+        raise InvalidValueError(f"store {store_name!r} is already running; ts.shutdown it first")
+    env = env or SPMDEnv.from_env()
+    strategy = LocalRankStrategy() if strategy is None else strategy
+    settings = lifecycle.checked_settings(strategy, capacity, reserve, replicas)
+    timeout, port = lifecycle.checked_timeout(timeout), _checked_port(monarch_port)
+    is_spread = env.world_size > env.local_world_size
+    _check_transport(transport, strategy, is_spread)
+    if isinstance(rendezvous_timeout, timedelta):
+        rendezvous_timeout = rendezvous_timeout.total_seconds()
+    seconds = check_seconds("rendezvous_timeout", rendezvous_timeout)
+    meeting = await asyncio.to_thread(Rendezvous, env, store_name, seconds)
+    launch = lifecycle.launcher() if env.local_rank == 0 else None
+    has_started = False
+    try:
+        ip = await meeting.own_ip() if is_spread and launch else None
+        if launch and ip and transport != "ipc":
+            open_monarch(transport, ip)
+        volumes = launch and await launch.place(
+            _volumes_on_node(strategy, env), None, lifecycle.custom_volume_id(strategy), ip
+        )
+        if launch and env.rank == 0:
+            started = await launch.start(store_name, settings, timeout, volumes, ip and (ip, port))
+            has_started = True
+            meeting.post("address", addresses.to_text(started))
+        text = await meeting.until(
+            lambda: _unless_failed(meeting, meeting.peek("address")), "rank 0"
+        )
+        address: Address = addresses.parse(text)
+        if launch and env.rank and volumes:
+            first = env.group_rank if isinstance(strategy, HostStrategy) else env.rank
+            await launch.extend(address, volumes, first)
+            has_started = True
+            meeting.count("nodes")
+        meeting.count("ready")
+        await meeting.until(
+            lambda: _unless_failed(meeting, meeting.count("ready", 0) == env.world_size),
+            "all ranks",
+        )
+        await bridge.run(stores.join(store_name, address))
+    except Exception as error:
+        with contextlib.suppress(StoreError):
+            if meeting.peek("failure") is None:
+                meeting.post("failure", f"rank {env.rank} could not start the store: {error}")
+        if launch and has_started:
+            await launch.stop(store_name)
+        raise
+    lifecycle.farewells[store_name] = partial(_shut_down, meeting, env, store_name, has_started)
+
+
+async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool) -> None:
+    """No volume stops while a rank may still read from it."""
+    try:
+        meeting.count("done")
+        if has_started:
+            await meeting.until(lambda: meeting.count("done", 0) == env.world_size, "all ranks")
+            if env.rank:
+                meeting.count("left")
+            else:  # it may host the rendezvous store, which the other nodes still poll
+                others = meeting.count("nodes", 0)
+                await meeting.until(lambda: meeting.count("left", 0) >= others, "all nodes")
+    finally:
+        if has_started:
+            await lifecycle.launcher().stop(store_name)
+
+
+def _unless_failed(meeting: Rendezvous, found: Result) -> Result:
+    if failure := meeting.peek("failure"):
+        raise StoreError(failure)
+    return found
+
+
+def _volumes_on_node(strategy: TorchStoreStrategy, env: SPMDEnv) -> int:
+    if isinstance(strategy, ControllerStorageVolumes):
+        return 0 if env.rank else 1
+    return 1 if isinstance(strategy, HostStrategy) else env.local_world_size
+
+
+def _checked_port(port: object) -> int:
+    number = check_count("monarch_port", port, least=0)
+    if number > 65_535:
+        raise InvalidValueError(f"monarch_port must be at most 65535, got {number}")
+    return number
+
+
+def _check_transport(transport: str, strategy: TorchStoreStrategy, is_spread: bool) -> None:
+    if transport not in _SCHEMES:
+        raise InvalidValueError(f"transport must be one of {_SCHEMES}, got {transport!r}")
+    kind = strategy.default_transport_type
+    by_monarch = kind in (TransportType.MonarchRPC, TransportType.MonarchRDMA)
+    if by_monarch and is_spread and transport == "ipc":
+        raise InvalidValueError(f'{kind.name} between nodes needs transport="tcp" or "tls"')

@@ -1,0 +1,40 @@
+"""Sets up the chosen transport on a connection to a volume."""
+
+from importlib import import_module
+
+from meshstore_actors import host
+from meshstore_actors.net.link import Link
+from meshstore_actors.protocol.errors import UnavailableError
+from meshstore_actors.protocol.records import VolumeInfo
+
+from .._process import monarch_scheme, open_monarch
+from ..transport import TransportType
+from .base import Transport
+from .shared_memory import SharedMemory
+from .stream import Stream
+
+_BY_MONARCH = {TransportType.MonarchRPC: ".monarch_rpc", TransportType.MonarchRDMA: ".monarch_rdma"}
+
+
+async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) -> Transport:
+    if kind is TransportType.SharedMemory:
+        return await SharedMemory.open(volume, link)
+    if kind is TransportType.Stream:
+        return Stream(volume, link)
+    if volume.endpoint.domain != host.domain():
+        _reach_by_monarch(kind, volume, link)
+    # Importing Monarch sets an environment variable, so only those who use it pay.
+    module = import_module(_BY_MONARCH[kind], __package__)
+    transport: Transport = getattr(module, kind.name)(volume, link)
+    return transport
+
+
+def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> None:
+    """A call across hosts would hang unless Monarch listens on the network at both ends."""
+    if volume.monarch_scheme != "ipc" and monarch_scheme() is None:
+        open_monarch(volume.monarch_scheme, link.transport.get_extra_info("sockname")[0])
+    if volume.monarch_scheme == "ipc" or monarch_scheme() != volume.monarch_scheme:
+        raise UnavailableError(
+            f"{kind.name} cannot reach {link.peer}: Monarch speaks {volume.monarch_scheme} there "
+            f"and {monarch_scheme() or 'ipc'} here. Enable tcp or tls on both, or use Stream."
+        )

@@ -1,0 +1,14 @@
+"""Bytes on the volume's own connection: from its arena into the destination, and back."""
+
+from meshstore_actors.protocol.messages import Read, Write
+from meshstore_actors.protocol.records import Span
+
+from .packed import Packed
+
+
+class Stream(Packed):
+    async def fetch(self, spans: list[Span], into: memoryview) -> None:
+        await self.link.call(Read(spans), into=into)
+
+    async def send(self, spans: list[Span], payload: memoryview) -> None:
+        await self.link.call(Write(spans), [payload])
