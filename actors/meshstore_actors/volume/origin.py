@@ -42,12 +42,14 @@ class Origin:
         copiers = (
             {} if self._pool.arena.find(extent).freed else self._copiers.setdefault(extent, {})
         )
+        # A host that has lost a block may be the supplier of its own suppliers, who wait for it.
+        is_repeat = any(asker in copiers.get(block, ()) for block in blocks)
         for block in blocks:
             earlier = copiers.setdefault(block, []) if block.nbytes >= MIN_SHARED_BYTES else []
             if asker not in earlier:
                 earlier.append(asker)
             parent = (earlier.index(asker) + 1) // 2
-            suppliers.append(earlier[parent - 1] if parent else None)
+            suppliers.append(earlier[parent - 1] if parent and not is_repeat else None)
         return Located(self._bases.get(extent), suppliers)
 
     async def changes(self, spans: list[Span]) -> Changes | None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from meshstore_actors.net import sockets
-from meshstore_actors.protocol.errors import DeadlineError, UnavailableError
+from meshstore_actors.protocol.errors import DeadlineError, StoreError, UnavailableError
 
 from ..spmd import SPMDEnv
 
@@ -60,6 +60,8 @@ class Rendezvous:
     async def until(self, ready: Callable[[], Result | None], what: str) -> Result:
         deadline = time.monotonic() + self._seconds
         while not (found := ready()):
+            if failure := self.peek("failure"):
+                raise StoreError(failure)
             if time.monotonic() > deadline:
                 raise DeadlineError(
                     f"rank {self._env.rank} waited {self._seconds:g} s for {what}; every rank "
@@ -68,10 +70,17 @@ class Rendezvous:
             await asyncio.sleep(POLL_SECONDS)
         return found
 
+    async def node_rank(self) -> int:
+        """For each node's first rank to call. Nodes may differ in size, so each tells the next."""
+        env = self._env
+        own = await self.until(lambda: self.peek(f"node/{env.rank}"), "a node") if env.rank else 0
+        self.post(f"node/{env.rank + env.local_world_size}", str(int(own) + 1))
+        return int(own)
+
     async def own_ip(self) -> str:
         """This node's address on the way to the master. The master may know itself as loopback."""
         env = self._env
-        if env.rank < env.local_world_size:
+        if env.rank == 0:
             return await self.until(lambda: self.peek("master"), "another node")
         master = str(socket.getaddrinfo(env.master_addr, env.master_port)[0][4][0])
         self.post("master", master)

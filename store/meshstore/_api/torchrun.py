@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
 
 from meshstore_actors import addresses
 from meshstore_actors.protocol.errors import InvalidValueError, StoreError
@@ -20,8 +19,6 @@ from . import lifecycle
 from .rendezvous import Rendezvous
 
 _SCHEMES = ("ipc", "tcp", "tls")
-
-Result = TypeVar("Result")
 
 
 async def initialize_spmd(
@@ -59,6 +56,7 @@ async def initialize_spmd(
     launch = lifecycle.launcher() if env.local_rank == 0 else None
     has_started = False
     try:
+        node = await meeting.node_rank() if launch else 0
         ip = await meeting.own_ip() if is_spread and launch else None
         if launch and ip and transport != "ipc":
             open_monarch(transport, ip)
@@ -69,20 +67,15 @@ async def initialize_spmd(
             started = await launch.start(store_name, settings, timeout, volumes, ip and (ip, port))
             has_started = True
             meeting.post("address", addresses.to_text(started))
-        text = await meeting.until(
-            lambda: _unless_failed(meeting, meeting.peek("address")), "rank 0"
-        )
+        text = await meeting.until(lambda: meeting.peek("address"), "rank 0")
         address: Address = addresses.parse(text)
         if launch and env.rank and volumes:
-            first = env.group_rank if isinstance(strategy, HostStrategy) else env.rank
+            first = node if isinstance(strategy, HostStrategy) else env.rank
             await launch.extend(address, volumes, first)
             has_started = True
             meeting.count("nodes")
         meeting.count("ready")
-        await meeting.until(
-            lambda: _unless_failed(meeting, meeting.count("ready", 0) == env.world_size),
-            "all ranks",
-        )
+        await meeting.until(lambda: meeting.count("ready", 0) == env.world_size, "all ranks")
         await bridge.run(stores.join(store_name, address))
     except Exception as error:
         with contextlib.suppress(StoreError):
@@ -108,12 +101,6 @@ async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_sta
     finally:
         if has_started:
             await lifecycle.launcher().stop(store_name)
-
-
-def _unless_failed(meeting: Rendezvous, found: Result) -> Result:
-    if failure := meeting.peek("failure"):
-        raise StoreError(failure)
-    return found
 
 
 def _volumes_on_node(strategy: TorchStoreStrategy, env: SPMDEnv) -> int:

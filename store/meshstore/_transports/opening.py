@@ -21,8 +21,7 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
         return await SharedMemory.open(volume, link)
     if kind is TransportType.Stream:
         return Stream(volume, link)
-    if volume.endpoint.domain != host.domain():
-        _reach_by_monarch(kind, volume, link)
+    _reach_by_monarch(kind, volume, link)
     # Importing Monarch sets an environment variable, so only those who use it pay.
     module = import_module(_BY_MONARCH[kind], __package__)
     transport: Transport = getattr(module, kind.name)(volume, link)
@@ -31,8 +30,13 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
 
 def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> None:
     """A call across hosts would hang unless Monarch listens on the network at both ends."""
-    if volume.monarch_scheme != "ipc" and monarch_scheme() is None:
-        open_monarch(volume.monarch_scheme, link.transport.get_extra_info("sockname")[0])
+    is_near, tcp = volume.endpoint.domain == host.domain(), volume.endpoint.tcp
+    # For a volume on this host too: the first call settles the scheme for all later ones.
+    if tcp and volume.monarch_scheme != "ipc" and monarch_scheme() is None:
+        own = tcp if is_near else link.transport.get_extra_info("sockname")
+        open_monarch(volume.monarch_scheme, own[0])
+    if is_near:
+        return
     if volume.monarch_scheme == "ipc" or monarch_scheme() != volume.monarch_scheme:
         raise UnavailableError(
             f"{kind.name} cannot reach {link.peer}: Monarch speaks {volume.monarch_scheme} there "
