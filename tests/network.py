@@ -1,10 +1,13 @@
 """Hosts as network namespaces on one bridge, and commands that run on them."""
 
+import asyncio
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import traceback
 import uuid
 
 import pytest
@@ -30,9 +33,8 @@ class Host:
                 "PYTHONUNBUFFERED": "1",
                 **(env or {}),
             },
-            text=True,
             start_new_session=True,
-            **{"stdout": subprocess.PIPE, "stdin": subprocess.PIPE, **options},
+            **{"text": True, "stdout": subprocess.PIPE, "stdin": subprocess.PIPE, **options},
         )
         self._network.processes.append(process)
         return process
@@ -48,6 +50,40 @@ class Host:
 
     def mend(self):
         ip("-n", self._network.name, "link", "set", self._port, "master", "bridge0")
+
+
+class Client:
+    """A process on a host that awaits a test module's functions: `client(function, *args)`."""
+
+    def __init__(self, host, env=None):
+        self.process = host.start("-c", "import network; network.answer()", env=env, text=False)
+
+    def __call__(self, function, *args):
+        return self.send(function, *args).result()
+
+    def send(self, function, *args):
+        pickle.dump((function, args), self.process.stdin)
+        self.process.stdin.flush()
+        return self
+
+    def result(self):
+        value, failure = pickle.load(self.process.stdout)
+        assert failure is None, failure
+        return value
+
+
+def answer():
+    """A client's main function."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the replies
+    while sys.stdin.buffer.peek(1):
+        function, args = pickle.load(sys.stdin.buffer)
+        try:
+            reply = asyncio.run(function(*args)), None
+        except Exception:
+            reply = None, traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
 
 
 class Network:
