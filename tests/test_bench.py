@@ -81,7 +81,8 @@ def run_command(*flags):
     return CliRunner().invoke(app, ["--mib=1", "--rounds=1", *flags], env={"LOCAL_RANK": "0"})
 
 
-@pytest.mark.parametrize("group", GROUPS)
+# The network group takes half a minute at any size, to start its processes.
+@pytest.mark.parametrize("group", [name for name in GROUPS if name != "network"])
 async def test_each_group_reports_its_rows(group):
     rows = await measure_group(group, Setup(nbytes=MIB, rounds=1))
     found = [(r.workload, r.nbytes, r.reference and r.reference.name, r.target) for r in rows]
@@ -89,6 +90,12 @@ async def test_each_group_reports_its_rows(group):
     for row in rows:
         assert min(row.samples) > 0
         assert row.reference is None or len(row.reference.samples) == len(row.samples)
+
+
+async def test_the_network_group_is_skipped_without_namespaces(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    [skipped] = await measure_group("network", Setup(nbytes=MIB, rounds=1))
+    assert "need root and iproute2" in skipped.reason
 
 
 def test_another_module_is_measured_and_what_it_lacks_is_skipped(plain_store):

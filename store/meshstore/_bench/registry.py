@@ -14,6 +14,7 @@ GROUPS = (
     "state_dict",
     "small",
     "batch",
+    "network",
     "checkpoint",
     "startup",
 )

@@ -1,0 +1,175 @@
+"""Gets between two hosts, which are network namespaces, beside other ways over the same link.
+
+Every get reads a version that its host has not seen. Nothing else runs in this process
+meanwhile, so it waits for the others by blocking.
+"""
+
+import json
+import subprocess
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ...namespaces import Host, Network
+from ...rows import Reference, Result, Row, Skipped, WrongValuesError
+from ...setup import Setup
+
+READERS = 4
+TCP_TARGET = 1.17  # 85% of its speed, rounded down
+ONCE_TARGET = 1.05  # the same bytes, and each reader's own requests
+DELTA_TARGET = 1 / 20
+
+
+async def measure(setup: Setup) -> AsyncIterator[Result]:
+    workload = f"Get {setup.size} between hosts"
+    if setup.module != "meshstore":
+        yield Skipped(workload, f"{setup.module} has no standing store")
+        return
+    with TemporaryDirectory(prefix="meshstore-bench-") as folder, closing(Network(2)) as network:
+        try:
+            network.build()
+        except (OSError, subprocess.CalledProcessError) as error:
+            why = getattr(error, "stderr", b"").decode().strip() or error
+            yield Skipped(workload, f"network namespaces need root and iproute2 ({why})")
+            return
+        with ExitStack() as services:
+            for row in _Run(setup, network, Path(folder), services).rows():
+                yield row
+
+
+class _Peer:
+    """A process that runs the methods of a class in `peer`, one for each line that it is sent."""
+
+    def __init__(self, host: Host, role: str, nbytes: int, folder: Path) -> None:
+        # Whatever Monarch logs goes away with the folder.
+        env = {"TMPDIR": str(folder), "MONARCH_FILE_LOG": "error"}
+        self._process = host.start("-m", __name__, role, nbytes, env=env)
+
+    def tell(self, *command: object) -> None:
+        print(json.dumps(command), file=self._process.stdin, flush=True)
+
+    def answer(self) -> Any:
+        result, wrong = json.loads(_next_line(self._process))
+        if wrong:
+            raise WrongValuesError(wrong)
+        return result
+
+    def ask(self, *command: object) -> Any:
+        self.tell(*command)
+        return self.answer()
+
+
+class _Run:
+    def __init__(self, setup: Setup, network: Network, folder: Path, services: ExitStack) -> None:
+        self.setup, self.folder, self.services = setup, folder, services
+        self.there, self.here = network.hosts
+        self.address = str(folder / "address")
+        self.version = 0
+        self.writer = _Peer(self.there, "Writer", setup.nbytes, folder)
+        self.readers = [_Peer(self.here, "Reader", setup.nbytes, folder) for _ in range(READERS)]
+        self.reader = self.readers[0]
+
+    def rows(self) -> Iterator[Row]:
+        self._start(self.there, "serve", "--bind", self.there.ip, "--address-file", self.address)
+        _ask_all([self.writer, *self.readers], "connect", self.address)
+        yield from self._other_ways()
+        yield from self._gets("no volume here")
+        self._start(self.here, "worker", self.address)
+        yield from self._gets("host cache")
+        yield from self._deltas()
+
+    def _start(self, host: Host, *command: str) -> None:
+        process = host.start("-m", "meshstore", *command)
+        self.services.callback(process.wait)
+        self.services.callback(process.terminate)
+        _next_line(process)  # it is ready
+
+    def _other_ways(self) -> Iterator[Row]:
+        rendezvous, nbytes = str(self.folder / "gloo"), self.setup.nbytes
+        self.reader.ask("dial", self.here.ip, *self.writer.ask("listen", self.there.ip))
+        self.writer.tell("join_gloo", rendezvous, 0)
+        self.reader.ask("join_gloo", rendezvous, 1)
+        self.writer.answer()
+        trials = [partial(self._send, way) for way in ("tcp", "gloo", "monarch")]
+        tcp, gloo, monarch = _in_turn(trials, self.setup.slow_rounds, warm_ups=1)
+        yield Row(f"Send {self.setup.size} between hosts, raw TCP", tcp, nbytes)
+        yield Row("  by gloo send/recv", gloo, nbytes, Reference("TCP", tcp))
+        yield Row("  by Monarch calls", monarch, nbytes, Reference("TCP", tcp))
+
+    def _gets(self, route: str) -> Iterator[Row]:
+        trials: list[Callable[[], float]] = [
+            partial(self._send, "tcp"),
+            lambda: self._get("whole", [self.reader])[0],
+            lambda: self._get("sharded", [self.reader])[0],
+        ]
+        tcp, plain, resharded = _in_turn(trials, (self.setup.rounds + 1) // 2, warm_ups=2)
+        nbytes, reference = self.setup.nbytes, Reference("TCP", tcp)
+        yield Row(f"Get between hosts, {route}", plain, nbytes, reference, TCP_TARGET)
+        yield Row("  Shard(0) on 4 as 4 column slices", resharded, nbytes, reference, TCP_TARGET)
+        one, many = (self._get("whole", self.readers[:count])[1] for count in (1, READERS))
+        yield Row("  on the wire, 1 reader", [one], 0, Reference("size", [nbytes / 1e6]), unit="MB")
+        target = ONCE_TARGET if route == "host cache" else None
+        once = Reference("reader", [one])
+        yield Row(f"  on the wire, {READERS} readers", [many], 0, once, target, unit="MB")
+
+    def _deltas(self) -> Iterator[Row]:
+        def train() -> None:
+            self.version += 1
+            _ask_all([self.writer, self.reader], "train", self.version)
+
+        def get(key: str) -> tuple[float, float]:
+            self.writer.ask("put_weights", key, key == "delta")
+            return self._read([self.reader], "get_weights", key)
+
+        trials: list[Callable[[], Any]] = [train, partial(get, "full"), partial(get, "delta")]
+        _, full, delta = _in_turn(trials, self.setup.slow_rounds, warm_ups=2)
+        (full_seconds, full_wire), (seconds, wire) = (
+            map(list, zip(*each, strict=True)) for each in (full, delta)
+        )
+        workload = "Get with delta=True, 1% of bf16 changed"
+        yield Row(workload, seconds, self.setup.nbytes, Reference("full", full_seconds))
+        yield Row("  on the wire", wire, 0, Reference("full", full_wire), DELTA_TARGET, unit="MB")
+
+    def _send(self, way: str) -> float:
+        self.reader.ask("clear")
+        self.writer.tell(f"send_{way}")
+        seconds = self.reader.ask(f"receive_{way}")
+        self.writer.answer()
+        self.reader.ask("check")
+        return float(seconds)
+
+    def _get(self, layout: str, readers: list[_Peer]) -> tuple[float, float]:
+        self.version += 1
+        _ask_all([self.writer, *readers], "advance", self.version)
+        self.writer.ask(f"put_{layout}")
+        return self._read(readers, f"get_{layout}")
+
+    def _read(self, readers: list[_Peer], method: str, *args: object) -> tuple[float, float]:
+        """Seconds, and megabytes on the wire both ways. Nobody clears or checks meanwhile."""
+        _ask_all(readers, "clear")
+        before = sum(self.here.wire_bytes())
+        seconds = max(_ask_all(readers, method, *args))
+        megabytes = (sum(self.here.wire_bytes()) - before) / 1e6
+        _ask_all(readers, "check_columns" if method == "get_sharded" else "check")
+        return seconds, megabytes
+
+
+def _ask_all(peers: list[_Peer], *command: object) -> list[Any]:
+    for peer in peers:
+        peer.tell(*command)
+    return [peer.answer() for peer in peers]
+
+
+def _in_turn(trials: Sequence[Callable[[], Any]], rounds: int, warm_ups: int) -> list[list[Any]]:
+    """Each trial's samples. They alternate, so that a noisy machine slows all alike."""
+    taken = [[trial() for trial in trials] for _ in range(warm_ups + rounds)]
+    return [list(samples) for samples in zip(*taken[warm_ups:], strict=True)]
+
+
+def _next_line(process: "subprocess.Popen[str]") -> str:
+    if process.stdout and (line := process.stdout.readline()):
+        return str(line)
+    raise subprocess.CalledProcessError(process.wait(), process.args)
