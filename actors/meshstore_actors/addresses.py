@@ -7,6 +7,7 @@ import base64
 import contextlib
 import fcntl
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
@@ -19,6 +20,8 @@ from .protocol.records import Address
 SCHEME = "meshstore://"
 MAX_TEXT = 16_384
 
+_SECRET_LIKE = re.compile(r"[\w-]{64,}")  # a mangled address still has its secret
+
 
 def to_text(address: Address) -> str:
     return SCHEME + base64.urlsafe_b64encode(msgpack.encode(address)).decode().rstrip("=")
@@ -26,15 +29,16 @@ def to_text(address: Address) -> str:
 
 def parse(address: str) -> Address:
     """From its text, or from the path of a file with its text."""
-    text, origin = address.strip(), "the address"
+    text, origin = address.lstrip("\ufeff").strip(), "the address"
     if not text.startswith(SCHEME):
         origin = os.path.expanduser(text)
         try:
             with open(origin, encoding="utf-8-sig", errors="replace") as file:
                 text = file.read(MAX_TEXT).strip()
         except (OSError, ValueError) as error:
+            shown = _SECRET_LIKE.sub("...", address)
             raise InvalidValueError(
-                f"{address!r:.80} is neither a {SCHEME} address nor a readable address file "
+                f"{shown!r:.200} is neither a {SCHEME} address nor a readable address file "
                 f"({getattr(error, 'strerror', error)}). `meshstore serve` names its file, and "
                 "ts.address() gives the text."
             ) from None
@@ -77,6 +81,14 @@ def running() -> list[Address]:
             else:
                 path.unlink()
     return found
+
+
+def is_running(address: Address) -> bool:
+    """Whether this host has a live file for it. An address needs none to be of use."""
+    try:
+        return any(each.secret == address.secret for each in running())
+    except UnavailableError:
+        return False
 
 
 def _folder(create: bool = False) -> Path:

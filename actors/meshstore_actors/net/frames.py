@@ -6,6 +6,7 @@ straight into memory that the receiver chooses once it has read the message.
 
 import asyncio
 import hmac
+import mmap
 import os
 import struct
 from collections.abc import Callable, Generator, Sequence
@@ -48,7 +49,10 @@ class Framed(asyncio.BufferedProtocol):
         return hmac.digest(self._secret, _PROTOCOL + role + nonces, "sha256")
 
     def read(self, size: int) -> Generator[memoryview, None, memoryview]:
-        data = memoryview(bytearray(size))
+        # A mapping takes memory as the bytes arrive, not when a peer announces them.
+        data = memoryview(
+            bytearray(size) if size <= MAX_PAYLOAD else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        )
         yield data
         return data
 

@@ -59,6 +59,8 @@ def serve(
     """Run a store until interrupted. Jobs reach it with ts.connect."""
     settings = lifecycle.checked_settings(LocalRankStrategy(transport), capacity, reserve, replicas)
     check_key(name, "--name")
+    seconds = lifecycle.checked_timeout(timeout)
+    copy = address_file and _checked_address_file(address_file)
     if port and bind is None:
         raise typer.BadParameter("a port needs --bind", param_hint="--port")
     ip = None if bind is None else _own_address(bind)
@@ -69,14 +71,13 @@ def serve(
     async def run() -> None:
         stopped = _until_signalled()
         placed = await launch.place(volumes, None, None, ip)
-        seconds = lifecycle.checked_timeout(timeout)
         address = await launch.start(name, settings, seconds, placed, ip and (ip, port))
         cleanup = contextlib.ExitStack()
         try:
-            if address_file is not None:
-                _write_secret(address_file.expanduser(), address)
-                cleanup.callback(address_file.expanduser().unlink, missing_ok=True)
-            where = address_file or addresses.file_of(address)
+            if copy is not None:
+                _write_secret(copy, address)
+                cleanup.callback(_remove_secret, copy, address)
+            where = copy or addresses.file_of(address)
             say(f"Store {name!r} is ready. Its address is in {where}")
             await stopped.wait()
         finally:
@@ -119,8 +120,17 @@ def _launcher(scheme: Scheme, ip: str | None) -> Any:
     if scheme is not Scheme.ipc:
         if ip is None:
             raise typer.BadParameter(f"{scheme} needs --bind", param_hint="--monarch")
+        if scheme is Scheme.tls:
+            _check_certificates()
         open_monarch(scheme.value, ip)
     return lifecycle.launcher()
+
+
+def _check_certificates() -> None:
+    """Monarch starts without them, and calls then go unanswered."""
+    for name in ("HYPERACTOR_TLS_CA", "HYPERACTOR_TLS_CERT", "HYPERACTOR_TLS_KEY"):
+        if not os.access(os.environ.get(name, ""), os.R_OK):
+            raise InvalidValueError(f"--monarch tls needs {name} to name a readable PEM file")
 
 
 def _until_signalled() -> asyncio.Event:
@@ -148,14 +158,35 @@ def _check_free(ip: str, port: int) -> None:
         raise InvalidValueError(f"cannot listen on {ip}:{port}: {error.strerror}") from None
 
 
-def _write_secret(path: Path, address: Address) -> None:
-    content = path.read_bytes() if path.is_file() else b""
-    if content and not content.startswith(addresses.SCHEME.encode()):
-        raise InvalidValueError(f"{path} exists and is no address file; name another")
+def _checked_address_file(given: Path) -> Path:
+    """Only an earlier address is ever replaced."""
+    path = Path(os.path.expanduser(given))
     try:
-        fd, draft = tempfile.mkstemp(dir=path.parent)  # this user's alone
-        with open(fd, "w") as file:
-            file.write(addresses.to_text(address) + "\n")
-        os.replace(draft, path)
+        tempfile.TemporaryFile(dir=path.parent).close()
+        if path.exists() and not (path.is_file() and _start_of(path) in ("", addresses.SCHEME)):
+            raise InvalidValueError(f"{path} exists and is no address file; name another")
     except OSError as error:
         raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def _start_of(path: Path) -> str:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(addresses.SCHEME))
+
+
+def _write_secret(path: Path, address: Address) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            fd, draft = tempfile.mkstemp(dir=folder)  # this user's alone
+            with open(fd, "w") as file:
+                file.write(addresses.to_text(address) + "\n")
+            os.replace(draft, path)
+    except OSError as error:
+        raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _remove_secret(path: Path, address: Address) -> None:
+    with contextlib.suppress(OSError, InvalidValueError):
+        if addresses.parse(str(path)) == address:  # a successor may have put its own there
+            path.unlink()

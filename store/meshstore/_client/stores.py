@@ -61,7 +61,7 @@ async def join(name: str, address: Address | None) -> None:
         )
     if not is_same:
         _joined[name] = found if address else None
-        if any(each.secret == found.secret for each in addresses.running()):
+        if addresses.is_running(found):
             _on_this_host.add(found.secret)
         await adopt(found).link()
 
@@ -147,8 +147,7 @@ async def _running() -> dict[str, Address]:
 async def _is_current(address: Address) -> bool:
     """False only if the store is known to have stopped."""
     if address.name in _joined:
-        is_listed = any(each.secret == address.secret for each in addresses.running())
-        return is_listed or address.secret not in _on_this_host
+        return address.secret not in _on_this_host or addresses.is_running(address)
     if monarch_context() is None:
         return True
     try:

@@ -1,0 +1,198 @@
+"""Fuzzes a volume's frame parser and span checks, in this process and with no socket."""
+
+import hmac
+import itertools
+import random
+import socket
+import struct
+from math import prod
+from unittest.mock import Mock
+
+import pytest
+from msgspec import msgpack
+
+from meshstore_actors.net.server import _Connection
+from meshstore_actors.protocol import messages as m
+from meshstore_actors.protocol.records import Span
+from meshstore_actors.volume.service import VolumeService
+
+SECRET = b"s" * 32
+SIZE = 128 << 10  # of an extent: enough for a payload to be received in place
+HEADER = struct.Struct("<QBII")
+EDGES = [-(2**63), -SIZE, -1, 0, 1, SIZE - 1, SIZE, SIZE + 1, 2**31, 2**32, 2**63 - 1, 2**64 - 1]
+
+
+class Peer:
+    """Plays the event loop and the transport for one connection, which may write one extent."""
+
+    def __init__(self, volume):
+        self.sent, self.is_dropped = bytearray(), False
+        self.wire = _Connection(volume.server)
+        self.wire.connection_made(self)
+        nonces, self.sent = bytes(self.sent) + bytes(16), bytearray()
+        self.feed(bytes(16) + hmac.digest(SECRET, b"meshstore 1 client" + nonces, "sha256"))
+        self.sent.clear()
+
+    def feed(self, data, sizes=None):
+        data = memoryview(data)
+        while data and not self.is_dropped:
+            buffer = self.wire.get_buffer(-1)
+            size = min(len(buffer), len(data), next(sizes) if sizes else len(data))
+            buffer[:size], data = data[:size], data[size:]
+            self.wire.buffer_updated(size)
+
+    def replies(self):
+        found, rest, self.sent = [], bytes(self.sent), bytearray()
+        while rest:
+            call, is_error, message, payload = HEADER.unpack_from(rest)
+            body, rest = rest[17:][: message + payload], rest[17 + message + payload :]
+            found.append((call, is_error, msgpack.decode(body[:message]), body[message:]))
+        return found
+
+    def write(self, data):
+        self.sent += data
+
+    def abort(self):
+        self.is_dropped = True
+
+    def is_closing(self):
+        return self.is_dropped
+
+    def get_extra_info(self, name):
+        return Mock(spec=["family", "setsockopt"], family=socket.AF_INET)
+
+    def set_write_buffer_limits(self, high):
+        self.limit = high
+
+
+class Bench:
+    """Three extents side by side. A new peer finds them as they were, and writes the second."""
+
+    def __init__(self):
+        self.volume = VolumeService(0, SECRET, 8 << 20, 0, 5)
+        self.ids, _ = self.volume.pool.allocate([SIZE] * 3)
+        self.memory = self.volume.pool.file.bytes[: 4 * SIZE]
+        self.original = random.Random(0).randbytes(4 * SIZE)
+        self.own = self.ids[1]
+
+    def peer(self):
+        self.memory[:] = self.original
+        peer = Peer(self.volume)
+        self.volume.writing[self.own] = peer.wire._handler
+        return peer
+
+    def others_are_intact(self):
+        now = bytes(self.memory)
+        return now[:SIZE] + now[2 * SIZE :] == self.original[:SIZE] + self.original[2 * SIZE :]
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def frame(request, payload=b"", call=1):
+    message = msgpack.encode(request)
+    return HEADER.pack(call, 0, len(message), len(payload)) + message + payload
+
+
+def any_span(chance, extents):
+    def number(usual):
+        return chance.choice(EDGES) if chance.random() < 0.15 else usual
+
+    dims = chance.choice([0, 0, 1, 2])
+    width = number(chance.randint(1, 40))
+    shape = tuple(number(chance.randint(1, 4)) for _ in range(dims))
+    strides = tuple(number(chance.randint(1, 90)) for _ in range(dims + (chance.random() < 0.05)))
+    flush = SIZE - width - sum((n - 1) * s for n, s in zip(shape, strides, strict=False))
+    offset = chance.choice([chance.randrange(SIZE), flush, flush + 1, 0])
+    offset = number(min(max(offset, EDGES[0]), EDGES[-1]))
+    return Span(chance.choice(extents), offset, width, shape, strides)
+
+
+def rows_of(span):
+    """Where each row starts, or None if any byte is outside the extent."""
+    if len(span.shape) != len(span.strides) or min((span.width, *span.shape, *span.strides)) < 1:
+        return None
+    if max((*span.shape, 0)) > SIZE or span.width * prod(span.shape) > 8 << 20:
+        return None
+    starts = [span.offset]
+    for size, stride in zip(span.shape, span.strides, strict=True):
+        starts = [start + index * stride for start in starts for index in range(size)]
+    return starts if min(starts) >= 0 and max(starts) + span.width <= SIZE else None
+
+
+async def test_a_read_gives_its_spans_bytes_or_an_error(bench):
+    chance, peer, served = random.Random(1), bench.peer(), 0
+    for _ in range(1500):
+        span = any_span(chance, [*bench.ids, 99])
+        if max((*span.strides, 0)) > 2**63 - 1:
+            continue  # with one row this is in bounds, and an error is as good as the bytes
+        peer.feed(frame(m.Read([span])))
+        [(_, is_error, message, payload)] = peer.replies()
+        starts = rows_of(span) if span.extent in bench.ids else None
+        if starts is None:
+            assert is_error and not payload, span
+            assert message[0] in ("InvalidValueError", "NotFoundError"), span
+        else:
+            extent = bench.original[bench.ids.index(span.extent) * SIZE :]
+            assert payload == b"".join(extent[at : at + span.width] for at in starts), span
+            served += 1
+    assert 300 < served < 1200
+
+
+async def test_a_write_changes_its_span_or_nothing(bench):
+    chance, written = random.Random(2), 0
+    for _ in range(600):
+        span, peer = any_span(chance, [bench.own] * 6 + bench.ids), bench.peer()
+        payload = chance.randbytes(min(max(span.width, 0), SIZE + 1) + (chance.random() < 0.1))
+        peer.feed(frame(m.Write([span]), payload))
+        expected = bytearray(bench.original)
+        is_plain = span.extent == bench.own and not span.shape and len(payload) == span.width
+        is_allowed = bool(is_plain and rows_of(span))
+        if is_allowed:
+            expected[SIZE + span.offset : SIZE + span.offset + span.width] = payload
+            written += 1
+        assert peer.is_dropped != is_allowed, span
+        assert bytes(bench.memory) == expected, span
+    assert written > 50
+
+
+def conversation(bench, chance, longest):
+    frames = []
+    for call in range(1, 9, 2):
+        width = chance.choice([1, 100, longest])
+        span = Span(bench.own, chance.randint(0, SIZE - width), width)
+        frames.append(frame(m.Write([span]), chance.randbytes(width), call))
+        frames.append(frame(m.Read([span, Span(bench.ids[0], 3, 5, (2,), (9,))]), call=call + 1))
+    return b"".join(frames)
+
+
+def outcome(bench, data, sizes):
+    peer = bench.peer()
+    peer.feed(data, sizes)
+    assert bench.others_are_intact()
+    return peer.replies(), peer.is_dropped, bytes(bench.memory)
+
+
+async def test_split_deliveries_parse_the_same(bench):
+    chance = random.Random(3)
+    for _ in range(40):
+        data = conversation(bench, chance, SIZE - 7)
+        whole = outcome(bench, data, None)
+        assert [reply[:2] for reply in whole[0]] == [(call, 0) for call in range(1, 9)]
+        sizes = (chance.choice([1, 2, 16, 17, 999, 65_535, 65_536]) for _ in itertools.count())
+        assert outcome(bench, data, sizes) == whole
+
+
+async def test_damaged_frames_are_answered_or_dropped_however_they_arrive(bench):
+    chance, dropped = random.Random(4), 0
+    for _ in range(400):
+        data = bytearray(conversation(bench, chance, 20))
+        for _ in range(chance.randint(1, 3)):
+            at = chance.randrange(len(data))
+            data[at : at + chance.choice([0, 1, 1, 1])] = chance.randbytes(chance.choice([0, 1, 1]))
+        whole = outcome(bench, data, None)
+        assert outcome(bench, data, (chance.randint(1, 30) for _ in itertools.count())) == whole
+        dropped += whole[1]
+    assert 100 < dropped < 400
