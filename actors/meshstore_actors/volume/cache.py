@@ -48,7 +48,7 @@ class HostCache:
         self._peers = peers
         self._lots: dict[_Lot, None] = {}  # least recently used first
         self._places: dict[tuple[int, int, int], dict[Block, _Place]] = {}  # by local tensor
-        self._sweepers: dict[int, asyncio.Task[None]] = {}  # by origin
+        self._sweepers: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}  # by origin
 
     def mirror(self, request: Mirror) -> tuple[list[list[Fragment]], list[_Lot]]:
         """Where each block will be once the lots are filled. The caller must release the lots."""
@@ -111,6 +111,7 @@ class HostCache:
     def _new_lot(self, origin: VolumeInfo, blocks: list[Block]) -> _Lot:
         [extent], cold = self._pool.allocate([sum(block.nbytes for block in blocks)])
         lot, offset = _Lot((origin.id, blocks[0].extent), extent, blocks), 0
+        is_new_source = (*lot.source, blocks[0].origin) not in self._places
         self._lots[lot] = None
         self.nbytes += self._pool.arena.extents[extent].size
         for block in blocks:
@@ -119,7 +120,10 @@ class HostCache:
         lot.filled = asyncio.create_task(self._fill(lot, origin, cold))
         lot.filled.add_done_callback(lambda task: task.cancelled() or task.exception())
         if origin.id not in self._sweepers:
-            self._sweepers[origin.id] = asyncio.create_task(self._sweep(origin))
+            due = asyncio.Event()
+            self._sweepers[origin.id] = asyncio.create_task(self._sweep(origin, due)), due
+        elif is_new_source:  # a new version: the last one's lots can be its warm memory
+            self._sweepers[origin.id][1].set()
         return lot
 
     def _drop(self, lot: _Lot) -> None:
@@ -133,9 +137,11 @@ class HostCache:
                     del self._places[*lot.source, block.origin]
             self._pool.arena.free([lot.extent])
 
-    async def _sweep(self, origin: VolumeInfo) -> None:
+    async def _sweep(self, origin: VolumeInfo, due: asyncio.Event) -> None:
         while True:
-            await asyncio.sleep(SWEEP_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(due.wait(), SWEEP_SECONDS)
+            due.clear()
             lots = [lot for lot in self._lots if lot.source[0] == origin.id]
             if not lots:
                 del self._sweepers[origin.id]

@@ -73,7 +73,9 @@ async def connect(
     """
     check_key(store_name, "store_name")
     if address is not None and not isinstance(address, str | os.PathLike):
-        raise InvalidTypeError(f"address must be text, a path or None, got {address!r:.80}")
+        raise InvalidTypeError(
+            f"address must be text, a path or None, not {type(address).__name__}"
+        )
     found = None if address is None else addresses.parse(os.fspath(address))
     await bridge.run(stores.join(store_name, found))
 
