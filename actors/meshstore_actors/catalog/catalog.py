@@ -11,7 +11,7 @@ A method either raises and changes nothing, or succeeds. What the world must the
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..protocol.errors import ConflictError, StoreFullError, UnavailableError
+from ..protocol.errors import ConflictError, StoreFullError, VolumeLostError
 from ..protocol.limits import MAX_KEYS, MAX_PENDING_VERSIONS
 from ..protocol.messages import Item, Numbered, Put
 from ..protocol.records import Source, Stored, Writer
@@ -187,11 +187,8 @@ class Catalog:
                     f"{label(new[0])}: a store holds at most {MAX_KEYS:,} keys. Delete some, or "
                     "put related tensors as one state dict."
                 )
-        known = {schema.digest: schema for schema in map(self.schemas.define, put.definitions)}
-        return [
-            known.get(item.schema) or known.setdefault(item.schema, self.schemas[item.schema])
-            for item in put.items
-        ]
+        known = self.schemas.define_all(put.definitions, {item.schema for item in put.items})
+        return [known[item.schema] for item in put.items]
 
     def _check(self, put: Put, slots: list[Slot]) -> list[bool]:
         if put.writers is None and all(map(_is_outside_mesh, slots)):
@@ -242,7 +239,7 @@ class Catalog:
             if written is not None and written.nbytes:
                 written.locations = self.placement.usable(written)
                 if not written.locations:
-                    raise UnavailableError(f"{label(item.key)}: its volume was lost during the put")
+                    raise VolumeLostError(f"{label(item.key)}: its volume was lost during the put")
 
     # Transitions
 

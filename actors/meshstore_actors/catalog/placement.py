@@ -19,6 +19,28 @@ class Placement:
         self.volumes[volume.id] = volume
         self._extents.setdefault(volume.id, {})
 
+    def lose(self, volume: int) -> None:
+        del self.volumes[volume]
+        self._freed.pop(volume, None)
+        for stored in self._extents.pop(volume).values():
+            stored.locations = tuple(at for at in stored.locations if at.volume != volume)
+        self.revision += 1
+
+    def add_copy(self, original: Location, copy: Location) -> None:
+        if not self.holds(original):  # dropped while it was being copied
+            self.free([copy])
+        elif copy.volume in self.volumes and copy not in self._fenced:
+            stored = self._extents[original.volume][original.extent]
+            stored.locations += (copy,)
+            self.claim(stored)
+            self.revision += 1
+
+    def holds(self, location: Location) -> bool:
+        return location.extent in self._extents.get(location.volume, ())
+
+    def extents_in(self, volume: int) -> list[tuple[int, Stored]]:
+        return list(self._extents.get(volume, {}).items())
+
     def usable(self, stored: Stored) -> tuple[Location, ...]:
         return tuple(
             [

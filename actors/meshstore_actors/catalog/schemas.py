@@ -1,6 +1,8 @@
 """Schemas by digest. One stays while a version uses it, and a while longer for the next put."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from ..protocol.errors import UnknownSchemaError
@@ -14,8 +16,30 @@ class SchemaTable:
         self._by_digest: WeakValueDictionary[bytes, Schema] = WeakValueDictionary()
         self._recent: deque[Schema] = deque()
         self._recent_bytes = 0
+        self._kept: list[Schema] | None = None
 
-    def define(self, encoded: bytes) -> Schema:
+    def __getstate__(self) -> tuple[list[Schema], deque[Schema]]:
+        return list(self._by_digest.values()), self._recent
+
+    def __setstate__(self, state: tuple[list[Schema], deque[Schema]]) -> None:
+        self._kept, self._recent = state
+        self._by_digest = WeakValueDictionary({schema.digest: schema for schema in self._kept})
+        self._recent_bytes = sum(map(_footprint, self._recent))
+
+    @contextmanager
+    def keeping_all(self) -> Iterator[None]:
+        """For a replay, in which no read keeps a schema alive as it may have the first time."""
+        self._kept = list(self._by_digest.values())
+        yield
+        self._kept = None
+
+    def define_all(self, definitions: list[bytes], used: set[bytes]) -> dict[bytes, Schema]:
+        """The used schemas by digest. If one is unknown, nothing is defined."""
+        given = set(map(Schema.digest_of, definitions))
+        found = {digest: self[digest] for digest in used - given}
+        return found | {schema.digest: schema for schema in map(self._define, definitions)}
+
+    def _define(self, encoded: bytes) -> Schema:
         schema = self._by_digest.get(Schema.digest_of(encoded))
         if schema is None:
             schema = Schema.decode(encoded)
@@ -30,6 +54,8 @@ class SchemaTable:
             raise UnknownSchemaError(digest.hex()) from None
 
     def _remember(self, schema: Schema) -> None:
+        if self._kept is not None:
+            self._kept.append(schema)
         self._recent.append(schema)
         self._recent_bytes += _footprint(schema)
         while self._recent_bytes > RECENT_BYTES:

@@ -1,6 +1,7 @@
 """The controller's Monarch actor."""
 
 import errno
+import gc
 
 from monarch.actor import Actor
 from msgspec.structs import replace
@@ -12,14 +13,18 @@ from .service import ControllerService
 
 class Controller(Actor):
     @guarded_endpoint
-    async def start(self, address: Address, settings: Settings) -> Endpoint:
+    async def start(
+        self, address: Address, settings: Settings, journal: list[str], is_restart: bool
+    ) -> Endpoint:
+        # The catalog is many small objects and makes almost no cycles.
+        gc.set_threshold(100_000, 20, 20)
         wanted = address.controller
         if wanted.tcp is None and (interface := monarch_interface()[1]):
             wanted = replace(wanted, tcp=(interface, 0))
-        self._service = ControllerService(address, settings)
+        self._service = ControllerService(address, settings, journal)
         try:
             return await self._service.start(wanted)
         except OSError as error:
-            if error.errno != errno.EADDRINUSE or wanted.tcp is None:
+            if is_restart or error.errno != errno.EADDRINUSE or wanted.tcp is None:
                 raise
         return await self._service.start(replace(wanted, tcp=(wanted.tcp[0], 0)))

@@ -1,47 +1,136 @@
-"""The controller's connections to the volumes."""
+"""The controller's connections to the volumes, and which of them answer.
+
+A silent volume is only *down*: nobody is sent to it, and it keeps its bytes for when its link
+mends. It is *lost* when its process is known to be gone.
+"""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
+from functools import partial
 
-from ..net.link import Link
+from .. import host
+from ..catalog.placement import Placement
+from ..catalog.state import Event, Fence, Lose
+from ..net.link import BrokenLinkError, Link
 from ..protocol.errors import StoreError
 from ..protocol.messages import Free, Ping
 from ..protocol.records import Address, VolumeInfo, VolumeUsage
 
 PULSE_SECONDS = 0.5
+# Counted in pulses, not seconds, so that a stall of the controller's own blames nobody.
+DOWN_AFTER_PULSES = 6
+REMOTE_REFUSALS = 30  # from another host, a few may be a firewall's
 
 
 class Fleet:
-    def __init__(self, address: Address, on_unclaimed: Callable[[int, list[int]], None]) -> None:
+    def __init__(
+        self, address: Address, placement: Placement, apply: Callable[[Event], None]
+    ) -> None:
+        self.down: set[int] = set()
+        self.changed = asyncio.Event()  # set when copies may need rebuilding
+        self.links: dict[int, Link] = {}
         self._address = address
-        self._on_unclaimed = on_unclaimed
-        self._links: dict[int, Link] = {}
+        self._placement = placement
+        self._apply = apply
         self._watchers: dict[int, asyncio.Task[None]] = {}
+        self._silence: dict[int, int] = {}  # pulses since each volume last answered
 
-    async def add(self, volume: VolumeInfo) -> None:
-        self._links[volume.id] = await Link.open(
-            f"volume {volume.rank}", volume.endpoint, self._address.secret, self._address.timeout
+    def start(self) -> None:
+        self._clock = asyncio.create_task(self._count_pulses())
+        for volume in self._placement.volumes.values():
+            self.watch(volume, None)
+
+    def up(self) -> list[VolumeInfo]:
+        volumes = (each for each in self._placement.volumes.values() if each.id not in self.down)
+        return sorted(volumes, key=lambda volume: volume.rank)
+
+    async def dial(self, volume: VolumeInfo) -> Link:
+        address = self._address
+        return await Link.open(
+            f"volume {volume.rank}", volume.endpoint, address.secret, address.timeout
         )
-        self._watchers[volume.id] = asyncio.create_task(self._watch(volume.id))
+
+    def watch(self, volume: VolumeInfo, link: Link | None) -> None:
+        self._silence[volume.id] = 0
+        self._watchers[volume.id] = asyncio.create_task(self._watch(volume, link))
+        if link is not None:
+            self.links[volume.id] = link
+        self.changed.set()
+
+    def lose(self, volume: int) -> None:
+        if volume in self._watchers:
+            self._apply(Lose(volume))
+            self._watchers.pop(volume).cancel()
+            del self._silence[volume]
+            self.down.discard(volume)
+            if link := self.links.pop(volume, None):
+                link.close()
+            self.changed.set()
 
     def free(self, extents_by_volume: dict[int, list[int]]) -> None:
+        """What misses a volume is found by the audit when it is reached again."""
         for volume, extents in extents_by_volume.items():
-            self._links[volume].tell(Free(extents))
+            if link := self.links.get(volume):
+                link.tell(Free(extents))
 
     async def usage(self) -> list[VolumeUsage]:
-        """As of now: a ping queues behind the frees that were sent before it."""
-        usage = await asyncio.gather(*map(self._ping, self._links))
-        return sorted(usage, key=lambda volume: volume.rank)
+        """As of now, since a ping queues behind earlier frees; without volumes that are down."""
+        found = await asyncio.gather(*(self._usage_of(volume.id) for volume in self.up()))
+        return [usage for usage in found if usage is not None]
 
-    async def _ping(self, volume: int) -> VolumeUsage:
-        pulse = await self._links[volume].call(Ping())
-        if pulse.unclaimed:
-            self._on_unclaimed(volume, pulse.unclaimed)
+    async def _usage_of(self, volume: int) -> VolumeUsage | None:
+        while volume in self._watchers and volume not in self.down:
+            if (link := self.links.get(volume)) and not link.closed:
+                # Not cancelled when it is late: its reply may carry extents to collect.
+                ping = asyncio.create_task(self._ping(volume, link))
+                ping.add_done_callback(lambda task: task.cancelled() or task.exception())
+                while not ping.done() and volume not in self.down:
+                    await asyncio.wait([ping], timeout=PULSE_SECONDS)
+                if ping.done() and not ping.exception():
+                    return ping.result()
+            await asyncio.sleep(PULSE_SECONDS / 10)
+        return None
+
+    async def _ping(self, volume: int, link: Link, audit: bool = False) -> VolumeUsage:
+        try:
+            pulse = await link.call(Ping(audit))
+        except StoreError:
+            link.close()  # and so audit it again
+            raise
+        if volume in self._watchers:
+            self._silence[volume] = 0
+            if volume in self.down:
+                self.down.remove(volume)
+                self.changed.set()
+            if orphans := self._placement.orphans(volume, pulse.unclaimed):
+                self._apply(Fence(volume, orphans))
         return pulse.usage
 
-    async def _watch(self, volume: int) -> None:
+    async def _watch(self, volume: VolumeInfo, link: Link | None) -> None:
+        refusals = 0
+        while True:
+            try:
+                link = self.links[volume.id] = link or await self.dial(volume)
+                refusals, closed = 0, asyncio.get_running_loop().create_future()
+                link.on_close.append(partial(closed.set_result, None))
+                await self._ping(volume.id, link, audit=True)
+                while True:
+                    await asyncio.wait([closed], timeout=PULSE_SECONDS)
+                    await self._ping(volume.id, link)
+            except StoreError as error:
+                is_refusal = isinstance(error, BrokenLinkError) and error.is_refusal
+                refusals = refusals + 1 if is_refusal else 0
+            is_local = volume.endpoint.domain == host.domain()
+            if refusals >= (2 if is_local else REMOTE_REFUSALS):
+                return self.lose(volume.id)
+            link = None
+            await asyncio.sleep(PULSE_SECONDS / 10 if is_local else PULSE_SECONDS)
+
+    async def _count_pulses(self) -> None:
         while True:
             await asyncio.sleep(PULSE_SECONDS)
-            with contextlib.suppress(StoreError):
-                await self._ping(volume)
+            for volume in self._silence:
+                self._silence[volume] += 1
+                if self._silence[volume] > DOWN_AFTER_PULSES and volume not in self.down:
+                    self.down.add(volume)
+                    self.changed.set()

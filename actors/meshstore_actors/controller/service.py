@@ -1,58 +1,74 @@
-"""Answers the controller's requests: applies each to the catalog, then acts on what it changed."""
+"""Answers the controller's requests: applies each to the state, then acts on what it changed."""
+
+import asyncio
 
 from msgspec import Raw, msgpack
 
-from ..catalog.catalog import Catalog
-from ..catalog.sessions import Session
+from ..catalog.state import Close, Event
 from ..catalog.versions import no_such_key
 from ..net.frames import MalformedError
 from ..net.server import Server
 from ..protocol import messages as m
+from ..protocol.errors import UnavailableError
 from ..protocol.records import Address, Endpoint, Settings, VolumeInfo
 from .fleet import Fleet
+from .journal import Journal
+from .repair import repair_forever
 from .waiters import Waiters
+
+RETURN_SECONDS = 15.0  # for the clients of a controller that died to find this one
 
 
 class ControllerService:
-    def __init__(self, address: Address, settings: Settings) -> None:
+    def __init__(self, address: Address, settings: Settings, journal: list[str]) -> None:
         self.settings = settings
-        self._enlisted = 0  # ranks below it are spoken for
-        self.catalog = Catalog()
+        self.journal = Journal(journal)
+        self.catalog = self.journal.state.catalog
         self.waiters = Waiters(self.catalog)
-        self.fleet = Fleet(address, self._collect)
+        self.fleet = Fleet(address, self.catalog.placement, self.apply)
         self.server = Server(m.ControllerRequest, lambda: _Client(self), address.secret)
+        self.clients: dict[str, _Client] = {}  # by session
 
     async def start(self, wanted: Endpoint) -> Endpoint:
-        return await self.server.listen(wanted.unix, wanted.tcp)
+        endpoint = await self.server.listen(wanted.unix, wanted.tcp)
+        self.fleet.start()
+        if self.settings.replicas > 1:
+            placement, replicas = self.catalog.placement, self.settings.replicas
+            self._repair = asyncio.create_task(
+                repair_forever(self.fleet, placement, replicas, self.apply)
+            )
+        asyncio.get_running_loop().call_later(RETURN_SECONDS, self._close_absent_sessions)
+        return endpoint
 
-    def volumes(self) -> list[VolumeInfo]:
-        return sorted(self.catalog.placement.volumes.values(), key=lambda volume: volume.rank)
-
-    def enlist(self, count: int, first_rank: int | None) -> int:
-        taken = [volume.rank + 1 for volume in self.catalog.placement.volumes.values()]
-        first = max([self._enlisted, *taken]) if first_rank is None else first_rank
-        self._enlisted = max(self._enlisted, first + count)
-        return first
-
-    async def join(self, volume: VolumeInfo) -> None:
-        await self.fleet.add(volume)
-        self.catalog.placement.join(volume)
+    def apply(self, event: Event, session: str = "") -> None:
+        self.journal.apply(session, event)
+        self.act()
 
     def act(self) -> None:
         self.fleet.free(self.catalog.placement.take_freed())
         self.waiters.wake(self.catalog.take_changed())
 
-    def _collect(self, volume: int, unclaimed: list[int]) -> None:
-        placement = self.catalog.placement
-        placement.fence(volume, placement.orphans(volume, unclaimed))
-        self.act()
+    async def join(self, volume: VolumeInfo, replaces: int | None) -> None:
+        if replaces is not None:
+            self.fleet.lose(replaces)
+        if volume.id not in self.catalog.placement.volumes:
+            link = await self.fleet.dial(volume)
+            if volume.id in self.catalog.placement.volumes:  # a repeated request came first
+                return link.close()
+            self.apply(m.Join(volume))
+            self.fleet.watch(volume, link)
+
+    def _close_absent_sessions(self) -> None:
+        for session in self.journal.state.sessions.keys() - self.clients.keys():
+            self.apply(Close(), session)
 
 
 class _Client:
     def __init__(self, service: ControllerService) -> None:
         self._service = service
         self._catalog = service.catalog
-        self._session = Session(service.catalog)
+        self._sessions = service.journal.state.sessions
+        self._name = ""  # of its session
 
     def receive(self, request: m.ControllerRequest, size: int) -> list[memoryview]:
         if size:
@@ -60,36 +76,34 @@ class _Client:
         return []
 
     def handle(self, request: m.ControllerRequest, encoded: memoryview) -> object:
-        reply = self._answer(request)
-        self._service.act()
-        return reply
+        if self._name and self._service.clients.get(self._name) is not self:
+            raise UnavailableError("this connection's session has moved to a newer one")
+        try:
+            return self._answer(request, encoded)
+        finally:
+            self._service.act()
 
     def close(self) -> None:
-        self._session.close()
-        self._service.act()
+        if self._service.clients.get(self._name) is self:
+            del self._service.clients[self._name]
+            self._service.apply(Close(), self._name)
 
-    def _answer(self, request: m.ControllerRequest) -> object:
-        service, catalog, session = self._service, self._catalog, self._session
+    def _answer(self, request: m.ControllerRequest, encoded: memoryview) -> object:
+        service, catalog = self._service, self._catalog
         match request:
             case m.Commit():
-                return session.commit(request)
-            case m.Begin():
-                return session.begin(request)
+                versions = service.journal.apply(self._name, request, encoded)
+                if service.settings.replicas > 1:
+                    self._notice_missing_copies(request)
+                return versions
+            case m.Begin() | m.Abort() | m.Delete() | m.Pin() | m.Unpin():
+                return service.journal.apply(self._name, request, encoded)
             case m.Lookup():
                 revision = catalog.placement.revision
-                found = session.read(request)
+                found = self._sessions[self._name].read(request)
                 return [[Raw(version.manifest(revision)) for version in each] for each in found]
             case m.Done(ticket):
-                session.end_read(ticket)
-            case m.Abort():
-                session.abort(request)
-            case m.Delete():
-                session.delete(request)
-            case m.Pin():
-                version = session.pin(request)
-                return version.life, version.number
-            case m.Unpin(ticket):
-                session.unpin(ticket)
+                self._sessions[self._name].end_read(ticket)
             case m.Wait():
                 return service.waiters.wait(request)
             case m.Schemas(digests):
@@ -103,14 +117,32 @@ class _Client:
             case m.Usage():
                 return service.fleet.usage()
             case m.Volumes(known):
-                return None if known == sum(catalog.placement.volumes) else service.volumes()
+                in_use = sum(catalog.placement.volumes) - sum(service.fleet.down)
+                return None if known == in_use else service.fleet.up()
             case m.Hello():
-                return m.Welcome(False, service.settings, service.volumes())
-            case m.Enlist(count, first_rank):
-                return service.settings, service.enlist(count, first_rank)
-            case m.Join(volume):
-                return service.join(volume)
+                return self._welcome(request)
+            case m.Enlist():
+                return service.settings, service.journal.apply("", request, encoded)
+            case m.Join(volume, replaces):
+                return service.join(volume, replaces)
         return None
+
+    def _welcome(self, request: m.Hello) -> m.Welcome:
+        service, self._name = self._service, request.session
+        is_known = self._name in self._sessions
+        if not is_known:
+            service.journal.apply(self._name, request)
+        service.clients[self._name] = self
+        return m.Welcome(is_known, service.settings, service.fleet.up())
+
+    def _notice_missing_copies(self, request: m.Commit) -> None:
+        fleet = self._service.fleet
+        wanted = min(self._service.settings.replicas, len(fleet.links) - len(fleet.down))
+        for stored in request.stored:
+            if stored and stored.nbytes:
+                if sum(at.volume not in fleet.down for at in stored.locations) < wanted:
+                    fleet.changed.set()
+                return  # the values of one put all went to the same volumes
 
     def _status(self, request: m.Stat) -> m.Status:
         key = self._catalog.keys.get(request.key)
@@ -118,7 +150,8 @@ class _Client:
             raise no_such_key(request.key)
         newest = msgpack.encode(None)
         if key.versions:  # held like a read, so that its schemas stay until the client has them
-            [[version]] = self._session.read(m.Lookup(request.ticket, [key.name], None))
+            lookup = m.Lookup(request.ticket, [key.name], None)
+            [[version]] = self._sessions[self._name].read(lookup)
             newest = version.manifest(self._catalog.placement.revision)
         pending = sorted((each.stat() for each in key.pending.values()), key=lambda s: s.version)
         return m.Status([version.number for version in key.versions], pending, Raw(newest))

@@ -24,6 +24,9 @@ class BrokenLinkError(UnavailableError):
     is_refusal = False  # the host answered, and nothing of this store listens there
 
 
+open_links: dict["Link", int] = {}  # with their descriptors, for a forked child to give up
+
+
 class Link(Framed):
     def __init__(self, peer: str, secret: bytes, timeout: float) -> None:
         super().__init__(secret)
@@ -54,7 +57,7 @@ class Link(Framed):
                         "it listens on its own host only; start it with --bind or over tcp"
                     )
                 if not await link._ready:
-                    raise ConnectionRefusedError(
+                    raise ConnectionResetError(
                         "it closed the connection; is the address that of this store?"
                     )
         except BaseException as error:
@@ -111,6 +114,7 @@ class Link(Framed):
 
     def parse(self) -> Parser:
         connection = self.transport.get_extra_info("socket")
+        open_links[self] = connection.fileno()
         if connection.family != socket.AF_UNIX:
             sockets.watch_link(connection)
         yield from dial_handshake(self, lambda: self._set_ready(True))
@@ -137,6 +141,7 @@ class Link(Framed):
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
+        open_links.pop(self, None)
         self._set_ready(False)
         for future, _ in self._calls.values():
             if not future.done():

@@ -57,10 +57,16 @@ def memory_socket(name: str) -> str:
     return abstract(name + "-memory")
 
 
+def peer_pid(connection: Options) -> int:
+    return _credentials(connection)[0]
+
+
 def is_own_user(connection: Options) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    uid: int = struct.unpack("iII", credentials)[1]
-    return uid == os.geteuid()
+    return _credentials(connection)[1] == os.geteuid()
+
+
+def _credentials(connection: Options) -> tuple[int, ...]:
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
 def watch_link(connection: Options) -> None:

@@ -55,6 +55,10 @@ class DiskError(StoreError, OSError):
     """The file system refused a read or a write. `errno` says why."""
 
 
+class VolumeLostError(UnavailableError):
+    """Asks a writer to write its bytes again, to the volumes that now run."""
+
+
 class UnknownSchemaError(StoreError):
     """Asks the client to send a description in full. Users never see it."""
 
@@ -70,6 +74,7 @@ _BY_NAME = {
         StoreFullError,
         DeadlineError,
         UnavailableError,
+        VolumeLostError,
         UnknownSchemaError,
     )
 }

@@ -186,6 +186,7 @@ class Enlist(Request[tuple[Settings, int]]):
 
 class Join(Request[None]):
     volume: VolumeInfo
+    replaces: int | None = None
 
 
 ControllerRequest = (
@@ -323,7 +324,20 @@ class Free(Request[None]):
 
 
 class Ping(Request[Pulse]):
-    pass
+    audit: bool = False  # report every extent that no writer holds, as frees may have been missed
+
+
+class Replicate(Request[list[int]]):
+    """Copy another volume's extents. Returns the copies, held until `Release`; 0 for one gone."""
+
+    ticket: int
+    source: VolumeInfo
+    extents: list[int]
+    sizes: list[int]
+
+
+class Vacate(Request[None]):
+    """The store is stopping: return all memory that no view holds."""
 
 
 VolumeRequest = (
@@ -339,4 +353,6 @@ VolumeRequest = (
     | Alive
     | Free
     | Ping
+    | Replicate
+    | Vacate
 )

@@ -90,6 +90,9 @@ class Schema:
     def decode(cls, encoded: bytes) -> "Schema":
         return cls(*_decode(encoded), encoded)
 
+    def __reduce__(self) -> tuple[object, tuple[bytes]]:
+        return Schema.decode, (self.encoded,)
+
     @cached_property
     def kinds(self) -> dict[Path, int]:
         return {path: kind for path, kind, _ in self.entries}

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from .. import host
 from ..actor import guarded_endpoint, monarch_interface
-from ..protocol.records import Address, Settings, Span, VolumeInfo
+from ..fencing import fence
+from ..protocol.records import Address, Endpoint, Settings, Span, VolumeInfo
 from .service import VolumeService
 
 IDLE_RDMA_BUFFERS = 8
@@ -80,8 +81,8 @@ class Volume(Actor):
             self._scatter(spans, memory[: sum(span.nbytes for span in spans)])
 
     @guarded_endpoint
-    async def close(self) -> None:
-        self._service.close()
+    async def fence(self, predecessor: Endpoint, secret: bytes) -> bool:
+        return await fence(predecessor, secret)
 
     def _scatter(self, spans: list[Span], payload: memoryview) -> None:
         for window in self._service.writable(spans, len(payload)):

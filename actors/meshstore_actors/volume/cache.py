@@ -73,6 +73,9 @@ class HostCache:
             parts += [(b, b, self._places[request.origin.id, b.extent, b.origin][b]) for b in rest]
         return [[self._fragment(*part) for part in parts] for parts, _ in found], held
 
+    def extents(self) -> set[int]:
+        return {lot.extent for lot in self._lots}
+
     def evict(self, nbytes: int) -> bool:
         """Drop lots that nobody is reading, to make room. False if there are none."""
         before, extents = self.nbytes, self._pool.arena.extents

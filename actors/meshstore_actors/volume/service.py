@@ -31,10 +31,13 @@ from ..protocol.messages import (
     Pulse,
     Read,
     Release,
+    Replicate,
+    Vacate,
     VolumeRequest,
     Write,
 )
 from ..protocol.records import Endpoint, Span, VolumeUsage
+from ..workers import together
 from .cache import HostCache
 from .export import export
 from .origin import Origin
@@ -68,9 +71,7 @@ class VolumeService:
         asyncio.get_running_loop().add_reader(self._memory_listener, self._share_memory)
         return await self.server.listen(name, None if bind is None else (bind, 0))
 
-    def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._memory_listener)
-        self._memory_listener.close()
+    def vacate(self) -> None:
         self.origin.drop_bases()
         self.pool.close()
 
@@ -91,8 +92,10 @@ class VolumeService:
         self.received_bytes += size
         return windows
 
-    def pulse(self) -> Pulse:
+    def pulse(self, audit: bool) -> Pulse:
         arena = self.pool.arena
+        if audit:
+            self.unclaimed = list(arena.extents.keys() - self.writing.keys() - self.cache.extents())
         unclaimed = [each for each in self.unclaimed if each in arena.extents]
         self.unclaimed = []
         usage = VolumeUsage(
@@ -142,12 +145,9 @@ class _Client:
     def handle(self, request: VolumeRequest, encoded: memoryview) -> object:
         match request:
             case Allocate(ticket, sizes, bases):
-                self._release(ticket, discard=False)
-                ids, cold = self._service.pool.allocate(sizes)
+                ids, cold = self._allocate(ticket, sizes)
                 for extent, base in zip(ids, bases, strict=False):
                     self._service.origin.keep_base(extent, base)
-                self._writing[ticket] = ids
-                self._service.writing.update(dict.fromkeys(ids, self))
                 return self._when_warm(cold, self._held(ids)) if cold else self._held(ids)
             case Hold(ticket, ids):
                 self._arena.hold(ids)
@@ -172,13 +172,47 @@ class _Client:
             case Free(ids):
                 self._service.origin.forget(ids)
                 self._arena.free(ids)
-            case Ping():
-                return self._service.pulse()
+            case Ping(audit):
+                return self._service.pulse(audit)
+            case Replicate():
+                return self._replicate(request, *self._allocate(request.ticket, request.sizes))
+            case Vacate():
+                self._service.vacate()
         return None
 
     def close(self) -> None:
         for ticket in [*self._reading, *self._writing]:
             self._release(ticket, discard=False)
+
+    def _allocate(self, ticket: int, sizes: list[int]) -> tuple[list[int], list[Range]]:
+        self._release(ticket, discard=False)
+        ids, cold = self._service.pool.allocate(sizes)
+        self._writing[ticket] = ids
+        self._service.writing.update(dict.fromkeys(ids, self))
+        return ids, cold
+
+    async def _replicate(self, request: Replicate, ids: list[int], cold: list[Range]) -> list[int]:
+        pool, peers = self._service.pool, self._service.peers
+        self._arena.hold(ids)  # the controller may let go while bytes are still arriving
+        try:
+            await pool.fault_in(cold)
+            alive = await (await peers.link(request.source)).call(Alive(request.extents))
+            copies = dict(zip(request.extents, zip(ids, request.sizes, strict=True), strict=True))
+            async with peers.holding(request.source, set(alive)) as link:
+                remaining = iter(alive)
+
+                async def lane() -> None:
+                    for extent in remaining:
+                        copy, size = copies[extent]
+                        await peers.read(
+                            link, [Span(extent, 0, size)], pool.window(Span(copy, 0, size))
+                        )
+
+                await together(*(lane() for _ in range(4)))
+        finally:
+            self._arena.release(ids)
+        copied = set(alive)
+        return [copies[extent][0] if extent in copied else 0 for extent in request.extents]
 
     def _held(self, ids: list[int]) -> Held:
         extents = self._arena.extents

@@ -7,7 +7,7 @@ commits until every digest has been checked, against the very bytes that were st
 import asyncio
 import heapq
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from functools import partial
 from itertools import cycle
 from math import prod
@@ -26,8 +26,8 @@ from meshstore_actors.workers import in_thread, together
 from .._client import bridge
 from .._client import put as client
 from .._client.connection import new_ticket
-from .._client.put import Block, Outgoing
 from .._client.stores import connection_to
+from .._client.upload import Block, Outgoing
 from .model import Checkpoint, Tensor
 from .plain_values import to_pickle
 from .writing import Progress
@@ -130,7 +130,7 @@ class _Load:
         groups = enumerate(self._groups.values())
         return {each: (group, slot) for group, found in groups for slot, each in enumerate(found)}
 
-    async def _feed(self, rank: int, item: m.Item) -> AsyncIterator[list[Block]]:
+    async def _feed(self, rank: int, item: m.Item) -> AsyncGenerator[list[Block], None]:
         async with self._readers:
             lots = self._lots(item)
             reading = bridge.spawn(in_thread(next, lots, None))

@@ -15,6 +15,8 @@ from meshstore_actors.protocol.messages import Reply, Request
 from meshstore_actors.protocol.records import Address, Settings, VolumeInfo
 from meshstore_actors.protocol.schema import Schema
 
+from . import bridge
+
 RETRY_SECONDS = 0.05
 MAX_SCHEMAS = 4096
 VOLUMES_SECONDS = 2.0
@@ -30,7 +32,7 @@ class Connection:
         self.on_close: list[Callable[[], None]] = []
         self.begin_order = asyncio.Lock()
         self.sent_schemas: set[bytes] = set()
-        self.pins: set[int] = set()  # by ticket
+        self.open_tickets: set[int] = set()  # of pins and puts, which a new controller must keep
         # The life of a key in which a wait or pin gave this process a version's number, so that
         # `wait(after=...)` notices a delete that came between two waits.
         self.lives: dict[tuple[str, int], int] = {}
@@ -159,6 +161,12 @@ class Connection:
         self.settings = welcome.settings
         self.volumes = {volume.id: volume for volume in welcome.volumes}
         self._link = link
+        link.on_close.append(self._return_if_needed)
+
+    def _return_if_needed(self) -> None:
+        """A restarted controller ends the sessions of clients that do not come back soon."""
+        if self.open_tickets and not self._closed:
+            bridge.spawn(self.link())
 
     async def _deliver(self, link: Link, notice: Request[None]) -> None:
         await link.call(notice)

@@ -51,14 +51,14 @@ class Pinned:
 
     async def acquire(self) -> int:
         self._connection = connection = await connection_to(self._store_name)
-        connection.pins.add(self._request.ticket)
+        connection.open_tickets.add(self._request.ticket)
         life, version = await connection.call(self._request)
         return _remember(connection, self._request.key, life, version)
 
     async def release(self) -> None:
         if (connection := self._connection) is not None:
             self._connection = None
-            connection.pins.discard(self._request.ticket)
+            connection.open_tickets.discard(self._request.ticket)
             await connection.notify(Unpin(self._request.ticket), seconds=2.0)
 
     def release_later(self) -> None:

@@ -10,7 +10,12 @@ from msgspec import msgpack
 
 from meshstore_actors import host
 from meshstore_actors.net.link import BrokenLinkError
-from meshstore_actors.protocol.errors import DataLostError, NotFoundError, StoreError
+from meshstore_actors.protocol.errors import (
+    DataLostError,
+    NotFoundError,
+    StoreError,
+    UnknownSchemaError,
+)
 from meshstore_actors.protocol.messages import Done, Lookup
 from meshstore_actors.protocol.records import Location, Manifest
 from meshstore_actors.protocol.regions import Region
@@ -105,7 +110,10 @@ class Snapshot:
         sources = {manifest.sources for each in manifests for manifest in each}
         contents = {each: found for each in sources if (found := _contents.get(each))}
         if unknown := sources - contents.keys():
-            schemas = await connection.schemas({part.schema for each in unknown for part in each})
+            try:
+                schemas = await connection.schemas({p.schema for each in unknown for p in each})
+            except UnknownSchemaError:  # the controller restarted, and the version is gone
+                return await self._open()
             contents.update({each: _contents.add(Contents(each, schemas)) for each in unknown})
         self.candidates = [[Held(one, contents[one.sources]) for one in each] for each in manifests]
 
@@ -196,7 +204,9 @@ class Snapshot:
         if len(options) == 1:
             return options[0]
         if not options:
-            raise BrokenLinkError("a volume that holds it is not known yet")
+            raise BrokenLinkError(
+                f"{label(held.manifest.key)}: no volume that holds it can be reached"
+            )
         here = volumes_of(self.connection).domain
         options = [o for o in options if volumes[o[1].volume].endpoint.domain == here] or options
         return options[_SPREAD % len(options)]
@@ -224,9 +234,7 @@ class Snapshot:
         try:
             if volume not in connection.volumes:
                 raise BrokenLinkError("a volume that holds it was lost")
-            await volumes_of(connection).read(
-                connection.volumes[volume], pieces, connection.volumes
-            )
+            await volumes_of(connection).read(connection.volumes[volume], pieces)
         except StoreError:
             self._suspects.add(volume)
             raise

@@ -16,6 +16,7 @@ from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
 from meshstore_actors.protocol.records import Address
 
 from .._process import monarch_context
+from . import forks as forks  # for its hooks
 from .connection import Connection
 
 DIRECTORY_SECONDS = 60.0

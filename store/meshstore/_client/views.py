@@ -19,7 +19,7 @@ from meshstore_actors.protocol.records import Location
 from meshstore_actors.protocol.regions import whole_region
 
 from .._transports.shared_memory import SharedMemory
-from . import bridge
+from . import bridge, forks
 from .connection import new_ticket
 from .contents import Found
 from .snapshot import Held, Snapshot
@@ -72,6 +72,7 @@ async def _map(snapshot: Snapshot, location: Location, size: int) -> NDArray[np.
             return None
         raise
     weakref.finalize(mapping, _on_unmapped, os.getpid(), volumes, transport, ticket).atexit = False
+    forks.viewed[mapping] = transport.link
     return np.asarray(mapping)
 
 

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import pickle
 from collections import Counter, defaultdict
-from weakref import WeakKeyDictionary
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from weakref import WeakKeyDictionary, proxy
 
 from msgspec.structs import replace
 
 from meshstore_actors import host
 from meshstore_actors.net.link import BrokenLinkError, Link
-from meshstore_actors.protocol.errors import StoreFullError, UnavailableError
+from meshstore_actors.protocol.errors import StoreError, StoreFullError, UnavailableError
 from meshstore_actors.protocol.messages import Hold, Release
 from meshstore_actors.protocol.records import VolumeInfo, next_replica
 
@@ -21,15 +23,21 @@ from .._transports.opening import open_transport
 from .._transports.pieces import Piece
 from ..strategy import TorchStoreStrategy
 from ..transport import TransportType
+from . import bridge
 from .connection import Connection, new_ticket
 
 logger = logging.getLogger("meshstore")
+
+WATCH_SECONDS = 0.5
 
 
 class Volumes:
     def __init__(self, connection: Connection) -> None:
         self.domain = host.domain()
         self.delta_bases: dict[tuple[str, int, int], tuple[bytes, int]] = {}
+        self._connection = proxy(connection)
+        self._in_use: dict[asyncio.Timeout, tuple[VolumeInfo, ...]] = {}
+        self._watcher: asyncio.Task[None] | None = None
         self._address = connection.address
         self._settings = connection.settings
         self._strategy: TorchStoreStrategy | None = None
@@ -58,21 +66,58 @@ class Volumes:
                     transport = await self._open(volume)
         return transport
 
-    async def read(
-        self, volume: VolumeInfo, pieces: list[Piece], known: dict[int, VolumeInfo]
-    ) -> None:
-        if (cache := self._cache_for(volume, known)) is not None:
+    async def read(self, volume: VolumeInfo, pieces: list[Piece]) -> None:
+        if (cache := self._cache_for(volume)) is not None:
             try:
-                origin = replace(volume, actor=b"")
-                return await read_through(await self.transport(cache), origin, pieces, new_ticket)
+                async with self.while_up(volume, cache):
+                    transport, origin = await self.transport(cache), replace(volume, actor=b"")
+                    return await read_through(transport, origin, pieces, new_ticket)
             except (StoreFullError, UnavailableError) as error:
                 logger.debug("reading past this host's cache: %s", error)
-        transport, ticket = await self.transport(volume), new_ticket()
+        async with self.while_up(volume):
+            transport, ticket = await self.transport(volume), new_ticket()
+            try:
+                held = await transport.link.call(Hold(ticket, list({p.extent for p in pieces})))
+                await transport.read(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+            finally:
+                transport.link.tell(Release(ticket))
+
+    @asynccontextmanager
+    async def while_up(self, *volumes: VolumeInfo) -> AsyncIterator[None]:
+        """Ends the block as soon as the controller gives up on a volume, not at the deadline."""
+        if self._watcher is None:
+            self._watcher = bridge.spawn(self._watch())
         try:
-            held = await transport.link.call(Hold(ticket, list({piece.extent for piece in pieces})))
-            await transport.read(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+            async with asyncio.timeout(None) as scope:
+                self._in_use[scope] = volumes
+                try:
+                    yield
+                finally:
+                    del self._in_use[scope]
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise BrokenLinkError(
+                f"volume {volumes[0].rank} on {volumes[0].host} is down"
+            ) from None
+
+    async def _watch(self) -> None:
+        try:
+            while True:
+                earlier = set(self._in_use)
+                await asyncio.sleep(WATCH_SECONDS)
+                if not self._in_use:
+                    return
+                if earlier.isdisjoint(self._in_use):
+                    continue
+                with suppress(StoreError):
+                    await self._connection.refresh_volumes()
+                for scope, volumes in self._in_use.items():
+                    is_up = all(volume.id in self._connection.volumes for volume in volumes)
+                    if not is_up and not scope.expired():
+                        scope.reschedule(0)
         finally:
-            transport.link.tell(Release(ticket))
+            self._watcher = None
 
     def open_view(self, link: Link) -> None:
         self._views[link] += 1
@@ -82,11 +127,15 @@ class Volumes:
         if self._closed:
             self._close()
 
-    def _cache_for(self, origin: VolumeInfo, known: dict[int, VolumeInfo]) -> VolumeInfo | None:
+    def _cache_for(self, origin: VolumeInfo) -> VolumeInfo | None:
         """The volume on this host that all its ranks use for another host's streamed bytes."""
         if origin.endpoint.domain == self.domain or self._kind(origin) is not TransportType.Stream:
             return None
-        local = [volume for volume in known.values() if volume.endpoint.domain == self.domain]
+        local = [
+            volume
+            for volume in self._connection.volumes.values()
+            if volume.endpoint.domain == self.domain
+        ]
         return local[origin.rank % len(local)] if local else None
 
     def _kind(self, volume: VolumeInfo) -> TransportType:

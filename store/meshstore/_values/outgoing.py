@@ -13,7 +13,7 @@ from meshstore_actors.protocol.records import MeshRanks
 from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_shape
 from meshstore_actors.protocol.schema import Entry, Group, Kind, Path, Schema, label
 
-from .._client.put import Block, Outgoing
+from .._client.upload import Block, Outgoing
 from .._dtensor import Local, Unwrapper, mesh_ranks
 from .._planner.partial import source_reduction
 from . import objects

@@ -18,8 +18,8 @@ from .._arguments import check_count, check_key, check_version, is_key
 from .._client import bridge
 from .._client import put as client
 from .._client.connection import new_ticket
-from .._client.put import Outgoing
 from .._client.queries import default_writers, newest_version
+from .._client.upload import Outgoing
 from .._dtensor import is_dtensor, plain_torch, simulated_ranks
 from .._planner.slices import slice_layout
 from .casting import Cast

@@ -1,0 +1,150 @@
+"""The controller's memory beyond its own death: two `memfd`s that the supervisor holds.
+
+The live file has a header, a pickled `State`, and each event since. When the events outgrow the
+state, a forked child pickles it anew into the other file, so that no request waits for that.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import logging
+import os
+import pickle
+import signal
+import struct
+import sys
+
+from msgspec import msgpack
+
+from ..catalog.state import Event, State
+from ..disk import write_all
+from ..protocol.errors import StoreError, UnknownSchemaError
+
+logger = logging.getLogger(__name__)
+
+MIN_COMPACTED_BYTES = 4 << 20
+
+_HEADER = struct.Struct("<QQ")  # generation (0 while unfinished), and the size of the state
+_RECORD = struct.Struct("<HI")  # the sizes of the session's name and of the event
+_PR_SET_PDEATHSIG = 1
+
+_encode = msgpack.Encoder().encode
+_decode = msgpack.Decoder(Event).decode
+
+
+class Journal:
+    def __init__(self, paths: list[str]) -> None:
+        files = [os.open(path, os.O_RDWR) for path in paths]
+        self._spare, self._live = sorted(files, key=lambda fd: _header(fd)[0])
+        self._generation, self._state_bytes = _header(self._live)
+        self._compacting: asyncio.Task[None] | None = None
+        self._compact_at = 0
+        self.state = self._recover()
+
+    def apply(
+        self, session: str, event: Event, encoded: bytes | memoryview | None = None
+    ) -> object:
+        """Nothing that follows from an event may leave the process before this returns."""
+        try:
+            result = self.state.apply(session, event)
+        except StoreError as error:
+            # A refusal can mark a rank as failed. Only an unknown schema changes nothing.
+            if not isinstance(error, UnknownSchemaError):
+                self._append(session, encoded or _encode(event))
+            raise
+        self._append(session, encoded or _encode(event))
+        return result
+
+    def _append(self, session: str, event: bytes | memoryview) -> None:
+        name = session.encode()
+        record = b"".join((_RECORD.pack(len(name), len(event)), name, event))
+        write_all(self._live, memoryview(record), self._end)
+        self._end += len(record)
+        if self._end > self._compact_at and self._compacting is None:
+            self._compacting = asyncio.create_task(self._compact())
+
+    def _recover(self) -> State:
+        with open(self._live, "rb", closefd=False) as file:
+            file.seek(_HEADER.size)
+            state: State = (
+                pickle.loads(file.read(self._state_bytes)) if self._generation else State()
+            )
+            self._end = _HEADER.size + self._state_bytes
+            with state.catalog.schemas.keeping_all():
+                while len(sizes := file.read(_RECORD.size)) == _RECORD.size:
+                    name_size, event_size = _RECORD.unpack(sizes)
+                    name, event = file.read(name_size), file.read(event_size)
+                    if len(event) < event_size:
+                        break  # killed in mid-write, and so before it answered
+                    with contextlib.suppress(StoreError):
+                        state.apply(name.decode(), _decode(event))
+                    self._end = file.tell()
+        os.ftruncate(self._live, self._end)
+        if not self._generation:
+            self._start_afresh(state)
+        for session in state.sessions.values():
+            session.end_reads()
+        # An audit of each volume finds whatever the last controller did not get to free.
+        state.catalog.placement.take_freed()
+        state.catalog.take_changed()
+        self._plan_compaction()
+        return state
+
+    def _start_afresh(self, state: State) -> None:
+        self._generation, self._state_bytes = 1, _dump(state, self._live)
+        os.pwrite(self._live, _HEADER.pack(self._generation, self._state_bytes), 0)
+        self._end = _HEADER.size + self._state_bytes
+
+    def _plan_compaction(self) -> None:
+        self._compact_at = self._end + max(MIN_COMPACTED_BYTES, self._state_bytes)
+
+    async def _compact(self) -> None:
+        try:
+            os.ftruncate(self._spare, 0)
+            dumped_at, parent = self._end, os.getpid()
+            if not (child := os.fork()):
+                _dump_in_child(self.state, self._spare, parent)
+            if (await asyncio.to_thread(os.waitpid, child, 0))[1]:
+                raise OSError("its process failed")
+            state_bytes = os.fstat(self._spare).st_size - _HEADER.size
+            with open(self._live, "rb", closefd=False) as file:
+                file.seek(dumped_at)
+                since = file.read()
+            write_all(self._spare, memoryview(since), _HEADER.size + state_bytes)
+            os.pwrite(self._spare, _HEADER.pack(self._generation + 1, state_bytes), 0)
+            self._live, self._spare = self._spare, self._live
+            self._generation, self._state_bytes = self._generation + 1, state_bytes
+            self._end = _HEADER.size + state_bytes + len(since)
+            os.ftruncate(self._spare, 0)
+        except OSError as error:
+            logger.warning("the journal was not compacted, and keeps growing for now: %s", error)
+        self._plan_compaction()
+        self._compacting = None
+
+
+def _header(fd: int) -> tuple[int, int]:
+    return _HEADER.unpack(os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))
+
+
+def _dump(state: State, fd: int) -> int:
+    with open(fd, "wb", closefd=False) as file:
+        file.seek(_HEADER.size)
+        pickle.dump(state, file, pickle.HIGHEST_PROTOCOL)
+        return file.tell() - _HEADER.size
+
+
+def _dump_in_child(state: State, fd: int, parent: int) -> None:
+    status = 1
+    try:
+        # It must not outlive the controller, nor keep its sockets from a successor.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.closerange(3, fd)
+        os.closerange(fd + 1, 2**31 - 1)
+        gc.disable()
+        sys.setrecursionlimit(10_000)
+        if os.getppid() == parent:
+            _dump(state, fd)
+            status = 0
+    finally:
+        os._exit(status)

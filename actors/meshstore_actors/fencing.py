@@ -1,0 +1,45 @@
+"""Decides, on its own host, whether a silent service process must make way for another."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+from .net import sockets
+from .net.link import BrokenLinkError, Link
+from .protocol.records import Endpoint
+
+ANSWER_SECONDS = 1.0
+# A stopped process will not answer. One that runs may only be busy, or starved of CPU.
+HUNG_SECONDS = 30.0
+
+
+async def fence(endpoint: Endpoint, secret: bytes) -> bool:
+    """False if the process answers. True once it is dead, by itself or killed from here."""
+    started, pid = time.monotonic(), 0
+    while True:
+        try:
+            with sockets.dial(endpoint.unix) as connection:
+                pid = sockets.peer_pid(
+                    connection
+                )  # its socket proves that the pid is still its own
+        except ConnectionRefusedError:
+            return True
+        except BlockingIOError:  # its backlog is full
+            pass
+        with contextlib.suppress(BrokenLinkError):
+            (await Link.open("a suspect", endpoint, secret, ANSWER_SECONDS)).close()
+            return False
+        if pid and (_is_stopped(pid) or time.monotonic() - started > HUNG_SECONDS):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        await asyncio.sleep(0.05)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+    except OSError:
+        return False

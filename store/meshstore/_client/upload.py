@@ -1,0 +1,151 @@
+"""Writes one put's bytes into the volumes that take a copy."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import NamedTuple
+
+import torch
+
+from meshstore_actors.net.link import BrokenLinkError
+from meshstore_actors.protocol import messages as m
+from meshstore_actors.protocol.errors import (
+    StoreFullError,
+    VolumeLostError,
+)
+from meshstore_actors.protocol.records import Location, VolumeInfo
+from meshstore_actors.protocol.regions import Shape
+from meshstore_actors.protocol.schema import Schema
+from meshstore_actors.protocol.strides import packed_strides
+from meshstore_actors.workers import together
+
+from .._transports.base import Transport
+from .._transports.pieces import Piece
+from .connection import RETRY_SECONDS, Connection
+from .volumes import volumes_of
+
+MAX_DELTA_BASES = 65_536
+
+
+class Block(NamedTuple):
+    """A local tensor, and where it goes in its value's extent."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: Shape
+    tensor: torch.Tensor
+
+
+class Outgoing(NamedTuple):
+    """This rank's share of one value."""
+
+    item: m.Item
+    schema: Schema
+    blocks: list[Block]
+    nbytes: int
+    # For a value too large to have at hand: further blocks, each lot valid until the next is asked.
+    feed: Callable[[], AsyncGenerator[list[Block], None]] | None = None
+    volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
+    delta: bool = False
+
+
+class Upload:
+    """One put's extents, in each volume that takes a copy."""
+
+    def __init__(
+        self, connection: Connection, ticket: int, rank: int, values: list[Outgoing]
+    ) -> None:
+        self._rank = rank
+        self._connection = connection
+        self._ticket = ticket
+        self._values = values
+        self._transports: list[Transport] = []
+        self._held: dict[int, m.Held] = {}  # by volume
+
+    async def run(
+        self, commit: Callable[[list[tuple[Location, ...]]], Awaitable[list[int]]]
+    ) -> list[int]:
+        """Write every value, then commit their locations. If a volume dies, start over."""
+        if not self._values:
+            return await commit([])
+        connection, deadline = self._connection, None
+        await connection.freshen_volumes()
+        while True:
+            # Once a commit may be on its way, only the controller can free the bytes.
+            is_committing = False
+            try:
+                locations = await self._write_once()
+                is_committing = True
+                return await commit(locations)
+            except (BrokenLinkError, VolumeLostError):
+                deadline = deadline or connection.deadline()
+                if asyncio.get_running_loop().time() > deadline:
+                    raise
+            finally:
+                self._release(discard=not is_committing)
+            await asyncio.sleep(RETRY_SECONDS)
+            await connection.refresh_volumes()
+
+    def _release(self, discard: bool) -> None:
+        while self._transports:
+            self._transports.pop().link.tell(m.Release(self._ticket, discard))
+
+    async def _write_once(self) -> list[tuple[Location, ...]]:
+        volumes = list(self._connection.volumes.values())
+        targets = volumes_of(self._connection).for_writing(volumes, self._values[0].volume)
+        async with volumes_of(self._connection).while_up(*targets):
+            await together(*map(self._allocate, targets))
+            await self._write_blocks([value.blocks for value in self._values])
+            for index, value in enumerate(self._values):
+                if value.feed is not None:
+                    async with aclosing(value.feed()) as feed:
+                        async for blocks in feed:
+                            await self._write_blocks([[]] * index + [blocks])
+        if self._values[0].delta:
+            self._remember_bases(targets)
+        copies = [[Location(to.id, each) for each in self._held[to.id].extents] for to in targets]
+        return list(zip(*copies, strict=True))
+
+    def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
+        """The extent of this rank's last put of the key, if it was laid out the same."""
+        bases = volumes_of(self._connection).delta_bases
+        digest, extent = bases.get((value.item.key, self._rank, volume.id), (b"", 0))
+        return extent if digest == value.schema.digest else 0
+
+    def _remember_bases(self, targets: list[VolumeInfo]) -> None:
+        bases = volumes_of(self._connection).delta_bases
+        if len(bases) > MAX_DELTA_BASES:
+            bases.clear()
+        for volume in targets:
+            for value, extent in zip(self._values, self._held[volume.id].extents, strict=True):
+                bases[value.item.key, self._rank, volume.id] = value.schema.digest, extent
+
+    async def _write_blocks(self, by_value: list[list[Block]]) -> None:
+        async def write_to(transport: Transport) -> None:
+            held = self._held[transport.volume.id]
+            pieces = [
+                Piece(extent, at, packed_strides(shape, dtype.itemsize), dtype, shape, tensor, ())
+                for extent, blocks in zip(held.extents, by_value, strict=False)
+                for at, dtype, shape, tensor in blocks
+            ]
+            await transport.write(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+
+        await together(*map(write_to, self._transports))
+
+    async def _allocate(self, volume: VolumeInfo) -> None:
+        transport = await volumes_of(self._connection).transport(volume)
+        self._transports.append(transport)
+        request = m.Allocate(self._ticket, [value.nbytes for value in self._values])
+        if self._values[0].delta:
+            request.bases = [self._base(value, volume) for value in self._values]
+        # Faulting in fresh memory is progress too; no host does it slower than 100 MB/s.
+        patience = sum(request.sizes) / 100e6
+        try:
+            self._held[volume.id] = await transport.link.call(request, patience=patience)
+            return
+        except StoreFullError:
+            await self._connection.call(m.Usage())  # lets frees that are on their way arrive
+        try:
+            self._held[volume.id] = await transport.link.call(request, patience=patience)
+        except StoreFullError as error:
+            raise StoreFullError(f"{transport.link.peer} has {error}") from None
