@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -18,6 +18,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m meshstore._bench $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python benchmarks/soak $(ARGS)
 
 constraints: $(READY)
 	sed -i '2,$$d' constraints.txt
