@@ -45,7 +45,7 @@ def _cgroup_memory(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> Iterator[tuple[int, int]]:
     """The limit of each cgroup above this process, and its use apart from droppable cache."""
-    for line in membership.read_text().splitlines():
+    for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers:
             top, files = root, ("memory.max", "memory.current", "")
@@ -60,9 +60,9 @@ def _cgroup_memory(
         for folder in (top / ancestor for ancestor in (relative, *relative.parents)):
             try:
                 limit, used = (int((folder / file).read_text()) for file in files[:2])
-                stat = _fields(folder / "memory.stat")
             except (OSError, ValueError):  # no such level, or "max"
                 continue
+            stat = _fields(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
             droppable = sum(
                 stat.get(files[2] + each, 0) for each in ("active_file", "inactive_file")
             )

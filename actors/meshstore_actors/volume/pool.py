@@ -2,6 +2,7 @@
 when they lie idle, and checks every span that a peer names."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Callable
 
@@ -95,7 +96,9 @@ class Pool:
         self.file.give_back(arena.cool(arena.capacity + SLACK))
         if arena.resident > arena.capacity + SLACK:
             raise arena.full(wanted)
-        available = host.available_memory() - HEADROOM
+        # The host's figure does not yet show pages that earlier puts are still faulting in.
+        promised = arena.resident - wanted - os.fstat(self.file.fd).st_blocks * 512
+        available = host.available_memory() - HEADROOM - max(promised, 0)
         if wanted > available:
             raise StoreFullError(
                 f"no room for {wanted:,} more bytes: its host has {max(available, 0):,} to spare. "

@@ -1,6 +1,7 @@
 """Waiting for versions, and pinning them."""
 
 import asyncio
+import os
 
 from meshstore_actors.protocol.errors import DeadlineError, NotFoundError
 from meshstore_actors.protocol.messages import Pin, Unpin, Wait
@@ -48,6 +49,7 @@ class Pinned:
         self._store_name = store_name
         self._request = Pin(new_ticket(), key, version)
         self._connection: Connection | None = None
+        self._owner = os.getpid()  # a forked child may leave the block too
 
     async def acquire(self) -> int:
         self._connection = connection = await connection_to(self._store_name)
@@ -56,7 +58,7 @@ class Pinned:
         return _remember(connection, self._request.key, life, version)
 
     async def release(self) -> None:
-        if (connection := self._connection) is not None:
+        if (connection := self._connection) is not None and os.getpid() == self._owner:
             self._connection = None
             connection.open_tickets.discard(self._request.ticket)
             await connection.notify(Unpin(self._request.ticket), seconds=2.0)

@@ -1,0 +1,101 @@
+"""Forked children, and traps that halt a client at a chosen point of a call."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import signal
+
+import torch
+
+import meshstore as ts
+from meshstore._client.connection import Connection
+from meshstore._transports.packed import Packed
+from meshstore._transports.pieces import batches
+from meshstore._transports.shared_memory import SharedMemory
+from meshstore_actors.protocol import messages as m
+from ranks import eventually
+
+_LOADED = ts.put, ts.view, ts.pin, ts.usage  # once here, not again in every child
+
+PUT_POINTS = ["before write", "mid-copy", "before commit", "after commit"]
+
+
+@contextlib.contextmanager
+def forked(function, *args):
+    """Runs an async function in a child, which is killed when the block ends."""
+
+    def main():
+        torch.set_num_threads(1)  # as DataLoader does: OpenMP does not survive a fork
+        asyncio.run(function(*args))
+
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+async def exit_code(process):
+    await eventually(lambda: process.exitcode is not None)
+    return process.exitcode
+
+
+async def freeze():
+    signal.raise_signal(signal.SIGSTOP)
+
+
+async def frozen(process):
+    await eventually(lambda: os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG))
+
+
+async def uses(store, nbytes):
+    """Waits until the store holds just so much."""
+
+    async def is_settled():
+        return (await ts.usage(store_name=store)).used_bytes == nbytes
+
+    await eventually(is_settled, 15)
+
+
+def set_trap(point, action):
+    """This process awaits `action` when it first gets to `point`."""
+    originals = []
+
+    async def spring():
+        for each in originals:
+            setattr(*each)
+        await action()
+
+    def around_copy(original):
+        async def copy(self, pieces, offsets):
+            if point == "mid-copy":
+                first, *rest = batches(pieces, sum(piece.nbytes for piece in pieces) // 2)
+                await original(self, first, offsets)
+                pieces = [piece for batch in rest for piece in batch]
+            await spring()
+            await original(self, pieces, offsets)
+
+        return copy
+
+    def around_call(original):
+        async def call(self, request, **options):
+            if point == "before commit" and isinstance(request, m.Commit):
+                await spring()
+            if point == "waiting" and isinstance(request, m.Wait):
+                self.tell(request)
+                await spring()
+            reply = await original(self, request, **options)
+            if point == "after commit" and isinstance(request, m.Commit):
+                await spring()
+            return reply
+
+        return call
+
+    copies = [(kind, name) for kind in (SharedMemory, Packed) for name in ("read", "write")]
+    is_copy = point in ("before write", "mid-copy")
+    for owner, name in copies if is_copy else [(Connection, "call")]:
+        originals.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, (around_copy if is_copy else around_call)(getattr(owner, name)))
