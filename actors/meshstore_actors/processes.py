@@ -5,6 +5,7 @@ that neither a cut link nor a stall of the driver costs any data.
 """
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import os
@@ -20,7 +21,7 @@ from .actor import ask, use_uvloop
 from .controller.actor import Controller
 from .fencing import HUNG_SECONDS, fence
 from .net.link import Link
-from .protocol.errors import StoreError
+from .protocol.errors import StoreError, UnavailableError
 from .protocol.messages import Alive, Exists, Join, Request, Vacate
 from .protocol.records import Address, Endpoint, Settings, VolumeInfo
 from .volume.actor import Volume, VolumeSpec
@@ -59,6 +60,8 @@ class StoreProcesses:
         self._retiring: set[asyncio.Task[None]] = set()
         self._journal: list[int] = []
         self._address_file: int | None = None
+        self._is_ending = False
+        atexit.register(self._end)  # Monarch stops every process then, which is no fault
 
     async def start(self, volumes: list[tuple[HostMesh, VolumeSpec]]) -> None:
         self._journal = [os.memfd_create("journal-of-meshstore") for _ in range(2)]
@@ -71,8 +74,8 @@ class StoreProcesses:
                 for each, (_, spec) in zip(started, volumes, strict=True)
             ),
         )
-        self._keep(self._keep_controller(controller))
         await self._adopt(started, volumes)
+        self._keep(self._keep_controller(controller))
         self._address_file = addresses.publish(self.address)
         self.is_ready = True
 
@@ -83,6 +86,8 @@ class StoreProcesses:
 
     async def stop(self) -> None:
         self.is_ready = False
+        self._end()
+        atexit.unregister(self._end)
         for keeper in self._keepers:
             keeper.cancel()
         if self._address_file is not None:
@@ -91,6 +96,13 @@ class StoreProcesses:
         for fd in self._journal:
             os.ftruncate(fd, 0)  # a forked child may hold it open
             os.close(fd)
+
+    def _end(self) -> None:
+        self._is_ending = True
+
+    def check_not_ending(self) -> None:
+        if self._is_ending:
+            raise UnavailableError(f"store {self.address.name!r} was shut down while it started")
 
     # Starting and stopping one
 
@@ -117,8 +129,10 @@ class StoreProcesses:
     async def _adopt(
         self, started: list[_Process], volumes: list[tuple[HostMesh, VolumeSpec]]
     ) -> None:
+        self.check_not_ending()
         joins = (Join(self._info(process)) for process in started)
         await self._call(self.address.controller, max(self.address.timeout, SPAWN_SECONDS), *joins)
+        self.check_not_ending()
         for process, (on, spec) in zip(started, volumes, strict=True):
             self._keep(self._keep_volume(process, on, spec))
 
@@ -153,6 +167,8 @@ class StoreProcesses:
         failures = 0
         while True:
             await self._until_silent(self.address.controller, Exists(""), None)
+            if self._is_ending:
+                return
             if await fence(self.address.controller, self.address.secret):
                 logger.warning("the controller of store %r died; restarting it", self.address.name)
                 self._retire(process)
@@ -166,6 +182,8 @@ class StoreProcesses:
         join, failures = Join(self._info(process)), 0
         while True:
             await self._until_silent(join.volume.endpoint, Alive([]), join)
+            if self._is_ending:
+                return
             successor = self._spawn_volume(on, spec)
             seconds = SPAWN_SECONDS + HUNG_SECONDS + self._settings.reserve / 100e6
             await _succeeds(self._take_over(successor, spec, join.volume), seconds)

@@ -70,8 +70,9 @@ class Supervisor(Actor):
         try:
             yield
         except BaseException:
-            if self._stores.pop(name, None):
-                await store.stop()
+            store.check_not_ending()  # then it is stopped already, and its name may be taken
+            del self._stores[name]
+            await store.stop()
             raise
 
     @guarded_endpoint

@@ -137,7 +137,8 @@ class _Client:
 
     def _notice_missing_copies(self, request: m.Commit) -> None:
         fleet = self._service.fleet
-        wanted = min(self._service.settings.replicas, len(fleet.links) - len(fleet.down))
+        up = len(self._catalog.placement.volumes) - len(fleet.down)
+        wanted = min(self._service.settings.replicas, up)
         for stored in request.stored:
             if stored and stored.nbytes:
                 if sum(at.volume not in fleet.down for at in stored.locations) < wanted:
