@@ -64,7 +64,7 @@ async def new_store():
     async def start(*args, **options):
         names.append(options.setdefault("store_name", f"own-{uuid.uuid4().hex[:8]}"))
         await ts.initialize(*args, **options)
-        return names[-1]
+        return options["store_name"]
 
     yield start
     for name in names:

@@ -92,6 +92,7 @@ class Framed(asyncio.BufferedProtocol):
         self.closed = True
         self._wanted = None
         self._parser.close()
+        self._ahead = self._unread = memoryview(b"")  # now, not whenever its cycles are collected
 
     def get_buffer(self, size_hint: int) -> memoryview:
         wanted = self._wanted
