@@ -3,6 +3,7 @@
 import asyncio
 import os
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,7 +28,8 @@ def shared_stores():
         name = f"shared-{transport}"
         if name not in started:
             strategy = ts.LocalRankStrategy(ts.TransportType[transport])
-            asyncio.run(ts.initialize(2, strategy, name))
+            with ThreadPoolExecutor(1) as thread:  # a test may ask from its own loop
+                thread.submit(asyncio.run, ts.initialize(2, strategy, name)).result()
             started.add(name)
         return name
 

@@ -54,6 +54,7 @@ class SharedFile:
     """A volume's own side of its memory."""
 
     def __init__(self, size: int) -> None:
+        self.epoch = 0  # how often pages have been given back
         self.fd = os.memfd_create("meshstore")
         os.ftruncate(self.fd, size)
         self._mapping = Mapping(self.fd, 0, size)
@@ -75,6 +76,7 @@ class SharedFile:
 
     def give_back(self, ranges: list[Range]) -> None:
         """Return `ranges` to the system, in every process that maps them."""
+        self.epoch += bool(ranges)
         for offset, size in ranges:
             _libc.madvise(self._mapping.address + offset, size, mmap.MADV_REMOVE)
 

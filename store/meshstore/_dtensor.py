@@ -105,7 +105,7 @@ class Unwrapper:
     def _data(self, tensor: torch.Tensor) -> torch.Tensor:
         while type(tensor) not in _PLAIN_TYPES:
             tensor = self._inner(tensor)
-        if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_quantized or tensor.is_nested:
             raise _unsupported(tensor)
         try:
             storage = tensor.untyped_storage()
@@ -300,6 +300,8 @@ def _unsupported(tensor: torch.Tensor) -> InvalidTypeError:
         cause = "a FakeTensor has no data; pass a real tensor, or use plan() for a dry run"
     elif tensor.is_meta:
         cause = "a meta tensor has no data; allocate it (to_empty), or use plan() for a dry run"
+    elif not (tensor.is_cpu or tensor.is_cuda):
+        cause = f"tensors on {tensor.device.type} are not supported; pass its cpu()"
     elif tensor.is_nested:
         cause = "a nested tensor has no single shape; pass the list from its unbind()"
     elif tensor.is_quantized:

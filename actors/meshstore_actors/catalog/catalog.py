@@ -191,7 +191,11 @@ class Catalog:
         return [known[item.schema] for item in put.items]
 
     def _check(self, put: Put, slots: list[Slot]) -> list[bool]:
-        if put.writers is None and all(map(_is_outside_mesh, slots)):
+        if (
+            None in slots[0].item.coordinates
+            and not put.writers
+            and all(map(_is_outside_mesh, slots))
+        ):
             return [False] * len(slots)  # counted all the same: the next mesh may hold this rank
         wanted = [self._check_slot(put, slot) for slot in slots]
         if put.lane is not None and any(wanted) and not all(wanted):

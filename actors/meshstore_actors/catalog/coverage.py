@@ -8,8 +8,8 @@ from math import prod
 
 from ..protocol.errors import ConflictError
 from ..protocol.records import MeshRanks
-from ..protocol.regions import Layout, Region, intersects
-from ..protocol.schema import Coordinates, Kind, Path, Schema, label
+from ..protocol.regions import Layout, intersects
+from ..protocol.schema import Coordinates, Kind, Path, Schema, Tile, label
 
 MAX_NAMED_RANKS = 65_536
 
@@ -61,7 +61,7 @@ class _Cover:
     def __init__(self, schema: Schema, kind: int) -> None:
         self.schema = schema
         self.kind = kind
-        self.tiles: set[tuple[Region, int]] = set()
+        self.tiles: dict[bytes, Tile] = {}  # by mark
         # Regions of one layout never overlap in part, so they need no check. None once mixed.
         self.layout: Layout | None = schema.groups[kind].layout if kind >= 0 else None
 
@@ -93,9 +93,9 @@ class Coverage:
             if kind < 0 or cover.layout == schema.groups[kind].layout:
                 continue
             tile = tiles[kind]
-            if tile is None or (tile.region, tile.term) in cover.tiles:
+            if tile is None or tile.mark in cover.tiles:
                 continue
-            for region, term in cover.tiles:
+            for region, term, *_ in cover.tiles.values():
                 if term == tile.term and intersects(region, tile.region):
                     raise ConflictError(
                         f"{label(self._key, self.roster.example(cohort))}: this rank's region "
@@ -121,9 +121,10 @@ class Coverage:
                 ranks.update(first_ranks(prod(layout.mesh_shape) if layout.mesh_shape else 0))
             elif group.mesh is not None:
                 mesh = self.schemas[cover.schema][group.mesh]
+                arrived = {tile[:2] for tile in cover.tiles.values()}
                 for coordinate in layout.coordinates():
                     region = layout.region(coordinate)
-                    if all(region) and (region, layout.term(coordinate)) not in cover.tiles:
+                    if all(region) and (region, layout.term(coordinate)) not in arrived:
                         ranks.add(mesh.rank(coordinate))
         return ranks
 
@@ -150,9 +151,8 @@ class Coverage:
         for cohort, kind in members.items():
             if kind >= 0 and (tile := tiles[kind]):
                 seen = self._covers[cohort].tiles
-                before = len(seen)
-                seen.add(tile[:2])
-                if len(seen) > before:
+                if tile.mark not in seen:
+                    seen[tile.mark] = tile
                     self._missing -= tile.numel
 
     def _expect(self, schema: Schema, members: dict[int, int]) -> None:

@@ -51,14 +51,14 @@ class Placement:
         )
 
     def claim(self, stored: Stored) -> None:
-        for volume, extent in stored.locations:
-            self._extents[volume][extent] = stored
+        for at in stored.locations:
+            self._extents[at.volume][at.extent] = stored
 
     def free(self, locations: Iterable[Location]) -> None:
-        for volume, extent in locations:
-            if volume in self.volumes:
-                self._extents[volume].pop(extent, None)
-                self._freed.setdefault(volume, []).append(extent)
+        for at in locations:
+            if at.volume in self.volumes:
+                self._extents[at.volume].pop(at.extent, None)
+                self._freed.setdefault(at.volume, []).append(at.extent)
 
     def orphans(self, volume: int, extents: list[int]) -> list[int]:
         """Of extents whose writers have left, those that no commit named."""

@@ -11,6 +11,7 @@ from msgspec import Raw, Struct, msgpack
 
 from .records import (
     Block,
+    Manifest,
     MeshRanks,
     PendingStat,
     Settings,
@@ -113,8 +114,8 @@ class Delete(Request[None]):
     answered: list[int] = []
 
 
-class Lookup(Request[list[list[Raw]]]):
-    """Hold versions for reading until `Done`; the reply has encoded `Manifest`s for each key.
+class Lookup(Request[list[list[Manifest]]]):
+    """Hold versions for reading until `Done`; the reply has `Manifest`s for each key.
 
     A key gets its own, or else that of each key which it could name an entry of.
     """
@@ -217,6 +218,10 @@ ControllerRequest = (
 class Held(Struct, array_like=True):
     extents: list[int]
     offsets: list[int]
+    epoch: int  # rises whenever the volume gives pages back, which makes a GPU's pins stale
+
+    def by_extent(self) -> dict[int, int]:
+        return dict(zip(self.extents, self.offsets, strict=True))
 
 
 class Pulse(Struct):

@@ -61,7 +61,7 @@ def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeI
     return others[chosen[0].rank % len(others)]
 
 
-class Location(NamedTuple):
+class Location(Struct, frozen=True, array_like=True, gc=False):
     volume: int
     extent: int
 

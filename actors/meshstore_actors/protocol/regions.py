@@ -90,6 +90,7 @@ def run_length(runs: Runs) -> int:
     return sum(stop - start for start, stop in runs)
 
 
+@lru_cache(maxsize=4096)
 def local_shape(region: Region) -> Shape:
     return tuple(map(run_length, region))
 

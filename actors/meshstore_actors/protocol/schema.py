@@ -58,6 +58,7 @@ class Tile(NamedTuple):
     numel: int
     offset: int
     pitch: int  # bytes from one slot to the next
+    mark: bytes  # equal for equal regions and terms, and quick to hash
 
 
 class Packing(NamedTuple):
@@ -65,6 +66,7 @@ class Packing(NamedTuple):
     tensor_bytes: int
 
 
+_encode = msgpack.Encoder().encode
 _decode = msgpack.Decoder(tuple[list[Entry], list[Group]]).decode
 
 
@@ -78,7 +80,7 @@ class Schema:
     def __init__(self, entries: list[Entry], groups: list[Group], encoded: bytes = b"") -> None:
         self.entries = entries
         self.groups = groups
-        self.encoded = encoded or msgpack.encode((entries, groups))
+        self.encoded = encoded or _encode((entries, groups))
         self.digest = self.digest_of(self.encoded)
         self._packings: dict[Coordinates, Packing] = {}
 
@@ -113,7 +115,8 @@ class Schema:
                 region = group.layout.region(coordinate)
                 if size := numel(region):
                     pitch = aligned(size * group.itemsize)
-                    tile = Tile(region, group.layout.term(coordinate), size, offset, pitch)
+                    term = group.layout.term(coordinate)
+                    tile = Tile(region, term, size, offset, pitch, _encode((region, term)))
                     offset += pitch * group.count
             tiles.append(tile)
         return Packing(tuple(tiles), offset)

@@ -216,7 +216,7 @@ class _Client:
 
     def _held(self, ids: list[int]) -> Held:
         extents = self._arena.extents
-        return Held(ids, [extents[each].offset for each in ids])
+        return Held(ids, [extents[each].offset for each in ids], self._service.pool.file.epoch)
 
     async def _when_warm(self, cold: list[Range], held: Held) -> Held:
         await self._service.pool.fault_in(cold)

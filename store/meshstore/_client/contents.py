@@ -42,6 +42,7 @@ class Cohort:
     """Entries that every part lays out alike, and which therefore share their plans."""
 
     def __init__(self, contents: "Contents", members: tuple[tuple[int, int], ...]) -> None:
+        self.members = members  # each schema that has these entries, and their kind in it
         self._sources = contents.sources
         self._members = [(*contents.schemas[schema], kind) for schema, kind in members]
         self._plans: dict[Region, list[list[Route]]] = {}
@@ -123,18 +124,17 @@ class Contents:
         return [path for path in self.entries if path[: len(root)] == root]
 
     def _unite(self) -> dict[Path, Found]:
-        places: dict[Path, tuple[list[tuple[int, int]], list[int]]] = {}
+        entries: dict[Path, Found] = {}
+        # A cohort is found from the one that its entries had before this schema, and their kind.
+        cohorts: dict[tuple[Cohort | None, int, int], Cohort] = {}
         for index, (schema, _) in enumerate(self.schemas):
             for path, kind, slot in schema.entries:
-                members, slots = places.get(path) or places.setdefault(path, ([], []))
-                members.append((index, kind))
-                slots.append(slot)
-        cohorts: dict[tuple[tuple[int, int], ...], Cohort] = {}
-        entries = {}
-        for path, (members, slots) in places.items():
-            key = tuple(members)
-            cohort = cohorts.get(key) or cohorts.setdefault(key, Cohort(self, key))
-            entries[path] = Found(cohort, tuple(slots))
+                before, slots = entries.get(path) or (None, ())
+                cohort = cohorts.get((before, index, kind))
+                if cohort is None:
+                    members = (*(before.members if before else ()), (index, kind))
+                    cohort = cohorts[before, index, kind] = Cohort(self, members)
+                entries[path] = Found(cohort, (*slots, slot))
         return entries
 
 

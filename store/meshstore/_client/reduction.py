@@ -2,6 +2,8 @@
 
 import torch
 
+from .._transports import cuda
+
 _FOLDS = {
     "sum": torch.add,
     "product": torch.mul,
@@ -17,9 +19,13 @@ def fold(op: str, total: torch.Tensor, term: torch.Tensor) -> None:
     _FOLDS[op](total, term, out=total)  # type: ignore[operator]
 
 
-def divide(total: torch.Tensor, divisor: int, out: torch.Tensor) -> None:
+def divide(
+    total: torch.Tensor, divisor: int, out: torch.Tensor, events: cuda.Order | None = None
+) -> None:
     if divisor != 1:
         is_exact = total.is_floating_point() or total.is_complex()
         total.div_(divisor, rounding_mode=None if is_exact else "trunc")
+    if out.is_cuda:
+        return cuda.copy_all([(out.detach(), total)], events)
     with torch.inference_mode():
         out.detach().copy_(total)

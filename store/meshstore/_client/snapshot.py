@@ -1,12 +1,12 @@
 """The get path: hold one moment of the store, plan each read, and copy from the nearest replica."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import xxhash
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from meshstore_actors import host
 from meshstore_actors.net.link import BrokenLinkError
@@ -23,6 +23,7 @@ from meshstore_actors.protocol.schema import label
 from meshstore_actors.workers import in_thread, together
 
 from .._planner.partial import source_reduction
+from .._transports import cuda
 from .._transports.pieces import Piece
 from . import bridge
 from .connection import RETRY_SECONDS, Connection, new_ticket
@@ -31,7 +32,6 @@ from .reduction import divide, fold
 from .stores import connection_to
 from .volumes import volumes_of
 
-_decode_manifest = msgpack.Decoder(Manifest).decode
 _decode_objects = msgpack.Decoder(list[bytes]).decode
 _contents = ContentsCache()
 # Hosts differ in their pick of replicas; the ranks of one agree, and so share their host's cache.
@@ -42,17 +42,14 @@ class OvertakenError(NotFoundError):
     """The hold on a version was lost with a connection, and the version is gone."""
 
 
-class Held:
+class Held(Struct, eq=False, gc=False):
     """One version of one key."""
 
-    __slots__ = ("contents", "manifest")
-
-    def __init__(self, manifest: Manifest, contents: Contents) -> None:
-        self.manifest = manifest
-        self.contents = contents
+    manifest: Manifest
+    contents: Contents
 
 
-class Read(NamedTuple):
+class Read(Struct, gc=False):
     """Fill `tensor` with a region of a stored tensor."""
 
     held: Held
@@ -118,8 +115,7 @@ class Snapshot:
         self.candidates = [[Held(one, contents[one.sources]) for one in each] for each in manifests]
 
     async def _manifests(self) -> list[list[Manifest]]:
-        found = await self.connection.call(self._lookup)
-        return [list(map(_decode_manifest, each)) for each in found]
+        return await self.connection.call(self._lookup)
 
     async def _read(self, reads: list[Read]) -> None:
         partial = [read for read in reads if read.entry.cohort.group.layout.partial]
@@ -135,12 +131,12 @@ class Snapshot:
         op, divisor = source_reduction(cohort.group.layout)
         total, term = (torch.empty(tensor.shape, dtype=cohort.dtype) for _ in range(2))
         for index in range(cohort.group.layout.terms):
-            into = [read._replace(tensor=term if index else total)]
+            into = [Read(read.held, read.entry, read.region, term if index else total)]
             await self._fetch(lambda: self.pieces(into, index))  # noqa: B023
             if index:
                 await in_thread(fold, op, total, term)
         self.has_written = True
-        await in_thread(divide, total, divisor, tensor)
+        await in_thread(divide, total, divisor, tensor, cuda.order.get())
 
     async def _read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
         blobs: dict[tuple[Held, int], tuple[int, torch.Tensor]] = {}
@@ -153,9 +149,9 @@ class Snapshot:
         def pieces() -> Pieces:
             found: Pieces = {}
             for (held, part), (offset, blob) in blobs.items():
-                _, (volume, extent) = self.nearest(held, (Holder(part, 0, 0, 0),))
-                piece = Piece(extent, offset, (1,), torch.uint8, (len(blob),), blob, (), offset)
-                found.setdefault(volume, []).append(piece)
+                _, at = self.nearest(held, (Holder(part, 0, 0, 0),))
+                piece = Piece(at.extent, offset, (1,), torch.uint8, (len(blob),), blob, (), offset)
+                found.setdefault(at.volume, []).append(piece)
             return found
 
         await self._fetch(pieces)
@@ -164,34 +160,32 @@ class Snapshot:
 
     def pieces(self, reads: list[Read], term: int) -> Pieces:
         """Where the reads' bytes are, from the nearest replicas. On the client's loop only."""
-        found: Pieces = {}
+        found: Pieces = defaultdict(list)
         # By id, for speed. A choice keeps its holders alive, or a later plan could reuse the id.
-        nearest: dict[tuple[Held, int], tuple[Holder, Location, object]] = {}
-        for held, (cohort, slots), region, tensor in reads:
-            for holders, strides, boxes in cohort.plan(region)[term]:
-                choice = nearest.get((held, id(holders)))
-                if choice is None:
-                    choice = nearest[held, id(holders)] = (*self.nearest(held, holders), holders)
-                (_, member, offset, pitch), (volume, extent), _ = choice
-                offset += slots[member] * pitch
-                pieces = found.get(volume) or found.setdefault(volume, [])
-                for at, shape, corner in boxes:
-                    pieces.append(
-                        Piece(
-                            extent,
-                            offset + at,
-                            strides,
-                            cohort.dtype,
-                            shape,
-                            tensor,
-                            corner,
-                            offset,
-                        )
+        chosen: dict[tuple[Held, int], tuple[Holder, Location, object]] = {}
+        for read in reads:
+            held, (cohort, slots), tensor = read.held, read.entry, read.tensor
+            for holders, strides, boxes in cohort.plan(read.region)[term]:
+                if len(holders) == 1:
+                    holder, at = self.nearest(held, holders)
+                elif choice := chosen.get((held, id(holders))):
+                    holder, at, _ = choice
+                else:
+                    holder, at = self.nearest(held, holders)
+                    chosen[held, id(holders)] = holder, at, holders
+                base, dtype = holder.offset + slots[holder.member] * holder.pitch, cohort.dtype
+                for offset, shape, corner in boxes:
+                    piece = Piece(
+                        at.extent, base + offset, strides, dtype, shape, tensor, corner, base
                     )
+                    found[at.volume].append(piece)
         return found
 
     def nearest(self, held: Held, holders: tuple[Holder, ...]) -> tuple[Holder, Location]:
         stored, volumes = held.manifest.stored, self.connection.volumes
+        locations = stored[holders[0].part].locations
+        if len(holders) == len(locations) == 1 and locations[0].volume in volumes:
+            return holders[0], locations[0]
         options = [(each, where) for each in holders for where in stored[each.part].locations]
         if not options:
             raise DataLostError(

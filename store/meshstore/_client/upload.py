@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 
 from meshstore_actors.net.link import BrokenLinkError
 from meshstore_actors.protocol import messages as m
@@ -27,7 +27,7 @@ from .volumes import volumes_of
 MAX_DELTA_BASES = 65_536
 
 
-class Block(NamedTuple):
+class Block(Struct, gc=False):
     """A local tensor, and where it goes in its value's extent."""
 
     offset: int
@@ -36,7 +36,7 @@ class Block(NamedTuple):
     tensor: torch.Tensor
 
 
-class Outgoing(NamedTuple):
+class Outgoing(Struct, gc=False):
     """This rank's share of one value."""
 
     item: m.Item
@@ -47,6 +47,11 @@ class Outgoing(NamedTuple):
     feed: Callable[[], AsyncGenerator[list[Block], None]] | None = None
     volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
     delta: bool = False
+
+
+def _piece(extent: int, block: Block) -> Piece:
+    strides = packed_strides(block.shape, block.dtype.itemsize)
+    return Piece(extent, block.offset, strides, block.dtype, block.shape, block.tensor, ())
 
 
 class Upload:
@@ -124,11 +129,11 @@ class Upload:
         async def write_to(transport: Transport) -> None:
             held = self._held[transport.volume.id]
             pieces = [
-                Piece(extent, at, packed_strides(shape, dtype.itemsize), dtype, shape, tensor, ())
+                _piece(extent, block)
                 for extent, blocks in zip(held.extents, by_value, strict=False)
-                for at, dtype, shape, tensor in blocks
+                for block in blocks
             ]
-            await transport.write(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+            await transport.write(pieces, held.by_extent())
 
         await together(*map(write_to, self._transports))
 

@@ -78,7 +78,7 @@ class Volumes:
             transport, ticket = await self.transport(volume), new_ticket()
             try:
                 held = await transport.link.call(Hold(ticket, list({p.extent for p in pieces})))
-                await transport.read(pieces, dict(zip(held.extents, held.offsets, strict=True)))
+                await transport.read(pieces, held.by_extent())
             finally:
                 transport.link.tell(Release(ticket))
 

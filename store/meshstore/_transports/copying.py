@@ -1,10 +1,13 @@
 """Copies between a piece of a tensor and raw memory.
 
-Where no cast is needed the copy is `memmove` or NumPy over bytes. That is bit-exact for every
-dtype, costs a microsecond to start, and runs on the calling thread alone.
+Where no cast is needed the copy is over bytes. That is bit-exact for every dtype, and `memmove`
+and NumPy start in a microsecond or two.
 """
 
+import contextlib
 import ctypes
+import threading
+from collections.abc import Iterable
 from operator import mul
 
 import numpy as np
@@ -14,7 +17,12 @@ from numpy.typing import NDArray
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.strides import packed_strides, rows
 
+from . import cuda
 from .pieces import Piece
+
+LONG_RUN_BYTES = 2 << 20  # beyond the cache, torch's loop measured a tenth faster than memmove
+
+_worker = threading.local()
 
 
 class _Memory:
@@ -42,11 +50,25 @@ def copy_piece(piece: Piece, address: int, strides: Shape, *, into_tensor: bool)
     width, shape, ours, theirs = rows(piece.shape, piece.dtype.itemsize, own_strides, strides)
     if not shape:
         target, source = (own_address, address) if into_tensor else (address, own_address)
-        ctypes.memmove(target, source, width)
+        if width < LONG_RUN_BYTES:
+            ctypes.memmove(target, source, width)
+        else:
+            torch.from_numpy(_bytes_at(target, width)).copy_(
+                torch.from_numpy(_bytes_at(source, width))
+            )
         return
     own = np.asarray(_Memory(own_address, width, shape, ours))
     other = np.asarray(_Memory(address, width, shape, theirs))
     np.copyto(*((own, other) if into_tensor else (other, own)))
+
+
+def use_one_thread() -> None:
+    """Keep torch's copies on this worker thread, so that workers do not each start a team."""
+    if not hasattr(_worker, "is_limited"):
+        _worker.is_limited = True
+        torch.get_num_threads()  # torch sets a thread's count on first use, which must come first
+        with contextlib.suppress(AttributeError):  # a build without OpenMP
+            ctypes.CDLL(None).omp_set_num_threads(1)  # unlike torch's, for this thread alone
 
 
 def own_bytes(piece: Piece) -> memoryview | None:
@@ -77,13 +99,32 @@ def _bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8
 
 
 def _convert(piece: Piece, address: int, strides: Shape, into_tensor: bool) -> None:
-    itemsize = piece.dtype.itemsize
-    reach = itemsize + sum((n - 1) * stride for n, stride in zip(piece.shape, strides, strict=True))
     # Inference mode lets the copy write to parameters and to inference tensors alike.
     with torch.inference_mode():
-        flat = torch.from_numpy(_bytes_at(address, reach)).view(piece.dtype)
-        other = flat.as_strided(piece.shape, [stride // itemsize for stride in strides])
-        own = piece.tensor.detach()
-        for dim, size in enumerate(piece.shape):
-            own = own.narrow(dim, piece.start[dim] if piece.start else 0, size)
-        own.copy_(other) if into_tensor else other.copy_(own)
+        target, source = as_tensors(piece, address, strides, into_tensor)
+        target.copy_(source)
+
+
+def copy_on_gpus(
+    placed: Iterable[tuple[Piece, int, Shape]], into_tensor: bool, events: cuda.Order | None
+) -> None:
+    """As `copy_piece`, for pieces of at most `cuda.MAX_COPY_BYTES` and their memory."""
+    cuda.copy_all((as_tensors(*each, into_tensor) for each in placed), events)
+
+
+def as_tensors(
+    piece: Piece, address: int, strides: Shape, into_tensor: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The target and the source of a piece's copy."""
+    itemsize = piece.dtype.itemsize
+    flat = torch.from_numpy(_bytes_at(address, reach(piece.shape, strides, itemsize)))
+    other = flat.view(piece.dtype).as_strided(piece.shape, [each // itemsize for each in strides])
+    own = piece.tensor.detach()
+    for dim, size in enumerate(piece.shape):
+        own = own.narrow(dim, piece.start[dim] if piece.start else 0, size)
+    return (own, other) if into_tensor else (other, own)
+
+
+def reach(shape: Shape, strides: Shape, itemsize: int) -> int:
+    """From a block's first byte to past its last."""
+    return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -10,8 +10,9 @@ from meshstore_actors.protocol.records import Span
 from meshstore_actors.protocol.strides import packed_strides
 from meshstore_actors.workers import INLINE_BYTES, in_thread, together
 
+from . import cuda
 from .base import Transport
-from .copying import copy_piece, own_bytes
+from .copying import copy_on_gpus, copy_piece, own_bytes, use_one_thread
 from .pieces import Piece, batches
 
 
@@ -71,12 +72,20 @@ class _Staging:
         return self._buffer[: sum([piece.nbytes for piece in batch])].data
 
     async def copy(self, batch: list[Piece], into_tensor: bool) -> None:
+        events = cuda.order.get()
+
         def copy_all(pieces: list[Piece]) -> None:
-            address = self._buffer.ctypes.data
+            use_one_thread()
+            address, on_gpus = self._buffer.ctypes.data, []
             for piece in pieces:
                 strides = packed_strides(piece.shape, piece.dtype.itemsize)
-                copy_piece(piece, address, strides, into_tensor=into_tensor)
+                if piece.tensor.is_cuda:
+                    on_gpus.append((piece, address, strides))
+                else:
+                    copy_piece(piece, address, strides, into_tensor=into_tensor)
                 address += piece.nbytes
+            if on_gpus:
+                copy_on_gpus(on_gpus, into_tensor, events)
 
         if len(self._buffer) <= INLINE_BYTES and all(piece.tensor.is_cpu for piece in batch):
             copy_all(batch)

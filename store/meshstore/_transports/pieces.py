@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from math import prod
-from typing import NamedTuple
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from meshstore_actors.protocol.records import Span
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.strides import rows
 
 
-class Piece(NamedTuple):
+class Piece(Struct, gc=False):
+    """Like all that is made once per tensor, hidden from the cycle collector: thousands of
+    tracked objects set off full collections, which take 0.2 s in a process with torch."""
+
     extent: int
     offset: int  # of the block's first byte in the extent
     strides: Shape  # in the extent, in bytes
@@ -57,7 +61,8 @@ def _cut(piece: Piece, limit: int) -> Iterator[Piece]:
     step = max(1, limit // (size // shape[dim]))
     start = piece.start or (0,) * len(shape)
     for at in range(0, shape[dim], step):
-        part = piece._replace(
+        part = replace(
+            piece,
             offset=piece.offset + at * piece.strides[dim],
             shape=(*shape[:dim], min(step, shape[dim] - at), *shape[dim + 1 :]),
             start=(*start[:dim], start[dim] + at, *start[dim + 1 :]),

@@ -14,11 +14,11 @@ from meshstore_actors.protocol.records import VolumeInfo
 from meshstore_actors.workers import INLINE_BYTES, run_in_threads
 
 from .base import Transport
-from .copying import copy_piece
+from .copying import copy_piece, use_one_thread
 from .pieces import Piece, batches
+from .pinned import PinnedArena
 
-# Large enough for memmove to bypass the cache, small enough to share out and to cancel between.
-MAX_TASK_BYTES = 64 << 20
+MAX_TASK_BYTES = 16 << 20  # small enough to share out evenly, and to cancel between
 MAX_THREADS = 8  # enough to fill the memory bus
 
 
@@ -28,6 +28,7 @@ class SharedMemory(Transport):
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
         self._arena = Mapping(fd, 0, volume.arena_bytes)
+        self._pinned: PinnedArena | None = None
 
     @classmethod
     async def open(cls, volume: VolumeInfo, link: Link) -> "SharedMemory":
@@ -41,11 +42,16 @@ class SharedMemory(Transport):
 
     async def _copy(self, pieces: list[Piece], offsets: dict[int, int], into_tensor: bool) -> None:
         def copy(batch: list[Piece]) -> None:
+            use_one_thread()
             base = self._arena.address
             for piece in batch:
                 address = base + offsets[piece.extent] + piece.offset
                 copy_piece(piece, address, piece.strides, into_tensor=into_tensor)
 
+        if torch.cuda.is_initialized() and any(piece.tensor.is_cuda for piece in pieces):
+            self._pinned = self._pinned or PinnedArena(self._arena, self.link)
+            await self._pinned.copy([p for p in pieces if p.tensor.is_cuda], offsets, into_tensor)
+            pieces = [piece for piece in pieces if not piece.tensor.is_cuda]
         total = sum([piece.nbytes for piece in pieces])
         if total <= INLINE_BYTES and all(piece.tensor.is_cpu for piece in pieces):
             return copy(pieces)

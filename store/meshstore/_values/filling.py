@@ -15,6 +15,7 @@ from .._client.snapshot import Held, Read, Snapshot
 from .._client.views import view_tensors
 from .._dtensor import Local, plain_torch
 from .._planner.partial import destination_fill
+from .._transports import cuda
 from . import objects
 from .dtypes import can_cast
 
@@ -42,6 +43,8 @@ class Filling:
         if box is not None:
             check_tensor(held, path, box.shape)
             return self._allocate(held, entry, box.region(()))
+        if not path and not self._fresh:  # a tensor by itself has no ties, and here no view
+            return self._allocate(held, entry, whole_region(entry.cohort.group.layout.shape))
         if (held, entry) not in self._fresh:  # tied entries stay tied
             region = whole_region(entry.cohort.group.layout.shape)
             self._fresh[held, entry] = self._allocate(held, entry, region)
@@ -100,7 +103,8 @@ class Filling:
             ]
         if self._touched:  # so that autograd notices, as it would a `copy_`
             torch.autograd.graph.increment_version(self._touched)
-        await snapshot.read(self._reads + [r for reads in self._claimed.values() for r in reads])
+        with cuda.after_current_streams(self._touched):
+            await snapshot.read(self._reads + [r for each in self._claimed.values() for r in each])
         if self._constants:
             with plain_torch(), torch.inference_mode():
                 for tensor, constant in self._constants:
@@ -108,9 +112,9 @@ class Filling:
 
     def _allocate(self, held: Held, entry: Found, region: Region) -> torch.Tensor:
         tensor = torch.empty(local_shape(region), dtype=entry.cohort.dtype, device="cpu")
-        if tensor.nbytes >= 2 * PAGE:
-            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-        if tensor.numel():
+        if (nbytes := tensor.nbytes) >= 2 * PAGE:
+            prefer_huge_pages(tensor.data_ptr(), nbytes)
+        if nbytes:
             self._reads.append(Read(held, entry, region, tensor))
         return tensor
 

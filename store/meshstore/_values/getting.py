@@ -4,7 +4,7 @@ from typing import Any
 
 from meshstore_actors.protocol.errors import StoreError
 
-from .._arguments import check_key, check_version
+from .._arguments import check_version
 from .._client.snapshot import OvertakenError, Snapshot
 from .._dtensor import Unwrapper, plain_torch, simulated_ranks
 from .filling import Filling
@@ -15,8 +15,6 @@ from .naming import NamingErrors
 async def get_values(
     store_name: str, wants: list[Want], version: int | None, view: bool = False
 ) -> list[Any]:
-    for want in wants:
-        check_key(want.key)
     with NamingErrors([want.key for want in wants]):
         return await _get(store_name, wants, check_version(version), view)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from meshstore_actors.protocol.regions import Layout
@@ -19,6 +20,15 @@ from .outgoing import unwrap, with_box
 from .tree import Node, replace_leaves, unflatten
 
 Result = Callable[[], Any]  # gives the value once the filling has run
+
+
+class Ready(Struct, gc=False):
+    """A `Result` that is known before the filling runs."""
+
+    value: object
+
+    def __call__(self) -> object:
+        return self.value
 
 
 class Want:
@@ -71,12 +81,11 @@ class Want:
             if self._box is None and cohort.kind < 0:
                 return fresh_value(held, root, filling)
             tensor = filling.new_tensor(held, root, self._box)
-            return lambda: tensor
+            return Ready(tensor)
         if self.nodes[0].kind is None:
             for local in self._locals[()]:
                 filling.into(held, root, local)
-            destination = self.nodes[0].value
-            return lambda: destination
+            return Ready(self.nodes[0].value)
         return self._bind_tree(self.nodes, held, root, filling)
 
     def locate(self, candidates: list[Held]) -> tuple[Held, Path]:

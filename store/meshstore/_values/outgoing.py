@@ -74,7 +74,8 @@ class Describer:
             item.coordinates, item.meshes = (coordinate,), (self._ranks(mesh),)
         if coordinate is None or not (nbytes := tensor.nbytes):
             return Outgoing(item, schema, [], 0)
-        return Outgoing(item, schema, [Block(0, tensor.dtype, tuple(tensor.shape), tensor)], nbytes)
+        shape = tuple(tensor.shape) if layout.is_sharded else layout.shape
+        return Outgoing(item, schema, [Block(0, tensor.dtype, shape, tensor)], nbytes)
 
     def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
         entries: list[Entry] = []

@@ -22,6 +22,7 @@ from .._client.queries import default_writers, newest_version
 from .._client.upload import Outgoing
 from .._dtensor import is_dtensor, plain_torch, simulated_ranks
 from .._planner.slices import slice_layout
+from .._transports import cuda
 from .casting import Cast
 from .identity import job_writer, lone_writer
 from .naming import NamingErrors
@@ -60,7 +61,8 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
             return [await bridge.run(newest_version(store_name, key)) for key in values]
         while True:
             ticket = new_ticket()
-            versions = await client.put(store_name, ticket, *puts[0])
+            with cuda.after_current_streams(b.tensor for each in puts[0][1] for b in each.blocks):
+                versions = await client.put(store_name, ticket, *puts[0])
             if len(puts) == 1:
                 return versions
             del puts[0]
@@ -93,7 +95,8 @@ def _describe(
             describer = Describer(rank, cast)
             outgoing = [describer.describe(key, tree, box) for key, tree in trees.items()]
             if options.delta:
-                outgoing = [value._replace(delta=True) for value in outgoing]
+                for value in outgoing:
+                    value.delta = True
             lane = _lane(outgoing, writers)
             if lane is None and not (outgoing := _inside_mesh(outgoing)):
                 continue

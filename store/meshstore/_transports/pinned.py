@@ -1,0 +1,69 @@
+"""A volume's arena as GPUs reach it: pinned where it is used, until the volume gives pages back."""
+
+import asyncio
+import contextlib
+
+import torch
+
+from meshstore_actors.memory import Mapping
+from meshstore_actors.net.link import Link
+from meshstore_actors.protocol.errors import StoreError
+from meshstore_actors.protocol.messages import Hold
+from meshstore_actors.workers import in_thread
+
+from . import cuda
+from .copying import copy_on_gpus, reach
+from .pieces import Piece, batches
+
+CHECK_SECONDS = 2.0
+
+
+class PinnedArena:
+    def __init__(self, arena: Mapping, link: Link) -> None:
+        self._arena = arena
+        self._link = link
+        self._pins = cuda.Pins()
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def copy(self, pieces: list[Piece], offsets: dict[int, int], into_tensor: bool) -> None:
+        # Asked while the extents are held, so the pages that are then pinned are theirs.
+        epoch, device = await self._epoch(), pieces[0].tensor.device
+        if self._watcher is None:
+            self._watcher = asyncio.create_task(self._unpin_when_freed(device))
+        placed = [
+            (piece, self._arena.address + offsets[piece.extent] + piece.offset, piece.strides)
+            for batch in batches(pieces, cuda.MAX_COPY_BYTES)
+            for piece in batch
+        ]
+        bounds: dict[int, tuple[int, int]] = {}  # by extent
+        for piece, start, strides in placed:
+            stop = start + reach(piece.shape, strides, piece.dtype.itemsize)
+            low, high = bounds.get(piece.extent, (start, stop))
+            bounds[piece.extent] = min(low, start), max(high, stop)
+
+        def work(events: cuda.Order | None) -> None:
+            with self._pins.lock:
+                cuda.use_device(device)
+                self._pins.advance(epoch)
+                for start, stop in bounds.values():
+                    self._pins.pin(start, stop - start)
+                copy_on_gpus(placed, into_tensor, events)
+
+        await in_thread(work, cuda.order.get())
+
+    async def _epoch(self) -> int:
+        return (await self._link.call(Hold(0, []))).epoch
+
+    async def _unpin_when_freed(self, device: torch.device) -> None:
+        """Pinned pages stay in memory, whatever their volume does with them."""
+
+        def advance(epoch: int | None) -> None:
+            with self._pins.lock:
+                cuda.use_device(device)
+                self._pins.clear() if epoch is None else self._pins.advance(epoch)
+
+        while not self._link.closed:
+            await asyncio.sleep(CHECK_SECONDS)
+            with contextlib.suppress(StoreError):
+                await in_thread(advance, await self._epoch())
+        await in_thread(advance, None)
