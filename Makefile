@@ -17,6 +17,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt ray
 	$(BIN)/python -m meshstore._bench $(ARGS)
 
 soak: $(READY)

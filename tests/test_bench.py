@@ -1,5 +1,6 @@
 """The benchmark's rows and checks. Nothing here depends on how fast the machine is."""
 
+import json
 import sys
 from types import ModuleType
 
@@ -34,10 +35,33 @@ ROWS = {
         ("Put a 2 MB state dict, FSDP on 2", STATE_DICT_BYTES, "copy", 1.3),
         ("Get its 311 tensors, TP on 2", STATE_DICT_BYTES, "copy", 1.5),
     ],
-    "small": [("Put 4 KiB", 4096, "call", 1.5), ("Get 4 KiB", 4096, "call", 1.5)],
+    "small": [
+        ("Put 4 KiB", 4096, "call", 1.5),
+        ("  one of 7 in a row", 4096, "call", 1.5),
+        ("Get 4 KiB", 4096, "call", 1.5),
+    ],
     "batch": [
         ("Put a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
         ("Get a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
+    ],
+    "sizes": [
+        (workload, nbytes, reference, None)
+        for size, nbytes in [("4 KiB", 4096), ("256 KiB", MIB // 4), ("4 MiB", 4 * MIB)]
+        for workload, reference in [
+            (f"Put {size}", "copy"),
+            (f"Get {size}", "copy"),
+            ("  its first put", None),
+        ]
+    ],
+    "transports": [
+        (f"{verb} 256 KiB by {name}", MIB // 4, "copy", None)
+        for name in ("SharedMemory", "Stream", "MonarchRDMA", "MonarchRPC")
+        for verb in ("Put", "Get")
+    ],
+    "responsive": [
+        ("Put 4 MiB again and again", 4 * MIB, None, None),
+        ("  the lag of the caller's event loop", 0, None, None),
+        ("  another process's get of 4 KiB", 0, None, None),
     ],
     "checkpoint": [
         ("Save 1 MiB, with fsync", MIB, "DCP", 0.5),
@@ -81,8 +105,8 @@ def run_command(*flags):
     return CliRunner().invoke(app, ["--mib=1", "--rounds=1", *flags], env={"LOCAL_RANK": "0"})
 
 
-# The network group takes half a minute at any size, to start its processes.
-@pytest.mark.parametrize("group", [name for name in GROUPS if name != "network"])
+# The others start too many processes for the suite, at any size.
+@pytest.mark.parametrize("group", [name for name in GROUPS if name in ROWS])
 async def test_each_group_reports_its_rows(group):
     rows = await measure_group(group, Setup(nbytes=MIB, rounds=1))
     found = [(r.workload, r.nbytes, r.reference and r.reference.name, r.target) for r in rows]
@@ -140,3 +164,13 @@ def test_a_row_is_judged_by_its_medians():
     assert Row("put", [2], reference=copy, target=2).met
     assert Row("put", [2], reference=copy).met is None
     assert Row("memory", [751], target=750, unit="MB").met is False
+
+
+def test_json_has_every_sample_and_the_plot_is_drawn(plain_store, tmp_path):
+    plot = tmp_path / "plot.svg"
+    result = run_command("--module=plain_store", "--only=sizes", "--json", f"--plot={plot}")
+    assert result.exit_code == 0, result.output
+    rows = json.loads(result.stdout)["rows"]
+    assert [row["workload"] for row in rows[:3]] == ["Put 4 KiB", "Get 4 KiB", "its first put"]
+    assert all(row["p99"] == max(row["samples"]) >= row["median"] for row in rows)
+    assert "plain_store put" in plot.read_text()

@@ -1,13 +1,17 @@
 """The command line. Importing it imports neither torch nor Monarch."""
 
 import asyncio
+import json
 import os
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
+from . import export
 from .registry import GROUPS, measure_group
 from .report import print_report
 from .rows import Result, WrongValuesError
@@ -25,6 +29,8 @@ def bench(
     rounds: Annotated[
         int, typer.Option(min=1, help="Samples a row. Quick rows take more, slow ones fewer.")
     ] = Setup.rounds,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every sample.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Also draw a plot: a .png or an .svg.")] = None,
 ) -> None:
     """Time a store against references measured in the same run, and check what it returns."""
     groups = [name.strip() for name in only.split(",")]
@@ -36,6 +42,13 @@ def bench(
     except (ImportError, ValueError) as error:
         raise typer.BadParameter(str(error), param_hint="--module") from None
 
+    if plot is not None and (plot.suffix not in (".png", ".svg") or not plot.parent.is_dir()):
+        raise typer.BadParameter(
+            "name a .png or an .svg in a folder that exists", param_hint="--plot"
+        )
+    if plot is not None and not find_spec("matplotlib"):
+        raise typer.BadParameter("it needs: pip install 'meshstore[plot]'", param_hint="--plot")
+
     os.environ.setdefault("LOCAL_RANK", "0")  # TorchStore's LocalRankStrategy needs it
     setup, progress = Setup(module, mib * MIB, rounds), Console(stderr=True, highlight=False)
     try:
@@ -43,7 +56,12 @@ def bench(
     except WrongValuesError as error:
         progress.print(f"{module}: {error}", style="red", markup=False)
         raise typer.Exit(1) from None
-    print_report(setup, results, Console())
+    if as_json:
+        print(json.dumps(export.as_json(setup, results), indent=2))
+    else:
+        print_report(setup, results, Console())
+    if plot is not None:
+        export.plot(setup, results, plot)
 
 
 async def _measure(setup: Setup, groups: list[str], progress: Console) -> dict[str, list[Result]]:

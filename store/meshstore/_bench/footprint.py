@@ -18,11 +18,20 @@ def descendants() -> set[int]:
     return set(family[1:])
 
 
+def peak_megabytes(pids: Iterable[int]) -> float:
+    """The sum of the most that each process has had resident, its shared memory included."""
+    return _megabytes(pids, "status", "VmHWM:")
+
+
 def pss_megabytes(pids: Iterable[int]) -> float:
     """Resident memory, with each shared page divided among the processes that map it."""
+    return _megabytes(pids, "smaps_rollup", "Pss:")
+
+
+def _megabytes(pids: Iterable[int], file: str, field: str) -> float:
     kibibytes = 0
     for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):
-            lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-            kibibytes += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+            lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+            kibibytes += sum(int(line.split()[1]) for line in lines if line.startswith(field))
     return kibibytes * 1024 / 1e6

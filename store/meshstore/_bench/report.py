@@ -13,16 +13,17 @@ from .rows import Result, Row, Skipped
 from .setup import Setup
 
 _VERDICTS = {True: "[green]yes[/]", False: "[red]NO[/]", None: ""}
-_PIPE_WIDTH = 120  # rich would fold a piped table at 80 columns
+_PIPE_WIDTH = 132  # rich would fold a piped table at 80 columns
 
 
 def print_report(setup: Setup, groups: Mapping[str, list[Result]], console: Console) -> None:
     cores = len(os.sched_getaffinity(0))
     table = Table("Workload", title=f"{setup.module} on {cores} cores", box=box.SIMPLE_HEAD)
-    for heading in ("Median", "GB/s", "Reference", "Ratio", "Target", "Met"):
+    for heading in ("Median", "p99", "GB/s", "Reference", "Ratio", "Target", "Met"):
         table.add_column(heading, justify="right", no_wrap=True)
     notes = []
     for results in groups.values():
+        table.add_section()
         for result in results:
             if isinstance(result, Skipped):
                 table.add_row(result.workload, "skipped")
@@ -30,7 +31,7 @@ def print_report(setup: Setup, groups: Mapping[str, list[Result]], console: Cons
             else:
                 table.add_row(*_cells(result))
     notes.append("References: copy is a warm copy_ of the same bytes, call an empty Monarch call,")
-    notes.append("spawn the start of as many empty processes.")
+    notes.append("spawn the start of as many empty processes. Against a peer, below 1 is faster.")
     if setup.nbytes != Setup.nbytes:
         notes.append(f"The targets for large tensors were set for {Setup().size}.")
     if not console.is_terminal:
@@ -45,6 +46,7 @@ def _cells(row: Row) -> list[str]:
     return [
         row.workload,
         _amount(row.median, row.unit),
+        _amount(row.p99, row.unit) if len(row.samples) > 1 else "",
         "" if speed is None else f"{speed:.{1 if speed >= 1 else 3}f}",
         _amount(median(reference.samples), row.unit) if reference else "",
         "" if row.ratio is None else f"{_rounded_up(row.ratio):.2f} {target_unit}",

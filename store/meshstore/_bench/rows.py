@@ -1,6 +1,7 @@
 """What a group reports: plain records."""
 
 from dataclasses import dataclass
+from math import ceil
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -20,10 +21,16 @@ class Row:
     reference: Reference | None = None
     target: float | None = None  # the highest `ratio` allowed or, with no reference, `median`
     unit: Literal["s", "MB"] = "s"
+    curve: str | None = None  # the line of the plot by size that it is a point of
 
     @property
     def median(self) -> float:
         return median(self.samples)
+
+    @property
+    def p99(self) -> float:
+        """By nearest rank, so with under 100 samples it is the worst one."""
+        return sorted(self.samples)[ceil(0.99 * len(self.samples)) - 1]
 
     @property
     def gb_per_second(self) -> float | None:

@@ -12,6 +12,13 @@ from typing import Any
 MIB = 1 << 20
 
 
+def size_text(nbytes: int) -> str:
+    shift, unit = (
+        (30, "GiB") if nbytes >= 1 << 30 else (20, "MiB") if nbytes >= MIB else (10, "KiB")
+    )
+    return f"{nbytes / (1 << shift):g} {unit}"
+
+
 @dataclass(frozen=True)
 class Store:
     """A module's functions, bound to one store's name. It can be sent to actors."""
@@ -33,7 +40,7 @@ class Setup:
 
     @property
     def size(self) -> str:
-        return f"{self.nbytes / MIB:g} MiB"
+        return size_text(self.nbytes)
 
     @property
     def slow_rounds(self) -> int:
@@ -50,10 +57,13 @@ class Setup:
         return None
 
     @asynccontextmanager
-    async def store(self, volumes: int = 1, **options: Any) -> AsyncIterator[Store]:
+    async def store(
+        self, volumes: int = 1, transport: object = None, **options: Any
+    ) -> AsyncIterator[Store]:
         """A fresh store, so that no row inherits another's warm memory."""
         store = Store(self.module, f"bench_{os.urandom(4).hex()}")
-        strategy = import_module(self.module).LocalRankStrategy()
+        strategy = import_module(self.module).LocalRankStrategy(*([transport] if transport else []))
+        _ = store.put  # meshstore imports it on first use, which no row should time
         await store.initialize(num_storage_volumes=volumes, strategy=strategy, **options)
         try:
             yield store

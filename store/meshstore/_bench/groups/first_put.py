@@ -20,7 +20,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
             check(await store.get("tensor"), source, "the first tensor")
         return watch.seconds
 
-    # This row's target is to beat Ray, so it has none in a run without Ray.
+    # Its target is to beat Ray, and so stands among the peers' rows.
     samples, reference = await interleave(first_put, copy, setup.slow_rounds, warm_ups=1)
     yield Row(f"First put of {setup.size}", samples, source.nbytes, reference)
 

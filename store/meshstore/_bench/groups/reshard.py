@@ -20,8 +20,6 @@ from ..values import check, distinct_values
 
 RANKS = 4
 
-# state_dict.py still imports these two from here.
-
 
 class _Rank(Actor):
     def __init__(self, store: Store, rows: int, columns: int) -> None:
