@@ -61,18 +61,22 @@ class SharedFile:
         whole = (ctypes.c_ubyte * size).from_address(self._mapping.address)
         self.bytes = memoryview(whole).cast("B")
 
-    def fault_in(self, ranges: list[Range]) -> None:
+    def fault_in(self, ranges: list[Range]) -> bool:
         """Back `ranges` with memory, keeping what they hold. Slow: call it off the event loop.
 
         MADV_COLLAPSE makes huge pages even where shared memory does not get them by default.
-        They fault in many times faster, here and in each client that maps them.
+        They fault in many times faster, here and in each client that maps them. Returns
+        whether all pages are huge.
         """
+        are_huge = True
         for offset, size in ranges:
             for page in range(offset, offset + size, PAGE):
                 address = self._mapping.address + page
                 _libc.madvise(address, 1, _MADV_POPULATE_READ)  # an empty page does not collapse
                 if _libc.madvise(address, PAGE, _MADV_COLLAPSE):
                     os.posix_fallocate(self.fd, page, PAGE)
+                    are_huge = False
+        return are_huge
 
     def give_back(self, ranges: list[Range]) -> None:
         """Return `ranges` to the system, in every process that maps them."""

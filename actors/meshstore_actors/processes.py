@@ -58,6 +58,7 @@ class StoreProcesses:
         self._running: dict[_Process, VolumeInfo | Endpoint | None] = {}  # None while starting
         self._keepers: list[asyncio.Task[None]] = []
         self._retiring: set[asyncio.Task[None]] = set()
+        self._restarts = 0
         self._journal: list[int] = []
         self._address_file: int | None = None
         self._is_ending = False
@@ -68,7 +69,7 @@ class StoreProcesses:
         controller = self._spawn_controller()
         started = [self._spawn_volume(*volume) for volume in volumes]
         await asyncio.gather(
-            self._start_controller(controller, is_restart=False),
+            self._start_controller(controller),
             *(
                 self._start_volume(each, spec)
                 for each, (_, spec) in zip(started, volumes, strict=True)
@@ -116,9 +117,11 @@ class StoreProcesses:
         self._running[process] = None
         return process
 
-    async def _start_controller(self, process: _Process, is_restart: bool) -> None:
+    async def _start_controller(self, process: _Process) -> None:
         journal = [f"/proc/{os.getpid()}/fd/{fd}" for fd in self._journal]
-        endpoint = await ask(process.actor.start, self.address, self._settings, journal, is_restart)
+        endpoint = await ask(
+            process.actor.start, self.address, self._settings, journal, self._restarts
+        )
         self._running[process] = endpoint
         self.address = replace(self.address, controller=endpoint)
 
@@ -172,9 +175,10 @@ class StoreProcesses:
             if await fence(self.address.controller, self.address.secret):
                 logger.warning("the controller of store %r died; restarting it", self.address.name)
                 self._retire(process)
+                self._restarts += 1
                 process = self._spawn_controller()
                 # No deadline: a large catalog takes as long as it takes to replay.
-                is_up = await _succeeds(self._start_controller(process, is_restart=True), None)
+                is_up = await _succeeds(self._start_controller(process), None)
                 failures = 0 if is_up else failures + 1
                 await asyncio.sleep(min(failures, MAX_BACKOFF_SECONDS))
 

@@ -63,6 +63,12 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
+def check_port(name: str, port: object, least: int = 0) -> int:
+    if (number := check_count(name, port, least)) > 65_535:
+        raise InvalidValueError(f"{name} must be at most 65535, got {number}")
+    return number
+
+
 def check_seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise InvalidTypeError(f"{name} must be a number of seconds, got {value!r:.80}")

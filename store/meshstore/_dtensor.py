@@ -224,6 +224,12 @@ def plain_torch() -> AbstractContextManager[None]:
     return _NO_MODES
 
 
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """Free unless a profiler is running."""
+    is_on = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(name) if is_on else _NO_MODES
+
+
 def process_group_identity() -> tuple[str, int] | None:
     """A token that the default group's ranks share and no other run has, and this rank."""
     group = dist.group.WORLD

@@ -43,6 +43,8 @@ class Catalog:
         self.schemas = SchemaTable()
         self.placement = Placement()
         self.keys: dict[str, Key] = {}
+        self.published = 0
+        self.failures = 0
         self._lives = 0
         self._changed: list[str] = []
         self._pinned_after_delete: dict[str, list[Version]] = {}
@@ -148,8 +150,10 @@ class Catalog:
     def exists(self, name: str) -> bool:
         return name in self.keys and bool(self.keys[name].versions)
 
-    def names(self, prefix: str | None, pattern: str | None) -> list[str]:
-        names = [name for name, key in self.keys.items() if key.versions]
+    def names(self, prefix: str | None, pattern: str | None, pending: bool = False) -> list[str]:
+        names = [
+            name for name, key in self.keys.items() if key.versions or (pending and key.pending)
+        ]
         if prefix is not None:
             below = (prefix,) if prefix.endswith((".", "/")) else (prefix + ".", prefix + "/")
             names = [name for name in names if name == prefix or name.startswith(below)]
@@ -290,6 +294,7 @@ class Catalog:
     def _publish(self, key: Key, number: int, parts: tuple[Part, ...], keep: int) -> None:
         key.versions.append(Version(key.name, key.life, number, parts))
         key.keep = keep
+        self.published += 1
         if key.pending:
             for overtaken in [each for each in key.pending.values() if each.number <= number]:
                 self._drop_pending(overtaken)

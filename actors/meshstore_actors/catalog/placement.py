@@ -10,6 +10,7 @@ MAX_FENCED = 100_000
 class Placement:
     def __init__(self) -> None:
         self.volumes: dict[int, VolumeInfo] = {}
+        self.losses = 0
         self.revision = 0  # rises whenever stored bytes gain or lose a location
         self._extents: dict[int, dict[int, Stored]] = {}
         self._fenced: dict[Location, None] = {}
@@ -20,6 +21,7 @@ class Placement:
         self._extents.setdefault(volume.id, {})
 
     def lose(self, volume: int) -> None:
+        self.losses += 1
         del self.volumes[volume]
         self._freed.pop(volume, None)
         for stored in self._extents.pop(volume).values():

@@ -94,6 +94,7 @@ class Session:
             self._answers.pop(earlier, None)
 
     def _fail(self, ticket: Ticket) -> None:
+        self._catalog.failures += 1
         for slot in ticket.slots:
             self._catalog.fail(
                 ticket.put.writer, slot.key, slot.number, ticket.put.lane is not None

@@ -3,7 +3,7 @@
 from msgspec import Struct, msgpack
 
 from ..protocol.errors import NotFoundError
-from ..protocol.records import Manifest, PendingStat, Source, Stored, Writer
+from ..protocol.records import KeyRow, Manifest, PendingStat, Source, Stored, Writer
 from ..protocol.schema import Schema, label
 from .coverage import Coverage, Roster, first_ranks
 from .numbering import MAX_JOBS, Job
@@ -82,6 +82,11 @@ class Key:
     @property
     def newest(self) -> int:
         return self.versions[-1].number if self.versions else -1
+
+    def row(self) -> KeyRow:
+        newest = self.find(None)
+        nbytes = sum(part.stored.nbytes for part in newest.parts) if newest else 0
+        return KeyRow(self.name, newest.number if newest else None, nbytes, len(self.pending))
 
     def job(self, name: str) -> Job:
         job = self.jobs[name] = self.jobs.pop(name) if name in self.jobs else Job()

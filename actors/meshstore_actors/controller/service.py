@@ -1,6 +1,8 @@
 """Answers the controller's requests: applies each to the state, then acts on what it changed."""
 
 import asyncio
+from collections.abc import Callable
+from importlib import import_module
 
 from msgspec import Raw, msgpack
 
@@ -28,6 +30,7 @@ class ControllerService:
         self.fleet = Fleet(address, self.catalog.placement, self.apply)
         self.server = Server(m.ControllerRequest, lambda: _Client(self), address.secret)
         self.clients: dict[str, _Client] = {}  # by session
+        self.observe: Callable[[str, float], None] | None = None
 
     async def start(self, wanted: Endpoint) -> Endpoint:
         endpoint = await self.server.listen(wanted.unix, wanted.tcp)
@@ -39,6 +42,11 @@ class ControllerService:
             )
         asyncio.get_running_loop().call_later(RETURN_SECONDS, self._close_absent_sessions)
         return endpoint
+
+    def serve_metrics(self, ip: str, port: int, restarts: int) -> None:
+        metrics = import_module(".metrics", __package__).Metrics(self.catalog, self.fleet, restarts)
+        metrics.serve(ip, port)
+        self.observe = metrics.observe
 
     def apply(self, event: Event, session: str = "") -> None:
         self.journal.apply(session, event)
@@ -95,6 +103,8 @@ class _Client:
                 versions = service.journal.apply(self._name, request, encoded)
                 if service.settings.replicas > 1:
                     self._notice_missing_copies(request)
+                if service.observe:
+                    service.observe("put", request.seconds)
                 return versions
             case m.Begin() | m.Abort() | m.Delete() | m.Pin() | m.Unpin():
                 return service.journal.apply(self._name, request, encoded)
@@ -102,7 +112,9 @@ class _Client:
                 revision = catalog.placement.revision
                 found = self._sessions[self._name].read(request)
                 return [[Raw(version.manifest(revision)) for version in each] for each in found]
-            case m.Done(ticket):
+            case m.Done(ticket, seconds):
+                if service.observe and seconds is not None:
+                    service.observe("get", seconds)
                 self._sessions[self._name].end_read(ticket)
             case m.Wait():
                 return service.waiters.wait(request)
@@ -112,6 +124,8 @@ class _Client:
                 return catalog.exists(key)
             case m.Keys(prefix, pattern):
                 return catalog.names(prefix, pattern)
+            case m.Listing(prefix, pattern):
+                return [catalog.keys[name].row() for name in catalog.names(prefix, pattern, True)]
             case m.Stat():
                 return self._status(request)
             case m.Usage():

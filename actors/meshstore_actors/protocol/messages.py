@@ -11,6 +11,7 @@ from msgspec import Raw, Struct, msgpack
 
 from .records import (
     Block,
+    KeyRow,
     Manifest,
     MeshRanks,
     PendingStat,
@@ -96,6 +97,7 @@ class Commit(Request[list[int]]):
     stored: list[Stored | None]
     put: Put | None = None
     answered: list[int] = []  # earlier tickets, whose replies may be forgotten
+    seconds: float = 0.0  # since the put began, for the metrics
 
 
 class Abort(Request[None]):
@@ -127,6 +129,7 @@ class Lookup(Request[list[list[Manifest]]]):
 
 class Done(Request[None]):
     ticket: int
+    seconds: float | None = None  # that a get took, for the metrics
 
 
 class Pin(Request[tuple[int, int]]):
@@ -159,6 +162,11 @@ class Exists(Request[bool]):
 
 
 class Keys(Request[list[str]]):
+    prefix: str | None
+    pattern: str | None
+
+
+class Listing(Request[list[KeyRow]]):
     prefix: str | None
     pattern: str | None
 
@@ -204,6 +212,7 @@ ControllerRequest = (
     | Schemas
     | Exists
     | Keys
+    | Listing
     | Stat
     | Usage
     | Volumes
@@ -247,6 +256,7 @@ class Hold(Request[Held]):
 class Release(Request[None]):
     ticket: int
     discard: bool = False  # the writer never tried to commit
+    read_bytes: int = 0  # a volume cannot see what is read from its memory
 
 
 class Read(Request[None]):

@@ -37,6 +37,7 @@ class Settings(Struct, frozen=True):
     replicas: int = 1
     transport: str = "Unset"
     strategy: bytes = b""  # pickled by the initializer; only clients load it
+    metrics_port: int | None = None
     default_writers: int | None = None
 
 
@@ -121,6 +122,13 @@ class PendingStat(Struct, frozen=True):
     nbytes: int
 
 
+class KeyRow(Struct, gc=False):
+    key: str
+    version: int | None
+    nbytes: int  # of the newest version
+    pending: int
+
+
 class VolumeUsage(Struct, frozen=True):
     rank: int
     host: str
@@ -129,7 +137,9 @@ class VolumeUsage(Struct, frozen=True):
     used_bytes: int
     cached_bytes: int  # other hosts' bytes, which give way to puts
     reserved_bytes: int
-    sent_bytes: int
+    written_bytes: int  # by puts and gets, on any transport
+    read_bytes: int
+    sent_bytes: int  # other than through shared memory
     received_bytes: int
     transport: str = ""  # by which the asking process reaches it
 

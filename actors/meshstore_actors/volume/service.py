@@ -58,6 +58,8 @@ class VolumeService:
         self.server = Server(VolumeRequest, lambda: _Client(self), secret)
         self.writing: dict[int, _Client] = {}  # by extent
         self.unclaimed: list[int] = []
+        self.written_bytes = 0
+        self.read_bytes = 0
         self.sent_bytes = 0
         self.received_bytes = 0
 
@@ -106,6 +108,8 @@ class VolumeService:
             arena.used - self.cache.nbytes,
             self.cache.nbytes,
             arena.resident,
+            self.written_bytes,
+            self.read_bytes,
             self.sent_bytes,
             self.received_bytes + self.peers.received_bytes,
         )
@@ -146,6 +150,7 @@ class _Client:
         match request:
             case Allocate(ticket, sizes, bases):
                 ids, cold = self._allocate(ticket, sizes)
+                self._service.written_bytes += sum(sizes)
                 for extent, base in zip(ids, bases, strict=False):
                     self._service.origin.keep_base(extent, base)
                 return self._when_warm(cold, self._held(ids)) if cold else self._held(ids)
@@ -153,7 +158,8 @@ class _Client:
                 self._arena.hold(ids)
                 self._reading.setdefault(ticket, []).extend(ids)
                 return self._held(ids)
-            case Release(ticket, discard):
+            case Release(ticket, discard, read_bytes):
+                self._service.read_bytes += read_bytes
                 self._release(ticket, discard)
             case Read(spans):
                 return Payload(self._service.read(spans))

@@ -12,6 +12,7 @@ from .._checkpoint.opening import open_checkpoint
 from .._checkpoint.saving import save_version
 from .._client import bridge
 from .._client.snapshot import Snapshot
+from .._dtensor import profiler_range
 from .._values.naming import NamingErrors
 from .following import pin
 
@@ -32,7 +33,7 @@ async def save(
     with each further number of bytes written.
     """
     key = check_key(key)
-    with NamingErrors([key]):
+    with NamingErrors([key]), profiler_range("meshstore::save"):
         target = user_path(path)
         async with (
             pin(key, version=version, store_name=store_name) as number,
@@ -59,7 +60,7 @@ async def load(
     files. Nothing becomes visible unless all of it checks out.
     """
     key = check_key(key)
-    with NamingErrors([key]):
+    with NamingErrors([key]), profiler_range("meshstore::load"):
         options = check_version(version), check_count("keep", keep)
         checkpoint = await in_thread(open_checkpoint, user_path(path), allow_pickle)
         return await bridge.run(

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import cloudpickle
@@ -13,7 +14,14 @@ from meshstore_actors import addresses
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_actors.protocol.records import Address, Settings
 
-from .._arguments import DEFAULT_STORE, check_count, check_key, check_seconds, parse_size
+from .._arguments import (
+    DEFAULT_STORE,
+    check_count,
+    check_key,
+    check_port,
+    check_seconds,
+    parse_size,
+)
 from .._client import bridge, stores
 from .._process import can_use_monarch, monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
@@ -36,6 +44,7 @@ async def initialize(
     reserve: int | str = 0,
     replicas: int = 1,
     timeout: float = 60.0,
+    metrics_port: int | None = None,
     client_type: ClientType = ClientType.LOCAL,
 ) -> None:
     """Start a store in this Monarch job. Every actor of the job can then use it by its name.
@@ -46,7 +55,7 @@ async def initialize(
     """
     check_key(store_name, "store_name")
     strategy = LocalRankStrategy() if strategy is None else strategy
-    settings = checked_settings(strategy, capacity, reserve, replicas)
+    settings = checked_settings(strategy, capacity, reserve, replicas, metrics_port)
     if not isinstance(client_type, ClientType):
         raise InvalidTypeError(f"client_type must be a ClientType, got {client_type!r}")
     if client_type is ClientType.ROUTING and hasattr(mesh, "size"):
@@ -104,7 +113,11 @@ def custom_volume_id(strategy: TorchStoreStrategy) -> Callable[[], object] | Non
 
 
 def checked_settings(
-    strategy: object, capacity: int | str | None, reserve: int | str, replicas: int
+    strategy: object,
+    capacity: int | str | None,
+    reserve: int | str,
+    replicas: int,
+    metrics_port: int | None,
 ) -> Settings:
     if not isinstance(strategy, TorchStoreStrategy):
         raise InvalidTypeError(
@@ -117,9 +130,17 @@ def checked_settings(
         capacity=limit,
         reserve=parse_size("reserve", reserve),
         replicas=check_count("replicas", replicas),
+        metrics_port=None if metrics_port is None else _checked_metrics_port(metrics_port),
         transport=strategy.default_transport_type.value,
         strategy=cloudpickle.dumps(strategy),
     )
+
+
+def _checked_metrics_port(port: object) -> int:
+    number = check_port("metrics_port", port, least=1)
+    if find_spec("prometheus_client") is None:
+        raise InvalidValueError("metrics_port needs an extra: pip install 'meshstore[metrics]'")
+    return number
 
 
 def checked_timeout(timeout: object) -> float:

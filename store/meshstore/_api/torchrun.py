@@ -9,7 +9,7 @@ from meshstore_actors import addresses
 from meshstore_actors.protocol.errors import InvalidValueError, StoreError
 from meshstore_actors.protocol.records import Address
 
-from .._arguments import DEFAULT_STORE, check_count, check_key, check_seconds
+from .._arguments import DEFAULT_STORE, check_key, check_port, check_seconds
 from .._client import bridge, stores
 from .._process import open_monarch
 from ..spmd import SPMDEnv
@@ -33,6 +33,7 @@ async def initialize_spmd(
     reserve: int | str = 0,
     replicas: int = 1,
     timeout: float = 60.0,
+    metrics_port: int | None = None,
 ) -> None:
     """Start a store from every rank of a torchrun job. Every rank must later call `shutdown`.
 
@@ -45,8 +46,8 @@ async def initialize_spmd(
         raise InvalidValueError(f"store {store_name!r} is already running; ts.shutdown it first")
     env = env or SPMDEnv.from_env()
     strategy = LocalRankStrategy() if strategy is None else strategy
-    settings = lifecycle.checked_settings(strategy, capacity, reserve, replicas)
-    timeout, port = lifecycle.checked_timeout(timeout), _checked_port(monarch_port)
+    settings = lifecycle.checked_settings(strategy, capacity, reserve, replicas, metrics_port)
+    timeout, port = lifecycle.checked_timeout(timeout), check_port("monarch_port", monarch_port)
     is_spread = env.world_size > env.local_world_size
     _check_transport(transport, strategy, is_spread)
     if isinstance(rendezvous_timeout, timedelta):
@@ -107,13 +108,6 @@ def _volumes_on_node(strategy: TorchStoreStrategy, env: SPMDEnv) -> int:
     if isinstance(strategy, ControllerStorageVolumes):
         return 0 if env.rank else 1
     return 1 if isinstance(strategy, HostStrategy) else env.local_world_size
-
-
-def _checked_port(port: object) -> int:
-    number = check_count("monarch_port", port, least=0)
-    if number > 65_535:
-        raise InvalidValueError(f"monarch_port must be at most 65535, got {number}")
-    return number
 
 
 def _check_transport(transport: str, strategy: TorchStoreStrategy, is_spread: bool) -> None:

@@ -7,25 +7,25 @@ import typer
 
 from meshstore_actors.protocol.errors import StoreError
 
-from . import checkpoints, run, serving
+from .._bench.command import bench
+from . import checkpoints, doctor, keys, plan, run, serving, top
 from .output import console, printable
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for _command in (
-    checkpoints.inspect,
-    checkpoints.verify,
-    checkpoints.convert,
-    checkpoints.diff,
-    serving.serve,
-    serving.worker,
+    *(serving.serve, serving.worker, keys.ls, keys.stat, keys.rm, keys.save, keys.load, top.top),
+    *(checkpoints.inspect, checkpoints.verify, checkpoints.convert, checkpoints.diff),
+    *(plan.plan, doctor.doctor, bench),
 ):
     app.command()(_command)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})(run.demo)
 
 
 @app.callback()

@@ -59,11 +59,14 @@ def convert(
     source: CheckpointPath,
     dest: Annotated[str, typer.Argument(help="The directory to write.")],
     allow_pickle: AllowPickle = False,
+    as_json: Json = False,
 ) -> None:
     """Rewrite any checkpoint as whole-tensor safetensors with an index and a manifest."""
     checkpoint = open_checkpoint(user_path(source), allow_pickle)
     with progress_bar("converting", _nbytes(checkpoint)) as progress:
         asyncio.run(offline.convert(checkpoint, user_path(dest), progress))
+    if as_json:
+        return print_json({"path": dest, "nbytes": _nbytes(checkpoint)})
     say(f"Wrote {len(checkpoint.tensors)} tensors, {size(_nbytes(checkpoint))}, to {dest}")
 
 

@@ -52,7 +52,7 @@ def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
 
 
 @contextmanager
-def progress_bar(action: str, total: int) -> Iterator[Callable[[int], object]]:
+def progress_bar(action: str, total: int | None) -> Iterator[Callable[[int], object]]:
     errors = console(stderr=True)
     columns = (action, BarColumn(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=errors, disable=not errors.is_terminal) as bar:

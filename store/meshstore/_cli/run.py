@@ -1,4 +1,4 @@
-"""`meshstore run`."""
+"""Commands that hand over to another program."""
 
 import errno
 import os
@@ -10,6 +10,12 @@ from typing import Annotated
 import typer
 
 _SHIM = Path(__file__).parent.parent / "_shim"
+
+
+def demo(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    """Reshard a tensor between two meshes, and check it. --help lists the sizes to set."""
+    example = Path(__file__).parent / "examples" / "reshard.py"
+    os.execv(sys.executable, [sys.executable, str(example), *(arguments or ())])
 
 
 def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:

@@ -53,11 +53,14 @@ def serve(
     reserve: Annotated[str, typer.Option(help="Per volume, to fault in now.")] = "0",
     replicas: Annotated[int, typer.Option(min=1, help="Copies of each value.")] = 1,
     timeout: Annotated[float, typer.Option(help="Seconds without progress for a call.")] = 60.0,
+    metrics_port: Annotated[int | None, typer.Option(help="Serve Prometheus metrics here.")] = None,
     transport: Annotated[TransportType, typer.Option(case_sensitive=False)] = TransportType.Unset,
     monarch: Monarch = Scheme.ipc,
 ) -> None:
     """Run a store until interrupted. Jobs reach it with ts.connect."""
-    settings = lifecycle.checked_settings(LocalRankStrategy(transport), capacity, reserve, replicas)
+    settings = lifecycle.checked_settings(
+        LocalRankStrategy(transport), capacity, reserve, replicas, metrics_port
+    )
     check_key(name, "--name")
     seconds = lifecycle.checked_timeout(timeout)
     copy = address_file and _checked_address_file(address_file)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.errors import UnavailableError, UnknownSchemaError
@@ -49,6 +50,7 @@ async def _begin(
 async def _put(
     store_name: str, ticket: int, request: m.Put, values: list[Outgoing], begun: list[_Begun]
 ) -> list[int]:
+    started = time.monotonic()
     if begun:
         connection, wanted = await asyncio.shield(begun[0])
     else:
@@ -64,11 +66,11 @@ async def _put(
             Stored(value.nbytes, next(locations) if value.nbytes else ()) if is_wanted else None
             for value, is_wanted in zip(values, wanted, strict=True)
         ]
+        message = m.Commit(ticket, stored, seconds=time.monotonic() - started)
         if begun:
-            return await connection.call(m.Commit(ticket, stored))
-        return await _call_with_schemas(
-            connection, m.Commit(ticket, stored, request), request, values
-        )
+            return await connection.call(message)
+        message.put = request
+        return await _call_with_schemas(connection, message, request, values)
 
     connection.open_tickets.add(ticket)
     try:

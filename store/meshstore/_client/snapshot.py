@@ -1,6 +1,7 @@
 """The get path: hold one moment of the store, plan each read, and copy from the nearest replica."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -67,6 +68,7 @@ class Snapshot:
     def __init__(self, store_name: str, keys: list[str], version: int | None) -> None:
         self.candidates: list[list[Held]] = []  # for each key, what it may name
         self.has_written = False
+        self._started = time.monotonic()
         self._store_name = store_name
         self._lookup = Lookup(new_ticket(), keys, version)
         self._connection: Connection | None = None
@@ -85,7 +87,8 @@ class Snapshot:
 
     def close(self) -> None:
         if self._connection is not None:
-            bridge.post(self._connection.tell, Done(self._lookup.ticket))
+            seconds = time.monotonic() - self._started if self.candidates else None
+            bridge.post(self._connection.tell, Done(self._lookup.ticket, seconds))
 
     @property
     def connection(self) -> Connection:

@@ -80,7 +80,7 @@ class Volumes:
                 held = await transport.link.call(Hold(ticket, list({p.extent for p in pieces})))
                 await transport.read(pieces, held.by_extent())
             finally:
-                transport.link.tell(Release(ticket))
+                transport.link.tell(Release(ticket, read_bytes=sum([p.nbytes for p in pieces])))
 
     @asynccontextmanager
     async def while_up(self, *volumes: VolumeInfo) -> AsyncIterator[None]:

@@ -34,7 +34,7 @@ async def read_through(
                 ]
                 await cache.read(cached, {f.extent: f.base for each in found for f in each})
             finally:
-                cache.link.tell(Release(ticket))
+                cache.link.tell(Release(ticket, read_bytes=sum([p.nbytes for p in batch])))
 
     await together(*(lane() for _ in range(IN_FLIGHT)))
 

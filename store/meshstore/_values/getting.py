@@ -6,7 +6,7 @@ from meshstore_actors.protocol.errors import StoreError
 
 from .._arguments import check_version
 from .._client.snapshot import OvertakenError, Snapshot
-from .._dtensor import Unwrapper, plain_torch, simulated_ranks
+from .._dtensor import Unwrapper, plain_torch, profiler_range, simulated_ranks
 from .filling import Filling
 from .incoming import Want, destination_tensors
 from .naming import NamingErrors
@@ -15,7 +15,7 @@ from .naming import NamingErrors
 async def get_values(
     store_name: str, wants: list[Want], version: int | None, view: bool = False
 ) -> list[Any]:
-    with NamingErrors([want.key for want in wants]):
+    with NamingErrors([want.key for want in wants]), profiler_range("meshstore::get"):
         return await _get(store_name, wants, check_version(version), view)
 
 

@@ -20,7 +20,7 @@ from .._client import put as client
 from .._client.connection import new_ticket
 from .._client.queries import default_writers, newest_version
 from .._client.upload import Outgoing
-from .._dtensor import is_dtensor, plain_torch, simulated_ranks
+from .._dtensor import is_dtensor, plain_torch, profiler_range, simulated_ranks
 from .._planner.slices import slice_layout
 from .._transports import cuda
 from .casting import Cast
@@ -46,7 +46,7 @@ async def put_values(
     store_name: str, values: Mapping[str, object], options: PutOptions
 ) -> list[int]:
     """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
-    with NamingErrors(values):
+    with NamingErrors(values), profiler_range("meshstore::put"):
         return await _put(store_name, values, options) if values else []
 
 

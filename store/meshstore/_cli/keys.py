@@ -1,0 +1,155 @@
+"""Commands for the keys of a running store."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from itertools import groupby
+from typing import Annotated
+
+import msgspec
+import typer
+
+from meshstore_actors.protocol.messages import Delete, Listing
+
+from .._api import keys as api
+from .._arguments import check_key, check_keys
+from .._client import bridge
+from .._client.connection import new_ticket
+from .._client.queries import ask
+from .checkpoints import AllowPickle, CheckpointPath
+from .connecting import StoreAddress, StoreName, on_store
+from .output import Json, console, print_json, progress_bar, say, size, table
+
+MAX_ENTRIES_SHOWN = 40
+
+Key = Annotated[str, typer.Argument(help="The key.")]
+
+
+def ls(
+    prefix: Annotated[str | None, typer.Argument(help='Whole parts, split at "." or "/".')] = None,
+    pattern: Annotated[str | None, typer.Option(help="A glob that keys must match.")] = None,
+    store: StoreName = None,
+    address: StoreAddress = None,
+    as_json: Json = False,
+) -> None:
+    """List keys, also those that have only pending versions."""
+    request = Listing(*(each and check_key(each, "a filter") for each in (prefix, pattern)))
+    rows = on_store(store, address, lambda name: bridge.run(ask(name, request)))
+    if as_json:
+        return print_json(msgspec.to_builtins(rows))
+    cells = (
+        (
+            row.key or '""',
+            "-" if row.version is None else row.version,
+            size(row.nbytes),
+            row.pending or "",
+        )
+        for row in rows
+    )
+    console().print(table(["Key", ">Version", ">Size", ">Pending"], cells))
+
+
+def stat(
+    key: Key, store: StoreName = None, address: StoreAddress = None, as_json: Json = False
+) -> None:
+    """Show a key's versions and layouts, and which ranks a pending version waits for."""
+    found = on_store(store, address, lambda name: api.stat(key, store_name=name))
+    if as_json:
+        return print_json(msgspec.to_builtins(found) | {"layouts": found.layouts})
+    if found.version is None:
+        say(f"{key}: no complete version")
+    else:
+        say(f"{key}: {found.kind}, version {found.version}, {size(found.nbytes)}")
+        say(f"Versions kept: {_ranges(found.versions)}. Written by ranks {_ranges(found.writers)}.")
+    if found.lost:
+        say("Some of its bytes were lost with a volume; put it again.")
+    for pending in found.pending:
+        waiting = f"ranks {_ranges(pending.missing)}" if pending.missing else "further writers"
+        say(
+            f"Version {pending.version} is pending: it has {size(pending.nbytes)} from ranks "
+            f"{_ranges(pending.writers)}, and waits for {waiting}."
+        )
+    rows = [
+        (name, entry.dtype_name, list(entry.shape), entry.layout)
+        if entry
+        else (name, "object", "", "")
+        for name, entry in list(found.entries.items())[:MAX_ENTRIES_SHOWN]
+    ]
+    if rows:
+        console().print("", table(["Entry", "Type", "Shape", "Layout"], rows))
+    if len(found.entries) > len(rows):
+        say(f"and {len(found.entries) - len(rows):,} more, which --json lists")
+
+
+def rm(
+    keys: Annotated[list[str], typer.Argument(help="The keys.")],
+    force: Annotated[bool, typer.Option("--force", "-f", help="Ignore missing keys.")] = False,
+    store: StoreName = None,
+    address: StoreAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Delete keys with all their versions. If one is missing, none is deleted."""
+    checked = check_keys(keys)
+    on_store(
+        store, address, lambda name: bridge.run(ask(name, Delete(new_ticket(), checked, force)))
+    )
+    if as_json:
+        print_json({"deleted": checked})
+
+
+def save(
+    key: Key,
+    path: Annotated[str, typer.Argument(help="The directory to write.")],
+    version: Annotated[int | None, typer.Option(min=0, help="By default the newest.")] = None,
+    allow_pickle: AllowPickle = False,
+    store: StoreName = None,
+    address: StoreAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Write a key to a checkpoint directory."""
+
+    async def run(name: str) -> int:
+        with progress_bar("saving", (await api.stat(key, store_name=name)).nbytes) as progress:
+            saved: int = await import_module("meshstore").save(
+                key,
+                path,
+                version=version,
+                allow_pickle=allow_pickle,
+                store_name=name,
+                progress=progress,
+            )
+        return saved
+
+    number = on_store(store, address, run)
+    _report(as_json, key, number, path, f"Saved version {number} of {key} to {path}")
+
+
+def load(
+    path: CheckpointPath,
+    key: Key,
+    allow_pickle: AllowPickle = False,
+    store: StoreName = None,
+    address: StoreAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Put a checkpoint into the store as a new version of a key."""
+
+    async def run(name: str) -> int:
+        with progress_bar("loading", None) as progress:
+            loaded: int = await import_module("meshstore").load(
+                path, key, allow_pickle=allow_pickle, store_name=name, progress=progress
+            )
+        return loaded
+
+    number = on_store(store, address, run)
+    _report(as_json, key, number, path, f"Loaded {path} as version {number} of {key}")
+
+
+def _report(as_json: bool, key: str, version: int, path: str, sentence: str) -> None:
+    print_json({"key": key, "version": version, "path": path}) if as_json else say(sentence)
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    """As "0-3, 7"."""
+    runs = (list(run) for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    ends = ((run[0][1], run[-1][1]) for run in runs)
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ends)

@@ -1,0 +1,64 @@
+"""`meshstore plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from meshstore_actors.protocol.regions import numel
+
+from .._checkpoint.dtypes import ITEMSIZES
+from .._checkpoint.files import disk_errors
+from .._planner.reshard import holdings, parse_layout, plan_reshard
+from .._planner.slices import checked_shape
+from . import picture
+from .output import Json, console, print_json, say, size
+
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
+
+
+def plan(
+    shape: Annotated[str, typer.Option(help='The tensor\'s, as "4096,1024".')],
+    source: Annotated[str, typer.Option("--from", help='Mesh and placements, as "8:S0".')],
+    target: Annotated[str, typer.Option("--to", help='As "2x4:R,S1"; also P and S0/2.')],
+    dtype: Annotated[str, typer.Option(help="To count bytes by.")] = "bfloat16",
+    svg: Annotated[Path | None, typer.Option(help="Also write the picture to this file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show who reads what from whom in a resharding. Needs no store."""
+    sizes = checked_shape(_parse_shape(shape), "--shape")
+    dtype = dtype.lower().removeprefix("torch.")
+    dtype = _SHORT_DTYPES.get(dtype, dtype)
+    if dtype not in ITEMSIZES:
+        raise typer.BadParameter(f"torch has no dtype {dtype!r}", param_hint="--dtype")
+    layout = parse_layout(sizes, source)
+    sources, targets = holdings(layout), holdings(parse_layout(sizes, target), as_target=True)
+    found = plan_reshard(sizes, sources, targets)
+    itemsize = ITEMSIZES[dtype]
+    moved, between = found.numel * itemsize, found.remote_numel * itemsize
+    # Each target needs each of its elements once, and of a Partial source once for each term.
+    minimum = sum(numel(each.region) for each in targets) * layout.terms * itemsize
+    drawn = picture.draw(found, sources, f"from {source}", f"to {target}")
+    if svg is not None:
+        with disk_errors("write", svg):
+            svg.expanduser().write_text(picture.as_svg(drawn), encoding="utf-8")
+    if as_json:
+        totals = {"moved_bytes": moved, "minimum_bytes": minimum, "between_ranks_bytes": between}
+        return print_json(msgspec.to_builtins(found) | totals)
+    screen = console()
+    screen.print(str(found), soft_wrap=True)
+    screen.print("", picture.as_text(drawn, min(screen.width, 120)))
+    say(
+        f"Moves {size(moved)} of {dtype}; the minimum is {size(minimum)}. "
+        f"{size(between)} of it goes between different ranks."
+    )
+
+
+def _parse_shape(text: str) -> list[int]:
+    words = text.lower().strip("()[] ").replace("x", " ").replace(",", " ").split()
+    if not all(word.isdecimal() and len(word) < 19 for word in words):
+        raise typer.BadParameter(
+            'write sizes with commas between, as "4096,1024"', param_hint="--shape"
+        )
+    return [int(word) for word in words]

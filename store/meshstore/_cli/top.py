@@ -1,0 +1,89 @@
+"""`meshstore top`."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from meshstore_actors.protocol.records import VolumeUsage
+
+from .._api.keys import usage
+from .connecting import StoreAddress, StoreName, on_store
+from .output import Json, console, print_json, printable, size, table
+
+BAR_WIDTH = 10
+
+_COUNTERS = ("written_bytes", "read_bytes", "sent_bytes", "received_bytes")
+
+Rates = dict[str, float]
+
+
+def top(
+    interval: Annotated[float, typer.Option(min=0.05, help="Seconds between updates.")] = 1.0,
+    once: Annotated[bool, typer.Option("--once", help="Print one interval, and exit.")] = False,
+    store: StoreName = None,
+    address: StoreAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Watch the volumes' memory and throughput. Prints once where the output is no terminal."""
+    screen = console()
+
+    async def watch(name: str) -> None:
+        samples = _samples(name, interval)
+        first = await anext(samples)
+        if as_json:
+            rows = [msgspec.to_builtins(each) | rates for each, rates in await anext(samples)]
+            return print_json({"volumes": rows})
+        if once or not screen.is_terminal:
+            return screen.print(_frame(name, await anext(samples)))
+        with Live(_frame(name, first), console=screen, auto_refresh=False) as live:
+            async for sample in samples:
+                live.update(_frame(name, sample), refresh=True)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        on_store(store, address, watch)
+
+
+async def _samples(name: str, interval: float) -> AsyncIterator[list[tuple[VolumeUsage, Rates]]]:
+    before: dict[tuple[int, int], VolumeUsage] = {}
+    then = 0.0
+    while True:
+        volumes, now = (await usage(store_name=name)).volumes, time.monotonic()
+        yield [
+            (each, _rates(before.get((each.rank, each.pid), each), each, now - then))
+            for each in volumes
+        ]
+        before, then = {(each.rank, each.pid): each for each in volumes}, now
+        await asyncio.sleep(interval)
+
+
+def _rates(before: VolumeUsage, now: VolumeUsage, seconds: float) -> Rates:
+    return {
+        f"{counter}_per_second": (getattr(now, counter) - getattr(before, counter)) / seconds
+        for counter in _COUNTERS
+    }
+
+
+def _frame(name: str, sample: list[tuple[VolumeUsage, Rates]]) -> Group:
+    used, held = (
+        sum(getattr(v, field) for v, _ in sample) for field in ("used_bytes", "reserved_bytes")
+    )
+    title = f"{printable(name)}: {len(sample)} volumes, {size(used)} stored, {size(held)} of memory"
+    columns = [">#", "Host", "Capacity used", ">Stored", ">Memory", ">Put/s", ">Get/s", ">Net/s"]
+    return Group(Text(title, style="bold"), "", table(columns, (_row(*each) for each in sample)))
+
+
+def _row(volume: VolumeUsage, rates: Rates) -> list[object]:
+    written, read, sent, received = rates.values()
+    share = volume.used_bytes / volume.capacity
+    filled = round(share * BAR_WIDTH)
+    bar = f"{'█' * filled}{'░' * (BAR_WIDTH - filled)} {share:.0%}"
+    sizes = volume.used_bytes, volume.reserved_bytes, written, read, sent + received
+    return [volume.rank, volume.host, bar, *map(size, sizes)]
