@@ -18,7 +18,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt ray
-	$(BIN)/python -m meshstore._bench $(ARGS)
+	$(BIN)/meshstore bench $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python benchmarks/soak $(ARGS)

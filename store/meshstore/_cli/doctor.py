@@ -80,7 +80,8 @@ def _transports() -> Iterator[Finding]:
 
 def _memory() -> Iterator[Finding]:
     total, spare = host.total_memory(), host.available_memory()
-    found = f"{size(spare)} free of {size(total)}; volumes share {size(host.default_capacity(1))} by default"
+    share = size(host.default_capacity(1))
+    found = f"{size(spare)} free of {size(total)}; volumes share {share} by default"
     yield _judge(
         "Memory", spare >= MIN_SPARE_BYTES, found, "Free some, or raise the container's limit"
     )

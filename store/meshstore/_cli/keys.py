@@ -75,7 +75,8 @@ def stat(
         for name, entry in list(found.entries.items())[:MAX_ENTRIES_SHOWN]
     ]
     if rows:
-        console().print("", table(["Entry", "Type", "Shape", "Layout"], rows))
+        say("")
+        console().print(table(["Entry", "Type", "Shape", "Layout"], rows))
     if len(found.entries) > len(rows):
         say(f"and {len(found.entries) - len(rows):,} more, which --json lists")
 

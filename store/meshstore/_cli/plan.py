@@ -48,7 +48,8 @@ def plan(
         return print_json(msgspec.to_builtins(found) | totals)
     screen = console()
     screen.print(str(found), soft_wrap=True)
-    screen.print("", picture.as_text(drawn, min(screen.width, 120)))
+    screen.print()
+    screen.print(picture.as_text(drawn, min(screen.width, 80)))
     say(
         f"Moves {size(moved)} of {dtype}; the minimum is {size(minimum)}. "
         f"{size(between)} of it goes between different ranks."

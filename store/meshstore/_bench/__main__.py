@@ -1,6 +1,0 @@
-import typer
-
-from .command import bench
-
-if __name__ == "__main__":
-    typer.run(bench)
