@@ -264,7 +264,7 @@ async def test_a_reader_that_stops_reading_holds_up_nobody(opened, key):
     width, reads = 1 << 19, 400  # strided, so that each reply is a copy
     with admitted(opened.volume.endpoint, opened.address.secret) as peer:
         peer.sendall(frame(m.Allocate(1, [4 * width])))
-        [[extent], _], _ = reply(peer)
+        [[extent], *_], _ = reply(peer)
         read = frame(m.Read([Span(extent, 0, width, (2,), (2 * width,))]))
         peer.sendall(read)
         first, before = reply(peer), private_bytes(opened.volume.pid)

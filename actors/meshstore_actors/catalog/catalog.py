@@ -99,7 +99,9 @@ class Catalog:
         key.job(writer.job).fail(writer, number, is_part)
 
     def key(self, name: str) -> Key:
-        return self.keys.get(name) or self._register(Key(name, 0))
+        """For noting a failure in. A refused put must not make a key past the limit."""
+        key = self.keys.get(name) or Key(name, 0)
+        return self._register(key) if len(self.keys) < MAX_KEYS else key
 
     def delete(self, names: list[str], missing_ok: bool) -> None:
         for name in names:

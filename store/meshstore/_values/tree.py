@@ -35,14 +35,15 @@ def flatten(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
 
 
 def _visit(key: str, path: Path, value: Any, is_state_dict: bool, nodes: list[Node]) -> None:
-    if len(path) > MAX_NESTING or len(nodes) >= MAX_ENTRIES:
+    kind = None if isinstance(value, torch.Tensor) else _kind(value, is_state_dict, not path)
+    is_leaf = kind is None or kind is Kind.OBJECT
+    if len(path) > MAX_NESTING or len(nodes) + (0 if is_leaf else len(value)) >= MAX_ENTRIES:
         raise InvalidValueError(
             f"{label(key, path[:4])}: a value has at most {MAX_ENTRIES:,} entries, nested at "
             f"most {MAX_NESTING} deep. Split it over several keys, and remove any cycle."
         )
-    kind = None if isinstance(value, torch.Tensor) else _kind(value, is_state_dict, not path)
     nodes.append(Node(path, kind, value))
-    if kind is None or kind is Kind.OBJECT:
+    if is_leaf:
         return
     for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
         _visit(key, (*path, name), child, is_state_dict, nodes)
