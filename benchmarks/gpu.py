@@ -39,7 +39,7 @@ def main():
     arrived, pinned = torch.zeros_like(values), torch.empty_like(arena).pin_memory()
     cuda.use_device(values.device)
     pins = cuda.Pins()
-    pins.pin(arena.data_ptr(), NBYTES)
+    pins.pin([(arena.data_ptr(), arena.data_ptr() + NBYTES)])
     print("The arena is", "pinned." if pins.ranges else "not pinned: CUDA refused.")
 
     def ours(target, source):

@@ -8,6 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import meshstore as ts
+from meshstore._client import bridge
+from meshstore._client.queries import ask
+from meshstore_actors.protocol.messages import Listing
 from ranks import spawn_ranks
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -40,7 +43,8 @@ def shared_stores():
 
 def emptied_after_use(name):
     async def empty():
-        await ts.delete_batch(await ts.keys(store_name=name), store_name=name)
+        rows = await bridge.run(ask(name, Listing(None, None)))  # with keys that are only pending
+        await ts.delete_batch([row.key for row in rows], store_name=name)
 
     yield name
     asyncio.run(empty())

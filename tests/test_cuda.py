@@ -40,21 +40,23 @@ def pins(driver):
 
 
 def test_a_range_is_pinned_once_and_zero_bytes_never(pins, driver):
-    for address, size in [(PAGE + 5, 0), (PAGE + 5, PAGE), (PAGE + 64, 100), (PAGE + 5, PAGE)]:
-        pins.pin(address, size)
+    pins.pin([(PAGE + 5, PAGE + 5)])
+    assert not driver.calls
+    for _ in range(2):
+        pins.pin((at, at + 4096) for at in range(PAGE + 5, 2 * PAGE, 4096))
     assert (driver.ranges, driver.calls) == ({PAGE: 3 * PAGE}, 1)
 
 
 def test_no_copy_crosses_the_edge_of_a_registration(pins, driver):
-    pins.pin(0, PAGE)
-    pins.pin(2 * PAGE, PAGE)
-    pins.pin(PAGE - 1, PAGE + 2)
+    pins.pin([(0, PAGE)])
+    pins.pin([(2 * PAGE, 3 * PAGE)])
+    pins.pin([(PAGE - 1, 2 * PAGE + 1)])
     assert driver.ranges == {0: 3 * PAGE}
 
 
 def test_pins_go_when_the_volume_gives_pages_back(pins, driver):
     pins.advance(3)
-    pins.pin(0, PAGE)
+    pins.pin([(0, PAGE)])
     pins.advance(2)  # a slower call's older news
     assert driver.ranges
     pins.advance(4)
@@ -62,10 +64,10 @@ def test_pins_go_when_the_volume_gives_pages_back(pins, driver):
 
 
 def test_a_failed_pin_leaves_the_range_wholly_pageable_and_is_not_repeated(pins, driver):
-    pins.pin(0, PAGE)
+    pins.pin([(0, PAGE)])
     driver.is_failing = True
-    pins.pin(0, 2 * PAGE)
-    pins.pin(0, 2 * PAGE)
+    pins.pin([(0, 2 * PAGE)])
+    pins.pin([(0, 2 * PAGE)])
     assert (driver.ranges, pins.ranges, driver.calls) == ({}, {}, 2)
 
 
@@ -119,6 +121,6 @@ async def test_a_cast_takes_little_device_memory(any_store, key):
 def test_a_refused_pin_leaves_no_cuda_error():
     cuda.use_device(torch.device("cuda", 0))
     pins = cuda.Pins()
-    pins.pin(PAGE, PAGE)  # nothing is mapped there
+    pins.pin([(PAGE, 2 * PAGE)])  # nothing is mapped there
     assert not pins.ranges
     assert torch.ones(3, device="cuda").sum().item() == 3

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 import meshstore as ts
 from meshstore._arguments import parse_size
+from meshstore._transports.shared_memory import SharedMemory
 from ranks import eventually, is_alive, mapped_arenas, memory_kib
 
 
@@ -150,3 +152,24 @@ def test_sizes_as_people_type_them(text, size):
 async def test_bad_settings_are_refused_by_name(options):
     with pytest.raises((ts.InvalidValueError, ts.InvalidTypeError), match=next(iter(options))):
         await ts.initialize(store_name="never", **options)
+
+
+async def test_a_get_that_shutdown_overtakes_fails_rather_than_returning_zeros(
+    new_store, key, monkeypatch
+):
+    store, copy = await new_store(), SharedMemory._copy
+    await ts.put(key, torch.ones(1 << 20), store)
+    is_copying, is_stopped = threading.Event(), threading.Event()
+
+    async def late_copy(*args, **options):
+        is_copying.set()
+        await asyncio.to_thread(is_stopped.wait)
+        await copy(*args, **options)
+
+    monkeypatch.setattr(SharedMemory, "_copy", late_copy)
+    getting = asyncio.create_task(ts.get(key, torch.zeros(1 << 20), store_name=store))
+    await eventually(is_copying.is_set)
+    await ts.shutdown(store)
+    is_stopped.set()
+    with pytest.raises(ts.UnavailableError, match="undefined"):
+        await getting

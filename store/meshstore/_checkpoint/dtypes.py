@@ -25,6 +25,7 @@ _SPELLED = {
 # What torch's readers of safetensors lack is written as bytes, with one more dim.
 _AS_BYTES = {
     "complex32": 4,
+    "bcomplex32": 4,
     "complex128": 16,
     "float8_e8m0fnu": 1,
     "float4_e2m1fn_x2": 1,

@@ -2,7 +2,11 @@
 
 import torch
 
+from meshstore_actors.protocol.strides import packed_strides
+
 from .._transports import cuda
+from .._transports.copying import copy_on_gpus
+from .._transports.pieces import Piece, batches
 
 _FOLDS = {
     "sum": torch.add,
@@ -19,6 +23,14 @@ def fold(op: str, total: torch.Tensor, term: torch.Tensor) -> None:
     _FOLDS[op](total, term, out=total)  # type: ignore[operator]
 
 
+def _copy_to_gpu(source: torch.Tensor, out: torch.Tensor, events: cuda.Order | None) -> None:
+    shape = tuple(source.shape)
+    whole = Piece(0, 0, packed_strides(shape, source.itemsize), source.dtype, shape, out, ())
+    pieces = (piece for batch in batches([whole], cuda.MAX_COPY_BYTES) for piece in batch)
+    placed = ((piece, source.data_ptr() + piece.offset, piece.strides) for piece in pieces)
+    copy_on_gpus(placed, True, events)
+
+
 def divide(
     total: torch.Tensor, divisor: int, out: torch.Tensor, events: cuda.Order | None = None
 ) -> None:
@@ -26,6 +38,6 @@ def divide(
         is_exact = total.is_floating_point() or total.is_complex()
         total.div_(divisor, rounding_mode=None if is_exact else "trunc")
     if out.is_cuda:
-        return cuda.copy_all([(out.detach(), total)], events)
+        return _copy_to_gpu(total, out, events)
     with torch.inference_mode():
         out.detach().copy_(total)

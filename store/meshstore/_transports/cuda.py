@@ -28,7 +28,10 @@ order: ContextVar[Order | None] = ContextVar("meshstore_cuda_order", default=Non
 
 @contextmanager
 def after_current_streams(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """On the caller's thread: order this task's copies after the work that it has queued."""
+    """Order this task's copies after the work that it has queued.
+
+    Enter before the first `await`: other tasks may change the thread's current stream.
+    """
     events: Order = {}
     if torch.cuda.is_initialized():
         for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
@@ -42,21 +45,33 @@ def after_current_streams(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], events: Order | None) -> None:
-    """Copy each `(target, source)`, of which one is on a GPU. All have ended when this returns."""
+    """On a worker thread: copy each `(target, source)`, of which one is on a GPU, and wait."""
     streams: dict[torch.device, Any] = {}
     try:
         with torch.inference_mode():
             for target, source in pairs:
                 device = target.device if target.is_cuda else source.device
                 if device not in streams:
-                    streams[device] = _stream(device)
-                    if events and device in events:
-                        streams[device].wait_event(events[device])
+                    streams[device] = _stream_after(device, events)
                 with torch.cuda.stream(streams[device]):
                     queue_copy(target, source, device)
     finally:
         for stream in streams.values():
             stream.synchronize()
+
+
+def fill(tensor: torch.Tensor, value: int, events: Order | None) -> None:
+    stream = _stream_after(tensor.device, events)
+    with torch.cuda.stream(stream):
+        tensor.fill_(value)
+    stream.synchronize()
+
+
+def _stream_after(device: torch.device, events: Order | None) -> Any:
+    use_device(device)
+    if events and device in events:
+        _stream(device).wait_event(events[device])
+    return _stream(device)
 
 
 def queue_copy(target: torch.Tensor, source: torch.Tensor, device: torch.device) -> None:
@@ -91,18 +106,29 @@ class Pins:
         self._epoch = 0
         self._has_failed = False  # in this epoch; pageable copies work, more slowly
 
+    def is_stale(self, epoch: int) -> bool:
+        return epoch > self._epoch and bool(self.ranges)
+
     def advance(self, epoch: int) -> None:
         if epoch > self._epoch:
             self._epoch = epoch
             self.clear()
 
-    def pin(self, address: int, size: int) -> None:
-        start, stop = (
-            address - address % PIN_GRANULE,
-            address + size + -(address + size) % PIN_GRANULE,
-        )
+    def pin(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Pin each `[start, stop)`. Neighbours are merged first, so each is registered once."""
+        merged: list[list[int]] = []
+        for start, stop in sorted(span for span in spans if span[0] < span[1]):
+            start, stop = start - start % PIN_GRANULE, stop + -stop % PIN_GRANULE
+            if merged and start < merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], stop)
+            else:
+                merged.append([start, stop])
+        for start, stop in merged:
+            self._pin(start, stop)
+
+    def _pin(self, start: int, stop: int) -> None:
         touched = {a: b for a, b in self.ranges.items() if a < stop and start < b}
-        if size <= 0 or any(a <= start and stop <= b for a, b in touched.items()):
+        if any(a <= start and stop <= b for a, b in touched.items()):
             return
         # CUDA refuses a copy that crosses the edge of a registration, so neighbours become one.
         for first in touched:

@@ -7,12 +7,11 @@ import torch
 
 from meshstore_actors.memory import Mapping
 from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.errors import StoreError
 from meshstore_actors.protocol.messages import Hold
 from meshstore_actors.workers import in_thread
 
 from . import cuda
-from .copying import copy_on_gpus, reach
+from .copying import copy_on_gpus, reach, use_one_thread
 from .pieces import Piece, batches
 
 CHECK_SECONDS = 2.0
@@ -42,11 +41,11 @@ class PinnedArena:
             bounds[piece.extent] = min(low, start), max(high, stop)
 
         def work(events: cuda.Order | None) -> None:
+            use_one_thread()
             with self._pins.lock:
                 cuda.use_device(device)
                 self._pins.advance(epoch)
-                for start, stop in bounds.values():
-                    self._pins.pin(start, stop - start)
+                self._pins.pin(bounds.values())
                 copy_on_gpus(placed, into_tensor, events)
 
         await in_thread(work, cuda.order.get())
@@ -62,8 +61,12 @@ class PinnedArena:
                 cuda.use_device(device)
                 self._pins.clear() if epoch is None else self._pins.advance(epoch)
 
-        while not self._link.closed:
+        # CUDA is touched only when there is something to unpin: a call from here would spoil a
+        # graph that the user is capturing. If it fails, the next round tries again.
+        while self._pins.ranges or not self._link.closed:
             await asyncio.sleep(CHECK_SECONDS)
-            with contextlib.suppress(StoreError):
-                await in_thread(advance, await self._epoch())
-        await in_thread(advance, None)
+            with contextlib.suppress(RuntimeError):
+                if self._link.closed:
+                    await in_thread(advance, None)
+                elif self._pins.is_stale(epoch := await self._epoch()):
+                    await in_thread(advance, epoch)

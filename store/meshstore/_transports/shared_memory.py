@@ -36,6 +36,8 @@ class SharedMemory(Transport):
 
     async def read(self, pieces: list[Piece], offsets: dict[int, int]) -> None:
         await self._copy(pieces, offsets, into_tensor=True)
+        if self.link.closed:  # the hold went with it, so the bytes may have changed under the copy
+            raise BrokenLinkError(f"the connection to {self.link.peer} broke")
 
     async def write(self, pieces: list[Piece], offsets: dict[int, int]) -> None:
         await self._copy(pieces, offsets, into_tensor=False)

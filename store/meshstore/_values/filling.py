@@ -8,6 +8,7 @@ from meshstore_actors.memory import PAGE, prefer_huge_pages
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
 from meshstore_actors.protocol.regions import Layout, Region, local_shape, whole_region
 from meshstore_actors.protocol.schema import Path, label
+from meshstore_actors.workers import in_thread
 
 from .._client import bridge
 from .._client.contents import Found
@@ -103,12 +104,9 @@ class Filling:
             ]
         if self._touched:  # so that autograd notices, as it would a `copy_`
             torch.autograd.graph.increment_version(self._touched)
-        with cuda.after_current_streams(self._touched):
-            await snapshot.read(self._reads + [r for each in self._claimed.values() for r in each])
+        await snapshot.read(self._reads + [r for each in self._claimed.values() for r in each])
         if self._constants:
-            with plain_torch(), torch.inference_mode():
-                for tensor, constant in self._constants:
-                    tensor.detach().fill_(constant)
+            await in_thread(_fill, self._constants, cuda.order.get())
 
     def _allocate(self, held: Held, entry: Found, region: Region) -> torch.Tensor:
         tensor = torch.empty(local_shape(region), dtype=entry.cohort.dtype, device="cpu")
@@ -117,6 +115,15 @@ class Filling:
         if nbytes:
             self._reads.append(Read(held, entry, region, tensor))
         return tensor
+
+
+def _fill(constants: list[tuple[torch.Tensor, int]], events: cuda.Order | None) -> None:
+    with torch.inference_mode():
+        for tensor, constant in constants:
+            if tensor.is_cuda:
+                cuda.fill(tensor.detach(), constant, events)
+            else:
+                tensor.detach().fill_(constant)
 
 
 def _memory(tensor: torch.Tensor) -> object:

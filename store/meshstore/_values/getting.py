@@ -7,6 +7,7 @@ from meshstore_actors.protocol.errors import StoreError
 from .._arguments import check_version
 from .._client.snapshot import OvertakenError, Snapshot
 from .._dtensor import Unwrapper, plain_torch, profiler_range, simulated_ranks
+from .._transports import cuda
 from .filling import Filling
 from .incoming import Want, destination_tensors
 from .naming import NamingErrors
@@ -15,7 +16,11 @@ from .naming import NamingErrors
 async def get_values(
     store_name: str, wants: list[Want], version: int | None, view: bool = False
 ) -> list[Any]:
-    with NamingErrors([want.key for want in wants]), profiler_range("meshstore::get"):
+    with (
+        NamingErrors([want.key for want in wants]),
+        profiler_range("meshstore::get"),
+        cuda.after_current_streams(destination_tensors(wants)),
+    ):
         return await _get(store_name, wants, check_version(version), view)
 
 

@@ -1,6 +1,6 @@
 """From a caller's values to the client's put. Every put of the API comes through here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from operator import mul
 from typing import Any
@@ -46,8 +46,16 @@ async def put_values(
     store_name: str, values: Mapping[str, object], options: PutOptions
 ) -> list[int]:
     """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
-    with NamingErrors(values), profiler_range("meshstore::put"):
+    with (
+        NamingErrors(values),
+        profiler_range("meshstore::put"),
+        cuda.after_current_streams(_tensors(values)),
+    ):
         return await _put(store_name, values, options) if values else []
+
+
+def _tensors(values: Mapping[str, object]) -> Iterator[torch.Tensor]:
+    return (each for each in walk(values) if isinstance(each, torch.Tensor))
 
 
 async def _put(store_name: str, values: Mapping[str, object], options: PutOptions) -> list[int]:
@@ -61,8 +69,7 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
             return [await bridge.run(newest_version(store_name, key)) for key in values]
         while True:
             ticket = new_ticket()
-            with cuda.after_current_streams(b.tensor for each in puts[0][1] for b in each.blocks):
-                versions = await client.put(store_name, ticket, *puts[0])
+            versions = await client.put(store_name, ticket, *puts[0])
             if len(puts) == 1:
                 return versions
             del puts[0]
@@ -160,7 +167,7 @@ async def _report_failure(
 
 def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list[Writer]:
     """For a put that could not even be described: its ranks, if it looks like a part."""
-    tensors: list[Any] = [each for each in walk(values) if isinstance(each, torch.Tensor)]
+    tensors: list[Any] = list(_tensors(values))
     placements = (p for tensor in tensors if is_dtensor(tensor) for p in tensor.placements)
     is_sharded = any(not placement.is_replicate() for placement in placements)
     if not is_sharded and options.writers is None and options.slice_spec is None:
