@@ -24,7 +24,9 @@ def _pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-async def run_in_threads(work: Callable[[Task], None], tasks: Iterable[Task], threads: int) -> None:
+async def run_in_threads(
+    work: Callable[[Task], object], tasks: Iterable[Task], threads: int
+) -> None:
     """Do the tasks. However this ends, cancelled or failed, no thread is still at one."""
     remaining, lock, stop = iter(tasks), threading.Lock(), threading.Event()
 

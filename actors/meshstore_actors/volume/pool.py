@@ -11,9 +11,12 @@ from ..memory import PAGE, Range, SharedFile
 from ..protocol.errors import InvalidValueError, StoreFullError
 from ..protocol.limits import MAX_TENSOR_DIMS
 from ..protocol.records import Span
+from ..workers import run_in_threads
 from .arena import SLACK, Arena
 
 IDLE_SECONDS = 2
+FAULT_BYTES = 8 * PAGE
+MAX_FAULT_THREADS = 8
 HEADROOM = 128 << 20  # of the host's memory, which the store never takes
 GIVE_BACK_BYTES = 32 * PAGE  # at a time, so that requests are served in between
 
@@ -62,7 +65,13 @@ class Pool:
     async def fault_in(self, cold: list[Range]) -> None:
         self._faulting += 1
         try:
-            await asyncio.to_thread(self.file.fault_in, cold)
+            parts = [
+                [(at, min(FAULT_BYTES, offset + size - at))]
+                for offset, size in cold
+                for at in range(offset, offset + size, FAULT_BYTES)
+            ]
+            threads = min(len(parts), len(os.sched_getaffinity(0)), MAX_FAULT_THREADS)
+            await run_in_threads(self.file.fault_in, parts, max(threads, 1))
         except OSError as error:
             raise StoreFullError(f"its host is out of memory ({error}); delete keys") from None
         finally:
