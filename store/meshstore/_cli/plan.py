@@ -50,10 +50,8 @@ def plan(
     screen.print(str(found), soft_wrap=True)
     screen.print()
     screen.print(picture.as_text(drawn, min(screen.width, 80)))
-    say(
-        f"Moves {size(moved)} of {dtype}; the minimum is {size(minimum)}. "
-        f"{size(between)} of it goes between different ranks."
-    )
+    say(f"Moves {size(moved)} of {dtype}; the minimum is {size(minimum)}.")
+    say(f"Of that, {size(between)} goes between different ranks.")
 
 
 def _parse_shape(text: str) -> list[int]:
