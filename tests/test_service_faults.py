@@ -154,11 +154,16 @@ async def kill(store, pid):
 
 
 async def freeze(store, pid):
+    """A signal stops threads one by one, and the last may still answer a call."""
     os.kill(pid, SIGSTOP)
+    for thread in Path(f"/proc/{pid}/task").glob("*/stat"):
+        with contextlib.suppress(OSError):
+            while thread.read_text().rpartition(")")[2].split()[0] != "T":
+                await asyncio.sleep(0.001)
 
 
 async def kill_in_mid_record(store, pid):
-    os.kill(pid, SIGSTOP)
+    await freeze(store, pid)
     with live_journal(pid)[1].open("ab") as file:
         file.write(struct.pack("<HI", 4, 1 << 20) + b"name" + b"\xc1" * (1 << 19))
     os.kill(pid, SIGKILL)
