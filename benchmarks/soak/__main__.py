@@ -22,6 +22,8 @@ TARGETS = {"volume": 4, "controller": 3, "writer": 2, "reader": 2}  # and their 
 FREEZE_SHARE = 0.08
 HEAL_SECONDS = 90
 ALLOWED_GROWTH = 1.1
+# Each replaced volume starts empty, so the arenas swing by half within a few faults.
+MIN_ARENA_MINUTES = 2
 NOISE_MEGABYTES = {"reserved": 32, "volumes": 8, "controller": 8, "supervisor": 8}
 
 
@@ -88,7 +90,7 @@ class Soak:
     def counts(self):
         return {name: sum(getattr(each.tally, name) for each in self.clients) for name in COUNTS}
 
-    def report(self):
+    def report(self, minutes):
         """Prints the figures, and returns what is wrong with them."""
         counts = {**self.counts(), "false_alarms": self.false_alarms}
         print(f"\nOperations: {row(counts)}")
@@ -103,7 +105,9 @@ class Soak:
         for name, noise in NOISE_MEGABYTES.items():
             medians = [median(sample[name] for sample in quarter) for quarter in quarters]
             print(f"  {name:<11}", *(f"{each:7.1f}" for each in medians))
-            if medians[3] > medians[1] * ALLOWED_GROWTH + noise:  # the first one warms up
+            if name == "reserved" and minutes < MIN_ARENA_MINUTES:
+                print("    (not judged: the run is too short)")
+            elif medians[3] > medians[1] * ALLOWED_GROWTH + noise:  # the first one warms up
                 wrong.append(f"growing memory ({name})")
         return wrong
 
@@ -148,7 +152,7 @@ def main():
         finally:
             for client in soak.clients:
                 client.kill()
-            wrong += soak.report()
+            wrong += soak.report(options.minutes)
     print(f"FAILED: {', '.join(wrong)}" if wrong else "Passed.")
     return bool(wrong)
 
