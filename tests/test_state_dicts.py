@@ -5,6 +5,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+from msgspec import msgpack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -305,13 +306,21 @@ async def test_later_steps_cost_no_more_messages_or_plans(any_store, key, monkey
     sizes, plans = [], []
     call, send, plan_copies = Link.call, Link.send, contents.plan_copies
 
+    by_the_clock = {"Alive", "Exists", "Join", "Volumes"}  # this process's supervisor's, mostly
+
     async def counted_call(self, request, *args, **options):
         reply = await call(self, request, *args, **options)
-        sizes.append(len(repr(reply)))
+        if type(request).__name__ not in by_the_clock:
+            sizes.append(len(repr(reply)))
         return reply
 
+    def counted_send(self, number, message, *args):
+        if msgpack.decode(message)[0] not in by_the_clock:
+            sizes.append(len(message))
+        send(self, number, message, *args)
+
     monkeypatch.setattr(Link, "call", counted_call)
-    monkeypatch.setattr(Link, "send", lambda *a: (sizes.append(len(a[2])), send(*a))[1])
+    monkeypatch.setattr(Link, "send", counted_send)
     monkeypatch.setattr(contents, "plan_copies", lambda *a: (plans.append(a), plan_copies(*a))[1])
 
     async def step(count, dim, value):

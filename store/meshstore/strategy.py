@@ -103,4 +103,6 @@ def _client_rank() -> int:
     if place := mesh_place():
         return place.rank
     distributed = sys.modules.get("torch.distributed")
-    return int(distributed.get_rank()) if distributed and distributed.is_initialized() else 0
+    # Not `get_rank()`, which is symbolic under LocalTensorMode from torch 2.14 on.
+    group = distributed.group.WORLD if distributed else None
+    return 0 if group is None else int(group.rank())
