@@ -8,7 +8,6 @@ whatever is worked out per rank costs O(groups), however many tensors there are.
 
 from enum import IntEnum
 from functools import cached_property
-from math import prod
 from typing import NamedTuple
 
 import xxhash
@@ -134,10 +133,6 @@ class Schema:
         group = self.groups[kind]
         partial = "".join(f", Partial({op}) over {size}" for size, op in group.layout.reduction)
         return f"{group.dtype} of shape {group.layout.shape}{partial}"
-
-    def global_bytes(self, kind: int) -> int:
-        group = self.groups[kind]
-        return prod(group.layout.shape) * group.itemsize
 
 
 def entry_name(path: Path) -> str:

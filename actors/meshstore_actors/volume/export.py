@@ -9,10 +9,11 @@ from ..protocol.digests import block_hashes
 from ..protocol.errors import InvalidValueError, StoreError
 from ..protocol.messages import Export
 from ..protocol.records import Scrap, Stretch, VolumeInfo
+from ..protocol.strides import packed_strides
 from ..workers import in_thread, together
 from .peers import Peers
 from .pool import Pool
-from .rows import copy_rows, packed_rows
+from .rows import copy_rows
 
 MAX_EXPORT_BYTES = 32 << 20
 
@@ -66,8 +67,9 @@ def _assemble(stretch: Stretch, sources: dict[Scrap, memoryview], own_id: int) -
         return sources[stretch.scraps[0]]
     data = _scratch(stretch.nbytes)
     for scrap in stretch.scraps:
-        strides = scrap.span.strides if scrap.volume == own_id else packed_rows(scrap.span)
-        copy_rows(scrap.span, data[scrap.offset :], scrap.strides, sources[scrap], strides)
+        span = scrap.span
+        strides = span.strides if scrap.volume == own_id else packed_strides(span.shape, span.width)
+        copy_rows(span, data[scrap.offset :], scrap.strides, sources[scrap], strides)
     return data
 
 

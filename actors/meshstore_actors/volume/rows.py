@@ -1,15 +1,10 @@
 """Strided copies of a span's rows."""
 
 from importlib import import_module
-from math import prod
 
 from ..protocol.records import Span
 from ..protocol.regions import Shape
-
-
-def packed_rows(span: Span) -> Shape:
-    """The strides of a span's rows when they lie end to end."""
-    return tuple(span.width * prod(span.shape[dim + 1 :]) for dim in range(len(span.shape)))
+from ..protocol.strides import packed_strides
 
 
 def packed(span: Span, window: memoryview) -> memoryview:
@@ -17,7 +12,7 @@ def packed(span: Span, window: memoryview) -> memoryview:
     if not span.shape:
         return window
     gathered = memoryview(import_module("numpy").empty(span.nbytes, "u1"))
-    copy_rows(span, gathered, packed_rows(span), window, span.strides)
+    copy_rows(span, gathered, packed_strides(span.shape, span.width), window, span.strides)
     return gathered
 
 
