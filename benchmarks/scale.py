@@ -19,7 +19,6 @@ from rich.table import Table
 
 from meshstore._client import contents as reading
 from meshstore_actors.controller.journal import Journal
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.records import (
     Endpoint,
     Location,
@@ -31,12 +30,24 @@ from meshstore_actors.protocol.records import (
 )
 from meshstore_actors.protocol.regions import Layout, Step
 from meshstore_actors.protocol.schema import Entry, Group, Kind, Schema
+from meshstore_actors.protocol.to_controller import (
+    Begin,
+    Commit,
+    ControllerRequest,
+    Done,
+    Hello,
+    Item,
+    Join,
+    Lookup,
+    Put,
+)
+from meshstore_actors.protocol.to_volume import Free
 
 STEPS = 5
 TENSOR_PARALLEL = 8
 COLUMN_SHARDED = ("o_proj", "down_proj")
 
-decode_request = msgpack.Decoder(m.ControllerRequest).decode
+decode_request = msgpack.Decoder(ControllerRequest).decode
 
 
 def llama_70b():
@@ -87,22 +98,25 @@ class Controller:
         self.steps = 0
         for rank in range(writers):
             volume = VolumeInfo(rank, rank, "", "", 0, Endpoint("", ""), 0, b"")
-            self.journal.apply("", m.Join(volume))
+            self.journal.apply("", Join(volume))
         for rank in range(writers + readers):
-            self.journal.apply(str(rank), m.Hello(str(rank)))
+            self.journal.apply(str(rank), Hello(str(rank)))
 
     def requests(self):
         self.steps += 1
         meshes, found = (MeshRanks((self.writers,), 0, (1,)),), []
         for rank in range(self.writers):
-            item = m.Item("model", self.schema.digest, ((rank,),), meshes)
-            put = m.Put(Writer("job", rank), [item], ((self.writers,),))
+            item = Item("model", self.schema.digest, ((rank,),), meshes)
+            put = Put(Writer("job", rank), [item], ((self.writers,),))
             put.definitions = [self.schema.encoded] if (self.steps, rank) == (1, 0) else []
-            found.append((str(rank), m.Begin(self.steps, put)))
+            found.append((str(rank), Begin(self.steps, put)))
         for rank in range(self.writers):
             stored = [Stored(1, (Location(rank, self.steps),))]
-            found.append((str(rank), m.Commit(self.steps, stored, None, [self.steps - 1])))
-        for request in (m.Lookup(self.steps, ["model"], None), m.Done(self.steps)):
+            found.append((str(rank), Commit(self.steps, stored, None, [self.steps - 1])))
+        for request in (
+            Lookup(self.steps, ["model"], None),
+            Done(self.steps),
+        ):
             found += [(str(self.writers + rank), request) for rank in range(self.readers)]
         return [(session, msgpack.encode(request)) for session, request in found]
 
@@ -111,17 +125,17 @@ class Controller:
         state = self.journal.state
         for session, encoded in requests:
             match request := decode_request(encoded):
-                case m.Lookup():
+                case Lookup():
                     [[version]] = state.sessions[session].read(request)
                     manifest = version.manifest(state.catalog.placement.revision)
                     reply = [[Raw(manifest)]]
-                case m.Done(ticket):
+                case Done(ticket):
                     reply = state.sessions[session].end_read(ticket)
                 case _:
                     reply = self.journal.apply(session, request, encoded)
             msgpack.encode(reply)
             for extents in state.catalog.placement.take_freed().values():
-                msgpack.encode(m.Free(extents))
+                msgpack.encode(Free(extents))
         return manifest
 
 

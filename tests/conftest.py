@@ -9,8 +9,7 @@ import pytest
 
 import meshstore as ts
 from meshstore._client import bridge
-from meshstore._client.queries import ask
-from meshstore_actors.protocol.messages import Listing
+from meshstore._client.queries import listing
 from ranks import spawn_ranks
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -43,7 +42,7 @@ def shared_stores():
 
 def emptied_after_use(name):
     async def empty():
-        rows = await bridge.run(ask(name, Listing(None, None)))  # with keys that are only pending
+        rows = await bridge.run(listing(name, None, None))
         await ts.delete_batch([row.key for row in rows], store_name=name)
 
     yield name

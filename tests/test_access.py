@@ -25,8 +25,9 @@ import meshstore as ts
 from meshstore_actors import addresses
 from meshstore_actors.net import sockets
 from meshstore_actors.net.link import Link
-from meshstore_actors.protocol import messages as m
-from meshstore_actors.protocol.records import Span
+from meshstore_actors.protocol.spans import Span
+from meshstore_actors.protocol.to_controller import Exists, Hello, Usage
+from meshstore_actors.protocol.to_volume import Allocate, Hold, Read, Write
 from standing import Standing
 
 NOBODY = 65534
@@ -36,7 +37,7 @@ VALUE = torch.arange(1000)
 async def volume_of(address):
     link = await Link.open("the store", address.controller, address.secret, 30)
     try:
-        return (await link.call(m.Hello("test"))).volumes[0]
+        return (await link.call(Hello("test"))).volumes[0]
     finally:
         link.close()
 
@@ -230,7 +231,7 @@ async def test_silent_peers_are_dropped_while_others_are_served(opened, key):
         struct.pack("<QBII", 1, 0, 4, 0) + b"\x80\x05N.",
         struct.pack("<QBII", 1, 0, 5000, 0) + b"\x91" * 5000,
         frame(["Unheard"]),
-        frame(m.Write([Span(1, 0, 1)])),
+        frame(Write([Span(1, 0, 1)])),
     ],
     ids=["long message", "long payload", "empty", "pickle", "deep", "unknown", "not its extent"],
 )
@@ -243,7 +244,12 @@ def test_a_malformed_frame_drops_its_sender(opened, data):
 
 def test_noise_leaves_the_store_serving(opened):
     chance = random.Random(0)
-    requests = [m.Read([Span(1, 0, 8, (2,), (16,))]), m.Hold(1, [1]), m.Exists("kept"), m.Usage()]
+    requests = [
+        Read([Span(1, 0, 8, (2,), (16,))]),
+        Hold(1, [1]),
+        Exists("kept"),
+        Usage(),
+    ]
     for _ in range(300):
         data = bytearray(frame(chance.choice(requests)))
         for _ in range(chance.randint(1, 3)):
@@ -263,9 +269,9 @@ def private_bytes(pid):
 async def test_a_reader_that_stops_reading_holds_up_nobody(opened, key):
     width, reads = 1 << 19, 400  # strided, so that each reply is a copy
     with admitted(opened.volume.endpoint, opened.address.secret) as peer:
-        peer.sendall(frame(m.Allocate(1, [4 * width])))
+        peer.sendall(frame(Allocate(1, [4 * width])))
         [[extent], *_], _ = reply(peer)
-        read = frame(m.Read([Span(extent, 0, width, (2,), (2 * width,))]))
+        read = frame(Read([Span(extent, 0, width, (2,), (2 * width,))]))
         peer.sendall(read)
         first, before = reply(peer), private_bytes(opened.volume.pid)
         peer.sendall(read * reads)

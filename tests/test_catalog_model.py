@@ -13,7 +13,6 @@ from msgspec import msgpack
 
 from meshstore import ConflictError, NotFoundError, StoreError
 from meshstore_actors.catalog.state import Close, Copied, Event, Fence, Lose, State
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.records import (
     Endpoint,
     Location,
@@ -24,6 +23,20 @@ from meshstore_actors.protocol.records import (
 )
 from meshstore_actors.protocol.regions import Layout, Step
 from meshstore_actors.protocol.schema import Entry, Group, Schema
+from meshstore_actors.protocol.to_controller import (
+    Abort,
+    Begin,
+    Commit,
+    Delete,
+    Hello,
+    Item,
+    Join,
+    Lookup,
+    Numbered,
+    Pin,
+    Put,
+    Unpin,
+)
 from meshstore_actors.volume.arena import Arena
 from oracle import seeded
 
@@ -110,13 +123,13 @@ class CatalogMachine(RuleBasedStateMachine):
         job = f"job-{self.fresh()}"
         writers = [Writer(job, rank) for rank in range(2)]
         for writer in writers:
-            self.apply(m.Hello(repr(writer)), writer)
+            self.apply(Hello(repr(writer)), writer)
         return writers
 
     def add_volume(self):
         new = self.fresh()
         self.arenas[new] = Arena(1 << 16)
-        self.apply(m.Join(VolumeInfo(new, 0, "", "", 0, Endpoint("", ""), 0, b"")))
+        self.apply(Join(VolumeInfo(new, 0, "", "", 0, Endpoint("", ""), 0, b"")))
 
     def address(self, at):
         return at.volume, self.arenas[at.volume].find(at.extent).offset
@@ -168,10 +181,8 @@ class CatalogMachine(RuleBasedStateMachine):
 
     def begin(self, writer, name, keep, version=None):
         key, ticket = self.keys[name], self.fresh()
-        item = m.Item(name, HALF.digest, ((writer.rank,),), (MeshRanks((2,), 0, (1,)),))
-        request = m.Begin(
-            ticket, m.Put(writer, [item], ((2,),), version, keep, None, [HALF.encoded])
-        )
+        item = Item(name, HALF.digest, ((writer.rank,),), (MeshRanks((2,), 0, (1,)),))
+        request = Begin(ticket, Put(writer, [item], ((2,),), version, keep, None, [HALF.encoded]))
         if writer in key.failed:
             with pytest.raises(ConflictError, match="failed or was cancelled"):
                 self.apply(request, writer)
@@ -182,7 +193,7 @@ class CatalogMachine(RuleBasedStateMachine):
             key.highest += 1
             numbers.append(key.highest)
         number = numbers[step]
-        assert self.apply(request, writer) == m.Numbered([number], [key.is_ahead(number)])
+        assert self.apply(request, writer) == Numbered([number], [key.is_ahead(number)])
         part = self.write((writer.job, step, writer.rank), self.arenas)
         put = Thing(
             writer=writer, ticket=ticket, name=name, key=key, number=number, keep=keep, part=part
@@ -194,7 +205,7 @@ class CatalogMachine(RuleBasedStateMachine):
         key, part = put.key, put.part
         if not self.live(part.places):
             return self.abort(put)
-        request = m.Commit(put.ticket, [Stored(NBYTES, tuple(part.places))])
+        request = Commit(put.ticket, [Stored(NBYTES, tuple(part.places))])
         for _ in range(2):  # as after a broken connection
             assert self.apply(request, put.writer) == [put.number]
         self.puts.remove(put)
@@ -208,7 +219,7 @@ class CatalogMachine(RuleBasedStateMachine):
                 )
 
     def abort(self, put):
-        self.apply(m.Abort(put.ticket, put.writer, [put.name], True), put.writer)
+        self.apply(Abort(put.ticket, put.writer, [put.name], True), put.writer)
         self.give_up(put)
         self.audit()
 
@@ -261,16 +272,16 @@ class CatalogMachine(RuleBasedStateMachine):
     def put_whole(self, name, keep):
         key, writer, ticket = self.keys[name], self.jobs[0][0], self.fresh()
         part = self.write(("whole", ticket), self.arenas)
-        put = m.Put(writer, [m.Item(name, WHOLE.digest)], keep=keep, definitions=[WHOLE.encoded])
+        put = Put(writer, [Item(name, WHOLE.digest)], keep=keep, definitions=[WHOLE.encoded])
         key.highest += 1
-        request = m.Commit(ticket, [Stored(NBYTES, tuple(part.places))], put)
+        request = Commit(ticket, [Stored(NBYTES, tuple(part.places))], put)
         assert self.apply(request, writer) == [key.highest]
         self.release(part)
         self.publish(key, key.highest, [part], keep)
 
     @rule(name=st.sampled_from(KEYS))
     def delete(self, name):
-        self.apply(m.Delete(self.fresh(), [name], True), self.jobs[0][0])
+        self.apply(Delete(self.fresh(), [name], True), self.jobs[0][0])
         self.keys.pop(name, None)
 
     # Readers
@@ -278,14 +289,17 @@ class CatalogMachine(RuleBasedStateMachine):
     @rule(job=bits, name=keys, is_pin=bits)
     def hold_the_newest(self, job, name, is_pin):
         key, writer, ticket = self.keys[name], self.jobs[job][1], self.fresh()
-        lookup, session = m.Lookup(ticket, [name], None), self.state.sessions[repr(writer)]
+        lookup, session = (
+            Lookup(ticket, [name], None),
+            self.state.sessions[repr(writer)],
+        )
         if not key.versions:
             with pytest.raises(NotFoundError):
-                self.apply(m.Pin(ticket, name, None), writer) if is_pin else session.read(lookup)
+                self.apply(Pin(ticket, name, None), writer) if is_pin else session.read(lookup)
             return
         held = Thing(writer=writer, ticket=ticket, key=key, version=key.versions[-1])
         if is_pin:
-            assert self.apply(m.Pin(ticket, name, None), writer)[1] == held.version.number
+            assert self.apply(Pin(ticket, name, None), writer)[1] == held.version.number
             self.pins.append(held)
         else:
             [[held.found]] = session.read(lookup)
@@ -296,7 +310,7 @@ class CatalogMachine(RuleBasedStateMachine):
     def let_go(self, index):
         held = pick(self.pins + self.reads, index)
         if held in self.pins:
-            self.apply(m.Unpin(held.ticket), held.writer)
+            self.apply(Unpin(held.ticket), held.writer)
             self.unpin(held)
         else:
             self.state.sessions[repr(held.writer)].end_read(held.ticket)
@@ -313,7 +327,7 @@ class CatalogMachine(RuleBasedStateMachine):
             self.jobs[job] = self.start_job()
         else:
             self.crash(writer := self.jobs[job][rank])
-            self.apply(m.Hello(repr(writer)), writer)
+            self.apply(Hello(repr(writer)), writer)
 
     @rule(index=bits, repair=bits)
     def replace_a_volume(self, index, repair):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore_actors.protocol.records import Block
+from meshstore_actors.protocol.spans import Block
 from meshstore_actors.volume.blocks import block_span, common, without
 from meshstore_actors.volume.deltas import apply_changes, find_changes
 from meshstore_actors.volume.origin import Origin

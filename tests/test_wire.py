@@ -12,8 +12,8 @@ import pytest
 from msgspec import msgpack
 
 from meshstore_actors.net.server import _Connection
-from meshstore_actors.protocol import messages as m
-from meshstore_actors.protocol.records import Span
+from meshstore_actors.protocol.spans import Span
+from meshstore_actors.protocol.to_volume import Read, Write
 from meshstore_actors.volume.service import VolumeService
 
 SECRET = b"s" * 32
@@ -128,7 +128,7 @@ async def test_a_read_gives_its_spans_bytes_or_an_error(bench):
         span = any_span(chance, [*bench.ids, 99])
         if max((*span.strides, 0)) > 2**63 - 1:
             continue  # with one row this is in bounds, and an error is as good as the bytes
-        peer.feed(frame(m.Read([span])))
+        peer.feed(frame(Read([span])))
         [(_, is_error, message, payload)] = peer.replies()
         starts = rows_of(span) if span.extent in bench.ids else None
         if starts is None:
@@ -146,7 +146,7 @@ async def test_a_write_changes_its_span_or_nothing(bench):
     for _ in range(600):
         span, peer = any_span(chance, [bench.own] * 6 + bench.ids), bench.peer()
         payload = chance.randbytes(min(max(span.width, 0), SIZE + 1) + (chance.random() < 0.1))
-        peer.feed(frame(m.Write([span]), payload))
+        peer.feed(frame(Write([span]), payload))
         expected = bytearray(bench.original)
         is_plain = span.extent == bench.own and not span.shape and len(payload) == span.width
         is_allowed = bool(is_plain and rows_of(span))
@@ -163,8 +163,8 @@ def conversation(bench, chance, longest):
     for call in range(1, 9, 2):
         width = chance.choice([1, 100, longest])
         span = Span(bench.own, chance.randint(0, SIZE - width), width)
-        frames.append(frame(m.Write([span]), chance.randbytes(width), call))
-        frames.append(frame(m.Read([span, Span(bench.ids[0], 3, 5, (2,), (9,))]), call=call + 1))
+        frames.append(frame(Write([span]), chance.randbytes(width), call))
+        frames.append(frame(Read([span, Span(bench.ids[0], 3, 5, (2,), (9,))]), call=call + 1))
     return b"".join(frames)
 
 

@@ -13,7 +13,7 @@ from meshstore._client.connection import Connection
 from meshstore._transports.packed import Packed
 from meshstore._transports.pieces import batches
 from meshstore._transports.shared_memory import SharedMemory
-from meshstore_actors.protocol import messages as m
+from meshstore_actors.protocol.to_controller import Commit, Wait
 from ranks import eventually
 
 _LOADED = ts.put, ts.view, ts.pin, ts.usage  # once here, not again in every child
@@ -82,13 +82,13 @@ def set_trap(point, action):
 
     def around_call(original):
         async def call(self, request, **options):
-            if point == "before commit" and isinstance(request, m.Commit):
+            if point == "before commit" and isinstance(request, Commit):
                 await spring()
-            if point == "waiting" and isinstance(request, m.Wait):
+            if point == "waiting" and isinstance(request, Wait):
                 self.tell(request)
                 await spring()
             reply = await original(self, request, **options)
-            if point == "after commit" and isinstance(request, m.Commit):
+            if point == "after commit" and isinstance(request, Commit):
                 await spring()
             return reply
 

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from .actor import ask
 from .net.link import BrokenLinkError, Link
 from .protocol.errors import DeadlineError, InvalidTypeError, StoreError
-from .protocol.messages import Enlist
 from .protocol.records import Address, Settings
+from .protocol.to_controller import Enlist
 from .supervisor import SUPERVISOR_NAME, Supervisor
 from .volume.actor import VolumeSpec
 

@@ -22,8 +22,10 @@ from .controller.actor import Controller
 from .fencing import HUNG_SECONDS, fence
 from .net.link import Link
 from .protocol.errors import StoreError, UnavailableError
-from .protocol.messages import Alive, Exists, Join, Request, Vacate
 from .protocol.records import Address, Endpoint, Settings, VolumeInfo
+from .protocol.requests import Request
+from .protocol.to_controller import Exists, Join
+from .protocol.to_volume import Alive, Vacate
 from .volume.actor import Volume, VolumeSpec
 
 logger = logging.getLogger("meshstore")

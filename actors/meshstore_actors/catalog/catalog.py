@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ..protocol.errors import ConflictError, StoreFullError, VolumeLostError
 from ..protocol.limits import MAX_KEYS, MAX_PENDING_VERSIONS
-from ..protocol.messages import Item, Numbered, Put
 from ..protocol.records import Source, Stored, Writer
 from ..protocol.schema import Kind, Schema, label
+from ..protocol.to_controller import Item, Numbered, Put
 from .coverage import check_late_part, late_entry
 from .numbering import Job, reused
 from .placement import Placement

@@ -8,10 +8,10 @@ above the last one it took. Jobs share no lane, so an earlier run never joins a 
 from bisect import bisect_right
 
 from ..protocol.errors import ConflictError
-from ..protocol.messages import Put
 from ..protocol.records import Writer
 from ..protocol.regions import Shape
 from ..protocol.schema import Schema, label
+from ..protocol.to_controller import Put
 
 MAX_JOBS = 64
 MAX_LAG = 1024  # how many versions a replica may trail its job by

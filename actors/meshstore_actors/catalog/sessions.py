@@ -1,7 +1,9 @@
 """What each client has open in the catalog, so that its death or a repeated request is harmless."""
 
+from collections.abc import Sequence
+
 from ..protocol.errors import StoreError, UnavailableError, UnknownSchemaError
-from ..protocol.messages import Abort, Begin, Commit, Delete, Lookup, Numbered, Pin
+from ..protocol.to_controller import Abort, Begin, Commit, Delete, Lookup, Numbered, Pin
 from .catalog import Catalog, Ticket
 from .versions import Version
 
@@ -88,7 +90,7 @@ class Session:
         while self._puts:
             self._fail(self._puts.popitem()[1])
 
-    def _answer(self, ticket: int, versions: list[int], answered: list[int]) -> None:
+    def _answer(self, ticket: int, versions: list[int], answered: Sequence[int]) -> None:
         self._answers[ticket] = versions
         for earlier in answered:
             self._answers.pop(earlier, None)

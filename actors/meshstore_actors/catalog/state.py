@@ -3,9 +3,9 @@
 Replaying the events rebuilds it exactly. Reads are no events: they only put off a free.
 """
 
-from ..protocol import messages as m
-from ..protocol.messages import Request
 from ..protocol.records import Location
+from ..protocol.requests import Request
+from ..protocol.to_controller import Abort, Begin, Commit, Delete, Enlist, Hello, Join, Pin, Unpin
 from .catalog import Catalog
 from .sessions import Session
 
@@ -29,8 +29,8 @@ class Copied(Request[None]):
     pairs: list[tuple[Location, Location]]
 
 
-_ByClients = m.Hello | m.Begin | m.Commit | m.Abort | m.Delete | m.Pin | m.Unpin | m.Enlist
-Event = _ByClients | m.Join | Close | Lose | Fence | Copied
+_ByClients = Hello | Begin | Commit | Abort | Delete | Pin | Unpin | Enlist
+Event = _ByClients | Join | Close | Lose | Fence | Copied
 
 
 class State:
@@ -42,28 +42,28 @@ class State:
     def apply(self, session: str, event: Event) -> object:
         placement = self.catalog.placement
         match event:
-            case m.Commit():
+            case Commit():
                 return self.sessions[session].commit(event)
-            case m.Begin():
+            case Begin():
                 return self.sessions[session].begin(event)
-            case m.Abort():
+            case Abort():
                 self.sessions[session].abort(event)
-            case m.Delete():
+            case Delete():
                 self.sessions[session].delete(event)
-            case m.Pin():
+            case Pin():
                 version = self.sessions[session].pin(event)
                 return version.life, version.number
-            case m.Unpin(ticket):
+            case Unpin(ticket):
                 self.sessions[session].unpin(ticket)
-            case m.Hello():
+            case Hello():
                 self.sessions[session] = Session(self.catalog)
             case Close():
                 self.sessions.pop(session).close()
-            case m.Enlist(count, first_rank):
+            case Enlist(count, first_rank):
                 first = self._enlisted if first_rank is None else first_rank
                 self._enlisted = max(self._enlisted, first + count)
                 return first
-            case m.Join(volume):
+            case Join(volume):
                 self._enlisted = max(self._enlisted, volume.rank + 1)
                 placement.join(volume)
             case Lose(volume_id):

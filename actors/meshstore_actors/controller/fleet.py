@@ -13,8 +13,8 @@ from ..catalog.placement import Placement
 from ..catalog.state import Event, Fence, Lose
 from ..net.link import BrokenLinkError, Link
 from ..protocol.errors import StoreError
-from ..protocol.messages import Free, Ping
 from ..protocol.records import Address, VolumeInfo, VolumeUsage
+from ..protocol.to_volume import Free, Ping
 
 PULSE_SECONDS = 0.5
 # Counted in pulses, not seconds, so that a stall of the controller's own blames nobody.

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ..catalog.placement import Placement
 from ..catalog.state import Copied, Event
 from ..protocol.errors import StoreError
-from ..protocol.messages import Release, Replicate
 from ..protocol.records import Location, Stored, VolumeInfo, next_replica
+from ..protocol.to_volume import Release, Replicate
 from .fleet import Fleet
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,32 @@ from ..catalog.state import Close, Event
 from ..catalog.versions import no_such_key
 from ..net.frames import MalformedError
 from ..net.server import Server
-from ..protocol import messages as m
 from ..protocol.errors import UnavailableError
 from ..protocol.records import Address, Endpoint, Settings, VolumeInfo
+from ..protocol.to_controller import (
+    Abort,
+    Begin,
+    Commit,
+    ControllerRequest,
+    Delete,
+    Done,
+    Enlist,
+    Exists,
+    Hello,
+    Join,
+    Keys,
+    Listing,
+    Lookup,
+    Pin,
+    Schemas,
+    Stat,
+    Status,
+    Unpin,
+    Usage,
+    Volumes,
+    Wait,
+    Welcome,
+)
 from .fleet import Fleet
 from .journal import Journal
 from .repair import repair_forever
@@ -28,7 +51,7 @@ class ControllerService:
         self.catalog = self.journal.state.catalog
         self.waiters = Waiters(self.catalog)
         self.fleet = Fleet(address, self.catalog.placement, self.apply)
-        self.server = Server(m.ControllerRequest, lambda: _Client(self), address.secret)
+        self.server = Server(ControllerRequest, lambda: _Client(self), address.secret)
         self.clients: dict[str, _Client] = {}  # by session
         self.observe: Callable[[str, float], None] | None = None
 
@@ -63,7 +86,7 @@ class ControllerService:
             link = await self.fleet.dial(volume)
             if volume.id in self.catalog.placement.volumes:  # a repeated request came first
                 return link.close()
-            self.apply(m.Join(volume))
+            self.apply(Join(volume))
             self.fleet.watch(volume, link)
 
     def _close_absent_sessions(self) -> None:
@@ -78,12 +101,12 @@ class _Client:
         self._sessions = service.journal.state.sessions
         self._name = ""  # of its session
 
-    def receive(self, request: m.ControllerRequest, size: int) -> list[memoryview]:
+    def receive(self, request: ControllerRequest, size: int) -> list[memoryview]:
         if size:
             raise MalformedError
         return []
 
-    def handle(self, request: m.ControllerRequest, encoded: memoryview) -> object:
+    def handle(self, request: ControllerRequest, encoded: memoryview) -> object:
         if self._name and self._service.clients.get(self._name) is not self:
             raise UnavailableError("this connection's session has moved to a newer one")
         try:
@@ -96,60 +119,60 @@ class _Client:
             del self._service.clients[self._name]
             self._service.apply(Close(), self._name)
 
-    def _answer(self, request: m.ControllerRequest, encoded: memoryview) -> object:
+    def _answer(self, request: ControllerRequest, encoded: memoryview) -> object:
         service, catalog = self._service, self._catalog
         match request:
-            case m.Commit():
+            case Commit():
                 versions = service.journal.apply(self._name, request, encoded)
                 if service.settings.replicas > 1:
                     self._notice_missing_copies(request)
                 if service.observe:
                     service.observe("put", request.seconds)
                 return versions
-            case m.Begin() | m.Abort() | m.Delete() | m.Pin() | m.Unpin():
+            case Begin() | Abort() | Delete() | Pin() | Unpin():
                 return service.journal.apply(self._name, request, encoded)
-            case m.Lookup():
+            case Lookup():
                 revision = catalog.placement.revision
                 found = self._sessions[self._name].read(request)
                 return [[Raw(version.manifest(revision)) for version in each] for each in found]
-            case m.Done(ticket, seconds):
+            case Done(ticket, seconds):
                 if service.observe and seconds is not None:
                     service.observe("get", seconds)
                 self._sessions[self._name].end_read(ticket)
-            case m.Wait():
+            case Wait():
                 return service.waiters.wait(request)
-            case m.Schemas(digests):
+            case Schemas(digests):
                 return [catalog.schemas[digest].encoded for digest in digests]
-            case m.Exists(key):
+            case Exists(key):
                 return catalog.exists(key)
-            case m.Keys(prefix, pattern):
+            case Keys(prefix, pattern):
                 return catalog.names(prefix, pattern)
-            case m.Listing(prefix, pattern):
+            case Listing(prefix, pattern):
                 return [catalog.keys[name].row() for name in catalog.names(prefix, pattern, True)]
-            case m.Stat():
+            case Stat():
                 return self._status(request)
-            case m.Usage():
+            case Usage():
                 return service.fleet.usage()
-            case m.Volumes(known):
+            case Volumes(known):
                 in_use = sum(catalog.placement.volumes) - sum(service.fleet.down)
                 return None if known == in_use else service.fleet.up()
-            case m.Hello():
+            case Hello():
                 return self._welcome(request)
-            case m.Enlist():
+            case Enlist():
                 return service.settings, service.journal.apply("", request, encoded)
-            case m.Join(volume, replaces):
+            case Join(volume, replaces):
                 return service.join(volume, replaces)
         return None
 
-    def _welcome(self, request: m.Hello) -> m.Welcome:
+    def _welcome(self, request: Hello) -> Welcome:
         service, self._name = self._service, request.session
         is_known = self._name in self._sessions
         if not is_known:
             service.journal.apply(self._name, request)
         service.clients[self._name] = self
-        return m.Welcome(is_known, service.settings, service.fleet.up())
+        return Welcome(is_known, service.settings, service.fleet.up())
 
-    def _notice_missing_copies(self, request: m.Commit) -> None:
+    def _notice_missing_copies(self, request: Commit) -> None:
         fleet = self._service.fleet
         up = len(self._catalog.placement.volumes) - len(fleet.down)
         wanted = min(self._service.settings.replicas, up)
@@ -159,14 +182,14 @@ class _Client:
                     fleet.changed.set()
                 return  # the values of one put all went to the same volumes
 
-    def _status(self, request: m.Stat) -> m.Status:
+    def _status(self, request: Stat) -> Status:
         key = self._catalog.keys.get(request.key)
         if key is None or not (key.versions or key.pending):
             raise no_such_key(request.key)
         newest = msgpack.encode(None)
         if key.versions:  # held like a read, so that its schemas stay until the client has them
-            lookup = m.Lookup(request.ticket, [key.name], None)
+            lookup = Lookup(request.ticket, [key.name], None)
             [[version]] = self._sessions[self._name].read(lookup)
             newest = version.manifest(self._catalog.placement.revision)
         pending = sorted((each.stat() for each in key.pending.values()), key=lambda s: s.version)
-        return m.Status([version.number for version in key.versions], pending, Raw(newest))
+        return Status([version.number for version in key.versions], pending, Raw(newest))

@@ -5,8 +5,8 @@ import contextlib
 
 from ..catalog.catalog import Catalog
 from ..protocol.errors import NotFoundError
-from ..protocol.messages import Wait
 from ..protocol.schema import label
+from ..protocol.to_controller import Wait
 
 
 class Waiters:

@@ -9,8 +9,8 @@ from msgspec import DecodeError, msgpack
 
 from .. import host
 from ..protocol.errors import DeadlineError, UnavailableError, error_from_data
-from ..protocol.messages import Reply, Request, reply_decoder
 from ..protocol.records import Endpoint
+from ..protocol.requests import Reply, Request, reply_decoder
 from . import sockets
 from .frames import Framed, MalformedError, Parser, dial_handshake
 

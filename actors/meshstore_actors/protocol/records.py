@@ -1,7 +1,6 @@
-"""The nouns of the protocol: stores, volumes, writers and what they stored."""
+"""What requests and replies speak of: stores, volumes, writers and what they stored."""
 
 from math import prod
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -142,49 +141,3 @@ class VolumeUsage(Struct, frozen=True):
     sent_bytes: int  # other than through shared memory
     received_bytes: int
     transport: str = ""  # by which the asking process reaches it
-
-
-class Span(NamedTuple):
-    """Rows of bytes in an extent: one of `width` at `offset + index . strides` for each index."""
-
-    extent: int
-    offset: int
-    width: int
-    shape: Shape = ()
-    strides: Shape = ()
-
-    @property
-    def nbytes(self) -> int:
-        return self.width * prod(self.shape)
-
-
-class Block(NamedTuple):
-    """A box of the local tensor that starts at byte `origin` of an extent."""
-
-    extent: int
-    origin: int
-    strides: Shape
-    itemsize: int
-    start: Shape
-    shape: Shape
-
-    @property
-    def nbytes(self) -> int:
-        return self.itemsize * prod(self.shape)
-
-
-class Scrap(NamedTuple):
-    """A span of some volume, and where its rows go in a stretch."""
-
-    volume: int
-    span: Span
-    offset: int
-    strides: Shape
-
-
-class Stretch(NamedTuple):
-    """Consecutive bytes of a file, which its scraps cover."""
-
-    offset: int
-    nbytes: int
-    scraps: list[Scrap]

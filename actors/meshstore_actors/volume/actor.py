@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from .. import host
 from ..actor import guarded_endpoint, monarch_interface
 from ..fencing import fence
-from ..protocol.records import Address, Endpoint, Settings, Span, VolumeInfo
+from ..protocol.records import Address, Endpoint, Settings, VolumeInfo
+from ..protocol.spans import Span
 from .service import VolumeService
 
 IDLE_RDMA_BUFFERS = 8

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import add, mul, sub
 
-from ..protocol.records import Block, Span
+from ..protocol.spans import Block, Span
 from ..protocol.strides import rows
 
 

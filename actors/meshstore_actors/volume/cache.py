@@ -12,10 +12,11 @@ from operator import mul, sub
 
 from ..net.link import Link
 from ..protocol.errors import NotFoundError, StoreError
-from ..protocol.messages import Alive, Compare, Fragment, Locate, Mirror, Read, Release
-from ..protocol.records import Block, Span, VolumeInfo
+from ..protocol.records import VolumeInfo
 from ..protocol.regions import Shape
+from ..protocol.spans import Block, Span
 from ..protocol.strides import packed_strides, rows
+from ..protocol.to_volume import Alive, Compare, Fragment, Locate, Mirror, Read, Release
 from ..workers import in_thread
 from .blocks import block_span, common, without
 from .deltas import apply_changes

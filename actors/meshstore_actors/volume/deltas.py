@@ -7,7 +7,7 @@ from importlib import import_module
 
 import xxhash
 
-from ..protocol.messages import Changes
+from ..protocol.to_volume import Changes
 
 MAX_CHANGED_SHARE = 0.2  # beyond this, the changes are not much smaller than the bytes
 

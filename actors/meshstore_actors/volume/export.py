@@ -7,9 +7,10 @@ import os
 from ..disk import write_at
 from ..protocol.digests import block_hashes
 from ..protocol.errors import InvalidValueError, StoreError
-from ..protocol.messages import Export
-from ..protocol.records import Scrap, Stretch, VolumeInfo
+from ..protocol.records import VolumeInfo
+from ..protocol.spans import Scrap, Stretch
 from ..protocol.strides import packed_strides
+from ..protocol.to_volume import Export
 from ..workers import in_thread, together
 from .peers import Peers
 from .pool import Pool

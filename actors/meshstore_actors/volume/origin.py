@@ -2,8 +2,9 @@
 
 from ..net.frames import MAX_PAYLOAD
 from ..protocol.errors import InvalidValueError, StoreError
-from ..protocol.messages import Changes, Located
-from ..protocol.records import Block, Span, VolumeInfo
+from ..protocol.records import VolumeInfo
+from ..protocol.spans import Block, Span
+from ..protocol.to_volume import Changes, Located
 from ..workers import in_thread
 from .deltas import find_changes
 from .pool import Pool

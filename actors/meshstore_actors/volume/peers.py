@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 from ..net.link import Link
-from ..protocol.messages import Hold, Read, Release
-from ..protocol.records import Span, VolumeInfo
+from ..protocol.records import VolumeInfo
+from ..protocol.spans import Span
+from ..protocol.to_volume import Hold, Read, Release
 from ..workers import together
 
 BATCH_BYTES = 4 << 20

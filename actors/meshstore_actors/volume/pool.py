@@ -10,7 +10,7 @@ from .. import host
 from ..memory import PAGE, Range, SharedFile
 from ..protocol.errors import InvalidValueError, StoreFullError
 from ..protocol.limits import MAX_TENSOR_DIMS
-from ..protocol.records import Span
+from ..protocol.spans import Span
 from ..workers import run_in_threads
 from .arena import SLACK, Arena
 

@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
-from ..protocol.records import Span
 from ..protocol.regions import Shape
+from ..protocol.spans import Span
 from ..protocol.strides import packed_strides
 
 

@@ -15,15 +15,17 @@ from ..net import sockets
 from ..net.frames import MAX_PAYLOAD, MalformedError
 from ..net.server import Payload, Server
 from ..protocol.errors import InvalidValueError
-from ..protocol.messages import (
+from ..protocol.records import Endpoint, VolumeUsage
+from ..protocol.spans import Span
+from ..protocol.to_volume import (
     Alive,
     Allocate,
     Changes,
     Compare,
     Export,
+    Extents,
     Fragment,
     Free,
-    Held,
     Hold,
     Locate,
     Mirror,
@@ -36,7 +38,6 @@ from ..protocol.messages import (
     VolumeRequest,
     Write,
 )
-from ..protocol.records import Endpoint, Span, VolumeUsage
 from ..workers import together
 from .cache import HostCache
 from .export import export
@@ -220,11 +221,11 @@ class _Client:
         copied = set(alive)
         return [copies[extent][0] if extent in copied else 0 for extent in request.extents]
 
-    def _held(self, ids: list[int]) -> Held:
+    def _held(self, ids: list[int]) -> Extents:
         extents = self._arena.extents
-        return Held(ids, [extents[each].offset for each in ids], self._service.pool.file.epoch)
+        return Extents(ids, [extents[each].offset for each in ids], self._service.pool.file.epoch)
 
-    async def _when_warm(self, cold: list[Range], held: Held) -> Held:
+    async def _when_warm(self, cold: list[Range], held: Extents) -> Extents:
         await self._service.pool.fault_in(cold)
         return held
 

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.records import PendingStat, VolumeUsage
 from meshstore_actors.protocol.regions import Layout
 from meshstore_actors.protocol.schema import METADATA, Kind, Path, Schema, entry_name
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
-from .._client import bridge
-from .._client.connection import new_ticket
-from .._client.queries import ask, key_status, volume_usage
+from .._client import bridge, queries
 from .._values.naming import NamingErrors
 
 if TYPE_CHECKING:
@@ -83,18 +80,16 @@ async def exists(key: str, store_name: str = DEFAULT_STORE) -> bool:
     """Whether the key has a complete version."""
     key = check_key(key)
     with NamingErrors([key]):
-        return await bridge.run(ask(store_name, m.Exists(key)))
+        return await bridge.run(queries.exists(store_name, key))
 
 
 async def keys(
     prefix: str | None = None, *, pattern: str | None = None, store_name: str = DEFAULT_STORE
 ) -> list[str]:
     """The sorted keys that start with `prefix`, in whole parts, and match the glob `pattern`."""
-    request = m.Keys(
-        None if prefix is None else check_key(prefix, "prefix"),
-        None if pattern is None else check_key(pattern, "pattern"),
-    )
-    return await bridge.run(ask(store_name, request))
+    prefix = None if prefix is None else check_key(prefix, "prefix")
+    pattern = None if pattern is None else check_key(pattern, "pattern")
+    return await bridge.run(queries.keys(store_name, prefix, pattern))
 
 
 async def delete(key: str, *, store_name: str = DEFAULT_STORE) -> None:
@@ -111,7 +106,7 @@ async def stat(key: str, *, store_name: str = DEFAULT_STORE) -> Stat:
     """Describe a key's versions, without reading its bytes."""
     key = check_key(key)
     with NamingErrors([key]):
-        found = await bridge.run(key_status(store_name, key))
+        found = await bridge.run(queries.key_status(store_name, key))
     newest = found.newest
     return Stat(
         key=key,
@@ -128,12 +123,12 @@ async def stat(key: str, *, store_name: str = DEFAULT_STORE) -> Stat:
 
 async def usage(*, store_name: str = DEFAULT_STORE) -> Usage:
     """The memory and traffic of each volume."""
-    return Usage(await bridge.run(volume_usage(store_name)))
+    return Usage(await bridge.run(queries.volume_usage(store_name)))
 
 
 async def _delete(store_name: str, keys: list[str], missing_ok: bool) -> None:
     with NamingErrors(keys):
-        await bridge.run(ask(store_name, m.Delete(new_ticket(), keys, missing_ok)))
+        await bridge.run(queries.delete(store_name, keys, missing_ok))
 
 
 def _kind(schema: Schema) -> str:

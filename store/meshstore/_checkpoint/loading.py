@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from msgspec import msgpack
 
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.digests import BLOCK, block_hashes, tensor_digest
 from meshstore_actors.protocol.records import MeshRanks, Writer
 from meshstore_actors.protocol.regions import Layout, Step
 from meshstore_actors.protocol.schema import Entry, Group, Kind, Schema, entry_name
+from meshstore_actors.protocol.to_controller import Abort, Item, Put
 from meshstore_actors.workers import in_thread, together
 
 from .._client import bridge
@@ -53,11 +53,11 @@ async def load_checkpoint(
 
     async def put(rank: int, part: Outgoing) -> None:
         writer, ticket = Writer(job, rank), new_ticket()
-        request = m.Put(writer, [part.item], (), *options, writers=len(parts))
+        request = Put(writer, [part.item], (), *options, writers=len(parts))
         try:
             numbers.append(await client.put(store_name, ticket, request, [part]))
         except BaseException:
-            await client.abort(store_name, [m.Abort(ticket, writer, [key], is_part=False)])
+            await client.abort(store_name, [Abort(ticket, writer, [key], is_part=False)])
             raise
 
     await together(*(put(*each) for each in parts.items()))
@@ -90,7 +90,7 @@ class _Load:
                 blocks.append(_block(nbytes, memoryview(self._objects)))
                 nbytes += len(self._objects)
             if nbytes or not rank:
-                item = m.Item(key, self._schema.digest, coordinates, meshes)
+                item = Item(key, self._schema.digest, coordinates, meshes)
                 parts[rank] = Outgoing(
                     item, self._schema, blocks, nbytes, partial(self._feed, rank, item), rank
                 )
@@ -130,7 +130,7 @@ class _Load:
         groups = enumerate(self._groups.values())
         return {each: (group, slot) for group, found in groups for slot, each in enumerate(found)}
 
-    async def _feed(self, rank: int, item: m.Item) -> AsyncGenerator[list[Block], None]:
+    async def _feed(self, rank: int, item: Item) -> AsyncGenerator[list[Block], None]:
         async with self._readers:
             lots = self._lots(item)
             reading = bridge.spawn(in_thread(next, lots, None))
@@ -147,7 +147,7 @@ class _Load:
             self._checked.set()
         await self._checked.wait()
 
-    def _lots(self, item: m.Item) -> Iterator[list[Block]]:
+    def _lots(self, item: Item) -> Iterator[list[Block]]:
         buffers = cycle([np.empty(LOT_BYTES, np.uint8).data for _ in range(2)])
         lot: list[Block] = []
         room = next(buffers)
@@ -170,7 +170,7 @@ class _Load:
         if lot:
             yield lot
 
-    def _shares(self, item: m.Item) -> Iterator[tuple[Tensor, int, int, int]]:
+    def _shares(self, item: Item) -> Iterator[tuple[Tensor, int, int, int]]:
         """The byte range of each tensor that a volume gets, and its offset in the extent."""
         tiles = self._schema.packing(item.coordinates).tiles
         for tile, tensors in zip(tiles, self._groups.values(), strict=True):

@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 
 from meshstore_actors.protocol.errors import StoreError
-from meshstore_actors.protocol.messages import Export
-from meshstore_actors.protocol.records import Scrap, Span, Stretch, VolumeInfo
+from meshstore_actors.protocol.records import VolumeInfo
 from meshstore_actors.protocol.regions import local_shape, numel
 from meshstore_actors.protocol.schema import Kind, label
+from meshstore_actors.protocol.spans import Scrap, Span, Stretch
 from meshstore_actors.protocol.strides import rows
+from meshstore_actors.protocol.to_volume import Export
 from meshstore_actors.workers import together
 
 from .._client import bridge

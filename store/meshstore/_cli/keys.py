@@ -8,13 +8,9 @@ from typing import Annotated
 import msgspec
 import typer
 
-from meshstore_actors.protocol.messages import Delete, Listing
-
 from .._api import keys as api
 from .._arguments import check_key, check_keys
-from .._client import bridge
-from .._client.connection import new_ticket
-from .._client.queries import ask
+from .._client import bridge, queries
 from .checkpoints import AllowPickle, CheckpointPath
 from .connecting import StoreAddress, StoreName, on_store
 from .output import Json, console, print_json, progress_bar, say, size, table
@@ -32,8 +28,8 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List keys, also those that have only pending versions."""
-    request = Listing(*(each and check_key(each, "a filter") for each in (prefix, pattern)))
-    rows = on_store(store, address, lambda name: bridge.run(ask(name, request)))
+    filters = [each and check_key(each, "a filter") for each in (prefix, pattern)]
+    rows = on_store(store, address, lambda name: bridge.run(queries.listing(name, *filters)))
     if as_json:
         return print_json(msgspec.to_builtins(rows))
     cells = (
@@ -90,9 +86,7 @@ def rm(
 ) -> None:
     """Delete keys with all their versions. If one is missing, none is deleted."""
     checked = check_keys(keys)
-    on_store(
-        store, address, lambda name: bridge.run(ask(name, Delete(new_ticket(), checked, force)))
-    )
+    on_store(store, address, lambda name: bridge.run(queries.delete(name, checked, force)))
     if as_json:
         print_json({"deleted": checked})
 

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from meshstore_actors.net.link import BrokenLinkError, Link
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.errors import DeadlineError, UnavailableError
-from meshstore_actors.protocol.messages import Reply, Request
 from meshstore_actors.protocol.records import Address, Settings, VolumeInfo
+from meshstore_actors.protocol.requests import Reply, Request
 from meshstore_actors.protocol.schema import Schema
+from meshstore_actors.protocol.to_controller import Commit, Delete, Hello, Schemas, Volumes
 
 from . import bridge
 
@@ -53,7 +53,7 @@ class Connection:
 
     async def call(self, request: Request[Reply], patience: float = 0.0) -> Reply:
         """Ask the controller, again if the connection breaks while the store still runs."""
-        if isinstance(request, m.Commit | m.Delete):
+        if isinstance(request, Commit | Delete):
             request.answered, self._answered = self._answered, []
         link, deadline = await self.link(), None
         sessions_lost = self._sessions_lost
@@ -63,13 +63,13 @@ class Connection:
             except BrokenLinkError:
                 deadline = deadline or self.deadline()
                 link = await self.link(deadline)
-                if self._sessions_lost > sessions_lost and isinstance(request, m.Commit | m.Delete):
+                if self._sessions_lost > sessions_lost and isinstance(request, Commit | Delete):
                     raise UnavailableError(
                         f"the connection to store {self.address.name!r} broke before it answered, "
                         "so the change may or may not have happened; check with ts.stat"
                     ) from None
                 continue
-            if isinstance(request, m.Commit | m.Delete):
+            if isinstance(request, Commit | Delete):
                 self._answered.append(request.ticket)
             return reply
 
@@ -113,7 +113,7 @@ class Connection:
         return asyncio.get_running_loop().time() + self.address.timeout
 
     async def refresh_volumes(self) -> None:
-        if (found := await self.call(m.Volumes(sum(self.volumes)))) is not None:
+        if (found := await self.call(Volumes(sum(self.volumes)))) is not None:
             self.volumes = {volume.id: volume for volume in found}
 
     async def freshen_volumes(self) -> None:
@@ -126,7 +126,7 @@ class Connection:
     async def schemas(self, digests: set[bytes]) -> dict[bytes, Schema]:
         found = {digest: self._schemas[digest] for digest in digests if digest in self._schemas}
         if missing := list(digests - found.keys()):
-            fetched = map(Schema.decode, await self.call(m.Schemas(missing)))
+            fetched = map(Schema.decode, await self.call(Schemas(missing)))
             found.update(zip(missing, fetched, strict=True))
         for digest, schema in found.items():
             self._schemas[digest] = schema
@@ -151,7 +151,7 @@ class Connection:
         peer = f"the controller of store {address.name!r}"
         link = await Link.open(peer, address.controller, address.secret, address.timeout)
         try:
-            welcome = await link.call(m.Hello(self._session))
+            welcome = await link.call(Hello(self._session))
             self._sessions_lost += not welcome.resumed
             for notice in list(self._notices):
                 await self._deliver(link, notice)

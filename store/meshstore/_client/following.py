@@ -4,8 +4,8 @@ import asyncio
 import os
 
 from meshstore_actors.protocol.errors import DeadlineError, NotFoundError
-from meshstore_actors.protocol.messages import Pin, Unpin, Wait
 from meshstore_actors.protocol.schema import label
+from meshstore_actors.protocol.to_controller import Pin, Unpin, Wait
 
 from . import bridge
 from .connection import Connection, new_ticket

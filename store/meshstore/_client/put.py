@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import time
 
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.errors import UnavailableError, UnknownSchemaError
-from meshstore_actors.protocol.messages import Reply, Request
 from meshstore_actors.protocol.records import Location, Stored
+from meshstore_actors.protocol.requests import Reply, Request
+from meshstore_actors.protocol.to_controller import Abort, Begin, Commit, Put
 
 from . import bridge
 from .connection import Connection
@@ -22,7 +22,7 @@ MAX_SENT_SCHEMAS = 65_536
 _Begun = asyncio.Task[tuple[Connection, list[bool]]]
 
 
-async def put(store_name: str, ticket: int, request: m.Put, values: list[Outgoing]) -> list[int]:
+async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]) -> list[int]:
     """May be awaited from any loop, like `abort`."""
     begun: list[_Begun] = []
     if request.lane is not None or request.version is not None:
@@ -31,7 +31,7 @@ async def put(store_name: str, ticket: int, request: m.Put, values: list[Outgoin
     return await bridge.run(_put(store_name, ticket, request, values, begun))
 
 
-async def abort(store_name: str, notices: list[m.Abort]) -> None:
+async def abort(store_name: str, notices: list[Abort]) -> None:
     """Notices take their turn among the rank's parts, even if the caller has stopped waiting."""
     sending: list[asyncio.Task[None]] = []
     bridge.post(lambda: sending.extend(bridge.spawn(_abort(store_name, each)) for each in notices))
@@ -39,16 +39,20 @@ async def abort(store_name: str, notices: list[m.Abort]) -> None:
 
 
 async def _begin(
-    store_name: str, ticket: int, request: m.Put, values: list[Outgoing]
+    store_name: str, ticket: int, request: Put, values: list[Outgoing]
 ) -> tuple[Connection, list[bool]]:
     connection = await find(store_name)
     async with connection.begin_order:  # a rank's n-th call must be counted n-th
-        numbered = await _call_with_schemas(connection, m.Begin(ticket, request), request, values)
+        numbered = await _call_with_schemas(connection, Begin(ticket, request), request, values)
     return connection, numbered.wanted
 
 
 async def _put(
-    store_name: str, ticket: int, request: m.Put, values: list[Outgoing], begun: list[_Begun]
+    store_name: str,
+    ticket: int,
+    request: Put,
+    values: list[Outgoing],
+    begun: list[_Begun],
 ) -> list[int]:
     started = time.monotonic()
     if begun:
@@ -66,7 +70,7 @@ async def _put(
             Stored(value.nbytes, next(locations) if value.nbytes else ()) if is_wanted else None
             for value, is_wanted in zip(values, wanted, strict=True)
         ]
-        message = m.Commit(ticket, stored, seconds=time.monotonic() - started)
+        message = Commit(ticket, stored, seconds=time.monotonic() - started)
         if begun:
             return await connection.call(message)
         message.put = request
@@ -83,7 +87,7 @@ async def _put(
     return versions
 
 
-async def _abort(store_name: str, notice: m.Abort) -> None:
+async def _abort(store_name: str, notice: Abort) -> None:
     with contextlib.suppress(UnavailableError):  # where no store runs there is nothing to undo
         connection = await find(store_name)
         async with connection.begin_order:
@@ -91,7 +95,7 @@ async def _abort(store_name: str, notice: m.Abort) -> None:
 
 
 async def _call_with_schemas(
-    connection: Connection, request: Request[Reply], put: m.Put, values: list[Outgoing]
+    connection: Connection, request: Request[Reply], put: Put, values: list[Outgoing]
 ) -> Reply:
     schemas = {value.schema.digest: value.schema.encoded for value in values}
     sent = connection.sent_schemas

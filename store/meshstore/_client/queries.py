@@ -1,4 +1,4 @@
-"""Questions for the controller that move no tensor, and so need no torch."""
+"""Calls to the controller that move no tensor, and so need no torch."""
 
 import contextlib
 from dataclasses import dataclass
@@ -6,11 +6,20 @@ from dataclasses import dataclass
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.errors import NotFoundError
-from meshstore_actors.protocol.messages import Reply, Request
-from meshstore_actors.protocol.records import Manifest, VolumeUsage
+from meshstore_actors.protocol.records import KeyRow, Manifest, VolumeUsage
+from meshstore_actors.protocol.requests import Reply, Request
 from meshstore_actors.protocol.schema import Schema
+from meshstore_actors.protocol.to_controller import (
+    Delete,
+    Done,
+    Exists,
+    Keys,
+    Listing,
+    Stat,
+    Status,
+    Usage,
+)
 
 from .._transports.choice import choose
 from ..transport import TransportType
@@ -22,30 +31,43 @@ _decode_newest = msgpack.Decoder(Manifest | None).decode
 
 @dataclass(frozen=True)
 class KeyStatus:
-    status: m.Status
+    status: Status
     newest: Manifest | None
     schemas: list[Schema]  # of the newest version, lowest rank first
 
 
-async def ask(store_name: str, request: Request[Reply]) -> Reply:
-    return await (await connection_to(store_name)).call(request)
+async def exists(store_name: str, key: str) -> bool:
+    return await _ask(store_name, Exists(key))
+
+
+async def keys(store_name: str, prefix: str | None, pattern: str | None) -> list[str]:
+    return await _ask(store_name, Keys(prefix, pattern))
+
+
+async def listing(store_name: str, prefix: str | None, pattern: str | None) -> list[KeyRow]:
+    """With the keys that have only pending versions."""
+    return await _ask(store_name, Listing(prefix, pattern))
+
+
+async def delete(store_name: str, keys: list[str], missing_ok: bool) -> None:
+    await _ask(store_name, Delete(new_ticket(), keys, missing_ok))
 
 
 async def key_status(store_name: str, key: str) -> KeyStatus:
     connection, ticket = await connection_to(store_name), new_ticket()
     try:
-        status = await connection.call(m.Stat(ticket, key))
+        status = await connection.call(Stat(ticket, key))
         newest = _decode_newest(status.newest)
         digests = dict.fromkeys(source.schema for source in newest.sources) if newest else {}
         schemas = await connection.schemas(set(digests))
     finally:
-        connection.tell(m.Done(ticket))
+        connection.tell(Done(ticket))
     return KeyStatus(status, newest, [schemas[digest] for digest in digests])
 
 
 async def volume_usage(store_name: str) -> list[VolumeUsage]:
     connection = await connection_to(store_name)
-    found = await connection.call(m.Usage())
+    found = await connection.call(Usage())
     await connection.refresh_volumes()
     preferred = TransportType(connection.settings.transport)
     kinds = {volume.rank: choose(preferred, volume).name for volume in connection.volumes.values()}
@@ -61,3 +83,7 @@ async def newest_version(store_name: str, key: str) -> int:
     with contextlib.suppress(NotFoundError):
         return max((await key_status(store_name, key)).status.versions, default=0)
     return 0
+
+
+async def _ask(store_name: str, request: Request[Reply]) -> Reply:
+    return await (await connection_to(store_name)).call(request)

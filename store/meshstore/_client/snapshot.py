@@ -17,10 +17,10 @@ from meshstore_actors.protocol.errors import (
     StoreError,
     UnknownSchemaError,
 )
-from meshstore_actors.protocol.messages import Done, Lookup
 from meshstore_actors.protocol.records import Location, Manifest
 from meshstore_actors.protocol.regions import Region
 from meshstore_actors.protocol.schema import label
+from meshstore_actors.protocol.to_controller import Done, Lookup
 from meshstore_actors.workers import in_thread, together
 
 from .._planner.partial import source_reduction

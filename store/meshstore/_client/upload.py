@@ -8,7 +8,6 @@ import torch
 from msgspec import Struct
 
 from meshstore_actors.net.link import BrokenLinkError
-from meshstore_actors.protocol import messages as m
 from meshstore_actors.protocol.errors import (
     StoreFullError,
     VolumeLostError,
@@ -17,6 +16,8 @@ from meshstore_actors.protocol.records import Location, VolumeInfo
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import Schema
 from meshstore_actors.protocol.strides import packed_strides
+from meshstore_actors.protocol.to_controller import Item, Usage
+from meshstore_actors.protocol.to_volume import Allocate, Extents, Release
 from meshstore_actors.workers import together
 
 from .._transports.base import Transport
@@ -39,7 +40,7 @@ class Block(Struct, gc=False):
 class Outgoing(Struct, gc=False):
     """This rank's share of one value."""
 
-    item: m.Item
+    item: Item
     schema: Schema
     blocks: list[Block]
     nbytes: int
@@ -65,7 +66,7 @@ class Upload:
         self._ticket = ticket
         self._values = values
         self._transports: list[Transport] = []
-        self._held: dict[int, m.Held] = {}  # by volume
+        self._held: dict[int, Extents] = {}  # by volume
 
     async def run(
         self, commit: Callable[[list[tuple[Location, ...]]], Awaitable[list[int]]]
@@ -93,7 +94,7 @@ class Upload:
 
     def _release(self, discard: bool) -> None:
         while self._transports:
-            self._transports.pop().link.tell(m.Release(self._ticket, discard))
+            self._transports.pop().link.tell(Release(self._ticket, discard))
 
     async def _write_once(self) -> list[tuple[Location, ...]]:
         volumes = list(self._connection.volumes.values())
@@ -108,7 +109,7 @@ class Upload:
                             await self._write_blocks([[]] * index + [blocks])
         if self._values[0].delta:
             self._remember_bases(targets)
-        copies = [[Location(to.id, each) for each in self._held[to.id].extents] for to in targets]
+        copies = [[Location(to.id, each) for each in self._held[to.id].ids] for to in targets]
         return list(zip(*copies, strict=True))
 
     def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
@@ -122,7 +123,7 @@ class Upload:
         if len(bases) > MAX_DELTA_BASES:
             bases.clear()
         for volume in targets:
-            for value, extent in zip(self._values, self._held[volume.id].extents, strict=True):
+            for value, extent in zip(self._values, self._held[volume.id].ids, strict=True):
                 bases[value.item.key, self._rank, volume.id] = value.schema.digest, extent
 
     async def _write_blocks(self, by_value: list[list[Block]]) -> None:
@@ -130,7 +131,7 @@ class Upload:
             held = self._held[transport.volume.id]
             pieces = [
                 _piece(extent, block)
-                for extent, blocks in zip(held.extents, by_value, strict=False)
+                for extent, blocks in zip(held.ids, by_value, strict=False)
                 for block in blocks
             ]
             await transport.write(pieces, held.by_extent())
@@ -140,7 +141,7 @@ class Upload:
     async def _allocate(self, volume: VolumeInfo) -> None:
         transport = await volumes_of(self._connection).transport(volume)
         self._transports.append(transport)
-        request = m.Allocate(self._ticket, [value.nbytes for value in self._values])
+        request = Allocate(self._ticket, [value.nbytes for value in self._values])
         if self._values[0].delta:
             request.bases = [self._base(value, volume) for value in self._values]
         # Faulting in fresh memory is progress too; no host does it slower than 100 MB/s.
@@ -149,7 +150,7 @@ class Upload:
             self._held[volume.id] = await transport.link.call(request, patience=patience)
             return
         except StoreFullError:
-            await self._connection.call(m.Usage())  # lets frees that are on their way arrive
+            await self._connection.call(Usage())  # lets frees that are on their way arrive
         try:
             self._held[volume.id] = await transport.link.call(request, patience=patience)
         except StoreFullError as error:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from meshstore_actors.memory import Mapping
 from meshstore_actors.net.link import BrokenLinkError
 from meshstore_actors.protocol.errors import NotFoundError
-from meshstore_actors.protocol.messages import Hold, Release
 from meshstore_actors.protocol.records import Location
 from meshstore_actors.protocol.regions import whole_region
+from meshstore_actors.protocol.to_volume import Hold, Release
 
 from .._transports.shared_memory import SharedMemory
 from . import bridge, forks

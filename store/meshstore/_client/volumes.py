@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from meshstore_actors import host
 from meshstore_actors.net.link import BrokenLinkError, Link
 from meshstore_actors.protocol.errors import StoreError, StoreFullError, UnavailableError
-from meshstore_actors.protocol.messages import Hold, Release
 from meshstore_actors.protocol.records import VolumeInfo, next_replica
+from meshstore_actors.protocol.to_volume import Hold, Release
 
 from .._transports.base import Transport
 from .._transports.choice import choose

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from operator import add, sub
 
-from meshstore_actors.protocol.messages import Fragment, Mirror, Release
-from meshstore_actors.protocol.records import Block, VolumeInfo
+from meshstore_actors.protocol.records import VolumeInfo
+from meshstore_actors.protocol.spans import Block
+from meshstore_actors.protocol.to_volume import Fragment, Mirror, Release
 from meshstore_actors.workers import together
 
 from .base import Transport

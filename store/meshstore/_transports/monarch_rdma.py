@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from monarch.rdma import RDMABuffer
 
 from meshstore_actors.actor import ask
-from meshstore_actors.protocol.records import Span
+from meshstore_actors.protocol.spans import Span
 
 from .monarch_rpc import MonarchRPC
 

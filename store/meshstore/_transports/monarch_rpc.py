@@ -7,7 +7,8 @@ from typing import Any
 from meshstore_actors.actor import ask
 from meshstore_actors.net.link import BrokenLinkError, Link
 from meshstore_actors.protocol.errors import DeadlineError, StoreError
-from meshstore_actors.protocol.records import Span, VolumeInfo
+from meshstore_actors.protocol.records import VolumeInfo
+from meshstore_actors.protocol.spans import Span
 
 from .packed import Packed
 

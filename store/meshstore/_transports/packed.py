@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from meshstore_actors.protocol.records import Span
+from meshstore_actors.protocol.spans import Span
 from meshstore_actors.protocol.strides import packed_strides
 from meshstore_actors.workers import INLINE_BYTES, in_thread, together
 

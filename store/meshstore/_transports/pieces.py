@@ -7,8 +7,8 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meshstore_actors.protocol.records import Span
 from meshstore_actors.protocol.regions import Shape
+from meshstore_actors.protocol.spans import Span
 from meshstore_actors.protocol.strides import rows
 
 

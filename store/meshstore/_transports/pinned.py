@@ -7,7 +7,7 @@ import torch
 
 from meshstore_actors.memory import Mapping
 from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.messages import Hold
+from meshstore_actors.protocol.to_volume import Hold
 from meshstore_actors.workers import in_thread
 
 from . import cuda

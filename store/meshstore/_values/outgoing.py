@@ -8,10 +8,10 @@ import torch
 from msgspec import msgpack
 
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, StoreError
-from meshstore_actors.protocol.messages import Item
 from meshstore_actors.protocol.records import MeshRanks
 from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_shape
 from meshstore_actors.protocol.schema import Entry, Group, Kind, Path, Schema, label
+from meshstore_actors.protocol.to_controller import Item
 
 from .._client.upload import Block, Outgoing
 from .._dtensor import Local, Unwrapper, mesh_ranks

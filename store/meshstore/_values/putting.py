@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from meshstore_actors.protocol.errors import InvalidValueError
-from meshstore_actors.protocol.messages import Abort, Put
 from meshstore_actors.protocol.records import Writer
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import label
 from meshstore_actors.protocol.strides import packed_strides
+from meshstore_actors.protocol.to_controller import Abort, Put
 
 from .._arguments import check_count, check_key, check_version, is_key
 from .._client import bridge
