@@ -18,14 +18,14 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
 from torch.testing._internal.two_tensor import TwoTensor
 
-from meshstore import _dtensor
-from meshstore._dtensor import (
+from meshstore._dtensor import jobs
+from meshstore._dtensor.jobs import process_group_identity
+from meshstore._dtensor.modes import plain_torch
+from meshstore._dtensor.tensors import (
     Unwrapper,
     dtensor_layout,
     is_dtensor,
     mesh_ranks,
-    plain_torch,
-    process_group_identity,
     simulated_ranks,
 )
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
@@ -193,7 +193,7 @@ def test_meta_and_fake_dtensors_have_a_layout_and_no_data(rank_3_of_4):
             spec = DTensorSpec(mesh, (Shard(0),), meta)
             tensor = DTensor(torch.ones(2), spec, requires_grad=False)
             assert dtensor_layout(tensor) == expected
-            _dtensor._sibling_ranks.cache_clear()
+            jobs._sibling_ranks.cache_clear()
             assert mesh_ranks(mesh) == [0, 1, 2, 3]
             with pytest.raises(InvalidTypeError, match=cause):
                 Unwrapper().local(tensor)
@@ -276,7 +276,7 @@ def test_a_new_group_on_an_old_store_is_a_new_job(loopback, tmp_path):
         try:
             with ThreadPoolExecutor(4) as threads:
                 seen = set(threads.map(lambda _: process_group_identity(), range(4)))
-            assert store.check([f"0//{_dtensor._GLOO_ADDRESS_KEY}"]), "gloo moved its address"
+            assert store.check([f"0//{jobs._GLOO_ADDRESS_KEY}"]), "gloo moved its address"
         finally:
             dist.destroy_process_group()
         assert len(seen) == 1
@@ -287,15 +287,15 @@ def test_a_new_group_on_an_old_store_is_a_new_job(loopback, tmp_path):
 @pytest.mark.parametrize("sign", ["a second claim", "a restart count", "gloo's address"])
 def test_runs_that_share_a_store_have_their_own_tokens(monkeypatch, sign):
     store = dist.HashStore()
-    monkeypatch.setattr(_dtensor, "_get_default_store", lambda: store)
-    first = {_dtensor._job_token(rank) for rank in (0, 1)}
+    monkeypatch.setattr(jobs, "_get_default_store", lambda: store)
+    first = {jobs._job_token(rank) for rank in (0, 1)}
     if sign == "a restart count":
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "7")
     elif sign == "gloo's address":
-        store.set(_dtensor._GLOO_ADDRESS_KEY, "another port")
+        store.set(jobs._GLOO_ADDRESS_KEY, "another port")
     # With either of those two, even a rank that never asked in the first run may ask first.
     order = (1, 2, 0) if sign == "a second claim" else (2, 0, 1)
-    second = {_dtensor._job_token(rank) for rank in order}
+    second = {jobs._job_token(rank) for rank in order}
     assert len(first) == len(second) == 1
     assert first != second
 
@@ -305,9 +305,9 @@ def test_a_dead_rendezvous_store_is_a_typed_error(monkeypatch):
         def check(self, keys):
             raise dist.DistNetworkError("connection reset")
 
-    monkeypatch.setattr(_dtensor, "_get_default_store", Dead)
+    monkeypatch.setattr(jobs, "_get_default_store", Dead)
     with pytest.raises(UnavailableError, match="rendezvous store"):
-        _dtensor._job_token(0)
+        jobs._job_token(0)
 
 
 def test_the_private_torch_apis_we_rely_on(rank_3_of_4):
@@ -338,7 +338,7 @@ def test_the_private_torch_apis_we_rely_on(rank_3_of_4):
         ),
     }
     for fact, holds in facts.items():
-        shifted = f"torch {torch.__version__} has shifted; _dtensor.py assumes that {fact}"
+        shifted = f"torch {torch.__version__} has shifted; _dtensor assumes that {fact}"
         try:
             assert holds(), shifted
         except (AttributeError, TypeError) as error:

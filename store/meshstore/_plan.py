@@ -9,16 +9,10 @@ from torch.distributed.tensor import DTensor, Placement
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
 from meshstore_actors.protocol.regions import Layout, Shape
 
-from ._dtensor import dtensor_layout, mesh_ranks, read_placements
-from ._planner.reshard import (
-    Holding,
-    Plan,
-    check_tiling,
-    holdings,
-    parse_layout,
-    placed_layout,
-    plan_reshard,
-)
+from ._dtensor.tensors import dtensor_layout, mesh_ranks, read_placements
+from ._planner.notation import parse_layout
+from ._planner.placements import placed_layout
+from ._planner.reshard import Holding, Plan, check_tiling, holdings, plan_reshard
 from ._planner.slices import TensorSlice, checked_shape, slice_layout
 
 Sharding = (

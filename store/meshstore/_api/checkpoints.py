@@ -12,7 +12,7 @@ from .._checkpoint.opening import open_checkpoint
 from .._checkpoint.saving import save_version
 from .._client import bridge
 from .._client.snapshot import Snapshot
-from .._dtensor import profiler_range
+from .._dtensor.modes import profiler_range
 from .._values.naming import NamingErrors
 from .following import pin
 

@@ -6,11 +6,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from meshstore_actors.protocol.records import PendingStat, VolumeUsage
-from meshstore_actors.protocol.regions import Layout
 from meshstore_actors.protocol.schema import METADATA, Kind, Path, Schema, entry_name
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
 from .._client import bridge, queries
+from .._planner.notation import layout_text
 from .._values.naming import NamingErrors
 
 if TYPE_CHECKING:
@@ -141,25 +141,8 @@ def _kind(schema: Schema) -> str:
 def _entries(schemas: list[Schema]) -> dict[str, EntryStat | None]:
     entries: dict[Path, EntryStat | None] = {}
     for schema in schemas:
-        groups = [EntryStat(g.layout.shape, g.dtype, _layout_text(g.layout)) for g in schema.groups]
+        groups = [EntryStat(g.layout.shape, g.dtype, layout_text(g.layout)) for g in schema.groups]
         for path, kind, _ in schema.entries:
             if kind >= Kind.OBJECT and path[-1:] != (METADATA,):
                 entries.setdefault(path, groups[kind] if kind >= 0 else None)
     return {entry_name(path): entry for path, entry in entries.items()}
-
-
-def _layout_text(layout: Layout) -> str:
-    if layout.box is not None:
-        return "slices"
-    if not layout.mesh_shape:
-        return "whole"
-    words = ["R"] * len(layout.mesh_shape)
-    for dim, op in layout.partial:
-        words[dim] = "P" if op == "sum" else f"P({op})"
-    for index, (dim, tensor_dim, factor) in enumerate(layout.steps):
-        # As torch spells it: an earlier cut by a later mesh dim shows as a split factor.
-        for earlier in layout.steps[:index]:
-            if earlier.tensor_dim == tensor_dim and earlier.mesh_dim > dim:
-                factor *= layout.mesh_shape[earlier.mesh_dim]
-        words[dim] = f"S{tensor_dim}" if factor == 1 else f"S{tensor_dim}/{factor}"
-    return f"{'x'.join(map(str, layout.mesh_shape))}:{','.join(words)}"

@@ -21,7 +21,7 @@ from .._client import bridge
 from .._client.contents import Found
 from .._client.snapshot import Held, Read, Snapshot
 from .._client.volumes import volumes_of
-from .._dtensor import plain_torch
+from .._dtensor.modes import plain_torch
 from .._planner.flat import flat_boxes
 from .._transports.pieces import Piece
 from .._values import objects

@@ -10,7 +10,8 @@ from meshstore_actors.protocol.regions import numel
 
 from .._checkpoint.dtypes import ITEMSIZES
 from .._checkpoint.files import disk_errors
-from .._planner.reshard import holdings, parse_layout, plan_reshard
+from .._planner.notation import parse_layout
+from .._planner.reshard import holdings, plan_reshard
 from .._planner.slices import checked_shape
 from . import picture
 from .output import Json, console, print_json, say, size

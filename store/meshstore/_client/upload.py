@@ -8,10 +8,7 @@ import torch
 from msgspec import Struct
 
 from meshstore_actors.net.link import BrokenLinkError
-from meshstore_actors.protocol.errors import (
-    StoreFullError,
-    VolumeLostError,
-)
+from meshstore_actors.protocol.errors import StoreFullError, VolumeLostError
 from meshstore_actors.protocol.records import Location, VolumeInfo
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import Schema

@@ -1,6 +1,5 @@
-"""A whole resharding on paper: placements to layouts, and two layouts to a `Plan`. No torch."""
+"""A whole resharding on paper: every rank's transfers, as a `Plan`."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,32 +14,16 @@ from meshstore_actors.protocol.regions import (
     Region,
     Runs,
     Shape,
-    Step,
     intersects,
     numel,
 )
 
 from .copies import Copy, plan_copies
-from .partial import REDUCE_OPS, destination_fill
-from .slices import checked_shape
+from .partial import destination_fill
 
 MAX_PLAN_RANKS = 65_536
 _ROWS_SHOWN = 64
 _RUNS_SHOWN = 3
-
-_MESH_TEXT = re.compile(r"\d{1,18}(x\d{1,18})*")
-_SHARD_TEXT = re.compile(r"s(-?\d{1,18})(?:/(\d{1,18}))?")
-_PARTIAL_TEXT = re.compile(r"p(?:\((\w+)\))?")
-
-
-class Split(NamedTuple):
-    """A Shard or, with a factor above 1, a _StridedShard."""
-
-    dim: int
-    factor: int = 1
-
-
-Placement = Split | str | None  # a str is a Partial's op; None is Replicate
 
 
 class Holding(NamedTuple):
@@ -106,56 +89,6 @@ class Plan:
         return "\n".join(lines)
 
 
-def placed_layout(
-    shape: Shape,
-    mesh_shape: Shape,
-    placements: Sequence[Placement],
-    order: Sequence[int] | None = None,
-) -> Layout:
-    """The layout of DTensor placements.
-
-    `order` lists the mesh dims that shard, first cut first. Without it, split factors that spell
-    an order (as FSDP2's do over tensor parallel) are read as one, and any others interleave.
-    """
-    if len(placements) != len(mesh_shape):
-        raise InvalidValueError(
-            f"a mesh of shape {mesh_shape} needs one placement for each of its dims, "
-            f"got {len(placements)}"
-        )
-    steps = [
-        _step(mesh_dim, placement, shape)
-        for mesh_dim, placement in enumerate(placements)
-        if isinstance(placement, Split)
-    ]
-    if order is not None:
-        position = {mesh_dim: at for at, mesh_dim in enumerate(order)}
-        steps.sort(key=lambda step: position.get(step.mesh_dim, len(position)))
-    elif (ordered := _spelled_order(steps, mesh_shape)) is not None:
-        steps = ordered
-    else:
-        _refuse_fsdp_over_interleave(steps, mesh_shape)
-    # Cuts of different tensor dims commute, and a single rank has nobody to interleave with.
-    steps.sort(key=lambda step: step.tensor_dim)
-    steps = [s._replace(split_factor=1) if mesh_shape[s.mesh_dim] == 1 else s for s in steps]
-    return Layout(shape, mesh_shape, tuple(steps), _partial_dims(placements))
-
-
-def parse_layout(shape: Shape, text: str) -> Layout:
-    """Read "MESH:PLACEMENTS", such as "8:S0" or "2x4:R,S1". Case and spaces do not matter.
-
-    A placement is R (Replicate), S1 (Shard(1)), S0/2 (_StridedShard(0, split_factor=2)),
-    P (Partial sum) or P(max).
-    """
-    mesh, colon, placements = "".join(text.lower().split()).partition(":")
-    if not (colon and _MESH_TEXT.fullmatch(mesh)):
-        raise InvalidValueError(
-            f"cannot read {text!r}; write the mesh's shape, a colon and a placement for each "
-            "of its dims, as in '8:S0' or '2x4:R,S1'"
-        )
-    mesh_shape = checked_shape([int(size) for size in mesh.split("x")], "the mesh's shape", least=1)
-    return placed_layout(shape, mesh_shape, [_parse(word) for word in placements.split(",")])
-
-
 def holdings(
     layout: Layout, ranks: Sequence[int] | None = None, *, as_target: bool = False
 ) -> list[Holding]:
@@ -211,74 +144,6 @@ def plan_reshard(shape: Shape, sources: Sequence[Holding], targets: Sequence[Hol
                 )
             )
     return Plan(shape=shape, transfers=tuple(transfers))
-
-
-def _step(mesh_dim: int, split: Split, shape: Shape) -> Step:
-    if not -len(shape) <= split.dim < len(shape):
-        raise InvalidValueError(f"a tensor of shape {shape} has no dim {split.dim} to shard")
-    if split.factor < 1:
-        raise InvalidValueError(f"a split factor must be at least 1, got {split.factor}")
-    return Step(mesh_dim, split.dim % len(shape), split.factor)
-
-
-def _spelled_order(steps: list[Step], mesh_shape: Shape) -> list[Step] | None:
-    """Plain cuts, ordered so that each factor counts the pieces that later mesh dims made first."""
-    cuts: dict[int, list[Step]] = {}
-    for mesh_dim, tensor_dim, factor in reversed(steps):
-        later = cuts.setdefault(tensor_dim, [])
-        pieces = [_pieces(later[:count], mesh_shape) for count in range(len(later) + 1)]
-        if factor not in pieces:
-            return None
-        later.insert(pieces.index(factor), Step(mesh_dim, tensor_dim))
-    return [step for dim_cuts in cuts.values() for step in dim_cuts]
-
-
-def _refuse_fsdp_over_interleave(steps: list[Step], mesh_shape: Shape) -> None:
-    for at, step in enumerate(steps):
-        later = [other for other in steps[at + 1 :] if other.tensor_dim == step.tensor_dim]
-        if (
-            mesh_shape[step.mesh_dim] > 1
-            and step.split_factor == _pieces(later, mesh_shape) > 1
-            and _spelled_order(later, mesh_shape) is None
-        ):
-            raise InvalidValueError(
-                f"two _StridedShards of dim {step.tensor_dim}, as from FSDP2 over a fused "
-                "tensor-parallel weight, do not say which rows a rank holds; have FSDP2 shard "
-                "another dim (shard_placement_fn), or split the fused weight"
-            )
-
-
-def _pieces(steps: list[Step], mesh_shape: Shape) -> int:
-    return prod(mesh_shape[step.mesh_dim] for step in steps)
-
-
-def _partial_dims(placements: Sequence[Placement]) -> tuple[tuple[int, str], ...]:
-    partial = tuple((dim, op) for dim, op in enumerate(placements) if isinstance(op, str))
-    ops = {op for _, op in partial}
-    if unknown := ops - REDUCE_OPS:
-        raise InvalidValueError(
-            f"Partial({min(unknown)!r}) is no known reduction; "
-            f"use one of {', '.join(sorted(REDUCE_OPS))}"
-        )
-    if len(ops) > 1 and ops != {"sum", "avg"}:
-        raise InvalidValueError(
-            f"Partial ops {' and '.join(sorted(ops))} do not mix, as their order would matter; "
-            "redistribute one of them to Replicate() first"
-        )
-    return partial
-
-
-def _parse(word: str) -> Placement:
-    if word == "r":
-        return None
-    if shard := _SHARD_TEXT.fullmatch(word):
-        return Split(int(shard[1]), int(shard[2] or 1))
-    if partial := _PARTIAL_TEXT.fullmatch(word):
-        return partial[1] or "sum"
-    raise InvalidValueError(
-        f"cannot read the placement {word!r}; write R, S0 (shard dim 0), S0/2 (strided, with "
-        "split factor 2), P or P(max)"
-    )
 
 
 def _nearest(holders: Sequence[Holding], rank: int, sent: Counter[int]) -> Holding:

@@ -10,7 +10,7 @@ import torch
 from meshstore_actors.protocol.errors import InvalidTypeError
 from meshstore_actors.protocol.schema import Path, entry_name, label
 
-from .._dtensor import Local
+from .._dtensor.tensors import Local
 from .dtypes import can_cast
 
 

@@ -14,7 +14,8 @@ from .._client import bridge
 from .._client.contents import Found
 from .._client.snapshot import Held, Read, Snapshot
 from .._client.views import view_tensors
-from .._dtensor import Local, plain_torch
+from .._dtensor.modes import plain_torch
+from .._dtensor.tensors import Local
 from .._planner.partial import destination_fill
 from .._transports import cuda
 from . import objects

@@ -6,7 +6,8 @@ from meshstore_actors.protocol.errors import StoreError
 
 from .._arguments import check_version
 from .._client.snapshot import OvertakenError, Snapshot
-from .._dtensor import Unwrapper, plain_torch, profiler_range, simulated_ranks
+from .._dtensor.modes import plain_torch, profiler_range
+from .._dtensor.tensors import Unwrapper, simulated_ranks
 from .._transports import cuda
 from .filling import Filling
 from .incoming import Want, destination_tensors

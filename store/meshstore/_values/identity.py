@@ -4,7 +4,7 @@ from meshstore_actors.protocol.errors import InvalidValueError
 from meshstore_actors.protocol.records import Writer
 from meshstore_actors.protocol.regions import Layout
 
-from .._dtensor import process_group_identity
+from .._dtensor.jobs import process_group_identity
 from .._process import mesh_place, process_token
 
 

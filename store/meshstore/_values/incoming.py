@@ -12,11 +12,11 @@ from meshstore_actors.protocol.regions import Layout
 from meshstore_actors.protocol.schema import METADATA, Kind, Path, entry_name, label
 
 from .._client.snapshot import Held
-from .._dtensor import Local, Unwrapper
+from .._dtensor.tensors import Local, Unwrapper
 from .entries import EntryName, find_entry
 from .filling import Filling, check_writable
 from .mapper import Mapper, NameMapping
-from .outgoing import unwrap, with_box
+from .shares import unwrap, with_box
 from .tree import Node, replace_leaves, unflatten
 
 Result = Callable[[], Any]  # gives the value once the filling has run

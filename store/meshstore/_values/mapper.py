@@ -8,7 +8,7 @@ from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import Path, entry_name, label
 
 from .._client.snapshot import Held, Read
-from .._dtensor import Local
+from .._dtensor.tensors import Local
 from .._planner.mapping import Concat, Name, Recipe, Slice, Stack, resolve
 from .entries import find_entry, paths_named
 from .filling import Filling, check_tensor

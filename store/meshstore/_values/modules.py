@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from meshstore_actors.protocol.errors import InvalidValueError
 from meshstore_actors.protocol.schema import Path, label
 
-from .._dtensor import storage_address
+from .._dtensor.tensors import storage_address
 
 
 class _NoCopiesInto(TorchFunctionMode):

@@ -9,7 +9,7 @@ import torch
 
 from meshstore_actors.protocol.errors import InvalidTypeError
 
-from .._dtensor import is_dtensor
+from .._dtensor.tensors import is_dtensor
 
 _PLAIN = (int, float, str, bool, bytes, type(None))
 

@@ -7,43 +7,22 @@ from typing import Any
 import torch
 from msgspec import msgpack
 
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, StoreError
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
 from meshstore_actors.protocol.records import MeshRanks
 from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_shape
 from meshstore_actors.protocol.schema import Entry, Group, Kind, Path, Schema, label
 from meshstore_actors.protocol.to_controller import Item
 
 from .._client.upload import Block, Outgoing
-from .._dtensor import Local, Unwrapper, mesh_ranks
+from .._dtensor.tensors import Unwrapper, mesh_ranks
 from .._planner.partial import source_reduction
 from . import objects
 from .casting import Cast
 from .dtypes import can_reduce, dtype_name
+from .shares import unwrap, with_box
 from .tree import Node
 
 _GroupKey = tuple[torch.dtype, Layout, int | None]
-
-
-def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> Local:
-    try:
-        return unwrapper.local(tensor)
-    except StoreError as error:
-        raise type(error)(f"{label(key, path)}: {error}") from None
-
-
-def with_box(local: Local, box: Layout, what: str) -> Local:
-    """A plain tensor as the holder of a `TensorSlice`."""
-    if local.mesh is not None:
-        raise InvalidValueError(
-            f"{what}: a DTensor knows its own region; drop tensor_slice_spec, or pass to_local()"
-        )
-    shape = local_shape(box.region(()))
-    if local.tensor.shape != shape:
-        raise InvalidValueError(
-            f"{what}: the tensor has shape {tuple(local.tensor.shape)}, but the TensorSlice's "
-            f"local_shape is {shape}"
-        )
-    return local._replace(layout=box)
 
 
 class Describer:

@@ -20,7 +20,8 @@ from .._client import put as client
 from .._client.connection import new_ticket
 from .._client.queries import default_writers, newest_version
 from .._client.upload import Outgoing
-from .._dtensor import is_dtensor, plain_torch, profiler_range, simulated_ranks
+from .._dtensor.modes import plain_torch, profiler_range
+from .._dtensor.tensors import is_dtensor, simulated_ranks
 from .._planner.slices import slice_layout
 from .._transports import cuda
 from .casting import Cast

@@ -15,7 +15,7 @@ from meshstore_actors.protocol.regions import whole_region
 from meshstore_actors.protocol.schema import Kind, entry_name
 from meshstore_actors.protocol.schema import Path as EntryPath
 
-from ..._dtensor import Unwrapper
+from ..._dtensor.tensors import Unwrapper
 from ..._values.dtypes import dtype_name
 from ..._values.tree import flatten
 from ..dtypes import ITEMSIZES

@@ -1,38 +1,25 @@
-"""Torch's tensors, meshes and modes as plain data. The only module that uses private torch APIs."""
+"""A rank's share of any tensor: its plain data, and its layout."""
 
-import os
-import threading
-import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
-import xxhash
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._local_tensor import LocalTensor, enabled_local_tensor_mode
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _get_default_store
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._python_dispatch import _disable_current_modes
 
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
 from meshstore_actors.protocol.limits import MAX_TENSOR_DIMS
 from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_shape
 
-from ._planner.reshard import Placement, Split, placed_layout
+from .._planner.placements import Placement, Split, placed_layout
+from .modes import plain_torch
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_NO_MODES = nullcontext()
-_GLOO_ADDRESS_KEY = "cpu//0/0"
-
-_identities: WeakKeyDictionary[dist.ProcessGroup, tuple[str, int]] = WeakKeyDictionary()
-_identities_lock = threading.Lock()
 
 
 class Local(NamedTuple):
@@ -215,65 +202,6 @@ def read_placements(placements: Sequence[Any]) -> list[Placement]:
                 "redistribute to Shard, Replicate or Partial first"
             )
     return read
-
-
-def plain_torch() -> AbstractContextManager[None]:
-    """Hide torch ops from this thread's modes. Never await inside: other tasks would lose them."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
-        return _without_modes()
-    return _NO_MODES
-
-
-def profiler_range(name: str) -> AbstractContextManager[object]:
-    """Free unless a profiler is running."""
-    is_on = torch.autograd.profiler._is_profiler_enabled
-    return torch.profiler.record_function(name) if is_on else _NO_MODES
-
-
-def process_group_identity() -> tuple[str, int] | None:
-    """A token that the default group's ranks share and no other run has, and this rank."""
-    group = dist.group.WORLD
-    if group is None:
-        return None
-    with _identities_lock:
-        if group not in _identities:
-            token = "fake" if "fake" in dist.get_backend() else _job_token(group.rank())
-            _identities[group] = token, group.rank()
-        return _identities[group]
-
-
-def _job_token(rank: int) -> str:
-    """Agree on a token through the rendezvous store, which may have served earlier runs."""
-    store = _get_default_store()
-    run = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    try:
-        # Gloo's rank 0 posts a new address for each group, which tells runs apart outright.
-        if store.check([_GLOO_ADDRESS_KEY]):
-            run += "/" + xxhash.xxh3_64_hexdigest(store.get(_GLOO_ADDRESS_KEY))
-        key, stale = f"meshstore/job/{run}", ""
-        while True:
-            token = store.compare_set(key, stale, uuid.uuid4().hex).decode()
-            # Each rank claims a token once, so an earlier claim gives an earlier run away.
-            if store.add(f"meshstore/claims/{token}/{rank}", 1) == 1:
-                return token
-            stale = token
-    except RuntimeError as error:
-        raise UnavailableError(
-            "cannot tell which job this rank is in, as its process group's rendezvous store does "
-            f"not answer; keep the process that hosts it (rank 0) running: {error}"
-        ) from error
-
-
-@contextmanager
-def _without_modes() -> Iterator[None]:
-    count = torch._C._len_torch_function_stack()
-    function_modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
-    try:
-        with _disable_current_modes():
-            yield
-    finally:
-        for mode in reversed(function_modes):
-            torch._C._push_on_torch_function_stack(mode)
 
 
 @lru_cache(maxsize=256)

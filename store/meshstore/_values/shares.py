@@ -1,0 +1,31 @@
+"""A rank's share of a caller's tensor, for a put or a get. Errors name the entry."""
+
+import torch
+
+from meshstore_actors.protocol.errors import InvalidValueError, StoreError
+from meshstore_actors.protocol.regions import Layout, local_shape
+from meshstore_actors.protocol.schema import Path, label
+
+from .._dtensor.tensors import Local, Unwrapper
+
+
+def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> Local:
+    try:
+        return unwrapper.local(tensor)
+    except StoreError as error:
+        raise type(error)(f"{label(key, path)}: {error}") from None
+
+
+def with_box(local: Local, box: Layout, what: str) -> Local:
+    """A plain tensor as the holder of a `TensorSlice`."""
+    if local.mesh is not None:
+        raise InvalidValueError(
+            f"{what}: a DTensor knows its own region; drop tensor_slice_spec, or pass to_local()"
+        )
+    shape = local_shape(box.region(()))
+    if local.tensor.shape != shape:
+        raise InvalidValueError(
+            f"{what}: the tensor has shape {tuple(local.tensor.shape)}, but the TensorSlice's "
+            f"local_shape is {shape}"
+        )
+    return local._replace(layout=box)

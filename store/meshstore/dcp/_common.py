@@ -1,0 +1,58 @@
+"""What the writer and the reader both need of DCP's planners and futures."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.futures import Future
+
+from meshstore_actors.protocol.errors import InvalidTypeError
+from meshstore_actors.protocol.schema import Path, label
+
+CheckpointId = str | os.PathLike[str]
+# A planner that overrides one of these picks or changes data where the store would not see it.
+_BYPASSED_HOOKS = (
+    *("create_local_plan", "create_global_plan", "finish_plan"),
+    *("resolve_data", "lookup_object", "transform_object"),
+    *("load_bytes", "resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor"),
+)
+
+
+def plain_planner(key: str, planner: object, default: type) -> Any:
+    if not isinstance(planner, default):
+        problem = f"is no {default.__name__}"
+    elif changed := [
+        hook
+        for hook in _BYPASSED_HOOKS
+        if hasattr(default, hook) and getattr(type(planner), hook) is not getattr(default, hook)
+    ]:
+        problem = f"overrides {', '.join(changed)}"
+    else:
+        return planner
+    raise InvalidTypeError(
+        f"{label(key)}: {type(planner).__name__} {problem}, but the store moves whole entries; "
+        f"subclass {default.__name__} and change the state dict in set_up_planner"
+    )
+
+
+def nested(leaves: Mapping[Path, object]) -> dict[Any, Any]:
+    root: dict[Any, Any] = {}
+    for (*parents, last), value in leaves.items():
+        container = root
+        for name in parents:
+            container = container.setdefault(name, {})
+        container[last] = value
+    return root
+
+
+def finish_device_work(values: Iterable[object]) -> None:
+    """The copies start on another thread, which does not know this one's streams."""
+    for device in {v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+
+
+def done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
