@@ -13,7 +13,7 @@ from ._dtensor.tensors import dtensor_layout, mesh_ranks, read_placements
 from ._planner.notation import parse_layout
 from ._planner.placements import placed_layout
 from ._planner.reshard import Holding, Plan, check_tiling, holdings, plan_reshard
-from ._planner.slices import TensorSlice, checked_shape, slice_layout
+from ._planner.slices import TensorSlice, checked_shape, slice_layout, slice_rank
 
 Sharding = (
     str
@@ -85,12 +85,8 @@ def _holdings(shape: Shape, sharding: object, *, as_target: bool) -> list[Holdin
 def _slice_holding(shape: Shape, spec: TensorSlice, position: int) -> Holding:
     layout = slice_layout(spec, f"slice {position}")
     _check_shape(layout, shape)
-    rank = position
-    if spec.coordinates and spec.mesh_shape:
-        rank = 0
-        for at, size in zip(spec.coordinates, spec.mesh_shape, strict=True):
-            rank = rank * size + at
-    return Holding(rank, spec.coordinates, layout.region(()))
+    rank = slice_rank(spec)
+    return Holding(position if rank is None else rank, spec.coordinates, layout.region(()))
 
 
 def _check_shape(layout: Layout, shape: Shape) -> None:

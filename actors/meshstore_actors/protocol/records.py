@@ -1,11 +1,10 @@
 """What requests and replies speak of: stores, volumes, writers and what they stored."""
 
-from math import prod
-
 from msgspec import Struct
 
 from .regions import Coordinate, Shape
 from .schema import Coordinates
+from .strides import distance, packed_strides
 
 
 class Endpoint(Struct, frozen=True):
@@ -89,9 +88,8 @@ class MeshRanks(Struct, frozen=True, array_like=True):
 
     def rank(self, coordinate: Coordinate) -> int:
         if self.table:
-            at = sum(c * prod(self.shape[dim + 1 :]) for dim, c in enumerate(coordinate))
-            return self.table[at]
-        return self.first + sum(map(prod, zip(coordinate, self.strides, strict=True)))
+            return self.table[distance(coordinate, packed_strides(self.shape, 1))]
+        return self.first + distance(coordinate, self.strides)
 
 
 class Source(Struct, frozen=True, array_like=True, gc=False):

@@ -4,6 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from .regions import Shape
+from .strides import rows
 
 
 class Span(NamedTuple):
@@ -18,6 +19,12 @@ class Span(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.width * prod(self.shape)
+
+
+def span_of(extent: int, offset: int, shape: Shape, strides: Shape, itemsize: int) -> Span:
+    """A strided block of elements, as the fewest rows."""
+    width, shape, strides, _ = rows(shape, itemsize, strides, strides)
+    return Span(extent, offset, width, shape, strides)
 
 
 class Block(NamedTuple):

@@ -1,9 +1,26 @@
 """The arithmetic of strided blocks of bytes."""
 
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import product
 from math import prod
+from operator import mul
+from typing import Protocol, TypeVar
 
 from .regions import Shape
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Part = TypeVar("Part", bound=_Sized)
+
+
+def distance(index: Iterable[int], strides: Shape) -> int:
+    """From a block's first element to the one at `index`."""
+    return sum(map(mul, index, strides))
 
 
 @lru_cache(maxsize=16_384)
@@ -32,3 +49,37 @@ def rows(
             outer.append((size, a, b))
     sizes, firsts, seconds = zip(*reversed(outer), strict=True) if outer else ((), (), ())
     return width, sizes, firsts, seconds
+
+
+def reach(shape: Shape, strides: Shape, itemsize: int) -> int:
+    """From a block's first byte to past its last."""
+    return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def cuts(shape: Shape, itemsize: int, limit: int) -> Iterator[tuple[Shape, Shape]]:
+    """The corner and shape of each part of a block, in order, none of over `limit` bytes.
+
+    Cuts go along the outermost dims, so that what was contiguous stays so.
+    """
+    fitting = (dim for dim in range(len(shape)) if prod(shape[dim + 1 :]) * itemsize <= limit)
+    dim = next(fitting)
+    inner = shape[dim + 1 :]
+    step = limit // (prod(inner) * itemsize)
+    for outer in product(*map(range, shape[:dim])):
+        for at in range(0, shape[dim], step):
+            corner = (*outer, at, *[0] * len(inner))
+            yield corner, (*[1] * dim, min(step, shape[dim] - at), *inner)
+
+
+def grouped(parts: Iterable[Part], limit: int) -> Iterator[list[Part]]:
+    """Runs of the parts, each of at most `limit` bytes. No part may be larger than that."""
+    group: list[Part] = []
+    room = limit
+    for part in parts:
+        if (size := part.nbytes) > room:
+            yield group
+            group, room = [], limit
+        group.append(part)
+        room -= size
+    if group:
+        yield group

@@ -1,16 +1,15 @@
 """Box arithmetic for the host cache."""
 
 from collections.abc import Iterator
-from operator import add, mul, sub
+from operator import add, sub
 
-from ..protocol.spans import Block, Span
-from ..protocol.strides import rows
+from ..protocol.spans import Block, Span, span_of
+from ..protocol.strides import distance
 
 
 def block_span(block: Block) -> Span:
-    offset = block.origin + sum(map(mul, block.start, block.strides))
-    width, shape, strides, _ = rows(block.shape, block.itemsize, block.strides, block.strides)
-    return Span(block.extent, offset, width, shape, strides)
+    offset = block.origin + distance(block.start, block.strides)
+    return span_of(block.extent, offset, block.shape, block.strides, block.itemsize)
 
 
 def common(first: Block, second: Block) -> Block | None:

@@ -8,14 +8,14 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 from itertools import groupby
-from operator import mul, sub
+from operator import sub
 
 from ..net.link import Link
 from ..protocol.errors import NotFoundError, StoreError
 from ..protocol.records import VolumeInfo
 from ..protocol.regions import Shape
-from ..protocol.spans import Block, Span
-from ..protocol.strides import packed_strides, rows
+from ..protocol.spans import Block, Span, span_of
+from ..protocol.strides import distance, packed_strides, rows
 from ..protocol.to_volume import Alive, Compare, Fragment, Locate, Mirror, Read, Release
 from ..workers import in_thread
 from .blocks import block_span, common, without
@@ -244,9 +244,8 @@ def _copy_all(copies: list[tuple[Span, memoryview, Shape, memoryview, Shape]]) -
 
 def _distance(block: Block, part: Block, strides: Shape) -> int:
     """From a packed block's first byte to that of a part of it."""
-    return sum(map(mul, map(sub, part.start, block.start), strides))
+    return distance(map(sub, part.start, block.start), strides)
 
 
 def _span(fragment: Fragment, itemsize: int) -> Span:
-    width, shape, strides, _ = rows(fragment.shape, itemsize, fragment.strides, fragment.strides)
-    return Span(fragment.extent, fragment.offset, width, shape, strides)
+    return span_of(fragment.extent, fragment.offset, fragment.shape, fragment.strides, itemsize)

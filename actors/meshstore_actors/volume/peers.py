@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager
 
 from ..net.link import Link
 from ..protocol.records import VolumeInfo
-from ..protocol.spans import Span
+from ..protocol.spans import Span, span_of
+from ..protocol.strides import cuts, distance, grouped
 from ..protocol.to_volume import Hold, Read, Release
 from ..workers import together
 
@@ -62,29 +63,17 @@ class Peers:
 
 
 def batches(spans: list[Span], into: memoryview) -> Iterator[tuple[list[Span], memoryview]]:
-    batch: list[Span] = []
-    size = 0
-    for span in itertools.chain.from_iterable(map(_cut, spans)):
-        if size + span.nbytes > BATCH_BYTES:
-            yield batch, into[:size]
-            batch, into, size = [], into[size:], 0
-        batch.append(span)
-        size += span.nbytes
-    if batch:
+    """Bounded runs of the spans, each with its window of `into`."""
+    for batch in grouped(itertools.chain.from_iterable(map(_cut, spans)), BATCH_BYTES):
+        size = sum(span.nbytes for span in batch)
         yield batch, into[:size]
+        into = into[size:]
 
 
 def _cut(span: Span) -> Iterator[Span]:
     if span.nbytes <= BATCH_BYTES:
         yield span
-    elif not span.shape:
-        for at in range(0, span.width, BATCH_BYTES):
-            yield Span(span.extent, span.offset + at, min(BATCH_BYTES, span.width - at))
-    elif step := BATCH_BYTES // (span.nbytes // span.shape[0]):
-        for at in range(0, span.shape[0], step):
-            shape = (min(step, span.shape[0] - at), *span.shape[1:])
-            yield span._replace(offset=span.offset + at * span.strides[0], shape=shape)
-    else:
-        for at in range(span.shape[0]):
-            offset = span.offset + at * span.strides[0]
-            yield from _cut(Span(span.extent, offset, span.width, span.shape[1:], span.strides[1:]))
+        return
+    strides = (*span.strides, 1)  # as a block of single bytes
+    for corner, shape in cuts((*span.shape, span.width), 1, BATCH_BYTES):
+        yield span_of(span.extent, span.offset + distance(corner, strides), shape, strides, 1)

@@ -11,6 +11,7 @@ from ..memory import PAGE, Range, SharedFile
 from ..protocol.errors import InvalidValueError, StoreFullError
 from ..protocol.limits import MAX_TENSOR_DIMS
 from ..protocol.spans import Span
+from ..protocol.strides import reach
 from ..workers import run_in_threads
 from .arena import SLACK, Arena
 
@@ -82,13 +83,11 @@ class Pool:
         extent = self.arena.find(span.extent)
         if span.shape or span.strides:
             _check_rows(span)
-        reach = span.width + sum(
-            (size - 1) * stride for size, stride in zip(span.shape, span.strides, strict=True)
-        )
-        if span.offset < 0 or span.width <= 0 or span.offset + reach > extent.size:
+        size = reach(span.shape, span.strides, span.width)
+        if span.offset < 0 or span.width <= 0 or span.offset + size > extent.size:
             raise InvalidValueError(f"{span} lies outside its extent")
         start = extent.offset + span.offset
-        return self.file.bytes[start : start + reach]
+        return self.file.bytes[start : start + size]
 
     def close(self) -> None:
         """Return all memory that no view still holds."""

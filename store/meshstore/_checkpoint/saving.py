@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from itertools import chain, zip_longest
-from operator import mul
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from meshstore_actors.protocol.records import VolumeInfo
 from meshstore_actors.protocol.regions import local_shape, numel
 from meshstore_actors.protocol.schema import Kind, label
 from meshstore_actors.protocol.spans import Scrap, Span, Stretch
-from meshstore_actors.protocol.strides import rows
+from meshstore_actors.protocol.strides import distance, rows
 from meshstore_actors.protocol.to_volume import Export
 from meshstore_actors.workers import together
 
@@ -155,6 +154,6 @@ class _Save:
 def _scrap(volume: int, piece: Piece) -> Scrap:
     itemsize = piece.dtype.itemsize
     strides = tuple(stride * itemsize for stride in piece.tensor.stride())
-    offset = int(piece.tensor.storage_offset()) * itemsize + sum(map(mul, piece.start, strides))
+    offset = int(piece.tensor.storage_offset()) * itemsize + distance(piece.start, strides)
     width, shape, theirs, ours = rows(piece.shape, itemsize, piece.strides, strides)
     return Scrap(volume, Span(piece.extent, piece.offset, width, shape, theirs), offset, ours)

@@ -5,7 +5,6 @@ All of it follows from who brought which schema, so the next step's version reus
 
 from collections import OrderedDict
 from functools import cached_property
-from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from meshstore_actors.protocol.records import Source
 from meshstore_actors.protocol.regions import Region, Shape, local_shape
 from meshstore_actors.protocol.schema import Group, Kind, Path, Schema, entry_name
-from meshstore_actors.protocol.strides import packed_strides
+from meshstore_actors.protocol.strides import distance, packed_strides
 
 from .._planner.copies import Copy, plan_copies
 
@@ -84,9 +83,7 @@ class Cohort:
 
     def _route(self, copy: Copy[Holder]) -> Route:
         strides = packed_strides(local_shape(copy.region), self.group.itemsize)
-        boxes = [
-            (sum(map(mul, box.source, strides)), box.shape, box.target) for box in copy.boxes()
-        ]
+        boxes = [(distance(box.source, strides), box.shape, box.target) for box in copy.boxes()]
         return Route(copy.holders, strides, boxes)
 
 

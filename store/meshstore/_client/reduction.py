@@ -6,7 +6,7 @@ from meshstore_actors.protocol.strides import packed_strides
 
 from .._transports import cuda
 from .._transports.copying import copy_on_gpus
-from .._transports.pieces import Piece, batches
+from .._transports.pieces import Piece, no_larger_than
 
 _FOLDS = {
     "sum": torch.add,
@@ -26,7 +26,7 @@ def fold(op: str, total: torch.Tensor, term: torch.Tensor) -> None:
 def _copy_to_gpu(source: torch.Tensor, out: torch.Tensor, events: cuda.Order | None) -> None:
     shape = tuple(source.shape)
     whole = Piece(0, 0, packed_strides(shape, source.itemsize), source.dtype, shape, out, ())
-    pieces = (piece for batch in batches([whole], cuda.MAX_COPY_BYTES) for piece in batch)
+    pieces = no_larger_than([whole], cuda.MAX_COPY_BYTES)
     placed = ((piece, source.data_ptr() + piece.offset, piece.strides) for piece in pieces)
     copy_on_gpus(placed, True, events)
 

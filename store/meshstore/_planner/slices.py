@@ -8,6 +8,7 @@ from operator import index
 from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
 from meshstore_actors.protocol.limits import MAX_TENSOR_DIMS
 from meshstore_actors.protocol.regions import Layout, Shape, box_region
+from meshstore_actors.protocol.strides import distance, packed_strides
 
 _MAX_SIZE = 2**63 - 1  # torch's sizes are int64
 
@@ -74,6 +75,13 @@ def slice_layout(spec: object, what: str) -> Layout:
             f"{mesh_shape}; give one index, from 0, for each mesh dim"
         )
     return Layout(shape, mesh_shape, box=box_region(offsets, sizes))
+
+
+def slice_rank(spec: TensorSlice) -> int | None:
+    """Its holder's place on its mesh, row-major; None if it names no mesh."""
+    if not (spec.coordinates and spec.mesh_shape):
+        return None
+    return distance(spec.coordinates, packed_strides(spec.mesh_shape, 1))
 
 
 def checked_shape(value: object, what: str, least: int = 0) -> Shape:

@@ -8,14 +8,13 @@ import contextlib
 import ctypes
 import threading
 from collections.abc import Iterable
-from operator import mul
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from meshstore_actors.protocol.regions import Shape
-from meshstore_actors.protocol.strides import packed_strides, rows
+from meshstore_actors.protocol.strides import distance, packed_strides, reach, rows
 
 from . import cuda
 from .pieces import Piece
@@ -91,7 +90,7 @@ def has_same_bits(piece: Piece) -> bool:
 def _locate(piece: Piece) -> tuple[int, Shape]:
     itemsize = piece.dtype.itemsize
     strides = tuple([stride * itemsize for stride in piece.tensor.stride()])
-    return piece.tensor.data_ptr() + sum(map(mul, piece.start, strides)), strides
+    return piece.tensor.data_ptr() + distance(piece.start, strides), strides
 
 
 def _bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]:
@@ -123,8 +122,3 @@ def as_tensors(
     for dim, size in enumerate(piece.shape):
         own = own.narrow(dim, piece.start[dim] if piece.start else 0, size)
     return (own, other) if into_tensor else (other, own)
-
-
-def reach(shape: Shape, strides: Shape, itemsize: int) -> int:
-    """From a block's first byte to past its last."""
-    return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from math import prod
+from operator import add
 
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
 from meshstore_actors.protocol.regions import Shape
-from meshstore_actors.protocol.spans import Span
-from meshstore_actors.protocol.strides import rows
+from meshstore_actors.protocol.spans import Span, span_of
+from meshstore_actors.protocol.strides import cuts, distance, grouped
 
 
 class Piece(Struct, gc=False):
@@ -30,41 +31,20 @@ class Piece(Struct, gc=False):
         return prod(self.shape) * self.dtype.itemsize
 
     def span(self) -> Span:
-        width, shape, strides, _ = rows(self.shape, self.dtype.itemsize, self.strides, self.strides)
-        return Span(self.extent, self.offset, width, shape, strides)
+        return span_of(self.extent, self.offset, self.shape, self.strides, self.dtype.itemsize)
 
 
 def batches(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
     """The pieces, cut and grouped so that each batch has at most `limit` bytes."""
-    batch: list[Piece] = []
-    room = limit
-    for whole in pieces:
-        size = whole.nbytes
-        for piece in (whole,) if size <= limit else _cut(whole, limit):
-            needed = size if piece is whole else piece.nbytes
-            if needed > room:
-                yield batch
-                batch, room = [], limit
-            batch.append(piece)
-            room -= needed
-    if batch:
-        yield batch
+    return grouped(no_larger_than(pieces, limit), limit)
 
 
-def _cut(piece: Piece, limit: int) -> Iterator[Piece]:
-    """Along the outermost dim, so that what was contiguous stays so."""
-    size, shape = piece.nbytes, piece.shape
-    if size <= limit:
-        yield piece
-        return
-    dim = next(dim for dim, length in enumerate(shape) if length > 1)
-    step = max(1, limit // (size // shape[dim]))
-    start = piece.start or (0,) * len(shape)
-    for at in range(0, shape[dim], step):
-        part = replace(
-            piece,
-            offset=piece.offset + at * piece.strides[dim],
-            shape=(*shape[:dim], min(step, shape[dim] - at), *shape[dim + 1 :]),
-            start=(*start[:dim], start[dim] + at, *start[dim + 1 :]),
-        )
-        yield from _cut(part, limit)
+def no_larger_than(pieces: Iterable[Piece], limit: int) -> Iterator[Piece]:
+    for piece in pieces:
+        if piece.nbytes <= limit:
+            yield piece
+            continue
+        for corner, shape in cuts(piece.shape, piece.dtype.itemsize, limit):
+            offset = piece.offset + distance(corner, piece.strides)
+            start = tuple(map(add, piece.start, corner)) if piece.start else corner
+            yield replace(piece, offset=offset, shape=shape, start=start)

@@ -7,12 +7,13 @@ import torch
 
 from meshstore_actors.memory import Mapping
 from meshstore_actors.net.link import Link
+from meshstore_actors.protocol.strides import reach
 from meshstore_actors.protocol.to_volume import Hold
 from meshstore_actors.workers import in_thread
 
 from . import cuda
-from .copying import copy_on_gpus, reach, use_one_thread
-from .pieces import Piece, batches
+from .copying import copy_on_gpus, use_one_thread
+from .pieces import Piece, no_larger_than
 
 CHECK_SECONDS = 2.0
 
@@ -31,8 +32,7 @@ class PinnedArena:
             self._watcher = asyncio.create_task(self._unpin_when_freed(device))
         placed = [
             (piece, self._arena.address + offsets[piece.extent] + piece.offset, piece.strides)
-            for batch in batches(pieces, cuda.MAX_COPY_BYTES)
-            for piece in batch
+            for piece in no_larger_than(pieces, cuda.MAX_COPY_BYTES)
         ]
         bounds: dict[int, tuple[int, int]] = {}  # by extent
         for piece, start, strides in placed:

@@ -2,9 +2,10 @@
 
 from meshstore_actors.protocol.errors import InvalidValueError
 from meshstore_actors.protocol.records import Writer
-from meshstore_actors.protocol.regions import Layout
+from meshstore_actors.protocol.regions import box_region
 
 from .._dtensor.jobs import process_group_identity
+from .._planner.slices import TensorSlice, slice_rank
 from .._process import mesh_place, process_token
 
 
@@ -16,9 +17,7 @@ def job_writer(simulated_rank: int | None) -> Writer | None:
     return Writer(job, rank if simulated_rank is None else simulated_rank)
 
 
-def lone_writer(
-    what: str, is_part: bool, version: int | None, box: Layout | None, rank: int
-) -> Writer:
+def lone_writer(what: str, is_part: bool, version: int | None, spec: TensorSlice | None) -> Writer:
     """Outside any job only `version=` ties parts together, and one process may bring several."""
     if not is_part:
         return Writer(process_token(), 0)
@@ -27,4 +26,7 @@ def lone_writer(
             f"{what}: this process is in no process group and no Monarch proc mesh, so its parts "
             "cannot be matched with others' by count. Pass version=."
         )
-    return Writer("", rank, process_token() + str(box and box.box))
+    if spec is None:
+        return Writer("", 0, process_token())
+    box = box_region(spec.offsets, spec.local_shape)
+    return Writer("", slice_rank(spec) or 0, f"{process_token()}{box}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from operator import mul
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from meshstore_actors.protocol.errors import InvalidValueError
 from meshstore_actors.protocol.records import Writer
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import label
-from meshstore_actors.protocol.strides import packed_strides
 from meshstore_actors.protocol.to_controller import Abort, Put
 
 from .._arguments import check_count, check_key, check_version, is_key
@@ -22,7 +20,7 @@ from .._client.queries import default_writers, newest_version
 from .._client.upload import Outgoing
 from .._dtensor.modes import plain_torch, profiler_range
 from .._dtensor.tensors import is_dtensor, simulated_ranks
-from .._planner.slices import slice_layout
+from .._planner.slices import TensorSlice, slice_layout
 from .._transports import cuda
 from .casting import Cast
 from .identity import job_writer, lone_writer
@@ -36,7 +34,7 @@ class PutOptions:
     version: int | None
     keep: int
     writers: int | None
-    slice_spec: Any = None
+    slice_spec: TensorSlice | None = None
     is_state_dict: bool = False
     delta: bool = False
     transfer_dtype: object = None
@@ -89,7 +87,8 @@ def _describe(
     version = check_version(options.version)
     keep = check_count("keep", options.keep)
     writers = None if options.writers is None else check_count("writers", options.writers)
-    box = None if options.slice_spec is None else slice_layout(options.slice_spec, what)
+    spec = options.slice_spec
+    box = None if spec is None else slice_layout(spec, what)
     dtype = options.transfer_dtype
     cast = None if dtype is None else Cast(dtype, options.preserve_dtype_keys)
     trees = {
@@ -108,9 +107,7 @@ def _describe(
             lane = _lane(outgoing, writers)
             if lane is None and not (outgoing := _inside_mesh(outgoing)):
                 continue
-            writer = job_writer(rank) or lone_writer(
-                what, lane is not None, version, box, _slice_rank(options.slice_spec)
-            )
+            writer = job_writer(rank) or lone_writer(what, lane is not None, version, spec)
             items = [value.item for value in outgoing]
             puts.append((Put(writer, items, lane, version, keep, writers), outgoing))
             if lane is None:  # a whole value is the same on every simulated rank
@@ -137,12 +134,6 @@ def _inside_mesh(values: list[Outgoing]) -> list[Outgoing]:
         f"{label(outside)}: this rank is outside the mesh of some entries, so what it has is no "
         "whole value. Pass writers=N to unite the ranks' entries."
     )
-
-
-def _slice_rank(spec: Any) -> int:
-    if spec is None or not (spec.coordinates and spec.mesh_shape):
-        return 0
-    return sum(map(mul, spec.coordinates, packed_strides(spec.mesh_shape, 1)))
 
 
 async def _report_failure(
