@@ -61,10 +61,12 @@ async def load(
     """
     key = check_key(key)
     with NamingErrors([key]), profiler_range("meshstore::load"):
-        options = check_version(version), check_count("keep", keep)
+        version, keep = check_version(version), check_count("keep", keep)
         checkpoint = await in_thread(open_checkpoint, user_path(path), allow_pickle)
         return await bridge.run(
-            load_checkpoint(checkpoint, store_name, key, options, allow_pickle, progress or _ignore)
+            load_checkpoint(
+                checkpoint, store_name, key, version, keep, allow_pickle, progress or _ignore
+            )
         )
 
 

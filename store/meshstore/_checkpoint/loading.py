@@ -27,7 +27,7 @@ from .._client import bridge
 from .._client import put as client
 from .._client.connection import new_ticket
 from .._client.stores import connection_to
-from .._client.upload import Block, Outgoing
+from .._client.upload import Outgoing, Shard
 from .model import Checkpoint, Tensor
 from .plain_values import to_pickle
 from .writing import Progress
@@ -41,11 +41,12 @@ async def load_checkpoint(
     checkpoint: Checkpoint,
     store_name: str,
     key: str,
-    options: tuple[int | None, int],
+    version: int | None,
+    keep: int,
     allow_pickle: bool,
     progress: Progress,
 ) -> int:
-    """On the client's loop. `options` are the put's `version` and `keep`."""
+    """On the client's loop."""
     volumes = len((await connection_to(store_name)).volumes)
     load = await in_thread(_Load, checkpoint, max(volumes, 1), allow_pickle, progress)
     job, numbers = f"load-{os.urandom(8).hex()}", []
@@ -53,7 +54,7 @@ async def load_checkpoint(
 
     async def put(rank: int, part: Outgoing) -> None:
         writer, ticket = Writer(job, rank), new_ticket()
-        request = Put(writer, [part.item], (), *options, writers=len(parts))
+        request = Put(writer, [part.item], (), version, keep, writers=len(parts))
         try:
             numbers.append(await client.put(store_name, ticket, request, [part]))
         except BaseException:
@@ -85,14 +86,14 @@ class _Load:
         for rank in range(count):
             coordinates = (*(() if n == rank else None for n in range(count)), (rank,))
             nbytes = self._schema.packing(coordinates).tensor_bytes
-            blocks = []
+            shards = []
             if not rank and self._objects:  # readers take objects from the lowest rank
-                blocks.append(_block(nbytes, memoryview(self._objects)))
+                shards.append(_shard(nbytes, memoryview(self._objects)))
                 nbytes += len(self._objects)
             if nbytes or not rank:
                 item = Item(key, self._schema.digest, coordinates, meshes)
                 parts[rank] = Outgoing(
-                    item, self._schema, blocks, nbytes, partial(self._feed, rank, item), rank
+                    item, self._schema, shards, nbytes, partial(self._feed, rank, item), rank
                 )
         self._unread = {rank for rank, part in parts.items() if part.nbytes}
         return parts
@@ -130,7 +131,7 @@ class _Load:
         groups = enumerate(self._groups.values())
         return {each: (group, slot) for group, found in groups for slot, each in enumerate(found)}
 
-    async def _feed(self, rank: int, item: Item) -> AsyncGenerator[list[Block], None]:
+    async def _feed(self, rank: int, item: Item) -> AsyncGenerator[list[Shard], None]:
         async with self._readers:
             lots = self._lots(item)
             reading = bridge.spawn(in_thread(next, lots, None))
@@ -138,7 +139,7 @@ class _Load:
                 while lot := await reading:  # the next lot is read while this one is stored
                     reading = bridge.spawn(in_thread(next, lots, None))
                     yield lot
-                    self._progress(sum(block.shape[0] for block in lot))
+                    self._progress(sum(shard.shape[0] for shard in lot))
             finally:
                 await asyncio.wait([reading])
         self._unread.discard(rank)
@@ -147,9 +148,9 @@ class _Load:
             self._checked.set()
         await self._checked.wait()
 
-    def _lots(self, item: Item) -> Iterator[list[Block]]:
+    def _lots(self, item: Item) -> Iterator[list[Shard]]:
         buffers = cycle([np.empty(LOT_BYTES, np.uint8).data for _ in range(2)])
-        lot: list[Block] = []
+        lot: list[Shard] = []
         room = next(buffers)
         for tensor, start, stop, offset in self._shares(item):
             read = tensor.reader()
@@ -166,7 +167,7 @@ class _Load:
                 read(at, data)
                 self._record(tensor, at, data)
                 lead = max(start - at, 0)
-                lot.append(_block(offset + at + lead - start, data[lead : stop - at]))
+                lot.append(_shard(offset + at + lead - start, data[lead : stop - at]))
         if lot:
             yield lot
 
@@ -197,5 +198,5 @@ class _Load:
                 tensor.check_digest(tensor_digest(hashes), name)
 
 
-def _block(offset: int, data: memoryview) -> Block:
-    return Block(offset, torch.uint8, (len(data),), torch.frombuffer(data, dtype=torch.uint8))
+def _shard(offset: int, data: memoryview) -> Shard:
+    return Shard(offset, torch.uint8, (len(data),), torch.frombuffer(data, dtype=torch.uint8))

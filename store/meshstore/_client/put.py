@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import time
 
-from meshstore_actors.protocol.errors import UnavailableError, UnknownSchemaError
-from meshstore_actors.protocol.records import Location, Stored
+from meshstore_actors.net.link import BrokenLinkError
+from meshstore_actors.protocol.errors import UnavailableError, UnknownSchemaError, VolumeLostError
 from meshstore_actors.protocol.requests import Reply, Request
 from meshstore_actors.protocol.to_controller import Abort, Begin, Commit, Put
 
 from . import bridge
-from .connection import Connection
+from .connection import RETRY_SECONDS, Connection
 from .stores import connection_to, find
 from .upload import Outgoing, Upload
 
@@ -48,39 +48,40 @@ async def _begin(
 
 
 async def _put(
-    store_name: str,
-    ticket: int,
-    request: Put,
-    values: list[Outgoing],
-    begun: list[_Begun],
+    store_name: str, ticket: int, request: Put, values: list[Outgoing], begun: list[_Begun]
 ) -> list[int]:
     started = time.monotonic()
     if begun:
         connection, wanted = await asyncio.shield(begun[0])
     else:
         connection, wanted = await connection_to(store_name), [True] * len(values)
-    chosen = [value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted]
-    upload = Upload(
-        connection, ticket, request.writer.rank, [each for each in chosen if each.nbytes]
-    )
-
-    async def commit(written: list[tuple[Location, ...]]) -> list[int]:
-        locations = iter(written)
-        stored = [
-            Stored(value.nbytes, next(locations) if value.nbytes else ()) if is_wanted else None
-            for value, is_wanted in zip(values, wanted, strict=True)
-        ]
-        message = Commit(ticket, stored, seconds=time.monotonic() - started)
-        if begun:
-            return await connection.call(message)
-        message.put = request
-        return await _call_with_schemas(connection, message, request, values)
-
+    upload, deadline = Upload(connection, ticket, request.writer.rank, values, wanted), None
     connection.open_tickets.add(ticket)
     try:
-        versions = await upload.run(commit)
+        while True:
+            commit = None
+            try:
+                commit = Commit(ticket, await upload.write(), seconds=time.monotonic() - started)
+                commit.put = None if begun else request
+                return await _commit(connection, commit, values)
+            except (BrokenLinkError, VolumeLostError):  # start over, on the volumes that run
+                deadline = deadline or connection.deadline()
+                if asyncio.get_running_loop().time() > deadline:
+                    raise
+            finally:
+                # Once a commit may be on its way, only the controller can free the bytes.
+                upload.release(discard=commit is None)
+            await asyncio.sleep(RETRY_SECONDS)
+            await connection.refresh_volumes()
     finally:
         connection.open_tickets.discard(ticket)
+
+
+async def _commit(connection: Connection, commit: Commit, values: list[Outgoing]) -> list[int]:
+    if commit.put is None:
+        versions = await connection.call(commit)
+    else:
+        versions = await _call_with_schemas(connection, commit, commit.put, values)
     if connection.lives:  # these numbers are now known in the key's present life
         for value, version in zip(values, versions, strict=True):
             connection.lives.pop((value.item.key, version), None)

@@ -1,15 +1,13 @@
 """Writes one put's bytes into the volumes that take a copy."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import torch
 from msgspec import Struct
 
-from meshstore_actors.net.link import BrokenLinkError
-from meshstore_actors.protocol.errors import StoreFullError, VolumeLostError
-from meshstore_actors.protocol.records import Location, VolumeInfo
+from meshstore_actors.protocol.errors import StoreFullError
+from meshstore_actors.protocol.records import Location, Stored, VolumeInfo
 from meshstore_actors.protocol.regions import Shape
 from meshstore_actors.protocol.schema import Schema
 from meshstore_actors.protocol.strides import packed_strides
@@ -19,13 +17,13 @@ from meshstore_actors.workers import together
 
 from .._transports.base import Transport
 from .._transports.pieces import Piece
-from .connection import RETRY_SECONDS, Connection
+from .connection import Connection
 from .volumes import volumes_of
 
 MAX_DELTA_BASES = 65_536
 
 
-class Block(Struct, gc=False):
+class Shard(Struct, gc=False):
     """A local tensor, and where it goes in its value's extent."""
 
     offset: int
@@ -39,71 +37,62 @@ class Outgoing(Struct, gc=False):
 
     item: Item
     schema: Schema
-    blocks: list[Block]
+    shards: list[Shard]
     nbytes: int
-    # For a value too large to have at hand: further blocks, each lot valid until the next is asked.
-    feed: Callable[[], AsyncGenerator[list[Block], None]] | None = None
+    # For a value too large to have at hand: further shards, each lot valid until the next is asked.
+    feed: Callable[[], AsyncGenerator[list[Shard], None]] | None = None
     volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
     delta: bool = False
 
 
-def _piece(extent: int, block: Block) -> Piece:
-    strides = packed_strides(block.shape, block.dtype.itemsize)
-    return Piece(extent, block.offset, strides, block.dtype, block.shape, block.tensor, ())
+def _piece(extent: int, shard: Shard) -> Piece:
+    strides = packed_strides(shard.shape, shard.dtype.itemsize)
+    return Piece(extent, shard.offset, strides, shard.dtype, shard.shape, shard.tensor, ())
 
 
 class Upload:
     """One put's extents, in each volume that takes a copy."""
 
     def __init__(
-        self, connection: Connection, ticket: int, rank: int, values: list[Outgoing]
+        self,
+        connection: Connection,
+        ticket: int,
+        rank: int,
+        values: list[Outgoing],
+        wanted: list[bool],
     ) -> None:
         self._rank = rank
         self._connection = connection
         self._ticket = ticket
-        self._values = values
+        self._offered = list(zip(values, wanted, strict=True))
+        self._values = [value for value, is_wanted in self._offered if is_wanted and value.nbytes]
         self._transports: list[Transport] = []
         self._held: dict[int, Extents] = {}  # by volume
 
-    async def run(
-        self, commit: Callable[[list[tuple[Location, ...]]], Awaitable[list[int]]]
-    ) -> list[int]:
-        """Write every value, then commit their locations. If a volume dies, start over."""
-        if not self._values:
-            return await commit([])
-        connection, deadline = self._connection, None
-        await connection.freshen_volumes()
-        while True:
-            # Once a commit may be on its way, only the controller can free the bytes.
-            is_committing = False
-            try:
-                locations = await self._write_once()
-                is_committing = True
-                return await commit(locations)
-            except (BrokenLinkError, VolumeLostError):
-                deadline = deadline or connection.deadline()
-                if asyncio.get_running_loop().time() > deadline:
-                    raise
-            finally:
-                self._release(discard=not is_committing)
-            await asyncio.sleep(RETRY_SECONDS)
-            await connection.refresh_volumes()
+    async def write(self) -> list[Stored | None]:
+        """Where each value's bytes now are, held until `release`; None for one not wanted."""
+        written = iter(await self._write_values() if self._values else ())
+        return [
+            Stored(value.nbytes, next(written) if value.nbytes else ()) if is_wanted else None
+            for value, is_wanted in self._offered
+        ]
 
-    def _release(self, discard: bool) -> None:
+    def release(self, discard: bool) -> None:
         while self._transports:
             self._transports.pop().link.tell(Release(self._ticket, discard))
 
-    async def _write_once(self) -> list[tuple[Location, ...]]:
+    async def _write_values(self) -> list[tuple[Location, ...]]:
+        await self._connection.freshen_volumes()
         volumes = list(self._connection.volumes.values())
         targets = volumes_of(self._connection).for_writing(volumes, self._values[0].volume)
         async with volumes_of(self._connection).while_up(*targets):
             await together(*map(self._allocate, targets))
-            await self._write_blocks([value.blocks for value in self._values])
+            await self._write_shards([value.shards for value in self._values])
             for index, value in enumerate(self._values):
                 if value.feed is not None:
                     async with aclosing(value.feed()) as feed:
-                        async for blocks in feed:
-                            await self._write_blocks([[]] * index + [blocks])
+                        async for shards in feed:
+                            await self._write_shards([[]] * index + [shards])
         if self._values[0].delta:
             self._remember_bases(targets)
         copies = [[Location(to.id, each) for each in self._held[to.id].ids] for to in targets]
@@ -123,13 +112,13 @@ class Upload:
             for value, extent in zip(self._values, self._held[volume.id].ids, strict=True):
                 bases[value.item.key, self._rank, volume.id] = value.schema.digest, extent
 
-    async def _write_blocks(self, by_value: list[list[Block]]) -> None:
+    async def _write_shards(self, by_value: list[list[Shard]]) -> None:
         async def write_to(transport: Transport) -> None:
             held = self._held[transport.volume.id]
             pieces = [
-                _piece(extent, block)
-                for extent, blocks in zip(held.ids, by_value, strict=False)
-                for block in blocks
+                _piece(extent, shard)
+                for extent, shards in zip(held.ids, by_value, strict=False)
+                for shard in shards
             ]
             await transport.write(pieces, held.by_extent())
 

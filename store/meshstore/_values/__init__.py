@@ -1,1 +1,1 @@
-"""Users' values as schemas and blocks on the way in, and as reads on the way out."""
+"""Users' values as schemas and shards on the way in, and as reads on the way out."""

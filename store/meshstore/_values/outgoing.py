@@ -13,7 +13,7 @@ from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_s
 from meshstore_actors.protocol.schema import Entry, Group, Kind, Path, Schema, label
 from meshstore_actors.protocol.to_controller import Item
 
-from .._client.upload import Block, Outgoing
+from .._client.upload import Outgoing, Shard
 from .._dtensor.tensors import Unwrapper, mesh_ranks
 from .._planner.partial import source_reduction
 from . import objects
@@ -54,7 +54,7 @@ class Describer:
         if coordinate is None or not (nbytes := tensor.nbytes):
             return Outgoing(item, schema, [], 0)
         shape = tuple(tensor.shape) if layout.is_sharded else layout.shape
-        return Outgoing(item, schema, [Block(0, tensor.dtype, shape, tensor)], nbytes)
+        return Outgoing(item, schema, [Shard(0, tensor.dtype, shape, tensor)], nbytes)
 
     def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
         entries: list[Entry] = []
@@ -89,18 +89,18 @@ class Describer:
             raise InvalidValueError(f"{label(key)}: a name is not valid Unicode: {error}") from None
         coordinates = tuple(coordinate for _, coordinate in meshes)
         tiles, nbytes = schema.packing(coordinates)
-        blocks = []
+        shards = []
         for (dtype, _, _), (group, tensors) in groups.items():
             if tile := tiles[group]:
                 shape = local_shape(tile.region)
                 for slot, tensor in enumerate(tensors):
-                    blocks.append(Block(tile.offset + slot * tile.pitch, dtype, shape, tensor))
+                    shards.append(Shard(tile.offset + slot * tile.pitch, dtype, shape, tensor))
         if pickles:
             blob = _blob(key, pickles)
-            blocks.append(Block(nbytes, torch.uint8, (len(blob),), blob))
+            shards.append(Shard(nbytes, torch.uint8, (len(blob),), blob))
             nbytes += len(blob)
         item = Item(key, schema.digest, coordinates, tuple(ranks for ranks, _ in meshes))
-        return Outgoing(item, schema, blocks, nbytes)
+        return Outgoing(item, schema, shards, nbytes)
 
     def _ranks(self, mesh: Any) -> MeshRanks:
         if id(mesh) not in self._mesh_ranks:
