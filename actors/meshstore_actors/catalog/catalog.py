@@ -1,6 +1,6 @@
 """Every transition of a key is here.
 
-A put is numbered and checked (`begin`), writes its bytes elsewhere, and then joins a pending
+A put is numbered and admitted (`begin`), writes its bytes elsewhere, and then joins a pending
 version (`commit`). A pending version is published when its parts cover it. Publishing drops the
 pending versions below it and the published ones beyond `keep`.
 
@@ -14,22 +14,13 @@ from typing import NamedTuple
 from ..protocol.errors import ConflictError, StoreFullError, VolumeLostError
 from ..protocol.limits import MAX_KEYS, MAX_PENDING_VERSIONS
 from ..protocol.records import Source, Stored, Writer
-from ..protocol.schema import Kind, Schema, label
+from ..protocol.schema import Schema, label
 from ..protocol.to_controller import Item, Numbered, Put
-from .coverage import check_late_part, late_entry
-from .numbering import Job, reused
+from .admission import Slot, admit
+from .numbering import Job
 from .placement import Placement
 from .schemas import SchemaTable
-from .versions import Key, Part, Pending, Version, no_such_key
-
-
-class Slot(NamedTuple):
-    """One value of a put that has begun."""
-
-    key: Key
-    number: int
-    item: Item
-    schema: Schema
+from .versions import Key, Part, Pending, Version, is_ready, link_batch, no_such_key
 
 
 class Ticket(NamedTuple):
@@ -58,7 +49,7 @@ class Catalog:
             job = key.jobs.get(put.writer.job) or Job()
             number = job.number(key.name, put, key.newest, key.highest + 1)
             slots.append(Slot(key, number, item, schema))
-        wanted = self._check(put, slots)
+        wanted = admit(self.keys, put, slots)
         for key, number, _, _ in slots:
             self._register(key)
             key.highest = max(key.highest, number)
@@ -67,7 +58,7 @@ class Catalog:
 
     def commit(self, ticket: Ticket, stored: list[Stored | None]) -> None:
         put, slots, _ = ticket
-        wanted = self._check(put, slots)
+        wanted = admit(self.keys, put, slots)
         self._check_stored(put, stored)
         joined = []
         for slot, is_wanted, written in zip(slots, wanted, stored, strict=True):
@@ -77,8 +68,8 @@ class Catalog:
                 joined.append(self._join(put, slot, written))
             else:
                 self.placement.free(written.locations)
-        for batch in [_link(joined)] if put.lane is not None else [[each] for each in joined]:
-            if _is_ready(batch):
+        for batch in [link_batch(joined)] if put.lane is not None else [[each] for each in joined]:
+            if is_ready(batch):
                 for pending in batch:
                     self._publish_pending(pending)
 
@@ -196,54 +187,6 @@ class Catalog:
         known = self.schemas.define_all(put.definitions, {item.schema for item in put.items})
         return [known[item.schema] for item in put.items]
 
-    def _check(self, put: Put, slots: list[Slot]) -> list[bool]:
-        if (
-            None in slots[0].item.coordinates
-            and not put.writers
-            and all(map(_is_outside_mesh, slots))
-        ):
-            return [False] * len(slots)  # counted all the same: the next mesh may hold this rank
-        wanted = [self._check_slot(put, slot) for slot in slots]
-        if put.lane is not None and any(wanted) and not all(wanted):
-            self._check_late_batch(put, slots, wanted)
-        return wanted
-
-    def _check_slot(self, put: Put, slot: Slot) -> bool:
-        """Whether the value still has a version to join. A late replica has none."""
-        key, number, item, schema = slot
-        if key.life and self.keys.get(key.name) is not key:
-            return False  # deleted since it began
-        if number <= key.newest:
-            job = key.jobs.get(put.writer.job)
-            if put.version is not None and not (job and job.began(number)):
-                raise reused(key.name, number, key.newest)
-            if job and (published := job.published_schemas(number)):
-                check_late_part(key.name, number, schema, published)
-            return False
-        pending = key.pending.get((put.writer.job, number))
-        if pending is not None:
-            pending.coverage.check(schema, item.coordinates)
-            return put.writer not in pending.parts
-        waiting = [found for job_name, found in key.pending if job_name == put.writer.job]
-        if put.lane is not None and len(waiting) >= MAX_PENDING_VERSIONS:
-            oldest = key.pending[put.writer.job, min(waiting)].stat()
-            raise StoreFullError(
-                f"{label(key.name)} already has {len(waiting)} pending versions; version "
-                f"{oldest.version} waits for ranks {list(oldest.missing[:16])}. Let them catch "
-                "up and put again with version=, or delete the key."
-            )
-        return True
-
-    def _check_late_batch(self, put: Put, slots: list[Slot], wanted: list[bool]) -> None:
-        job_name = put.writer.job
-        for late, is_wanted in zip(slots, wanted, strict=True):
-            job = late.key.jobs.get(job_name)
-            if not is_wanted and job and job.published_schemas(late.number):
-                for key, number, _, _ in (s for s, w in zip(slots, wanted, strict=True) if w):
-                    if (job_name, number) not in key.pending:
-                        raise late_entry(key.name, late.number)
-                return
-
     def _check_stored(self, put: Put, stored: list[Stored | None]) -> None:
         for item, written in zip(put.items, stored, strict=True):
             if written is not None and written.nbytes:
@@ -324,34 +267,3 @@ class Catalog:
             pending.batch = None
         for part in pending.parts.values():
             self.placement.free(part.stored.locations)
-
-
-def _is_outside_mesh(slot: Slot) -> bool:
-    """Whether the value is only DTensors, on meshes that its writer is no part of."""
-    coordinates, schema = slot.item.coordinates, slot.schema
-    return (
-        bool(coordinates)
-        and all(group.coordinate(coordinates) is None for group in schema.groups)
-        and all(entry.kind != Kind.OBJECT for entry in schema.entries)
-    )
-
-
-def _link(joined: list[Pending]) -> list[Pending]:
-    """Tie the versions of one batch, and of the batches that share a key with it, together."""
-    if len(joined) > 1:
-        batch = max((pending.batch or {} for pending in joined), key=len)
-        for pending in joined:
-            if pending.batch is not batch:
-                for member in pending.batch or (pending,):
-                    batch[member] = None
-                    member.batch = batch
-    return list(joined[0].batch or joined) if joined else []
-
-
-def _is_ready(batch: list[Pending]) -> bool:
-    if not batch or not all(pending.coverage.complete for pending in batch):
-        return False
-    if len(batch) == 1:
-        return len(batch[0].parts) >= batch[0].writers
-    writers = {writer for pending in batch for writer in pending.parts}
-    return len(writers) >= max(pending.writers for pending in batch)

@@ -133,3 +133,24 @@ def no_such_key(name: str) -> NotFoundError:
 
 def _abridged(numbers: tuple[int, ...]) -> str:
     return str(list(numbers)) if len(numbers) <= 16 else f"{list(numbers[:16])} and more"
+
+
+def link_batch(joined: list[Pending]) -> list[Pending]:
+    """Tie the versions of one batch, and of the batches that share a key with it, together."""
+    if len(joined) > 1:
+        batch = max((pending.batch or {} for pending in joined), key=len)
+        for pending in joined:
+            if pending.batch is not batch:
+                for member in pending.batch or (pending,):
+                    batch[member] = None
+                    member.batch = batch
+    return list(joined[0].batch or joined) if joined else []
+
+
+def is_ready(batch: list[Pending]) -> bool:
+    if not batch or not all(pending.coverage.complete for pending in batch):
+        return False
+    if len(batch) == 1:
+        return len(batch[0].parts) >= batch[0].writers
+    writers = {writer for pending in batch for writer in pending.parts}
+    return len(writers) >= max(pending.writers for pending in batch)

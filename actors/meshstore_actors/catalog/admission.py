@@ -1,0 +1,79 @@
+"""Whether a numbered put may join its versions. Nothing here changes a key."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..protocol.errors import StoreFullError
+from ..protocol.limits import MAX_PENDING_VERSIONS
+from ..protocol.schema import Kind, Schema, label
+from ..protocol.to_controller import Item, Put
+from .coverage import check_late_part, late_entry
+from .numbering import reused
+from .versions import Key
+
+
+class Slot(NamedTuple):
+    """One value of a put that has begun."""
+
+    key: Key
+    number: int
+    item: Item
+    schema: Schema
+
+
+def admit(keys: Mapping[str, Key], put: Put, slots: list[Slot]) -> list[bool]:
+    """Whether each value's bytes are wanted. Raises if one cannot join its version."""
+    if None in slots[0].item.coordinates and not put.writers and all(map(_is_outside_mesh, slots)):
+        return [False] * len(slots)  # counted all the same: the next mesh may hold this rank
+    wanted = [_is_wanted(keys, put, slot) for slot in slots]
+    if put.lane is not None and any(wanted) and not all(wanted):
+        _check_late_batch(put, slots, wanted)
+    return wanted
+
+
+def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
+    """Whether the value still has a version to join. A late replica has none."""
+    key, number, item, schema = slot
+    if key.life and keys.get(key.name) is not key:
+        return False  # deleted since it began
+    if number <= key.newest:
+        job = key.jobs.get(put.writer.job)
+        if put.version is not None and not (job and job.began(number)):
+            raise reused(key.name, number, key.newest)
+        if job and (published := job.published_schemas(number)):
+            check_late_part(key.name, number, schema, published)
+        return False
+    pending = key.pending.get((put.writer.job, number))
+    if pending is not None:
+        pending.coverage.check(schema, item.coordinates)
+        return put.writer not in pending.parts
+    waiting = [found for job_name, found in key.pending if job_name == put.writer.job]
+    if put.lane is not None and len(waiting) >= MAX_PENDING_VERSIONS:
+        oldest = key.pending[put.writer.job, min(waiting)].stat()
+        raise StoreFullError(
+            f"{label(key.name)} already has {len(waiting)} pending versions; version "
+            f"{oldest.version} waits for ranks {list(oldest.missing[:16])}. Let them catch "
+            "up and put again with version=, or delete the key."
+        )
+    return True
+
+
+def _check_late_batch(put: Put, slots: list[Slot], wanted: list[bool]) -> None:
+    job_name = put.writer.job
+    for late, is_wanted in zip(slots, wanted, strict=True):
+        job = late.key.jobs.get(job_name)
+        if not is_wanted and job and job.published_schemas(late.number):
+            for key, number, _, _ in (s for s, w in zip(slots, wanted, strict=True) if w):
+                if (job_name, number) not in key.pending:
+                    raise late_entry(key.name, late.number)
+            return
+
+
+def _is_outside_mesh(slot: Slot) -> bool:
+    """Whether the value is only DTensors, on meshes that its writer is no part of."""
+    coordinates, schema = slot.item.coordinates, slot.schema
+    return (
+        bool(coordinates)
+        and all(group.coordinate(coordinates) is None for group in schema.groups)
+        and all(entry.kind != Kind.OBJECT for entry in schema.entries)
+    )
