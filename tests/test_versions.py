@@ -298,6 +298,28 @@ async def test_parts_may_be_equal_but_not_overlap_in_part(job):
     assert await job.step() == 1
 
 
+async def test_a_late_part_may_not_overlap_in_part_either(job):
+    await job.put_box(0, 0, 5)
+    await job.put_box(1, 5, 8)
+    await job.put_box(2, 5, 8)
+    with pytest.raises(ts.ConflictError, match=f"{job.key}.*overlaps those of version 1"):
+        await job.put_box(3, 4, 7)
+    assert await job.step() == 1
+
+
+async def test_a_late_part_in_another_layout_must_hold_a_region_of_its_version(job):
+    for rank in (0, 1):
+        await job.put_replica(rank, 1, version=1)
+    halves, quarters = ((2, 2), [Shard(0), Replicate()]), ((4,), [Shard(0)])
+    for rank, layout, outcome in [
+        (2, halves, nullcontext()),
+        (3, quarters, pytest.raises(ts.ConflictError, match="overlaps")),
+    ]:
+        with as_rank(rank, 4), outcome:
+            await ts.put(job.key, place(torch.zeros(8), *layout), job.store, version=1)
+    assert await job.step() == 1
+
+
 async def test_ranks_must_agree_on_the_placement(job):
     outcomes = [nullcontext(), pytest.raises(ts.ConflictError, match="overlaps")]
     for rank, outcome in enumerate(outcomes):
@@ -440,16 +462,6 @@ async def test_delete_starts_the_key_afresh(job):
 
 
 # Batches
-
-
-@pytest.fixture(autouse=True)
-def no_batch_left_pending(request):
-    """The stores' own clean-up goes by `keys`, which lists complete keys only."""
-    used = {"store", "any_store"} & set(request.fixturenames)
-    names = [request.getfixturevalue(each) for each in used]
-    yield
-    for name in names:
-        asyncio.run(ts.delete_batch(["a", "b", "step", "extra"], store_name=name))
 
 
 async def put_batch(store, rank, step, names="ab", **options):

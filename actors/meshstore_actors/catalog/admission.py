@@ -41,7 +41,7 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
         if put.version is not None and not (job and job.began(number)):
             raise reused(key.name, number, key.newest)
         if job and (published := job.published_schemas(number)):
-            check_late_part(key.name, number, schema, published)
+            check_late_part(key.name, number, schema, item.coordinates, published)
         return False
     pending = key.pending.get((put.writer.job, number))
     if pending is not None:

@@ -8,7 +8,7 @@ from math import prod
 
 from ..protocol.errors import ConflictError
 from ..protocol.records import MeshRanks
-from ..protocol.regions import Layout, intersects
+from ..protocol.regions import Layout, Region, intersects
 from ..protocol.schema import Coordinates, Kind, Path, Schema, Tile, label
 
 MAX_NAMED_RANKS = 65_536
@@ -97,11 +97,8 @@ class Coverage:
                 continue
             for region, term, *_ in cover.tiles.values():
                 if term == tile.term and intersects(region, tile.region):
-                    raise ConflictError(
-                        f"{label(self._key, self.roster.example(cohort))}: this rank's region "
-                        f"{tile.region} overlaps another rank's {region} in part. "
-                        "Shards of one version must be equal or disjoint."
-                    )
+                    path = self.roster.example(cohort)
+                    raise _overlap(self._key, path, tile.region, f"another rank's {region}")
 
     def add(self, schema: Schema, coordinates: Coordinates, meshes: tuple[MeshRanks, ...]) -> None:
         members = self._members(schema)
@@ -172,17 +169,33 @@ def first_ranks(count: int) -> range:
     return range(min(count, MAX_NAMED_RANKS))
 
 
-def check_late_part(key: str, version: int, late: Schema, published: tuple[Schema, ...]) -> None:
+def check_late_part(
+    key: str, version: int, late: Schema, coordinates: Coordinates, published: tuple[Schema, ...]
+) -> None:
     """Raise unless `late` only repeats what its version already has."""
     if late in published:
         return
+    tiles, repeated = late.packing(coordinates).tiles, set()
     for path, kind, _ in late.entries:
-        other = next((schema for schema in published if path in schema.kinds), None)
-        if other is None:
+        others = [schema for schema in published if path in schema.kinds]
+        if not others:
             if kind >= Kind.OBJECT:
                 raise late_entry(key, version, path)
-        elif late.signature(kind) != other.signature(other.kinds[path]):
-            raise _disagreement(key, path, late, other)
+        elif late.signature(kind) != others[0].signature(others[0].kinds[path]):
+            raise _disagreement(key, path, late, others[0])
+        elif kind >= 0 and (tile := tiles[kind]):
+            layouts = frozenset(schema.groups[schema.kinds[path]].layout for schema in others)
+            if late.groups[kind].layout in layouts or (kind, layouts) in repeated:
+                continue
+            if not any(_has_region(layout, tile.region) for layout in layouts):
+                raise _overlap(key, path, tile.region, f"those of version {version}")
+            repeated.add((kind, layouts))
+
+
+def _has_region(layout: Layout, region: Region) -> bool:
+    if layout.box is not None:
+        return layout.box == region
+    return region in map(layout.region, layout.coordinates())
 
 
 def late_entry(key: str, version: int, path: Path = ()) -> ConflictError:
@@ -197,4 +210,11 @@ def _disagreement(key: str, path: Path, ours: Schema, theirs: Schema) -> Conflic
         f"{label(key, path)}: this rank brings {ours.describe(ours.kinds[path])}, but another "
         f"part of the same version has {theirs.describe(theirs.kinds[path])}. "
         "All ranks must agree on shape and dtype."
+    )
+
+
+def _overlap(key: str, path: Path, region: Region, theirs: str) -> ConflictError:
+    return ConflictError(
+        f"{label(key, path)}: this rank's region {region} overlaps {theirs} in part. "
+        "Shards of one version must be equal or disjoint."
     )
