@@ -230,6 +230,17 @@ def test_inspect(command, tmp_path):
     assert "no checksums" in command("verify", tmp_path / "odd.safetensors")[1]
 
 
+@pytest.mark.parametrize(("is_zip", "has_crcs"), [(True, True), (True, False), (False, False)])
+def test_verify_says_whether_it_had_checksums_to_go_by(command, tmp_path, is_zip, has_crcs):
+    torch.serialization.set_crc32_options(has_crcs)
+    try:
+        torch.save(WEIGHTS, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    found = json.loads(command("verify", tmp_path / "a.pt", "--json")[1])
+    assert (found["ok"], found["has_checksums"]) == (True, has_crcs)
+
+
 def test_our_files_are_read_without_torch():
     command = [sys.executable, "-Ximporttime", "-m", "meshstore", "inspect", FORMAT_1, "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -23,6 +23,7 @@ from meshstore._dtensor.jobs import process_group_identity
 from meshstore._dtensor.modes import plain_torch
 from meshstore._dtensor.tensors import (
     Unwrapper,
+    _sibling_ranks,
     dtensor_layout,
     is_dtensor,
     mesh_ranks,
@@ -193,7 +194,7 @@ def test_meta_and_fake_dtensors_have_a_layout_and_no_data(rank_3_of_4):
             spec = DTensorSpec(mesh, (Shard(0),), meta)
             tensor = DTensor(torch.ones(2), spec, requires_grad=False)
             assert dtensor_layout(tensor) == expected
-            jobs._sibling_ranks.cache_clear()
+            _sibling_ranks.cache_clear()
             assert mesh_ranks(mesh) == [0, 1, 2, 3]
             with pytest.raises(InvalidTypeError, match=cause):
                 Unwrapper().local(tensor)

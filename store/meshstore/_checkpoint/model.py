@@ -41,6 +41,7 @@ class Tensor:
     shape: Shape
     chunks: list[Chunk] = field(default_factory=list)
     digest: str | None = None
+    has_crc: bool = False  # which opening or reading it checks
 
     @property
     def itemsize(self) -> int:
@@ -126,6 +127,10 @@ class Checkpoint:
     @property
     def tensors(self) -> list[Tensor]:
         return list(dict.fromkeys(item.value for item in self.items if item.kind is None))
+
+    @property
+    def has_checksums(self) -> bool:
+        return all(tensor.digest is not None or tensor.has_crc for tensor in self.tensors)
 
     def leaves(self) -> Iterator[Item]:
         return (item for item in self.items if item.kind in (None, Kind.OBJECT))

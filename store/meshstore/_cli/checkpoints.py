@@ -48,10 +48,10 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
     checkpoint = open_checkpoint(user_path(path), allow_pickle)
     with progress_bar("verifying", _nbytes(checkpoint)) as progress:
         offline.read_digests(checkpoint, progress)
-    has_sums = "safetensors" not in checkpoint.format
+    has_sums = checkpoint.has_checksums
     if as_json:
         return print_json(_summary(checkpoint) | {"ok": True, "has_checksums": has_sums})
-    caveat = "" if has_sums else " The format has no checksums, so a flipped bit would not show."
+    caveat = "" if has_sums else " It has no checksums, so a flipped bit would not show."
     say(f"OK. {_sentence(checkpoint)}{caveat}")
 
 

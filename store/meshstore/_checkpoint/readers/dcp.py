@@ -110,7 +110,7 @@ def _leaf(
     dtype = fields["properties"].fields[0]
     if dtype not in ITEMSIZES:
         raise damaged(file, f"{name!r:.200} has no known dtype")
-    tensor = Tensor(dtype, checked_shape(fields["size"], name, file))
+    tensor = Tensor(dtype, checked_shape(fields["size"], name, file), has_crc=True)
     for chunk in fields["chunks"]:
         offsets, sizes = (checked_shape(chunk.fields[f], name, file) for f in ("offsets", "sizes"))
         if all(sizes):

@@ -19,7 +19,7 @@ from ..._dtensor.tensors import Unwrapper
 from ..._values.dtypes import dtype_name
 from ..._values.tree import flatten
 from ..dtypes import ITEMSIZES
-from ..files import damaged, opened
+from ..files import damaged, disk_errors, opened
 from ..model import Checkpoint, Chunk, Item, Tensor, check_tree
 from ..plain_values import as_rows, to_json
 from .safe_globals import ordinary_globals
@@ -55,7 +55,13 @@ def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
         value = safe_load(file, file, allow_pickle)
     items = value_items((), value, file, allow_pickle)
     check_tree(items, file)
-    return Checkpoint("torch.save", items, [file])
+    checkpoint = Checkpoint("torch.save", items, [file])
+    if zipfile.is_zipfile(file):
+        with disk_errors("read", file), zipfile.ZipFile(file) as archive:
+            has_crcs = _has_crcs(archive)
+        for tensor in checkpoint.tensors:
+            tensor.has_crc = has_crcs
+    return checkpoint
 
 
 def value_items(root: EntryPath, value: object, file: Path, allow_pickle: bool) -> list[Item]:
@@ -94,9 +100,12 @@ def _check_sums(stream: Path | io.BytesIO, file: Path) -> bool:
     if not zipfile.is_zipfile(stream):
         return False
     with zipfile.ZipFile(stream) as archive:
-        records = archive.infolist()
-        if any(each.compress_type != zipfile.ZIP_STORED for each in records):
+        if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
             raise damaged(file, "it is compressed, as torch.save never leaves it")
-        if any(each.CRC for each in records) and (bad := archive.testzip()) is not None:
+        if _has_crcs(archive) and (bad := archive.testzip()) is not None:
             raise damaged(file, f"its record {bad!r:.200} fails its checksum")
     return True
+
+
+def _has_crcs(archive: zipfile.ZipFile) -> bool:
+    return any(each.CRC for each in archive.infolist())
