@@ -155,7 +155,7 @@ def refusal(*words):
 
 @pytest.fixture
 def nothing_starts(monkeypatch):
-    monkeypatch.setattr("meshstore._api.lifecycle.launcher", lambda: pytest.fail("it started"))
+    monkeypatch.setattr("meshstore_actors.launch.place", lambda *_: pytest.fail("it started"))
     for part in ("CA", "CERT", "KEY"):
         monkeypatch.delenv(f"HYPERACTOR_TLS_{part}", raising=False)
 

@@ -89,6 +89,13 @@ def test_nodes_of_unequal_size_reshard_by_monarch_calls():
             client.result()
 
 
+async def test_tls_between_nodes_without_certificates_is_refused_at_once(monkeypatch):
+    monkeypatch.delenv("HYPERACTOR_TLS_CA", raising=False)
+    env = ts.spmd.SPMDEnv(1, 0, 2, 1, "127.0.0.1", 29500)
+    with pytest.raises(ts.InvalidValueError, match="HYPERACTOR_TLS_CA"):
+        await ts.initialize_spmd(env=env, transport="tls", rendezvous_timeout=1)
+
+
 async def attach(own_ip, workers):
     from monarch.actor import attach_to_workers, enable_transport
 

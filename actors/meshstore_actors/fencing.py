@@ -22,9 +22,7 @@ async def fence(endpoint: Endpoint, secret: bytes) -> bool:
     while True:
         try:
             with sockets.dial(endpoint.unix) as connection:
-                pid = sockets.peer_pid(
-                    connection
-                )  # its socket proves that the pid is still its own
+                pid = sockets.peer_pid(connection)  # and so no other process's by now
         except ConnectionRefusedError:
             return True
         except BlockingIOError:  # its backlog is full

@@ -10,7 +10,6 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from meshstore_actors.protocol.errors import InvalidValueError
@@ -61,7 +60,7 @@ def monarch_context() -> contextvars.Context | None:
 
 
 def monarch_scheme() -> str | None:
-    """ "ipc", "tcp" or "tls"; None while this process has not settled on one."""
+    """One of "ipc", "tcp" and "tls"; None while this process has not settled on one."""
     monarch = sys.modules.get(_MONARCH)
     if monarch is None or not can_use_monarch():
         return None
@@ -77,9 +76,11 @@ def open_monarch(scheme: str, ip: str) -> None:
     """Let Monarch listen on the network, which must be settled before its first use."""
     if monarch_scheme() is None:
         host = f"[{ip}]" if ":" in ip else ip
+        from monarch.actor import enable_transport
+
         # A program that has enabled a transport of its own keeps it.
         with contextlib.suppress(RuntimeError):
-            import_module("monarch.actor").enable_transport(f"{scheme}://{host}:0")
+            enable_transport(f"{scheme}://{host}:0")
         _facts.scheme = scheme
     if monarch_scheme() != scheme:
         raise InvalidValueError(

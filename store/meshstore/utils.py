@@ -1,6 +1,5 @@
 """The one helper that TorchStore programs import from here."""
 
-from importlib import import_module
 from typing import Any
 
 from ._arguments import check_count
@@ -12,10 +11,11 @@ async def spawn_actors(
     num_processes: int, actor_cls: type, name: str, mesh: Any = None, **init_args: Any
 ) -> Any:
     """Spawn an actor mesh: on the proc mesh `mesh`, or on new processes with the dim `gpus`."""
-    monarch = import_module("monarch.actor")
-    if mesh is None or isinstance(mesh, monarch.HostMesh):
+    from monarch.actor import HostMesh, this_host
+
+    if mesh is None or isinstance(mesh, HostMesh):
         per_host = {"gpus": check_count("num_processes", num_processes)}
-        mesh = (monarch.this_host() if mesh is None else mesh).spawn_procs(per_host=per_host)
+        mesh = (this_host() if mesh is None else mesh).spawn_procs(per_host=per_host)
     actors = mesh.spawn(name, actor_cls, **init_args)
     await actors.initialized
     return actors

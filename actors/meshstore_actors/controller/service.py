@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from importlib import import_module
 
 from msgspec import Raw, msgpack
 
@@ -67,7 +66,9 @@ class ControllerService:
         return endpoint
 
     def serve_metrics(self, ip: str, port: int, restarts: int) -> None:
-        metrics = import_module(".metrics", __package__).Metrics(self.catalog, self.fleet, restarts)
+        from .metrics import Metrics  # needs an extra
+
+        metrics = Metrics(self.catalog, self.fleet, restarts)
         metrics.serve(ip, port)
         self.observe = metrics.observe
 

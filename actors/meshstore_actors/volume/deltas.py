@@ -3,8 +3,6 @@
 That is 6 bytes for each changed bf16 element, so with 1% changed a 33rd of the whole.
 """
 
-from importlib import import_module
-
 import xxhash
 
 from ..protocol.to_volume import Changes
@@ -13,7 +11,9 @@ MAX_CHANGED_SHARE = 0.2  # beyond this, the changes are not much smaller than th
 
 
 def find_changes(old: memoryview, new: memoryview) -> Changes | None:
-    numpy, words = import_module("numpy"), len(new) // 2
+    import numpy
+
+    words = len(new) // 2
     before, after = (numpy.frombuffer(each, "<u2", words) for each in (old, new))
     positions = numpy.flatnonzero(before != after)
     if len(positions) > MAX_CHANGED_SHARE * words:
@@ -24,7 +24,9 @@ def find_changes(old: memoryview, new: memoryview) -> Changes | None:
 
 def apply_changes(data: memoryview, changes: Changes) -> bool:
     """Whether `data` is now the new version's bytes, by their digest."""
-    numpy, words = import_module("numpy"), len(data) // 2
+    import numpy
+
+    words = len(data) // 2
     positions = numpy.frombuffer(changes.positions, "<u4")
     values = numpy.frombuffer(changes.values, "<u2", len(positions))
     numpy.frombuffer(data, "<u2", words)[positions] = values

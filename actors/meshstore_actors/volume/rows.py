@@ -1,7 +1,5 @@
 """Strided copies of a span's rows."""
 
-from importlib import import_module
-
 from ..protocol.regions import Shape
 from ..protocol.spans import Span
 from ..protocol.strides import packed_strides
@@ -11,7 +9,9 @@ def packed(span: Span, window: memoryview) -> memoryview:
     """A span's rows end to end, given the bytes from its first to its last."""
     if not span.shape:
         return window
-    gathered = memoryview(import_module("numpy").empty(span.nbytes, "u1"))
+    import numpy
+
+    gathered = numpy.empty(span.nbytes, "u1").data
     copy_rows(span, gathered, packed_strides(span.shape, span.width), window, span.strides)
     return gathered
 
@@ -20,7 +20,8 @@ def copy_rows(
     span: Span, target: memoryview, target_strides: Shape, source: memoryview, source_strides: Shape
 ) -> None:
     """NumPy checks that the rows lie inside both buffers."""
-    numpy = import_module("numpy")  # only on first use: it would double a volume's start-up
+    import numpy
+
     rows = f"V{span.width}"
     numpy.copyto(
         numpy.ndarray(span.shape, rows, target, 0, target_strides),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from meshstore_actors.protocol.records import PendingStat, VolumeUsage
@@ -27,7 +26,9 @@ class EntryStat:
 
     @property
     def dtype(self) -> "torch.dtype":
-        dtype: torch.dtype = getattr(import_module("torch"), self.dtype_name)
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
         return dtype
 
 

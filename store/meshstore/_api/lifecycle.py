@@ -1,33 +1,34 @@
-"""Starting and stopping stores."""
+"""Starting and stopping stores.
+
+`launch` is imported on use: importing Monarch sets an environment variable.
+"""
 
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
-import cloudpickle
 from msgspec.structs import replace
 
 from meshstore_actors import addresses
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
-from meshstore_actors.protocol.records import Address, Settings
+from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
+from meshstore_actors.protocol.records import Address
 
 from .._arguments import (
     DEFAULT_STORE,
     check_count,
     check_key,
-    check_port,
-    check_seconds,
-    parse_size,
 )
 from .._client import bridge, stores
-from .._process import can_use_monarch, monarch_context
+from .._process import monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
 from .handle import ClientType, registered
-
-MAX_TIMEOUT = 1e6
+from .settings import (
+    check_can_start,
+    checked_settings,
+    checked_timeout,
+    custom_volume_id,
+)
 
 # How `shutdown` stops a store that `initialize_spmd` started.
 farewells: dict[str, Callable[[], Awaitable[None]]] = {}
@@ -62,12 +63,15 @@ async def initialize(
         settings = replace(settings, default_writers=mesh.size())
     count = num_storage_volumes
     count = None if count is None else check_count("num_storage_volumes", count)
-    seconds, launch = checked_timeout(timeout), launcher()
+    seconds = checked_timeout(timeout)
+    check_can_start()
     if await bridge.run(stores.is_joined(store_name)):
         raise InvalidValueError(
             f"store {store_name!r} is already running, and this process is connected to it; "
             "await ts.shutdown first, or pass another store_name"
         )
+    from meshstore_actors import launch
+
     volumes = await launch.place(count, mesh, custom_volume_id(strategy), None)
     await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes, None)))
 
@@ -104,50 +108,9 @@ async def shutdown(store_name: str = DEFAULT_STORE) -> None:
     if farewell := farewells.pop(store_name, None):
         await farewell()
     elif not was_joined and (context := monarch_context()) is not None:
-        await context.run(asyncio.ensure_future, launcher().stop(store_name))
+        from meshstore_actors import launch
 
-
-def custom_volume_id(strategy: TorchStoreStrategy) -> Callable[[], object] | None:
-    is_custom = strategy._overrides("get_volume_id") or strategy._overrides("get_client_id")
-    return strategy.get_volume_id if is_custom else None
-
-
-def checked_settings(
-    strategy: object,
-    capacity: int | str | None,
-    reserve: int | str,
-    replicas: int,
-    metrics_port: int | None,
-) -> Settings:
-    if not isinstance(strategy, TorchStoreStrategy):
-        raise InvalidTypeError(
-            f"strategy must be an instance such as ts.LocalRankStrategy(), got {strategy!r}"
-        )
-    limit = None if capacity is None else parse_size("capacity", capacity)
-    if limit == 0:
-        raise InvalidValueError("capacity must be more than 0 bytes")
-    return Settings(
-        capacity=limit,
-        reserve=parse_size("reserve", reserve),
-        replicas=check_count("replicas", replicas),
-        metrics_port=None if metrics_port is None else _checked_metrics_port(metrics_port),
-        transport=strategy.default_transport_type.value,
-        strategy=cloudpickle.dumps(strategy),
-    )
-
-
-def _checked_metrics_port(port: object) -> int:
-    number = check_port("metrics_port", port, least=1)
-    if find_spec("prometheus_client") is None:
-        raise InvalidValueError("metrics_port needs an extra: pip install 'meshstore[metrics]'")
-    return number
-
-
-def checked_timeout(timeout: object) -> float:
-    seconds = check_seconds("timeout", timeout)
-    if not seconds:
-        raise InvalidValueError("timeout must be more than 0 seconds")
-    return min(seconds, MAX_TIMEOUT)
+        await context.run(asyncio.ensure_future, launch.stop(store_name))
 
 
 async def _adopt(address: Address) -> None:
@@ -156,10 +119,3 @@ async def _adopt(address: Address) -> None:
 
 async def _leave(store_name: str) -> bool:
     return stores.leave(store_name)
-
-
-def launcher() -> Any:
-    if not can_use_monarch():
-        raise UnavailableError("a forked process cannot start a store; do it in the parent")
-    # Importing Monarch sets an environment variable, which importing meshstore must not.
-    return import_module("meshstore_actors.launch")

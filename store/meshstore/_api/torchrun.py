@@ -15,8 +15,15 @@ from .._process import open_monarch
 from ..spmd import SPMDEnv
 from ..strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
 from ..transport import TransportType
-from . import lifecycle
+from .lifecycle import farewells
 from .rendezvous import Rendezvous
+from .settings import (
+    check_can_start,
+    check_certificates,
+    checked_settings,
+    checked_timeout,
+    custom_volume_id,
+)
 
 _SCHEMES = ("ipc", "tcp", "tls")
 
@@ -42,39 +49,41 @@ async def initialize_spmd(
     nodes the controller listens on `monarch_port`, or on any port if that is taken.
     """
     check_key(store_name, "store_name")
-    if store_name in lifecycle.farewells:
+    if store_name in farewells:
         raise InvalidValueError(f"store {store_name!r} is already running; ts.shutdown it first")
     env = env or SPMDEnv.from_env()
     strategy = LocalRankStrategy() if strategy is None else strategy
-    settings = lifecycle.checked_settings(strategy, capacity, reserve, replicas, metrics_port)
-    timeout, port = lifecycle.checked_timeout(timeout), check_port("monarch_port", monarch_port)
+    settings = checked_settings(strategy, capacity, reserve, replicas, metrics_port)
+    timeout, port = checked_timeout(timeout), check_port("monarch_port", monarch_port)
     is_spread = env.world_size > env.local_world_size
     _check_transport(transport, strategy, is_spread)
     if isinstance(rendezvous_timeout, timedelta):
         rendezvous_timeout = rendezvous_timeout.total_seconds()
     seconds = check_seconds("rendezvous_timeout", rendezvous_timeout)
+    from meshstore_actors import launch
+
     meeting = await asyncio.to_thread(Rendezvous, env, store_name, seconds)
-    launch = lifecycle.launcher() if env.local_rank == 0 else None
     has_started = False
     try:
-        node = await meeting.node_rank() if launch else 0
-        ip = await meeting.own_ip() if is_spread and launch else None
-        if launch and ip and transport != "ipc":
-            open_monarch(transport, ip)
-        volumes = launch and await launch.place(
-            _volumes_on_node(strategy, env), None, lifecycle.custom_volume_id(strategy), ip
-        )
-        if launch and env.rank == 0:
-            started = await launch.start(store_name, settings, timeout, volumes, ip and (ip, port))
-            has_started = True
-            meeting.post("address", addresses.to_text(started))
-        text = await meeting.until(lambda: meeting.peek("address"), "rank 0")
-        address: Address = addresses.parse(text)
-        if launch and env.rank and volumes:
-            first = node if isinstance(strategy, HostStrategy) else env.rank
-            await launch.extend(address, volumes, first)
-            has_started = True
-            meeting.count("nodes")
+        if env.local_rank == 0:
+            check_can_start()
+            node = await meeting.node_rank()
+            ip = await meeting.own_ip() if is_spread else None
+            if ip and transport != "ipc":
+                open_monarch(transport, ip)
+            count = _volumes_on_node(strategy, env)
+            volumes = await launch.place(count, None, custom_volume_id(strategy), ip)
+            if env.rank == 0:
+                tcp = (ip, port) if ip else None
+                started = await launch.start(store_name, settings, timeout, volumes, tcp)
+                has_started = True
+                meeting.post("address", addresses.to_text(started))
+            elif volumes:
+                first = node if isinstance(strategy, HostStrategy) else env.rank
+                await launch.extend(await _address(meeting), volumes, first)
+                has_started = True
+                meeting.count("nodes")
+        address = await _address(meeting)
         meeting.count("ready")
         await meeting.until(lambda: meeting.count("ready", 0) == env.world_size, "all ranks")
         await bridge.run(stores.join(store_name, address))
@@ -82,10 +91,14 @@ async def initialize_spmd(
         with contextlib.suppress(StoreError):
             if meeting.peek("failure") is None:
                 meeting.post("failure", f"rank {env.rank} could not start the store: {error}")
-        if launch and has_started:
+        if has_started:
             await launch.stop(store_name)
         raise
-    lifecycle.farewells[store_name] = partial(_shut_down, meeting, env, store_name, has_started)
+    farewells[store_name] = partial(_shut_down, meeting, env, store_name, has_started)
+
+
+async def _address(meeting: Rendezvous) -> Address:
+    return addresses.parse(await meeting.until(lambda: meeting.peek("address"), "rank 0"))
 
 
 async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool) -> None:
@@ -101,7 +114,9 @@ async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_sta
                 await meeting.until(lambda: meeting.count("left", 0) >= others, "all nodes")
     finally:
         if has_started:
-            await lifecycle.launcher().stop(store_name)
+            from meshstore_actors import launch
+
+            await launch.stop(store_name)
 
 
 def _volumes_on_node(strategy: TorchStoreStrategy, env: SPMDEnv) -> int:
@@ -117,3 +132,5 @@ def _check_transport(transport: str, strategy: TorchStoreStrategy, is_spread: bo
     by_monarch = kind in (TransportType.MonarchRPC, TransportType.MonarchRDMA)
     if by_monarch and is_spread and transport == "ipc":
         raise InvalidValueError(f'{kind.name} between nodes needs transport="tcp" or "tls"')
+    if is_spread and transport == "tls":
+        check_certificates()

@@ -1,7 +1,6 @@
 """Tells what kind of checkpoint a path holds, and opens it."""
 
 import warnings
-from importlib import import_module
 from pathlib import Path
 
 from meshstore_actors.protocol.errors import CheckpointNotFoundError
@@ -48,8 +47,9 @@ def _open_directory(folder: Path, allow_pickle: bool) -> Checkpoint:
         return read_ours(folder)
     if ".metadata" in names or any(name.endswith(".distcp") for name in names):
         # The readers of pickles need torch, which the others do without.
-        dcp: Checkpoint = import_module(".readers.dcp", __package__).read_dcp(folder, allow_pickle)
-        return dcp
+        from .readers.dcp import read_dcp
+
+        return read_dcp(folder, allow_pickle)
     indexes = [name for name in visible if name.endswith(".safetensors.index.json")]
     index = folder / (indexes[0] if len(indexes) == 1 else INDEX)
     if index.name in names and not _is_stale(index, names):
@@ -84,9 +84,9 @@ def _is_stale(index: Path, names: list[str]) -> bool:
 
 
 def _torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
-    reader = import_module(".readers.torch_save", __package__)
-    checkpoint: Checkpoint = reader.read_torch_save(file, allow_pickle)
-    return checkpoint
+    from .readers.torch_save import read_torch_save
+
+    return read_torch_save(file, allow_pickle)
 
 
 def _torch_indexed(index: Path, allow_pickle: bool) -> Checkpoint:

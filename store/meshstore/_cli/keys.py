@@ -1,7 +1,6 @@
 """Commands for the keys of a running store."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from itertools import groupby
 from typing import Annotated
 
@@ -101,10 +100,11 @@ def save(
     as_json: Json = False,
 ) -> None:
     """Write a key to a checkpoint directory."""
+    from .._api.checkpoints import save
 
     async def run(name: str) -> int:
         with progress_bar("saving", (await api.stat(key, store_name=name)).nbytes) as progress:
-            saved: int = await import_module("meshstore").save(
+            return await save(
                 key,
                 path,
                 version=version,
@@ -112,7 +112,6 @@ def save(
                 store_name=name,
                 progress=progress,
             )
-        return saved
 
     number = on_store(store, address, run)
     _report(as_json, key, number, path, f"Saved version {number} of {key} to {path}")
@@ -127,20 +126,22 @@ def load(
     as_json: Json = False,
 ) -> None:
     """Put a checkpoint into the store as a new version of a key."""
+    from .._api.checkpoints import load
 
     async def run(name: str) -> int:
         with progress_bar("loading", None) as progress:
-            loaded: int = await import_module("meshstore").load(
+            return await load(
                 path, key, allow_pickle=allow_pickle, store_name=name, progress=progress
             )
-        return loaded
 
     number = on_store(store, address, run)
     _report(as_json, key, number, path, f"Loaded {path} as version {number} of {key}")
 
 
 def _report(as_json: bool, key: str, version: int, path: str, sentence: str) -> None:
-    print_json({"key": key, "version": version, "path": path}) if as_json else say(sentence)
+    if as_json:
+        return print_json({"key": key, "version": version, "path": path})
+    say(sentence)
 
 
 def _ranges(numbers: Sequence[int]) -> str:

@@ -3,26 +3,24 @@
 import asyncio
 import contextlib
 import ipaddress
-import os
 import signal
 import socket
-import tempfile
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from meshstore_actors import addresses
 from meshstore_actors.net import sockets
 from meshstore_actors.protocol.errors import InvalidValueError
-from meshstore_actors.protocol.records import Address
 
-from .._api import lifecycle
+from .._api.settings import check_certificates, checked_settings, checked_timeout
 from .._arguments import DEFAULT_STORE, check_key
 from .._process import open_monarch
 from ..strategy import LocalRankStrategy
 from ..transport import TransportType
+from .address_file import checked_address_file, remove_secret, write_secret
 from .output import say
 
 
@@ -58,28 +56,29 @@ def serve(
     monarch: Monarch = Scheme.ipc,
 ) -> None:
     """Run a store until interrupted. Jobs reach it with ts.connect."""
-    settings = lifecycle.checked_settings(
+    settings = checked_settings(
         LocalRankStrategy(transport), capacity, reserve, replicas, metrics_port
     )
     check_key(name, "--name")
-    seconds = lifecycle.checked_timeout(timeout)
-    copy = address_file and _checked_address_file(address_file)
+    seconds = checked_timeout(timeout)
+    copy = address_file and checked_address_file(address_file)
     if port and bind is None:
         raise typer.BadParameter("a port needs --bind", param_hint="--port")
     ip = None if bind is None else _own_address(bind)
     if ip and port:
         _check_free(ip, port)
-    launch = _launcher(monarch, ip)
+    _open_monarch(monarch, ip)
+    from meshstore_actors import launch
 
     async def run() -> None:
         stopped = _until_signalled()
         placed = await launch.place(volumes, None, None, ip)
-        address = await launch.start(name, settings, seconds, placed, ip and (ip, port))
+        address = await launch.start(name, settings, seconds, placed, (ip, port) if ip else None)
         cleanup = contextlib.ExitStack()
         try:
             if copy is not None:
-                _write_secret(copy, address)
-                cleanup.callback(_remove_secret, copy, address)
+                write_secret(copy, address)
+                cleanup.callback(remove_secret, copy, address)
             where = copy or addresses.file_of(address)
             say(f"Store {name!r} is ready. Its address is in {where}")
             await stopped.wait()
@@ -103,8 +102,9 @@ def worker(
     """Add this host's memory to a store, until interrupted or until the store stops."""
     store = addresses.parse(address)
     tcp = store.controller.tcp
-    ip = _own_address(bind) if bind else tcp and sockets.route_to(*tcp)
-    launch = _launcher(monarch, ip)
+    ip = _own_address(bind) if bind else sockets.route_to(*tcp) if tcp else None
+    _open_monarch(monarch, ip)
+    from meshstore_actors import launch
 
     async def run() -> None:
         stopped = _until_signalled()
@@ -119,21 +119,13 @@ def worker(
     asyncio.run(run())
 
 
-def _launcher(scheme: Scheme, ip: str | None) -> Any:
+def _open_monarch(scheme: Scheme, ip: str | None) -> None:
     if scheme is not Scheme.ipc:
         if ip is None:
             raise typer.BadParameter(f"{scheme} needs --bind", param_hint="--monarch")
         if scheme is Scheme.tls:
-            _check_certificates()
+            check_certificates()
         open_monarch(scheme.value, ip)
-    return lifecycle.launcher()
-
-
-def _check_certificates() -> None:
-    """Monarch starts without them, and calls then go unanswered."""
-    for name in ("HYPERACTOR_TLS_CA", "HYPERACTOR_TLS_CERT", "HYPERACTOR_TLS_KEY"):
-        if not os.access(os.environ.get(name, ""), os.R_OK):
-            raise InvalidValueError(f"--monarch tls needs {name} to name a readable PEM file")
 
 
 def _until_signalled() -> asyncio.Event:
@@ -159,37 +151,3 @@ def _check_free(ip: str, port: int) -> None:
         socket.create_server((ip, port), family=sockets.family(ip)).close()
     except OSError as error:
         raise InvalidValueError(f"cannot listen on {ip}:{port}: {error.strerror}") from None
-
-
-def _checked_address_file(given: Path) -> Path:
-    """Only an earlier address is ever replaced."""
-    path = Path(os.path.expanduser(given))
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-        if path.exists() and not (path.is_file() and _start_of(path) in ("", addresses.SCHEME)):
-            raise InvalidValueError(f"{path} exists and is no address file; name another")
-    except OSError as error:
-        raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
-    return path
-
-
-def _start_of(path: Path) -> str:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        return file.read(len(addresses.SCHEME))
-
-
-def _write_secret(path: Path, address: Address) -> None:
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            fd, draft = tempfile.mkstemp(dir=folder)  # this user's alone
-            with open(fd, "w") as file:
-                file.write(addresses.to_text(address) + "\n")
-            os.replace(draft, path)
-    except OSError as error:
-        raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _remove_secret(path: Path, address: Address) -> None:
-    with contextlib.suppress(OSError, InvalidValueError):
-        if addresses.parse(str(path)) == address:  # a successor may have put its own there
-            path.unlink()

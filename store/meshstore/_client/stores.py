@@ -6,7 +6,6 @@ A name means the store that `connect` gave it, or else the one that this Monarch
 import asyncio
 import os
 from collections import defaultdict
-from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -136,13 +135,13 @@ async def _running() -> dict[str, Address]:
     context = monarch_context()
     if context is None:
         return {}
-    launch = import_module("meshstore_actors.launch")
+    from meshstore_actors import launch
+
     try:
         asking = asyncio.get_running_loop().create_task(launch.addresses(), context=context)
-        found: dict[str, Address] = await asyncio.wait_for(asking, DIRECTORY_SECONDS)
+        return await asyncio.wait_for(asking, DIRECTORY_SECONDS)
     except Exception as error:
         raise UnavailableError(f"cannot ask the job's driver for its stores: {error!r}") from None
-    return found
 
 
 async def _is_current(address: Address) -> bool:

@@ -1,7 +1,5 @@
 """Sets up the chosen transport on a connection to a volume."""
 
-from importlib import import_module
-
 from meshstore_actors import host
 from meshstore_actors.net.link import Link
 from meshstore_actors.protocol.errors import UnavailableError
@@ -13,8 +11,6 @@ from .base import Transport
 from .shared_memory import SharedMemory
 from .stream import Stream
 
-_BY_MONARCH = {TransportType.MonarchRPC: ".monarch_rpc", TransportType.MonarchRDMA: ".monarch_rdma"}
-
 
 async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) -> Transport:
     if kind is TransportType.SharedMemory:
@@ -23,9 +19,13 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
         return Stream(volume, link)
     _reach_by_monarch(kind, volume, link)
     # Importing Monarch sets an environment variable, so only those who use it pay.
-    module = import_module(_BY_MONARCH[kind], __package__)
-    transport: Transport = getattr(module, kind.name)(volume, link)
-    return transport
+    if kind is TransportType.MonarchRDMA:
+        from .monarch_rdma import MonarchRDMA
+
+        return MonarchRDMA(volume, link)
+    from .monarch_rpc import MonarchRPC
+
+    return MonarchRPC(volume, link)
 
 
 def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> None:
