@@ -1,1 +1,1 @@
-"""The benchmark: `python -m meshstore._bench`. It uses a store's public API only."""
+"""The benchmark: `meshstore bench`. It uses a store's public API only."""

@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from statistics import median
 
-from monarch.actor import Actor, ProcMesh, endpoint, this_host
+from monarch.actor import Actor, ActorError, ProcMesh, endpoint, this_host
 
+from .rows import WrongValuesError
 from .timing import Stopwatch, Yardstick
 
 
@@ -21,6 +22,10 @@ async def spawned(count: int) -> AsyncIterator[ProcMesh]:
     try:
         await procs.initialized
         yield procs
+    except ActorError as error:
+        if isinstance(error.exception, WrongValuesError):
+            raise error.exception from None
+        raise
     finally:
         await procs.stop()
 

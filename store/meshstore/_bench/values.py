@@ -1,5 +1,7 @@
 """The tensors that rows move, their check, and the "copy" reference."""
 
+from math import isqrt
+
 import torch
 
 from .rows import WrongValuesError
@@ -29,3 +31,9 @@ def warm_copy(source: torch.Tensor) -> Yardstick:
         return watch.seconds
 
     return Yardstick("copy", copy)
+
+
+def matrix_shape(nbytes: int) -> tuple[int, int]:
+    """For `distinct_values`: about square, with a power of two of columns."""
+    columns = 1 << (isqrt(nbytes // 4).bit_length() - 1)
+    return nbytes // 4 // columns, columns

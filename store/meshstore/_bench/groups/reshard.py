@@ -1,33 +1,27 @@
 """A tensor put as Shard(0) and got as Shard(1), by ranks that are processes of their own."""
 
-import os
 import time
 from collections.abc import AsyncIterator
-from math import isqrt
+from functools import partial
 
 import torch
-import torch.distributed as dist
-from monarch.actor import Actor, ActorError, current_rank, endpoint
+from monarch.actor import Actor, endpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ..procs import spawned
+from ..ranks import checked_get, copy_on, join
 from ..rows import Result, Row
 from ..setup import Setup, Store
-from ..timing import Interval, Yardstick, first_start_to_last_end, interleave
-from ..values import check, distinct_values
+from ..timing import Interval, interleave
+from ..values import check, distinct_values, matrix_shape
 
 RANKS = 4
 
 
 class _Rank(Actor):
     def __init__(self, store: Store, rows: int, columns: int) -> None:
-        rank = current_rank().rank
-        os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
-        # More threads than cores would slow the reference and flatter the store.
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
-        dist.init_process_group("fake", rank=rank, world_size=RANKS, store=FakeStore())
+        rank = join(RANKS)
         mesh = init_device_mesh("cpu", (RANKS,))
         whole = distinct_values(4 * rows * columns).view(rows, columns)
         self.store = store
@@ -62,26 +56,12 @@ class _Rank(Actor):
 
 
 async def measure(setup: Setup) -> AsyncIterator[Result]:
-    elements = setup.nbytes // 4
-    columns = 1 << (isqrt(elements).bit_length() - 1)
-    rows = elements // columns // RANKS * RANKS
-
-    async def copy() -> float:
-        return first_start_to_last_end(await ranks.copy.call())
-
-    async def get() -> float:
-        # Calls of their own, so that no rank clears or checks while another is timed.
-        await ranks.clear.call()
-        seconds = first_start_to_last_end(await ranks.get.call())
-        try:
-            await ranks.check.call()
-        except ActorError as error:
-            raise error.exception from None
-        return seconds
-
+    rows, columns = matrix_shape(setup.nbytes)
     async with setup.store(RANKS) as store, spawned(RANKS) as procs:
         ranks = procs.spawn("ranks", _Rank, store, rows, columns)
         await ranks.put.call()
-        samples, reference = await interleave(get, Yardstick("copy", copy), setup.rounds)
+        samples, reference = await interleave(
+            partial(checked_get, ranks), copy_on(ranks), setup.rounds
+        )
     workload = f"Get Shard(0) on {RANKS} as Shard(1) on {RANKS}"
     yield Row(workload, samples, 4 * rows * columns, reference, target=1.5)

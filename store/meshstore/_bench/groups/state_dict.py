@@ -1,22 +1,20 @@
 """A Llama-shaped state dict, put by FSDP ranks and got by tensor-parallel ranks."""
 
-import os
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from math import prod, sqrt
-from typing import Any
 
 import torch
-import torch.distributed as dist
-from monarch.actor import Actor, ActorError, current_rank, endpoint
+from monarch.actor import Actor, endpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ..procs import spawned
+from ..ranks import checked_get, copy_on, join
 from ..rows import Result, Row, Skipped
 from ..setup import Setup, Store
-from ..timing import Interval, Yardstick, first_start_to_last_end, interleave
+from ..timing import Interval, first_start_to_last_end, interleave
 from ..values import check
 
 RANKS = 2
@@ -52,10 +50,7 @@ class _Rank(Actor):
     """Holds its shards and what they should be, both as bits: random bf16 has NaNs."""
 
     def __init__(self, store: Store, entries: Entries, is_fsdp: bool) -> None:
-        rank = current_rank().rank
-        os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
-        dist.init_process_group("fake", rank=rank, world_size=RANKS, store=FakeStore())
+        rank = join(RANKS)
         mesh = init_device_mesh("cpu", (RANKS,))
         torch.manual_seed(0)
         self.store = store
@@ -119,29 +114,14 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         await writers.step.call()
         await readers.step.call()
         seconds = first_start_to_last_end(await writers.put.call())
-        await get()
-        return seconds
-
-    async def get() -> float:
-        await readers.clear.call()
-        seconds = first_start_to_last_end(await readers.get.call())
-        try:
-            await readers.check.call()
-        except ActorError as error:
-            raise error.exception from None
+        await checked_get(readers)
         return seconds
 
     async with setup.store(RANKS) as store, spawned(RANKS) as fsdp, spawned(RANKS) as tp:
         writers = fsdp.spawn("writers", _Rank, store, entries, True)
         readers = tp.spawn("readers", _Rank, store, entries, False)
-        samples, reference = await interleave(put, _copy_on(writers), setup.rounds)
+        samples, reference = await interleave(put, copy_on(writers), setup.rounds)
         yield Row(put_row, samples, nbytes, reference, target=1.3)
-        samples, reference = await interleave(get, _copy_on(readers), setup.rounds)
+        get = partial(checked_get, readers)
+        samples, reference = await interleave(get, copy_on(readers), setup.rounds)
         yield Row(get_row, samples, nbytes, reference, target=1.5)
-
-
-def _copy_on(ranks: Any) -> Yardstick:
-    async def copy() -> float:
-        return first_start_to_last_end(await ranks.copy.call())
-
-    return Yardstick("copy", copy)

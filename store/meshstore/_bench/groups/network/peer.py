@@ -7,7 +7,6 @@ import pickle
 import socket
 import sys
 from datetime import timedelta
-from math import isqrt
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ import meshstore as ts
 
 from ...rows import WrongValuesError
 from ...timing import Stopwatch
-from ...values import check, distinct_values
+from ...values import check, distinct_values, matrix_shape
 
 KEY = "tensor"
 SHARDS = 4
@@ -36,8 +35,7 @@ class _Bytes(Actor):
 
 class _Side:
     def __init__(self, nbytes: int) -> None:
-        columns = 1 << (isqrt(nbytes // 4).bit_length() - 1)
-        self.values = distinct_values(nbytes).view(-1, columns)
+        self.values = distinct_values(nbytes).view(matrix_shape(nbytes))
         self.version = 0
 
     async def connect(self, address: str) -> None:

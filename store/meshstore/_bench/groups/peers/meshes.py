@@ -8,12 +8,11 @@ import time
 import warnings
 from collections.abc import AsyncIterator
 from functools import partial
-from math import isqrt
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from monarch.actor import Actor, current_rank, endpoint
+from monarch.actor import Actor, endpoint
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
@@ -21,10 +20,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from ...procs import spawned
+from ...ranks import join
 from ...rows import Result, Row
 from ...setup import Setup, Store, size_text
 from ...timing import Interval, Yardstick, first_start_to_last_end, interleave
-from ...values import check, distinct_values
+from ...values import check, distinct_values, matrix_shape
 
 RANKS = 4
 LAYOUTS: dict[str, tuple[tuple[int, ...], list[Any]]] = {
@@ -38,10 +38,7 @@ PAIRS = [("4:S0", "4:S1"), ("4:S0", "2x2:R,S1"), ("2x2:S0,S1", "4:S0")]
 
 class _Rank(Actor):
     def __init__(self, store: Store, shape: tuple[int, int], folder: str) -> None:
-        rank = current_rank().rank
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
-        dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=RANKS)
+        join(RANKS, f"{folder}/ranks")
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")
         self.store, self.checkpoint = store, f"{folder}/checkpoint"
         self.whole = distinct_values(4 * shape[0] * shape[1]).view(shape)
@@ -83,8 +80,7 @@ class _Rank(Actor):
 
 async def measure(setup: Setup) -> AsyncIterator[Result]:
     nbytes = setup.nbytes // 4  # gloo gathers the whole tensor on every rank
-    columns = 1 << (isqrt(nbytes // 4).bit_length() - 1)
-    shape = nbytes // 4 // columns // RANKS * RANKS, columns
+    shape = matrix_shape(nbytes)
 
     async def reshard(way: str) -> float:
         return first_start_to_last_end(await ranks.reshard.call(way))
