@@ -7,6 +7,7 @@ import subprocess
 import sys
 import urllib.request
 import xml.etree.ElementTree as ElementTree
+from importlib import metadata
 
 import pytest
 import torch
@@ -137,6 +138,12 @@ def test_doctor_finds_the_running_store_and_no_error(any_store):
     assert (done.returncode, findings["SharedMemory"]["status"]) == (0, "ok")
     assert torch.__version__.startswith(findings["torch"]["found"])
     assert any_store in findings["Running stores"]["found"]
+
+
+async def test_the_version_is_the_installed_one_and_no_summary_is_cut_short():
+    assert await command("--version") == f"meshstore {metadata.version('meshstore')}\n"
+    summaries = (await command("--help")).partition("Commands:")[2]
+    assert "doctor" in summaries and "..." not in summaries
 
 
 def test_demo_is_the_resharding_example():

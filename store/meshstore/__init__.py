@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from ._api.torchrun import initialize_spmd
     from ._plan import plan
 
+__version__ = "0.1.0"
+
 # These need torch, which takes seconds to import and which the command line can do without.
 _ON_FIRST_USE = {
     "._api.checkpoints": ("load", "save"),

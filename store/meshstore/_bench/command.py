@@ -32,7 +32,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every sample.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw a plot: a .png or an .svg.")] = None,
 ) -> None:
-    """Time a store against references measured in the same run, and check what it returns."""
+    """Time a store against references from the same run. Checks what it returns."""
     groups = [name.strip() for name in only.split(",")]
     if unknown := [name for name in groups if name not in GROUPS]:
         choices = ", ".join(GROUPS)

@@ -2,11 +2,13 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
 from meshstore_actors.protocol.errors import StoreError
 
+from .. import __version__
 from .._bench.command import bench
 from . import checkpoints, doctor, keys, plan, run, serving, top
 from .output import console, printable
@@ -28,8 +30,19 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})(run.demo)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"meshstore {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _meshstore() -> None:
+def _meshstore(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show it and exit."),
+    ] = False,
+) -> None:
     """A distributed tensor store for PyTorch."""
 
 

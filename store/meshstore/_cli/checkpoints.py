@@ -61,7 +61,7 @@ def convert(
     allow_pickle: AllowPickle = False,
     as_json: Json = False,
 ) -> None:
-    """Rewrite any checkpoint as whole-tensor safetensors with an index and a manifest."""
+    """Rewrite any checkpoint as `save` would write it, in safetensors."""
     checkpoint = open_checkpoint(user_path(source), allow_pickle)
     with progress_bar("converting", _nbytes(checkpoint)) as progress:
         asyncio.run(offline.convert(checkpoint, user_path(dest), progress))

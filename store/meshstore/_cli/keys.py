@@ -46,7 +46,7 @@ def ls(
 def stat(
     key: Key, store: StoreName = None, address: StoreAddress = None, as_json: Json = False
 ) -> None:
-    """Show a key's versions and layouts, and which ranks a pending version waits for."""
+    """Show a key's versions and layouts, and which ranks are missing."""
     found = on_store(store, address, lambda name: api.stat(key, store_name=name))
     if as_json:
         return print_json(msgspec.to_builtins(found) | {"layouts": found.layouts})

@@ -19,7 +19,7 @@ def demo(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> Non
 
 
 def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
-    """Run a program, and the processes it starts, with `import torchstore` giving meshstore."""
+    """Run a TorchStore program on meshstore. Also covers the processes that it starts."""
     search = os.pathsep.join(filter(None, [str(_SHIM), os.environ.get("PYTHONPATH")]))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # the command would inherit that
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -99,7 +99,7 @@ def worker(
     ] = None,
     monarch: Monarch = Scheme.ipc,
 ) -> None:
-    """Add this host's memory to a store, until interrupted or until the store stops."""
+    """Add this host's memory to a store. Runs until interrupted, or until the store stops."""
     store = addresses.parse(address)
     tcp = store.controller.tcp
     ip = _own_address(bind) if bind else sockets.route_to(*tcp) if tcp else None
