@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 TRANSPORTS = ["SharedMemory", "Stream", "MonarchRDMA", "MonarchRPC"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_directory():
+    """Stores are found by files there, so other workers' and the user's stay out of sight."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        yield
 
 
 @pytest.fixture(scope="session")
