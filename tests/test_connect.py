@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 import meshstore as ts
 from meshstore._cli.app import app
+from meshstore_actors import addresses
 from standing import Standing
 
 NAME = f"standing-{os.getpid()}"
@@ -187,6 +189,13 @@ def nothing_starts(monkeypatch):
 )
 def test_bad_flags(standing, nothing_starts, line, complaint):
     assert complaint in refusal(*line.replace("ADDRESS", standing.text).split())
+
+
+async def test_a_store_of_another_protocol_is_refused_as_such(standing, nothing_starts, key):
+    newer = addresses.to_text(replace(standing.address, protocol=standing.address.protocol + 1))
+    with pytest.raises(ts.UnavailableError, match="a newer meshstore"):
+        await ts.connect(newer, store_name=key)
+    assert "a newer meshstore" in refusal("worker", newer)
 
 
 def test_a_port_that_is_taken(nothing_starts):

@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec import DecodeError, msgpack
 
 from .protocol.errors import InvalidValueError, UnavailableError
-from .protocol.records import Address
+from .protocol.records import PROTOCOL, Address
 
 SCHEME = "meshstore://"
 MAX_TEXT = 16_384
@@ -48,6 +48,16 @@ def parse(address: str) -> Address:
                 base64.urlsafe_b64decode(text[len(SCHEME) :] + "=="), type=Address
             )
     raise InvalidValueError(f"{origin} is cut short or is no store's; copy the whole {SCHEME} text")
+
+
+def check_protocol(address: Address) -> None:
+    """A standing store may outlive an upgrade of its clients, or the other way round."""
+    if address.protocol != PROTOCOL:
+        age = "a newer" if address.protocol > PROTOCOL else "an older"
+        raise UnavailableError(
+            f"store {address.name!r} runs {age} meshstore, with another protocol; install the "
+            "same version on both sides"
+        )
 
 
 def file_of(address: Address) -> Path:

@@ -6,6 +6,8 @@ from .regions import Coordinate, Shape
 from .schema import Coordinates
 from .strides import distance, packed_strides
 
+PROTOCOL = 1  # raise it with any change to a request, a reply or a frame
+
 
 class Endpoint(Struct, frozen=True):
     """Where a service process listens."""
@@ -22,6 +24,7 @@ class Address(Struct, frozen=True):
     secret: bytes
     controller: Endpoint
     timeout: float
+    protocol: int = PROTOCOL
 
     def __repr__(self) -> str:
         return f"Address({self.name!r})"

@@ -101,6 +101,7 @@ def worker(
 ) -> None:
     """Add this host's memory to a store. Runs until interrupted, or until the store stops."""
     store = addresses.parse(address)
+    addresses.check_protocol(store)
     tcp = store.controller.tcp
     ip = _own_address(bind) if bind else sockets.route_to(*tcp) if tcp else None
     _open_monarch(monarch, ip)

@@ -51,6 +51,7 @@ async def find(name: str) -> Connection:
 async def join(name: str, address: Address | None) -> None:
     """Give a name to a store that another job runs."""
     found = replace(address, name=name) if address else _by_file(name)
+    addresses.check_protocol(found)
     # Unlike a later call, this does not wait for a controller that may be restarting.
     (await Link.open(f"store {name!r}", found.controller, found.secret, found.timeout)).close()
     current = _connections.get(name)
@@ -99,6 +100,7 @@ def forget_if_unlinked(name: str) -> None:
 async def _locate(name: str) -> Address:
     if name in _joined:
         address = _joined[name] or _by_file(name)
+        addresses.check_protocol(address)
         if not await _is_current(address):
             raise UnavailableError(f"store {name!r} has stopped; ts.connect to its successor")
         return address
