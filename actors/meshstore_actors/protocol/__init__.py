@@ -1,1 +1,1 @@
-"""What client and service both speak: regions, schemas, messages and errors."""
+"""What client and service both speak: regions, schemas, requests and errors."""

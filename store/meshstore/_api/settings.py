@@ -48,7 +48,9 @@ def checked_settings(
 def _checked_metrics_port(port: object) -> int:
     number = check_port("metrics_port", port, least=1)
     if find_spec("prometheus_client") is None:
-        raise InvalidValueError("metrics_port needs an extra: pip install 'meshstore[metrics]'")
+        raise InvalidValueError(
+            "metrics_port needs the metrics extra: pip install prometheus-client"
+        )
     return number
 
 

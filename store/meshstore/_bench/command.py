@@ -47,7 +47,9 @@ def bench(
             "name a .png or an .svg in a folder that exists", param_hint="--plot"
         )
     if plot is not None and not find_spec("matplotlib"):
-        raise typer.BadParameter("it needs: pip install 'meshstore[plot]'", param_hint="--plot")
+        raise typer.BadParameter(
+            "it needs the plot extra: pip install matplotlib", param_hint="--plot"
+        )
 
     os.environ.setdefault("LOCAL_RANK", "0")  # TorchStore's LocalRankStrategy needs it
     setup, progress = Setup(module, mib * MIB, rounds), Console(stderr=True, highlight=False)
