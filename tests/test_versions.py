@@ -307,6 +307,14 @@ async def test_a_late_part_may_not_overlap_in_part_either(job):
     assert await job.step() == 1
 
 
+async def test_a_replica_far_behind_is_no_overlap_although_the_cut_has_moved(job):
+    for step in range(40):
+        cut = 5 if step else 3
+        await job.put_box(0, 0, cut)
+        await job.put_box(1, cut, 8)
+    assert await job.put_box(2, 0, 3) == 1
+
+
 async def test_a_late_part_in_another_layout_must_hold_a_region_of_its_version(job):
     for rank in (0, 1):
         await job.put_replica(rank, 1, version=1)

@@ -7,7 +7,7 @@ from ..protocol.errors import StoreFullError
 from ..protocol.limits import MAX_PENDING_VERSIONS
 from ..protocol.schema import Kind, Schema, label
 from ..protocol.to_controller import Item, Put
-from .coverage import check_late_part, late_entry
+from .coverage import check_late_part, check_late_regions, late_entry
 from .numbering import reused
 from .versions import Key
 
@@ -41,7 +41,9 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
         if put.version is not None and not (job and job.began(number)):
             raise reused(key.name, number, key.newest)
         if job and (published := job.published_schemas(number)):
-            check_late_part(key.name, number, schema, item.coordinates, published)
+            check_late_part(key.name, number, schema, published)
+            if job.remembers(number):  # ragged shards may move from version to version
+                check_late_regions(key.name, number, schema, item.coordinates, published)
         return False
     pending = key.pending.get((put.writer.job, number))
     if pending is not None:

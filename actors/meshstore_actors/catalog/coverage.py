@@ -4,6 +4,7 @@ Work is done per cohort, not per entry: a cohort is the names that every schema 
 model has a few dozen, so a step costs O(ranks) once its schemas have been seen.
 """
 
+from collections.abc import Iterator
 from math import prod
 
 from ..protocol.errors import ConflictError
@@ -169,27 +170,40 @@ def first_ranks(count: int) -> range:
     return range(min(count, MAX_NAMED_RANKS))
 
 
-def check_late_part(
-    key: str, version: int, late: Schema, coordinates: Coordinates, published: tuple[Schema, ...]
-) -> None:
-    """Raise unless `late` only repeats what its version already has."""
+def check_late_part(key: str, version: int, late: Schema, published: tuple[Schema, ...]) -> None:
+    """Raise unless `late` has only entries that its version has, and agrees on them."""
     if late in published:
         return
-    tiles, repeated = late.packing(coordinates).tiles, set()
     for path, kind, _ in late.entries:
-        others = [schema for schema in published if path in schema.kinds]
-        if not others:
+        other = next(_having(path, published), None)
+        if other is None:
             if kind >= Kind.OBJECT:
                 raise late_entry(key, version, path)
-        elif late.signature(kind) != others[0].signature(others[0].kinds[path]):
-            raise _disagreement(key, path, late, others[0])
-        elif kind >= 0 and (tile := tiles[kind]):
-            layouts = frozenset(schema.groups[schema.kinds[path]].layout for schema in others)
-            if late.groups[kind].layout in layouts or (kind, layouts) in repeated:
-                continue
-            if not any(_has_region(layout, tile.region) for layout in layouts):
+        elif late.signature(kind) != other.signature(other.kinds[path]):
+            raise _disagreement(key, path, late, other)
+
+
+def check_late_regions(
+    key: str, version: int, late: Schema, coordinates: Coordinates, published: tuple[Schema, ...]
+) -> None:
+    """Raise unless each of a late part's regions is one that its version's layouts give."""
+    if late in published:
+        return
+    tiles = late.packing(coordinates).tiles
+    fitting = {(kind, group.layout) for kind, group in enumerate(late.groups)}
+    for path, kind, _ in late.entries:
+        if kind >= 0 and (tile := tiles[kind]):
+            for schema in _having(path, published):
+                layout = schema.groups[schema.kinds[path]].layout
+                if (kind, layout) in fitting or _has_region(layout, tile.region):
+                    fitting.add((kind, layout))
+                    break
+            else:
                 raise _overlap(key, path, tile.region, f"those of version {version}")
-            repeated.add((kind, layouts))
+
+
+def _having(path: Path, schemas: tuple[Schema, ...]) -> Iterator[Schema]:
+    return (schema for schema in schemas if path in schema.kinds)
 
 
 def _has_region(layout: Layout, region: Region) -> bool:

@@ -115,6 +115,9 @@ class Job:
     def began(self, number: int) -> bool:
         return number in self._begun
 
+    def remembers(self, number: int) -> bool:
+        return number in self._published
+
     def published_schemas(self, number: int) -> tuple[Schema, ...] | None:
         """What this job published as `number`; for a forgotten one, the nearest that is known."""
         oldest = next(iter(self._published), None)
