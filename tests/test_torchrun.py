@@ -89,11 +89,15 @@ def test_nodes_of_unequal_size_reshard_by_monarch_calls():
             client.result()
 
 
-async def test_tls_between_nodes_without_certificates_is_refused_at_once(monkeypatch):
-    monkeypatch.delenv("HYPERACTOR_TLS_CA", raising=False)
-    env = ts.spmd.SPMDEnv(1, 0, 2, 1, "127.0.0.1", 29500)
-    with pytest.raises(ts.InvalidValueError, match="HYPERACTOR_TLS_CA"):
-        await ts.initialize_spmd(env=env, transport="tls", rendezvous_timeout=1)
+def test_tls_between_nodes_needs_certificates_as_files_or_as_text(monkeypatch, key):
+    monkeypatch.setenv("HYPERACTOR_TLS_CA", "-----BEGIN CERTIFICATE-----")
+    monkeypatch.setenv("HYPERACTOR_TLS_CERT", "no-such-file.pem")
+    with hosts(1) as [node], pytest.raises(AssertionError, match="needs HYPERACTOR_TLS_CERT"):
+        Client(node)(start_tls, key, ts.spmd.SPMDEnv(0, 0, 2, 1, node.ip, 29500))
+
+
+async def start_tls(name, env):
+    await ts.initialize_spmd(store_name=name, env=env, transport="tls", rendezvous_timeout=20)
 
 
 async def attach(own_ip, workers):

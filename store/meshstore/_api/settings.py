@@ -69,5 +69,6 @@ def check_can_start() -> None:
 def check_certificates() -> None:
     """Monarch starts without them, and calls then go unanswered."""
     for name in ("HYPERACTOR_TLS_CA", "HYPERACTOR_TLS_CERT", "HYPERACTOR_TLS_KEY"):
-        if not os.access(os.environ.get(name, ""), os.R_OK):
+        given = os.environ.get(name) or "/etc/hyperactor/tls"  # where Monarch looks by default
+        if "-----BEGIN" not in given and not os.access(given, os.R_OK):
             raise InvalidValueError(f"Monarch's tls needs {name} to name a readable PEM file")

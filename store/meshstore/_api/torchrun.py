@@ -60,13 +60,15 @@ async def initialize_spmd(
     if isinstance(rendezvous_timeout, timedelta):
         rendezvous_timeout = rendezvous_timeout.total_seconds()
     seconds = check_seconds("rendezvous_timeout", rendezvous_timeout)
-    from meshstore_actors import launch
-
     meeting = await asyncio.to_thread(Rendezvous, env, store_name, seconds)
     has_started = False
     try:
+        if is_spread and transport == "tls":
+            check_certificates()
         if env.local_rank == 0:
             check_can_start()
+            from meshstore_actors import launch
+
             node = await meeting.node_rank()
             ip = await meeting.own_ip() if is_spread else None
             if ip and transport != "ipc":
@@ -132,5 +134,3 @@ def _check_transport(transport: str, strategy: TorchStoreStrategy, is_spread: bo
     by_monarch = kind in (TransportType.MonarchRPC, TransportType.MonarchRDMA)
     if by_monarch and is_spread and transport == "ipc":
         raise InvalidValueError(f'{kind.name} between nodes needs transport="tcp" or "tls"')
-    if is_spread and transport == "tls":
-        check_certificates()
