@@ -230,15 +230,18 @@ def test_inspect(command, tmp_path):
     assert "no checksums" in command("verify", tmp_path / "odd.safetensors")[1]
 
 
-@pytest.mark.parametrize(("is_zip", "has_crcs"), [(True, True), (True, False), (False, False)])
-def test_verify_says_whether_it_had_checksums_to_go_by(command, tmp_path, is_zip, has_crcs):
+@pytest.mark.parametrize("has_crcs", [True, False])
+def test_verify_says_whether_it_had_checksums_to_go_by(command, tmp_path, has_crcs):
     torch.serialization.set_crc32_options(has_crcs)
     try:
-        torch.save(WEIGHTS, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+        torch.save(WEIGHTS, tmp_path / "zip")
+        torch.save(WEIGHTS, tmp_path / "old", _use_new_zipfile_serialization=False)
+        dcp.save(WEIGHTS, checkpoint_id=tmp_path / "dcp", no_dist=True)
     finally:
         torch.serialization.set_crc32_options(True)
-    found = json.loads(command("verify", tmp_path / "a.pt", "--json")[1])
-    assert (found["ok"], found["has_checksums"]) == (True, has_crcs)
+    for name, expected in {"zip": has_crcs, "old": False, "dcp": has_crcs}.items():
+        found = json.loads(command("verify", tmp_path / name, "--json")[1])
+        assert (found["ok"], found["has_checksums"]) == (True, expected)
 
 
 def test_our_files_are_read_without_torch():

@@ -41,7 +41,7 @@ class Tensor:
     shape: Shape
     chunks: list[Chunk] = field(default_factory=list)
     digest: str | None = None
-    has_crc: bool = False  # which opening or reading it checks
+    has_crc: bool = False  # known for sure only once it has been read
 
     @property
     def itemsize(self) -> int:

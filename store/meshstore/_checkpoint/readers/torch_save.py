@@ -56,11 +56,10 @@ def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
     items = value_items((), value, file, allow_pickle)
     check_tree(items, file)
     checkpoint = Checkpoint("torch.save", items, [file])
-    if zipfile.is_zipfile(file):
-        with disk_errors("read", file), zipfile.ZipFile(file) as archive:
-            has_crcs = _has_crcs(archive)
-        for tensor in checkpoint.tensors:
-            tensor.has_crc = has_crcs
+    with disk_errors("read", file):
+        has_crc = has_crcs(file)
+    for tensor in checkpoint.tensors:
+        tensor.has_crc = has_crc
     return checkpoint
 
 
@@ -102,10 +101,13 @@ def _check_sums(stream: Path | io.BytesIO, file: Path) -> bool:
     with zipfile.ZipFile(stream) as archive:
         if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
             raise damaged(file, "it is compressed, as torch.save never leaves it")
-        if _has_crcs(archive) and (bad := archive.testzip()) is not None:
+        if has_crcs(stream) and (bad := archive.testzip()) is not None:
             raise damaged(file, f"its record {bad!r:.200} fails its checksum")
     return True
 
 
-def _has_crcs(archive: zipfile.ZipFile) -> bool:
-    return any(each.CRC for each in archive.infolist())
+def has_crcs(stream: Path | io.BytesIO) -> bool:
+    if not zipfile.is_zipfile(stream):
+        return False
+    with zipfile.ZipFile(stream) as archive:
+        return any(each.CRC for each in archive.infolist())
