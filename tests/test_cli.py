@@ -74,6 +74,18 @@ async def test_rm_deletes_all_or_nothing(any_store, key):
     assert not await ts.exists(key, any_store)
 
 
+async def test_a_command_never_guesses_between_stores(any_store, shared_stores, key, monkeypatch):
+    other = shared_stores("Stream")
+    await ts.put(key, 1, any_store)
+    address = await ts.address(store_name=any_store)
+    assert other in await command("rm", key, exit_code=2)
+    await command("rm", key, "--store", other, "--address", address, exit_code=2)
+    monkeypatch.setenv("MESHSTORE_ADDRESS", address)
+    await command("rm", key, "--store", other, exit_code=1)
+    assert await ts.exists(key, any_store)
+    assert (await command("top", "--once", "--interval", 0.05)).startswith(any_store)
+
+
 async def test_save_and_load_round_trip(any_store, key, tmp_path):
     await ts.put_state_dict({"w": numbered((3, 2)), "step": 7}, key, any_store)
     saved = await command("save", key, tmp_path / "saved", "--store", any_store, "--json")

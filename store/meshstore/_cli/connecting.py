@@ -1,6 +1,7 @@
 """How a command reaches a running store."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeVar
 
@@ -21,20 +22,32 @@ StoreName = Annotated[
 ]
 StoreAddress = Annotated[
     str | None,
-    typer.Option("--address", envvar="MESHSTORE_ADDRESS", help="An address file, or its text."),
+    typer.Option(
+        "--address", help="An address file, or its text. With neither flag, $MESHSTORE_ADDRESS."
+    ),
 ]
 
 
 def on_store(
     name: str | None, address: str | None, action: Callable[[str], Awaitable[Result]]
 ) -> Result:
-    """Connect, and run `action` with the store's name."""
+    """Connect, and run `action` with the store's name. It never guesses between two stores."""
+    if name is not None and address is not None:
+        raise typer.BadParameter("pass it or --address, not both", param_hint="--store")
+    if name is None and address is None:
+        address = os.environ.get("MESHSTORE_ADDRESS") or None
     if name is None:
-        running = [] if address else addresses.running()
-        name = running[0].name if len(running) == 1 else DEFAULT_STORE
+        name = _only_store() if address is None else addresses.parse(address).name
 
     async def run() -> Result:
         await connect(address, store_name=name)
         return await action(name)
 
     return asyncio.run(run())
+
+
+def _only_store() -> str:
+    names = sorted({each.name for each in addresses.running()})
+    if len(names) > 1:
+        raise typer.BadParameter(f"several stores run; name one of {names}", param_hint="--store")
+    return names[0] if names else DEFAULT_STORE
