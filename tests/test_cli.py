@@ -70,7 +70,8 @@ async def test_rm_deletes_all_or_nothing(any_store, key):
     await ts.put(key, 1, any_store)
     await command("rm", key, "missing", "--store", any_store, exit_code=1)
     assert await ts.exists(key, any_store)
-    await command("rm", "-f", key, "missing", "--store", any_store)
+    forced = await command("rm", "-f", "missing", key, "--store", any_store, "--json")
+    assert forced == {"deleted": [key]}
     assert not await ts.exists(key, any_store)
 
 

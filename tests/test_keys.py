@@ -108,3 +108,11 @@ async def test_usage_counts_each_volumes_bytes(store, key, monkeypatch):
     assert [volume.rank for volume in usage.volumes] == [0, 1]
     assert len({os.getpid(), *(volume.pid for volume in usage.volumes)}) == 3
     assert usage.reserved_bytes >= usage.used_bytes >= 3 * megabyte
+
+
+async def test_stat_lists_every_entry_although_their_names_collide(any_store, key):
+    state = {"a.b": torch.ones(1), "a": {"b": torch.ones(2)}, 1: torch.ones(3), "1": "text"}
+    await ts.put_state_dict(state, key, any_store)
+    entries = (await ts.stat(key, store_name=any_store)).entries
+    shapes = {name: entry and entry.shape for name, entry in entries.items()}
+    assert shapes == {"a.b": (1,), "a.b~": (2,), "1": (3,), "1~": None}

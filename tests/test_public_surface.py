@@ -12,13 +12,11 @@ from pathlib import Path
 import typer
 
 import meshstore as ts
-from meshstore._api.keys import EntryStat
 from meshstore._cli.app import app
-from meshstore_actors.protocol.records import PendingStat, VolumeUsage
 
 RELEASED = Path(__file__).parent / "fixtures" / "public-surface.txt"
 MODULES = ["", ".dcp", ".logging", ".spmd", ".strategy", ".transport", ".transport.types", ".utils"]
-RESULTS = [ts.Stat, EntryStat, PendingStat, ts.Usage, VolumeUsage, ts.Plan, ts.Transfer]
+RESULTS = [ts.Stat, ts.EntryStat, ts.PendingStat, ts.Usage, ts.VolumeUsage, ts.Plan, ts.Transfer]
 
 
 def parameters(name, function):

@@ -17,11 +17,12 @@ from meshstore_actors.protocol.errors import (
     StoreFullError,
     UnavailableError,
 )
+from meshstore_actors.protocol.records import PendingStat, VolumeUsage
 
 from . import spmd as spmd
 from ._api.following import pin, wait
 from ._api.handle import ClientType, RankRole, client, reset_client
-from ._api.keys import Stat, Usage, delete, delete_batch, exists, keys, stat, usage
+from ._api.keys import EntryStat, Stat, Usage, delete, delete_batch, exists, keys, stat, usage
 from ._api.lifecycle import address, connect, initialize, shutdown
 from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
 from ._planner.mapping import Concat, Slice, Stack
@@ -61,11 +62,13 @@ __all__ = [
     "DataLostError",
     "DeadlineError",
     "DiskError",
+    "EntryStat",
     "HostStrategy",
     "InvalidTypeError",
     "InvalidValueError",
     "LocalRankStrategy",
     "NotFoundError",
+    "PendingStat",
     "Plan",
     "RankRole",
     "Slice",
@@ -79,6 +82,7 @@ __all__ = [
     "TransportType",
     "UnavailableError",
     "Usage",
+    "VolumeUsage",
     "address",
     "client",
     "connect",

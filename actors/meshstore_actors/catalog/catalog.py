@@ -94,10 +94,12 @@ class Catalog:
         key = self.keys.get(name) or Key(name, 0)
         return self._register(key) if len(self.keys) < MAX_KEYS else key
 
-    def delete(self, names: list[str], missing_ok: bool) -> None:
+    def delete(self, names: list[str], missing_ok: bool) -> list[int]:
+        """Returns the indices of the names that were there."""
         for name in names:
             if not missing_ok and name not in self.keys:
                 raise no_such_key(name)
+        found = [index for index, name in enumerate(names) if name in self.keys]
         for name in names:
             key = self.keys.pop(name, None)
             if key is None:
@@ -110,6 +112,7 @@ class Catalog:
                 else:
                     self._drop(version)
             self._changed.append(name)
+        return found
 
     # Reading
 

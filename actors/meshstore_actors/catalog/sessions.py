@@ -50,10 +50,11 @@ class Session:
                 number = numbers[index] if numbers else None
                 self._catalog.fail(request.writer, self._catalog.key(name), number, request.is_part)
 
-    def delete(self, request: Delete) -> None:
+    def delete(self, request: Delete) -> list[int]:
         if request.ticket not in self._answers:
-            self._catalog.delete(request.keys, request.missing_ok)
-            self._answer(request.ticket, [], request.answered)
+            found = self._catalog.delete(request.keys, request.missing_ok)
+            self._answer(request.ticket, found, request.answered)
+        return self._answers[request.ticket]
 
     def pin(self, request: Pin) -> Version:
         if request.ticket not in self._pins:
@@ -90,8 +91,8 @@ class Session:
         while self._puts:
             self._fail(self._puts.popitem()[1])
 
-    def _answer(self, ticket: int, versions: list[int], answered: Sequence[int]) -> None:
-        self._answers[ticket] = versions
+    def _answer(self, ticket: int, reply: list[int], answered: Sequence[int]) -> None:
+        self._answers[ticket] = reply
         for earlier in answered:
             self._answers.pop(earlier, None)
 

@@ -49,7 +49,7 @@ class State:
             case Abort():
                 self.sessions[session].abort(event)
             case Delete():
-                self.sessions[session].delete(event)
+                return self.sessions[session].delete(event)
             case Pin():
                 version = self.sessions[session].pin(event)
                 return version.life, version.number

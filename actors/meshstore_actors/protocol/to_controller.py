@@ -92,7 +92,9 @@ class Abort(Request[None]):
     is_part: bool
 
 
-class Delete(Request[None]):
+class Delete(Request[list[int]]):
+    """Returns the indices of the keys that were there."""
+
     ticket: int
     keys: list[str]
     missing_ok: bool

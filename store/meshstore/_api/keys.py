@@ -146,4 +146,10 @@ def _entries(schemas: list[Schema]) -> dict[str, EntryStat | None]:
         for path, kind, _ in schema.entries:
             if kind >= Kind.OBJECT and path[-1:] != (METADATA,):
                 entries.setdefault(path, groups[kind] if kind >= 0 else None)
-    return {entry_name(path): entry for path, entry in entries.items()}
+    named: dict[str, EntryStat | None] = {}
+    for path, entry in entries.items():
+        name = entry_name(path)
+        while name in named:  # two paths may spell the same
+            name += "~"
+        named[name] = entry
+    return named

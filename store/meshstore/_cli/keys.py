@@ -85,9 +85,9 @@ def rm(
 ) -> None:
     """Delete keys with all their versions. If one is missing, none is deleted."""
     checked = check_keys(keys)
-    on_store(store, address, lambda name: bridge.run(queries.delete(name, checked, force)))
+    gone = on_store(store, address, lambda name: bridge.run(queries.delete(name, checked, force)))
     if as_json:
-        print_json({"deleted": checked})
+        print_json({"deleted": gone})
 
 
 def save(

@@ -49,8 +49,9 @@ async def listing(store_name: str, prefix: str | None, pattern: str | None) -> l
     return await _ask(store_name, Listing(prefix, pattern))
 
 
-async def delete(store_name: str, keys: list[str], missing_ok: bool) -> None:
-    await _ask(store_name, Delete(new_ticket(), keys, missing_ok))
+async def delete(store_name: str, keys: list[str], missing_ok: bool) -> list[str]:
+    """Returns the keys that were there."""
+    return [keys[at] for at in await _ask(store_name, Delete(new_ticket(), keys, missing_ok))]
 
 
 async def key_status(store_name: str, key: str) -> KeyStatus:
