@@ -205,6 +205,8 @@ def test_convert_verify_and_diff(command, tmp_path):
         code, text = command(*arguments)
         assert code == 1 and "model.a.bias" in text and "model-00001-of-00001" in text
     assert not (tmp_path / "copy").exists()
+    assert '"ok": false' in command("verify", ours, "--json")[1]
+    assert command("diff", ours, tmp_path / "copy")[0] == 2
     code, text = command("diff", source, ours, "--json")
     assert (code, [each["name"] for each in json.loads(text)]) == (1, ["model.a.bias"])
 
@@ -214,7 +216,7 @@ def test_diff_tells_how_entries_differ(command, tmp_path):
     torch.save({"shape": torch.ones(3), "step": 2, "b": 0, "same": 1.5}, tmp_path / "b.pt")
     code, text = command("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--json")
     assert code == 1
-    assert {each["name"]: each["difference"] for each in json.loads(text)} == {
+    assert {each["name"]: each["difference"] for each in json.loads(text)["differences"]} == {
         "shape": "float32 [2] in A, float32 [3] in B",
         "step": "1 in A, 2 in B",
         "a": "only in A",

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import sys
 import urllib.request
 import xml.etree.ElementTree as ElementTree
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ import meshstore as ts
 from meshstore._cli.app import app
 from oracle import as_rank, numbered, place
 
+DOCS = (Path(__file__).parents[1] / "docs/command-line.md").read_text()
 HOSTILE = "[red]x[/red] :smile: \x1b[2J\n"
 
 
@@ -46,12 +49,25 @@ async def put_ranks(store, key, ranks):
 async def test_ls_and_stat_show_versions_layouts_and_who_is_missing(any_store, key):
     await put_ranks(any_store, f"{key}.whole", [0, 1, 2, 3, 0])
     await put_ranks(any_store, f"{key}.half", [1])
-    assert await command("ls", key, "--store", any_store, "--json") == [
-        {"key": f"{key}.half", "version": None, "nbytes": 0, "pending": 1},
-        {"key": f"{key}.whole", "version": 1, "nbytes": 64, "pending": 1},
-    ]
+    assert await command("ls", key, "--store", any_store, "--json") == {
+        "keys": [
+            {"key": f"{key}.half", "version": None, "nbytes": 0, "pending_count": 1},
+            {"key": f"{key}.whole", "version": 1, "nbytes": 64, "pending_count": 1},
+        ]
+    }
     found = await command("stat", f"{key}.whole", "--store", any_store, "--json")
-    assert (found["layouts"], found["pending"][0]["missing"]) == (["4:S0"], [1, 2, 3])
+    assert found == {
+        "key": f"{key}.whole",
+        "kind": "tensor",
+        "version": 1,
+        "versions": [1],
+        "nbytes": 64,
+        "writers": [0, 1, 2, 3],
+        "lost": False,
+        "layouts": ["4:S0"],
+        "pending": [{"version": 2, "writers": [0], "missing": [1, 2, 3], "nbytes": 16}],
+        "entries": [{"name": "", "dtype": "float32", "shape": [8, 2], "layout": "4:S0"}],
+    }
     assert "waits for ranks 0, 2-3" in await command("stat", f"{key}.half", "--store", any_store)
     await command("rm", f"{key}.half", "--store", any_store)
 
@@ -115,11 +131,60 @@ def test_a_missing_store_exits_1_and_a_wrong_flag_2():
     assert in_a_process("ls", "--colour").returncode == 2
 
 
+@pytest.mark.parametrize("line", ["plan --shape 4 --from 8:X --to 1:R", "serve --capacity lots"])
+async def test_a_value_that_the_library_refuses_exits_2(line):
+    assert "Invalid value" in await command(*line.split(), exit_code=2)
+
+
+async def test_a_long_listing_is_whole(any_store):
+    await ts.put_batch({f"{at:04}\t": at for at in range(1001)}, any_store)
+    lines = (await command("ls", "--store", any_store)).splitlines()
+    assert [line.split("\t")[0] for line in lines] == [
+        "Key",
+        *(f"{at:04}\\t" for at in range(1001)),
+    ]
+
+
+async def test_json_has_the_fields_that_the_docs_list(any_store, key, tmp_path):
+    await ts.put_state_dict({"w": torch.ones(2), "step": 7}, key, any_store)
+    await put_ranks(any_store, key, [0])
+    torch.save({}, tmp_path / "empty")
+    store, saved = ["--store", any_store], tmp_path / "saved"
+    documented = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", DOCS.partition("## JSON")[2], re.M))
+
+    def fields(value):
+        if isinstance(value, dict):
+            return {*value, *fields(list(value.values()))}
+        return set().union(*map(fields, value)) if isinstance(value, list) else set()
+
+    for name, *words in [
+        ["ls", *store],
+        ["stat", key, *store],
+        ["top", "--interval", 0.05, *store],
+        ["save", key, saved, *store],
+        ["load", saved, key, *store],
+        ["rm", key, *store],
+        ["inspect", saved],
+        ["verify", saved],
+        ["convert", saved, tmp_path / "copy"],
+        ["diff", saved, tmp_path / "empty"],
+        ["plan", "--shape", 4, "--from", "2:S0", "--to", "1:R"],
+        ["doctor"],
+    ]:
+        result = await asyncio.to_thread(
+            CliRunner().invoke, app, [name, *map(str, words), "--json"]
+        )
+        assert fields(json.loads(result.stdout)) == set(
+            re.findall(r"`(\w+)`", documented.pop(name))
+        )
+    assert not documented
+
+
 async def test_plan_counts_bytes_and_draws_each_transfer(tmp_path):
     words = ["plan", "--shape", "4096,1024", "--from", "8:S0", "--to", "2x4:R,S1"]
     found = await command(*words, "--svg", tmp_path / "plan.svg", "--json")
-    assert found["moved_bytes"] == found["minimum_bytes"] == 2 * 4096 * 1024 * 2
-    assert found["between_ranks_bytes"] == found["moved_bytes"] * 7 // 8
+    assert found["copied_bytes"] == found["minimum_bytes"] == 2 * 4096 * 1024 * 2
+    assert found["remote_bytes"] == found["copied_bytes"] * 7 // 8
     fills = [
         each.get("fill") for each in ElementTree.parse(tmp_path / "plan.svg").iterfind("{*}rect")
     ]
@@ -147,7 +212,7 @@ async def test_plan_draws_any_shape(shape, source, target, tmp_path):
 
 def test_doctor_finds_the_running_store_and_no_error(any_store):
     done = in_a_process("doctor", "--json")
-    findings = {each["check"]: each for each in json.loads(done.stdout)}
+    findings = {each["check"]: each for each in json.loads(done.stdout)["findings"]}
     assert (done.returncode, findings["SharedMemory"]["status"]) == (0, "ok")
     assert torch.__version__.startswith(findings["torch"]["found"])
     assert any_store in findings["Running stores"]["found"]
@@ -190,6 +255,11 @@ async def test_metrics_count_what_happened(new_store, key):
         ("volumes_lost_total", None): 0,
     }
     assert {(name, call): found["meshstore_" + name, call] for name, call in expected} == expected
+    memory = [f"volume_{each}_bytes" for each in ("capacity", "cached", "reserved")]
+    counters = ["volume_sent_bytes", "volume_received_bytes", "controller_restarts", "puts_failed"]
+    others = ["keys", "pending_versions", "volumes_up", "volumes_down"]
+    for name in (*memory, *(f"{each}_total" for each in counters), *others):
+        assert ("meshstore_" + name, None) in found
 
 
 async def test_the_profiler_sees_transfers(any_store, key):

@@ -111,11 +111,12 @@ class Key:
             recency = {job: at for at, job in enumerate(self.jobs)}
             pending = min(waiting, key=lambda each: (-recency.get(each.job, -1), each.number))
             stat = pending.stat()
+            parts = f"{len(pending.parts)} part{'s' * (len(pending.parts) > 1)}"
             wanted = f" of writers={pending.writers}" if pending.writers else ""
             missing = f"ranks {_abridged(stat.missing)} are" if stat.missing else "others are"
             return NotFoundError(
                 f"{label(self.name)} is partially committed: version {stat.version} has "
-                f"{len(pending.parts)} parts{wanted}, and {missing} missing. "
+                f"{parts}{wanted}, and {missing} missing. "
                 "Put it from every rank, or await ts.wait(key)."
             )
         if not self.versions:

@@ -126,7 +126,7 @@ class KeyRow(Struct, gc=False):
     key: str
     version: int | None
     nbytes: int  # of the newest version
-    pending: int
+    pending_count: int
 
 
 class VolumeUsage(Struct, frozen=True):

@@ -11,7 +11,8 @@ from meshstore_actors.protocol.errors import StoreError
 from .. import __version__
 from .._bench.command import bench
 from . import checkpoints, doctor, keys, plan, run, serving, top
-from .output import console, printable
+from .errors import report
+from .output import complain
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -54,7 +55,8 @@ def main() -> None:
     try:
         app(prog_name="meshstore")
     except StoreError as error:
-        console(stderr=True).print(
-            f"meshstore: {printable(str(error))}", style="red", soft_wrap=True
-        )
+        report(error)
+        sys.exit(1)
+    except OSError as error:  # as from a full disk behind stdout
+        complain(str(error))
         sys.exit(1)

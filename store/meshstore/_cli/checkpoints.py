@@ -5,19 +5,21 @@ from typing import Annotated, Any
 
 import typer
 
+from meshstore_actors.protocol.errors import StoreError
 from meshstore_actors.protocol.schema import METADATA, entry_name
 
 from .._checkpoint import offline
 from .._checkpoint.files import user_path
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.opening import open_checkpoint
-from .output import Json, console, print_json, progress_bar, say, size, table
+from .errors import report
+from .output import Json, count, print_json, print_table, progress_bar, say, size
 
 CheckpointPath = Annotated[
     str, typer.Argument(help="Ours, a Hugging Face or DCP directory, or a single file.")
 ]
 AllowPickle = Annotated[
-    bool, typer.Option("--allow-pickle", help="Run pickles in the files. Only if you trust them.")
+    bool, typer.Option("--allow-pickle", help="Allow pickles, which can run any code when read.")
 ]
 
 
@@ -39,15 +41,20 @@ def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Js
         entries.append(entry)
     if as_json:
         return print_json(_summary(checkpoint) | {"entries": entries})
-    console().print(table(["Entry", "Type", "Shape or value", ">Size"], map(_row, entries)))
+    print_table(["Entry", "Type", "Shape or value", ">Size"], map(_row, entries))
     say(_sentence(checkpoint))
 
 
 def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
     """Read all of a checkpoint, and check its coverage and digests. Exits 1 if it is damaged."""
-    checkpoint = open_checkpoint(user_path(path), allow_pickle)
-    with progress_bar("verifying", _nbytes(checkpoint)) as progress:
-        offline.read_digests(checkpoint, progress)
+    try:
+        checkpoint = open_checkpoint(user_path(path), allow_pickle)
+        with progress_bar("verifying", _nbytes(checkpoint)) as progress:
+            offline.read_digests(checkpoint, progress)
+    except StoreError as error:
+        if as_json:
+            print_json({"ok": False, "error": str(error)})
+        raise
     has_sums = checkpoint.has_checksums
     if as_json:
         return print_json(_summary(checkpoint) | {"ok": True, "has_checksums": has_sums})
@@ -67,20 +74,27 @@ def convert(
         asyncio.run(offline.convert(checkpoint, user_path(dest), progress))
     if as_json:
         return print_json({"path": dest, "nbytes": _nbytes(checkpoint)})
-    say(f"Wrote {len(checkpoint.tensors)} tensors, {size(_nbytes(checkpoint))}, to {dest}")
+    say(f"Wrote {count(len(checkpoint.tensors), 'tensor')}, {size(_nbytes(checkpoint))}, to {dest}")
 
 
 def diff(
     a: CheckpointPath, b: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False
 ) -> None:
-    """Compare two checkpoints bit for bit, in any formats and layouts. Exits 1 if they differ."""
-    first, second = (open_checkpoint(user_path(path), allow_pickle) for path in (a, b))
-    with progress_bar("comparing", _nbytes(first) + _nbytes(second)) as progress:
-        found = list(offline.differences(first, second, progress))
+    """Compare two checkpoints bit for bit, in any formats and layouts.
+
+    Exits 1 if they differ, and 2 if one cannot be read.
+    """
+    try:
+        first, second = (open_checkpoint(user_path(path), allow_pickle) for path in (a, b))
+        with progress_bar("comparing", _nbytes(first) + _nbytes(second)) as progress:
+            found = list(offline.differences(first, second, progress))
+    except StoreError as error:
+        report(error)
+        raise typer.Exit(2) from None
     if as_json:
-        print_json([{"name": name, "difference": how} for name, how in found])
+        print_json({"differences": [{"name": name, "difference": how} for name, how in found]})
     elif found:
-        console().print(table(["Entry", "Difference"], found))
+        print_table(["Entry", "Difference"], found)
     else:
         say("The checkpoints are equal.")
     raise typer.Exit(1 if found else 0)
@@ -97,8 +111,8 @@ def _summary(checkpoint: Checkpoint) -> dict[str, object]:
 
 def _sentence(checkpoint: Checkpoint) -> str:
     return (
-        f"{checkpoint.format}: {len(checkpoint.tensors)} tensors, "
-        f"{size(_nbytes(checkpoint))}, in {len(checkpoint.files)} files."
+        f"{checkpoint.format}: {count(len(checkpoint.tensors), 'tensor')}, "
+        f"{size(_nbytes(checkpoint))}, in {count(len(checkpoint.files), 'file')}."
     )
 
 

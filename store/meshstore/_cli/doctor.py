@@ -14,7 +14,7 @@ from meshstore_actors import addresses, host
 from meshstore_actors.memory import PAGE, SharedFile
 from meshstore_actors.protocol.errors import StoreError
 
-from .output import Json, console, print_json, size, table
+from .output import Json, print_json, print_table, size
 
 MIN_OPEN_FILES = 4096
 MIN_SPARE_BYTES = 1 << 30
@@ -31,13 +31,13 @@ def doctor(as_json: Json = False) -> None:
     """Check this machine: versions, transports and memory. Exits 1 if a store could not run."""
     findings = [*_versions(), *_transports(), *_memory(), _stores()]
     if as_json:
-        print_json([finding._asdict() for finding in findings])
+        print_json({"findings": [finding._asdict() for finding in findings]})
     else:
         rows = (
             (*each[:2], f"{each.found}. {each.fix}" if each.fix else each.found)
             for each in findings
         )
-        console().print(table(["Check", "Status", "Found"], rows))
+        print_table(["Check", "Status", "Found"], rows)
     raise typer.Exit(1 if any(finding.status == "error" for finding in findings) else 0)
 
 

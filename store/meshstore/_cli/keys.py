@@ -1,6 +1,7 @@
 """Commands for the keys of a running store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from .._arguments import check_key, check_keys
 from .._client import bridge, queries
 from .checkpoints import AllowPickle, CheckpointPath
 from .connecting import StoreAddress, StoreName, on_store
-from .output import Json, console, print_json, progress_bar, say, size, table
+from .output import Json, print_json, print_table, progress_bar, say, size
 
 MAX_ENTRIES_SHOWN = 40
 
@@ -30,17 +31,17 @@ def ls(
     filters = [each and check_key(each, "a filter") for each in (prefix, pattern)]
     rows = on_store(store, address, lambda name: bridge.run(queries.listing(name, *filters)))
     if as_json:
-        return print_json(msgspec.to_builtins(rows))
+        return print_json({"keys": msgspec.to_builtins(rows)})
     cells = (
         (
             row.key or '""',
             "-" if row.version is None else row.version,
             size(row.nbytes),
-            row.pending or "",
+            row.pending_count or "",
         )
         for row in rows
     )
-    console().print(table(["Key", ">Version", ">Size", ">Pending"], cells))
+    print_table(["Key", ">Version", ">Size", ">Pending"], cells)
 
 
 def stat(
@@ -49,19 +50,23 @@ def stat(
     """Show a key's versions and layouts, and which ranks are missing."""
     found = on_store(store, address, lambda name: api.stat(key, store_name=name))
     if as_json:
-        return print_json(msgspec.to_builtins(found) | {"layouts": found.layouts})
+        entries = [_described(*each) for each in found.entries.items()]
+        summary = msgspec.to_builtins(replace(found, entries={}))
+        return print_json(summary | {"entries": entries, "layouts": found.layouts})
     if found.version is None:
         say(f"{key}: no complete version")
     else:
         say(f"{key}: {found.kind}, version {found.version}, {size(found.nbytes)}")
-        say(f"Versions kept: {_ranges(found.versions)}. Written by ranks {_ranges(found.writers)}.")
+        say(
+            f"Written by {_named('rank', found.writers)}. Kept: {_named('version', found.versions)}."
+        )
     if found.lost:
         say("Some of its bytes were lost with a volume; put it again.")
     for pending in found.pending:
-        waiting = f"ranks {_ranges(pending.missing)}" if pending.missing else "further writers"
+        waiting = _named("rank", pending.missing) if pending.missing else "further writers"
         say(
-            f"Version {pending.version} is pending: it has {size(pending.nbytes)} from ranks "
-            f"{_ranges(pending.writers)}, and waits for {waiting}."
+            f"Version {pending.version} is pending: it has {size(pending.nbytes)} from "
+            f"{_named('rank', pending.writers)}, and waits for {waiting}."
         )
     rows = [
         (name, entry.dtype_name, list(entry.shape), entry.layout)
@@ -71,7 +76,7 @@ def stat(
     ]
     if rows:
         say("")
-        console().print(table(["Entry", "Type", "Shape", "Layout"], rows))
+        print_table(["Entry", "Type", "Shape", "Layout"], rows)
     if len(found.entries) > len(rows):
         say(f"and {len(found.entries) - len(rows):,} more, which --json lists")
 
@@ -138,14 +143,21 @@ def load(
     _report(as_json, key, number, path, f"Loaded {path} as version {number} of {key}")
 
 
+def _described(name: str, entry: api.EntryStat | None) -> dict[str, object]:
+    if entry is None:
+        return {"name": name}
+    return {"name": name, "dtype": entry.dtype_name, "shape": entry.shape, "layout": entry.layout}
+
+
 def _report(as_json: bool, key: str, version: int, path: str, sentence: str) -> None:
     if as_json:
         return print_json({"key": key, "version": version, "path": path})
     say(sentence)
 
 
-def _ranges(numbers: Sequence[int]) -> str:
-    """As "0-3, 7"."""
+def _named(noun: str, numbers: Sequence[int]) -> str:
+    """As "ranks 0-3, 7"."""
     runs = (list(run) for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     ends = ((run[0][1], run[-1][1]) for run in runs)
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ends)
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ends)
+    return f"{noun}{'' if len(numbers) == 1 else 's'} {listed}"

@@ -12,6 +12,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColu
 from rich.table import Table
 from rich.text import Text
 
+MAX_LAID_OUT_ROWS = 1000
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
@@ -31,12 +33,29 @@ def say(text: str) -> None:
     console().print(printable(text), soft_wrap=True)
 
 
-def print_json(data: object) -> None:
+def print_json(data: dict[str, object]) -> None:
     print(json.dumps(data, indent=2))
 
 
 def size(nbytes: float) -> str:
     return filesize.decimal(int(nbytes))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def complain(text: str) -> None:
+    console(stderr=True).print(f"meshstore: {printable(text)}", style="red", soft_wrap=True)
+
+
+def print_table(columns: list[str], rows: Iterable[Iterable[object]]) -> None:
+    """A long one is tab-separated: laying it out would take a millisecond a row."""
+    listed = list(rows)
+    if len(listed) <= MAX_LAID_OUT_ROWS:
+        return console().print(table(columns, listed))
+    for row in ([title.lstrip(">") for title in columns], *listed):
+        print("\t".join(printable(str(cell)) for cell in row))
 
 
 def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:

@@ -14,6 +14,7 @@ from .._planner.notation import parse_layout
 from .._planner.reshard import holdings, plan_reshard
 from .._planner.slices import checked_shape
 from . import picture
+from .errors import checking_flags
 from .output import Json, console, print_json, say, size
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
@@ -28,16 +29,17 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show who reads what from whom in a resharding. Needs no store."""
-    sizes = checked_shape(_parse_shape(shape), "--shape")
     dtype = dtype.lower().removeprefix("torch.")
     dtype = _SHORT_DTYPES.get(dtype, dtype)
     if dtype not in ITEMSIZES:
-        raise typer.BadParameter(f"torch has no dtype {dtype!r}", param_hint="--dtype")
-    layout = parse_layout(sizes, source)
-    sources, targets = holdings(layout), holdings(parse_layout(sizes, target), as_target=True)
+        raise typer.BadParameter(f"name one such as float16, not {dtype!r}", param_hint="--dtype")
+    with checking_flags():
+        sizes = checked_shape(_parse_shape(shape), "--shape")
+        layout = parse_layout(sizes, source)
+        sources, targets = holdings(layout), holdings(parse_layout(sizes, target), as_target=True)
     found = plan_reshard(sizes, sources, targets)
     itemsize = ITEMSIZES[dtype]
-    moved, between = found.numel * itemsize, found.remote_numel * itemsize
+    copied, remote = found.numel * itemsize, found.remote_numel * itemsize
     # Each target needs each of its elements once, and of a Partial source once for each term.
     minimum = sum(numel(each.region) for each in targets) * layout.terms * itemsize
     drawn = picture.draw(found, sources, f"from {source}", f"to {target}")
@@ -45,14 +47,14 @@ def plan(
         with disk_errors("write", svg):
             svg.expanduser().write_text(picture.as_svg(drawn), encoding="utf-8")
     if as_json:
-        totals = {"moved_bytes": moved, "minimum_bytes": minimum, "between_ranks_bytes": between}
+        totals = {"copied_bytes": copied, "minimum_bytes": minimum, "remote_bytes": remote}
         return print_json(msgspec.to_builtins(found) | totals)
     screen = console()
     screen.print(str(found), soft_wrap=True)
     screen.print()
     screen.print(picture.as_text(drawn, min(screen.width, 80)))
-    say(f"Moves {size(moved)} of {dtype}; the minimum is {size(minimum)}.")
-    say(f"Of that, {size(between)} goes between different ranks.")
+    say(f"Copies {size(copied)} of {dtype}; the minimum is {size(minimum)}.")
+    say(f"Of that, {size(remote)} moves between ranks.")
 
 
 def _parse_shape(text: str) -> list[int]:

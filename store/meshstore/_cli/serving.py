@@ -21,7 +21,8 @@ from .._process import open_monarch
 from ..strategy import LocalRankStrategy
 from ..transport import TransportType
 from .address_file import checked_address_file, remove_secret, write_secret
-from .output import say
+from .errors import checking_flags
+from .output import complain, count, say
 
 
 class Scheme(StrEnum):
@@ -56,18 +57,23 @@ def serve(
     monarch: Monarch = Scheme.ipc,
 ) -> None:
     """Run a store until interrupted. Jobs reach it with ts.connect."""
-    settings = checked_settings(
-        LocalRankStrategy(transport), capacity, reserve, replicas, metrics_port
-    )
-    check_key(name, "--name")
-    seconds = checked_timeout(timeout)
-    copy = address_file and checked_address_file(address_file)
-    if port and bind is None:
-        raise typer.BadParameter("a port needs --bind", param_hint="--port")
-    ip = None if bind is None else _own_address(bind)
-    if ip and port:
-        _check_free(ip, port)
-    _open_monarch(monarch, ip)
+    with checking_flags():
+        settings = checked_settings(
+            LocalRankStrategy(transport), capacity, reserve, replicas, metrics_port
+        )
+        check_key(name, "--name")
+        seconds = checked_timeout(timeout)
+        copy = address_file and checked_address_file(address_file)
+        if port and bind is None:
+            raise typer.BadParameter("a port needs --bind", param_hint="--port")
+        ip = None if bind is None else _own_address(bind)
+        if ip and port:
+            _check_free(ip, port)
+        _open_monarch(monarch, ip)
+    if name in (each.name for each in addresses.running()):
+        complain(f"another store here is named {name!r}, so only its address will find this one")
+    if replicas > volumes:
+        complain(f"until workers join, {count(volumes, 'volume')} cannot hold {replicas} copies")
     from meshstore_actors import launch
 
     async def run() -> None:
@@ -103,15 +109,16 @@ def worker(
     store = addresses.parse(address)
     addresses.check_protocol(store)
     tcp = store.controller.tcp
-    ip = _own_address(bind) if bind else sockets.route_to(*tcp) if tcp else None
-    _open_monarch(monarch, ip)
+    with checking_flags():
+        ip = _own_address(bind) if bind else sockets.route_to(*tcp) if tcp else None
+        _open_monarch(monarch, ip)
     from meshstore_actors import launch
 
     async def run() -> None:
         stopped = _until_signalled()
         await launch.extend(store, await launch.place(volumes, None, None, ip), None)
         try:
-            say(f"Joined store {store.name!r} with {volumes} volume{'s' * (volumes > 1)}.")
+            say(f"Joined store {store.name!r} with {count(volumes, 'volume')}.")
             ends = [stopped.wait(), launch.outlive(store)]
             await asyncio.wait(map(asyncio.create_task, ends), return_when=asyncio.FIRST_COMPLETED)
         finally:

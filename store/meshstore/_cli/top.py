@@ -16,7 +16,7 @@ from meshstore_actors.protocol.records import VolumeUsage
 
 from .._api.keys import usage
 from .connecting import StoreAddress, StoreName, on_store
-from .output import Json, console, print_json, printable, size, table
+from .output import Json, console, count, print_json, printable, size, table
 
 BAR_WIDTH = 10
 
@@ -75,7 +75,8 @@ def _frame(name: str, sample: list[tuple[VolumeUsage, Rates]]) -> Group:
     used, held = (
         sum(getattr(v, field) for v, _ in sample) for field in ("used_bytes", "reserved_bytes")
     )
-    title = f"{printable(name)}: {len(sample)} volumes, {size(used)} stored, {size(held)} of memory"
+    volumes = count(len(sample), "volume")
+    title = f"{printable(name)}: {volumes}, {size(used)} stored, {size(held)} of memory"
     columns = [">#", "Host", "Capacity used", ">Stored", ">Memory", ">Put/s", ">Get/s", ">Net/s"]
     return Group(Text(title, style="bold"), "", table(columns, (_row(*each) for each in sample)))
 
