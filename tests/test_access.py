@@ -292,7 +292,7 @@ async def test_a_length_that_is_only_announced_takes_no_memory(opened, key):
 def certificates(folder):
     new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
     for rest in (
-        "-subj /CN=ca -keyout ca.key -out CA",
+        "-subj /CN=ca -keyout ca.key -out CA -addext keyUsage=keyCertSign",
         "-subj /CN=host -keyout KEY -out CERT -CA CA -CAkey ca.key "
         "-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1",
     ):

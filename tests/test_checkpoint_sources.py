@@ -208,7 +208,8 @@ def test_convert_verify_and_diff(command, tmp_path):
     assert '"ok": false' in command("verify", ours, "--json")[1]
     assert command("diff", ours, tmp_path / "copy")[0] == 2
     code, text = command("diff", source, ours, "--json")
-    assert (code, [each["name"] for each in json.loads(text)]) == (1, ["model.a.bias"])
+    found = json.loads(text)["differences"]
+    assert (code, [each["name"] for each in found]) == (1, ["model.a.bias"])
 
 
 def test_diff_tells_how_entries_differ(command, tmp_path):

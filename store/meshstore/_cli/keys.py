@@ -57,9 +57,8 @@ def stat(
         say(f"{key}: no complete version")
     else:
         say(f"{key}: {found.kind}, version {found.version}, {size(found.nbytes)}")
-        say(
-            f"Written by {_named('rank', found.writers)}. Kept: {_named('version', found.versions)}."
-        )
+        kept = _named("version", found.versions)
+        say(f"Written by {_named('rank', found.writers)}. Kept: {kept}.")
     if found.lost:
         say("Some of its bytes were lost with a volume; put it again.")
     for pending in found.pending:
