@@ -120,6 +120,22 @@ assert state() == before and "monarch" not in sys.modules
     assert "ts.initialize()" in output
 
 
+def test_a_process_exits_cleanly_although_its_client_wakes_after_python_has_ended(any_store):
+    program = """
+import asyncio, atexit, ctypes, sys
+atexit.register(lambda: print(asyncio.run(ts.exists("key", sys.argv[1]))))
+import meshstore as ts
+from meshstore._client import bridge
+
+asyncio.run(ts.connect(store_name=sys.argv[1]))
+bridge.post(lambda: asyncio.get_running_loop().call_later(0.7, int))
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.sleep, 2, None)  # as torch's destructors take their time
+"""
+    done = subprocess.run([sys.executable, "-c", program, any_store], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"False\n", b"")
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [

@@ -4,10 +4,12 @@ Sockets and caches live on this one loop, so they need no locks and outlive the 
 """
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import os
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -103,6 +105,21 @@ def _start() -> asyncio.AbstractEventLoop:
         return _loop
 
 
+def _before_exit() -> None:
+    """Keep the loop out of `epoll` from now on. Later exit handlers can still use it.
+
+    Python ends a daemon thread safely when it next wants the GIL, but one that uvloop wakes after
+    the interpreter has gone crashes the process.
+    """
+
+    def stay_awake() -> None:
+        time.sleep(0.001)
+        asyncio.get_running_loop().call_soon(stay_awake)
+
+    if _loop is not None:
+        post(stay_awake)
+
+
 def _after_fork() -> None:
     global _loop, _lock, _tasks
     # Finalizing the parent's loop here would unregister the parent's sockets.
@@ -111,3 +128,4 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_before_exit)
