@@ -12,6 +12,8 @@ import struct
 from collections.abc import Callable, Generator, Sequence
 from typing import cast
 
+from ..protocol.records import PROTOCOL
+
 HEADER = struct.Struct("<QBII")  # call id (0: no reply wanted), is error, message, payload
 MAX_MESSAGE = 1 << 30
 MAX_PAYLOAD = 8 << 20
@@ -19,7 +21,7 @@ NONCE = 16
 PROOF = 32
 HANDSHAKE_SECONDS = 5.0
 
-_PROTOCOL = b"meshstore 1 "
+_PROOF_PREFIX = b"meshstore %d " % PROTOCOL
 _READ_AHEAD = 64 << 10
 
 # A parser yields the next buffer to fill, or None to wait for room in the send buffer.
@@ -46,7 +48,7 @@ class Framed(asyncio.BufferedProtocol):
         raise NotImplementedError
 
     def proof(self, role: bytes, nonces: bytes) -> bytes:
-        return hmac.digest(self._secret, _PROTOCOL + role + nonces, "sha256")
+        return hmac.digest(self._secret, _PROOF_PREFIX + role + nonces, "sha256")
 
     def read(self, size: int) -> Generator[memoryview, None, memoryview]:
         # A mapping takes memory as the bytes arrive, not when a peer announces them.
