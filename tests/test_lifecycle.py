@@ -14,7 +14,7 @@ import torch
 import meshstore as ts
 from meshstore._arguments import parse_size
 from meshstore._transports.shared_memory import SharedMemory
-from ranks import eventually, is_alive, mapped_arenas, memory_kib
+from ranks import eventually, is_alive, mapped_arenas
 
 
 def children():
@@ -76,19 +76,6 @@ async def test_ranks_beyond_the_volumes_wrap_around(any_store, key, monkeypatch,
     await ts.put(key, torch.ones(16), any_store)
     after = (await ts.usage(store_name=any_store)).volumes
     assert after[1].used_bytes - before[1].used_bytes == 64
-
-
-async def test_many_small_keys_take_no_file_or_mapping_each(new_store):
-    store = await new_store()
-    for start in range(0, 100_000, 10_000):
-        values = torch.arange(start, start + 10_000)
-        await ts.put_batch({f"k{start + i}": each for i, each in enumerate(values)}, store)
-    assert len(await ts.keys(store_name=store)) == 100_000
-    assert await ts.get("k76543", store_name=store) == 76_543
-    [volume] = (await ts.usage(store_name=store)).volumes
-    assert len(os.listdir(f"/proc/{volume.pid}/fd")) < 100
-    assert len(Path(f"/proc/{volume.pid}/maps").read_text().splitlines()) < 2000
-    assert memory_kib(volume.pid) < 150_000
 
 
 def test_any_thread_and_any_loop_may_call(store, key):

@@ -13,7 +13,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
+from conftest import TRANSPORTS
 from oracle import as_rank, make_mesh, numbered, place, same_shard
+from ranks import memory_kib
 
 DTYPES = [
     getattr(torch, name)
@@ -312,7 +314,9 @@ def files_and_mappings(pid):
         return len(os.listdir(f"/proc/{pid}/fd")) + len(maps.readlines())
 
 
-async def test_100_000_small_keys_take_no_file_or_mapping_each(store):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_100_000_small_keys_take_no_file_or_mapping_each(new_store, transport):
+    store = await new_store(1, ts.LocalRankStrategy(ts.TransportType[transport]))
     pids = [os.getpid(), *(volume.pid for volume in (await ts.usage(store_name=store)).volumes)]
     before = sum(map(files_and_mappings, pids))
     values = torch.arange(100_000).unbind()
@@ -323,3 +327,7 @@ async def test_100_000_small_keys_take_no_file_or_mapping_each(store):
     got = await ts.get_batch([f"k.{at}" for at in sample], store)
     assert [value.item() for value in got.values()] == list(sample)
     assert sum(map(files_and_mappings, pids)) < before + 1000
+    for volume in pids[1:]:
+        assert len(os.listdir(f"/proc/{volume}/fd")) < 100
+        assert files_and_mappings(volume) < 2000
+        assert memory_kib(volume) < 150_000
