@@ -21,7 +21,7 @@ from ..files import MAX_JSON_BYTES, damaged, member, opened, read_all
 from ..model import Checkpoint, Chunk, Item, Rows, Tensor, check_tree, checked_shape
 from ..plain_values import as_rows
 from .safe_globals import ordinary_globals
-from .torch_save import has_crcs, safe_load, value_items
+from .torch_save import safe_load, value_items
 
 DCP_METADATA = ".metadata"
 
@@ -105,7 +105,7 @@ def _leaf(
     if not fields:
         place = places[name, None]
         with ordinary_globals():
-            value = safe_load(_record(place), place[0], allow_pickle)
+            value, _ = _record(place, allow_pickle)
         return value_items(path, value, place[0], allow_pickle)
     dtype = fields["properties"].fields[0]
     if dtype not in ITEMSIZES:
@@ -121,17 +121,17 @@ def _leaf(
     return [Item(path, None, tensor)]
 
 
-def _record(place: _Place) -> bytes:
+def _record(place: _Place, allow_pickle: bool) -> tuple[Any, bool]:
     file, offset, length = place
     with opened(file) as (stream, _):
         stream.seek(offset)
-        return stream.read(length)
+        return safe_load(stream.read(length), file, allow_pickle)
 
 
 def _load_chunk(place: _Place, tensor: Tensor, shape: Shape) -> Rows:
-    record, dtype = _record(place), tensor.dtype
-    found = safe_load(record, place[0], allow_pickle=False)
-    tensor.has_crc &= has_crcs(io.BytesIO(record))
+    found, has_crc = _record(place, allow_pickle=False)
+    tensor.has_crc &= has_crc
+    dtype = tensor.dtype
     is_tensor = isinstance(found, torch.Tensor) and found.layout is torch.strided
     if not is_tensor or found.is_meta or (dtype_name(found.dtype), found.shape) != (dtype, shape):
         raise damaged(place[0], f"its record at byte {place[1]:,} is not the {shape} shard listed")

@@ -19,20 +19,22 @@ from ..._dtensor.tensors import Unwrapper
 from ..._values.dtypes import dtype_name
 from ..._values.tree import flatten
 from ..dtypes import ITEMSIZES
-from ..files import damaged, disk_errors, opened
+from ..files import damaged, opened
 from ..model import Checkpoint, Chunk, Item, Tensor, check_tree
 from ..plain_values import as_rows, to_json
 from .safe_globals import ordinary_globals
 
 
-def safe_load(source: Path | bytes, file: Path, allow_pickle: bool) -> Any:
+def safe_load(source: Path | bytes, file: Path, allow_pickle: bool) -> tuple[Any, bool]:
+    """The value, and whether CRCs vouched for it."""
     stream = source if isinstance(source, Path) else io.BytesIO(source)
     try:
-        is_zip = _check_sums(stream, file)
+        is_zip = zipfile.is_zipfile(stream)
+        has_crc = is_zip and _check_sums(stream, file)
         if isinstance(stream, io.BytesIO):
             stream.seek(0)
         mapped = is_zip and isinstance(source, Path)
-        return torch.load(stream, "cpu", weights_only=not allow_pickle, mmap=mapped)
+        return torch.load(stream, "cpu", weights_only=not allow_pickle, mmap=mapped), has_crc
     except StoreError:
         raise
     except Exception as error:
@@ -52,12 +54,10 @@ def safe_load(source: Path | bytes, file: Path, allow_pickle: bool) -> Any:
 
 def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
     with opened(file), ordinary_globals():
-        value = safe_load(file, file, allow_pickle)
+        value, has_crc = safe_load(file, file, allow_pickle)
     items = value_items((), value, file, allow_pickle)
     check_tree(items, file)
     checkpoint = Checkpoint("torch.save", items, [file])
-    with disk_errors("read", file):
-        has_crc = has_crcs(file)
     for tensor in checkpoint.tensors:
         tensor.has_crc = has_crc
     return checkpoint
@@ -95,19 +95,12 @@ def _held(tensor: torch.Tensor, file: Path) -> Tensor:
 
 
 def _check_sums(stream: Path | io.BytesIO, file: Path) -> bool:
-    """torch writes CRCs, unless told not to, but never checks them. False if this is no zip."""
-    if not zipfile.is_zipfile(stream):
-        return False
+    """torch writes CRCs, unless told not to, but never checks them. False if there are none."""
     with zipfile.ZipFile(stream) as archive:
-        if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
+        records = archive.infolist()
+        if any(each.compress_type != zipfile.ZIP_STORED for each in records):
             raise damaged(file, "it is compressed, as torch.save never leaves it")
-        if has_crcs(stream) and (bad := archive.testzip()) is not None:
+        has_crc = any(each.CRC for each in records)
+        if has_crc and (bad := archive.testzip()) is not None:
             raise damaged(file, f"its record {bad!r:.200} fails its checksum")
-    return True
-
-
-def has_crcs(stream: Path | io.BytesIO) -> bool:
-    if not zipfile.is_zipfile(stream):
-        return False
-    with zipfile.ZipFile(stream) as archive:
-        return any(each.CRC for each in archive.infolist())
+    return has_crc
