@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import socket
 import subprocess
@@ -101,6 +102,14 @@ async def test_a_command_never_guesses_between_stores(any_store, shared_stores, 
     await command("rm", key, "--store", other, exit_code=1)
     assert await ts.exists(key, any_store)
     assert (await command("top", "--once", "--interval", 0.05)).startswith(any_store)
+
+
+async def test_the_address_may_come_through_a_pipe(any_store):
+    reading, writing = os.pipe()
+    with open(reading):
+        with open(writing, "w") as pipe:
+            pipe.write(await ts.address(store_name=any_store))
+        assert await command("ls", "--address", f"/dev/fd/{reading}", "--json") == {"keys": []}
 
 
 async def test_save_and_load_round_trip(any_store, key, tmp_path):

@@ -36,8 +36,11 @@ def on_store(
         raise typer.BadParameter("pass it or --address, not both", param_hint="--store")
     if name is None and address is None:
         address = os.environ.get("MESHSTORE_ADDRESS") or None
-    if name is None:
-        name = _only_store() if address is None else addresses.parse(address).name
+    if address is not None:
+        found = addresses.parse(address)  # once: it may be a pipe
+        name, address = found.name, addresses.to_text(found)
+    elif name is None:
+        name = _only_store()
 
     async def run() -> Result:
         await connect(address, store_name=name)
