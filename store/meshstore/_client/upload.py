@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from itertools import compress
 
 import torch
 from msgspec import Struct
@@ -64,8 +65,8 @@ class Upload:
         self._rank = rank
         self._connection = connection
         self._ticket = ticket
-        self._offered = list(zip(values, wanted, strict=True))
-        self._values = [value for value, is_wanted in self._offered if is_wanted and value.nbytes]
+        self._offered, self._wanted = values, wanted
+        self._values = [value for value in compress(values, wanted) if value.nbytes]
         self._transports: list[Transport] = []
         self._held: dict[int, Extents] = {}  # by volume
 
@@ -74,7 +75,7 @@ class Upload:
         written = iter(await self._write_values() if self._values else ())
         return [
             Stored(value.nbytes, next(written) if value.nbytes else ()) if is_wanted else None
-            for value, is_wanted in self._offered
+            for value, is_wanted in zip(self._offered, self._wanted, strict=True)
         ]
 
     def release(self, discard: bool) -> None:
