@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 import meshstore as ts
-from meshstore_actors import addresses
-from meshstore_actors.net import sockets
+from meshstore_core import addresses
+from meshstore_core.net import sockets
 
 BATCH = 10_000
 WIDTH = 4  # so small that the figures are the bookkeeping's

@@ -17,9 +17,9 @@ from msgspec import Raw, msgpack
 from rich.console import Console
 from rich.table import Table
 
-from meshstore._client import contents as reading
+from meshstore._get import contents as reading
 from meshstore_actors.controller.journal import Journal
-from meshstore_actors.protocol.records import (
+from meshstore_core.messages.records import (
     Endpoint,
     Location,
     Manifest,
@@ -28,9 +28,7 @@ from meshstore_actors.protocol.records import (
     VolumeInfo,
     Writer,
 )
-from meshstore_actors.protocol.regions import Layout, Step
-from meshstore_actors.protocol.schema import Entry, Group, Kind, Schema
-from meshstore_actors.protocol.to_controller import (
+from meshstore_core.messages.to_controller import (
     Begin,
     Commit,
     ControllerRequest,
@@ -41,7 +39,9 @@ from meshstore_actors.protocol.to_controller import (
     Lookup,
     Put,
 )
-from meshstore_actors.protocol.to_volume import Free
+from meshstore_core.messages.to_volume import Free
+from meshstore_core.regions import Layout, Step
+from meshstore_core.schema import Entry, Group, Kind, Schema
 
 STEPS = 5
 TENSOR_PARALLEL = 8

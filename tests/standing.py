@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from meshstore_actors import addresses
+from meshstore_core import addresses
 
 
 class Standing:

@@ -22,12 +22,12 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 import meshstore as ts
-from meshstore_actors import addresses
-from meshstore_actors.net import sockets
-from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.spans import Span
-from meshstore_actors.protocol.to_controller import Exists, Hello, Usage
-from meshstore_actors.protocol.to_volume import Allocate, Hold, Read, Write
+from meshstore_core import addresses
+from meshstore_core.messages.spans import Span
+from meshstore_core.messages.to_controller import Exists, Hello, Usage
+from meshstore_core.messages.to_volume import Allocate, Hold, Read, Write
+from meshstore_core.net import sockets
+from meshstore_core.net.link import Link
 from standing import Standing
 
 NOBODY = 65534

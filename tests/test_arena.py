@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from meshstore import StoreFullError
-from meshstore_actors.memory import PAGE
 from meshstore_actors.volume.arena import Arena
+from meshstore_core.memory import PAGE
 
 CAPACITY = 40 * PAGE
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore_actors import host
 from meshstore_actors.volume.pool import HEADROOM, Pool
+from meshstore_core import host
 from victims import uses
 
 MIB = 1 << 20

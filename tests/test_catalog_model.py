@@ -13,7 +13,8 @@ from msgspec import msgpack
 
 from meshstore import ConflictError, NotFoundError, StoreError
 from meshstore_actors.catalog.state import Close, Copied, Event, Fence, Lose, State
-from meshstore_actors.protocol.records import (
+from meshstore_actors.volume.arena import Arena
+from meshstore_core.messages.records import (
     Endpoint,
     Location,
     MeshRanks,
@@ -21,9 +22,7 @@ from meshstore_actors.protocol.records import (
     VolumeInfo,
     Writer,
 )
-from meshstore_actors.protocol.regions import Layout, Step
-from meshstore_actors.protocol.schema import Entry, Group, Schema
-from meshstore_actors.protocol.to_controller import (
+from meshstore_core.messages.to_controller import (
     Abort,
     Begin,
     Commit,
@@ -37,7 +36,8 @@ from meshstore_actors.protocol.to_controller import (
     Put,
     Unpin,
 )
-from meshstore_actors.volume.arena import Arena
+from meshstore_core.regions import Layout, Step
+from meshstore_core.schema import Entry, Group, Schema
 from oracle import seeded
 
 NBYTES = 64

@@ -20,8 +20,8 @@ import meshstore as ts
 from meshstore._checkpoint.offline import read_digests
 from meshstore._checkpoint.opening import open_checkpoint
 from meshstore._checkpoint.plain_values import to_pickle
-from meshstore._planner.flat import flat_boxes
-from meshstore_actors.protocol.schema import Kind
+from meshstore_core.planner.flat import flat_boxes
+from meshstore_core.schema import Kind
 from oracle import numbered, seeded, select, shapes
 from test_checkpoint_saving import FORMAT_1
 

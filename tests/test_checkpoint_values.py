@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import meshstore as ts
+from meshstore._values import objects
 from oracle import numbered
 from test_checkpoint_saving import FORMAT_1, MIB, assert_identical, by_safetensors, raw, round_trip
 
@@ -129,3 +130,11 @@ async def test_format_1_is_what_a_save_writes(any_store, key, tmp_path):
     await ts.save(key, tmp_path, store_name=any_store)
     written, kept = ({f.name: f.read_bytes() for f in d.iterdir()} for d in (tmp_path, FORMAT_1))
     assert written == kept
+
+
+def test_a_pickle_finds_our_classes_under_the_modules_of_an_earlier_release():
+    for module, name in [
+        ("meshstore._planner.slices", "TensorSlice"),
+        ("meshstore_actors.protocol.errors", "NotFoundError"),
+    ]:
+        assert objects.loads(f"c{module}\n{name}\n.".encode(), "it") is getattr(ts, name)

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import meshstore as ts
 from meshstore._cli.app import app
-from meshstore_actors import addresses
+from meshstore_core import addresses
 from standing import Standing
 
 NAME = f"standing-{os.getpid()}"

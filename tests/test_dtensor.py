@@ -29,8 +29,8 @@ from meshstore._dtensor.tensors import (
     mesh_ranks,
     simulated_ranks,
 )
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
-from meshstore_actors.protocol.regions import Layout
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_core.regions import Layout
 from oracle import as_rank, make_mesh, numbered, place, same_shard, select
 
 

@@ -7,8 +7,8 @@ import torch
 
 import meshstore as ts
 from meshstore._client import following
-from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.to_controller import Wait
+from meshstore_core.messages.to_controller import Wait
+from meshstore_core.net.link import Link
 from oracle import as_rank
 from ranks import eventually
 

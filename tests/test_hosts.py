@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore_actors.protocol.spans import Block
 from meshstore_actors.volume.blocks import block_span, common, without
 from meshstore_actors.volume.deltas import apply_changes, find_changes
 from meshstore_actors.volume.origin import Origin
 from meshstore_actors.volume.pool import Pool
+from meshstore_core.messages.spans import Block
 from network import Client, hosts
 from oracle import as_rank, place, seeded, shapes
 from ranks import eventually

@@ -8,9 +8,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import meshstore as ts
 from meshstore._values import tree
 from meshstore_actors.catalog import catalog
-from meshstore_actors.protocol.records import Stored, Writer
-from meshstore_actors.protocol.schema import Entry, Kind, Schema
-from meshstore_actors.protocol.to_controller import Item, Put
+from meshstore_core.messages.records import Stored, Writer
+from meshstore_core.messages.to_controller import Item, Put
+from meshstore_core.schema import Entry, Kind, Schema
 from oracle import as_rank, make_mesh, numbered, place
 
 

@@ -14,8 +14,8 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from meshstore._plan import plan
-from meshstore._planner.slices import TensorSlice
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.planner.slices import TensorSlice
 from oracle import as_rank, numbered, place, seeded, select, shapes, shardings
 
 

@@ -17,12 +17,12 @@ from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from meshstore._dtensor.tensors import Unwrapper, mesh_ranks
-from meshstore._planner.copies import plan_copies
-from meshstore._planner.notation import parse_layout
-from meshstore._planner.partial import destination_fill, source_reduction
-from meshstore._planner.slices import TensorSlice, slice_layout
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
-from meshstore_actors.protocol.regions import local_shape, whole_region
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.planner.copies import plan_copies
+from meshstore_core.planner.notation import parse_layout
+from meshstore_core.planner.partial import destination_fill, source_reduction
+from meshstore_core.planner.slices import TensorSlice, slice_layout
+from meshstore_core.regions import local_shape, whole_region
 from oracle import (
     as_rank,
     make_mesh,

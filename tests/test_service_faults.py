@@ -15,8 +15,8 @@ import torch
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore_actors import addresses
-from meshstore_actors.net import sockets
+from meshstore_core import addresses
+from meshstore_core.net import sockets
 from network import Client, hosts
 from oracle import as_rank, numbered, place
 from standing import Standing

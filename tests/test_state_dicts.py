@@ -13,8 +13,8 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import meshstore as ts
-from meshstore._client import contents
-from meshstore_actors.net.link import Link
+from meshstore._get import contents
+from meshstore_core.net.link import Link
 from oracle import as_rank, numbered, place
 from ranks import memory_kib, own_rank
 

@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshstore_actors.protocol.spans import span_of
-from meshstore_actors.protocol.strides import cuts
 from meshstore_actors.volume import peers
+from meshstore_core.messages.spans import span_of
+from meshstore_core.strides import cuts
 from oracle import seeded, shapes
 
 

@@ -11,10 +11,10 @@ from unittest.mock import Mock
 import pytest
 from msgspec import msgpack
 
-from meshstore_actors.net.server import _Connection
-from meshstore_actors.protocol.spans import Span
-from meshstore_actors.protocol.to_volume import Read, Write
 from meshstore_actors.volume.service import VolumeService
+from meshstore_core.messages.spans import Span
+from meshstore_core.messages.to_volume import Read, Write
+from meshstore_core.net.server import _Connection
 
 SECRET = b"s" * 32
 SIZE = 128 << 10  # of an extent: enough for a payload to be received in place

@@ -13,7 +13,7 @@ from meshstore._client.connection import Connection
 from meshstore._transports.packed import Packed
 from meshstore._transports.pieces import batches
 from meshstore._transports.shared_memory import SharedMemory
-from meshstore_actors.protocol.to_controller import Commit, Wait
+from meshstore_core.messages.to_controller import Commit, Wait
 from ranks import eventually
 
 _LOADED = ts.put, ts.view, ts.pin, ts.usage  # once here, not again in every child

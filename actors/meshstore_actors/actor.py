@@ -4,19 +4,13 @@ import asyncio
 import functools
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import uvloop
 from monarch.actor import Port, concurrent_endpoint, context
 
-from .protocol.errors import error_from_data, error_to_data
-
-Result = TypeVar("Result")
-
-
-class Outcome(NamedTuple, Generic[Result]):
-    value: Result | None
-    error: tuple[str, str] | None = None
+from meshstore_core.errors import error_to_data
+from meshstore_core.messages.requests import Outcome
 
 
 def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
@@ -37,13 +31,6 @@ def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
     functools.update_wrapper(respond, method, assigned=("__name__", "__qualname__", "__doc__"))
     del respond.__wrapped__  # type: ignore[attr-defined]  # Monarch must see the port parameter
     return concurrent_endpoint(respond, explicit_response_port=True)
-
-
-async def ask(endpoint: Any, *args: Any) -> Any:
-    outcome: Outcome[Any] = await endpoint.call_one(*args)
-    if outcome.error is not None:
-        raise error_from_data(*outcome.error)
-    return outcome.value
 
 
 def use_uvloop() -> None:

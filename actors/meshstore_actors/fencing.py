@@ -7,9 +7,9 @@ import signal
 import time
 from pathlib import Path
 
-from .net import sockets
-from .net.link import BrokenLinkError, Link
-from .protocol.records import Endpoint
+from meshstore_core.messages.records import Endpoint
+from meshstore_core.net import sockets
+from meshstore_core.net.link import BrokenLinkError, Link
 
 ANSWER_SECONDS = 1.0
 # A stopped process will not answer. One that runs may only be busy, or starved of CPU.

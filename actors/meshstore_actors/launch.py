@@ -9,11 +9,12 @@ from typing import Any
 from monarch.actor import Actor, HostMesh, ProcMesh, endpoint, get_or_spawn_controller, this_host
 from msgspec.structs import replace
 
-from .actor import ask
-from .net.link import BrokenLinkError, Link
-from .protocol.errors import DeadlineError, InvalidTypeError, StoreError
-from .protocol.records import Address, Settings
-from .protocol.to_controller import Enlist
+from meshstore_core.errors import DeadlineError, InvalidTypeError, StoreError
+from meshstore_core.messages.records import Address, Settings
+from meshstore_core.messages.requests import ask
+from meshstore_core.messages.to_controller import Enlist
+from meshstore_core.net.link import BrokenLinkError, Link
+
 from .supervisor import SUPERVISOR_NAME, Supervisor
 from .volume.actor import VolumeSpec
 

@@ -16,16 +16,17 @@ from typing import Any
 from monarch.actor import Actor, HostMesh, ProcMesh, this_host
 from msgspec.structs import replace
 
-from . import addresses, host
-from .actor import ask, use_uvloop
+from meshstore_core import addresses, host
+from meshstore_core.errors import StoreError, UnavailableError
+from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
+from meshstore_core.messages.requests import Request, ask
+from meshstore_core.messages.to_controller import Exists, Join
+from meshstore_core.messages.to_volume import Alive, Vacate
+from meshstore_core.net.link import Link
+
+from .actor import use_uvloop
 from .controller.actor import Controller
 from .fencing import HUNG_SECONDS, fence
-from .net.link import Link
-from .protocol.errors import StoreError, UnavailableError
-from .protocol.records import Address, Endpoint, Settings, VolumeInfo
-from .protocol.requests import Request
-from .protocol.to_controller import Exists, Join
-from .protocol.to_volume import Alive, Vacate
 from .volume.actor import Volume, VolumeSpec
 
 logger = logging.getLogger("meshstore")

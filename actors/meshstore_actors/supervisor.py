@@ -11,12 +11,13 @@ from collections.abc import AsyncIterator
 
 from monarch.actor import Actor, HostMesh, MeshFailure
 
-from . import host
+from meshstore_core import host
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.messages.records import Address, Endpoint, Settings
+from meshstore_core.net import sockets
+
 from .actor import guarded_endpoint
-from .net import sockets
 from .processes import StoreProcesses
-from .protocol.errors import InvalidValueError
-from .protocol.records import Address, Endpoint, Settings
 from .volume.actor import VolumeSpec
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from pathlib import Path
 import meshstore as ts
 from meshstore._client import bridge
 from meshstore._client.queries import key_status
-from meshstore_actors import addresses
-from meshstore_actors.net import sockets
+from meshstore_core import addresses
+from meshstore_core.net import sockets
 
 VOLUMES, REPLICAS = 3, 2
 

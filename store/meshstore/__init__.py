@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from meshstore_actors.protocol.errors import (
+from meshstore_core.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     ConflictError,
@@ -17,7 +17,9 @@ from meshstore_actors.protocol.errors import (
     StoreFullError,
     UnavailableError,
 )
-from meshstore_actors.protocol.records import PendingStat, VolumeUsage
+from meshstore_core.messages.records import PendingStat, VolumeUsage
+from meshstore_core.planner.mapping import Concat, Slice, Stack
+from meshstore_core.planner.reshard import Plan, Transfer
 
 from . import spmd as spmd
 from ._api.following import pin, wait
@@ -25,8 +27,6 @@ from ._api.handle import ClientType, RankRole, client, reset_client
 from ._api.keys import EntryStat, Stat, Usage, delete, delete_batch, exists, keys, stat, usage
 from ._api.lifecycle import address, connect, initialize, shutdown
 from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
-from ._planner.mapping import Concat, Slice, Stack
-from ._planner.reshard import Plan, Transfer
 from .logging import init_logging
 from .strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
 from .transport import TransportType

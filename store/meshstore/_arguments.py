@@ -7,8 +7,8 @@ from decimal import Decimal
 from operator import index
 from typing import Any, TypeGuard
 
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, StoreError
-from meshstore_actors.protocol.limits import MAX_KEY_BYTES, MAX_VERSION
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
+from meshstore_core.limits import MAX_KEY_BYTES, MAX_VERSION
 
 DEFAULT_STORE = "TorchStore"
 

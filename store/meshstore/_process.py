@@ -12,7 +12,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from meshstore_actors.protocol.errors import InvalidValueError
+from meshstore_core.errors import InvalidValueError
 
 _MONARCH = "monarch._src.actor.actor_mesh"
 

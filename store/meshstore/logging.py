@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-from meshstore_actors.protocol.errors import InvalidValueError
+from meshstore_core.errors import InvalidValueError
 
 __all__ = ["init_logging"]
 

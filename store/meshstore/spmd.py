@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from meshstore_actors.protocol.errors import InvalidValueError
+from meshstore_core.errors import InvalidValueError
 
 __all__ = ["SPMDEnv"]
 

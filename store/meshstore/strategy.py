@@ -5,9 +5,9 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from meshstore_actors import host
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
-from meshstore_actors.protocol.records import VolumeInfo
+from meshstore_core import host
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.messages.records import VolumeInfo
 
 from ._process import mesh_place
 from .transport import TransportType

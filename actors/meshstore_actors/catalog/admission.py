@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..protocol.errors import StoreFullError
-from ..protocol.limits import MAX_PENDING_VERSIONS
-from ..protocol.schema import Kind, Schema, label
-from ..protocol.to_controller import Item, Put
+from meshstore_core.errors import StoreFullError
+from meshstore_core.limits import MAX_PENDING_VERSIONS
+from meshstore_core.messages.to_controller import Item, Put
+from meshstore_core.schema import Kind, Schema, label
+
 from .coverage import check_late_part, check_late_regions, late_entry
 from .numbering import reused
 from .versions import Key

@@ -11,11 +11,12 @@ A method either raises and changes nothing, or succeeds. What the world must the
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..protocol.errors import ConflictError, StoreFullError, VolumeLostError
-from ..protocol.limits import MAX_KEYS, MAX_PENDING_VERSIONS
-from ..protocol.records import Source, Stored, Writer
-from ..protocol.schema import Schema, label
-from ..protocol.to_controller import Item, Numbered, Put
+from meshstore_core.errors import ConflictError, StoreFullError, VolumeLostError
+from meshstore_core.limits import MAX_KEYS, MAX_PENDING_VERSIONS
+from meshstore_core.messages.records import Source, Stored, Writer
+from meshstore_core.messages.to_controller import Item, Numbered, Put
+from meshstore_core.schema import Schema, label
+
 from .admission import Slot, admit
 from .numbering import Job
 from .placement import Placement

@@ -7,10 +7,10 @@ model has a few dozen, so a step costs O(ranks) once its schemas have been seen.
 from collections.abc import Iterator
 from math import prod
 
-from ..protocol.errors import ConflictError
-from ..protocol.records import MeshRanks
-from ..protocol.regions import Layout, Region, intersects
-from ..protocol.schema import Coordinates, Kind, Path, Schema, Tile, label
+from meshstore_core.errors import ConflictError
+from meshstore_core.messages.records import MeshRanks
+from meshstore_core.regions import Layout, Region, intersects
+from meshstore_core.schema import Coordinates, Kind, Path, Schema, Tile, label
 
 MAX_NAMED_RANKS = 65_536
 

@@ -7,11 +7,11 @@ above the last one it took. Jobs share no lane, so an earlier run never joins a 
 
 from bisect import bisect_right
 
-from ..protocol.errors import ConflictError
-from ..protocol.records import Writer
-from ..protocol.regions import Shape
-from ..protocol.schema import Schema, label
-from ..protocol.to_controller import Put
+from meshstore_core.errors import ConflictError
+from meshstore_core.messages.records import Writer
+from meshstore_core.messages.to_controller import Put
+from meshstore_core.regions import Shape
+from meshstore_core.schema import Schema, label
 
 MAX_JOBS = 64
 MAX_LAG = 1024  # how many versions a replica may trail its job by

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..protocol.records import Location, Stored, VolumeInfo
+from meshstore_core.messages.records import Location, Stored, VolumeInfo
 
 MAX_FENCED = 100_000
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-from ..protocol.errors import UnknownSchemaError
-from ..protocol.schema import Schema
+from meshstore_core.errors import UnknownSchemaError
+from meshstore_core.schema import Schema
 
 RECENT_BYTES = 4 << 20
 

@@ -2,8 +2,17 @@
 
 from collections.abc import Sequence
 
-from ..protocol.errors import StoreError, UnavailableError, UnknownSchemaError
-from ..protocol.to_controller import Abort, Begin, Commit, Delete, Lookup, Numbered, Pin
+from meshstore_core.errors import StoreError, UnavailableError, UnknownSchemaError
+from meshstore_core.messages.to_controller import (
+    Abort,
+    Begin,
+    Commit,
+    Delete,
+    Lookup,
+    Numbered,
+    Pin,
+)
+
 from .catalog import Catalog, Ticket
 from .versions import Version
 

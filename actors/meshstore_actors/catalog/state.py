@@ -3,9 +3,20 @@
 Replaying the events rebuilds it exactly. Reads are no events: they only put off a free.
 """
 
-from ..protocol.records import Location
-from ..protocol.requests import Request
-from ..protocol.to_controller import Abort, Begin, Commit, Delete, Enlist, Hello, Join, Pin, Unpin
+from meshstore_core.messages.records import Location
+from meshstore_core.messages.requests import Request
+from meshstore_core.messages.to_controller import (
+    Abort,
+    Begin,
+    Commit,
+    Delete,
+    Enlist,
+    Hello,
+    Join,
+    Pin,
+    Unpin,
+)
+
 from .catalog import Catalog
 from .sessions import Session
 

@@ -2,9 +2,10 @@
 
 from msgspec import Struct, msgpack
 
-from ..protocol.errors import NotFoundError
-from ..protocol.records import KeyRow, Manifest, PendingStat, Source, Stored, Writer
-from ..protocol.schema import Schema, label
+from meshstore_core.errors import NotFoundError
+from meshstore_core.messages.records import KeyRow, Manifest, PendingStat, Source, Stored, Writer
+from meshstore_core.schema import Schema, label
+
 from .coverage import Coverage, Roster, first_ranks
 from .numbering import MAX_JOBS, Job
 

@@ -6,9 +6,10 @@ import gc
 from monarch.actor import Actor
 from msgspec.structs import replace
 
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.messages.records import Address, Endpoint, Settings
+
 from ..actor import guarded_endpoint, monarch_interface
-from ..protocol.errors import InvalidValueError
-from ..protocol.records import Address, Endpoint, Settings
 from .service import ControllerService
 
 

@@ -8,13 +8,14 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from .. import host
+from meshstore_core import host
+from meshstore_core.errors import StoreError
+from meshstore_core.messages.records import Address, VolumeInfo, VolumeUsage
+from meshstore_core.messages.to_volume import Free, Ping
+from meshstore_core.net.link import BrokenLinkError, Link
+
 from ..catalog.placement import Placement
 from ..catalog.state import Event, Fence, Lose
-from ..net.link import BrokenLinkError, Link
-from ..protocol.errors import StoreError
-from ..protocol.records import Address, VolumeInfo, VolumeUsage
-from ..protocol.to_volume import Free, Ping
 
 PULSE_SECONDS = 0.5
 # Counted in pulses, not seconds, so that a stall of the controller's own blames nobody.

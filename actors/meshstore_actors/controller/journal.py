@@ -17,9 +17,10 @@ import sys
 
 from msgspec import msgpack
 
+from meshstore_core.disk import write_all
+from meshstore_core.errors import StoreError, UnknownSchemaError
+
 from ..catalog.state import Event, State
-from ..disk import write_all
-from ..protocol.errors import StoreError, UnknownSchemaError
 
 logger = logging.getLogger(__name__)
 

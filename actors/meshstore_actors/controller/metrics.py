@@ -7,8 +7,9 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, start_http_s
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from meshstore_core.messages.records import VolumeUsage
+
 from ..catalog.catalog import Catalog
-from ..protocol.records import VolumeUsage
 from .fleet import Fleet
 
 SCRAPE_SECONDS = 10.0

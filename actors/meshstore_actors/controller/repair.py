@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from meshstore_core.errors import StoreError
+from meshstore_core.messages.records import Location, Stored, VolumeInfo, next_replica
+from meshstore_core.messages.to_volume import Release, Replicate
+
 from ..catalog.placement import Placement
 from ..catalog.state import Copied, Event
-from ..protocol.errors import StoreError
-from ..protocol.records import Location, Stored, VolumeInfo, next_replica
-from ..protocol.to_volume import Release, Replicate
 from .fleet import Fleet
 
 logger = logging.getLogger(__name__)

@@ -5,13 +5,9 @@ from collections.abc import Callable
 
 from msgspec import Raw, msgpack
 
-from ..catalog.state import Close, Event
-from ..catalog.versions import no_such_key
-from ..net.frames import MalformedError
-from ..net.server import Server
-from ..protocol.errors import UnavailableError
-from ..protocol.records import Address, Endpoint, Settings, VolumeInfo
-from ..protocol.to_controller import (
+from meshstore_core.errors import UnavailableError
+from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
+from meshstore_core.messages.to_controller import (
     Abort,
     Begin,
     Commit,
@@ -35,6 +31,11 @@ from ..protocol.to_controller import (
     Wait,
     Welcome,
 )
+from meshstore_core.net.frames import MalformedError
+from meshstore_core.net.server import Server
+
+from ..catalog.state import Close, Event
+from ..catalog.versions import no_such_key
 from .fleet import Fleet
 from .journal import Journal
 from .repair import repair_forever

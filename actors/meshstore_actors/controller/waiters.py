@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 
+from meshstore_core.errors import NotFoundError
+from meshstore_core.messages.to_controller import Wait
+from meshstore_core.schema import label
+
 from ..catalog.catalog import Catalog
-from ..protocol.errors import NotFoundError
-from ..protocol.schema import label
-from ..protocol.to_controller import Wait
 
 
 class Waiters:

@@ -12,11 +12,12 @@ from monarch.actor import Actor
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .. import host
+from meshstore_core import host
+from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
+from meshstore_core.messages.spans import Span
+
 from ..actor import guarded_endpoint, monarch_interface
 from ..fencing import fence
-from ..protocol.records import Address, Endpoint, Settings, VolumeInfo
-from ..protocol.spans import Span
 from .service import VolumeService
 
 IDLE_RDMA_BUFFERS = 8

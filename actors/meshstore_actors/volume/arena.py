@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ..memory import PAGE, Range
-from ..protocol.errors import NotFoundError, StoreFullError
-from ..protocol.schema import aligned
+from meshstore_core.errors import NotFoundError, StoreFullError
+from meshstore_core.memory import PAGE, Range
+from meshstore_core.schema import aligned
 
 SLACK = 16 * PAGE  # resident beyond the capacity, for pages that extents use in part
 

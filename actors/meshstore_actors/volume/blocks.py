@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from operator import add, sub
 
-from ..protocol.spans import Block, Span, span_of
-from ..protocol.strides import distance
+from meshstore_core.messages.spans import Block, Span, span_of
+from meshstore_core.strides import distance
 
 
 def block_span(block: Block) -> Span:

@@ -10,14 +10,23 @@ from collections.abc import Iterator
 from itertools import groupby
 from operator import sub
 
-from ..net.link import Link
-from ..protocol.errors import NotFoundError, StoreError
-from ..protocol.records import VolumeInfo
-from ..protocol.regions import Shape
-from ..protocol.spans import Block, Span, span_of
-from ..protocol.strides import distance, packed_strides, rows
-from ..protocol.to_volume import Alive, Compare, Fragment, Locate, Mirror, Read, Release
-from ..workers import in_thread
+from meshstore_core.errors import NotFoundError, StoreError
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.spans import Block, Span, span_of
+from meshstore_core.messages.to_volume import (
+    Alive,
+    Compare,
+    Fragment,
+    Locate,
+    Mirror,
+    Read,
+    Release,
+)
+from meshstore_core.net.link import Link
+from meshstore_core.regions import Shape
+from meshstore_core.strides import distance, packed_strides, rows
+from meshstore_core.workers import in_thread
+
 from .blocks import block_span, common, without
 from .deltas import apply_changes
 from .peers import Peers, batches

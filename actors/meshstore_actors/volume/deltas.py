@@ -5,7 +5,7 @@ That is 6 bytes for each changed bf16 element, so with 1% changed a 33rd of the 
 
 import xxhash
 
-from ..protocol.to_volume import Changes
+from meshstore_core.messages.to_volume import Changes
 
 MAX_CHANGED_SHARE = 0.2  # beyond this, the changes are not much smaller than the bytes
 

@@ -4,14 +4,15 @@ import contextlib
 import mmap
 import os
 
-from ..disk import write_at
-from ..protocol.digests import block_hashes
-from ..protocol.errors import InvalidValueError, StoreError
-from ..protocol.records import VolumeInfo
-from ..protocol.spans import Scrap, Stretch
-from ..protocol.strides import packed_strides
-from ..protocol.to_volume import Export
-from ..workers import in_thread, together
+from meshstore_core.digests import block_hashes
+from meshstore_core.disk import write_at
+from meshstore_core.errors import InvalidValueError, StoreError
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.spans import Scrap, Stretch
+from meshstore_core.messages.to_volume import Export
+from meshstore_core.strides import packed_strides
+from meshstore_core.workers import in_thread, together
+
 from .peers import Peers
 from .pool import Pool
 from .rows import copy_rows

@@ -1,11 +1,12 @@
 """What a volume does for the host caches that copy its extents."""
 
-from ..net.frames import MAX_PAYLOAD
-from ..protocol.errors import InvalidValueError, StoreError
-from ..protocol.records import VolumeInfo
-from ..protocol.spans import Block, Span
-from ..protocol.to_volume import Changes, Located
-from ..workers import in_thread
+from meshstore_core.errors import InvalidValueError, StoreError
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.spans import Block, Span
+from meshstore_core.messages.to_volume import Changes, Located
+from meshstore_core.net.frames import MAX_PAYLOAD
+from meshstore_core.workers import in_thread
+
 from .deltas import find_changes
 from .pool import Pool
 from .rows import packed

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
-from ..net.link import Link
-from ..protocol.records import VolumeInfo
-from ..protocol.spans import Span, span_of
-from ..protocol.strides import cuts, distance, grouped
-from ..protocol.to_volume import Hold, Read, Release
-from ..workers import together
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.spans import Span, span_of
+from meshstore_core.messages.to_volume import Hold, Read, Release
+from meshstore_core.net.link import Link
+from meshstore_core.strides import cuts, distance, grouped
+from meshstore_core.workers import together
 
 BATCH_BYTES = 4 << 20
 IN_FLIGHT = 3

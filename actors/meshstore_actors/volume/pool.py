@@ -6,13 +6,14 @@ import os
 from collections import deque
 from collections.abc import Callable
 
-from .. import host
-from ..memory import PAGE, Range, SharedFile
-from ..protocol.errors import InvalidValueError, StoreFullError
-from ..protocol.limits import MAX_TENSOR_DIMS
-from ..protocol.spans import Span
-from ..protocol.strides import reach
-from ..workers import run_in_threads
+from meshstore_core import host
+from meshstore_core.errors import InvalidValueError, StoreFullError
+from meshstore_core.limits import MAX_TENSOR_DIMS
+from meshstore_core.memory import PAGE, Range, SharedFile
+from meshstore_core.messages.spans import Span
+from meshstore_core.strides import reach
+from meshstore_core.workers import run_in_threads
+
 from .arena import SLACK, Arena
 
 IDLE_SECONDS = 2

@@ -1,8 +1,8 @@
 """Strided copies of a span's rows."""
 
-from ..protocol.regions import Shape
-from ..protocol.spans import Span
-from ..protocol.strides import packed_strides
+from meshstore_core.messages.spans import Span
+from meshstore_core.regions import Shape
+from meshstore_core.strides import packed_strides
 
 
 def packed(span: Span, window: memoryview) -> memoryview:

@@ -10,14 +10,11 @@ import contextlib
 import os
 import socket
 
-from ..memory import Range
-from ..net import sockets
-from ..net.frames import MAX_PAYLOAD, MalformedError
-from ..net.server import Payload, Server
-from ..protocol.errors import InvalidValueError
-from ..protocol.records import Endpoint, VolumeUsage
-from ..protocol.spans import Span
-from ..protocol.to_volume import (
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.memory import Range
+from meshstore_core.messages.records import Endpoint, VolumeUsage
+from meshstore_core.messages.spans import Span
+from meshstore_core.messages.to_volume import (
     Alive,
     Allocate,
     Changes,
@@ -38,7 +35,11 @@ from ..protocol.to_volume import (
     VolumeRequest,
     Write,
 )
-from ..workers import together
+from meshstore_core.net import sockets
+from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
+from meshstore_core.net.server import Payload, Server
+from meshstore_core.workers import together
+
 from .cache import HostCache
 from .export import export
 from .origin import Origin

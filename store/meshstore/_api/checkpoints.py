@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from meshstore_actors.workers import in_thread
+from meshstore_core.workers import in_thread
 
 from .._arguments import DEFAULT_STORE, check_count, check_key, check_version
 from .._checkpoint.files import user_path
@@ -11,8 +11,8 @@ from .._checkpoint.loading import load_checkpoint
 from .._checkpoint.opening import open_checkpoint
 from .._checkpoint.saving import save_version
 from .._client import bridge
-from .._client.snapshot import Snapshot
 from .._dtensor.modes import profiler_range
+from .._get.snapshot import Snapshot
 from .._values.naming import NamingErrors
 from .following import pin
 

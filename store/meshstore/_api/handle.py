@@ -6,7 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from meshstore_actors.protocol.errors import InvalidTypeError
+from meshstore_core.errors import InvalidTypeError
 
 from .._arguments import DEFAULT_STORE, check_key
 from .._client import bridge, stores

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from meshstore_actors.protocol.records import PendingStat, VolumeUsage
-from meshstore_actors.protocol.schema import METADATA, Kind, Path, Schema, entry_name
+from meshstore_core.messages.records import PendingStat, VolumeUsage
+from meshstore_core.planner.notation import layout_text
+from meshstore_core.schema import METADATA, Kind, Path, Schema, entry_name
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
 from .._client import bridge, queries
-from .._planner.notation import layout_text
 from .._values.naming import NamingErrors
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from meshstore_actors import addresses
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
-from meshstore_actors.protocol.records import Address
+from meshstore_core import addresses
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.messages.records import Address
 
 from .._arguments import (
     DEFAULT_STORE,

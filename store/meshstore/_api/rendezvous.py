@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from meshstore_actors.net import sockets
-from meshstore_actors.protocol.errors import DeadlineError, StoreError, UnavailableError
+from meshstore_core.errors import DeadlineError, StoreError, UnavailableError
+from meshstore_core.net import sockets
 
 from ..spmd import SPMDEnv
 

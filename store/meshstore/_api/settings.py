@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 import cloudpickle
 
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
-from meshstore_actors.protocol.records import Settings
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_core.messages.records import Settings
 
 from .._arguments import check_count, check_port, check_seconds, parse_size
 from .._process import can_use_monarch

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from meshstore_actors.protocol.errors import InvalidValueError
-from meshstore_actors.protocol.schema import label
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key
-from .._values.entries import EntryName
-from .._values.getting import get_values
-from .._values.incoming import Want
-from .._values.mapper import NameMapping
-from .._values.modules import ModuleDestination
-from .._values.putting import PutOptions, put_values
+from .._get.entries import EntryName
+from .._get.incoming import Want
+from .._get.mapper import NameMapping
+from .._get.modules import ModuleDestination
+from .._get.values import get_values
+from .._put.values import PutOptions, put_values
 from .._values.tree import flatten
 from .handle import registered
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from meshstore_actors.protocol.errors import InvalidTypeError
-from meshstore_actors.protocol.schema import Kind, label
+from meshstore_core.errors import InvalidTypeError
+from meshstore_core.planner.slices import TensorSlice, slice_layout
+from meshstore_core.schema import Kind, label
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
-from .._planner.slices import TensorSlice, slice_layout
-from .._values.entries import EntryName
-from .._values.getting import get_values
-from .._values.incoming import Want
-from .._values.putting import PutOptions, put_values
+from .._get.entries import EntryName
+from .._get.incoming import Want
+from .._get.values import get_values
+from .._put.values import PutOptions, put_values
 from .._values.tree import Node, flatten
 
 

@@ -5,9 +5,9 @@ import contextlib
 from datetime import timedelta
 from functools import partial
 
-from meshstore_actors import addresses
-from meshstore_actors.protocol.errors import InvalidValueError, StoreError
-from meshstore_actors.protocol.records import Address
+from meshstore_core import addresses
+from meshstore_core.errors import InvalidValueError, StoreError
+from meshstore_core.messages.records import Address
 
 from .._arguments import DEFAULT_STORE, check_key, check_port, check_seconds
 from .._client import bridge, stores

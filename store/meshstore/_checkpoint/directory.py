@@ -18,7 +18,7 @@ from pathlib import Path
 
 import xxhash
 
-from meshstore_actors.protocol.errors import CheckpointError
+from meshstore_core.errors import CheckpointError
 
 from .manifest import INDEX, MANIFEST, listed_files
 

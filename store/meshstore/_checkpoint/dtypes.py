@@ -1,6 +1,6 @@
 """Torch's dtypes by name, and how safetensors spells them."""
 
-from meshstore_actors.protocol.regions import Shape
+from meshstore_core.regions import Shape
 
 _SPELLED = {
     "bool": (1, "BOOL"),

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from meshstore_actors.protocol.errors import (
+from meshstore_core.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     DiskError,

@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from msgspec import msgpack
 
-from meshstore_actors.protocol.digests import BLOCK, block_hashes, tensor_digest
-from meshstore_actors.protocol.records import MeshRanks, Writer
-from meshstore_actors.protocol.regions import Layout, Step
-from meshstore_actors.protocol.schema import Entry, Group, Kind, Schema, entry_name
-from meshstore_actors.protocol.to_controller import Abort, Item, Put
-from meshstore_actors.workers import in_thread, together
+from meshstore_core.digests import BLOCK, block_hashes, tensor_digest
+from meshstore_core.messages.records import MeshRanks, Writer
+from meshstore_core.messages.to_controller import Abort, Item, Put
+from meshstore_core.regions import Layout, Step
+from meshstore_core.schema import Entry, Group, Kind, Schema, entry_name
+from meshstore_core.workers import in_thread, together
 
 from .._client import bridge
-from .._client import put as client
 from .._client.connection import new_ticket
 from .._client.stores import connection_to
-from .._client.upload import Outgoing, Shard
+from .._put import commit as client
+from .._put.upload import Outgoing, Shard
 from .model import Checkpoint, Tensor
 from .plain_values import to_pickle
 from .writing import Progress

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import xxhash
 
-from meshstore_actors.protocol.errors import CheckpointError
-from meshstore_actors.protocol.regions import whole_region
-from meshstore_actors.protocol.schema import Kind
+from meshstore_core.errors import CheckpointError
+from meshstore_core.regions import whole_region
+from meshstore_core.schema import Kind
 
 from .dtypes import BY_SPELLING, ITEMSIZES, as_written
 from .files import MAX_INDEX_BYTES, MAX_JSON_BYTES, damaged, member, parse_json, read_all

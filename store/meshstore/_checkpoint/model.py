@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from meshstore_actors.protocol.errors import CheckpointError
-from meshstore_actors.protocol.limits import MAX_ENTRIES, MAX_NESTING, MAX_TENSOR_DIMS
-from meshstore_actors.protocol.regions import Region, Shape, local_shape, numel
-from meshstore_actors.protocol.schema import METADATA, Kind, Path
+from meshstore_core.errors import CheckpointError
+from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING, MAX_TENSOR_DIMS
+from meshstore_core.planner.copies import plan_copies
+from meshstore_core.planner.flat import flat_boxes
+from meshstore_core.regions import Region, Shape, local_shape, numel
+from meshstore_core.schema import METADATA, Kind, Path
 
-from .._planner.copies import plan_copies
-from .._planner.flat import flat_boxes
 from .dtypes import ITEMSIZES
 from .files import damaged, disk_errors, read_into
 

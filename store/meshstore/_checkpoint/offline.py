@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from meshstore_actors.protocol.digests import block_hashes, tensor_digest
-from meshstore_actors.protocol.schema import METADATA, Kind, entry_name
-from meshstore_actors.workers import in_thread
+from meshstore_core.digests import block_hashes, tensor_digest
+from meshstore_core.schema import METADATA, Kind, entry_name
+from meshstore_core.workers import in_thread
 
 from .model import Checkpoint, Item, Reader, Tensor
 from .writing import LOT_BYTES, File, Progress, Section, write_checkpoint, write_file

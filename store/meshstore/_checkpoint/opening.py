@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from meshstore_actors.protocol.errors import CheckpointNotFoundError
+from meshstore_core.errors import CheckpointNotFoundError
 
 from .directory import displaced, is_vacant
 from .files import damaged, disk_errors, opened

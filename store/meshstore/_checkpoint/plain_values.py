@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshstore_actors.protocol.errors import CheckpointError
+from meshstore_core.errors import CheckpointError
 
 from .._values import objects
 from .._values.dtypes import dtype_name

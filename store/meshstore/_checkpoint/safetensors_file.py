@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from meshstore_actors.protocol.regions import whole_region
+from meshstore_core.regions import whole_region
 
 from .dtypes import BY_SPELLING, as_written
 from .files import MAX_INDEX_BYTES, damaged, opened, parse_json

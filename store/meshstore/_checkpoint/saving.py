@@ -7,21 +7,21 @@ from pathlib import Path
 
 import torch
 
-from meshstore_actors.protocol.errors import StoreError
-from meshstore_actors.protocol.records import VolumeInfo
-from meshstore_actors.protocol.regions import local_shape, numel
-from meshstore_actors.protocol.schema import Kind, label
-from meshstore_actors.protocol.spans import Scrap, Span, Stretch
-from meshstore_actors.protocol.strides import distance, rows
-from meshstore_actors.protocol.to_volume import Export
-from meshstore_actors.workers import together
+from meshstore_core.errors import StoreError
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.spans import Scrap, Span, Stretch
+from meshstore_core.messages.to_volume import Export
+from meshstore_core.planner.flat import flat_boxes
+from meshstore_core.regions import local_shape, numel
+from meshstore_core.schema import Kind, label
+from meshstore_core.strides import distance, rows
+from meshstore_core.workers import together
 
 from .._client import bridge
-from .._client.contents import Found
-from .._client.snapshot import Held, Read, Snapshot
 from .._client.volumes import volumes_of
 from .._dtensor.modes import plain_torch
-from .._planner.flat import flat_boxes
+from .._get.contents import Found
+from .._get.snapshot import Held, Read, Snapshot
 from .._transports.pieces import Piece
 from .._values import objects
 from .model import Item, Tensor

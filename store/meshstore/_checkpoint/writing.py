@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshstore_actors.disk import write_at
-from meshstore_actors.protocol.digests import BLOCK, block_hashes, tensor_digest
-from meshstore_actors.protocol.errors import CheckpointError
-from meshstore_actors.protocol.schema import entry_name
-from meshstore_actors.workers import in_thread, together
+from meshstore_core.digests import BLOCK, block_hashes, tensor_digest
+from meshstore_core.disk import write_at
+from meshstore_core.errors import CheckpointError
+from meshstore_core.schema import entry_name
+from meshstore_core.workers import in_thread, together
 
 from .directory import Staging
 from .dtypes import ITEMSIZES

@@ -5,9 +5,9 @@ import os
 import tempfile
 from pathlib import Path
 
-from meshstore_actors import addresses
-from meshstore_actors.protocol.errors import InvalidValueError
-from meshstore_actors.protocol.records import Address
+from meshstore_core import addresses
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.messages.records import Address
 
 
 def checked_address_file(given: Path) -> Path:

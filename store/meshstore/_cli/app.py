@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from meshstore_actors.protocol.errors import StoreError
+from meshstore_core.errors import StoreError
 
 from .. import __version__
 from .._bench.command import bench

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from meshstore_actors.protocol.errors import StoreError
-from meshstore_actors.protocol.schema import METADATA, entry_name
+from meshstore_core.errors import StoreError
+from meshstore_core.schema import METADATA, entry_name
 
 from .._checkpoint import offline
 from .._checkpoint.files import user_path

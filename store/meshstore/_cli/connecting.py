@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from meshstore_actors import addresses
+from meshstore_core import addresses
 
 from .._api.lifecycle import connect
 from .._arguments import DEFAULT_STORE

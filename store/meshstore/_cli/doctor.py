@@ -10,9 +10,9 @@ from typing import NamedTuple
 import typer
 from packaging.requirements import Requirement
 
-from meshstore_actors import addresses, host
-from meshstore_actors.memory import PAGE, SharedFile
-from meshstore_actors.protocol.errors import StoreError
+from meshstore_core import addresses, host
+from meshstore_core.errors import StoreError
+from meshstore_core.memory import PAGE, SharedFile
 
 from .output import Json, print_json, print_table, size
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import typer
 
-from meshstore_actors.protocol.errors import InvalidValueError, StoreError
+from meshstore_core.errors import InvalidValueError, StoreError
 
 from .output import complain, printable
 

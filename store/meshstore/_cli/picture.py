@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from meshstore_actors.protocol.regions import Region, Shape, whole_region
-
-from .._planner.reshard import Holding, Plan
+from meshstore_core.planner.reshard import Holding, Plan
+from meshstore_core.regions import Region, Shape, whole_region
 
 MAX_READERS = 16
 MAX_PATCHES = 4096  # in one panel

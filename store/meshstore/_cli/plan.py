@@ -6,13 +6,13 @@ from typing import Annotated
 import msgspec
 import typer
 
-from meshstore_actors.protocol.regions import numel
+from meshstore_core.planner.notation import parse_layout
+from meshstore_core.planner.reshard import holdings, plan_reshard
+from meshstore_core.planner.slices import checked_shape
+from meshstore_core.regions import numel
 
 from .._checkpoint.dtypes import ITEMSIZES
 from .._checkpoint.files import disk_errors
-from .._planner.notation import parse_layout
-from .._planner.reshard import holdings, plan_reshard
-from .._planner.slices import checked_shape
 from . import picture
 from .errors import checking_flags
 from .output import Json, console, print_json, say, size

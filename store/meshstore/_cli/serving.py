@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
-from meshstore_actors import addresses
-from meshstore_actors.net import sockets
-from meshstore_actors.protocol.errors import InvalidValueError
+from meshstore_core import addresses
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.net import sockets
 
 from .._api.settings import check_certificates, checked_settings, checked_timeout
 from .._arguments import DEFAULT_STORE, check_key

@@ -12,7 +12,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from meshstore_actors.protocol.records import VolumeUsage
+from meshstore_core.messages.records import VolumeUsage
 
 from .._api.keys import usage
 from .connecting import StoreAddress, StoreName, on_store

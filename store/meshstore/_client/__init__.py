@@ -1,1 +1,1 @@
-"""One put path and one get path. All but the entry points run on the bridge's event loop."""
+"""A process's connections to its stores, and the event loop that they live on."""

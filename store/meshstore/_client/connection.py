@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from meshstore_actors.net.link import BrokenLinkError, Link
-from meshstore_actors.protocol.errors import DeadlineError, UnavailableError
-from meshstore_actors.protocol.records import Address, Settings, VolumeInfo
-from meshstore_actors.protocol.requests import Reply, Request
-from meshstore_actors.protocol.schema import Schema
-from meshstore_actors.protocol.to_controller import Commit, Delete, Hello, Schemas, Volumes
+from meshstore_core.errors import DeadlineError, UnavailableError
+from meshstore_core.messages.records import Address, Settings, VolumeInfo
+from meshstore_core.messages.requests import Reply, Request
+from meshstore_core.messages.to_controller import Commit, Delete, Hello, Schemas, Volumes
+from meshstore_core.net.link import BrokenLinkError, Link
+from meshstore_core.schema import Schema
 
 from . import bridge
 

@@ -3,9 +3,9 @@
 import asyncio
 import os
 
-from meshstore_actors.protocol.errors import DeadlineError, NotFoundError
-from meshstore_actors.protocol.schema import label
-from meshstore_actors.protocol.to_controller import Pin, Unpin, Wait
+from meshstore_core.errors import DeadlineError, NotFoundError
+from meshstore_core.messages.to_controller import Pin, Unpin, Wait
+from meshstore_core.schema import label
 
 from . import bridge
 from .connection import Connection, new_ticket

@@ -9,8 +9,8 @@ import os
 import threading
 from weakref import WeakKeyDictionary
 
-from meshstore_actors.memory import Mapping
-from meshstore_actors.net.link import Link, open_links
+from meshstore_core.memory import Mapping
+from meshstore_core.net.link import Link, open_links
 
 from . import bridge
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshstore_actors.protocol.errors import NotFoundError
-from meshstore_actors.protocol.records import KeyRow, Manifest, VolumeUsage
-from meshstore_actors.protocol.requests import Reply, Request
-from meshstore_actors.protocol.schema import Schema
-from meshstore_actors.protocol.to_controller import (
+from meshstore_core.errors import NotFoundError
+from meshstore_core.messages.records import KeyRow, Manifest, VolumeUsage
+from meshstore_core.messages.requests import Reply, Request
+from meshstore_core.messages.to_controller import (
     Delete,
     Done,
     Exists,
@@ -20,6 +19,7 @@ from meshstore_actors.protocol.to_controller import (
     Status,
     Usage,
 )
+from meshstore_core.schema import Schema
 
 from .._transports.choice import choose
 from ..transport import TransportType

@@ -9,10 +9,10 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from meshstore_actors import addresses
-from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError, UnavailableError
-from meshstore_actors.protocol.records import Address
+from meshstore_core import addresses
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_core.messages.records import Address
+from meshstore_core.net.link import Link
 
 from .._process import monarch_context
 from . import forks as forks  # for its hooks

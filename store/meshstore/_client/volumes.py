@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary, proxy
 
 from msgspec.structs import replace
 
-from meshstore_actors import host
-from meshstore_actors.net.link import BrokenLinkError, Link
-from meshstore_actors.protocol.errors import StoreError, StoreFullError, UnavailableError
-from meshstore_actors.protocol.records import VolumeInfo, next_replica
-from meshstore_actors.protocol.to_volume import Hold, Release
+from meshstore_core import host
+from meshstore_core.errors import StoreError, StoreFullError, UnavailableError
+from meshstore_core.messages.records import VolumeInfo, next_replica
+from meshstore_core.messages.to_volume import Hold, Release
+from meshstore_core.net.link import BrokenLinkError, Link
 
 from .._transports.base import Transport
 from .._transports.choice import choose

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import xxhash
 from torch.distributed.distributed_c10d import _get_default_store
 
-from meshstore_actors.protocol.errors import UnavailableError
+from meshstore_core.errors import UnavailableError
 
 _GLOO_ADDRESS_KEY = "cpu//0/0"
 _identities: WeakKeyDictionary[dist.ProcessGroup, tuple[str, int]] = WeakKeyDictionary()

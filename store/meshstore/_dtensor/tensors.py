@@ -12,11 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
-from meshstore_actors.protocol.limits import MAX_TENSOR_DIMS
-from meshstore_actors.protocol.regions import Coordinate, Layout, Shape, local_shape
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.limits import MAX_TENSOR_DIMS
+from meshstore_core.planner.placements import Placement, Split, placed_layout
+from meshstore_core.regions import Coordinate, Layout, Shape, local_shape
 
-from .._planner.placements import Placement, Split, placed_layout
 from .modes import plain_torch
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)

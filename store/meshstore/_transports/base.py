@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.records import VolumeInfo
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.net.link import Link
 
 from .pieces import Piece
 

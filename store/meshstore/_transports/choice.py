@@ -2,8 +2,8 @@
 
 import os
 
-from meshstore_actors import host
-from meshstore_actors.protocol.records import VolumeInfo
+from meshstore_core import host
+from meshstore_core.messages.records import VolumeInfo
 
 from .._process import can_use_monarch, monarch_scheme
 from ..transport import TransportType

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from meshstore_actors.protocol.regions import Shape
-from meshstore_actors.protocol.strides import distance, packed_strides, reach, rows
+from meshstore_core.regions import Shape
+from meshstore_core.strides import distance, packed_strides, reach, rows
 
 from . import cuda
 from .pieces import Piece

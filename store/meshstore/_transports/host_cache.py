@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from operator import add, sub
 
-from meshstore_actors.protocol.records import VolumeInfo
-from meshstore_actors.protocol.spans import Block
-from meshstore_actors.protocol.to_volume import Fragment, Mirror, Release
-from meshstore_actors.workers import together
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.spans import Block
+from meshstore_core.messages.to_volume import Fragment, Mirror, Release
+from meshstore_core.workers import together
 
 from .base import Transport
 from .pieces import Piece, batches

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 
 from monarch.rdma import RDMABuffer
 
-from meshstore_actors.actor import ask
-from meshstore_actors.protocol.spans import Span
+from meshstore_core.messages.requests import ask
+from meshstore_core.messages.spans import Span
 
 from .monarch_rpc import MonarchRPC
 

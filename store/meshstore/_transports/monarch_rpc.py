@@ -4,11 +4,11 @@ import asyncio
 import pickle
 from typing import Any
 
-from meshstore_actors.actor import ask
-from meshstore_actors.net.link import BrokenLinkError, Link
-from meshstore_actors.protocol.errors import DeadlineError, StoreError
-from meshstore_actors.protocol.records import VolumeInfo
-from meshstore_actors.protocol.spans import Span
+from meshstore_core.errors import DeadlineError, StoreError
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.requests import ask
+from meshstore_core.messages.spans import Span
+from meshstore_core.net.link import BrokenLinkError, Link
 
 from .packed import Packed
 

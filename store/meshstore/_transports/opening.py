@@ -1,9 +1,9 @@
 """Sets up the chosen transport on a connection to a volume."""
 
-from meshstore_actors import host
-from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.errors import UnavailableError
-from meshstore_actors.protocol.records import VolumeInfo
+from meshstore_core import host
+from meshstore_core.errors import UnavailableError
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.net.link import Link
 
 from .._process import monarch_scheme, open_monarch
 from ..transport import TransportType

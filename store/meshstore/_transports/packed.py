@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from meshstore_actors.protocol.spans import Span
-from meshstore_actors.protocol.strides import packed_strides
-from meshstore_actors.workers import INLINE_BYTES, in_thread, together
+from meshstore_core.messages.spans import Span
+from meshstore_core.strides import packed_strides
+from meshstore_core.workers import INLINE_BYTES, in_thread, together
 
 from . import cuda
 from .base import Transport

@@ -8,9 +8,9 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meshstore_actors.protocol.regions import Shape
-from meshstore_actors.protocol.spans import Span, span_of
-from meshstore_actors.protocol.strides import cuts, distance, grouped
+from meshstore_core.messages.spans import Span, span_of
+from meshstore_core.regions import Shape
+from meshstore_core.strides import cuts, distance, grouped
 
 
 class Piece(Struct, gc=False):

@@ -5,11 +5,11 @@ import contextlib
 
 import torch
 
-from meshstore_actors.memory import Mapping
-from meshstore_actors.net.link import Link
-from meshstore_actors.protocol.strides import reach
-from meshstore_actors.protocol.to_volume import Hold
-from meshstore_actors.workers import in_thread
+from meshstore_core.memory import Mapping
+from meshstore_core.messages.to_volume import Hold
+from meshstore_core.net.link import Link
+from meshstore_core.strides import reach
+from meshstore_core.workers import in_thread
 
 from . import cuda
 from .copying import copy_on_gpus, use_one_thread

@@ -7,11 +7,11 @@ import weakref
 
 import torch
 
-from meshstore_actors.memory import Mapping
-from meshstore_actors.net import sockets
-from meshstore_actors.net.link import BrokenLinkError, Link
-from meshstore_actors.protocol.records import VolumeInfo
-from meshstore_actors.workers import INLINE_BYTES, run_in_threads
+from meshstore_core.memory import Mapping
+from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.net import sockets
+from meshstore_core.net.link import BrokenLinkError, Link
+from meshstore_core.workers import INLINE_BYTES, run_in_threads
 
 from .base import Transport
 from .copying import copy_piece, use_one_thread

@@ -1,7 +1,7 @@
 """Bytes on the volume's own connection: from its arena into the destination, and back."""
 
-from meshstore_actors.protocol.spans import Span
-from meshstore_actors.protocol.to_volume import Read, Write
+from meshstore_core.messages.spans import Span
+from meshstore_core.messages.to_volume import Read, Write
 
 from .packed import Packed
 

@@ -1,1 +1,1 @@
-"""Users' values as schemas and shards on the way in, and as reads on the way out."""
+"""What puts, gets and checkpoints all need to know about the values of users."""

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from .._client.reduction import divide, fold
+from .reduction import divide, fold
 
 
 @cache

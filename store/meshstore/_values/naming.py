@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from types import TracebackType
 
-from meshstore_actors.protocol.errors import StoreError
-from meshstore_actors.protocol.schema import label
+from meshstore_core.errors import StoreError
+from meshstore_core.schema import label
 
 
 class NamingErrors:

@@ -2,12 +2,13 @@
 
 import io
 import pickle
+import sys
 from typing import Any
 
 import cloudpickle
 import torch
 
-from meshstore_actors.protocol.errors import InvalidTypeError
+from meshstore_core.errors import InvalidTypeError
 
 from .._dtensor.tensors import is_dtensor
 
@@ -28,6 +29,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle names the private module that defined a class of ours when it was made. That
+        # may be another one in this release, but the public name stays.
+        public = sys.modules["meshstore"]
+        if module.startswith(("meshstore.", "meshstore_")) and name in public.__all__:
+            return getattr(public, name)
+        return super().find_class(module, name)
+
+
 def dumps(value: object, what: str) -> bytes:
     if type(value) in _PLAIN:
         return pickle.dumps(value, 5)
@@ -43,7 +54,7 @@ def dumps(value: object, what: str) -> bytes:
 
 def loads(pickled: bytes, what: str) -> object:
     try:
-        return pickle.loads(pickled)
+        return _Unpickler(io.BytesIO(pickled)).load()
     except Exception as error:
         raise InvalidTypeError(
             f"{what} cannot be unpickled here: {error!r}. Install what its writer had."

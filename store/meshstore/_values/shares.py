@@ -2,9 +2,9 @@
 
 import torch
 
-from meshstore_actors.protocol.errors import InvalidValueError, StoreError
-from meshstore_actors.protocol.regions import Layout, local_shape
-from meshstore_actors.protocol.schema import Path, label
+from meshstore_core.errors import InvalidValueError, StoreError
+from meshstore_core.regions import Layout, local_shape
+from meshstore_core.schema import Path, label
 
 from .._dtensor.tensors import Local, Unwrapper
 

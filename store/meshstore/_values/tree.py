@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from meshstore_actors.protocol.errors import InvalidTypeError, InvalidValueError
-from meshstore_actors.protocol.limits import MAX_ENTRIES, MAX_NESTING
-from meshstore_actors.protocol.schema import METADATA, Kind, Path, label
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING
+from meshstore_core.schema import METADATA, Kind, Path, label
 
 
 class Node(NamedTuple):

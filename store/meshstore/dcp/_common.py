@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.futures import Future
 
-from meshstore_actors.protocol.errors import InvalidTypeError
-from meshstore_actors.protocol.schema import Path, label
+from meshstore_core.errors import InvalidTypeError
+from meshstore_core.schema import Path, label
 
 CheckpointId = str | os.PathLike[str]
 # A planner that overrides one of these picks or changes data where the store would not see it.

@@ -19,16 +19,16 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from meshstore_actors.protocol.errors import InvalidTypeError, NotFoundError
-from meshstore_actors.protocol.schema import Kind, Path, label
+from meshstore_core.errors import InvalidTypeError, NotFoundError
+from meshstore_core.schema import Kind, Path, label
 
 from .._api.state_dicts import get_state_dict
 from .._arguments import DEFAULT_STORE, check_key, check_version
 from .._client import bridge
 from .._client.following import Pinned
-from .._client.snapshot import Snapshot
 from .._dtensor.tensors import is_dtensor
-from .._values.filling import Filling
+from .._get.filling import Filling
+from .._get.snapshot import Snapshot
 from .._values.naming import NamingErrors
 from .._values.tree import Node, unflatten, walk
 from ._common import CheckpointId, done, finish_device_work, nested, plain_planner

@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from meshstore_actors.protocol.errors import ConflictError, InvalidValueError, NotFoundError
-from meshstore_actors.protocol.schema import label
+from meshstore_core.errors import ConflictError, InvalidValueError, NotFoundError
+from meshstore_core.schema import label
 
 from .._api.keys import stat
 from .._api.state_dicts import put_state_dict

@@ -1,5 +1,5 @@
 """Where TorchStore programs import `TensorSlice` from."""
 
-from .._planner.slices import TensorSlice
+from meshstore_core.planner.slices import TensorSlice
 
 __all__ = ["TensorSlice"]

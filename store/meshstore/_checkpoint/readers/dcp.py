@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from meshstore_actors.protocol.errors import CheckpointError, StoreError
-from meshstore_actors.protocol.limits import MAX_ENTRIES
-from meshstore_actors.protocol.regions import Shape, box_region
-from meshstore_actors.protocol.schema import Kind
-from meshstore_actors.protocol.schema import Path as EntryPath
+from meshstore_core.errors import CheckpointError, StoreError
+from meshstore_core.limits import MAX_ENTRIES
+from meshstore_core.regions import Shape, box_region
+from meshstore_core.schema import Kind
+from meshstore_core.schema import Path as EntryPath
 
 from ..._values.dtypes import dtype_name
 from ..dtypes import ITEMSIZES

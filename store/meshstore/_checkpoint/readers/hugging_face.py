@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from meshstore_actors.protocol.errors import CheckpointError, CheckpointNotFoundError
-from meshstore_actors.protocol.regions import box_region
-from meshstore_actors.protocol.schema import Kind
+from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
+from meshstore_core.regions import box_region
+from meshstore_core.schema import Kind
 
 from ..files import MAX_INDEX_BYTES, damaged, member, parse_json, read_all
 from ..manifest import MANIFEST

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from meshstore_actors.protocol.errors import CheckpointError, StoreError
-from meshstore_actors.protocol.regions import whole_region
-from meshstore_actors.protocol.schema import Kind, entry_name
-from meshstore_actors.protocol.schema import Path as EntryPath
+from meshstore_core.errors import CheckpointError, StoreError
+from meshstore_core.regions import whole_region
+from meshstore_core.schema import Kind, entry_name
+from meshstore_core.schema import Path as EntryPath
 
 from ..._dtensor.tensors import Unwrapper
 from ..._values.dtypes import dtype_name

@@ -1,1 +1,0 @@
-"""What client and service both speak: regions, schemas, requests and errors."""

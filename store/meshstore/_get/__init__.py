@@ -1,0 +1,1 @@
+"""The get path. Start in `values.py`."""

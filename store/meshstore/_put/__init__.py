@@ -1,0 +1,1 @@
+"""The put path. Start in `values.py`."""

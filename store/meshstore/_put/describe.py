@@ -1,0 +1,154 @@
+"""Describes one rank's share of the values in a put."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import torch
+from msgspec import msgpack
+
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.messages.records import MeshRanks
+from meshstore_core.messages.to_controller import Item
+from meshstore_core.planner.partial import source_reduction
+from meshstore_core.regions import Coordinate, Layout, Shape, local_shape
+from meshstore_core.schema import Entry, Group, Kind, Path, Schema, label
+
+from .._dtensor.tensors import Unwrapper, mesh_ranks
+from .._values import objects
+from .._values.dtypes import can_reduce, dtype_name
+from .._values.shares import unwrap, with_box
+from .._values.tree import Node
+from .casting import Cast
+from .upload import Outgoing, Shard
+
+_GroupKey = tuple[torch.dtype, Layout, int | None]
+
+
+class Describer:
+    """One for each call and rank."""
+
+    def __init__(self, rank: int | None, cast: Cast | None = None) -> None:
+        self._rank = rank
+        self._unwrapper = Unwrapper(rank)
+        self._cast = cast
+        self._mesh_ranks: dict[int, MeshRanks] = {}  # by id; the unwrapper keeps the meshes alive
+
+    def describe(self, key: str, nodes: list[Node], box: Layout | None = None) -> Outgoing:
+        if nodes[0].kind is None:
+            return self._tensor(key, nodes[0].value, box)
+        if box is not None:
+            raise InvalidTypeError(f"{label(key)}: tensor_slice_spec goes with a tensor only")
+        return self._tree(key, nodes)
+
+    def _tensor(self, key: str, value: torch.Tensor, box: Layout | None) -> Outgoing:
+        local = unwrap(self._unwrapper, key, (), value)
+        if box is not None:
+            local = with_box(local, box, label(key))
+        tensor, layout, coordinate, mesh = local
+        _check_partial(key, (), layout, tensor.dtype)
+        schema = _tensor_schema(tensor.dtype, layout, None if mesh is None else 0)
+        item = Item(key, schema.digest)
+        if mesh is not None:
+            item.coordinates, item.meshes = (coordinate,), (self._ranks(mesh),)
+        if coordinate is None or not (nbytes := tensor.nbytes):
+            return Outgoing(item, schema, [], 0)
+        shape = tuple(tensor.shape) if layout.is_sharded else layout.shape
+        return Outgoing(item, schema, [Shard(0, tensor.dtype, shape, tensor)], nbytes)
+
+    def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
+        entries: list[Entry] = []
+        pickles: list[bytes] = []
+        meshes: dict[tuple[MeshRanks, Coordinate | None], int] = {}
+        groups: dict[_GroupKey, tuple[int, list[torch.Tensor]]] = {}
+        ties: dict[object, int] = {}
+        for path, kind, value in nodes:
+            if kind is not None:
+                entries.append(Entry(path, int(kind), len(pickles) if kind is Kind.OBJECT else 0))
+                if kind is Kind.OBJECT:
+                    pickles.append(objects.dumps(value, label(key, path)))
+                continue
+            local = unwrap(self._unwrapper, key, path, value)
+            tensor, layout, coordinate, mesh = local
+            dtype = self._cast.stored_dtype(key, path, local) if self._cast else tensor.dtype
+            on = None if mesh is None else (self._ranks(mesh), coordinate)
+            group_key = dtype, layout, None if on is None else meshes.setdefault(on, len(meshes))
+            if group_key not in groups:
+                _check_partial(key, path, layout, dtype)
+                groups[group_key] = len(groups), []
+            group, tensors = groups[group_key]
+            slot = ties.setdefault((group, *_identity(value, tensor)), len(tensors))
+            if slot == len(tensors):
+                tensors.append(tensor)
+            entries.append(Entry(path, group, slot))
+
+        described = [_group(*each, len(tensors)) for each, (_, tensors) in groups.items()]
+        try:
+            schema = Schema(entries, described)
+        except UnicodeEncodeError as error:
+            raise InvalidValueError(f"{label(key)}: a name is not valid Unicode: {error}") from None
+        coordinates = tuple(coordinate for _, coordinate in meshes)
+        tiles, nbytes = schema.packing(coordinates)
+        shards = []
+        for (dtype, _, _), (group, tensors) in groups.items():
+            if tile := tiles[group]:
+                shape = local_shape(tile.region)
+                for slot, tensor in enumerate(tensors):
+                    shards.append(Shard(tile.offset + slot * tile.pitch, dtype, shape, tensor))
+        if pickles:
+            blob = _blob(key, pickles)
+            shards.append(Shard(nbytes, torch.uint8, (len(blob),), blob))
+            nbytes += len(blob)
+        item = Item(key, schema.digest, coordinates, tuple(ranks for ranks, _ in meshes))
+        return Outgoing(item, schema, shards, nbytes)
+
+    def _ranks(self, mesh: Any) -> MeshRanks:
+        if id(mesh) not in self._mesh_ranks:
+            ranks = tuple(mesh_ranks(mesh, self._rank))
+            self._mesh_ranks[id(mesh)] = _compress(tuple(mesh.shape), ranks)
+        return self._mesh_ranks[id(mesh)]
+
+
+def _identity(value: torch.Tensor, tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for tied tensors. An empty shard has no memory to be known by."""
+    if not tensor.numel():
+        return (id(value),)
+    place = tensor.device, tensor.data_ptr(), tensor.stride()
+    return (*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+def _blob(key: str, pickles: list[bytes]) -> torch.Tensor:
+    if max(map(len, pickles)) >= 2**32:
+        raise InvalidValueError(
+            f"{label(key)}: an object's pickle must be under 4 GiB; use tensors"
+        )
+    encoded = bytearray()
+    msgpack.Encoder().encode_into(pickles, encoded)
+    return torch.frombuffer(encoded, dtype=torch.uint8)
+
+
+def _group(dtype: torch.dtype, layout: Layout, mesh: int | None, count: int) -> Group:
+    return Group(dtype_name(dtype), dtype.itemsize, layout, mesh, count)
+
+
+@lru_cache(maxsize=4096)
+def _tensor_schema(dtype: torch.dtype, layout: Layout, mesh: int | None) -> Schema:
+    return Schema([Entry((), 0, 0)], [_group(dtype, layout, mesh, 1)])
+
+
+@lru_cache(maxsize=256)
+def _compress(shape: Shape, ranks: Shape) -> MeshRanks:
+    steps = [prod(shape[dim + 1 :]) % len(ranks) for dim in range(len(shape))]
+    strided = MeshRanks(shape, ranks[0], tuple(ranks[step] - ranks[0] for step in steps))
+    if tuple(map(strided.rank, Layout((), shape).coordinates())) == ranks:
+        return strided
+    return MeshRanks(shape, ranks[0], table=ranks)
+
+
+def _check_partial(key: str, path: Path, layout: Layout, dtype: torch.dtype) -> None:
+    if layout.partial and not can_reduce(dtype, *source_reduction(layout)):
+        op = " and ".join(sorted({op for _, op in layout.partial}))
+        raise InvalidTypeError(
+            f"{label(key, path)}: torch cannot reduce {dtype} by {op}, so nobody could read this "
+            "Partial tensor; redistribute or cast it first"
+        )

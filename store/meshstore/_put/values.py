@@ -1,0 +1,167 @@
+"""From a caller's values to the client's put. Every put of the API comes through here."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.messages.records import Writer
+from meshstore_core.messages.to_controller import Abort, Put
+from meshstore_core.planner.slices import TensorSlice, slice_layout
+from meshstore_core.regions import Shape
+from meshstore_core.schema import label
+
+from .._arguments import check_count, check_key, check_version, is_key
+from .._client import bridge
+from .._client.connection import new_ticket
+from .._client.queries import default_writers, newest_version
+from .._dtensor.modes import plain_torch, profiler_range
+from .._dtensor.tensors import is_dtensor, simulated_ranks
+from .._transports import cuda
+from .._values.naming import NamingErrors
+from .._values.tree import flatten, walk
+from . import commit as client
+from .casting import Cast
+from .describe import Describer
+from .identity import job_writer, lone_writer
+from .upload import Outgoing
+
+
+@dataclass(frozen=True)
+class PutOptions:
+    version: int | None
+    keep: int
+    writers: int | None
+    slice_spec: TensorSlice | None = None
+    is_state_dict: bool = False
+    delta: bool = False
+    transfer_dtype: object = None
+    preserve_dtype_keys: object = ()
+
+
+async def put_values(
+    store_name: str, values: Mapping[str, object], options: PutOptions
+) -> list[int]:
+    """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
+    with (
+        NamingErrors(values),
+        profiler_range("meshstore::put"),
+        cuda.after_current_streams(_tensors(values)),
+    ):
+        return await _put(store_name, values, options) if values else []
+
+
+def _tensors(values: Mapping[str, object]) -> Iterator[torch.Tensor]:
+    return (each for each in walk(values) if isinstance(each, torch.Tensor))
+
+
+async def _put(store_name: str, values: Mapping[str, object], options: PutOptions) -> list[int]:
+    puts: list[tuple[Put, list[Outgoing]]] = []
+    ticket = 0
+    try:
+        if options.is_state_dict and options.writers is None:
+            options = replace(options, writers=await bridge.run(default_writers(store_name)))
+        puts = _describe(values, options)
+        if not puts:
+            return [await bridge.run(newest_version(store_name, key)) for key in values]
+        while True:
+            ticket = new_ticket()
+            versions = await client.put(store_name, ticket, *puts[0])
+            if len(puts) == 1:
+                return versions
+            del puts[0]
+    except BaseException as error:
+        if not isinstance(error, GeneratorExit):
+            await _report_failure(store_name, ticket, puts, values, options)
+        raise
+
+
+def _describe(
+    values: Mapping[str, object], options: PutOptions
+) -> list[tuple[Put, list[Outgoing]]]:
+    for key in values:
+        check_key(key)
+    what = label(next(iter(values)))
+    version = check_version(options.version)
+    keep = check_count("keep", options.keep)
+    writers = None if options.writers is None else check_count("writers", options.writers)
+    spec = options.slice_spec
+    box = None if spec is None else slice_layout(spec, what)
+    dtype = options.transfer_dtype
+    cast = None if dtype is None else Cast(dtype, options.preserve_dtype_keys)
+    trees = {
+        key: flatten(key, value, is_state_dict=options.is_state_dict)
+        for key, value in values.items()
+    }
+    ranks = simulated_ranks(n.value for tree in trees.values() for n in tree if n.kind is None)
+    puts = []
+    with plain_torch():
+        for rank in ranks:
+            describer = Describer(rank, cast)
+            outgoing = [describer.describe(key, tree, box) for key, tree in trees.items()]
+            if options.delta:
+                for value in outgoing:
+                    value.delta = True
+            lane = _lane(outgoing, writers)
+            if lane is None and not (outgoing := _inside_mesh(outgoing)):
+                continue
+            writer = job_writer(rank) or lone_writer(what, lane is not None, version, spec)
+            items = [value.item for value in outgoing]
+            puts.append((Put(writer, items, lane, version, keep, writers), outgoing))
+            if lane is None:  # a whole value is the same on every simulated rank
+                break
+    return puts
+
+
+def _lane(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | None:
+    if writers is not None:
+        return ()
+    schemas = {value.schema for value in values}
+    layouts = (group.layout for schema in schemas for group in schema.groups)
+    return tuple(sorted({each.mesh_shape for each in layouts if each.is_sharded})) or None
+
+
+def _inside_mesh(values: list[Outgoing]) -> list[Outgoing]:
+    """Whole values, unless this rank is outside their meshes and so has nothing to put."""
+    if all(None not in value.item.coordinates for value in values):
+        return values
+    if all(value.item.coordinates and not value.nbytes for value in values):
+        return []
+    outside = next(value.item.key for value in values if None in value.item.coordinates)
+    raise InvalidValueError(
+        f"{label(outside)}: this rank is outside the mesh of some entries, so what it has is no "
+        "whole value. Pass writers=N to unite the ranks' entries."
+    )
+
+
+async def _report_failure(
+    store_name: str,
+    ticket: int,
+    puts: list[tuple[Put, list[Outgoing]]],
+    values: Mapping[str, object],
+    options: PutOptions,
+) -> None:
+    """Tell the controller, or this rank's next put would count as the step that just failed."""
+    keys = [key for key in values if is_key(key)]
+    if puts:
+        is_part = puts[0][0].lane is not None
+        writers = (
+            [put.writer for put, _ in puts] if is_part or puts[0][0].version is not None else []
+        )
+    else:
+        is_part, writers = True, _would_be_writers(values, options)
+    if writers and keys and isinstance(store_name, str):
+        notices = [Abort(0 if at else ticket, by, keys, is_part) for at, by in enumerate(writers)]
+        await client.abort(store_name, notices)
+
+
+def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list[Writer]:
+    """For a put that could not even be described: its ranks, if it looks like a part."""
+    tensors: list[Any] = list(_tensors(values))
+    placements = (p for tensor in tensors if is_dtensor(tensor) for p in tensor.placements)
+    is_sharded = any(not placement.is_replicate() for placement in placements)
+    if not is_sharded and options.writers is None and options.slice_spec is None:
+        return []
+    return [writer for rank in simulated_ranks(tensors) if (writer := job_writer(rank))]

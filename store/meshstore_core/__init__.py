@@ -1,0 +1,1 @@
+"""What the client and the service both use. Nothing here imports torch or Monarch."""

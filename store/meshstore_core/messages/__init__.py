@@ -1,0 +1,1 @@
+"""The requests that clients, volumes and the controller send, and their replies."""

@@ -1,0 +1,37 @@
+"""What every request has in common: it names the type of its reply.
+
+A ticket numbers one operation of one client.
+"""
+
+from functools import cache
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
+
+from msgspec import Struct, msgpack
+
+from ..errors import error_from_data
+
+Reply = TypeVar("Reply")
+
+
+class Request(Struct, Generic[Reply], tag=True, array_like=True):
+    pass
+
+
+@cache
+def reply_decoder(request: type[Request[Any]]) -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(get_args(request.__dict__["__orig_bases__"][0])[0])
+
+
+class Outcome(NamedTuple, Generic[Reply]):
+    """What one of the service's Monarch endpoints replies. Errors travel as data."""
+
+    value: Reply | None
+    error: tuple[str, str] | None = None
+
+
+async def ask(endpoint: Any, *args: Any) -> Any:
+    """Call one of the service's Monarch endpoints, and raise the error that it reports."""
+    outcome: Outcome[Any] = await endpoint.call_one(*args)
+    if outcome.error is not None:
+        raise error_from_data(*outcome.error)
+    return outcome.value

@@ -1,0 +1,206 @@
+"""Requests to the controller, and their replies.
+
+It answers a repeated ticket as it did the first time, so a client may send a request again after
+its connection broke.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Raw, Struct
+
+from ..regions import Shape
+from ..schema import Coordinates
+from .records import (
+    KeyRow,
+    Manifest,
+    MeshRanks,
+    PendingStat,
+    Settings,
+    Stored,
+    VolumeInfo,
+    VolumeUsage,
+    Writer,
+)
+from .requests import Request
+
+
+class Item(Struct, array_like=True, gc=False):
+    key: str
+    schema: bytes
+    coordinates: Coordinates = ()
+    meshes: tuple[MeshRanks, ...] = ()
+
+
+class Put(Struct, array_like=True):
+    """One call's values. `lane` says what its number is counted by; a whole value has none."""
+
+    writer: Writer
+    items: list[Item]
+    lane: tuple[Shape, ...] | None = None
+    version: int | None = None
+    keep: int = 1
+    writers: int | None = None
+    definitions: list[bytes] = []  # schemas that the controller may not know yet
+
+
+class Numbered(Struct, array_like=True):
+    versions: list[int]
+    wanted: list[bool]  # False for a late replica, whose bytes need not be written
+
+
+class Welcome(Struct):
+    resumed: bool  # whether the controller still knows the session's tickets
+    settings: Settings
+    volumes: list[VolumeInfo]
+
+
+class Status(Struct):
+    """All about one key. `newest` is an encoded `Manifest`, or None."""
+
+    versions: list[int]
+    pending: list[PendingStat]
+    newest: Raw
+
+
+class Hello(Request[Welcome]):
+    session: str
+
+
+class Begin(Request[Numbered]):
+    """Number and check a part before its first byte is written."""
+
+    ticket: int
+    put: Put
+
+
+class Commit(Request[list[int]]):
+    """Add written bytes to their versions. A whole value with no `version=` needs no `Begin`."""
+
+    ticket: int
+    stored: list[Stored | None]
+    put: Put | None = None
+    answered: Sequence[int] = ()  # earlier tickets, whose replies may be forgotten
+    seconds: float = 0.0  # since the put began, for the metrics
+
+
+class Abort(Request[None]):
+    """The caller saw this put fail, whether or not the controller did."""
+
+    ticket: int
+    writer: Writer
+    keys: list[str]
+    is_part: bool
+
+
+class Delete(Request[list[int]]):
+    """Returns the indices of the keys that were there."""
+
+    ticket: int
+    keys: list[str]
+    missing_ok: bool
+    answered: Sequence[int] = ()
+
+
+class Lookup(Request[list[list[Manifest]]]):
+    """Hold versions for reading until `Done`; the reply has `Manifest`s for each key.
+
+    A key gets its own, or else that of each key which it could name an entry of.
+    """
+
+    ticket: int
+    keys: list[str]
+    version: int | None
+
+
+class Done(Request[None]):
+    ticket: int
+    seconds: float | None = None  # that a get took, for the metrics
+
+
+class Pin(Request[tuple[int, int]]):
+    """Keep a version until `Unpin`. Returns the key's life and the version."""
+
+    ticket: int
+    key: str
+    version: int | None
+
+
+class Unpin(Request[None]):
+    ticket: int
+
+
+class Wait(Request[tuple[int | None, int | None]]):
+    """Returns the key's life and newest version; the version is None if `seconds` pass first."""
+
+    key: str
+    after: int | None
+    life: int | None
+    seconds: float
+
+
+class Schemas(Request[list[bytes]]):
+    digests: list[bytes]
+
+
+class Exists(Request[bool]):
+    key: str
+
+
+class Keys(Request[list[str]]):
+    prefix: str | None
+    pattern: str | None
+
+
+class Listing(Request[list[KeyRow]]):
+    prefix: str | None
+    pattern: str | None
+
+
+class Stat(Request[Status]):
+    ticket: int
+    key: str
+
+
+class Usage(Request[list[VolumeUsage]]):
+    pass
+
+
+class Volumes(Request[list[VolumeInfo] | None]):
+    """The volumes in use, or None if their ids add up to `known`."""
+
+    known: int
+
+
+class Enlist(Request[tuple[Settings, int]]):
+    """Ranks for further volumes. Returns the store's settings and the first of them."""
+
+    count: int
+    first_rank: int | None
+
+
+class Join(Request[None]):
+    volume: VolumeInfo
+    replaces: int | None = None
+
+
+ControllerRequest = (
+    Hello
+    | Begin
+    | Commit
+    | Abort
+    | Delete
+    | Lookup
+    | Done
+    | Pin
+    | Unpin
+    | Wait
+    | Schemas
+    | Exists
+    | Keys
+    | Listing
+    | Stat
+    | Usage
+    | Volumes
+    | Enlist
+    | Join
+)

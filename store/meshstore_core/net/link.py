@@ -1,0 +1,157 @@
+"""The calling end of a connection: many calls in flight, each with a deadline."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import DecodeError, msgpack
+
+from .. import host
+from ..errors import DeadlineError, UnavailableError, error_from_data
+from ..messages.records import Endpoint
+from ..messages.requests import Reply, Request, reply_decoder
+from . import sockets
+from .frames import Framed, MalformedError, Parser, dial_handshake
+
+_encode = msgpack.Encoder().encode
+_decode_error = msgpack.Decoder(tuple[str, str]).decode
+
+
+class BrokenLinkError(UnavailableError):
+    """The connection closed or could not be made. A request may or may not have arrived."""
+
+    is_refusal = False  # the host answered, and nothing of this store listens there
+
+
+open_links: dict["Link", int] = {}  # with their descriptors, for a forked child to give up
+
+
+class Link(Framed):
+    def __init__(self, peer: str, secret: bytes, timeout: float) -> None:
+        super().__init__(secret)
+        self.peer = peer
+        self.timeout = timeout
+        self.on_close: list[Callable[[], None]] = []
+        self._loop = asyncio.get_running_loop()
+        self._calls: dict[int, tuple[asyncio.Future[memoryview], memoryview | None]] = {}
+        self._last_call = 0
+        self._last_reply = 0  # the highest call answered
+        self._receiving = 0  # the call whose payload is arriving
+        self._ready: asyncio.Future[bool] = self._loop.create_future()
+
+    @classmethod
+    async def open(cls, peer: str, endpoint: Endpoint, secret: bytes, timeout: float) -> "Link":
+        link, loop = cls(peer, secret, timeout), asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(timeout):
+                if endpoint.domain == host.domain():
+                    await loop.create_unix_connection(
+                        lambda: link, sock=sockets.dial(endpoint.unix)
+                    )
+                elif endpoint.tcp is not None:
+                    async with asyncio.timeout(sockets.LINK_LOST_SECONDS / 2):
+                        await loop.create_connection(lambda: link, *endpoint.tcp)
+                else:
+                    raise OSError(
+                        "it listens on its own host only; start it with --bind or over tcp"
+                    )
+                if not await link._ready:
+                    raise ConnectionResetError(
+                        "it closed the connection; is the address that of this store?"
+                    )
+        except BaseException as error:
+            if hasattr(link, "transport"):
+                link.close()
+            if isinstance(error, OSError):
+                reason = str(error) or "no answer"
+                broken = BrokenLinkError(f"cannot reach {peer}: {reason}")
+                broken.is_refusal = isinstance(error, ConnectionRefusedError)
+                raise broken from None
+            raise
+        return link
+
+    async def call(
+        self,
+        request: Request[Reply],
+        payload: Sequence[memoryview] = (),
+        *,
+        into: memoryview | None = None,
+        patience: float = 0.0,
+    ) -> Reply:
+        """`into` takes the reply's payload, and is not touched once this returns or raises."""
+        if self.closed:
+            raise self._broken()
+        self._last_call = call = self._last_call + 1
+        future: asyncio.Future[memoryview] = self._loop.create_future()
+        self._calls[call] = future, into
+
+        timer: asyncio.TimerHandle
+
+        def check(before: int) -> None:
+            nonlocal timer
+            # Replies to calls ahead of this one in the queue are progress.
+            latest = self._last_reply
+            if before < latest < call:
+                timer = self._loop.call_later(self.timeout, check, latest)
+            elif not future.done():
+                message = f"{self.peer} did not answer for {self.timeout:g} s"
+                future.set_exception(DeadlineError(message))
+
+        timer = self._loop.call_later(self.timeout + patience, check, self._last_reply)
+        try:
+            self.send(call, _encode(request), payload)
+            reply: Reply = reply_decoder(type(request)).decode(await future)
+            return reply
+        finally:
+            timer.cancel()
+            del self._calls[call]
+            if self._receiving == call:
+                self.divert_payload()
+
+    def tell(self, request: Request[Any]) -> None:
+        self.send(0, _encode(request))
+
+    def parse(self) -> Parser:
+        connection = self.transport.get_extra_info("socket")
+        open_links[self] = connection.fileno()
+        if connection.family != socket.AF_UNIX:
+            sockets.watch_link(connection)
+        yield from dial_handshake(self, lambda: self._set_ready(True))
+        while True:
+            call, is_error, message, payload_size = yield from self.read_frame()
+            future, into = self._calls.get(call, (None, None))
+            if future is not None and not is_error and payload_size != len(into or b""):
+                raise MalformedError
+            if payload_size:
+                self._receiving = call
+                yield memoryview(bytearray(payload_size)) if into is None or is_error else into
+                self._receiving = 0
+            self._last_reply = max(self._last_reply, call)
+            if future is None or future.done():
+                pass
+            elif is_error:
+                try:
+                    future.set_exception(error_from_data(*_decode_error(message)))
+                except DecodeError:
+                    raise MalformedError from None
+            else:
+                future.set_result(message)
+            future = into = None  # an idle link must not keep a caller's tensor alive
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        open_links.pop(self, None)
+        self._set_ready(False)
+        for future, _ in self._calls.values():
+            if not future.done():
+                future.set_exception(self._broken())
+        while self.on_close:
+            self.on_close.pop()()
+
+    def _set_ready(self, is_ready: bool) -> None:
+        if not self._ready.done():
+            self._ready.set_result(is_ready)
+
+    def _broken(self) -> BrokenLinkError:
+        return BrokenLinkError(f"the connection to {self.peer} broke")

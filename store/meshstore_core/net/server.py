@@ -1,0 +1,136 @@
+"""The serving end: decodes requests, hands them to a handler, and sends errors back as data."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Coroutine
+from inspect import iscoroutine
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import DecodeError, msgpack
+
+from .. import host
+from ..errors import StoreError, error_to_data
+from ..messages.records import Endpoint
+from . import sockets
+from .frames import HANDSHAKE_SECONDS, Framed, MalformedError, Parser, serve_handshake
+
+logger = logging.getLogger(__name__)
+
+SEND_BUFFER = 1 << 20  # beyond this, a slow reader's further requests wait in its socket
+BACKLOG = 4096
+
+_encode = msgpack.Encoder().encode
+
+
+class Payload(NamedTuple):
+    """A reply that is raw bytes."""
+
+    buffers: list[memoryview]
+
+
+class Handler(Protocol):
+    """Serves one connection."""
+
+    def receive(self, request: Any, size: int) -> list[memoryview]:
+        """Where a request's payload goes."""
+
+    def handle(self, request: Any, encoded: memoryview) -> object:
+        """The reply, a `Payload`, or a coroutine for a reply that takes time."""
+
+    def close(self) -> None: ...
+
+
+class Server:
+    def __init__(self, requests: Any, new_handler: Callable[[], Handler], secret: bytes) -> None:
+        self.decode = msgpack.Decoder(requests).decode
+        self.new_handler = new_handler
+        self.secret = secret
+        self.connections: set[_Connection] = set()
+        self._listeners: list[asyncio.Server] = []
+
+    async def listen(self, unix: str, tcp: tuple[str, int] | None) -> Endpoint:
+        loop = asyncio.get_running_loop()
+        if tcp is not None:
+            listener = await loop.create_server(lambda: _Connection(self), *tcp, backlog=BACKLOG)
+            self._listeners.append(listener)
+            tcp = listener.sockets[0].getsockname()[:2]
+        local = socket.socket(socket.AF_UNIX)
+        local.bind(sockets.abstract(unix))
+        self._listeners.append(
+            await loop.create_unix_server(lambda: _Connection(self), sock=local, backlog=BACKLOG)
+        )
+        return Endpoint(host.domain(), unix, tcp)
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        for connection in list(self.connections):
+            connection.close()
+
+
+class _Connection(Framed):
+    def __init__(self, server: Server) -> None:
+        super().__init__(server.secret)
+        self._server = server
+        self._handler: Handler | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def parse(self) -> Parser:
+        connection = self.transport.get_extra_info("socket")
+        if connection.family != socket.AF_UNIX:
+            sockets.watch_link(connection)
+        elif not sockets.is_own_user(connection):
+            raise MalformedError
+        self._server.connections.add(self)
+        self.transport.set_write_buffer_limits(SEND_BUFFER)
+        silence = asyncio.get_running_loop().call_later(HANDSHAKE_SECONDS, self.close)
+        try:
+            yield from serve_handshake(self)
+        finally:
+            silence.cancel()
+        self._handler = handler = self._server.new_handler()
+        while True:
+            while self.congested:
+                yield None
+            call, _, message, payload_size = yield from self.read_frame()
+            try:
+                request = self._server.decode(message)
+                buffers = handler.receive(request, payload_size)
+            except (DecodeError, StoreError, RecursionError, UnicodeError):
+                raise MalformedError from None
+            yield from buffers
+            try:
+                self._reply(call, handler.handle(request, message))
+            except Exception as error:
+                self._reply_error(call, error)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._server.connections.discard(self)
+        for task in self._tasks:
+            task.cancel()
+        if self._handler is not None:
+            self._handler.close()
+
+    def _reply(self, call: int, reply: object) -> None:
+        if iscoroutine(reply):
+            task = asyncio.create_task(self._reply_later(call, reply))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        elif isinstance(reply, Payload):
+            self.send(call, _encode(None), reply.buffers)
+        elif call:
+            self.send(call, _encode(reply))
+
+    async def _reply_later(self, call: int, reply: Coroutine[Any, Any, object]) -> None:
+        try:
+            self._reply(call, await reply)
+        except Exception as error:
+            self._reply_error(call, error)
+
+    def _reply_error(self, call: int, error: Exception) -> None:
+        if not isinstance(error, StoreError):
+            logger.error("a request failed", exc_info=error)
+        if call:
+            self.send(call, _encode(error_to_data(error)), is_error=True)

@@ -1,0 +1,108 @@
+"""What DTensor placements mean, as a layout."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from ..errors import InvalidValueError
+from ..regions import Layout, Shape, Step
+from .partial import REDUCE_OPS
+
+
+class Split(NamedTuple):
+    """A Shard or, with a factor above 1, a _StridedShard."""
+
+    dim: int
+    factor: int = 1
+
+
+Placement = Split | str | None  # a str is a Partial's op; None is Replicate
+
+
+def placed_layout(
+    shape: Shape,
+    mesh_shape: Shape,
+    placements: Sequence[Placement],
+    order: Sequence[int] | None = None,
+) -> Layout:
+    """The layout of DTensor placements.
+
+    `order` lists the mesh dims that shard, first cut first. Without it, split factors that spell
+    an order (as FSDP2's do over tensor parallel) are read as one, and any others interleave.
+    """
+    if len(placements) != len(mesh_shape):
+        raise InvalidValueError(
+            f"a mesh of shape {mesh_shape} needs one placement for each of its dims, "
+            f"got {len(placements)}"
+        )
+    steps = [
+        _step(mesh_dim, placement, shape)
+        for mesh_dim, placement in enumerate(placements)
+        if isinstance(placement, Split)
+    ]
+    if order is not None:
+        position = {mesh_dim: at for at, mesh_dim in enumerate(order)}
+        steps.sort(key=lambda step: position.get(step.mesh_dim, len(position)))
+    elif (ordered := _spelled_order(steps, mesh_shape)) is not None:
+        steps = ordered
+    else:
+        _refuse_fsdp_over_interleave(steps, mesh_shape)
+    # Cuts of different tensor dims commute, and a single rank has nobody to interleave with.
+    steps.sort(key=lambda step: step.tensor_dim)
+    steps = [s._replace(split_factor=1) if mesh_shape[s.mesh_dim] == 1 else s for s in steps]
+    return Layout(shape, mesh_shape, tuple(steps), _partial_dims(placements))
+
+
+def _step(mesh_dim: int, split: Split, shape: Shape) -> Step:
+    if not -len(shape) <= split.dim < len(shape):
+        raise InvalidValueError(f"a tensor of shape {shape} has no dim {split.dim} to shard")
+    if split.factor < 1:
+        raise InvalidValueError(f"a split factor must be at least 1, got {split.factor}")
+    return Step(mesh_dim, split.dim % len(shape), split.factor)
+
+
+def _spelled_order(steps: list[Step], mesh_shape: Shape) -> list[Step] | None:
+    """Plain cuts, ordered so that each factor counts the pieces that later mesh dims made first."""
+    cuts: dict[int, list[Step]] = {}
+    for mesh_dim, tensor_dim, factor in reversed(steps):
+        later = cuts.setdefault(tensor_dim, [])
+        pieces = [_pieces(later[:count], mesh_shape) for count in range(len(later) + 1)]
+        if factor not in pieces:
+            return None
+        later.insert(pieces.index(factor), Step(mesh_dim, tensor_dim))
+    return [step for dim_cuts in cuts.values() for step in dim_cuts]
+
+
+def _refuse_fsdp_over_interleave(steps: list[Step], mesh_shape: Shape) -> None:
+    for at, step in enumerate(steps):
+        later = [other for other in steps[at + 1 :] if other.tensor_dim == step.tensor_dim]
+        if (
+            mesh_shape[step.mesh_dim] > 1
+            and step.split_factor == _pieces(later, mesh_shape) > 1
+            and _spelled_order(later, mesh_shape) is None
+        ):
+            raise InvalidValueError(
+                f"two _StridedShards of dim {step.tensor_dim}, as from FSDP2 over a fused "
+                "tensor-parallel weight, do not say which rows a rank holds; have FSDP2 shard "
+                "another dim (shard_placement_fn), or split the fused weight"
+            )
+
+
+def _pieces(steps: list[Step], mesh_shape: Shape) -> int:
+    return prod(mesh_shape[step.mesh_dim] for step in steps)
+
+
+def _partial_dims(placements: Sequence[Placement]) -> tuple[tuple[int, str], ...]:
+    partial = tuple((dim, op) for dim, op in enumerate(placements) if isinstance(op, str))
+    ops = {op for _, op in partial}
+    if unknown := ops - REDUCE_OPS:
+        raise InvalidValueError(
+            f"Partial({min(unknown)!r}) is no known reduction; "
+            f"use one of {', '.join(sorted(REDUCE_OPS))}"
+        )
+    if len(ops) > 1 and ops != {"sum", "avg"}:
+        raise InvalidValueError(
+            f"Partial ops {' and '.join(sorted(ops))} do not mix, as their order would matter; "
+            "redistribute one of them to Replicate() first"
+        )
+    return partial

@@ -1,0 +1,181 @@
+"""A whole resharding on paper: every rank's transfers, as a `Plan`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from math import prod
+from typing import NamedTuple
+
+from ..errors import InvalidValueError
+from ..regions import (
+    Coordinate,
+    Layout,
+    Region,
+    Runs,
+    Shape,
+    intersects,
+    numel,
+)
+from .copies import Copy, plan_copies
+from .partial import destination_fill
+
+MAX_PLAN_RANKS = 65_536
+_ROWS_SHOWN = 64
+_RUNS_SHOWN = 3
+
+
+class Holding(NamedTuple):
+    """What one rank has of a source, or needs of a target."""
+
+    rank: int
+    coordinate: Coordinate
+    region: Region
+    term: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transfer:
+    """The elements that one source rank gives one target rank."""
+
+    source_rank: int
+    source_coordinate: Coordinate
+    target_rank: int
+    target_coordinate: Coordinate
+    region: Region  # for each dim, `(start, stop)` runs of global indices
+    numel: int
+    term: int  # which term of a Partial source; otherwise 0
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan:
+    """Every transfer of a resharding, target by target. Print it for a table."""
+
+    shape: Shape
+    transfers: tuple[Transfer, ...]
+
+    @property
+    def numel(self) -> int:
+        """The elements copied in all."""
+        return sum(transfer.numel for transfer in self.transfers)
+
+    @property
+    def local_numel(self) -> int:
+        """The elements whose source and target have the same rank."""
+        return sum(each.numel for each in self.transfers if each.source_rank == each.target_rank)
+
+    @property
+    def remote_numel(self) -> int:
+        """The elements that go from one rank to another."""
+        return self.numel - self.local_numel
+
+    def __repr__(self) -> str:
+        return f"<Plan for shape {self.shape}: {len(self.transfers)} transfers>"
+
+    def __str__(self) -> str:
+        columns = 5 if any(transfer.term for transfer in self.transfers) else 4
+        rows = [("source", "target", "region", "elements", "term")]
+        rows += map(_row, self.transfers[:_ROWS_SHOWN])
+        widths = [max(len(row[column]) for row in rows) for column in range(columns)]
+        lines = ["  ".join(map("{:{}{}}".format, row, "<<<>>", widths)) for row in rows]
+        if len(self.transfers) > _ROWS_SHOWN:
+            lines.append(f"... and {len(self.transfers) - _ROWS_SHOWN:,} more in .transfers")
+        lines.append(
+            f"shape {self.shape}: {self.numel:,} elements in {len(self.transfers):,} "
+            f"transfer{'' if len(self.transfers) == 1 else 's'}; "
+            f"{self.local_numel:,} stay on their rank, {self.remote_numel:,} move"
+        )
+        return "\n".join(lines)
+
+
+def holdings(
+    layout: Layout, ranks: Sequence[int] | None = None, *, as_target: bool = False
+) -> list[Holding]:
+    """Each mesh coordinate's share. `ranks` are row-major, and count from 0 by default."""
+    size = prod(layout.mesh_shape)
+    if size > MAX_PLAN_RANKS:
+        raise InvalidValueError(f"the mesh has {size:,} ranks; the limit is {MAX_PLAN_RANKS:,}")
+    return [
+        Holding(rank, coordinate, layout.region(coordinate), layout.term(coordinate))
+        for rank, coordinate in zip(ranks or range(size), layout.coordinates(), strict=True)
+        if not as_target or destination_fill(layout, coordinate) is None
+    ]
+
+
+def check_tiling(shape: Shape, boxes: Sequence[Holding]) -> None:
+    """Boxes can be a source if they are equal or disjoint, and leave no element out."""
+    regions = list(dict.fromkeys(box.region for box in boxes))
+    for first, second in combinations(regions, 2):
+        if intersects(first, second):
+            raise InvalidValueError(
+                f"the slices {_region_text(first)} and {_region_text(second)} overlap in part; "
+                "make them equal or disjoint"
+            )
+    if (covered := sum(map(numel, regions))) != prod(shape):
+        raise InvalidValueError(
+            f"the slices cover {covered:,} of the {prod(shape):,} elements of shape {shape}; "
+            "list every rank's slice"
+        )
+
+
+def plan_reshard(shape: Shape, sources: Sequence[Holding], targets: Sequence[Holding]) -> Plan:
+    """Fill each target from its own rank where it can, else from the least busy replica."""
+    offered = [(source, source.region, source.term) for source in sources]
+    copies: dict[Region, list[Copy[Holding]]] = {}
+    sent: Counter[int] = Counter()
+    transfers = []
+    for target in targets:
+        if target.region not in copies:
+            copies[target.region] = plan_copies(offered, target.region)
+        for copy in copies[target.region]:
+            source = _nearest(copy.holders, target.rank, sent)
+            if source.rank != target.rank:
+                sent[source.rank] += copy.numel
+            transfers.append(
+                Transfer(
+                    source_rank=source.rank,
+                    source_coordinate=source.coordinate,
+                    target_rank=target.rank,
+                    target_coordinate=target.coordinate,
+                    region=tuple(map(tuple, map(_shared_runs, copy.region, target.region))),
+                    numel=copy.numel,
+                    term=copy.term,
+                )
+            )
+    return Plan(shape=shape, transfers=tuple(transfers))
+
+
+def _nearest(holders: Sequence[Holding], rank: int, sent: Counter[int]) -> Holding:
+    return min(holders, key=lambda holder: (holder.rank != rank, sent[holder.rank]))
+
+
+def _shared_runs(first: Runs, second: Runs) -> Iterator[tuple[int, int]]:
+    i = j = 0
+    while i < len(first) and j < len(second):
+        start, stop = max(first[i][0], second[j][0]), min(first[i][1], second[j][1])
+        if start < stop:
+            yield start, stop
+        i, j = (i + 1, j) if first[i][1] == stop else (i, j + 1)
+
+
+def _row(transfer: Transfer) -> tuple[str, str, str, str, str]:
+    return (
+        _rank_text(transfer.source_rank, transfer.source_coordinate),
+        _rank_text(transfer.target_rank, transfer.target_coordinate),
+        _region_text(transfer.region),
+        f"{transfer.numel:,}",
+        str(transfer.term),
+    )
+
+
+def _rank_text(rank: int, coordinate: Coordinate) -> str:
+    return f"rank {rank} {coordinate}" if len(coordinate) > 1 else f"rank {rank}"
+
+
+def _region_text(region: Region) -> str:
+    dims = (
+        "+".join(f"{start}:{stop}" for start, stop in runs[:_RUNS_SHOWN])
+        + ("+..." if len(runs) > _RUNS_SHOWN else "")
+        for runs in region
+    )
+    return f"[{', '.join(dims)}]"
