@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+KERNEL := store/meshstore_core/copying/_kernel.c
+COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
+	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo test lint bench soak constraints
+.PHONY: demo test test-sanitized lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -10,7 +13,16 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# The kernel's tests, on a copy of its package that is built with the sanitizers.
+test-sanitized: $(READY)
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r store/meshstore_core build/sanitized
+	$(COMPILE) -O1 -g -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all \
+		$(KERNEL) -o build/sanitized/meshstore_core/copying/_kernel.abi3.so
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=build/sanitized $(BIN)/python -m pytest --noconftest --capture=sys tests/test_kernel.py
+
 lint: $(READY)
+	$(COMPILE) -O2 -c $(KERNEL) -o /dev/null
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -27,7 +39,7 @@ constraints: $(READY)
 	sed -i '2,$$d' constraints.txt
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu//' >> constraints.txt
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml setup.py constraints.txt $(KERNEL)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	$(BIN)/python -m compileall -q store actors

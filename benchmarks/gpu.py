@@ -1,7 +1,11 @@
-"""Check and time the GPU copies against a pinned `copy_`. Needs only torch and a GPU."""
+"""Check and time the GPU path against a pinned `copy_`. Needs torch, NumPy and a GPU, and no store.
 
-import mmap
-import os
+It runs the real ring and the real copy kernel between a GPU tensor and host memory that stands for
+the volumes, of whose rows the tensor is a column shard. Without the compiled kernel
+the check still holds, and the times mean little.
+"""
+
+import asyncio
 import runpy
 import statistics
 import sys
@@ -11,55 +15,83 @@ from types import SimpleNamespace
 
 import torch
 
-NBYTES = 1 << 30
-# By its path, so that none of the package's other dependencies need be installed.
-MODULE = Path(__file__).parent.parent / "store/meshstore/_transports/cuda.py"
+STORE = Path(__file__).parent.parent / "store"
+sys.path.append(str(STORE))
+
+from meshstore_core.copying import engine  # noqa: E402
+from meshstore_core.copying.plan import Selection, Span  # noqa: E402
+
+# By its path, so that none of the client's other dependencies need be installed.
+staging = SimpleNamespace(**runpy.run_path(str(STORE / "meshstore/_transports/staging.py")))
+
+ROWS, COLUMNS, SHARDS = 65_536, 16_384, 2  # of bf16, which makes a shard of 1 GiB
 
 
-def seconds(copy):
-    def once():
+async def transfer(stored, tensor, *, into_tensors):
+    """Between `tensor` and the first columns of `stored`."""
+    width, pitch = tensor.shape[1] * stored.itemsize, stored.shape[1] * stored.itemsize
+    memory = Span.of(stored.view(torch.uint8).view(-1).numpy().data).buffers
+    columns = Span(Selection.of([(0, 1, 0, width, len(stored), pitch)]), memory)
+
+    async def move(batch, buffers):
+        [box] = batch
+        theirs = columns.part(box.corner[0] * width, box.corner[0] * width + box.nbytes)
+        ours = Span(Selection.of([(0, 1, 0, box.nbytes)]), buffers)
+        ends = (theirs, ours) if into_tensors else (ours, theirs)
+        await engine.copy(*ends, engine.method_for(box.nbytes), torch.get_num_threads())
+
+    streams = staging.Streams([tensor])
+    await staging.stage([(tensor, stored.dtype)], move, streams, into_tensors=into_tensors)
+
+
+async def seconds(copy):
+    samples = []
+    for _ in range(7):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        copy()
+        await copy()
         torch.cuda.synchronize()
-        return time.perf_counter() - start
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples[2:])
 
-    return statistics.median([once() for _ in range(7)][2:])
+
+async def check(stored, shard):
+    """Behind slow work on a side stream, with a cast, and into a strided tensor."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = torch.zeros_like(shard)
+        torch.cuda._sleep(1_000_000_000)
+        late.copy_(shard)
+        await transfer(stored.zero_(), late, into_tensors=False)
+        arrived = torch.empty(shard.shape[::-1], device=shard.device).t()
+        torch.cuda._sleep(1_000_000_000)
+        arrived.zero_()
+        await transfer(stored, arrived, into_tensors=True)
+    torch.cuda.synchronize()
+    is_put_right = torch.equal(stored[:, : shard.shape[1]], shard.cpu())
+    if not (is_put_right and torch.equal(arrived, shard.float())):
+        sys.exit("Wrong values arrived.")
+    print("The values are right.")
 
 
-def main():
+async def main():
     if not torch.cuda.is_available():
         sys.exit("This needs a CUDA device.")
-    cuda = SimpleNamespace(**runpy.run_path(str(MODULE)))
-    fd = os.memfd_create("arena")
-    os.ftruncate(fd, NBYTES + 2 * cuda.PIN_GRANULE)
-    memory = torch.frombuffer(mmap.mmap(fd, 0), dtype=torch.uint8).zero_()
-    arena = memory[-memory.data_ptr() % cuda.PIN_GRANULE :][:NBYTES].view(torch.int32)
-    values = torch.arange(len(arena), dtype=torch.int32, device="cuda")
-    arrived, pinned = torch.zeros_like(values), torch.empty_like(arena).pin_memory()
-    cuda.use_device(values.device)
-    pins = cuda.Pins()
-    pins.pin([(arena.data_ptr(), arena.data_ptr() + NBYTES)])
-    print("The arena is", "pinned." if pins.ranges else "not pinned: CUDA refused.")
+    print("The copy kernel is", "compiled." if engine.IS_COMPILED else "not compiled.")
+    stored = torch.empty(ROWS, COLUMNS, dtype=torch.bfloat16)
+    shard = torch.randn(ROWS, COLUMNS // SHARDS, dtype=torch.bfloat16, device="cuda")
+    pinned = shard.cpu().pin_memory()
+    await check(stored, shard)
+    for name, into_tensors, pair in ("put", False, (pinned, shard)), ("get", True, (shard, pinned)):
 
-    def ours(target, source):
-        step = cuda.MAX_COPY_BYTES // target.itemsize
-        with cuda.after_current_streams([target, source]):
-            pairs = zip(target.split(step), source.split(step), strict=True)
-            cuda.copy_all(pairs, cuda.order.get())
+        async def reference(pair=pair):
+            torch.Tensor.copy_(*pair)
 
-    for name, store, reference in (
-        ("put", lambda: ours(arena, values), lambda: pinned.copy_(values)),
-        ("get", lambda: ours(arrived, arena), lambda: values.copy_(pinned)),
-    ):
-        taken, best = seconds(store), seconds(reference)
+        taken = await seconds(lambda into=into_tensors: transfer(stored, shard, into_tensors=into))
+        ratio = taken / await seconds(reference)
         print(
-            f"{name}: {NBYTES / taken / 1e9:.1f} GB/s, {taken / best:.2f} of a pinned copy_'s time"
+            f"{name}: {shard.nbytes / taken / 1e9:.1f} GB/s, {ratio:.2f} of a pinned copy_'s time"
         )
-    pins.clear()
-    if not torch.equal(arrived, values):
-        sys.exit("Wrong values arrived.")
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 import meshstore as ts
 from meshstore_core import addresses
-from meshstore_core.messages.spans import Span
+from meshstore_core.copying.plan import Selection
 from meshstore_core.messages.to_controller import Exists, Hello, Usage
 from meshstore_core.messages.to_volume import Allocate, Hold, Read, Write
 from meshstore_core.net import sockets
@@ -86,7 +86,7 @@ def dial(endpoint, secret=None):
     peer = socket.create_connection(endpoint.tcp, timeout=60)
     if secret is not None:
         nonces = receive(peer, 16) + bytes(16)
-        peer.sendall(bytes(16) + hmac.digest(secret, b"meshstore 1 client" + nonces, "sha256"))
+        peer.sendall(bytes(16) + hmac.digest(secret, b"meshstore 2 client" + nonces, "sha256"))
     return peer
 
 
@@ -94,6 +94,11 @@ def admitted(endpoint, secret):
     peer = dial(endpoint, secret)
     assert len(receive(peer, 32)) == 32
     return peer
+
+
+def selected(*runs):
+    selection = Selection.of([(0, 1, 0, *runs)])
+    return selection.rows(0, selection.nbytes)
 
 
 def frame(request, call=1):
@@ -231,7 +236,7 @@ async def test_silent_peers_are_dropped_while_others_are_served(opened, key):
         struct.pack("<QBII", 1, 0, 4, 0) + b"\x80\x05N.",
         struct.pack("<QBII", 1, 0, 5000, 0) + b"\x91" * 5000,
         frame(["Unheard"]),
-        frame(Write([Span(1, 0, 1)])),
+        frame(Write(1, selected(1))),
     ],
     ids=["long message", "long payload", "empty", "pickle", "deep", "unknown", "not its extent"],
 )
@@ -245,8 +250,8 @@ def test_a_malformed_frame_drops_its_sender(opened, data):
 def test_noise_leaves_the_store_serving(opened):
     chance = random.Random(0)
     requests = [
-        Read([Span(1, 0, 8, (2,), (16,))]),
-        Hold(1, [1]),
+        Read(1, [selected(8, 2, 16)]),
+        Hold(2, [1]),
         Exists("kept"),
         Usage(),
     ]
@@ -270,10 +275,11 @@ async def test_a_reader_that_stops_reading_holds_up_nobody(opened, key):
     width, reads = 1 << 19, 400  # strided, so that each reply is a copy
     with admitted(opened.volume.endpoint, opened.address.secret) as peer:
         peer.sendall(frame(Allocate(1, [4 * width])))
-        [[extent], *_], _ = reply(peer)
-        read = frame(Read([Span(extent, 0, width, (2,), (2 * width,))]))
+        reply(peer)
+        read = frame(Read(1, [selected(width, 2, 2 * width)]))
         peer.sendall(read)
         first, before = reply(peer), private_bytes(opened.volume.pid)
+        assert len(first[1]) == 2 * width
         peer.sendall(read * reads)
         for _ in range(20):
             assert torch.equal(await ts.get("kept", store_name=key), VALUE)

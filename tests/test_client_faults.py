@@ -11,7 +11,7 @@ import torch
 from monarch.actor import Actor, concurrent_endpoint
 
 import meshstore as ts
-from meshstore._transports import monarch_rdma, monarch_rpc
+from meshstore._transports import by_monarch
 from ranks import eventually, spawn_ranks
 from victims import PUT_POINTS, exit_code, forked, freeze, frozen, set_trap, uses
 
@@ -193,10 +193,10 @@ async def test_clients_frozen_past_their_deadline_harm_nothing(new_store, transp
 
 def on_monarch_call(action):
     """Awaits `action` once the next call to a volume is on its way."""
-    ask = monarch_rpc.ask
+    ask = by_monarch.ask
 
     async def asking(*args):
-        monarch_rpc.ask = monarch_rdma.ask = ask
+        by_monarch.ask = ask
         call = asyncio.ensure_future(ask(*args))
         try:
             await asyncio.sleep(0.1)
@@ -205,7 +205,7 @@ def on_monarch_call(action):
         finally:
             call.cancel()
 
-    monarch_rpc.ask = monarch_rdma.ask = asking
+    by_monarch.ask = asking
 
 
 async def put_as_volume_dies(store, key, pid):

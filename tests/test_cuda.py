@@ -1,89 +1,199 @@
-"""The GPU path. Its bookkeeping and its casts are checked anywhere; the rest needs a GPU."""
+"""The GPU path. Its ring runs anywhere, on stand-in streams; the last tests need a GPU."""
 
+import threading
+
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshstore as ts
-from meshstore._transports import cuda
-from oracle import numbered
+from meshstore._transports import staging
+from oracle import as_rank, make_mesh, numbered, place, seeded, shapes
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-PAGE = cuda.PIN_GRANULE
+BUFFER_BYTES = 4096
 
 
-class Driver:
-    """Refuses what CUDA's refuses."""
+class LazyStream:
+    """As late as CUDA may be: it runs an op only once somebody waits for it."""
+
+    lock = threading.RLock()
 
     def __init__(self):
-        self.ranges, self.calls, self.is_failing = {}, 0, False
+        self.ops, self.done = [], 0
 
-    def register(self, start, size):
-        self.calls += 1
-        assert size > 0
-        assert all(start + size <= a or b <= start for a, b in self.ranges.items())
-        if not self.is_failing:
-            self.ranges[start] = start + size
-        return not self.is_failing
+    def record_event(self):
+        return Event(self, len(self.ops))
 
-    def unregister(self, start):
-        del self.ranges[start]
+    def wait_event(self, event):
+        self.ops.append(event.synchronize)
+
+
+class Event:
+    def __init__(self, stream, count):
+        self.stream, self.count = stream, count
+
+    def synchronize(self):
+        with LazyStream.lock, torch.inference_mode():
+            while self.stream.done < self.count:
+                self.stream.done += 1
+                self.stream.ops[self.stream.done - 1]()
+
+
+class FakeGPU:
+    """Makes the memory of some CPU tensors count as a GPU's, and records what is asked of it."""
+
+    def __init__(self, monkeypatch):
+        self.current, self.side = LazyStream(), LazyStream()
+        self.storages, self.pinned, self.copies = set(), [], 0
+        gpu, empty = self, torch.empty
+
+        class Queueing(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                if func.overloadpacket not in (torch.ops.aten.copy_, torch.ops.aten.fill_):
+                    return func(*args, **kwargs or {})
+                gpu.copies += 1
+                gpu.side.ops.append(lambda: func(*args, **kwargs or {}))
+                return args[0]
+
+        def allocate(*args, pin_memory=False, **options):
+            if options.get("device") == torch.device("cuda", 0):
+                return self.own(empty(*args, **options | {"device": "cpu"}))
+            tensor = empty(*args, **options)
+            self.pinned += [tensor.nbytes] * pin_memory
+            return tensor
+
+        def device(tensor):
+            is_ours = tensor.untyped_storage().data_ptr() in self.storages
+            return torch.device("cuda", 0) if is_ours else torch.device("cpu")
+
+        monkeypatch.setattr(staging, "_device", device)
+        monkeypatch.setattr(staging, "_side_stream", lambda device: self.side)
+        monkeypatch.setattr(staging, "GPU_BUFFER_BYTES", BUFFER_BYTES)
+        monkeypatch.setattr(torch, "empty", allocate)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.current)
+        monkeypatch.setattr(torch.cuda, "stream", lambda stream: Queueing())
+
+    def own(self, tensor):
+        self.storages.add(tensor.untyped_storage().data_ptr())
+        self.side.ops.append(lambda: tensor)  # keeps it alive, so that its address stays its own
+        return tensor
+
+    def is_idle(self):
+        return self.side.done == len(self.side.ops)
 
 
 @pytest.fixture
-def driver():
-    return Driver()
+def gpu(monkeypatch):
+    return FakeGPU(monkeypatch)
 
 
-@pytest.fixture
-def pins(driver):
-    return cuda.Pins(driver.register, driver.unregister)
+async def test_tensors_go_through_the_ring_both_ways(store, key, gpu):
+    state = {
+        "transposed": numbered((90, 70)).t(),
+        "wide": numbered((2, 3, 1500)),
+        "complex": torch.complex(numbered((40,)), numbered((40,))).conj(),
+        "scalar": torch.tensor(True),
+        "empty": torch.zeros(0, 3),
+    }
+    await ts.put_state_dict({name: gpu.own(each) for name, each in state.items()}, key, store)
+    assert gpu.is_idle() and gpu.pinned == [BUFFER_BYTES] * staging.GPU_BUFFERS
+    torch.testing.assert_close(await ts.get(key, store_name=store), state, rtol=0, atol=0)
+
+    into = {name: gpu.own(torch.zeros_like(each)) for name, each in state.items()}
+    into["wide"] = gpu.own(torch.zeros(2, 3, 3000, dtype=torch.bfloat16))[..., ::2]
+    await ts.get_state_dict(key, into, store_name=store)
+    assert gpu.is_idle() and len(gpu.pinned) == 2 * staging.GPU_BUFFERS
+    expected = state | {"wide": state["wide"].bfloat16()}
+    torch.testing.assert_close(into, expected, rtol=0, atol=0)
 
 
-def test_a_range_is_pinned_once_and_zero_bytes_never(pins, driver):
-    pins.pin([(PAGE + 5, PAGE + 5)])
-    assert not driver.calls
-    for _ in range(2):
-        pins.pin((at, at + 4096) for at in range(PAGE + 5, 2 * PAGE, 4096))
-    assert (driver.ranges, driver.calls) == ({PAGE: 3 * PAGE}, 1)
+async def test_many_writers_pieces_take_one_device_copy_for_each_buffer(any_store, key, gpu):
+    whole = numbered((64, 128))
+    for rank in range(32):
+        with as_rank(rank, 32):
+            await ts.put(key, place(whole, (32,), [Shard(0)]), any_store)
+    into, box = gpu.own(torch.zeros(64, 32)), ts.TensorSlice((0, 32), (), (64, 128), (64, 32), ())
+    await ts.get(key, into, box, any_store)
+    assert torch.equal(into, whole[:, 32:64])
+    assert gpu.copies == into.nbytes // BUFFER_BYTES
 
 
-def test_no_copy_crosses_the_edge_of_a_registration(pins, driver):
-    pins.pin([(0, PAGE)])
-    pins.pin([(2 * PAGE, 3 * PAGE)])
-    pins.pin([(PAGE - 1, 2 * PAGE + 1)])
-    assert driver.ranges == {0: 3 * PAGE}
+async def test_copies_come_after_the_callers_work(any_store, key, gpu):
+    tensor = gpu.own(torch.zeros(3000))
+    gpu.current.ops.append(lambda: tensor.fill_(7))
+    await ts.put(key, tensor, any_store)
+    gpu.current.ops.append(lambda: tensor.fill_(1))
+    await ts.get(key, tensor, store_name=any_store)
+    gpu.current.record_event().synchronize()
+    assert tensor.unique().tolist() == [7]
 
 
-def test_pins_go_when_the_volume_gives_pages_back(pins, driver):
-    pins.advance(3)
-    pins.pin([(0, PAGE)])
-    pins.advance(2)  # a slower call's older news
-    assert driver.ranges
-    pins.advance(4)
-    assert not driver.ranges
+@pytest.mark.parametrize("is_state_dict", [False, True])
+async def test_a_put_comes_after_a_collective_in_flight(
+    any_store, key, gpu, monkeypatch, is_state_dict
+):
+    local = gpu.own(torch.zeros(8))
+
+    def wait(_):
+        """As NCCL's: it returns at once, and the caller's stream does the waiting."""
+        gpu.current.ops.append(lambda: local.fill_(7))
+
+    with as_rank(0, 1):
+        value = DTensor.from_local(local, make_mesh((1,)), [Shard(0)])
+        value._local_tensor = AsyncCollectiveTensor(local)
+        monkeypatch.setattr(AsyncCollectiveTensor, "trigger_wait", wait)
+        if is_state_dict:
+            await ts.put_state_dict({"w": value}, key, any_store)
+        else:
+            await ts.put(key, {"w": value}, any_store)
+    assert (await ts.get(key, entry="w", store_name=any_store)).tolist() == [7] * 8
 
 
-def test_a_failed_pin_leaves_the_range_wholly_pageable_and_is_not_repeated(pins, driver):
-    pins.pin([(0, PAGE)])
-    driver.is_failing = True
-    pins.pin([(0, 2 * PAGE)])
-    pins.pin([(0, 2 * PAGE)])
-    assert (driver.ranges, pins.ranges, driver.calls) == ({}, {}, 2)
+async def test_partial_sources_and_destinations_are_filled_on_the_stream(any_store, key, gpu):
+    terms = [numbered((50, 30)), numbered((50, 30)) * 2]
+    for rank, term in enumerate(terms):
+        with as_rank(rank, 2):
+            await ts.put(key, DTensor.from_local(term, make_mesh((2,)), [Partial()]), any_store)
+    for rank, expected in enumerate([sum(terms), torch.zeros(50, 30)]):
+        with as_rank(rank, 2):
+            local = gpu.own(torch.ones(50, 30))
+            gpu.current.ops.append(local.neg_)
+            into = DTensor.from_local(local, make_mesh((2,)), [Partial()])
+            await ts.get(key, into, store_name=any_store)
+        assert gpu.is_idle() and torch.equal(local, expected)
 
 
-@pytest.mark.parametrize(
-    ("source", "dtype"),
-    [
-        (numbered((6, 4)).t(), torch.float32),
-        (numbered((6, 4))[:, 1:3], torch.bfloat16),
-        (torch.complex(numbered((3,)), numbered((3,))).conj(), torch.complex64),
-        (torch.tensor(True), torch.bool),
-    ],
-)
-def test_a_queued_copy_equals_torchs(source, dtype):
-    target = torch.zeros(source.shape, dtype=dtype)
-    cuda.queue_copy(target, source, target.device)
-    assert torch.equal(target, source.to(dtype))
+async def test_a_failure_leaves_no_copy_queued(gpu):
+    tensor, batches = gpu.own(torch.zeros(10 * BUFFER_BYTES)), []
+
+    async def move(batch, buffers):
+        batches.append(batch)
+        if len(batches) == 5:
+            raise ts.UnavailableError("the volume is gone")
+
+    with pytest.raises(ts.UnavailableError):
+        streams = staging.Streams([tensor])
+        await staging.stage([(tensor, tensor.dtype)], move, streams, into_tensors=True)
+    assert gpu.copies and gpu.is_idle()
+
+
+@seeded(100)
+@given(shapes(0, 4, 6).filter(all), st.sampled_from([1, 2, 8]), st.integers(8, 400))
+def test_cuts_are_bounded_and_give_each_element_once_in_order(shape, itemsize, limit):
+    whole, parts = np.arange(np.prod(shape, dtype=int)).reshape(shape), []
+    for corner, sizes in staging._cuts(shape, itemsize, limit):
+        parts.append(whole[(*map(slice, corner, np.add(corner, sizes)), ...)])
+        assert parts[-1].shape == sizes
+        assert 0 < parts[-1].size * itemsize <= limit
+    assert np.concatenate(parts, axis=None).tolist() == whole.ravel().tolist()
 
 
 @needs_gpu
@@ -112,15 +222,7 @@ async def test_a_cast_takes_little_device_memory(any_store, key):
     torch.cuda.reset_peak_memory_stats()
     await ts.get(key, into, store_name=any_store)
     assert (
-        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 4 * cuda.MAX_COPY_BYTES
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        <= 2 * staging.GPU_BUFFER_BYTES
     )
     assert into.min() == 1
-
-
-@needs_gpu
-def test_a_refused_pin_leaves_no_cuda_error():
-    cuda.use_device(torch.device("cuda", 0))
-    pins = cuda.Pins()
-    pins.pin([(PAGE, 2 * PAGE)])  # nothing is mapped there
-    assert not pins.ranges
-    assert torch.ones(3, device="cuda").sum().item() == 3

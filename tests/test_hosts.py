@@ -15,13 +15,15 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore_actors.volume.blocks import block_span, common, without
 from meshstore_actors.volume.deltas import apply_changes, find_changes
 from meshstore_actors.volume.origin import Origin
+from meshstore_actors.volume.overlaps import MIN_SHARED_WIDTH, Batch, Overlaps, gaps
 from meshstore_actors.volume.pool import Pool
-from meshstore_core.messages.spans import Block
+from meshstore_core.copying.engine import copy_now
+from meshstore_core.copying.plan import Selection, Span
+from meshstore_core.messages.to_volume import Locate
 from network import Client, hosts
-from oracle import as_rank, place, seeded, shapes
+from oracle import as_rank, place, seeded
 from ranks import eventually
 
 SHAPE, SIZE = (2048, 2048), 8 << 20
@@ -314,39 +316,45 @@ def test_hosts_that_fetch_again_never_wait_for_each_other():
     """Each was the first to fetch one block, and has since lost it."""
     pool = Pool(CAPACITY, 0, lambda _: False)
     [extent], _ = pool.allocate([SIZE])
-    x, y = (Block(extent, 0, (1,), 1, (at,), (SIZE // 2,)) for at in (0, SIZE // 2))
     origin = Origin(pool)
-    for host, block, supplier in [("b", x, None), ("c", y, None), ("b", y, "c"), ("c", x, "b")]:
-        assert origin.locate(extent, [block], host)[1] == [supplier]
-    assert [origin.locate(extent, [x, y], host)[1] for host in "bc"] == [[None, None]] * 2
+
+    def supplier(host, batch):
+        return origin.locate(Locate([extent], batch, SIZE // 2, host)).supplier
+
+    asked = [("b", b"x"), ("c", b"y"), ("b", b"y"), ("c", b"x")]
+    assert [supplier(*each) for each in asked] == [None, None, "c", "b"]
+    assert [supplier(*each) for each in asked] == [None] * 4
 
 
 @seeded(200)
-@given(st.data(), shapes(0, 4, 6).filter(all), st.sampled_from([1, 2, 8]))
-def test_block_arithmetic_agrees_with_numpy(data, shape, itemsize):
-    offsets = 24 + np.arange(np.prod(shape, dtype=int) * itemsize).reshape(*shape, itemsize)
+@given(st.data())
+def test_overlapping_batches_share_just_their_common_bytes(data):
+    width = MIN_SHARED_WIDTH
+    ids = np.arange(3 * 6 * 4 * width, dtype=np.int32).reshape(3, 6, 4 * width)  # of the bytes
 
-    def draw_block():
-        start = tuple(data.draw(st.integers(0, size - 1)) for size in shape)
-        sizes = tuple(data.draw(st.integers(1, n - at)) for n, at in zip(shape, start, strict=True))
-        strides = np.empty(shape, f"V{itemsize}").strides
-        return Block(1, 24, strides, itemsize, start, sizes)
+    def draw_batch():
+        extents, rows, listed = data.draw(st.permutations(range(3)))[:2], [], []
+        for buffer in sorted(data.draw(st.lists(st.integers(0, 1), min_size=1, max_size=3))):
+            top, left = data.draw(st.integers(0, 5)), data.draw(st.integers(0, 3 * width))
+            box = ids[extents[buffer], top:, left:][:4, : data.draw(st.integers(width, 3 * width))]
+            rows.append((buffer, 1, top * 4 * width + left, box.shape[1], len(box), 4 * width))
+            listed.append(box.ravel())
+        listed = np.concatenate(listed)
+        start, stop = data.draw(st.integers(0, 99)), len(listed) - data.draw(st.integers(0, 99))
+        cut = Selection.of(rows).rows(start, stop)
+        return Batch.of(0, extents, cut), cut, listed[start:stop]
 
-    def bytes_of(block):
-        box = (slice(at, at + n) for at, n in zip(block.start, block.shape, strict=True))
-        return offsets[tuple(box)].ravel().tolist()
-
-    first, second = draw_block(), draw_block()
-    span = block_span(first)
-    rows = [span.offset + int(np.dot(at, span.strides)) for at in np.ndindex(span.shape)]
-    assert [row + byte for row in rows for byte in range(span.width)] == bytes_of(first)
-    shared = common(first, second)
-    expected = np.intersect1d(bytes_of(first), bytes_of(second)).tolist()
-    assert ([] if shared is None else bytes_of(shared)) == expected
-    if shared is not None:
-        rest = list(without(first, shared))
-        assert all(block.nbytes for block in rest)
-        assert sorted(at for block in [shared, *rest] for at in bytes_of(block)) == bytes_of(first)
+    (*held, old), (*wanted, new) = draw_batch(), draw_batch()
+    plan, ranges = Overlaps().shared(*held, *wanted)
+    source, target = (old % 251).astype(np.uint8), np.full(len(new), 255, np.uint8)
+    buffers = Span.of(source.data).buffers, Span.of(target.data).buffers
+    copy_now(*map(Span, plan, buffers))
+    is_missing = np.zeros(len(new), bool)
+    for start, stop in gaps(ranges, len(new)):
+        is_missing[start:stop] = True
+    assert np.array_equal(target, np.where(is_missing, 255, new % 251))
+    if len(set(old)) == len(old):
+        assert np.array_equal(is_missing, ~np.isin(new, old))
 
 
 @seeded(200)

@@ -18,9 +18,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from meshstore._dtensor.tensors import Unwrapper, mesh_ranks
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
-from meshstore_core.planner.copies import plan_copies
 from meshstore_core.planner.notation import parse_layout
 from meshstore_core.planner.partial import destination_fill, source_reduction
+from meshstore_core.planner.pieces import find_pieces
 from meshstore_core.planner.slices import TensorSlice, slice_layout
 from meshstore_core.regions import local_shape, whole_region
 from oracle import (
@@ -65,12 +65,13 @@ def gather(shards, target):
     """Run the copies into `target`, one tensor per term, writing each element exactly once."""
     terms = torch.zeros(shards[0].layout.terms, *local_shape(target))
     writes = torch.zeros_like(terms)
-    sources = [(shard, region(shard), shard.layout.term(shard.coordinate)) for shard in shards]
-    for copy in plan_copies(sources, target):
-        for box in copy.boxes():
-            to = (copy.term, *window(box.target, box.shape))
-            terms[to] = copy.holders[-1].tensor.detach()[window(box.source, box.shape)]
-            writes[to] += 1
+    distinct = {(region(shard), shard.layout.term(shard.coordinate)): shard for shard in shards}
+    pieces = find_pieces([each for each, _ in distinct], [target])
+    for source, corner, _, target_corner, shape in zip(*pieces, strict=True):
+        (_, term), shard = list(distinct.items())[source]
+        to = (term, *window(target_corner, shape))
+        terms[to] = shard.tensor.detach()[window(corner, shape)]
+        writes[to] += 1
     assert (writes == 1).all()
     return terms
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import meshstore as ts
-from meshstore._get import contents
 from meshstore_core.net.link import Link
+from meshstore_core.planner import reads
 from oracle import as_rank, numbered, place
 from ranks import memory_kib, own_rank
 
@@ -304,7 +304,7 @@ async def test_fsdp2_modules_put_and_get(ranks, any_store, key):
 
 async def test_later_steps_cost_no_more_messages_or_plans(any_store, key, monkeypatch):
     sizes, plans = [], []
-    call, send, plan_copies = Link.call, Link.send, contents.plan_copies
+    call, send, find_pieces = Link.call, Link.send, reads.find_pieces
 
     by_the_clock = {"Alive", "Exists", "Join", "Volumes"}  # this process's supervisor's, mostly
 
@@ -321,7 +321,7 @@ async def test_later_steps_cost_no_more_messages_or_plans(any_store, key, monkey
 
     monkeypatch.setattr(Link, "call", counted_call)
     monkeypatch.setattr(Link, "send", counted_send)
-    monkeypatch.setattr(contents, "plan_copies", lambda *a: (plans.append(a), plan_copies(*a))[1])
+    monkeypatch.setattr(reads, "find_pieces", lambda *a: (plans.extend(a[1]), find_pieces(*a))[1])
 
     async def step(count, dim, value):
         sizes.clear(), plans.clear()

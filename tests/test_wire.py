@@ -1,18 +1,21 @@
-"""Fuzzes a volume's frame parser and span checks, in this process and with no socket."""
+"""Fuzzes a volume's frame parser and row checks, in this process and with no socket."""
 
 import hmac
 import itertools
 import random
 import socket
 import struct
+from array import array
 from math import prod
+from typing import NamedTuple
 from unittest.mock import Mock
 
 import pytest
 from msgspec import msgpack
 
+from meshstore_actors.volume.holds import Held
 from meshstore_actors.volume.service import VolumeService
-from meshstore_core.messages.spans import Span
+from meshstore_core.copying.plan import Rows
 from meshstore_core.messages.to_volume import Read, Write
 from meshstore_core.net.server import _Connection
 
@@ -30,7 +33,7 @@ class Peer:
         self.wire = _Connection(volume.server)
         self.wire.connection_made(self)
         nonces, self.sent = bytes(self.sent) + bytes(16), bytearray()
-        self.feed(bytes(16) + hmac.digest(SECRET, b"meshstore 1 client" + nonces, "sha256"))
+        self.feed(bytes(16) + hmac.digest(SECRET, b"meshstore 2 client" + nonces, "sha256"))
         self.sent.clear()
 
     def feed(self, data, sizes=None):
@@ -78,7 +81,9 @@ class Bench:
     def peer(self):
         self.memory[:] = self.original
         peer = Peer(self.volume)
-        self.volume.writing[self.own] = peer.wire._handler
+        for extent in self.ids:  # each under a lease of the same number
+            held = Held.take(self.volume.pool, [extent])
+            peer.wire._handler._grant(extent, held, is_writable=extent == self.own)
         return peer
 
     def others_are_intact(self):
@@ -94,6 +99,22 @@ def bench():
 def frame(request, payload=b"", call=1):
     message = msgpack.encode(request)
     return HEADER.pack(call, 0, len(message), len(payload)) + message + payload
+
+
+class Span(NamedTuple):
+    """One row of a plan, in the extent of a lease."""
+
+    extent: int
+    offset: int
+    width: int
+    shape: tuple = ()
+    strides: tuple = ()
+
+    def rows(self):
+        dims = itertools.chain(*itertools.zip_longest(self.shape, self.strides))
+        cells = [0, 1, self.offset, self.width, 1, 0, *(n for n in dims if n is not None)]
+        nbytes = min(max(self.width * prod(self.shape), 1), 2**63 - 1)
+        return Rows(array("Q", [n % 2**64 for n in cells]).tobytes(), len(cells), 0, nbytes)
 
 
 def any_span(chance, extents):
@@ -112,7 +133,9 @@ def any_span(chance, extents):
 
 def rows_of(span):
     """Where each row starts, or None if any byte is outside the extent."""
-    if len(span.shape) != len(span.strides) or min((span.width, *span.shape, *span.strides)) < 1:
+    if len(span.shape) != len(span.strides) or min((span.width, *span.shape)) < 1:
+        return None
+    if not all(0 <= stride < 2**63 for stride in span.strides):
         return None
     if max((*span.shape, 0)) > SIZE or span.width * prod(span.shape) > 8 << 20:
         return None
@@ -126,9 +149,7 @@ async def test_a_read_gives_its_spans_bytes_or_an_error(bench):
     chance, peer, served = random.Random(1), bench.peer(), 0
     for _ in range(1500):
         span = any_span(chance, [*bench.ids, 99])
-        if max((*span.strides, 0)) > 2**63 - 1:
-            continue  # with one row this is in bounds, and an error is as good as the bytes
-        peer.feed(frame(Read([span])))
+        peer.feed(frame(Read(span.extent, [span.rows()])))
         [(_, is_error, message, payload)] = peer.replies()
         starts = rows_of(span) if span.extent in bench.ids else None
         if starts is None:
@@ -145,15 +166,18 @@ async def test_a_write_changes_its_span_or_nothing(bench):
     chance, written = random.Random(2), 0
     for _ in range(600):
         span, peer = any_span(chance, [bench.own] * 6 + bench.ids), bench.peer()
-        payload = chance.randbytes(min(max(span.width, 0), SIZE + 1) + (chance.random() < 0.1))
-        peer.feed(frame(Write([span]), payload))
+        size, starts = span.rows().stop, rows_of(span)
+        if starts and any(b - a < span.width for a, b in itertools.pairwise(sorted(starts))):
+            continue  # runs that overlap may land in any order
+        payload = chance.randbytes(min(size, SIZE + 1) + (chance.random() < 0.1))
+        peer.feed(frame(Write(span.extent, span.rows()), payload))
         expected = bytearray(bench.original)
-        is_plain = span.extent == bench.own and not span.shape and len(payload) == span.width
-        is_allowed = bool(is_plain and rows_of(span))
-        if is_allowed:
-            expected[SIZE + span.offset : SIZE + span.offset + span.width] = payload
-            written += 1
-        assert peer.is_dropped != is_allowed, span
+        is_allowed = bool(span.extent == bench.own and len(payload) == size and starts)
+        for run, at in enumerate(starts if is_allowed else ()):
+            expected[SIZE + at : SIZE + at + span.width] = payload[run * span.width :][: span.width]
+        written += is_allowed
+        is_refused = peer.is_dropped or peer.replies()[0][1]
+        assert is_refused != is_allowed, span
         assert bytes(bench.memory) == expected, span
     assert written > 50
 
@@ -163,8 +187,10 @@ def conversation(bench, chance, longest):
     for call in range(1, 9, 2):
         width = chance.choice([1, 100, longest])
         span = Span(bench.own, chance.randint(0, SIZE - width), width)
-        frames.append(frame(Write([span]), chance.randbytes(width), call))
-        frames.append(frame(Read([span, Span(bench.ids[0], 3, 5, (2,), (9,))]), call=call + 1))
+        frames.append(frame(Write(bench.own, span.rows()), chance.randbytes(width), call))
+        frames.append(
+            frame(Read(bench.own, [span.rows(), Span(0, 3, 5, (2,), (9,)).rows()]), call=call + 1)
+        )
     return b"".join(frames)
 
 

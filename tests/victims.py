@@ -10,9 +10,9 @@ import torch
 
 import meshstore as ts
 from meshstore._client.connection import Connection
-from meshstore._transports.packed import Packed
-from meshstore._transports.pieces import batches
+from meshstore._transports.base import Stream
 from meshstore._transports.shared_memory import SharedMemory
+from meshstore_core.copying.plan import Span, contiguous
 from meshstore_core.messages.to_controller import Commit, Wait
 from ranks import eventually
 
@@ -60,6 +60,11 @@ async def uses(store, nbytes):
     await eventually(is_settled, 15)
 
 
+def first(side, nbytes):
+    """Of one side of a copy. In a volume, the trapped values are one run each."""
+    return side.part(0, nbytes) if isinstance(side, Span) else contiguous(nbytes)
+
+
 def set_trap(point, action):
     """This process awaits `action` when it first gets to `point`."""
     originals = []
@@ -70,13 +75,12 @@ def set_trap(point, action):
         await action()
 
     def around_copy(original):
-        async def copy(self, pieces, offsets):
+        async def copy(self, lease, extents, source, target):
             if point == "mid-copy":
-                first, *rest = batches(pieces, sum(piece.nbytes for piece in pieces) // 2)
-                await original(self, first, offsets)
-                pieces = [piece for batch in rest for piece in batch]
+                half = source.nbytes // 2
+                await original(self, lease, extents, first(source, half), first(target, half))
             await spring()
-            await original(self, pieces, offsets)
+            await original(self, lease, extents, source, target)
 
         return copy
 
@@ -94,7 +98,7 @@ def set_trap(point, action):
 
         return call
 
-    copies = [(kind, name) for kind in (SharedMemory, Packed) for name in ("read", "write")]
+    copies = [(kind, name) for kind in (SharedMemory, Stream) for name in ("read", "write")]
     is_copy = point in ("before write", "mid-copy")
     for owner, name in copies if is_copy else [(Connection, "call")]:
         originals.append((owner, name, getattr(owner, name)))

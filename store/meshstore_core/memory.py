@@ -1,5 +1,6 @@
 """Mappings of a volume's memory, a `memfd`: it cannot leak and does not count against /dev/shm."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -54,7 +55,6 @@ class SharedFile:
     """A volume's own side of its memory."""
 
     def __init__(self, size: int) -> None:
-        self.epoch = 0  # how often pages have been given back
         self.fd = os.memfd_create("meshstore")
         os.ftruncate(self.fd, size)
         self._mapping = Mapping(self.fd, 0, size)
@@ -80,9 +80,32 @@ class SharedFile:
 
     def give_back(self, ranges: list[Range]) -> None:
         """Return `ranges` to the system, in every process that maps them."""
-        self.epoch += bool(ranges)
         for offset, size in ranges:
             _libc.madvise(self._mapping.address + offset, size, mmap.MADV_REMOVE)
+
+
+def memory_at(address: int, size: int, owner: object) -> memoryview:
+    """Raw memory, which keeps its owner alive."""
+    # One type for all sizes: ctypes makes a class for each, and never quite frees them.
+    memory = _AnyBytes.from_address(address)
+    memory.owner = owner
+    return memoryview(memory).cast("B")[:size]
+
+
+class _AnyBytes(ctypes.Array[ctypes.c_ubyte]):
+    _type_ = ctypes.c_ubyte
+    _length_ = 1 << 56
+    owner: object
+
+
+def scratch(size: int) -> memoryview:
+    """A buffer that goes back to the system when it dies. A large one gets huge pages."""
+    if size < PAGE:
+        return memoryview(bytearray(size))
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

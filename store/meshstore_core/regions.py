@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -27,14 +28,6 @@ class Step(NamedTuple):
     mesh_dim: int
     tensor_dim: int
     split_factor: int = 1
-
-
-class Segment(NamedTuple):
-    """Along one dim, `length` shared elements and where they start in each local tensor."""
-
-    source: int
-    target: int
-    length: int
 
 
 class Layout(Struct, frozen=True, array_like=True, cache_hash=True):
@@ -99,35 +92,33 @@ def numel(region: Region) -> int:
     return prod(map(run_length, region))
 
 
-def intersect_runs(source: Runs, target: Runs) -> tuple[Segment, ...]:
-    segments: list[Segment] = []
-    i = j = source_at = target_at = 0
-    while i < len(source) and j < len(target):
-        (source_start, source_stop), (target_start, target_stop) = source[i], target[j]
-        start, stop = max(source_start, target_start), min(source_stop, target_stop)
+def shared_runs(first: Runs, second: Runs) -> Iterator[tuple[int, int]]:
+    i = j = 0
+    while i < len(first) and j < len(second):
+        start, stop = max(first[i][0], second[j][0]), min(first[i][1], second[j][1])
         if start < stop:
-            found = Segment(
-                source_at + start - source_start, target_at + start - target_start, stop - start
-            )
-            _append_segment(segments, found)
-        if source_stop <= target_stop:
-            i, source_at = i + 1, source_at + source_stop - source_start
-        else:
-            j, target_at = j + 1, target_at + target_stop - target_start
-    return tuple(segments)
+            yield start, stop
+        i, j = (i + 1, j) if first[i][1] <= second[j][1] else (i, j + 1)
 
 
 def intersects(first: Region, second: Region) -> bool:
-    return all(map(intersect_runs, first, second))
+    return all(map(any, map(shared_runs, first, second)))
 
 
-def _append_segment(segments: list[Segment], new: Segment) -> None:
-    if segments:
-        source, target, length = segments[-1]
-        if (source + length, target + length) == (new.source, new.target):
-            segments[-1] = Segment(source, target, length + new.length)
-            return
-    segments.append(new)
+def subregion(region: Region, corner: Shape, shape: Shape) -> Region:
+    """The region behind a box of a local tensor."""
+    dims = zip(region, corner, shape, strict=True)
+    return tuple(_select(runs, [(start, start + size)]) for runs, start, size in dims)
+
+
+@lru_cache(maxsize=16_384)
+def packed_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    return tuple(prod(shape[dim + 1 :]) * itemsize for dim in range(len(shape)))
+
+
+def distance(index: Iterable[int], strides: Shape) -> int:
+    """From a block's first element to the one at `index`."""
+    return sum(map(mul, index, strides))
 
 
 @lru_cache(maxsize=65_536)

@@ -94,6 +94,11 @@ class Schema:
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         return Schema.decode, (self.encoded,)
 
+    @property
+    def footprint(self) -> int:
+        """Roughly the bytes that it takes in a reader, with the tables made from it."""
+        return 4 * len(self.encoded) + 400 * len(self.entries) + 1000 * len(self.groups)
+
     @cached_property
     def kinds(self) -> dict[Path, int]:
         return {path: kind for path, kind, _ in self.entries}

@@ -47,10 +47,15 @@ async def run_in_threads(
     await _settle(running, stop.set)
 
 
-async def in_thread(work: Callable[..., Result], *args: object) -> Result:
+async def in_thread(
+    work: Callable[..., Result], *args: object, interrupt: Callable[[], None] = lambda: None
+) -> Result:
     """As `asyncio.to_thread`, but a cancellation waits for the thread."""
     results: list[Result] = []
-    await run_in_threads(lambda each: results.append(work(*each)), [args], 1)
+    running = asyncio.get_running_loop().run_in_executor(
+        _pool(), lambda: results.append(work(*args))
+    )
+    await _settle([running], interrupt)
     return results[0]
 
 

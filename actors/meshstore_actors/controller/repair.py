@@ -1,7 +1,6 @@
 """Rebuilds copies, volume to volume, until everything has as many as `replicas` asks for."""
 
 import asyncio
-import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,7 +9,8 @@ from msgspec.structs import replace
 
 from meshstore_core.errors import StoreError
 from meshstore_core.messages.records import Location, Stored, VolumeInfo, next_replica
-from meshstore_core.messages.to_volume import Release, Replicate
+from meshstore_core.messages.to_volume import Replicate
+from meshstore_core.net.leases import Lease
 
 from ..catalog.placement import Placement
 from ..catalog.state import Copied, Event
@@ -23,7 +23,6 @@ LOT_BYTES = 256 << 20
 LOT_EXTENTS = 4096
 SLOWEST_LINK = 10e6  # bytes a second
 
-_tickets = itertools.count(1)
 
 _Job = tuple[int, Stored]  # the extent to copy, and the part that it holds
 
@@ -81,13 +80,14 @@ async def _copy(
                 extents.append(extent)
                 sizes.append(stored.nbytes)
                 total += stored.nbytes
-        link, ticket = fleet.links.get(target.id), next(_tickets)
+        link = fleet.links.get(target.id)
         if link is None:
             return False
         if not extents:
             continue
+        lease = Lease(link)
         try:
-            request = Replicate(ticket, replace(source, actor=b""), extents, sizes)
+            request = Replicate(lease.id, replace(source, actor=b""), extents, sizes)
             copying = asyncio.create_task(link.call(request, patience=total / SLOWEST_LINK))
             while not (await asyncio.wait([copying], timeout=RETRY_SECONDS))[0]:
                 if fleet.down & {source.id, target.id}:
@@ -99,5 +99,5 @@ async def _copy(
             logger.info("volume %d took no copies from %d: %s", target.rank, source.rank, error)
             return False
         finally:
-            link.tell(Release(ticket))
+            lease.release()
     return True

@@ -13,8 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meshstore_core import host
+from meshstore_core.copying.engine import copy_now
+from meshstore_core.copying.plan import Rows, Span
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
-from meshstore_core.messages.spans import Span
 
 from ..actor import guarded_endpoint, monarch_interface
 from ..fencing import fence
@@ -60,35 +61,31 @@ class Volume(Actor):
         return replace(described, actor=pickle.dumps(own))
 
     @guarded_endpoint
-    async def read(self, spans: list[Span]) -> bytes:
-        return b"".join(self._service.read(spans))
+    async def read(self, lease: int, rows: list[Rows]) -> bytes:
+        return bytes(self._service.read(lease, rows))
 
     @guarded_endpoint
-    async def write(self, spans: list[Span], payload: bytes) -> None:
-        self._scatter(spans, memoryview(payload))
+    async def write(self, lease: int, rows: Rows, payload: bytearray) -> None:
+        copy_now(Span.of(memoryview(payload)), self._service.writable(lease, rows, len(payload)))
 
     @guarded_endpoint
-    async def read_by_rdma(self, spans: list[Span], buffer: Any) -> None:
+    async def read_by_rdma(self, lease: int, rows: list[Rows], buffer: Any) -> None:
         with self._registered(buffer.size()) as memory:
-            rest = memory
-            for part in self._service.read(spans):
-                rest[: len(part)], rest = part, rest[len(part) :]
-            rest[:] = bytes(len(rest))  # no earlier reader's bytes go along
+            data = self._service.read(lease, rows)
+            memory[: len(data)] = data
+            memory[len(data) :] = bytes(len(memory) - len(data))  # no earlier reader's bytes
             await buffer.write_from(memory)
 
     @guarded_endpoint
-    async def write_by_rdma(self, spans: list[Span], buffer: Any) -> None:
+    async def write_by_rdma(self, lease: int, rows: Rows, buffer: Any) -> None:
         with self._registered(buffer.size()) as memory:
             await buffer.read_into(memory)
-            self._scatter(spans, memory[: sum(span.nbytes for span in spans)])
+            payload = memory[: rows.stop - rows.start]
+            copy_now(Span.of(payload), self._service.writable(lease, rows, len(payload)))
 
     @guarded_endpoint
     async def fence(self, predecessor: Endpoint, secret: bytes) -> bool:
         return await fence(predecessor, secret)
-
-    def _scatter(self, spans: list[Span], payload: memoryview) -> None:
-        for window in self._service.writable(spans, len(payload)):
-            window[:], payload = payload[: len(window)], payload[len(window) :]
 
     @contextlib.contextmanager
     def _registered(self, size: int) -> Iterator[memoryview]:

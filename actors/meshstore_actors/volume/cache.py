@@ -1,54 +1,48 @@
-"""The host cache: blocks of other hosts' extents, fetched once for all the readers on this host.
+"""The host cache: bytes of other hosts' extents, fetched once for all the readers on this host.
 
-An extent never changes, so a cached block is never stale. Blocks that are fetched together lie
-end to end in a lot, which stays until its origin drops the extent or the volume needs the room.
+A reader asks for a batch of its copy plan at a time. Each batch becomes an entry, with the bytes
+end to end in an extent of this volume. Readers with the same plan share their entries. A new entry
+is filled in the cheapest way that there is:
+
+1. from the same batch of the previous version, and the origin's list of changes;
+2. from another host's cache;
+3. from the entries here that overlap it, and from the origin for the rest.
+
+An extent never changes, so an entry is never stale. It stays until its origin drops one of its
+extents, or this volume needs the room.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
-from itertools import groupby
-from operator import sub
 
+from meshstore_core import memory
+from meshstore_core.copying.engine import copy
+from meshstore_core.copying.plan import Rows, Selection, Span, contiguous
 from meshstore_core.errors import NotFoundError, StoreError
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.spans import Block, Span, span_of
-from meshstore_core.messages.to_volume import (
-    Alive,
-    Compare,
-    Fragment,
-    Locate,
-    Mirror,
-    Read,
-    Release,
-)
-from meshstore_core.net.link import Link
-from meshstore_core.regions import Shape
-from meshstore_core.strides import distance, packed_strides, rows
+from meshstore_core.messages.to_volume import Alive, Compare, Locate, Mirror
+from meshstore_core.net.batches import Range, packed
+from meshstore_core.net.leases import Lease
 from meshstore_core.workers import in_thread
 
-from .blocks import block_span, common, without
 from .deltas import apply_changes
-from .peers import Peers, batches
+from .holds import Held
+from .overlaps import Batch, Overlap, Overlaps, gaps
+from .peers import Peers
 from .pool import Pool
-from .rows import copy_rows
 
 SWEEP_SECONDS = 1.0
-MAX_SEARCHED = 1024  # blocks of one local tensor; beyond that, only equal blocks are shared
-
-_Source = tuple[int, int]  # a volume and its extent
+COMPARED_BYTES = 4 << 20  # at a time
 
 
-class _Lot:
-    def __init__(self, source: _Source, extent: int, blocks: list[Block]) -> None:
-        self.source = source
+class _Entry:
+    def __init__(self, batch: Batch, rows: Rows, extent: int) -> None:
+        self.batch = batch
+        self.rows = rows
         self.extent = extent
-        self.blocks = blocks
+        self.nbytes = rows.stop - rows.start
+        self.overlaps: list[tuple[_Entry, Overlap]] = []  # earlier entries, until it is filled
         self.filled: asyncio.Task[None]
-
-
-_Place = tuple[_Lot, int]  # a lot, and a block's offset in it
-_Found = tuple[Block, Block, _Place]  # a part, of a cached block, at a place
 
 
 class HostCache:
@@ -56,205 +50,153 @@ class HostCache:
         self.nbytes = 0
         self._pool = pool
         self._peers = peers
-        self._lots: dict[_Lot, None] = {}  # least recently used first
-        self._places: dict[tuple[int, int, int], dict[Block, _Place]] = {}  # by local tensor
+        self._overlaps = Overlaps()
+        self._entries: dict[Batch, _Entry] = {}  # least recently used first
+        # By origin and extent: the entries that use it, and between which of its bytes.
+        self._users: dict[tuple[int, int], dict[_Entry, Range]] = {}
         self._sweepers: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}  # by origin
 
-    def mirror(self, request: Mirror) -> tuple[list[list[Fragment]], list[_Lot]]:
-        """Where each block will be once the lots are filled. The caller must release the lots."""
-        found, missing = [], dict[int, dict[Block, None]]()
-        held: list[_Lot] = []
-        try:
-            for block in request.blocks:
-                parts, rest = self._cover(request.origin.id, block)
-                if rest and not request.may_fetch:
-                    raise NotFoundError("the block is not in this cache")
-                if rest:
-                    # One request may overlap itself; then both get their own copy.
-                    missing.setdefault(block.extent, {}).update(dict.fromkeys(rest))
-                found.append((parts, rest))
-            self._hold({lot: None for parts, _ in found for _, _, (lot, _) in parts}, held)
-            for blocks in missing.values():
-                self._hold({self._new_lot(request.origin, list(blocks)): None}, held)
-        except BaseException:
-            self._pool.arena.release(lot.extent for lot in held)
-            raise
-        for parts, rest in found:
-            parts += [(b, b, self._places[request.origin.id, b.extent, b.origin][b]) for b in rest]
-        return [[self._fragment(*part) for part in parts] for parts, _ in found], held
+    def mirror(self, request: Mirror) -> tuple[Held, asyncio.Task[None]]:
+        """The extent that has the batch once the task is done."""
+        batch = Batch.of(request.origin.id, request.extents, request.rows)
+        entry = self._entries.get(batch)
+        # An entry that waits for others here must not be waited for by other hosts, in a ring.
+        if not request.may_fetch and (entry is None or entry.overlaps):
+            raise NotFoundError("the batch is not in this cache")
+        entry = entry or self._new_entry(request, batch)
+        self._entries[batch] = self._entries.pop(batch)
+        return Held.take(self._pool, [entry.extent]), entry.filled
 
     def extents(self) -> set[int]:
-        return {lot.extent for lot in self._lots}
+        return {entry.extent for entry in self._entries.values()}
 
     def evict(self, nbytes: int) -> bool:
-        """Drop lots that nobody is reading, to make room. False if there are none."""
+        """Drop entries that nobody is reading, to make room. False if there are none."""
         before, extents = self.nbytes, self._pool.arena.extents
-        for lot in list(self._lots):
-            if before - self.nbytes < nbytes and not extents[lot.extent].holds:
-                self._drop(lot)
+        for entry in list(self._entries.values()):
+            if before - self.nbytes < nbytes and not extents[entry.extent].holds:
+                self._drop(entry)
         return self.nbytes < before
 
-    def _hold(self, lots: dict[_Lot, None], held: list[_Lot]) -> None:
-        self._pool.arena.hold([lot.extent for lot in lots])
-        held += lots
-        for lot in lots:
-            self._lots[lot] = self._lots.pop(lot)
-
-    def _cover(self, volume: int, block: Block) -> tuple[list[_Found], list[Block]]:
-        """The parts of a block that are here, and the rest."""
-        places = self._places.get((volume, block.extent, block.origin), {})
-        if block in places:
-            return [(block, block, places[block])], []
-        found, rest = [], [block]
-        for cached, place in places.items() if len(places) <= MAX_SEARCHED else ():
-            for each in list(rest):
-                if (part := common(each, cached)) is not None:
-                    found.append((part, cached, place))
-                    rest.remove(each)
-                    rest += without(each, part)
-        return found, rest
-
-    def _fragment(self, part: Block, cached: Block, place: _Place) -> Fragment:
-        lot, offset = place
-        strides = packed_strides(cached.shape, cached.itemsize)
-        offset += _distance(cached, part, strides)
-        base = self._pool.arena.extents[lot.extent].offset
-        return Fragment(lot.extent, base, offset, strides, part.start, part.shape)
-
-    def _new_lot(self, origin: VolumeInfo, blocks: list[Block]) -> _Lot:
-        [extent], cold = self._pool.allocate([sum(block.nbytes for block in blocks)])
-        lot, offset = _Lot((origin.id, blocks[0].extent), extent, blocks), 0
-        is_new_source = (*lot.source, blocks[0].origin) not in self._places
-        self._lots[lot] = None
+    def _new_entry(self, request: Mirror, batch: Batch) -> _Entry:
+        origin, rows = request.origin, request.rows
+        bounds = {
+            (origin.id, batch.extents[buffer]): used
+            for buffer, used in self._overlaps.bounds(batch, rows).items()
+        }
+        [extent], cold = self._pool.allocate([rows.stop - rows.start])
+        entry = self._entries[batch] = _Entry(batch, rows, extent)
         self.nbytes += self._pool.arena.extents[extent].size
-        for block in blocks:
-            self._places.setdefault((*lot.source, block.origin), {})[block] = lot, offset
-            offset += block.nbytes
-        lot.filled = asyncio.create_task(self._fill(lot, origin, cold))
-        lot.filled.add_done_callback(lambda task: task.cancelled() or task.exception())
+        entry.overlaps = self._overlapping(entry, bounds)
+        is_new_version = self._users.keys().isdisjoint(bounds)
+        for source, used in bounds.items():
+            self._users.setdefault(source, {})[entry] = used
+        entry.filled = asyncio.create_task(self._fill(entry, origin, cold))
+        entry.filled.add_done_callback(lambda task: task.cancelled() or task.exception())
         if origin.id not in self._sweepers:
             due = asyncio.Event()
             self._sweepers[origin.id] = asyncio.create_task(self._sweep(origin, due)), due
-        elif is_new_source:  # a new version: the last one's lots can be its warm memory
+        elif is_new_version:  # the last one's entries can be its warm memory
             self._sweepers[origin.id][1].set()
-        return lot
+        return entry
 
-    def _drop(self, lot: _Lot) -> None:
-        if lot in self._lots:
-            del self._lots[lot]
-            self.nbytes -= self._pool.arena.extents[lot.extent].size
-            for block in lot.blocks:
-                places = self._places[*lot.source, block.origin]
-                del places[block]
-                if not places:
-                    del self._places[*lot.source, block.origin]
-            self._pool.arena.free([lot.extent])
+    def _overlapping(
+        self, entry: _Entry, bounds: dict[tuple[int, int], Range]
+    ) -> list[tuple[_Entry, Overlap]]:
+        near = {
+            other: None
+            for source, (start, stop) in bounds.items()
+            for other, (other_start, other_stop) in self._users.get(source, {}).items()
+            if start < other_stop and other_start < stop
+        }
+        shared = self._overlaps.shared
+        found = [(each, shared(each.batch, each.rows, entry.batch, entry.rows)) for each in near]
+        return [(other, overlap) for other, overlap in found if overlap.ranges]
+
+    def _drop(self, entry: _Entry) -> None:
+        if self._entries.get(entry.batch) is entry:
+            del self._entries[entry.batch]
+            self.nbytes -= self._pool.arena.extents[entry.extent].size
+            for extent in entry.batch.extents:
+                users = self._users.get((entry.batch.volume, extent), {})
+                if users.pop(entry, None) and not users:
+                    del self._users[entry.batch.volume, extent]
+            self._pool.arena.free([entry.extent])
 
     async def _sweep(self, origin: VolumeInfo, due: asyncio.Event) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(due.wait(), SWEEP_SECONDS)
             due.clear()
-            lots = [lot for lot in self._lots if lot.source[0] == origin.id]
-            if not lots:
+            entries = [each for batch, each in self._entries.items() if batch.volume == origin.id]
+            if not entries:
                 del self._sweepers[origin.id]
                 return
-            alive: set[int] = set()
+            used, alive = {at for each in entries for at in each.batch.extents}, set[int]()
             with contextlib.suppress(StoreError):
-                link = await self._peers.link(origin)
-                alive = set(await link.call(Alive(list({lot.source[1] for lot in lots}))))
-            for lot in lots:
-                if lot.source[1] not in alive:
-                    self._drop(lot)
+                alive = set(await (await self._peers.link(origin)).call(Alive(list(used))))
+            for entry in entries:
+                if not alive.issuperset(entry.batch.extents):
+                    self._drop(entry)
 
-    # Filling a lot
+    # Filling an entry
 
-    async def _fill(self, lot: _Lot, origin: VolumeInfo, cold: list[tuple[int, int]]) -> None:
-        try:
-            if cold:
-                await self._pool.fault_in(cold)
-            async with self._peers.holding(origin, {lot.source[1]}) as link:
-                base, suppliers = await link.call(
-                    Locate(lot.source[1], lot.blocks, self._peers.own)
-                )
-                rest = self._pool.window(Span(lot.extent, 0, sum(b.nbytes for b in lot.blocks)))
-                for supplier, run in groupby(
-                    zip(suppliers, lot.blocks, strict=True), lambda p: p[0]
-                ):
-                    blocks = [block for _, block in run]
-                    size = sum(block.nbytes for block in blocks)
-                    into, rest = rest[:size], rest[size:]
-                    if base is not None and await self._patch(link, origin.id, base, blocks, into):
-                        continue
-                    if supplier is None or not await self._borrow(supplier, origin, blocks, into):
-                        await self._peers.read(link, list(map(block_span, blocks)), into)
-        except BaseException:
-            self._drop(lot)
-            raise
-        finally:
-            self._pool.arena.release([lot.extent])
+    async def _fill(self, entry: _Entry, origin: VolumeInfo, cold: list[memory.Range]) -> None:
+        batch, extents = entry.batch, list(entry.batch.extents)
+        with Held(self._pool, [entry.extent]) as held:
+            try:
+                if cold:
+                    await self._pool.fault_in(cold)
+                into = held.first_bytes(entry.nbytes)
+                async with self._peers.holding(origin, extents) as lease:
+                    request = Locate(extents, batch.digest, entry.nbytes, self._peers.own)
+                    found = await lease.link.call(request)
+                    base = self._entries.get(batch._replace(extents=tuple(found.bases or ())))
+                    if base is not None and base.filled.done():
+                        return await self._patch(lease, base, into)
+                    supplier = None if entry.overlaps else found.supplier
+                    if supplier is None or not await self._borrow(supplier, origin, entry, into):
+                        missing = gaps(await self._copy_overlaps(entry, into), entry.nbytes)
+                        await self._peers.read(lease, entry.rows, into, missing)
+            except BaseException:
+                self._drop(entry)
+                raise
+            finally:
+                entry.overlaps = []
+
+    async def _copy_overlaps(self, entry: _Entry, into: Span) -> list[Range]:
+        filled: list[Range] = []
+        for other, (plan, ranges) in entry.overlaps:
+            await asyncio.wait([other.filled])
+            if self._entries.get(other.batch) is other:  # it neither failed nor was dropped
+                with Held.take(self._pool, [other.extent]) as held:
+                    await copy(Span(plan.source, held.buffers), Span(plan.target, into.buffers))
+                filled += ranges
+        return filled
 
     async def _borrow(
-        self, supplier: VolumeInfo, origin: VolumeInfo, blocks: list[Block], into: memoryview
+        self, supplier: VolumeInfo, origin: VolumeInfo, entry: _Entry, into: Span
     ) -> bool:
-        """From another host's cache, if it still has each block in one piece."""
+        """From another host's cache, if it still has the batch."""
         with contextlib.suppress(StoreError):
-            link, ticket = await self._peers.link(supplier), self._peers.new_ticket()
+            lease, extents = Lease(await self._peers.link(supplier)), list(entry.batch.extents)
             try:
-                found = await link.call(Mirror(ticket, origin, blocks, may_fetch=False))
-                if all(len(fragments) == 1 for fragments in found):
-                    spans = [_span(one, b.itemsize) for [one], b in zip(found, blocks, strict=True)]
-                    await self._peers.read(link, spans, into)
-                    return True
+                await lease.link.call(Mirror(lease.id, origin, extents, entry.rows, False))
+                await self._peers.read(lease, contiguous(into.nbytes).rows(0, into.nbytes), into)
+                return True
             finally:
-                link.tell(Release(ticket))
+                lease.release()
         return False
 
-    async def _patch(
-        self, link: Link, volume: int, base: int, blocks: list[Block], into: memoryview
-    ) -> bool:
-        """From the previous version's blocks, if they are all here, and the origin's changes."""
-        covers = [self._cover(volume, block._replace(extent=base)) for block in blocks]
-        lots = {lot for parts, _ in covers for _, _, (lot, _) in parts}
-        if any(rest for _, rest in covers) or not all(lot.filled.done() for lot in lots):
-            return False
-        extents = [lot.extent for lot in lots]
-        self._pool.arena.hold(extents)
-        try:
-            await in_thread(_copy_all, list(self._copies(blocks, covers, into)))
-        finally:
-            self._pool.arena.release(extents)
-        for spans, window in batches(list(map(block_span, blocks)), into):
-            changes = await link.call(Compare(spans))
+    async def _patch(self, lease: Lease, base: _Entry, into: Span) -> None:
+        """From the same batch of the previous version, and the origin's changes to it."""
+        with Held.take(self._pool, [base.extent]) as held:
+            await copy(held.first_bytes(into.nbytes), into)
+        source = Selection(base.rows.cells, base.rows.columns)
+        for start in range(0, into.nbytes, COMPARED_BYTES):
+            part = into.part(start, min(start + COMPARED_BYTES, into.nbytes))
+            rows = source.rows(base.rows.start + start, base.rows.start + start + part.nbytes)
+            changes = await lease.link.call(Compare(lease.id, rows))
             self._peers.received_bytes += changes.nbytes if changes else 0
-            if changes is None or not await in_thread(apply_changes, window, changes):
-                await link.call(Read(spans), into=window)
-                self._peers.received_bytes += len(window)
-        return True
-
-    def _copies(
-        self, blocks: list[Block], covers: list[tuple[list[_Found], list[Block]]], into: memoryview
-    ) -> Iterator[tuple[Span, memoryview, Shape, memoryview, Shape]]:
-        for block, (parts, _) in zip(blocks, covers, strict=True):
-            strides = packed_strides(block.shape, block.itemsize)
-            for found in parts:
-                old = self._fragment(*found)
-                width, shape, theirs, ours = rows(old.shape, block.itemsize, old.strides, strides)
-                span = Span(old.extent, old.offset, width, shape, theirs)
-                target = into[_distance(block, found[0], strides) :]
-                yield span, target, ours, self._pool.window(span), theirs
-            into = into[block.nbytes :]
-
-
-def _copy_all(copies: list[tuple[Span, memoryview, Shape, memoryview, Shape]]) -> None:
-    for copy in copies:
-        copy_rows(*copy)
-
-
-def _distance(block: Block, part: Block, strides: Shape) -> int:
-    """From a packed block's first byte to that of a part of it."""
-    return distance(map(sub, part.start, block.start), strides)
-
-
-def _span(fragment: Fragment, itemsize: int) -> Span:
-    return span_of(fragment.extent, fragment.offset, fragment.shape, fragment.strides, itemsize)
+            if changes is None or not await in_thread(apply_changes, packed([part]), changes):
+                await self._peers.read(lease, rows, part)

@@ -1,24 +1,24 @@
 """What a volume does for the host caches that copy its extents."""
 
-from meshstore_core.errors import InvalidValueError, StoreError
+from meshstore_core.copying.plan import Rows, Span
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.spans import Block, Span
-from meshstore_core.messages.to_volume import Changes, Located
-from meshstore_core.net.frames import MAX_PAYLOAD
+from meshstore_core.messages.to_volume import Changes, Locate, Located
+from meshstore_core.net.batches import packed
 from meshstore_core.workers import in_thread
 
 from .deltas import find_changes
+from .holds import Held
 from .pool import Pool
-from .rows import packed
 
-MIN_SHARED_BYTES = 64 << 10  # a smaller block is not worth the extra hop
+MIN_SHARED_BYTES = 64 << 10  # fewer are not worth the extra hop
 
 
 class Origin:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._bases: dict[int, int] = {}  # for an extent put with `delta`, the one before it
-        self._copiers: dict[int, dict[Block, list[VolumeInfo]]] = {}  # in the order they came
+        # By a batch's first extent, then by the batch: the hosts in the order that they came.
+        self._copiers: dict[int, dict[tuple[bytes | int, ...], list[VolumeInfo]]] = {}
 
     def keep_base(self, extent: int, base: int) -> None:
         if base in self._pool.arena.extents:
@@ -38,42 +38,29 @@ class Origin:
         self._pool.arena.release(bases.values())
         return bool(bases)
 
-    def locate(self, extent: int, blocks: list[Block], asker: VolumeInfo) -> Located:
-        """The n-th host to want a block takes it from host n // 2, and only the first from here."""
-        suppliers: list[VolumeInfo | None] = []
-        copiers = (
-            {} if self._pool.arena.find(extent).freed else self._copiers.setdefault(extent, {})
-        )
-        # A host that has lost a block may be the supplier of its own suppliers, who wait for it.
-        is_repeat = any(asker in copiers.get(block, ()) for block in blocks)
-        for block in blocks:
-            earlier = copiers.setdefault(block, []) if block.nbytes >= MIN_SHARED_BYTES else []
-            if asker not in earlier:
-                earlier.append(asker)
-            parent = (earlier.index(asker) + 1) // 2
-            suppliers.append(earlier[parent - 1] if parent and not is_repeat else None)
-        return Located(self._bases.get(extent), suppliers)
+    def locate(self, request: Locate) -> Located:
+        """The n-th host to want a batch takes it from host n // 2, and only the first from here."""
+        first, supplier = request.extents[0], None
+        if request.nbytes >= MIN_SHARED_BYTES and not self._pool.arena.find(first).freed:
+            batches = self._copiers.setdefault(first, {})
+            earlier = batches.setdefault((request.digest, *request.extents), [])
+            # One that asks again may be the supplier of its own suppliers, who wait for it.
+            if request.asker not in earlier:
+                earlier.append(request.asker)
+                supplier = earlier[len(earlier) // 2 - 1] if len(earlier) > 1 else None
+        return Located(self._bases_of(request.extents), supplier)
 
-    async def changes(self, spans: list[Span]) -> Changes | None:
+    async def changes(self, extents: list[int], rows: Rows) -> Changes | None:
         """None where there is no base to compare with, or too much has changed."""
-        if sum(span.nbytes for span in spans) > MAX_PAYLOAD:
-            raise InvalidValueError(f"one comparison takes at most {MAX_PAYLOAD} bytes")
-        before = [span._replace(extent=self._bases.get(span.extent, 0)) for span in spans]
-        try:
-            windows = [[self._pool.window(span) for span in each] for each in (before, spans)]
-        except StoreError:
+        if (bases := self._bases_of(extents)) is None:
             return None
-        extents = list({span.extent for span in before + spans})
-        self._pool.arena.hold(extents)
-        try:
-            return await in_thread(_compare, spans, *windows)
-        finally:
-            self._pool.arena.release(extents)
+        with Held.take(self._pool, bases) as old, Held.take(self._pool, extents) as new:
+            return await in_thread(_compare, rows.span(old.buffers), rows.span(new.buffers))
+
+    def _bases_of(self, extents: list[int]) -> list[int] | None:
+        bases = [self._bases.get(extent, 0) for extent in extents]
+        return bases if all(bases) else None
 
 
-def _compare(spans: list[Span], old: list[memoryview], new: list[memoryview]) -> Changes | None:
-    def joined(windows: list[memoryview]) -> memoryview:
-        parts = list(map(packed, spans, windows))
-        return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
-
-    return find_changes(joined(old), joined(new))
+def _compare(old: Span, new: Span) -> Changes | None:
+    return find_changes(packed([old]), packed([new]))

@@ -1,5 +1,5 @@
-"""The arena with real memory behind it: faults pages in before a writer needs them, returns them
-when they lie idle, and checks every span that a peer names."""
+"""The arena with real memory behind it: faults pages in before a writer needs them, and returns
+them when they lie idle."""
 
 import asyncio
 import os
@@ -8,10 +8,7 @@ from collections.abc import Callable
 
 from meshstore_core import host
 from meshstore_core.errors import InvalidValueError, StoreFullError
-from meshstore_core.limits import MAX_TENSOR_DIMS
 from meshstore_core.memory import PAGE, Range, SharedFile
-from meshstore_core.messages.spans import Span
-from meshstore_core.strides import reach
 from meshstore_core.workers import run_in_threads
 
 from .arena import SLACK, Arena
@@ -79,17 +76,6 @@ class Pool:
         finally:
             self._faulting -= 1
 
-    def window(self, span: Span) -> memoryview:
-        """The bytes from a span's first to its last."""
-        extent = self.arena.find(span.extent)
-        if span.shape or span.strides:
-            _check_rows(span)
-        size = reach(span.shape, span.strides, span.width)
-        if span.offset < 0 or span.width <= 0 or span.offset + size > extent.size:
-            raise InvalidValueError(f"{span} lies outside its extent")
-        start = extent.offset + span.offset
-        return self.file.bytes[start : start + size]
-
     def close(self) -> None:
         """Return all memory that no view still holds."""
         self._trimmer.cancel()
@@ -127,12 +113,3 @@ class Pool:
         # Twice what is stored stays warm: the next version of it will need as much again.
         target = max(self._reserve, 2 * self.arena.used, *self._peaks)
         return self.arena.cool(max(target + PAGE - 1, self.arena.resident - GIVE_BACK_BYTES))
-
-
-def _check_rows(span: Span) -> None:
-    if (
-        not len(span.shape) == len(span.strides) <= MAX_TENSOR_DIMS
-        or min(span.shape) <= 0
-        or min(span.strides) <= 0
-    ):
-        raise InvalidValueError(f"{span} is malformed")

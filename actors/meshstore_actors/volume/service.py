@@ -1,6 +1,6 @@
 """Answers a volume's requests.
 
-A connection holds extents while it writes, reads or views them, and lets go by `Release` or by
+A connection leases extents while it writes, reads or views them, and lets go by `Release` or by
 closing. So a frozen client keeps its range and a dead one does not. Only the controller frees an
 extent that may have been committed; it learns from `Ping` whose writers have left.
 """
@@ -9,11 +9,13 @@ import asyncio
 import contextlib
 import os
 import socket
+from typing import NamedTuple
 
-from meshstore_core.errors import InvalidValueError
+from meshstore_core.copying.engine import copy_now
+from meshstore_core.copying.plan import Rows, Selection, Span
+from meshstore_core.errors import InvalidValueError, NotFoundError
 from meshstore_core.memory import Range
 from meshstore_core.messages.records import Endpoint, VolumeUsage
-from meshstore_core.messages.spans import Span
 from meshstore_core.messages.to_volume import (
     Alive,
     Allocate,
@@ -21,7 +23,6 @@ from meshstore_core.messages.to_volume import (
     Compare,
     Export,
     Extents,
-    Fragment,
     Free,
     Hold,
     Locate,
@@ -36,16 +37,21 @@ from meshstore_core.messages.to_volume import (
     Write,
 )
 from meshstore_core.net import sockets
+from meshstore_core.net.batches import packed
 from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
 from meshstore_core.net.server import Payload, Server
-from meshstore_core.workers import together
 
 from .cache import HostCache
 from .export import export
+from .holds import Held
 from .origin import Origin
 from .peers import Peers
 from .pool import Pool
-from .rows import packed
+
+
+class _Lease(NamedTuple):
+    held: Held
+    is_writable: bool
 
 
 class VolumeService:
@@ -58,7 +64,7 @@ class VolumeService:
         self.origin = Origin(self.pool)
         self.cache = HostCache(self.pool, self.peers)
         self.server = Server(VolumeRequest, lambda: _Client(self), secret)
-        self.writing: dict[int, _Client] = {}  # by extent
+        self.leases: dict[int, _Lease] = {}
         self.unclaimed: list[int] = []
         self.written_bytes = 0
         self.read_bytes = 0
@@ -79,27 +85,30 @@ class VolumeService:
         self.origin.drop_bases()
         self.pool.close()
 
-    def read(self, spans: list[Span]) -> list[memoryview]:
-        windows = [self.pool.window(span) for span in spans]
-        size = sum(span.nbytes for span in spans)
-        if size > MAX_PAYLOAD:
-            raise InvalidValueError(f"one read takes at most {MAX_PAYLOAD} bytes")
+    def read(self, lease: int, rows: list[Rows]) -> memoryview:
+        buffers = self._lease(lease).held.buffers
+        spans = [each.span(buffers) for each in rows]
+        size = _checked_size(sum(span.nbytes for span in spans))
         self.sent_bytes += size
-        return list(map(packed, spans, windows))
+        return packed(spans)
 
-    def writable(self, spans: list[Span], size: int) -> list[memoryview]:
-        if any(span.shape or span.extent not in self.writing for span in spans):
-            raise InvalidValueError("only a contiguous span of an uncommitted extent is writable")
-        windows = [self.pool.window(span) for span in spans]
-        if sum(map(len, windows)) != size:
-            raise InvalidValueError("the payload does not fit its spans")
+    def writable(self, lease: int, rows: Rows, size: int) -> Span:
+        held, is_writable = self._lease(lease)
+        if not is_writable:
+            raise InvalidValueError("only the extents of a put in progress are writable")
+        span = rows.span(held.buffers)
+        if span.nbytes != size:
+            raise InvalidValueError("the payload does not fit its rows")
         self.received_bytes += size
-        return windows
+        return span
 
     def pulse(self, audit: bool) -> Pulse:
         arena = self.pool.arena
         if audit:
-            self.unclaimed = list(arena.extents.keys() - self.writing.keys() - self.cache.extents())
+            writing = {
+                at for each in self.leases.values() if each.is_writable for at in each.held.ids
+            }
+            self.unclaimed = list(arena.extents.keys() - writing - self.cache.extents())
         unclaimed = [each for each in self.unclaimed if each in arena.extents]
         self.unclaimed = []
         usage = VolumeUsage(
@@ -117,10 +126,16 @@ class VolumeService:
         )
         return Pulse(usage, [each for each in unclaimed if not arena.extents[each].freed])
 
-    async def changes(self, spans: list[Span]) -> Changes | None:
-        changes = await self.origin.changes(spans)
+    async def changes(self, lease: int, rows: Rows) -> Changes | None:
+        _checked_size(rows.stop - rows.start)
+        changes = await self.origin.changes(self._lease(lease).held.ids, rows)
         self.sent_bytes += changes.nbytes if changes else 0
         return changes
+
+    def _lease(self, lease: int) -> _Lease:
+        if lease not in self.leases:
+            raise NotFoundError("the extents are gone, or their lease has ended")
+        return self.leases[lease]
 
     def _make_room(self, nbytes: int) -> bool:
         return self.cache.evict(nbytes) or self.origin.drop_bases()
@@ -134,118 +149,124 @@ class VolumeService:
 class _Client:
     def __init__(self, service: VolumeService) -> None:
         self._service = service
-        self._arena = service.pool.arena
-        self._reading: dict[int, list[int]] = {}  # extents by ticket
-        self._writing: dict[int, list[int]] = {}
+        self._pool = service.pool
+        self._leases: set[int] = set()
+        self._to_scatter: tuple[Span, Span] | None = None  # a payload, and where its bytes go
 
     def receive(self, request: VolumeRequest, size: int) -> list[memoryview]:
         if not isinstance(request, Write):
             if size:
                 raise MalformedError
             return []
-        # Its own hold keeps the range from being reused while the payload arrives.
-        if any(self._service.writing.get(span.extent) is not self for span in request.spans):
+        # Only its own lease is sure to last while the payload arrives.
+        if request.lease not in self._leases:
             raise MalformedError
-        return self._service.writable(request.spans, size)
+        target = self._service.writable(request.lease, request.rows, size)
+        if not (window := target.window()):
+            window = memoryview(bytearray(size))
+            self._to_scatter = Span.of(window), target
+        return [window]
 
     def handle(self, request: VolumeRequest, encoded: memoryview) -> object:
+        service = self._service
         match request:
-            case Allocate(ticket, sizes, bases):
-                ids, cold = self._allocate(ticket, sizes)
-                self._service.written_bytes += sum(sizes)
-                for extent, base in zip(ids, bases, strict=False):
-                    self._service.origin.keep_base(extent, base)
-                return self._when_warm(cold, self._held(ids)) if cold else self._held(ids)
-            case Hold(ticket, ids):
-                self._arena.hold(ids)
-                self._reading.setdefault(ticket, []).extend(ids)
-                return self._held(ids)
-            case Release(ticket, discard, read_bytes):
-                self._service.read_bytes += read_bytes
-                self._release(ticket, discard)
-            case Read(spans):
-                return Payload(self._service.read(spans))
+            case Allocate(lease, sizes, bases):
+                held, cold = self._allocate(lease, sizes)
+                service.written_bytes += sum(sizes)
+                for extent, base in zip(held.ids, bases, strict=False):
+                    service.origin.keep_base(extent, base)
+                return self._when_warm(cold, held.describe()) if cold else held.describe()
+            case Hold(lease, ids):
+                self._check_unused(lease)
+                return self._grant(lease, Held.take(self._pool, ids)).describe()
+            case Release(lease, discard, read_bytes):
+                service.read_bytes += read_bytes
+                self._release(lease, discard)
+            case Read(lease, rows):
+                return Payload(service.read(lease, rows))
+            case Write() if self._to_scatter:
+                spans, self._to_scatter = self._to_scatter, None
+                copy_now(*spans)
             case Export():
-                return export(request, self._service.pool, self._service.peers)
-            case Mirror(ticket):
-                fragments, lots = self._service.cache.mirror(request)
-                self._reading.setdefault(ticket, []).extend(lot.extent for lot in lots)
-                return _once_filled([lot.filled for lot in lots], fragments)
-            case Locate(extent, blocks, asker):
-                return self._service.origin.locate(extent, blocks, asker)
-            case Compare(spans):
-                return self._service.changes(spans)
+                return export(request, self._pool, service.peers)
+            case Mirror(lease):
+                self._check_unused(lease)
+                held, filled = service.cache.mirror(request)
+                return _once_filled(filled, self._grant(lease, held).describe())
+            case Locate():
+                return service.origin.locate(request)
+            case Compare(lease, rows):
+                return service.changes(lease, rows)
             case Alive(ids):
-                return [each for each in ids if each in self._arena.extents]
+                return [each for each in ids if each in self._pool.arena.extents]
             case Free(ids):
-                self._service.origin.forget(ids)
-                self._arena.free(ids)
+                service.origin.forget(ids)
+                self._pool.arena.free(ids)
             case Ping(audit):
-                return self._service.pulse(audit)
+                return service.pulse(audit)
             case Replicate():
-                return self._replicate(request, *self._allocate(request.ticket, request.sizes))
+                held, cold = self._allocate(request.lease, request.sizes)
+                return self._replicate(request, held.ids, cold)
             case Vacate():
-                self._service.vacate()
+                service.vacate()
         return None
 
     def close(self) -> None:
-        for ticket in [*self._reading, *self._writing]:
-            self._release(ticket, discard=False)
+        for lease in list(self._leases):
+            self._release(lease, discard=False)
 
-    def _allocate(self, ticket: int, sizes: list[int]) -> tuple[list[int], list[Range]]:
-        self._release(ticket, discard=False)
-        ids, cold = self._service.pool.allocate(sizes)
-        self._writing[ticket] = ids
-        self._service.writing.update(dict.fromkeys(ids, self))
-        return ids, cold
+    def _check_unused(self, lease: int) -> None:
+        if lease in self._service.leases:
+            raise InvalidValueError(f"lease {lease} is in use")
 
-    async def _replicate(self, request: Replicate, ids: list[int], cold: list[Range]) -> list[int]:
-        pool, peers = self._service.pool, self._service.peers
-        self._arena.hold(ids)  # the controller may let go while bytes are still arriving
-        try:
-            await pool.fault_in(cold)
-            alive = await (await peers.link(request.source)).call(Alive(request.extents))
-            copies = dict(zip(request.extents, zip(ids, request.sizes, strict=True), strict=True))
-            async with peers.holding(request.source, set(alive)) as link:
-                remaining = iter(alive)
-
-                async def lane() -> None:
-                    for extent in remaining:
-                        copy, size = copies[extent]
-                        await peers.read(
-                            link, [Span(extent, 0, size)], pool.window(Span(copy, 0, size))
-                        )
-
-                await together(*(lane() for _ in range(4)))
-        finally:
-            self._arena.release(ids)
-        copied = set(alive)
-        return [copies[extent][0] if extent in copied else 0 for extent in request.extents]
-
-    def _held(self, ids: list[int]) -> Extents:
-        extents = self._arena.extents
-        return Extents(ids, [extents[each].offset for each in ids], self._service.pool.file.epoch)
-
-    async def _when_warm(self, cold: list[Range], held: Extents) -> Extents:
-        await self._service.pool.fault_in(cold)
+    def _grant(self, lease: int, held: Held, is_writable: bool = False) -> Held:
+        self._service.leases[lease] = _Lease(held, is_writable)
+        self._leases.add(lease)
         return held
 
-    def _release(self, ticket: int, discard: bool) -> None:
-        self._arena.release(self._reading.pop(ticket, ()))
-        written = self._writing.pop(ticket, [])
-        for each in written:
-            del self._service.writing[each]
-        if discard:
-            self._service.origin.forget(written)
-            self._arena.discard(written)
-        else:
-            self._arena.release(written)
-            self._service.unclaimed += written
+    def _allocate(self, lease: int, sizes: list[int]) -> tuple[Held, list[Range]]:
+        self._check_unused(lease)
+        ids, cold = self._pool.allocate(sizes)
+        return self._grant(lease, Held(self._pool, ids), is_writable=True), cold
+
+    async def _replicate(self, request: Replicate, ids: list[int], cold: list[Range]) -> list[int]:
+        peers = self._service.peers
+        # A hold of its own, as the controller may let go while bytes are still arriving.
+        with Held.take(self._pool, ids) as held:
+            await self._pool.fault_in(cold)
+            alive = set(await (await peers.link(request.source)).call(Alive(request.extents)))
+            wanted = [at for at, extent in enumerate(request.extents) if extent in alive]
+            source = Selection.of([(n, 1, 0, request.sizes[at]) for n, at in enumerate(wanted)])
+            target = Selection.of([(at, 1, 0, request.sizes[at]) for at in wanted])
+            async with peers.holding(
+                request.source, [request.extents[at] for at in wanted]
+            ) as lease:
+                await peers.read(lease, source.rows(0, source.nbytes), Span(target, held.buffers))
+        return [new if old in alive else 0 for old, new in zip(request.extents, ids, strict=True)]
+
+    async def _when_warm(self, cold: list[Range], extents: Extents) -> Extents:
+        await self._pool.fault_in(cold)
+        return extents
+
+    def _release(self, lease: int, discard: bool) -> None:
+        if lease not in self._leases:
+            return  # the request for it failed
+        self._leases.remove(lease)
+        held, is_writable = self._service.leases.pop(lease)
+        if is_writable and discard:
+            self._service.origin.forget(held.ids)
+            self._pool.arena.free(held.ids)
+        elif is_writable:
+            self._service.unclaimed += held.ids
+        held.release()
 
 
-async def _once_filled(
-    fills: list[asyncio.Task[None]], fragments: list[list[Fragment]]
-) -> list[list[Fragment]]:
-    for fill in fills:
-        await asyncio.shield(fill)  # other readers wait for it too
-    return fragments
+def _checked_size(nbytes: int) -> int:
+    if nbytes > MAX_PAYLOAD:
+        raise InvalidValueError(f"one request takes at most {MAX_PAYLOAD} bytes")
+    return nbytes
+
+
+async def _once_filled(filled: asyncio.Task[None], extents: Extents) -> Extents:
+    await asyncio.shield(filled)  # other readers wait for it too
+    return extents

@@ -139,7 +139,7 @@ class _Load:
                 while lot := await reading:  # the next lot is read while this one is stored
                     reading = bridge.spawn(in_thread(next, lots, None))
                     yield lot
-                    self._progress(sum(shard.shape[0] for shard in lot))
+                    self._progress(sum(len(shard.tensor) for shard in lot))
             finally:
                 await asyncio.wait([reading])
         self._unread.discard(rank)
@@ -199,4 +199,4 @@ class _Load:
 
 
 def _shard(offset: int, data: memoryview) -> Shard:
-    return Shard(offset, torch.uint8, (len(data),), torch.frombuffer(data, dtype=torch.uint8))
+    return Shard(offset, torch.uint8, torch.frombuffer(data, dtype=torch.uint8))

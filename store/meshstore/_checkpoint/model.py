@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from meshstore_core.copying.arrays import Ints, selection, table
+from meshstore_core.copying.engine import copy_now
+from meshstore_core.copying.plan import Buffers, Selection, Span, block
 from meshstore_core.errors import CheckpointError
 from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING, MAX_TENSOR_DIMS
-from meshstore_core.planner.copies import plan_copies
 from meshstore_core.planner.flat import flat_boxes
-from meshstore_core.regions import Region, Shape, local_shape, numel
+from meshstore_core.planner.pieces import Pieces, find_pieces
+from meshstore_core.regions import Region, Shape, local_shape, numel, packed_strides
 from meshstore_core.schema import METADATA, Kind, Path
 
 from .dtypes import ITEMSIZES
@@ -56,22 +59,26 @@ class Tensor:
         if len(self.chunks) == 1 and self.chunks[0].load is None:
             only = self.chunks[0]
             return lambda start, into: read_into(only.file, only.offset + start, into)
+        chunks = list({chunk.region: chunk for chunk in reversed(self.chunks)}.values())
         loaded: dict[Chunk, Rows] = {}
 
+        def elements(chunk: Chunk) -> Rows:
+            if chunk.load is not None and chunk not in loaded:
+                loaded[chunk] = chunk.load()
+            return loaded[chunk] if chunk in loaded else self._mapped(chunk)
+
         def read(start: int, into: memoryview) -> None:
-            flat = np.frombuffer(into, f"V{self.itemsize}")
-            first, needed = start // self.itemsize, set()
-            for region in flat_boxes(self.shape, first, first + len(flat)):
-                target = flat[: numel(region)].reshape(local_shape(region))
-                flat = flat[numel(region) :]
-                for copy in plan_copies([(c, c.region, 0) for c in self.chunks], region):
-                    chunk = copy.holders[0]
-                    if chunk.load is not None and chunk not in loaded:
-                        loaded[chunk] = chunk.load()
-                    needed.add(chunk)
-                    rows = loaded[chunk] if chunk in loaded else self._mapped(chunk)
-                    for box in copy.boxes():
-                        target[_cut(box.target, box.shape)] = rows[_cut(box.source, box.shape)]
+            if len(chunks) == 1:
+                whole = _span(elements(chunks[0]))
+                return copy_now(whole.part(start, start + len(into)), Span.of(into))
+            first, needed = start // self.itemsize, set[Chunk]()
+            for region in flat_boxes(self.shape, first, first + len(into) // self.itemsize):
+                pieces = find_pieces([chunk.region for chunk in chunks], [region])
+                sources = [chunks[at] for at in pieces.source]  # a box has one piece in a box
+                size = numel(region) * self.itemsize
+                _gather(list(map(elements, sources)), pieces, local_shape(region), into[:size])
+                into = into[size:]
+                needed.update(sources)
             for chunk in loaded.keys() - needed:
                 del loaded[chunk]
 
@@ -172,8 +179,29 @@ def _is_name(name: object) -> bool:
     return type(name) is int and abs(name) < 2**63
 
 
-def _cut(start: Shape, shape: Shape) -> tuple[Any, ...]:
-    return (*(slice(at, at + size) for at, size in zip(start, shape, strict=True)), ...)
+def _span(array: Rows) -> Span:
+    """An array's elements in row-major order."""
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    row = 0, 1, 0, *block(array.shape, strides, array.itemsize)
+    return Span(Selection.of([row]), _memory([array]))
+
+
+def _gather(arrays: list[Rows], pieces: Pieces, shape: Shape, into: memoryview) -> None:
+    """Copy the n-th piece out of the n-th array, into a packed tensor of this shape."""
+
+    def side(buffer: Ints | int, corner: Ints, strides: Ints) -> Selection:
+        offset = (corner * strides).sum(axis=1)
+        return selection(table(buffer, 1, offset, arrays[0].itemsize, pieces.shape, strides))
+
+    theirs = np.array([array.strides for array in arrays])
+    source = side(np.arange(len(arrays)), pieces.source_corner, theirs)
+    target = side(0, pieces.target_corner, np.array(packed_strides(shape, arrays[0].itemsize)))
+    copy_now(Span(source, _memory(arrays)), Span(target, Span.of(into).buffers))
+
+
+def _memory(arrays: list[Rows]) -> Buffers:
+    bounds = map(np.lib.array_utils.byte_bounds, arrays)
+    return Buffers((value for low, high in bounds for value in (low, high - low)), arrays)
 
 
 def _any_overlap(boxes: list[Region]) -> bool:

@@ -2,28 +2,28 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from meshstore_core.errors import StoreError
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.spans import Scrap, Span, Stretch
-from meshstore_core.messages.to_volume import Export
+from meshstore_core.messages.to_volume import Export, Gather
+from meshstore_core.planner.contents import Found
 from meshstore_core.planner.flat import flat_boxes
-from meshstore_core.regions import local_shape, numel
+from meshstore_core.regions import Region, local_shape, numel, packed_strides
 from meshstore_core.schema import Kind, label
-from meshstore_core.strides import distance, rows
 from meshstore_core.workers import together
 
 from .._client import bridge
 from .._client.volumes import volumes_of
 from .._dtensor.modes import plain_torch
-from .._get.contents import Found
 from .._get.snapshot import Held, Read, Snapshot
-from .._transports.pieces import Piece
 from .._values import objects
+from .._values.dtypes import stored_dtype
 from .model import Item, Tensor
 from .plain_values import to_json
 from .writing import File, Progress, Section, write_checkpoint, write_file
@@ -38,11 +38,11 @@ async def save_version(
 ) -> None:
     entries = held.contents.entries
     tensors = {
-        entry: Tensor(entry.cohort.group.dtype, entry.cohort.group.layout.shape)
+        entry: Tensor(entry.alike.group.dtype, entry.alike.group.layout.shape)
         for entry in entries.values()
-        if entry.cohort.kind >= 0
+        if entry.alike.kind >= 0
     }
-    paths = [path for path, entry in entries.items() if entry.cohort.kind == Kind.OBJECT]
+    paths = [path for path, entry in entries.items() if entry.alike.kind == Kind.OBJECT]
     pickles = await snapshot.read_objects([(held, entries[path]) for path in paths])
     values = {}
     with plain_torch():
@@ -52,7 +52,7 @@ async def save_version(
     items = [
         Item(path, None, tensors[entry])
         if entry in tensors
-        else Item(path, Kind(entry.cohort.kind), values.get(path))
+        else Item(path, Kind(entry.alike.kind), values.get(path))
         for path, entry in entries.items()
     ]
     save = _Save(snapshot, held, {tensor: entry for entry, tensor in tensors.items()}, progress)
@@ -96,28 +96,25 @@ class _Save:
 
     async def _export(self, volume: VolumeInfo, file: File) -> bool:
         """Have a volume write a file. One host writes each, as NFS may tear a shared page."""
-        if any(self._entries[each].cohort.group.layout.partial for each in file.tensors.values()):
+        if any(self._entries[each].alike.group.layout.partial for each in file.tensors.values()):
             return False  # reducing takes torch
         connection, path = self._snapshot.connection, str(file.path)
         remaining, done = file.lots(), 0
 
-        async def lane() -> None:
+        async def worker() -> None:
             nonlocal done
             for lot in remaining:
-                stretches = [self._stretch(section) for section in lot]
-                others = {s.volume for each in stretches for s in each.scraps} - {volume.id}
-                peers = [connection.volumes[each] for each in others]
                 size = sum(section.nbytes for section in lot)
-                request = Export(path, b"", stretches, peers)
+                request = self._request(path, lot)
                 file.record(lot, await link.call(request, patience=size / SLOWEST_DISK))
                 done += size
                 self._progress(size)
 
         try:
             link = (await volumes_of(connection).transport(volume)).link
-            await link.call(Export(path, file.header, [], []))
-            await together(lane(), lane())
-            await link.call(Export(path, b"", [], [], sync=True), patience=done / SLOWEST_DISK)
+            await link.call(Export(path, file.header))
+            await together(worker(), worker())
+            await link.call(Export(path, sync=True), patience=done / SLOWEST_DISK)
         except (StoreError, UnicodeError) as error:
             logger.info("writing %s here, as volume %d did not: %s", path, volume.rank, error)
             self._progress(-done)
@@ -127,33 +124,41 @@ class _Save:
             return False
         return True
 
-    def _stretch(self, section: Section) -> Stretch:
-        # A meta tensor stands for the stretch, so that the get's own planner places each piece.
-        dtype = self._entries[section.tensor].cohort.dtype
-        flat = torch.empty(section.nbytes // dtype.itemsize, dtype=dtype, device="meta")
-        found = self._snapshot.pieces(self._reads(section, flat), 0)
-        scraps = [_scrap(volume, piece) for volume, pieces in found.items() for piece in pieces]
-        return Stretch(section.offset, section.nbytes, scraps)
+    def _request(self, path: str, lot: list[Section]) -> Export:
+        """The lot is planned like any get, with a buffer for each of its boxes."""
+        wanted, windows = [], []
+        for section in lot:
+            for region, offset, size in _boxes(section):
+                strides = packed_strides(local_shape(region))
+                wanted.append((self._held, self._entries[section.tensor], region, strides))
+                windows.append((section.offset - lot[0].offset + offset, size))
+        order, plans = self._snapshot.plan(wanted)
+        gathers = [
+            Gather(
+                replace(self._snapshot.connection.volumes[each.volume], actor=b""),
+                extents,
+                *(side.rows(0, side.nbytes) for side in each.plan),
+            )
+            for each, extents in plans
+        ]
+        sizes = [section.nbytes for section in lot]
+        return Export(path, b"", lot[0].offset, sizes, [windows[at] for at in order], gathers)
 
     async def _fill(self, lot: list[tuple[Section, memoryview]]) -> None:
         reads = []
         for section, window in lot:
-            flat = torch.frombuffer(window, dtype=self._entries[section.tensor].cohort.dtype)
-            reads += self._reads(section, flat)
+            entry = self._entries[section.tensor]
+            dtype = stored_dtype(entry.alike.group)
+            for region, offset, size in _boxes(section):
+                flat = torch.frombuffer(window[offset:][:size], dtype=dtype)
+                reads.append(Read(self._held, entry, region, flat.view(local_shape(region))))
         await self._snapshot.read(reads)
 
-    def _reads(self, section: Section, flat: torch.Tensor) -> list[Read]:
-        first, reads, at = section.start // flat.itemsize, [], 0
-        for region in flat_boxes(section.tensor.shape, first, first + len(flat)):
-            window = flat[at : at + numel(region)].view(local_shape(region))
-            reads.append(Read(self._held, self._entries[section.tensor], region, window))
-            at += numel(region)
-        return reads
 
-
-def _scrap(volume: int, piece: Piece) -> Scrap:
-    itemsize = piece.dtype.itemsize
-    strides = tuple(stride * itemsize for stride in piece.tensor.stride())
-    offset = int(piece.tensor.storage_offset()) * itemsize + distance(piece.start, strides)
-    width, shape, theirs, ours = rows(piece.shape, itemsize, piece.strides, strides)
-    return Scrap(volume, Span(piece.extent, piece.offset, width, shape, theirs), offset, ours)
+def _boxes(section: Section) -> Iterator[tuple[Region, int, int]]:
+    """A section's elements as regions, each with its offset in the section and its size."""
+    itemsize, offset = section.tensor.itemsize, 0
+    first, count = section.start // itemsize, section.nbytes // itemsize
+    for region in flat_boxes(section.tensor.shape, first, first + count):
+        yield region, offset, numel(region) * itemsize
+        offset += numel(region) * itemsize

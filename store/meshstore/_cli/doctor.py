@@ -11,6 +11,7 @@ import typer
 from packaging.requirements import Requirement
 
 from meshstore_core import addresses, host
+from meshstore_core.copying import engine
 from meshstore_core.errors import StoreError
 from meshstore_core.memory import PAGE, SharedFile
 
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
 
 def doctor(as_json: Json = False) -> None:
     """Check this machine: versions, transports and memory. Exits 1 if a store could not run."""
-    findings = [*_versions(), *_transports(), *_memory(), _stores()]
+    findings = [*_versions(), _copy_kernel(), *_transports(), *_memory(), _stores()]
     if as_json:
         print_json({"findings": [finding._asdict() for finding in findings]})
     else:
@@ -58,6 +59,15 @@ def _versions() -> Iterator[Finding]:
             else:
                 is_tested = required.specifier.contains(version, prereleases=True)
                 yield _judge(required.name, is_tested, version, f"It is untested. {fix}")
+
+
+def _copy_kernel() -> Finding:
+    if not engine.IS_COMPILED:
+        found = "not compiled, so a much slower NumPy runner copies instead"
+        fix = "Install a C compiler and Python's headers, then reinstall meshstore"
+        return Finding("Copy kernel", "warning", found, fix)
+    streams = engine.BEST_METHOD is engine.Method.STREAMED
+    return Finding("Copy kernel", "ok", f"compiled; {'streaming' if streams else 'plain'} stores")
 
 
 def _transports() -> Iterator[Finding]:

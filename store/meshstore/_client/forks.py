@@ -49,11 +49,11 @@ def _in_child() -> None:
         os.close(views[1])
     holding = set(viewed.values())
     nothing = os.open(os.devnull, os.O_RDWR)
-    for link, fd in open_links.items():
+    for fd, link in open_links.items():
         if link not in holding:
             os.dup2(nothing, fd, inheritable=False)  # its owner still thinks the number is in use
     os.close(nothing)
-    _inherited.extend(open_links)
+    _inherited.extend(open_links.values())
     open_links.clear()
     viewed.clear()
 

@@ -4,27 +4,26 @@ import asyncio
 import logging
 import pickle
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
+from typing import cast
 from weakref import WeakKeyDictionary, proxy
 
 from msgspec.structs import replace
 
 from meshstore_core import host
+from meshstore_core.copying.plan import Selection, Span
 from meshstore_core.errors import StoreError, StoreFullError, UnavailableError
 from meshstore_core.messages.records import VolumeInfo, next_replica
-from meshstore_core.messages.to_volume import Hold, Release
 from meshstore_core.net.link import BrokenLinkError, Link
 
 from .._transports.base import Transport
 from .._transports.choice import choose
 from .._transports.host_cache import read_through
 from .._transports.opening import open_transport
-from .._transports.pieces import Piece
 from ..strategy import TorchStoreStrategy
 from ..transport import TransportType
 from . import bridge
-from .connection import Connection, new_ticket
+from .connection import Connection
 
 logger = logging.getLogger("meshstore")
 
@@ -36,7 +35,7 @@ class Volumes:
         self.domain = host.domain()
         self.delta_bases: dict[tuple[str, int, int], tuple[bytes, int]] = {}
         self._connection = proxy(connection)
-        self._in_use: dict[asyncio.Timeout, tuple[VolumeInfo, ...]] = {}
+        self._in_use: set[_WhileUp] = set()
         self._watcher: asyncio.Task[None] | None = None
         self._address = connection.address
         self._settings = connection.settings
@@ -66,40 +65,25 @@ class Volumes:
                     transport = await self._open(volume)
         return transport
 
-    async def read(self, volume: VolumeInfo, pieces: list[Piece]) -> None:
+    async def read(
+        self, volume: VolumeInfo, extents: list[int], source: Selection, target: Span
+    ) -> None:
+        """Run a copy plan from some extents of a volume, through this host's cache if it can."""
         if (cache := self._cache_for(volume)) is not None:
             try:
-                async with self.while_up(volume, cache):
+                with self.while_up(volume, cache):
                     transport, origin = await self.transport(cache), replace(volume, actor=b"")
-                    return await read_through(transport, origin, pieces, new_ticket)
+                    return await read_through(transport, origin, extents, source, target)
             except (StoreFullError, UnavailableError) as error:
                 logger.debug("reading past this host's cache: %s", error)
-        async with self.while_up(volume):
-            transport, ticket = await self.transport(volume), new_ticket()
-            try:
-                held = await transport.link.call(Hold(ticket, list({p.extent for p in pieces})))
-                await transport.read(pieces, held.by_extent())
-            finally:
-                transport.link.tell(Release(ticket, read_bytes=sum([p.nbytes for p in pieces])))
+        with self.while_up(volume):
+            await (await self.transport(volume)).hold_and_read(extents, source, target)
 
-    @asynccontextmanager
-    async def while_up(self, *volumes: VolumeInfo) -> AsyncIterator[None]:
+    def while_up(self, *volumes: VolumeInfo) -> "_WhileUp":
         """Ends the block as soon as the controller gives up on a volume, not at the deadline."""
         if self._watcher is None:
             self._watcher = bridge.spawn(self._watch())
-        try:
-            async with asyncio.timeout(None) as scope:
-                self._in_use[scope] = volumes
-                try:
-                    yield
-                finally:
-                    del self._in_use[scope]
-        except TimeoutError:
-            if not scope.expired():
-                raise
-            raise BrokenLinkError(
-                f"volume {volumes[0].rank} on {volumes[0].host} is down"
-            ) from None
+        return _WhileUp(volumes, self._in_use)
 
     async def _watch(self) -> None:
         try:
@@ -112,10 +96,9 @@ class Volumes:
                     continue
                 with suppress(StoreError):
                     await self._connection.refresh_volumes()
-                for scope, volumes in self._in_use.items():
-                    is_up = all(volume.id in self._connection.volumes for volume in volumes)
-                    if not is_up and not scope.expired():
-                        scope.reschedule(0)
+                for block in self._in_use:
+                    if not all(volume.id in self._connection.volumes for volume in block.volumes):
+                        block.end()
         finally:
             self._watcher = None
 
@@ -166,6 +149,32 @@ class Volumes:
         for transport in list(self._transports.values()):
             if transport.link not in self._views:  # closing would let go of the views' bytes
                 transport.link.close()
+
+
+class _WhileUp:
+    """A `with` block that another task can end, as `asyncio.timeout` does but at less cost."""
+
+    def __init__(self, volumes: tuple[VolumeInfo, ...], in_use: set["_WhileUp"]) -> None:
+        self.volumes = volumes
+        self._in_use = in_use
+        self._task = cast(asyncio.Task[object], asyncio.current_task())
+        self._earlier_cancels = self._task.cancelling()
+        self._was_ended = False
+
+    def end(self) -> None:
+        if not self._was_ended:
+            self._was_ended = True
+            self._task.cancel()
+
+    def __enter__(self) -> None:
+        self._in_use.add(self)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._in_use.remove(self)
+        is_ours = self._was_ended and self._task.uncancel() <= self._earlier_cancels
+        if is_ours and kind is asyncio.CancelledError:
+            first = self.volumes[0]
+            raise BrokenLinkError(f"volume {first.rank} on {first.host} is down") from None
 
 
 _by_connection: WeakKeyDictionary[Connection, Volumes] = WeakKeyDictionary()

@@ -6,6 +6,7 @@ import torch
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.memory import PAGE, prefer_huge_pages
+from meshstore_core.planner.contents import Found
 from meshstore_core.planner.partial import destination_fill
 from meshstore_core.regions import Layout, Region, local_shape, whole_region
 from meshstore_core.schema import Path, label
@@ -14,10 +15,9 @@ from meshstore_core.workers import in_thread
 from .._client import bridge
 from .._dtensor.modes import plain_torch
 from .._dtensor.tensors import Local
-from .._transports import cuda
+from .._transports.staging import Streams
 from .._values import objects
-from .._values.dtypes import can_cast
-from .contents import Found
+from .._values.dtypes import can_cast, stored_dtype
 from .snapshot import Held, Read, Snapshot
 from .views import view_tensors
 
@@ -46,16 +46,16 @@ class Filling:
             check_tensor(held, path, box.shape)
             return self._allocate(held, entry, box.region(()))
         if not path and not self._fresh:  # a tensor by itself has no ties, and here no view
-            return self._allocate(held, entry, whole_region(entry.cohort.group.layout.shape))
+            return self._allocate(held, entry, whole_region(entry.alike.group.layout.shape))
         if (held, entry) not in self._fresh:  # tied entries stay tied
-            region = whole_region(entry.cohort.group.layout.shape)
+            region = whole_region(entry.alike.group.layout.shape)
             self._fresh[held, entry] = self._allocate(held, entry, region)
         return self._fresh[held, entry]
 
     async def use_views(self, held: Held, root: Path) -> None:
         """Let `new_tensor` give views of the store's memory for the entries that allow one."""
         found = (held.contents.entries[path] for path in held.contents.below(root))
-        tensors = {entry for entry in found if entry.cohort.kind >= 0}
+        tensors = {entry for entry in found if entry.alike.kind >= 0}
         views = await bridge.run(view_tensors(self._snapshot, held, tensors))
         self._fresh.update({(held, entry): view for entry, view in views.items()})
 
@@ -94,7 +94,7 @@ class Filling:
             return local.mesh is not None and any(local.layout == e.layout for e in self._filled)
         return _memory(local.tensor) in self._claimed
 
-    async def run(self) -> None:
+    async def run(self, streams: Streams) -> None:
         snapshot = self._snapshot
         wanted = [(held, held.contents.entries[path]) for held, path in self._pickled]
         pickles = await snapshot.read_objects(wanted)
@@ -105,26 +105,21 @@ class Filling:
             ]
         if self._touched:  # so that autograd notices, as it would a `copy_`
             torch.autograd.graph.increment_version(self._touched)
-        await snapshot.read(self._reads + [r for each in self._claimed.values() for r in each])
+        await snapshot.read(
+            self._reads + [r for each in self._claimed.values() for r in each], streams
+        )
         if self._constants:
-            await in_thread(_fill, self._constants, cuda.order.get())
+            await in_thread(streams.fill, self._constants)
 
     def _allocate(self, held: Held, entry: Found, region: Region) -> torch.Tensor:
-        tensor = torch.empty(local_shape(region), dtype=entry.cohort.dtype, device="cpu")
+        tensor = torch.empty(
+            local_shape(region), dtype=stored_dtype(entry.alike.group), device="cpu"
+        )
         if (nbytes := tensor.nbytes) >= 2 * PAGE:
             prefer_huge_pages(tensor.data_ptr(), nbytes)
         if nbytes:
             self._reads.append(Read(held, entry, region, tensor))
         return tensor
-
-
-def _fill(constants: list[tuple[torch.Tensor, int]], events: cuda.Order | None) -> None:
-    with torch.inference_mode():
-        for tensor, constant in constants:
-            if tensor.is_cuda:
-                cuda.fill(tensor.detach(), constant, events)
-            else:
-                tensor.detach().fill_(constant)
 
 
 def _memory(tensor: torch.Tensor) -> object:
@@ -136,20 +131,21 @@ def check_tensor(
 ) -> Found:
     """The entry at `path`, if it can fill a destination of this global shape and dtype."""
     entry = held.contents.entries[path]
-    cohort = entry.cohort
-    if cohort.kind < 0:
+    alike = entry.alike
+    if alike.kind < 0:
         raise InvalidTypeError(
-            f"{label(held.manifest.key, path)} holds {cohort.description}, but the destination "
+            f"{label(held.manifest.key, path)} holds {alike.description}, but the destination "
             "is a tensor; get it without one"
         )
-    if shape is not None and shape != cohort.group.layout.shape:
+    if shape is not None and shape != alike.group.layout.shape:
         raise InvalidValueError(
-            f"{label(held.manifest.key, path)} has shape {cohort.group.layout.shape}, but the "
+            f"{label(held.manifest.key, path)} has shape {alike.group.layout.shape}, but the "
             f"destination's global shape is {shape}; match it, or name a box with a TensorSlice"
         )
-    if dtype is not None and dtype is not cohort.dtype and not can_cast(cohort.dtype, dtype):
+    stored = stored_dtype(alike.group)
+    if dtype is not None and dtype is not stored and not can_cast(stored, dtype):
         raise InvalidTypeError(
-            f"{label(held.manifest.key, path)} is {cohort.dtype}, but the destination is {dtype}; "
+            f"{label(held.manifest.key, path)} is {stored}, but the destination is {dtype}; "
             "a get casts only between floating types"
         )
     return entry

@@ -1,7 +1,7 @@
 """Matches what a get asks for with what a version holds."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -66,19 +66,23 @@ class Want:
                     check_writable(local.tensor, self.key, path)
                 self._locals[path] = found
 
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """The plain tensors to fill."""
+        return (local.tensor for shares in self._locals.values() for local in shares)
+
     @property
     def is_outside_mesh(self) -> bool:
         return () in self._locals and all(local.coordinate is None for local in self._locals[()])
 
     def bind(self, candidates: list[Held], filling: Filling) -> Result:
         held, root = self.locate(candidates)
-        cohort = held.contents.entries[root].cohort
-        if self._is_state_dict and cohort.kind not in (Kind.DICT, Kind.ORDERED_DICT):
+        alike = held.contents.entries[root].alike
+        if self._is_state_dict and alike.kind not in (Kind.DICT, Kind.ORDERED_DICT):
             raise InvalidTypeError(
-                f"{label(self.key)} holds {cohort.description}, not a state dict; use ts.get"
+                f"{label(self.key)} holds {alike.description}, not a state dict; use ts.get"
             )
         if self.nodes is None:
-            if self._box is None and cohort.kind < 0:
+            if self._box is None and alike.kind < 0:
                 return fresh_value(held, root, filling)
             tensor = filling.new_tensor(held, root, self._box)
             return Ready(tensor)
@@ -130,13 +134,13 @@ class Want:
                 used.update(held.contents.below(source))
         missing[:] = [path for path in missing if not self._is_filled_by_tie(path, filling)]
         if self._strict:
-            stored = (p for p in held.contents.below(root) if _is_leaf(p, entries[p].cohort.kind))
+            stored = (p for p in held.contents.below(root) if _is_leaf(p, entries[p].alike.kind))
             unexpected = [path[len(root) :] for path in stored if path not in used]
             if missing or unexpected:
                 absent = [name for path in missing for name in self._stored_names(path)]
                 raise _mismatch(self.key, absent, list(map(entry_name, unexpected)))
         elif leaves and len(missing) == len(leaves):
-            example = next((p for p in entries if p and _is_leaf(p, entries[p].cohort.kind)), ())
+            example = next((p for p in entries if p and _is_leaf(p, entries[p].alike.kind)), ())
             warnings.warn(
                 f"{label(self.key)}: no name matches, so nothing was read. The destination has "
                 f"{entry_name(missing[0])!r}; the store has {entry_name(example)!r}.",
@@ -156,7 +160,7 @@ def fresh_value(held: Held, root: Path, filling: Filling) -> Result:
     """A new copy of the value at `root`."""
     nodes = []
     for path in held.contents.below(root):
-        kind = held.contents.entries[path].cohort.kind
+        kind = held.contents.entries[path].alike.kind
         if kind >= 0:
             nodes.append(Node(path, None, filling.new_tensor(held, path)))
         else:

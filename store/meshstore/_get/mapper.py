@@ -63,7 +63,7 @@ class Mapper:
         entries = {name: check_tensor(held, paths[name], None, dtype) for name in names}
 
         def shape_of(name: Name) -> Shape:
-            return entries[name].cohort.group.layout.shape
+            return entries[name].alike.group.layout.shape
 
         try:
             resolved = resolve(recipe, shape_of)

@@ -1,26 +1,25 @@
-"""The get path: hold one moment of the store, plan each read, and copy from the nearest replica."""
+"""Holds one moment of the store, and runs reads against it from the nearest replicas."""
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import xxhash
 from msgspec import Struct, msgpack
 
 from meshstore_core import host
-from meshstore_core.errors import (
-    DataLostError,
-    NotFoundError,
-    StoreError,
-    UnknownSchemaError,
-)
-from meshstore_core.messages.records import Location, Manifest
+from meshstore_core.caches import BoundedCache
+from meshstore_core.copying.plan import Buffers, Span
+from meshstore_core.errors import DataLostError, NotFoundError, StoreError, UnknownSchemaError
+from meshstore_core.messages.records import Location, Manifest, Source
 from meshstore_core.messages.to_controller import Done, Lookup
 from meshstore_core.net.link import BrokenLinkError
+from meshstore_core.planner import reads as planner
+from meshstore_core.planner.contents import Contents, Found
 from meshstore_core.planner.partial import source_reduction
-from meshstore_core.regions import Region
+from meshstore_core.planner.reads import ReadPlan, Route, VolumePlan
+from meshstore_core.regions import Region, Shape, packed_strides, subregion
 from meshstore_core.schema import label
 from meshstore_core.workers import in_thread, together
 
@@ -28,13 +27,19 @@ from .._client import bridge
 from .._client.connection import RETRY_SECONDS, Connection, new_ticket
 from .._client.stores import connection_to
 from .._client.volumes import volumes_of
-from .._transports import cuda
-from .._transports.pieces import Piece
-from .._values.reduction import divide, fold
-from .contents import Contents, ContentsCache, Found, Holder
+from .._transports.staging import Box, Streams, is_direct, stage
+from .._values.dtypes import divide, fold, stored_dtype
+from .._values.shares import memory_of
+
+CACHED_BYTES = 128 << 20  # for contents, and as much again for plans
+
+# What it costs to read from a volume, and two stand-ins for the id of one that cannot be read.
+_NEAR, _FAR, _SUSPECT, _OUT_OF_REACH = range(4)
+_DOWN, _LOST = -1, -2
 
 _decode_objects = msgpack.Decoder(list[bytes]).decode
-_contents = ContentsCache()
+_contents = BoundedCache[tuple[Source, ...], Contents](CACHED_BYTES)
+_plans = BoundedCache["_PlanKey", ReadPlan](CACHED_BYTES)
 # Hosts differ in their pick of replicas; the ranks of one agree, and so share their host's cache.
 _SPREAD = xxhash.xxh32_intdigest(host.domain().encode())
 
@@ -59,11 +64,16 @@ class Read(Struct, gc=False):
     tensor: torch.Tensor
 
 
-Pieces = dict[int, list[Piece]]  # by volume
+class _PlanKey(Struct, frozen=True, cache_hash=True, gc=False):
+    values: tuple[object, ...]
+
+
+# A region of a stored tensor, and the strides of the buffer that is to take it.
+Wanted = tuple[Held, Found, Region, Shape]
 
 
 class Snapshot:
-    """`async with` holds the keys' versions. Its public methods may be awaited from any loop."""
+    """`async with` holds the keys' versions. `read` and `read_objects` work from any loop."""
 
     def __init__(self, store_name: str, keys: list[str], version: int | None) -> None:
         self.candidates: list[list[Held]] = []  # for each key, what it may name
@@ -95,18 +105,21 @@ class Snapshot:
         assert self._connection is not None
         return self._connection
 
-    async def read(self, reads: list[Read]) -> None:
+    async def read(self, reads: list[Read], streams: Streams | None = None) -> None:
+        """`streams` is needed where a tensor is on a GPU."""
         if reads:
-            await bridge.run(self._read(reads))
+            await bridge.run(self._read(reads, streams or Streams(())))
 
     async def read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
         """The pickles of object entries."""
         return await bridge.run(self._read_objects(wanted)) if wanted else []
 
+    # Holding the versions
+
     async def _open(self) -> None:
         self._connection = connection = await connection_to(self._store_name)
         await connection.freshen_volumes()
-        manifests = await self._manifests()
+        manifests = await connection.call(self._lookup)
         sources = {manifest.sources for each in manifests for manifest in each}
         contents = {each: found for each in sources if (found := _contents.get(each))}
         if unknown := sources - contents.keys():
@@ -114,131 +127,15 @@ class Snapshot:
                 schemas = await connection.schemas({p.schema for each in unknown for p in each})
             except UnknownSchemaError:  # the controller restarted, and the version is gone
                 return await self._open()
-            contents.update({each: _contents.add(Contents(each, schemas)) for each in unknown})
+            for each in unknown:
+                new = Contents(each, schemas)
+                contents[each] = _contents.add(each, new, new.nbytes)
         self.candidates = [[Held(one, contents[one.sources]) for one in each] for each in manifests]
-
-    async def _manifests(self) -> list[list[Manifest]]:
-        return await self.connection.call(self._lookup)
-
-    async def _read(self, reads: list[Read]) -> None:
-        partial = [read for read in reads if read.entry.cohort.group.layout.partial]
-        if partial:
-            reads = [read for read in reads if not read.entry.cohort.group.layout.partial]
-        await self._fetch(lambda: self.pieces(reads, 0), is_destination=True)
-        for read in partial:
-            await self._reduce(read)
-
-    async def _reduce(self, read: Read) -> None:
-        """Fold the terms in their own dtype and order, so that every reader gets the same bits."""
-        cohort, tensor = read.entry.cohort, read.tensor
-        op, divisor = source_reduction(cohort.group.layout)
-        total, term = (torch.empty(tensor.shape, dtype=cohort.dtype) for _ in range(2))
-        for index in range(cohort.group.layout.terms):
-            into = [Read(read.held, read.entry, read.region, term if index else total)]
-            await self._fetch(lambda: self.pieces(into, index))  # noqa: B023
-            if index:
-                await in_thread(fold, op, total, term)
-        self.has_written = True
-        await in_thread(divide, total, divisor, tensor, cuda.order.get())
-
-    async def _read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
-        blobs: dict[tuple[Held, int], tuple[int, torch.Tensor]] = {}
-        for held, (cohort, _) in wanted:
-            if (held, cohort.first_part) not in blobs:
-                size = held.manifest.stored[cohort.first_part].nbytes - cohort.objects_offset
-                blob = torch.empty(size, dtype=torch.uint8)
-                blobs[held, cohort.first_part] = cohort.objects_offset, blob
-
-        def pieces() -> Pieces:
-            found: Pieces = {}
-            for (held, part), (offset, blob) in blobs.items():
-                _, at = self.nearest(held, (Holder(part, 0, 0, 0),))
-                piece = Piece(at.extent, offset, (1,), torch.uint8, (len(blob),), blob, (), offset)
-                found.setdefault(at.volume, []).append(piece)
-            return found
-
-        await self._fetch(pieces)
-        pickles = {key: _decode_objects(blob.numpy().data) for key, (_, blob) in blobs.items()}
-        return [pickles[held, cohort.first_part][slots[0]] for held, (cohort, slots) in wanted]
-
-    def pieces(self, reads: list[Read], term: int) -> Pieces:
-        """Where the reads' bytes are, from the nearest replicas. On the client's loop only."""
-        found: Pieces = defaultdict(list)
-        # By id, for speed. A choice keeps its holders alive, or a later plan could reuse the id.
-        chosen: dict[tuple[Held, int], tuple[Holder, Location, object]] = {}
-        for read in reads:
-            held, (cohort, slots), tensor = read.held, read.entry, read.tensor
-            for holders, strides, boxes in cohort.plan(read.region)[term]:
-                if len(holders) == 1:
-                    holder, at = self.nearest(held, holders)
-                elif choice := chosen.get((held, id(holders))):
-                    holder, at, _ = choice
-                else:
-                    holder, at = self.nearest(held, holders)
-                    chosen[held, id(holders)] = holder, at, holders
-                base, dtype = holder.offset + slots[holder.member] * holder.pitch, cohort.dtype
-                for offset, shape, corner in boxes:
-                    piece = Piece(
-                        at.extent, base + offset, strides, dtype, shape, tensor, corner, base
-                    )
-                    found[at.volume].append(piece)
-        return found
-
-    def nearest(self, held: Held, holders: tuple[Holder, ...]) -> tuple[Holder, Location]:
-        stored, volumes = held.manifest.stored, self.connection.volumes
-        locations = stored[holders[0].part].locations
-        if len(holders) == len(locations) == 1 and locations[0].volume in volumes:
-            return holders[0], locations[0]
-        options = [(each, where) for each in holders for where in stored[each.part].locations]
-        if not options:
-            raise DataLostError(
-                f"{label(held.manifest.key)}: version {held.manifest.version} was lost with its "
-                "volume. Put it again; ts.initialize(replicas=2) keeps a second copy."
-            )
-        options = [each for each in options if each[1].volume in volumes]
-        if self._suspects:
-            options = [each for each in options if each[1].volume not in self._suspects] or options
-        if len(options) == 1:
-            return options[0]
-        if not options:
-            raise BrokenLinkError(
-                f"{label(held.manifest.key)}: no volume that holds it can be reached"
-            )
-        here = volumes_of(self.connection).domain
-        options = [o for o in options if volumes[o[1].volume].endpoint.domain == here] or options
-        return options[_SPREAD % len(options)]
-
-    async def _fetch(self, plan: Callable[[], Pieces], is_destination: bool = False) -> None:
-        """Copy what `plan` lists. If a volume fails, plan again around it."""
-        connection, deadline = self.connection, None
-        while True:
-            try:
-                pieces = plan()
-                self.has_written |= is_destination and bool(pieces)
-                return await together(*(self._fetch_from(*each) for each in pieces.items()))
-            except DataLostError:
-                raise
-            except (BrokenLinkError, NotFoundError):
-                if deadline is not None:
-                    if asyncio.get_running_loop().time() > deadline:
-                        raise
-                    await asyncio.sleep(RETRY_SECONDS)
-                deadline = deadline or connection.deadline()
-            await self._refresh()
-
-    async def _fetch_from(self, volume: int, pieces: list[Piece]) -> None:
-        connection = self.connection
-        try:
-            if volume not in connection.volumes:
-                raise BrokenLinkError("a volume that holds it was lost")
-            await volumes_of(connection).read(connection.volumes[volume], pieces)
-        except StoreError:
-            self._suspects.add(volume)
-            raise
 
     async def _refresh(self) -> None:
         await self.connection.refresh_volumes()
-        for before, now in zip(self.candidates, await self._manifests(), strict=True):
+        manifests = await self.connection.call(self._lookup)
+        for before, now in zip(self.candidates, manifests, strict=True):
             current = {(each.key, each.life, each.version): each for each in now}
             for held in before:
                 old = held.manifest
@@ -248,3 +145,170 @@ class Snapshot:
                         "to the store was down. Hold it with ts.pin, or put with a larger keep=."
                     )
                 held.manifest = current[old.key, old.life, old.version]
+
+    # Reading
+
+    async def _read(self, reads: list[Read], streams: Streams) -> None:
+        direct: list[Read] = []
+        staged: list[Read] = []
+        partial: list[Read] = []
+        for read in reads:
+            group = read.entry.alike.group
+            if group.layout.partial:
+                partial.append(read)
+            else:
+                (direct if is_direct(read.tensor, stored_dtype(group)) else staged).append(read)
+        if staged and any(map(_has_lost_parts, {read.held for read in staged})):
+            self.plan(_wanted(staged))  # so that it raises before anything is written
+        if direct:
+            await self._fill(direct, is_destination=True)
+        if staged:
+            await self._fill_staged(staged, streams)
+        for read in partial:
+            await self._reduce(read, streams)
+
+    async def _fill(self, reads: list[Read], term: int = 0, is_destination: bool = False) -> None:
+        def memory(order: list[int]) -> Buffers:
+            self.has_written |= is_destination
+            return memory_of([reads[index].tensor for index in order])
+
+        await self._fetch(_wanted(reads), memory, term)
+
+    async def _fill_staged(self, reads: list[Read], streams: Streams) -> None:
+        async def move(batch: list[Box], buffers: Buffers) -> None:
+            wanted = []
+            for box in batch:
+                read = reads[box.tensor]
+                region = subregion(read.region, box.corner, box.shape)
+                wanted.append((read.held, read.entry, region, packed_strides(box.shape)))
+            await self._fetch(wanted, buffers.picked)
+            self.has_written = True
+
+        tensors = [(read.tensor, stored_dtype(read.entry.alike.group)) for read in reads]
+        await stage(tensors, move, streams, into_tensors=True)
+
+    async def _reduce(self, read: Read, streams: Streams) -> None:
+        """Fold the terms in their own dtype and order, so that every reader gets the same bits."""
+        group, tensor = read.entry.alike.group, read.tensor
+        op, divisor = source_reduction(group.layout)
+        total, term = (torch.empty(tensor.shape, dtype=stored_dtype(group)) for _ in range(2))
+        for index in range(group.layout.terms):
+            await self._fill(
+                [Read(read.held, read.entry, read.region, term if index else total)], index
+            )
+            if index:
+                await in_thread(fold, op, total, term)
+        self.has_written = True
+        await in_thread(lambda: streams.assign(tensor, divide(total, divisor)))
+
+    async def _read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
+        reads = {}
+        for held, part in {(held, entry.alike.first_part) for held, entry in wanted}:
+            (entry, start), stop = held.contents.pickles(part), held.manifest.stored[part].nbytes
+            blob = torch.empty(stop - start, dtype=torch.uint8)
+            reads[held, part] = Read(held, entry, (((start, stop),),), blob)
+        await self._fill(list(reads.values()))
+        pickles = {key: _decode_objects(read.tensor.numpy().data) for key, read in reads.items()}
+        return [pickles[held, entry.alike.first_part][entry.slot] for held, entry in wanted]
+
+    async def _fetch(
+        self, wanted: list[Wanted], memory: Callable[[list[int]], Buffers], term: int = 0
+    ) -> None:
+        """Plan and copy. If a volume fails, plan again around it.
+
+        `memory` gives the buffers of the wanted regions, in the order that it is asked for.
+        """
+        deadline = None
+        while True:
+            try:
+                order, plans = self.plan(wanted, term)
+                buffers = memory(order)
+                return await together(*[self._fetch_from(*each, buffers) for each in plans])
+            except DataLostError:
+                raise
+            except (BrokenLinkError, NotFoundError):
+                if deadline is not None:
+                    if asyncio.get_running_loop().time() > deadline:
+                        raise
+                    await asyncio.sleep(RETRY_SECONDS)
+                deadline = deadline or self.connection.deadline()
+            await self._refresh()
+
+    async def _fetch_from(self, part: VolumePlan, extents: list[int], buffers: Buffers) -> None:
+        connection, (source, target) = self.connection, part.plan
+        try:
+            if (volume := connection.volumes.get(part.volume)) is None:
+                raise BrokenLinkError("a volume that holds it was lost")
+            await volumes_of(connection).read(volume, extents, source, Span(target, buffers))
+        except StoreError:
+            self._suspects.add(part.volume)
+            raise
+
+    # Planning, on the client's loop only
+
+    def plan(
+        self, wanted: Sequence[Wanted], term: int = 0
+    ) -> tuple[list[int], list[tuple[VolumePlan, list[int]]]]:
+        """The order of the target buffers, and each volume's plan with its extents."""
+        numbers: dict[Held, int] = {}
+        key: list[object] = [term]  # all that the plan depends on
+        for held, entry, region, strides in wanted:
+            version = numbers.setdefault(held, len(numbers))
+            key += version, entry.alike.number, entry.slot, region, strides
+        routes, locations = zip(*map(self.route, numbers), strict=True)
+        key += [route.places for route in routes]
+        if (plan := _plans.get(frozen := _PlanKey(tuple(key)))) is None:
+            reads = [planner.Read(numbers[each[0]], *each[1:]) for each in wanted]
+            plan = planner.plan_reads(routes, reads, term)
+            _plans.add(frozen, plan, plan.nbytes + 8 * sum(len(each.places) for each in routes))
+        if (volume := plan.volumes[0].volume) < 0:
+            raise _unreadable(list(numbers)[plan.volumes[0].parts[0][0]], volume)
+        return plan.order, [
+            (each, [locations[version][part].extent for version, part in each.parts])
+            for each in plan.volumes
+        ]
+
+    def route(self, held: Held) -> tuple[Route, list[Location]]:
+        """The nearest copy of each of a version's parts."""
+        cost, locations = self._cost, []
+        for stored in held.manifest.stored:
+            options = stored.locations
+            if len(options) > 1:
+                least = min(cost(at.volume) for at in options)
+                options = tuple(at for at in options if cost(at.volume) == least)
+            locations.append(options[_SPREAD % len(options)] if options else Location(_LOST, 0))
+        places = {volume: self._place(volume) for volume in {at.volume for at in locations}}
+        return Route(
+            held.contents, tuple([places[at.volume] for at in locations]), _SPREAD
+        ), locations
+
+    def _place(self, volume: int) -> tuple[int, int]:
+        if volume == _LOST:
+            return _OUT_OF_REACH + 1, _LOST
+        cost = self._cost(volume)
+        return cost, _DOWN if cost == _OUT_OF_REACH else volume
+
+    def _cost(self, volume: int) -> int:
+        if (found := self.connection.volumes.get(volume)) is None:
+            return _OUT_OF_REACH
+        if volume in self._suspects:
+            return _SUSPECT
+        return _NEAR if found.endpoint.domain == host.domain() else _FAR
+
+
+def _wanted(reads: list[Read]) -> list[Wanted]:
+    return [(read.held, read.entry, read.region, read.tensor.stride()) for read in reads]
+
+
+def _has_lost_parts(held: Held) -> bool:
+    return any(stored.nbytes and not stored.locations for stored in held.manifest.stored)
+
+
+def _unreadable(held: Held, volume: int) -> StoreError:
+    what = label(held.manifest.key)
+    if volume == _DOWN:
+        return BrokenLinkError(f"{what}: no volume that holds it can be reached")
+    return DataLostError(
+        f"{what}: version {held.manifest.version} was lost with its volume. Put it again; "
+        "ts.initialize(replicas=2) keeps a second copy."
+    )

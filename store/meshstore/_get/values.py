@@ -7,7 +7,7 @@ from meshstore_core.errors import StoreError
 from .._arguments import check_version
 from .._dtensor.modes import plain_torch, profiler_range
 from .._dtensor.tensors import Unwrapper, simulated_ranks
-from .._transports import cuda
+from .._transports.staging import Streams
 from .._values.naming import NamingErrors
 from .filling import Filling
 from .incoming import Want, destination_tensors
@@ -17,11 +17,7 @@ from .snapshot import OvertakenError, Snapshot
 async def get_values(
     store_name: str, wants: list[Want], version: int | None, view: bool = False
 ) -> list[Any]:
-    with (
-        NamingErrors([want.key for want in wants]),
-        profiler_range("meshstore::get"),
-        cuda.after_current_streams(destination_tensors(wants)),
-    ):
+    with NamingErrors([want.key for want in wants]), profiler_range("meshstore::get"):
         return await _get(store_name, wants, check_version(version), view)
 
 
@@ -33,7 +29,7 @@ async def _get(store_name: str, wants: list[Want], version: int | None, view: bo
     if all(want.is_outside_mesh for want in wants):
         return [want.nodes and want.nodes[0].value for want in wants]
 
-    has_written = False
+    streams, has_written = Streams(tensor for want in wants for tensor in want.tensors()), False
     while True:
         snapshot = Snapshot(store_name, [want.key for want in wants], version)
         try:
@@ -45,7 +41,7 @@ async def _get(store_name: str, wants: list[Want], version: int | None, view: bo
                 with plain_torch():  # no comprehension: before 3.12 it shifts warnings by a frame
                     for want, candidates in zip(wants, snapshot.candidates, strict=True):
                         results.append(want.bind(candidates, filling))
-                await filling.run()
+                await filling.run(streams)
             return [result() for result in results]
         except StoreError as error:
             has_written |= snapshot.has_written and any(want.nodes for want in wants)

@@ -6,6 +6,7 @@ still shows later writes to the arena, so the volume holds the extent until the 
 
 import os
 import weakref
+from math import prod
 
 import numpy as np
 import torch
@@ -14,15 +15,15 @@ from numpy.typing import NDArray
 from meshstore_core.errors import NotFoundError
 from meshstore_core.memory import Mapping
 from meshstore_core.messages.records import Location
-from meshstore_core.messages.to_volume import Hold, Release
+from meshstore_core.messages.to_volume import Hold
+from meshstore_core.net.leases import Lease
 from meshstore_core.net.link import BrokenLinkError
-from meshstore_core.regions import whole_region
+from meshstore_core.planner.contents import Found
 
 from .._client import bridge, forks
-from .._client.connection import new_ticket
 from .._client.volumes import Volumes, volumes_of
 from .._transports.shared_memory import SharedMemory
-from .contents import Found
+from .._values.dtypes import stored_dtype
 from .snapshot import Held, Snapshot
 
 
@@ -31,30 +32,27 @@ async def view_tensors(
 ) -> dict[Found, torch.Tensor]:
     """Views of those entries that lie whole, in one piece, in memory that this process shares."""
     extents: dict[Location, NDArray[np.uint8] | None] = {}
-    views = {}
+    views, (route, locations) = {}, snapshot.route(held)
     for entry in entries:
-        cohort = entry.cohort
-        shape = cohort.group.layout.shape
-        terms = cohort.plan(whole_region(shape))
-        if cohort.group.layout.partial or len(terms[0]) != 1:
+        group, shards = entry.alike.group, entry.alike.shards[0]
+        if group.layout.partial or len(shards.regions) != 1:
             continue
-        holder, location = snapshot.nearest(held, terms[0][0].holders)
-        if location not in extents:
+        holder = route.nearest(shards.holders[0])
+        if (location := locations[holder.part]) not in extents:
             size = held.manifest.stored[holder.part].nbytes
             extents[location] = await _map(snapshot, location, size)
         if (extent := extents[location]) is not None:
-            start = holder.offset + entry.slots[holder.member] * holder.pitch
-            size = torch.Size(shape).numel() * cohort.dtype.itemsize
+            start = holder.offset + entry.slot * holder.pitch
             # Through NumPy, so that each view has a storage of its own size for `torch.save`.
-            flat = torch.from_numpy(extent[start : start + size])
-            views[entry] = flat.view(cohort.dtype).view(shape)
+            flat = torch.from_numpy(extent[start:][: prod(group.layout.shape) * group.itemsize])
+            views[entry] = flat.view(stored_dtype(group)).view(group.layout.shape)
     return views
 
 
 async def _map(snapshot: Snapshot, location: Location, size: int) -> NDArray[np.uint8] | None:
-    volumes, ticket = volumes_of(snapshot.connection), new_ticket()
-    volume = snapshot.connection.volumes[location.volume]
-    if volume.endpoint.domain != volumes.domain:
+    volumes = volumes_of(snapshot.connection)
+    volume = snapshot.connection.volumes.get(location.volume)
+    if volume is None or volume.endpoint.domain != volumes.domain:
         return None
     try:
         transport = await volumes.transport(volume)
@@ -62,25 +60,26 @@ async def _map(snapshot: Snapshot, location: Location, size: int) -> NDArray[np.
         return None  # the copy that follows finds a replica, or says why there is none
     if not isinstance(transport, SharedMemory):
         return None
-    volumes.open_view(transport.link)
+    lease = Lease(transport.link)
+    volumes.open_view(lease.link)
     try:
-        [offset] = (await transport.link.call(Hold(ticket, [location.extent]))).offsets
+        [offset] = (await lease.link.call(Hold(lease.id, [location.extent]))).offsets
         mapping = Mapping(transport.fd, offset, size, private=True)
     except BaseException as error:
-        _release(volumes, transport, ticket)
+        _release(volumes, lease)
         if isinstance(error, BrokenLinkError | NotFoundError):
             return None
         raise
-    weakref.finalize(mapping, _on_unmapped, os.getpid(), volumes, transport, ticket).atexit = False
+    weakref.finalize(mapping, _on_unmapped, os.getpid(), volumes, lease).atexit = False
     forks.viewed[mapping] = transport.link
     return np.asarray(mapping)
 
 
-def _on_unmapped(owner: int, volumes: Volumes, transport: SharedMemory, ticket: int) -> None:
-    if os.getpid() == owner:  # a forked child shares the socket, but the hold is its parent's
-        bridge.post(_release, volumes, transport, ticket)
+def _on_unmapped(owner: int, volumes: Volumes, lease: Lease) -> None:
+    if os.getpid() == owner:  # a forked child shares the socket, but the lease is its parent's
+        bridge.post(_release, volumes, lease)
 
 
-def _release(volumes: Volumes, transport: SharedMemory, ticket: int) -> None:
-    transport.link.tell(Release(ticket))
-    volumes.close_view(transport.link)
+def _release(volumes: Volumes, lease: Lease) -> None:
+    lease.release()
+    volumes.close_view(lease.link)

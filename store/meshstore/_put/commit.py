@@ -55,7 +55,7 @@ async def _put(
         connection, wanted = await asyncio.shield(begun[0])
     else:
         connection, wanted = await connection_to(store_name), [True] * len(values)
-    upload, deadline = Upload(connection, ticket, request.writer.rank, values, wanted), None
+    upload, deadline = Upload(connection, request.writer.rank, values, wanted), None
     connection.open_tickets.add(ticket)
     try:
         while True:

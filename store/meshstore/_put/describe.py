@@ -11,7 +11,7 @@ from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.messages.records import MeshRanks
 from meshstore_core.messages.to_controller import Item
 from meshstore_core.planner.partial import source_reduction
-from meshstore_core.regions import Coordinate, Layout, Shape, local_shape
+from meshstore_core.regions import Coordinate, Layout, Shape
 from meshstore_core.schema import Entry, Group, Kind, Path, Schema, label
 
 from .._dtensor.tensors import Unwrapper, mesh_ranks
@@ -53,8 +53,7 @@ class Describer:
             item.coordinates, item.meshes = (coordinate,), (self._ranks(mesh),)
         if coordinate is None or not (nbytes := tensor.nbytes):
             return Outgoing(item, schema, [], 0)
-        shape = tuple(tensor.shape) if layout.is_sharded else layout.shape
-        return Outgoing(item, schema, [Shard(0, tensor.dtype, shape, tensor)], nbytes)
+        return Outgoing(item, schema, [Shard(0, tensor.dtype, tensor)], nbytes)
 
     def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
         entries: list[Entry] = []
@@ -92,12 +91,11 @@ class Describer:
         shards = []
         for (dtype, _, _), (group, tensors) in groups.items():
             if tile := tiles[group]:
-                shape = local_shape(tile.region)
                 for slot, tensor in enumerate(tensors):
-                    shards.append(Shard(tile.offset + slot * tile.pitch, dtype, shape, tensor))
+                    shards.append(Shard(tile.offset + slot * tile.pitch, dtype, tensor))
         if pickles:
             blob = _blob(key, pickles)
-            shards.append(Shard(nbytes, torch.uint8, (len(blob),), blob))
+            shards.append(Shard(nbytes, torch.uint8, blob))
             nbytes += len(blob)
         item = Item(key, schema.digest, coordinates, tuple(ranks for ranks, _ in meshes))
         return Outgoing(item, schema, shards, nbytes)

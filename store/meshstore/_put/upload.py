@@ -3,33 +3,39 @@
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 from msgspec import Struct
 
+from meshstore_core.copying.plan import Buffers, Selection, Span, block
 from meshstore_core.errors import StoreFullError
 from meshstore_core.messages.records import Location, Stored, VolumeInfo
 from meshstore_core.messages.to_controller import Item, Usage
-from meshstore_core.messages.to_volume import Allocate, Extents, Release
-from meshstore_core.regions import Shape
+from meshstore_core.messages.to_volume import Allocate, Extents
+from meshstore_core.net.leases import Lease
+from meshstore_core.regions import distance, packed_strides
 from meshstore_core.schema import Schema
-from meshstore_core.strides import packed_strides
 from meshstore_core.workers import together
 
 from .._client.connection import Connection
 from .._client.volumes import volumes_of
 from .._transports.base import Transport
-from .._transports.pieces import Piece
+from .._transports.staging import Box, Streams, is_direct, stage
+from .._values.shares import memory_of
 
 MAX_DELTA_BASES = 65_536
 
 
 class Shard(Struct, gc=False):
-    """A local tensor, and where it goes in its value's extent."""
+    """A local tensor, where it goes in its value's extent, and the dtype that it has there.
+
+    Like all that is made once for each tensor, it is hidden from the cycle collector. Thousands
+    of tracked objects set off full collections, which take 0.2 s in a process with torch.
+    """
 
     offset: int
     dtype: torch.dtype
-    shape: Shape
     tensor: torch.Tensor
 
 
@@ -40,35 +46,32 @@ class Outgoing(Struct, gc=False):
     schema: Schema
     shards: list[Shard]
     nbytes: int
-    # For a value too large to have at hand: further shards, each lot valid until the next is asked.
+    # For a value too large to have at hand: further shards, each batch valid until the next.
     feed: Callable[[], AsyncGenerator[list[Shard], None]] | None = None
     volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
     delta: bool = False
+    streams: Streams | None = None  # needed where a shard is on a GPU
 
 
-def _piece(extent: int, shard: Shard) -> Piece:
-    strides = packed_strides(shard.shape, shard.dtype.itemsize)
-    return Piece(extent, shard.offset, strides, shard.dtype, shard.shape, shard.tensor, ())
+class _Copy(NamedTuple):
+    """The put's extents in one volume, one for each value."""
+
+    transport: Transport
+    lease: Lease
+    extents: Extents
 
 
 class Upload:
-    """One put's extents, in each volume that takes a copy."""
-
     def __init__(
-        self,
-        connection: Connection,
-        ticket: int,
-        rank: int,
-        values: list[Outgoing],
-        wanted: list[bool],
+        self, connection: Connection, rank: int, values: list[Outgoing], wanted: list[bool]
     ) -> None:
         self._rank = rank
         self._connection = connection
-        self._ticket = ticket
+        self._volumes = volumes_of(connection)
         self._offered, self._wanted = values, wanted
         self._values = [value for value in compress(values, wanted) if value.nbytes]
-        self._transports: list[Transport] = []
-        self._held: dict[int, Extents] = {}  # by volume
+        self._leases: list[Lease] = []
+        self._copies: dict[int, _Copy] = {}  # by volume
 
     async def write(self) -> list[Stored | None]:
         """Where each value's bytes now are, held until `release`; None for one not wanted."""
@@ -79,66 +82,96 @@ class Upload:
         ]
 
     def release(self, discard: bool) -> None:
-        while self._transports:
-            self._transports.pop().link.tell(Release(self._ticket, discard))
+        self._copies.clear()
+        while self._leases:
+            self._leases.pop().release(discard=discard)
 
     async def _write_values(self) -> list[tuple[Location, ...]]:
         await self._connection.freshen_volumes()
         volumes = list(self._connection.volumes.values())
-        targets = volumes_of(self._connection).for_writing(volumes, self._values[0].volume)
-        async with volumes_of(self._connection).while_up(*targets):
+        targets = self._volumes.for_writing(volumes, self._values[0].volume)
+        with self._volumes.while_up(*targets):
             await together(*map(self._allocate, targets))
-            await self._write_shards([value.shards for value in self._values])
+            await self._write_shards(dict(enumerate([value.shards for value in self._values])))
             for index, value in enumerate(self._values):
                 if value.feed is not None:
                     async with aclosing(value.feed()) as feed:
                         async for shards in feed:
-                            await self._write_shards([[]] * index + [shards])
+                            await self._write_shards({index: shards})
+        extents = {volume.id: self._copies[volume.id].extents.ids for volume in targets}
         if self._values[0].delta:
-            self._remember_bases(targets)
-        copies = [[Location(to.id, each) for each in self._held[to.id].ids] for to in targets]
+            self._remember_bases(extents)
+        copies = [[Location(volume, each) for each in ids] for volume, ids in extents.items()]
         return list(zip(*copies, strict=True))
 
-    def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
-        """The extent of this rank's last put of the key, if it was laid out the same."""
-        bases = volumes_of(self._connection).delta_bases
-        digest, extent = bases.get((value.item.key, self._rank, volume.id), (b"", 0))
-        return extent if digest == value.schema.digest else 0
+    async def _write_shards(self, by_value: dict[int, list[Shard]]) -> None:
+        """Makes the put's copy plan: each tensor's elements, in order, to one run of an extent."""
+        tensors: list[torch.Tensor] = []
+        sources, targets, staged = [], [], []
+        for extent, shards in by_value.items():
+            for shard in shards:
+                if is_direct(tensor := shard.tensor, shard.dtype):
+                    runs = block(tensor.shape, tensor.stride(), shard.dtype.itemsize)
+                    sources.append((len(tensors), 1, 0, *runs))
+                    targets.append((extent, 1, shard.offset, tensor.nbytes))
+                    tensors.append(tensor)
+                else:
+                    staged.append((extent, shard))
+        if tensors:
+            await self._send(Span(Selection.of(sources), memory_of(tensors)), Selection.of(targets))
+        if staged:
+            await self._write_staged(staged)
 
-    def _remember_bases(self, targets: list[VolumeInfo]) -> None:
-        bases = volumes_of(self._connection).delta_bases
-        if len(bases) > MAX_DELTA_BASES:
-            bases.clear()
-        for volume in targets:
-            for value, extent in zip(self._values, self._held[volume.id].ids, strict=True):
-                bases[value.item.key, self._rank, volume.id] = value.schema.digest, extent
+    async def _write_staged(self, staged: list[tuple[int, Shard]]) -> None:
+        async def move(batch: list[Box], buffers: Buffers) -> None:
+            targets = []
+            for box in batch:
+                extent, shard = staged[box.tensor]
+                strides = packed_strides(shard.tensor.shape, shard.dtype.itemsize)
+                targets.append(
+                    (extent, 1, shard.offset + distance(box.corner, strides), box.nbytes)
+                )
+            source = Selection.of([(n, 1, 0, box.nbytes) for n, box in enumerate(batch)])
+            await self._send(Span(source, buffers), Selection.of(targets))
 
-    async def _write_shards(self, by_value: list[list[Shard]]) -> None:
-        async def write_to(transport: Transport) -> None:
-            held = self._held[transport.volume.id]
-            pieces = [
-                _piece(extent, shard)
-                for extent, shards in zip(held.ids, by_value, strict=False)
-                for shard in shards
-            ]
-            await transport.write(pieces, held.by_extent())
+        tensors = [(shard.tensor, shard.dtype) for _, shard in staged]
+        await stage(tensors, move, self._values[0].streams or Streams(()), into_tensors=False)
 
-        await together(*map(write_to, self._transports))
+    async def _send(self, source: Span, target: Selection) -> None:
+        copies = self._copies.values()
+        await together(*[by.write(lease, extents, source, target) for by, lease, extents in copies])
 
     async def _allocate(self, volume: VolumeInfo) -> None:
-        transport = await volumes_of(self._connection).transport(volume)
-        self._transports.append(transport)
-        request = Allocate(self._ticket, [value.nbytes for value in self._values])
+        transport = await self._volumes.transport(volume)
+        self._leases.append(lease := Lease(transport.link))
+        request = Allocate(lease.id, [value.nbytes for value in self._values])
         if self._values[0].delta:
             request.bases = [self._base(value, volume) for value in self._values]
         # Faulting in fresh memory is progress too; no host does it slower than 100 MB/s.
         patience = sum(request.sizes) / 100e6
         try:
-            self._held[volume.id] = await transport.link.call(request, patience=patience)
-            return
+            extents = await transport.link.call(request, patience=patience)
         except StoreFullError:
+            lease.release(discard=True)
             await self._connection.call(Usage())  # lets frees that are on their way arrive
-        try:
-            self._held[volume.id] = await transport.link.call(request, patience=patience)
-        except StoreFullError as error:
-            raise StoreFullError(f"{transport.link.peer} has {error}") from None
+            self._leases[self._leases.index(lease)] = lease = Lease(transport.link)
+            request.lease = lease.id
+            try:
+                extents = await transport.link.call(request, patience=patience)
+            except StoreFullError as error:
+                raise StoreFullError(f"{transport.link.peer} has {error}") from None
+        self._copies[volume.id] = _Copy(transport, lease, extents)
+
+    def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
+        """The extent of this rank's last put of the key, if it was laid out the same."""
+        bases = self._volumes.delta_bases
+        digest, extent = bases.get((value.item.key, self._rank, volume.id), (b"", 0))
+        return extent if digest == value.schema.digest else 0
+
+    def _remember_bases(self, extents: dict[int, list[int]]) -> None:
+        bases = self._volumes.delta_bases
+        if len(bases) > MAX_DELTA_BASES:
+            bases.clear()
+        for volume, ids in extents.items():
+            for value, extent in zip(self._values, ids, strict=True):
+                bases[value.item.key, self._rank, volume] = value.schema.digest, extent

@@ -19,7 +19,7 @@ from .._client.connection import new_ticket
 from .._client.queries import default_writers, newest_version
 from .._dtensor.modes import plain_torch, profiler_range
 from .._dtensor.tensors import is_dtensor, simulated_ranks
-from .._transports import cuda
+from .._transports.staging import Streams
 from .._values.naming import NamingErrors
 from .._values.tree import flatten, walk
 from . import commit as client
@@ -45,11 +45,7 @@ async def put_values(
     store_name: str, values: Mapping[str, object], options: PutOptions
 ) -> list[int]:
     """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
-    with (
-        NamingErrors(values),
-        profiler_range("meshstore::put"),
-        cuda.after_current_streams(_tensors(values)),
-    ):
+    with NamingErrors(values), profiler_range("meshstore::put"):
         return await _put(store_name, values, options) if values else []
 
 
@@ -61,9 +57,10 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
     puts: list[tuple[Put, list[Outgoing]]] = []
     ticket = 0
     try:
+        shares = _describe(values, options)  # before the first await: see `Streams`
         if options.is_state_dict and options.writers is None:
             options = replace(options, writers=await bridge.run(default_writers(store_name)))
-        puts = _describe(values, options)
+        puts = _requests(shares, options)
         if not puts:
             return [await bridge.run(newest_version(store_name, key)) for key in values]
         while True:
@@ -80,38 +77,47 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
 
 def _describe(
     values: Mapping[str, object], options: PutOptions
-) -> list[tuple[Put, list[Outgoing]]]:
+) -> dict[int | None, list[Outgoing]]:
+    """The values as each rank that this process plays has them."""
     for key in values:
         check_key(key)
-    what = label(next(iter(values)))
-    version = check_version(options.version)
-    keep = check_count("keep", options.keep)
-    writers = None if options.writers is None else check_count("writers", options.writers)
-    spec = options.slice_spec
-    box = None if spec is None else slice_layout(spec, what)
-    dtype = options.transfer_dtype
+    spec, dtype = options.slice_spec, options.transfer_dtype
+    box = None if spec is None else slice_layout(spec, label(next(iter(values))))
     cast = None if dtype is None else Cast(dtype, options.preserve_dtype_keys)
     trees = {
         key: flatten(key, value, is_state_dict=options.is_state_dict)
         for key, value in values.items()
     }
-    ranks = simulated_ranks(n.value for tree in trees.values() for n in tree if n.kind is None)
-    puts = []
-    with plain_torch():
-        for rank in ranks:
+    shares = {}
+    for rank in simulated_ranks(n.value for tree in trees.values() for n in tree if n.kind is None):
+        with plain_torch():
             describer = Describer(rank, cast)
-            outgoing = [describer.describe(key, tree, box) for key, tree in trees.items()]
-            if options.delta:
-                for value in outgoing:
-                    value.delta = True
-            lane = _lane(outgoing, writers)
-            if lane is None and not (outgoing := _inside_mesh(outgoing)):
-                continue
-            writer = job_writer(rank) or lone_writer(what, lane is not None, version, spec)
-            items = [value.item for value in outgoing]
-            puts.append((Put(writer, items, lane, version, keep, writers), outgoing))
-            if lane is None:  # a whole value is the same on every simulated rank
-                break
+            shares[rank] = [describer.describe(key, tree, box) for key, tree in trees.items()]
+        streams = Streams(shard.tensor for value in shares[rank] for shard in value.shards)
+        for value in shares[rank]:
+            value.streams, value.delta = streams, options.delta
+    return shares
+
+
+def _requests(
+    shares: dict[int | None, list[Outgoing]], options: PutOptions
+) -> list[tuple[Put, list[Outgoing]]]:
+    version = check_version(options.version)
+    keep = check_count("keep", options.keep)
+    writers = None if options.writers is None else check_count("writers", options.writers)
+    puts = []
+    for rank, outgoing in shares.items():
+        lane = _lane(outgoing, writers)
+        if lane is None and not (outgoing := _inside_mesh(outgoing)):
+            continue
+        with plain_torch():
+            writer = job_writer(rank) or lone_writer(
+                label(outgoing[0].item.key), lane is not None, version, options.slice_spec
+            )
+        items = [value.item for value in outgoing]
+        puts.append((Put(writer, items, lane, version, keep, writers), outgoing))
+        if lane is None:  # a whole value is the same on every simulated rank
+            break
     return puts
 
 

@@ -1,1 +1,1 @@
-"""Move bytes between tensors and a volume. Nothing here knows of keys or meshes."""
+"""Run copy plans between tensors and a volume. Nothing here knows of keys or meshes."""

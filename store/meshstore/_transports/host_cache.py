@@ -1,56 +1,42 @@
 """Reads another host's bytes through a volume on this one, which fetches them once for all."""
 
-from collections.abc import Callable
-from operator import add, sub
+from array import array
 
+from meshstore_core.copying.plan import BUFFER, Rows, Selection, Span
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.spans import Block
-from meshstore_core.messages.to_volume import Fragment, Mirror, Release
+from meshstore_core.messages.to_volume import Mirror
+from meshstore_core.net.leases import Lease
 from meshstore_core.workers import together
 
 from .base import Transport
-from .pieces import Piece, batches
 
-BATCH_BYTES = 16 << 20  # the copy out of the cache overlaps the next batch's transfer
+BATCH_BYTES = 8 << 20  # the copy out of the cache overlaps the next batch's transfer
 IN_FLIGHT = 3
-PATIENCE = 1.0
+PATIENCE = 1.0  # the cache has the same deadline for the origin, and a better error
 
 
 async def read_through(
-    cache: Transport, origin: VolumeInfo, pieces: list[Piece], tickets: Callable[[], int]
+    cache: Transport, origin: VolumeInfo, extents: list[int], source: Selection, target: Span
 ) -> None:
-    # Widest dtype first, so that every block is aligned in its lot.
-    remaining = batches(sorted(pieces, key=lambda piece: -piece.dtype.itemsize), BATCH_BYTES)
+    starts = range(0, target.nbytes, BATCH_BYTES)
+    remaining = iter(starts)
 
-    async def lane() -> None:
-        for batch in remaining:
-            blocks, ticket = list(map(_block, batch)), tickets()
+    async def worker() -> None:
+        for start in remaining:
+            stop, lease = min(start + BATCH_BYTES, target.nbytes), Lease(cache.link)
+            request = Mirror(lease.id, origin, *_own_extents(extents, source.rows(start, stop)))
             try:
-                # The cache has the same deadline for the origin, and a better error.
-                found = await cache.link.call(Mirror(ticket, origin, blocks), patience=PATIENCE)
-                cached = [
-                    _cached(piece, block, fragment)
-                    for piece, block, fragments in zip(batch, blocks, found, strict=True)
-                    for fragment in fragments
-                ]
-                await cache.read(cached, {f.extent: f.base for each in found for f in each})
+                held = await cache.link.call(request, patience=PATIENCE)
+                await cache.read_packed(lease, held, target.part(start, stop))
             finally:
-                cache.link.tell(Release(ticket, read_bytes=sum([p.nbytes for p in batch])))
+                lease.release(read_bytes=stop - start)
 
-    await together(*(lane() for _ in range(IN_FLIGHT)))
-
-
-def _block(piece: Piece) -> Block:
-    start, rest = [], piece.offset - piece.origin
-    for stride in piece.strides:
-        index, rest = divmod(rest, stride)
-        start.append(index)
-    itemsize = piece.dtype.itemsize
-    return Block(piece.extent, piece.origin, piece.strides, itemsize, tuple(start), piece.shape)
+    await together(*(worker() for _ in starts[:IN_FLIGHT]))
 
 
-def _cached(piece: Piece, block: Block, fragment: Fragment) -> Piece:
-    shift = map(sub, fragment.start, block.start)
-    start = tuple(map(add, piece.start, shift) if piece.start else shift)
-    extent, _, offset, strides, _, shape = fragment
-    return Piece(extent, offset, strides, piece.dtype, shape, piece.tensor, start)
+def _own_extents(extents: list[int], rows: Rows) -> tuple[list[int], Rows]:
+    """Only the extents that some rows use, and the rows with those numbered from 0."""
+    cells, column = array("q", rows.cells), slice(BUFFER, None, rows.columns)
+    first, last = cells[BUFFER], cells[BUFFER - rows.columns]  # a plan's rows go by extent
+    cells[column] = array("q", [buffer - first for buffer in cells[column]])
+    return extents[first : last + 1], rows._replace(cells=cells.tobytes())

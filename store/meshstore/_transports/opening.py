@@ -7,9 +7,9 @@ from meshstore_core.net.link import Link
 
 from .._process import monarch_scheme, open_monarch
 from ..transport import TransportType
-from .base import Transport
+from .base import Stream, Transport
+from .by_monarch import MonarchRDMA, MonarchRPC
 from .shared_memory import SharedMemory
-from .stream import Stream
 
 
 async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) -> Transport:
@@ -18,14 +18,7 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
     if kind is TransportType.Stream:
         return Stream(volume, link)
     _reach_by_monarch(kind, volume, link)
-    # Importing Monarch sets an environment variable, so only those who use it pay.
-    if kind is TransportType.MonarchRDMA:
-        from .monarch_rdma import MonarchRDMA
-
-        return MonarchRDMA(volume, link)
-    from .monarch_rpc import MonarchRPC
-
-    return MonarchRPC(volume, link)
+    return (MonarchRDMA if kind is TransportType.MonarchRDMA else MonarchRPC)(volume, link)
 
 
 def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> None:

@@ -1,10 +1,36 @@
-"""What torch can do with a dtype, found out before any byte is written."""
+"""What torch can do with a dtype, and the arithmetic of Partial sources."""
 
 from functools import cache
 
 import torch
 
-from .reduction import divide, fold
+from meshstore_core.schema import Group
+
+_FOLDS = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+def stored_dtype(group: Group) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, group.dtype)
+    return dtype
+
+
+def fold(op: str, total: torch.Tensor, term: torch.Tensor) -> None:
+    _FOLDS[op](total, term, out=total)  # type: ignore[operator]
+
+
+def divide(total: torch.Tensor, divisor: int) -> torch.Tensor:
+    if divisor != 1:
+        is_exact = total.is_floating_point() or total.is_complex()
+        total.div_(divisor, rounding_mode=None if is_exact else "trunc")
+    return total
 
 
 @cache
@@ -27,7 +53,7 @@ def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
 def can_reduce(dtype: torch.dtype, op: str, divisor: int) -> bool:
     try:
         fold(op, _sample(dtype), _sample(dtype))
-        divide(_sample(dtype), divisor, _sample(dtype))
+        divide(_sample(dtype), divisor)
     except RuntimeError:
         return False
     return True

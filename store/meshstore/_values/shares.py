@@ -2,8 +2,9 @@
 
 import torch
 
+from meshstore_core.copying.plan import Buffers
 from meshstore_core.errors import InvalidValueError, StoreError
-from meshstore_core.regions import Layout, local_shape
+from meshstore_core.regions import Layout, distance, local_shape
 from meshstore_core.schema import Path, label
 
 from .._dtensor.tensors import Local, Unwrapper
@@ -14,6 +15,18 @@ def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> 
         return unwrapper.local(tensor)
     except StoreError as error:
         raise type(error)(f"{label(key, path)}: {error}") from None
+
+
+def memory_of(tensors: list[torch.Tensor]) -> Buffers:
+    """Unwrapped CPU tensors as the buffers of a copy plan, each from its first byte to its last."""
+    places = [0] * (2 * len(tensors))
+    places[::2] = map(torch.Tensor.data_ptr, tensors)
+    places[1::2] = [each.nbytes if each.is_contiguous() else _reach(each) for each in tensors]
+    return Buffers(places, tensors)
+
+
+def _reach(tensor: torch.Tensor) -> int:
+    return (distance([size - 1 for size in tensor.shape], tensor.stride()) + 1) * tensor.itemsize
 
 
 def with_box(local: Local, box: Layout, what: str) -> Local:

@@ -29,6 +29,8 @@ from .._client.following import Pinned
 from .._dtensor.tensors import is_dtensor
 from .._get.filling import Filling
 from .._get.snapshot import Snapshot
+from .._transports.staging import Streams
+from .._values.dtypes import stored_dtype
 from .._values.naming import NamingErrors
 from .._values.tree import Node, unflatten, walk
 from ._common import CheckpointId, done, finish_device_work, nested, plain_planner
@@ -109,21 +111,23 @@ class StoreReader(StorageReader):
     async def _read_outline(self, version: int) -> _Outline:
         async with Snapshot(self._store_name, [self._key], version) as snapshot:
             [[held]] = snapshot.candidates
-            root = held.contents.entries[()].cohort
+            root = held.contents.entries[()].alike
             if root.kind not in (Kind.DICT, Kind.ORDERED_DICT):
                 raise InvalidTypeError(
                     f"{label(self._key)} holds {root.description}, not a state dict; use ts.get"
                 )
             filling, nodes = Filling(snapshot), []
             for path in held.contents.below(()):
-                cohort = held.contents.entries[path].cohort
-                if cohort.kind >= 0:
-                    meta = torch.empty(cohort.group.layout.shape, dtype=cohort.dtype, device="meta")
+                alike = held.contents.entries[path].alike
+                if alike.kind >= 0:
+                    meta = torch.empty(
+                        alike.group.layout.shape, dtype=stored_dtype(alike.group), device="meta"
+                    )
                     nodes.append(Node(path, None, meta))
                 else:  # DCP names the items of any mapping, also of one stored as an object
-                    value = filling.new_object(held, path) if cohort.kind == Kind.OBJECT else None
-                    nodes.append(Node(path, Kind(cohort.kind), value))
-            await filling.run()
+                    value = filling.new_object(held, path) if alike.kind == Kind.OBJECT else None
+                    nodes.append(Node(path, Kind(alike.kind), value))
+            await filling.run(Streams(()))
         state = unflatten(Node(path, kind, filling.resolve(value)) for path, kind, value in nodes)
         namer = DefaultSavePlanner(flatten_sharded_tensors=False)
         namer.set_up_planner(state)

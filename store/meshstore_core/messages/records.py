@@ -2,11 +2,10 @@
 
 from msgspec import Struct
 
-from ..regions import Coordinate, Shape
+from ..regions import Coordinate, Shape, distance, packed_strides
 from ..schema import Coordinates
-from ..strides import distance, packed_strides
 
-PROTOCOL = 1  # raise it with any change to a request, a reply or a frame
+PROTOCOL = 2  # raise it with any change to a request, a reply or a frame
 
 
 class Endpoint(Struct, frozen=True):

@@ -1,25 +1,23 @@
-"""Requests to a volume, and their replies."""
+"""Requests to a volume, and their replies.
+
+Bytes are read and written under a lease, whose extents are the buffers of the request's rows.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..regions import Shape
+from ..copying.plan import Rows
 from .records import VolumeInfo, VolumeUsage
 from .requests import Request
-from .spans import Block, Span, Stretch
 
 
 class Extents(Struct, array_like=True):
-    """Held extents, and where each lies in the arena."""
+    """Leased extents, and where each lies in the arena."""
 
     ids: list[int]
     offsets: list[int]
-    epoch: int  # rises whenever the volume gives pages back, which makes a GPU's pins stale
-
-    def by_extent(self) -> dict[int, int]:
-        return dict(zip(self.ids, self.offsets, strict=True))
+    sizes: list[int]
 
 
 class Pulse(Struct):
@@ -27,63 +25,94 @@ class Pulse(Struct):
     unclaimed: list[int]  # extents whose writers have left since the last pulse
 
 
-class Allocate(Request[Extents]):
-    """Make extents, held for their writer until `Release`."""
+# From clients
 
-    ticket: int
+
+class Allocate(Request[Extents]):
+    """Make extents, and lease them for writing."""
+
+    lease: int
     sizes: list[int]
     bases: Sequence[int] = ()  # with `delta`: the extent that each one follows, or 0
 
 
 class Hold(Request[Extents]):
-    """Keep extents from being reused until `Release`, or until the connection closes."""
+    """Lease extents for reading."""
 
-    ticket: int
+    lease: int
     extents: list[int]
 
 
 class Release(Request[None]):
-    ticket: int
+    lease: int
     discard: bool = False  # the writer never tried to commit
     read_bytes: int = 0  # a volume cannot see what is read from its memory
 
 
 class Read(Request[None]):
-    """The reply's payload is the spans' bytes, end to end."""
+    """The reply's payload is the selected bytes, end to end."""
 
-    spans: list[Span]
+    lease: int
+    rows: list[Rows]
 
 
 class Write(Request[None]):
-    """The request's payload is the spans' bytes, end to end."""
+    """The request's payload is the selected bytes, end to end."""
 
-    spans: list[Span]
+    lease: int
+    rows: Rows
+
+
+class Gather(Struct, array_like=True):
+    """A copy plan from some extents of a volume."""
+
+    volume: VolumeInfo
+    extents: list[int]
+    source: Rows
+    target: Rows
 
 
 class Export(Request[list[list[bytes]]]):
-    """Write stretches of a file that the caller has made. Returns each one's block hashes."""
+    """Write `header` at the start of a file that the caller has made, and a batch at `offset`.
+
+    The gathers fill the batch; their target buffers are its `windows`, each an offset and a size.
+    Returns the block hashes of each of the batch's `sections`, which are given by their sizes.
+    """
 
     path: str
-    header: bytes
-    stretches: list[Stretch]
-    peers: list[VolumeInfo]
+    header: bytes = b""
+    offset: int = 0
+    sections: Sequence[int] = ()
+    windows: Sequence[tuple[int, int]] = ()
+    gathers: Sequence[Gather] = ()
     sync: bool = False
 
 
-class Fragment(NamedTuple):
-    """Part of a block, in a host cache's `extent`, which lies at `base` in its arena."""
-
-    extent: int
-    base: int
-    offset: int
-    strides: Shape
-    start: Shape
-    shape: Shape
+# For the host cache
 
 
-class Located(NamedTuple):
-    base: int | None  # the extent that `Compare` compares with
-    suppliers: list[VolumeInfo | None]  # for each block, a cache to take it from
+class Mirror(Request[Extents]):
+    """Have bytes of another volume's extents in this one's cache, end to end, and lease them."""
+
+    lease: int
+    origin: VolumeInfo
+    extents: list[int]
+    rows: Rows
+    may_fetch: bool = True
+
+
+class Located(Struct, array_like=True):
+    bases: list[int] | None  # the extents that `Compare` compares with
+    supplier: VolumeInfo | None  # a cache to take the bytes from
+
+
+class Locate(Request[Located]):
+    """From a cache to the origin, before it fetches the rows with this digest."""
+
+    extents: list[int]
+    digest: bytes
+    nbytes: int
+    asker: VolumeInfo
 
 
 class Changes(Struct, array_like=True):
@@ -96,31 +125,18 @@ class Changes(Struct, array_like=True):
         return len(self.positions) + len(self.values) + len(self.digest)
 
 
-class Mirror(Request[list[list[Fragment]]]):
-    """Have another volume's blocks in this one's cache, and hold them until `Release`."""
-
-    ticket: int
-    origin: VolumeInfo
-    blocks: list[Block]
-    may_fetch: bool = True
-
-
-class Locate(Request[Located]):
-    """From a cache to the origin, before it fetches."""
-
-    extent: int
-    blocks: list[Block]
-    asker: VolumeInfo
-
-
 class Compare(Request[Changes | None]):
-    spans: list[Span]
+    lease: int
+    rows: Rows
 
 
 class Alive(Request[list[int]]):
     """Those of the extents that are still there."""
 
     extents: list[int]
+
+
+# From the controller and the supervisor
 
 
 class Free(Request[None]):
@@ -132,9 +148,9 @@ class Ping(Request[Pulse]):
 
 
 class Replicate(Request[list[int]]):
-    """Copy another volume's extents. Returns the copies, held until `Release`; 0 for one gone."""
+    """Copy another volume's extents. Returns the copies, which are leased; 0 for one gone."""
 
-    ticket: int
+    lease: int
     source: VolumeInfo
     extents: list[int]
     sizes: list[int]

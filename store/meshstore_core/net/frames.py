@@ -9,7 +9,7 @@ import hmac
 import mmap
 import os
 import struct
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import cast
 
 from ..messages.records import PROTOCOL
@@ -67,14 +67,14 @@ class Framed(asyncio.BufferedProtocol):
         return call, bool(is_error), (yield from self.read(message_size)), payload_size
 
     def send(
-        self, call: int, message: bytes, payload: Sequence[memoryview] = (), is_error: bool = False
+        self, call: int, message: bytes, payload: memoryview | None = None, is_error: bool = False
     ) -> None:
         if self.closed or self.transport.is_closing():
             return
-        size = sum(map(len, payload)) if payload else 0
+        size = len(payload) if payload else 0
         self.transport.write(HEADER.pack(call, is_error, len(message), size) + message)
-        for part in payload if len(payload) < 8 else [b"".join(payload)]:
-            self.transport.write(part)
+        if payload:
+            self.transport.write(payload)
 
     def divert_payload(self) -> None:
         """Receive the rest of the buffer being filled into scratch memory instead."""
@@ -137,6 +137,9 @@ class Framed(asyncio.BufferedProtocol):
                 self._wanted, self._unread = self._wanted[size:], self._unread[size:]
         except MalformedError:
             self.close()
+        except Exception:
+            self.close()  # rather than have the event loop do it, past `close`
+            raise
 
 
 def serve_handshake(wire: Framed) -> Generator[memoryview, None, None]:

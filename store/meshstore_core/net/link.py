@@ -1,8 +1,9 @@
 """The calling end of a connection: many calls in flight, each with a deadline."""
 
 import asyncio
+import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import DecodeError, msgpack
@@ -24,7 +25,7 @@ class BrokenLinkError(UnavailableError):
     is_refusal = False  # the host answered, and nothing of this store listens there
 
 
-open_links: dict["Link", int] = {}  # with their descriptors, for a forked child to give up
+open_links: dict[int, "Link"] = {}  # by descriptor, for a forked child to give up
 
 
 class Link(Framed):
@@ -35,6 +36,8 @@ class Link(Framed):
         self.on_close: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         self._calls: dict[int, tuple[asyncio.Future[memoryview], memoryview | None]] = {}
+        self._fd = self._spare_fd = -1
+        self._keepers = 0
         self._last_call = 0
         self._last_reply = 0  # the highest call answered
         self._receiving = 0  # the call whose payload is arriving
@@ -74,14 +77,14 @@ class Link(Framed):
     async def call(
         self,
         request: Request[Reply],
-        payload: Sequence[memoryview] = (),
+        payload: memoryview | None = None,
         *,
         into: memoryview | None = None,
         patience: float = 0.0,
     ) -> Reply:
         """`into` takes the reply's payload, and is not touched once this returns or raises."""
         if self.closed:
-            raise self._broken()
+            raise self.broken()
         self._last_call = call = self._last_call + 1
         future: asyncio.Future[memoryview] = self._loop.create_future()
         self._calls[call] = future, into
@@ -112,9 +115,25 @@ class Link(Framed):
     def tell(self, request: Request[Any]) -> None:
         self.send(0, _encode(request))
 
+    def keep_open(self) -> None:
+        """Until as many calls of `let_close`, the peer sees no close, even if this end has one."""
+        if self.closed or self.transport.is_closing():
+            raise self.broken()
+        if not self._keepers:
+            self._spare_fd = os.dup(self._fd)
+            open_links[self._spare_fd] = self
+        self._keepers += 1
+
+    def let_close(self) -> None:
+        self._keepers -= 1
+        if not self._keepers:
+            del open_links[self._spare_fd]
+            os.close(self._spare_fd)
+
     def parse(self) -> Parser:
         connection = self.transport.get_extra_info("socket")
-        open_links[self] = connection.fileno()
+        self._fd = connection.fileno()
+        open_links[self._fd] = self
         if connection.family != socket.AF_UNIX:
             sockets.watch_link(connection)
         yield from dial_handshake(self, lambda: self._set_ready(True))
@@ -141,11 +160,12 @@ class Link(Framed):
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        open_links.pop(self, None)
+        if open_links.get(self._fd) is self:  # the number may be another link's by now
+            del open_links[self._fd]
         self._set_ready(False)
         for future, _ in self._calls.values():
             if not future.done():
-                future.set_exception(self._broken())
+                future.set_exception(self.broken())
         while self.on_close:
             self.on_close.pop()()
 
@@ -153,5 +173,5 @@ class Link(Framed):
         if not self._ready.done():
             self._ready.set_result(is_ready)
 
-    def _broken(self) -> BrokenLinkError:
+    def broken(self) -> BrokenLinkError:
         return BrokenLinkError(f"the connection to {self.peer} broke")

@@ -1,7 +1,9 @@
 """The serving end: decodes requests, hands them to a handler, and sends errors back as data."""
 
 import asyncio
+import contextlib
 import logging
+import os
 import socket
 from collections.abc import Callable, Coroutine
 from inspect import iscoroutine
@@ -26,7 +28,7 @@ _encode = msgpack.Encoder().encode
 class Payload(NamedTuple):
     """A reply that is raw bytes."""
 
-    buffers: list[memoryview]
+    data: memoryview
 
 
 class Handler(Protocol):
@@ -105,6 +107,19 @@ class _Connection(Framed):
             except Exception as error:
                 self._reply_error(call, error)
 
+    def close(self) -> None:
+        """A peer on this host may be copying into memory that this connection was given. So it
+        only hears that we are done, and its handler stays until it has closed its end too."""
+        connection = self.transport.get_extra_info("socket")
+        if (
+            self._handler
+            and not self.transport.is_closing()
+            and connection.family == socket.AF_UNIX
+        ):
+            _close_after_peer(socket.socket(fileno=os.dup(connection.fileno())), self._handler)
+            self._handler = None
+        super().close()
+
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
         self._server.connections.discard(self)
@@ -119,7 +134,7 @@ class _Connection(Framed):
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         elif isinstance(reply, Payload):
-            self.send(call, _encode(None), reply.buffers)
+            self.send(call, _encode(None), reply.data)
         elif call:
             self.send(call, _encode(reply))
 
@@ -134,3 +149,18 @@ class _Connection(Framed):
             logger.error("a request failed", exc_info=error)
         if call:
             self.send(call, _encode(error_to_data(error)), is_error=True)
+
+
+def _close_after_peer(connection: socket.socket, handler: Handler) -> None:
+    loop = asyncio.get_running_loop()
+
+    def drain() -> None:
+        with contextlib.suppress(ConnectionError):
+            if connection.recv(SEND_BUFFER):
+                return
+        loop.remove_reader(connection)
+        connection.close()
+        handler.close()
+
+    connection.shutdown(socket.SHUT_WR)
+    loop.add_reader(connection, drain)

@@ -1,7 +1,7 @@
 """A whole resharding on paper: every rank's transfers, as a `Plan`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from math import prod
@@ -12,12 +12,11 @@ from ..regions import (
     Coordinate,
     Layout,
     Region,
-    Runs,
     Shape,
     intersects,
     numel,
+    shared_runs,
 )
-from .copies import Copy, plan_copies
 from .partial import destination_fill
 
 MAX_PLAN_RANKS = 65_536
@@ -120,26 +119,34 @@ def check_tiling(shape: Shape, boxes: Sequence[Holding]) -> None:
 
 def plan_reshard(shape: Shape, sources: Sequence[Holding], targets: Sequence[Holding]) -> Plan:
     """Fill each target from its own rank where it can, else from the least busy replica."""
-    offered = [(source, source.region, source.term) for source in sources]
-    copies: dict[Region, list[Copy[Holding]]] = {}
+    from .pieces import overlapping  # NumPy would slow every start of the command line
+
+    replicas: dict[tuple[Region, int], list[Holding]] = {}
+    for source in sources:
+        replicas.setdefault((source.region, source.term), []).append(source)
+    regions, holders = [region for region, _ in replicas], list(replicas.values())
+    shares: dict[Region, list[tuple[list[Holding], Region]]] = {}
     sent: Counter[int] = Counter()
     transfers = []
     for target in targets:
-        if target.region not in copies:
-            copies[target.region] = plan_copies(offered, target.region)
-        for copy in copies[target.region]:
-            source = _nearest(copy.holders, target.rank, sent)
+        if target.region not in shares:
+            shares[target.region] = [
+                (holders[at], tuple(map(tuple, map(shared_runs, regions[at], target.region))))
+                for at in overlapping(regions, target.region)
+            ]
+        for candidates, region in shares[target.region]:
+            source = _nearest(candidates, target.rank, sent)
             if source.rank != target.rank:
-                sent[source.rank] += copy.numel
+                sent[source.rank] += numel(region)
             transfers.append(
                 Transfer(
                     source_rank=source.rank,
                     source_coordinate=source.coordinate,
                     target_rank=target.rank,
                     target_coordinate=target.coordinate,
-                    region=tuple(map(tuple, map(_shared_runs, copy.region, target.region))),
-                    numel=copy.numel,
-                    term=copy.term,
+                    region=region,
+                    numel=numel(region),
+                    term=source.term,
                 )
             )
     return Plan(shape=shape, transfers=tuple(transfers))
@@ -147,15 +154,6 @@ def plan_reshard(shape: Shape, sources: Sequence[Holding], targets: Sequence[Hol
 
 def _nearest(holders: Sequence[Holding], rank: int, sent: Counter[int]) -> Holding:
     return min(holders, key=lambda holder: (holder.rank != rank, sent[holder.rank]))
-
-
-def _shared_runs(first: Runs, second: Runs) -> Iterator[tuple[int, int]]:
-    i = j = 0
-    while i < len(first) and j < len(second):
-        start, stop = max(first[i][0], second[j][0]), min(first[i][1], second[j][1])
-        if start < stop:
-            yield start, stop
-        i, j = (i + 1, j) if first[i][1] == stop else (i, j + 1)
 
 
 def _row(transfer: Transfer) -> tuple[str, str, str, str, str]:

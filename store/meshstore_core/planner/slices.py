@@ -7,8 +7,7 @@ from operator import index
 
 from ..errors import InvalidTypeError, InvalidValueError
 from ..limits import MAX_TENSOR_DIMS
-from ..regions import Layout, Shape, box_region
-from ..strides import distance, packed_strides
+from ..regions import Layout, Shape, box_region, distance, packed_strides
 
 _MAX_SIZE = 2**63 - 1  # torch's sizes are int64
 

@@ -1,0 +1,237 @@
+"""Gets bytes into and out of tensors that the copy kernel cannot address.
+
+Those are tensors on a GPU, tensors of another dtype than is stored, and conj or neg views. They go
+through a small ring of host buffers, a batch at a time. The kernel gathers a batch's many pieces
+into a buffer, where each tensor lies packed, and torch then copies each tensor whole. While torch
+copies one buffer, the kernel fills the next. A put runs the same steps backwards.
+
+For a GPU the buffers are torch's own pinned memory, and the copies go on a stream of their own.
+That stream first waits for the work that the caller had queued when it made the call. A buffer is
+reused only once its copies have ended. Nothing here touches CUDA between calls, so it cannot
+spoil a graph that is being captured then.
+
+This module needs only torch and the copy kernel, so that `benchmarks/gpu.py` runs on a bare GPU
+machine.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice, product
+from math import prod
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from meshstore_core.copying.engine import MAX_THREADS
+from meshstore_core.copying.plan import Buffers
+from meshstore_core.workers import INLINE_BYTES, in_thread, together
+
+GPU_BUFFER_BYTES = 32 << 20  # a batch costs a round trip to each volume that it reads
+GPU_BUFFERS = 3
+CPU_BUFFER_BYTES = 4 << 20  # the cast finds it still in the cache
+
+_ALIGNMENT = 64
+_CPU = torch.device("cpu")
+_device: Callable[[torch.Tensor], torch.device] = attrgetter("device")
+_SAME_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_worker = threading.local()
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """Consecutive elements of a staged tensor, and where they lie packed in a buffer."""
+
+    tensor: int  # an index into the staged tensors
+    corner: Shape
+    shape: Shape
+    offset: int
+    nbytes: int
+
+
+# Moves a batch between the store and its buffer. The n-th box is the n-th of the `Buffers`.
+Move = Callable[[list[Box], Buffers], Awaitable[None]]
+
+
+def is_direct(tensor: torch.Tensor, stored: torch.dtype) -> bool:
+    """Whether the tensor's memory holds just the bytes that are stored."""
+    is_plain = tensor.dtype is stored and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and _device(tensor) == _CPU
+
+
+class Streams:
+    """Where the caller's CUDA streams stood when it made its call.
+
+    Make it after the tensors are unwrapped, which queues the waits for collectives that are still
+    in flight. Make it before the first `await`, as other tasks may change the current stream.
+    """
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._events = {}
+        if torch.cuda.is_initialized():
+            for device in set(map(_device, tensors)) - {_CPU}:
+                self._events[device] = torch.cuda.current_stream(device).record_event()
+
+    @contextlib.contextmanager
+    def after_caller(self, device: torch.device) -> Iterator[None]:
+        """On a worker thread: the block's ops run after the caller's, and end before it does."""
+        # Inference mode lets them write to parameters and to inference tensors alike.
+        with torch.inference_mode():
+            if device == _CPU:
+                yield
+                return
+            torch.cuda.set_device(device)  # or this thread would open GPU 0 as well
+            stream = _side_stream(device)
+            stream.wait_event(self._events[device])
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                stream.record_event().synchronize()
+
+    def fill(self, constants: list[tuple[torch.Tensor, int]]) -> None:
+        for tensor, value in constants:
+            with self.after_caller(_device(tensor)):
+                tensor.detach().fill_(value)
+
+    def assign(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        """As `tensor.copy_(source)`, for a source on the CPU."""
+        with self.after_caller(_device(tensor)):
+            for box in _cuts(tuple(source.shape), source.itemsize, GPU_BUFFER_BYTES):
+                _queue_copy(_view(tensor, *box), _view(source, *box))
+
+
+async def stage(
+    tensors: Sequence[tuple[torch.Tensor, torch.dtype]],
+    move: Move,
+    streams: Streams,
+    *,
+    into_tensors: bool,
+) -> None:
+    """Fill or read some tensors, each given with its stored dtype, through the ring.
+
+    Once this has returned or raised, no copy is left running or queued.
+    """
+    by_device: dict[torch.device, list[int]] = {}
+    for index, (tensor, _) in enumerate(tensors):
+        by_device.setdefault(_device(tensor), []).append(index)
+    rings = (_Ring(tensors, device, streams, into_tensors) for device in by_device)
+    await together(*(ring.run(by_device[ring.device], move) for ring in rings))
+
+
+class _Ring:
+    def __init__(
+        self,
+        tensors: Sequence[tuple[torch.Tensor, torch.dtype]],
+        device: torch.device,
+        streams: Streams,
+        into_tensors: bool,
+    ) -> None:
+        self.device = device
+        self._tensors = tensors
+        self._streams = streams
+        self._into_tensors = into_tensors
+        self._is_gpu = device != _CPU
+
+    async def run(self, indices: list[int], move: Move) -> None:
+        cpu_buffers = min(torch.get_num_threads(), MAX_THREADS) + 1
+        remaining = self._batches(indices, GPU_BUFFER_BYTES if self._is_gpu else CPU_BUFFER_BYTES)
+        firsts = list(islice(remaining, GPU_BUFFERS if self._is_gpu else cpu_buffers))
+        size = firsts[0][-1].offset + firsts[0][-1].nbytes
+        if len(firsts) > 1:
+            size = GPU_BUFFER_BYTES if self._is_gpu else CPU_BUFFER_BYTES
+
+        async def call(work: Callable[..., Any], *args: object) -> Any:
+            is_quick = size <= INLINE_BYTES and not self._is_gpu
+            return work(*args) if is_quick else await in_thread(work, *args)
+
+        async def use_buffer(first: list[Box]) -> None:
+            buffer = await call(self._allocate, size)
+            for batch in chain([first], remaining):
+                windows = Buffers.within(buffer.numpy().data, [box[-2:] for box in batch])
+                if self._into_tensors:
+                    await move(batch, windows)
+                await call(self._exchange, batch, buffer)
+                if not self._into_tensors:
+                    await move(batch, windows)
+
+        await together(*map(use_buffer, firsts))
+
+    def _batches(self, indices: list[int], limit: int) -> Iterator[list[Box]]:
+        batch: list[Box] = []
+        used = 0
+        for index in indices:
+            tensor, dtype = self._tensors[index]
+            for corner, shape in _cuts(tuple(tensor.shape), dtype.itemsize, limit):
+                nbytes = prod(shape) * dtype.itemsize
+                if used + nbytes > limit:
+                    yield batch
+                    batch, used = [], 0
+                batch.append(Box(index, corner, shape, used, nbytes))
+                used += nbytes + -nbytes % _ALIGNMENT
+        yield batch
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        if self._is_gpu:
+            torch.cuda.set_device(self.device)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_gpu)
+
+    def _exchange(self, batch: list[Box], buffer: torch.Tensor) -> None:
+        _use_one_thread()
+        with self._streams.after_caller(self.device):
+            for index, corner, shape, offset, nbytes in batch:
+                tensor, dtype = self._tensors[index]
+                own, staged = _view(tensor, corner, shape), buffer[offset : offset + nbytes]
+                staged = staged.view(dtype).view(shape)
+                _queue_copy(*((own, staged) if self._into_tensors else (staged, own)))
+
+
+def _cuts(shape: Shape, itemsize: int, limit: int) -> Iterator[tuple[Shape, Shape]]:
+    """The corner and shape of each part of a tensor, in order, none of over `limit` bytes."""
+    if prod(shape) * itemsize <= limit:
+        yield (0,) * len(shape), shape
+        return
+    dim = next(dim for dim in range(len(shape)) if prod(shape[dim + 1 :]) * itemsize <= limit)
+    inner = shape[dim + 1 :]
+    step = limit // (prod(inner) * itemsize)
+    for outer in product(*map(range, shape[:dim])):
+        for at in range(0, shape[dim], step):
+            yield (*outer, at, *[0] * len(inner)), (*[1] * dim, min(step, shape[dim] - at), *inner)
+
+
+def _view(tensor: torch.Tensor, corner: Shape, shape: Shape) -> torch.Tensor:
+    view = tensor.detach()
+    for dim, (start, size) in enumerate(zip(corner, shape, strict=True)):
+        view = view if size == view.shape[dim] else view.narrow(dim, start, size)
+    return view
+
+
+def _queue_copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    is_lazy = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
+    if target.dtype is source.dtype and not is_lazy:
+        bits = _SAME_BITS.get(target.itemsize, target.dtype)  # torch cannot copy every dtype
+        target, source = target.view(bits), source.view(bits)
+    elif _device(target) != _device(source):
+        # Casts happen on the GPU, so that the bus carries the stored dtype.
+        host, gpu = (source, target) if _device(source) == _CPU else (target, source)
+        between = torch.empty(source.shape, dtype=host.dtype, device=_device(gpu))
+        source = between.copy_(source, non_blocking=True)
+    target.copy_(source, non_blocking=True)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+def _use_one_thread() -> None:
+    """Keep torch's ops on this thread, so that the ring's threads do not each start a team."""
+    if not hasattr(_worker, "is_limited"):
+        _worker.is_limited = True
+        torch.get_num_threads()  # torch sets a thread's count on first use, which must come first
+        with contextlib.suppress(AttributeError):  # a build without OpenMP
+            ctypes.CDLL(None).omp_set_num_threads(1)  # unlike torch's, for this thread alone

@@ -1,0 +1,70 @@
+"""Runs copies: at once where they are small, and off the event loop where they are large."""
+
+from enum import IntEnum
+
+from ..errors import InvalidValueError
+from ..workers import INLINE_BYTES, in_thread
+from .plan import Span, runner
+
+MAX_THREADS = 8  # enough to fill the memory bus
+# Streaming stores bypass the cache, so they lose where the result would have stayed in it.
+STREAMING_BYTES = 8 << 20
+
+
+class Method(IntEnum):
+    """How the kernel moves bytes. `_kernel.pyi` describes each."""
+
+    CACHED = 0
+    PREFETCHED = 1
+    STREAMED = 2
+
+
+IS_COMPILED = runner.__name__.endswith("_kernel")
+BEST_METHOD = Method(runner.best_method())
+
+
+def method_for(nbytes: int) -> Method:
+    """For a transfer of this size in all, whose target nobody reads until it is complete."""
+    return BEST_METHOD if nbytes >= STREAMING_BYTES else Method.PREFETCHED
+
+
+def copy_now(
+    source: Span,
+    target: Span,
+    method: Method = Method.PREFETCHED,
+    threads: int = 1,
+    stop: bytearray | None = None,
+) -> None:
+    """Copy one span into another of the same length, and return when that is done.
+
+    Raises:
+        InvalidValueError: A row lies outside its buffers. Nothing was copied.
+    """
+    if source.nbytes != target.nbytes:
+        raise InvalidValueError(f"cannot copy {source.nbytes:,} bytes into {target.nbytes:,}")
+    with source.buffers.guard, target.buffers.guard:
+        try:
+            runner.copy(
+                (source.selection.prepared, source.buffers.places, source.start),
+                (target.selection.prepared, target.buffers.places, target.start),
+                source.nbytes,
+                min(threads, MAX_THREADS),
+                method,
+                stop or bytearray(),
+            )
+        except ValueError as error:
+            raise InvalidValueError(f"a copy plan is malformed: {error}") from None
+
+
+async def copy(
+    source: Span, target: Span, method: Method = Method.PREFETCHED, threads: int = 1
+) -> None:
+    """As `copy_now`. If cancelled, it stops at the next megabyte, and raises once it has."""
+    if source.nbytes <= INLINE_BYTES:
+        return copy_now(source, target, method)
+    stop = bytearray(1)
+
+    def interrupt() -> None:
+        stop[0] = 1
+
+    await in_thread(copy_now, source, target, method, threads, stop, interrupt=interrupt)

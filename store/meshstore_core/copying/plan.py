@@ -1,0 +1,203 @@
+"""Copy plans: which bytes go where, as two tables of integers.
+
+A reader of 256 writers needs some 40,000 pieces, and Python takes longer to handle a piece than
+the processor takes to copy it. So the pieces are never objects. They are rows of a table, which
+NumPy makes and a C kernel runs.
+
+A *selection* is one such table. It lists bytes of some buffers, in an order. Each row is
+
+    buffer, buffers, offset, width, count, stride, count, stride, ...
+
+and means: in each of `buffers` buffers from number `buffer` on, the runs of `width` bytes at
+`offset + i * stride + j * stride + ...`, for every `i`, `j`, ... below its `count`.
+
+A *plan* is two selections of the same length: the n-th byte of the source goes to the n-th byte of
+the target. Buffers are only numbers here and get their addresses when the plan runs, so the plan of
+one step serves the next.
+
+Say a writer holds 2 rows of each of 30 float32 matrices with 8 columns, one matrix after another,
+and a reader wants the last 4 columns. Those 2 rows are rows 6 and 7 of the reader's 30 tensors:
+
+    source:  0,  1, 16, 16,  30, 64,  2, 32    from byte 16 of 1 extent: 30 x 2 runs of 16 bytes
+    target:  0, 30, 96, 32,   1,  0            from byte 96 of each of 30 tensors: 1 run of 32
+
+Neither table depends on the other, which is why there are two. Between hosts, a volume runs the
+source into a socket's buffer, and the reader runs that buffer into the target. A batch, or a
+thread's share, is just a range of the bytes.
+"""
+
+import ctypes
+import sys
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..errors import InvalidValueError
+from ..memory import memory_at
+
+try:
+    from . import _kernel
+
+    runner = _kernel
+except ImportError:  # there was no compiler at installation
+    from . import numpy_runner
+
+    runner = numpy_runner  # type: ignore[misc]
+
+BUFFER, BUFFERS, OFFSET, WIDTH, FIRST_DIM = range(5)
+
+_NO_GUARD = nullcontext()
+
+assert sys.byteorder == "little", "tables travel between hosts as they lie in memory"
+
+
+class Rows(NamedTuple):
+    """A range of a selection's bytes, as it is sent: only the rows that hold them."""
+
+    cells: bytes
+    columns: int
+    start: int
+    stop: int
+
+    def span(self, buffers: "Buffers") -> "Span":
+        return Span(Selection(self.cells, self.columns), buffers).part(self.start, self.stop)
+
+
+class Selection:
+    """Some bytes of some buffers, in an order. Raises if the table is malformed."""
+
+    __slots__ = ("cells", "columns", "ends", "nbytes", "prepared")
+
+    def __init__(self, cells: bytes, columns: int) -> None:
+        self.cells = cells
+        self.columns = columns
+        try:
+            self.prepared, ends = runner.prepare(cells, columns)
+        except (ValueError, OverflowError) as error:
+            raise InvalidValueError(f"a copy plan is malformed: {error}") from None
+        self.ends = memoryview(ends).cast("q")  # for each row, its bytes and all before them
+        self.nbytes = self.ends[-1] if ends else 0
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]]) -> "Selection":
+        """From rows as lists. They may differ in length, and need have no count and stride."""
+        columns = max(FIRST_DIM + 2, *map(len, rows), 0)
+        cells = array("q")
+        for row in rows:
+            padding = (1, 0) * ((columns - len(row)) // 2)
+            cells.extend((*row[:FIRST_DIM], *padding, *row[FIRST_DIM:]))
+        return cls(cells.tobytes(), columns)
+
+    def rows(self, start: int, stop: int) -> Rows:
+        first, last = bisect_right(self.ends, start), bisect_left(self.ends, stop)
+        before, size = self.ends[first - 1] if first else 0, 8 * self.columns
+        cells = self.cells[first * size : (last + 1) * size]
+        return Rows(cells, self.columns, start - before, stop - before)
+
+
+class Plan(NamedTuple):
+    source: Selection
+    target: Selection
+
+
+class Buffers:
+    """The memory that a selection's buffer numbers stand for.
+
+    Args:
+        places: Each buffer's address, then its size. No copy reaches outside them.
+        owner: Whatever keeps that memory allocated.
+        guard: Every copy runs inside this context. Borrowed memory uses it to stay borrowed.
+    """
+
+    __slots__ = ("guard", "owner", "places")
+
+    def __init__(
+        self,
+        places: Iterable[int],
+        owner: object,
+        guard: AbstractContextManager[object] = _NO_GUARD,
+    ) -> None:
+        self.places = array("q", places).tobytes()
+        self.owner = owner
+        self.guard = guard
+
+    @classmethod
+    def within(cls, memory: memoryview, windows: Iterable[tuple[int, int]]) -> "Buffers":
+        """Windows of some writable memory, each as its offset and size."""
+        held, places = (ctypes.c_char * 0).from_buffer(memory), list[int]()
+        for offset, size in windows:
+            if not 0 <= offset <= offset + size <= memory.nbytes:
+                raise InvalidValueError("a copy plan's buffer lies outside its memory")
+            places += ctypes.addressof(held) + offset, size
+        return cls(places, held)
+
+    def picked(self, numbers: Iterable[int]) -> "Buffers":
+        """Some of these buffers, in another order."""
+        places = memoryview(self.places).cast("q")
+        picks = (value for number in numbers for value in places[2 * number : 2 * number + 2])
+        return Buffers(picks, self.owner, self.guard)
+
+
+class Span:
+    """A range of a selection's bytes, in real memory: one end of a copy."""
+
+    __slots__ = ("buffers", "nbytes", "selection", "start")
+
+    def __init__(self, selection: Selection, buffers: Buffers) -> None:
+        self.selection = selection
+        self.buffers = buffers
+        self.start = 0
+        self.nbytes = selection.nbytes
+
+    @classmethod
+    def of(cls, memory: memoryview) -> "Span":
+        """All of some writable memory."""
+        return cls(contiguous(memory.nbytes), Buffers.within(memory, [(0, memory.nbytes)]))
+
+    def part(self, start: int, stop: int) -> "Span":
+        if not 0 <= start <= stop <= self.nbytes:
+            raise InvalidValueError(f"a copy plan has no bytes {start} to {stop}")
+        part = Span(self.selection, self.buffers)
+        part.start, part.nbytes = self.start + start, stop - start
+        return part
+
+    def window(self) -> memoryview | None:
+        """Its memory, if it is one run. A socket can then use it with no copy in between."""
+        if not self.nbytes:
+            return None
+        cells, columns, start, _ = self.selection.rows(self.start, self.start + 1)
+        buffer, _, offset, width, *dims = memoryview(cells).cast("q")[:columns]
+        run, lead = divmod(start, width)
+        if lead + self.nbytes > width:
+            return None
+        while dims:
+            stride, count = dims.pop(), dims.pop()
+            run, index = divmod(run, count)
+            offset += index * stride
+        place = memoryview(self.buffers.places).cast("q")[2 * (buffer + run) :][:2]
+        if not place or offset + lead + self.nbytes > place[1]:
+            raise InvalidValueError("a copy plan is malformed: a row lies outside its buffers")
+        return memory_at(place[0] + offset + lead, self.nbytes, self.buffers)
+
+
+@lru_cache(maxsize=1024)
+def contiguous(nbytes: int) -> Selection:
+    """The first bytes of buffer 0."""
+    return Selection.of([(0, 1, 0, nbytes)])
+
+
+@lru_cache(maxsize=4096)
+def block(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """A row's width, counts and strides for a tensor's elements. `strides` count elements."""
+    width, dims = itemsize, list[int]()
+    for count, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if count == 1:
+            continue
+        if not dims and stride * itemsize == width:
+            width *= count
+        else:
+            dims[:0] = count, stride * itemsize
+    return width, *dims

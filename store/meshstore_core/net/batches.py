@@ -1,0 +1,107 @@
+"""Runs a copy plan across a connection, in bounded batches with a few in flight.
+
+Each end runs its own selection, to or from the batch's bytes laid end to end. Where a batch is
+one run of memory, the connection uses that memory itself.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from ..copying.engine import copy, copy_now, method_for
+from ..copying.plan import Rows, Selection, Span
+from ..workers import together
+
+Range = tuple[int, int]  # start and stop, among a plan's bytes
+Fetch = Callable[[list[Rows], memoryview], Awaitable[None]]
+Send = Callable[[Rows, memoryview], Awaitable[None]]
+
+MAX_RANGES = 1024  # in a batch
+
+
+class Pace(NamedTuple):
+    batch_bytes: int
+    in_flight: int
+
+
+SOCKET_PACE = Pace(1 << 20, 4)
+
+
+async def pull(
+    fetch: Fetch,
+    source: Selection,
+    target: Span,
+    pace: Pace = SOCKET_PACE,
+    ranges: Iterable[Range] | None = None,
+    start: int = 0,
+) -> None:
+    """Fill `target`, or only some `ranges` of it, with the source's bytes from `start` on.
+
+    Once this has returned or raised, nothing more is written to the target.
+    """
+    remaining = _batches([(0, target.nbytes)] if ranges is None else ranges, pace.batch_bytes)
+    method = method_for(target.nbytes)
+
+    async def worker() -> None:
+        spare = None
+        for batch in remaining:
+            rows = [source.rows(start + first, start + stop) for first, stop in batch]
+            parts = [target.part(*each) for each in batch]
+            if len(parts) == 1 and (window := parts[0].window()):
+                await fetch(rows, window)
+                continue
+            spare = spare or memoryview(bytearray(min(target.nbytes, pace.batch_bytes)))
+            await fetch(rows, spare[: sum(part.nbytes for part in parts)])
+            arrived, at = Span.of(spare), 0
+            for part in parts:
+                await copy(arrived.part(at, at + part.nbytes), part, method)
+                at += part.nbytes
+
+    await _run(worker, target.nbytes, pace)
+
+
+async def push(send: Send, source: Span, target: Selection, pace: Pace = SOCKET_PACE) -> None:
+    remaining = _batches([(0, source.nbytes)], pace.batch_bytes)
+
+    async def worker() -> None:
+        spare = None
+        for [(start, stop)] in remaining:
+            part = source.part(start, stop)
+            if not (payload := part.window()):
+                spare = spare or memoryview(bytearray(min(source.nbytes, pace.batch_bytes)))
+                payload = spare[: part.nbytes]
+                await copy(part, Span.of(payload))
+            await send(target.rows(start, stop), payload)
+
+    await _run(worker, source.nbytes, pace)
+
+
+def packed(spans: list[Span]) -> memoryview:
+    """The spans' bytes end to end. They are copied unless they already lie so."""
+    if len(spans) == 1 and (window := spans[0].window()):
+        return window
+    memory = memoryview(bytearray(sum(span.nbytes for span in spans)))
+    whole, at = Span.of(memory), 0
+    for span in spans:
+        copy_now(span, whole.part(at, at + span.nbytes))
+        at += span.nbytes
+    return memory
+
+
+async def _run(worker: Callable[[], Awaitable[None]], nbytes: int, pace: Pace) -> None:
+    count = min(pace.in_flight, -(-nbytes // pace.batch_bytes))
+    await together(*(worker() for _ in range(count)))  # type: ignore[arg-type]
+
+
+def _batches(ranges: Iterable[Range], limit: int) -> Iterator[list[Range]]:
+    batch: list[Range] = []
+    room = limit
+    for start, stop in ranges:
+        while start < stop:
+            size = min(stop - start, room)
+            batch.append((start, start + size))
+            start, room = start + size, room - size
+            if not room or len(batch) == MAX_RANGES:
+                yield batch
+                batch, room = [], limit
+    if batch:
+        yield batch

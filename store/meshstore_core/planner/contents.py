@@ -1,0 +1,159 @@
+"""A version as a reader sees it: its parts' entries united, and which part holds what.
+
+All of it follows from who brought which schema, so the next step's version reuses it whole.
+"""
+
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ..limits import MAX_VERSION
+from ..messages.records import Source
+from ..regions import Layout, Region
+from ..schema import Entry, Group, Kind, Path, Schema, entry_name
+
+# For each schema that has some entries: its index, their kind in it, and how far their slots
+# there are from their slots in the first such schema.
+_Members = tuple[tuple[int, int, int], ...]
+
+
+_new_number = count().__next__  # names an `EntryGroup` without keeping it alive
+
+
+class Holder(NamedTuple):
+    """A part that has a region of some tensors. That of slot `n` is at `offset + n * pitch`."""
+
+    part: int
+    offset: int
+    pitch: int
+
+
+class Shards(NamedTuple):
+    """The distinct regions of one tensor, or of one term of a Partial one, and who holds each."""
+
+    regions: list[Region]
+    holders: list[list[Holder]]
+
+
+class EntryGroup:
+    """Entries that every part lays out alike, and which are therefore planned together."""
+
+    def __init__(self, contents: "Contents", members: _Members) -> None:
+        self.number = _new_number()
+        self._sources = contents.sources
+        self._members = [(*contents.schemas[at], kind, shift) for at, kind, shift in members]
+        schema, parts, kind, _ = self._members[0]
+        self.kind: int = kind
+        self.description = schema.describe(kind)
+        self.first_part: int = parts[0]  # of the lowest rank
+        if kind >= 0:
+            self.group: Group = schema.groups[kind]
+
+    @cached_property
+    def shards(self) -> list[Shards]:
+        """By Partial term."""
+        terms: list[dict[Region, list[Holder]]] = [{} for _ in range(self.group.layout.terms)]
+        for schema, parts, kind, shift in self._members:
+            group = schema.groups[kind]
+            # Plain tensors need not be equal across ranks, so only the lowest rank's counts.
+            is_plain = group.mesh is None and not group.layout.is_sharded
+            if is_plain and any(terms):
+                continue
+            for part in parts[:1] if is_plain else parts:
+                if tile := schema.packing(self._sources[part].coordinates).tiles[kind]:
+                    holder = Holder(part, tile.offset + shift * tile.pitch, tile.pitch)
+                    terms[tile.term].setdefault(tile.region, []).append(holder)
+            if is_plain:
+                break
+        return [Shards(list(term), list(term.values())) for term in terms]
+
+
+class _PartBytes(EntryGroup):
+    """All the bytes of one part, as if they were a tensor."""
+
+    def __init__(self, part: int) -> None:
+        self.number = _new_number()
+        self.group = Group("uint8", 1, Layout((MAX_VERSION,)), None, 1)
+        self.shards = [Shards([self.group.layout.region(())], [[Holder(part, 0, 0)]])]
+
+
+class Found(Struct, frozen=True, gc=False):
+    """One entry of a version. Tied tensors are equal."""
+
+    alike: EntryGroup
+    slot: int
+
+
+class Contents:
+    def __init__(self, sources: tuple[Source, ...], schemas: dict[bytes, Schema]) -> None:
+        self.sources = sources
+        parts: dict[bytes, list[int]] = {}
+        for index, source in enumerate(sources):
+            parts.setdefault(source.schema, []).append(index)
+        self.schemas = [(schemas[digest], indices) for digest, indices in parts.items()]
+        self.entries = self._unite()
+        self._pickles: dict[int, tuple[Found, int]] = {}
+        # Roughly, with all that is worked out later.
+        self.nbytes = sum(
+            schema.footprint + 700 * len(indices) * (len(schema.groups) + 1)
+            for schema, indices in self.schemas
+        )
+
+    @cached_property
+    def by_name(self) -> dict[str, list[Path]]:
+        """Dotted names, of which `{"a.b": x, "a": {"b": y}}` has one for two paths."""
+        names: dict[str, list[Path]] = {}
+        for path in self.entries:
+            if path:
+                names.setdefault(entry_name(path), []).append(path)
+        return names
+
+    @cached_property
+    def children(self) -> dict[Path, list[Path]]:
+        children: dict[Path, list[Path]] = {}
+        for path in self.entries:
+            if path:
+                children.setdefault(path[:-1], []).append(path)
+        return children
+
+    def below(self, root: Path) -> list[Path]:
+        """`root` and all that is in it, parents first."""
+        if not root:
+            return list(self.entries)
+        found = [root]
+        if self.entries[root].alike.kind < Kind.OBJECT:
+            for path in found:
+                found += self.children.get(path, ())
+        return found
+
+    def pickles(self, part: int) -> tuple[Found, int]:
+        """A part's bytes as an entry to read, and the byte at which its objects' pickles start."""
+        if part not in self._pickles:
+            source = self.sources[part]
+            schema = next(each for each, _ in self.schemas if each.digest == source.schema)
+            start = schema.packing(source.coordinates).tensor_bytes
+            self._pickles[part] = Found(_PartBytes(part), 0), start
+        return self._pickles[part]
+
+    def _unite(self) -> dict[Path, Found]:
+        # Entries with the same members so far share a number, which leads back through them all.
+        # So an entry costs the same however many schemas have it.
+        links: dict[tuple[int, int, int, int], int] = {}
+        numbers: dict[Path, int] = {}
+        firsts: dict[Path, Entry] = {}
+        for index, (schema, _) in enumerate(self.schemas):
+            for entry in schema.entries:
+                path, kind, slot = entry
+                shift = slot - firsts.setdefault(path, entry).slot
+                link = numbers.get(path, -1), index, kind, shift if kind >= 0 else 0
+                numbers[path] = links.setdefault(link, len(links))
+        chain, groups = list(links), {}
+        for last in set(numbers.values()):
+            members, number = [], last
+            while number >= 0:
+                members.append(chain[number][1:])
+                number = chain[number][0]
+            groups[last] = EntryGroup(self, tuple(reversed(members)))
+        return {path: Found(groups[numbers[path]], entry.slot) for path, entry in firsts.items()}

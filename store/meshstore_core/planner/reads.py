@@ -1,0 +1,168 @@
+"""Turns the reads of one get into a copy plan for each volume.
+
+A model has thousands of tensors and thousands of writers, and a column shard needs a piece from
+every writer. Listing tensors times writers would take gigabytes. But a model has only a few dozen
+layouts, and each writer keeps the tensors of one layout side by side, a fixed pitch apart. So:
+
+1. Reads that want the same region of the same layout, with the same strides, are *alike*. Their
+   pieces are found once.
+2. Alike reads whose slots are evenly spaced form a *series*, and get consecutive buffer numbers.
+3. A piece and a series make one row. In the source it repeats at the pitch, and in the target it
+   repeats over the buffers.
+
+The 23,424 `down_proj` tensors of a large MoE, from 1,024 writers, are 24 million pieces and 1,024
+rows. Each wanted element is in exactly one row, because the regions of a version are equal or
+disjoint, and of equal ones a single holder is picked.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from ..copying.arrays import Ints, expand, selection, stacked, table
+from ..copying.plan import BUFFER, Plan
+from ..regions import Region, Shape
+from .contents import Contents, EntryGroup, Found, Holder
+from .pieces import find_pieces
+
+
+class Route(Struct, frozen=True, cache_hash=True, gc=False):
+    """A version's contents, and for each part the cost and the id of its nearest volume."""
+
+    contents: Contents
+    places: tuple[tuple[int, int], ...]
+    spread: int  # picks among holders of equal cost
+
+    def nearest(self, holders: list[Holder]) -> Holder:
+        if len(holders) > 1:
+            least = min(self.places[holder.part][0] for holder in holders)
+            holders = [holder for holder in holders if self.places[holder.part][0] == least]
+        return holders[self.spread % len(holders)]
+
+
+class Read(Struct, gc=False):
+    """A region of a stored tensor, and the strides, in elements, of the buffer that it fills."""
+
+    version: int  # an index into the routes
+    entry: Found
+    region: Region
+    strides: Shape
+
+
+class VolumePlan(NamedTuple):
+    volume: int
+    parts: list[tuple[int, int]]  # for each source buffer, the version and the part in it
+    plan: Plan
+
+
+class ReadPlan(NamedTuple):
+    order: list[int]  # for each target buffer, the read that fills it
+    volumes: list[VolumePlan]
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that it takes, with the key that it is cached under."""
+        tables = sum(2 * len(side.cells) + 500 for each in self.volumes for side in each.plan)
+        return tables + 200 * len(self.order) + sum(100 * len(each.parts) for each in self.volumes)
+
+
+class _Alike(NamedTuple):
+    route: Route
+    entries: EntryGroup
+    region: Region
+    strides: Shape
+    series: list[tuple[int, int, int, int, int]]  # version, first slot, step, first buffer, count
+
+
+def plan_reads(routes: Sequence[Route], reads: Sequence[Read], term: int = 0) -> ReadPlan:
+    """Plan some reads, of one `term` where the sources are Partial.
+
+    There is at least one read, and none of an empty region. The plan has no address or extent in
+    it, so it serves every version that has the same routes.
+    """
+    found: dict[tuple[Route, EntryGroup, Region, Shape], list[int]] = {}
+    distinct: dict[Route, Route] = {}  # the keys of a batch mostly have equal routes
+    routes = [distinct.setdefault(route, route) for route in routes]
+    for index, read in enumerate(reads):
+        key = routes[read.version], read.entry.alike, read.region, read.strides
+        found.setdefault(key, []).append(index)
+
+    order: list[int] = []
+    by_dims: dict[int, list[_Alike]] = {}
+    for key, indices in found.items():
+        indices.sort(key=lambda index: (reads[index].version, reads[index].entry.slot))
+        alike = _Alike(*key, list(_series([reads[index] for index in indices], len(order))))
+        by_dims.setdefault(len(alike.region), []).append(alike)
+        order += indices
+
+    origins, sources, targets = zip(*(_rows(each, term) for each in by_dims.values()), strict=True)
+    return ReadPlan(order, _by_volume(np.concatenate(origins), stacked(sources), stacked(targets)))
+
+
+def _series(reads: list[Read], first_buffer: int) -> Iterator[tuple[int, int, int, int, int]]:
+    start = 0
+    while start < len(reads):
+        version, slot = reads[start].version, reads[start].entry.slot
+        stop, step = start + 1, 0
+        while stop < len(reads) and reads[stop].version == version:
+            if stop == start + 1:
+                step = reads[stop].entry.slot - slot
+            elif reads[stop].entry.slot != slot + step * (stop - start):
+                break
+            stop += 1
+        yield version, slot, step, first_buffer + start, stop - start
+        start = stop
+
+
+def _rows(alikes: list[_Alike], term: int) -> tuple[Ints, Ints, Ints]:
+    """For reads of equally many dims: each row's volume, version and part; and both tables."""
+    shards = [alike.entries.shards[term] for alike in alikes]
+    regions = [region for each in shards for region in each.regions]
+    holders = [holder for each in shards for holder in each.holders]
+    alike_of = np.repeat(np.arange(len(alikes)), [len(each.regions) for each in shards])
+    pieces = find_pieces(regions, [alike.region for alike in alikes], alike_of)
+
+    used, choice = np.unique(pieces.source, return_inverse=True)
+    chosen = []
+    for source, alike in zip(used.tolist(), alike_of[used].tolist(), strict=True):
+        route = alikes[alike].route
+        holder = route.nearest(holders[source])
+        chosen.append((route.places[holder.part][1], *holder))
+
+    # From here on, each array has a row for each piece and series.
+    counts = np.array([len(alike.series) for alike in alikes])
+    owner = alike_of[pieces.source]
+    piece, series = expand((np.cumsum(counts) - counts)[owner], counts[owner])
+    volume, part, offset, pitch = np.array(chosen)[choice[piece]].T
+    version, slot, step, buffer, repeats = np.array([s for a in alikes for s in a.series])[series].T
+    itemsizes = np.array([alike.entries.group.itemsize for alike in alikes])[owner]
+    itemsize, shape = itemsizes[piece], pieces.shape[piece]
+
+    strides = pieces.source_strides(itemsizes)[piece]
+    offset = offset + slot * pitch + (pieces.source_corner[piece] * strides).sum(axis=1)
+    repeated = np.column_stack((repeats, shape)), np.column_stack((step * pitch, strides))
+    source_table = table(0, 1, offset, itemsize, *repeated)
+
+    strides = np.array([a.strides for a in alikes], np.int64)[owner[piece]] * itemsize[:, None]
+    offset = (pieces.target_corner[piece] * strides).sum(axis=1)
+    target_table = table(buffer, repeats, offset, itemsize, shape, strides)
+    return np.column_stack((volume, version, part)), source_table, target_table
+
+
+def _by_volume(origins: Ints, sources: Ints, targets: Ints) -> list[VolumePlan]:
+    """Sorts the rows by extent, so that each is read from front to back, and numbers those."""
+    order = np.lexsort(origins.T[::-1])
+    origins, sources, targets = origins[order], sources[order], targets[order]
+    is_new = np.ones(origins.shape, bool)
+    is_new[1:] = origins[1:] != origins[:-1]
+    is_new_extent, plans = np.logical_or.reduce(is_new, axis=1), []
+    for start, stop in pairwise([*np.flatnonzero(is_new[:, 0]).tolist(), len(origins)]):
+        firsts = is_new_extent[start:stop]
+        sources[start:stop, BUFFER] = np.cumsum(firsts) - 1
+        parts = [(version, part) for _, version, part in origins[start:stop][firsts].tolist()]
+        plan = Plan(selection(sources[start:stop]), selection(targets[start:stop]))
+        plans.append(VolumePlan(int(origins[start, 0]), parts, plan))
+    return plans
