@@ -20,29 +20,30 @@ STATE_DICT_BYTES = 2 * (28 * (15 * 48**2 + 2 * 48 + 2 * 6) + 2 * 32 * 48**2 + 48
 # Workload, bytes, reference and target.
 ROWS = {
     "tensor": [
-        ("Put 1 MiB, same key again", MIB, "copy", 1.15),
-        ("Put 1 MiB, new key, delete the old", MIB, "copy", 1.15),
-        ("Get 1 MiB into a tensor", MIB, "copy", 1.15),
-        ("Get 1 MiB as a new tensor", MIB, "copy", 2.5),
+        ("Put 1 MiB, same key again", MIB, "copy", 0.85),
+        ("Put 1 MiB, new key, delete the old", MIB, "copy", 0.85),
+        ("Get 1 MiB into a tensor", MIB, "copy", 0.85),
+        ("Get 1 MiB as a new tensor", MIB, "copy", 1.5),
     ],
     "first_put": [
         ("First put of 1 MiB", MIB, "copy", None),
         ("First put of 1 MiB after reserve=", MIB, "copy", 2),
     ],
     "view": [("View 1 MiB", 0, "call", 2)],
-    "reshard": [("Get Shard(0) on 4 as Shard(1) on 4", MIB, "copy", 1.5)],
+    "reshard": [("Get Shard(0) on 4 as Shard(1) on 4", MIB, "copy", 1.1)],
     "state_dict": [
-        ("Put a 2 MB state dict, FSDP on 2", STATE_DICT_BYTES, "copy", 1.3),
-        ("Get its 311 tensors, TP on 2", STATE_DICT_BYTES, "copy", 1.5),
+        ("Put a 2 MB state dict, FSDP on 2", STATE_DICT_BYTES, "copy", 1.0),
+        ("Get its 311 tensors, TP on 2", STATE_DICT_BYTES, "copy", 1.1),
     ],
     "small": [
         ("Put 4 KiB", 4096, "call", 1.5),
-        ("  one of 7 in a row", 4096, "call", 1.5),
+        ("  one of 7 in a row", 4096, "call", 0.5),
         ("Get 4 KiB", 4096, "call", 1.5),
+        ("  one of 7 in a row", 4096, "call", 0.5),
     ],
     "batch": [
-        ("Put a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
-        ("Get a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 50),
+        ("Put a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 40),
+        ("Get a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 40),
     ],
     "sizes": [
         (workload, nbytes, reference, None)

@@ -12,6 +12,7 @@ GROUPS = (
     "view",
     "reshard",
     "state_dict",
+    "many_writers",
     "small",
     "batch",
     "sizes",

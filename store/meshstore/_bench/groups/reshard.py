@@ -64,4 +64,4 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
             partial(checked_get, ranks), copy_on(ranks), setup.rounds
         )
     workload = f"Get Shard(0) on {RANKS} as Shard(1) on {RANKS}"
-    yield Row(workload, samples, 4 * rows * columns, reference, target=1.5)
+    yield Row(workload, samples, 4 * rows * columns, reference, target=1.1)

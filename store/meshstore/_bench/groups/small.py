@@ -1,12 +1,13 @@
 """A small tensor, where the cost is in messages and not in bytes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from statistics import median
 
 from ..procs import empty_call
 from ..rows import Result, Row
 from ..setup import Setup
-from ..timing import Stopwatch, interleave
+from ..timing import Stopwatch, Trial, interleave
 from ..values import check, distinct_values
 
 NBYTES = 4096
@@ -31,21 +32,24 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         check(arrived, source, "a small tensor")
         return watch.seconds
 
-    async def puts_in_a_row() -> float:
-        """As the reference is taken. The lone put above finds the caches cold."""
+    async def in_a_row(call: Callable[[], Awaitable[object]]) -> float:
+        """As the reference is taken. A lone call finds the caches cold."""
         seconds = []
         for _ in range(CALL_BURST):
             with Stopwatch() as watch:
-                await store.put("small", source)
+                await call()
             seconds.append(watch.seconds)
+        check(await store.get("small"), source, "a small tensor")
         return median(seconds)
 
-    rounds = setup.rounds * SAMPLES_A_ROUND
+    rounds, burst = setup.rounds * SAMPLES_A_ROUND, f"  one of {CALL_BURST} in a row"
     async with setup.store() as store, empty_call(CALL_BURST) as call:
-        for workload, trial in [
-            ("Put 4 KiB", put),
-            ("  one of 7 in a row", puts_in_a_row),
-            ("Get 4 KiB", get),
-        ]:
+        trials: list[tuple[str, Trial, float]] = [
+            ("Put 4 KiB", put, 1.5),
+            (burst, partial(in_a_row, partial(store.put, "small", source)), 0.5),
+            ("Get 4 KiB", get, 1.5),
+            (burst, partial(in_a_row, partial(store.get, "small")), 0.5),
+        ]
+        for workload, trial, target in trials:
             samples, reference = await interleave(trial, call, rounds, warm_ups=SAMPLES_A_ROUND)
-            yield Row(workload, samples, NBYTES, reference, target=1.5)
+            yield Row(workload, samples, NBYTES, reference, target)

@@ -46,10 +46,10 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         return watch.seconds
 
     for workload, trial, target in [
-        (f"Put {setup.size}, same key again", put_same_key, 1.15),
-        (f"Put {setup.size}, new key, delete the old", put_new_key, 1.15),
-        (f"Get {setup.size} into a tensor", get_in_place, 1.15),
-        (f"Get {setup.size} as a new tensor", get_new, 2.5),
+        (f"Put {setup.size}, same key again", put_same_key, 0.85),
+        (f"Put {setup.size}, new key, delete the old", put_new_key, 0.85),
+        (f"Get {setup.size} into a tensor", get_in_place, 0.85),
+        (f"Get {setup.size} as a new tensor", get_new, 1.5),
     ]:
         async with setup.store() as store:
             await store.put("tensor", source)

@@ -13,12 +13,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ... import llama
 from ...namespaces import Host, Network
 from ...rows import Reference, Result, Row, Skipped, WrongValuesError
 from ...setup import Setup
 
 READERS = 4
 TCP_TARGET = 1.17  # 85% of its speed, rounded down
+MANY_WRITERS = 256
+MANY_WRITERS_TARGET = 1.25
 ONCE_TARGET = 1.05  # the same bytes, and each reader's own requests
 DELTA_TARGET = 1 / 20
 
@@ -76,6 +79,9 @@ class _Run:
         self._start(self.there, "serve", "--bind", self.there.ip, "--address-file", self.address)
         _ask_all([self.writer, *self.readers], "connect", self.address)
         yield from self._other_ways()
+        self.writer.tell("hold_model", MANY_WRITERS)
+        self.reader.ask("hold_model")
+        self.writer.answer()
         yield from self._gets("no volume here")
         self._start(self.here, "worker", self.address)
         yield from self._gets("host cache")
@@ -109,11 +115,25 @@ class _Run:
         nbytes, reference = self.setup.nbytes, Reference("TCP", tcp)
         yield Row(f"Get between hosts, {route}", plain, nbytes, reference, TCP_TARGET)
         yield Row("  Shard(0) on 4 as 4 column slices", resharded, nbytes, reference, TCP_TARGET)
+        yield self._many_writers()
         one, many = (self._get("whole", self.readers[:count])[1] for count in (1, READERS))
         yield Row("  on the wire, 1 reader", [one], 0, Reference("size", [nbytes / 1e6]), unit="MB")
         target = ONCE_TARGET if route == "host cache" else None
         once = Reference("reader", [one])
         yield Row(f"  on the wire, {READERS} readers", [many], 0, once, target, unit="MB")
+
+    def _many_writers(self) -> Row:
+        nbytes = llama.size(llama.entries(self.setup.nbytes), llama.TENSOR_PARALLEL)
+
+        def get() -> float:
+            self.reader.ask("expect_model")
+            self.writer.ask("put_model")
+            return float(self.reader.ask("get_model"))
+
+        trials: list[Callable[[], float]] = [partial(self._send, "tcp", nbytes), get]
+        tcp, seconds = _in_turn(trials, (self.setup.rounds + 1) // 2, warm_ups=3)
+        workload = f"  {nbytes / 1e6:,.0f} MB as 1 of 8 TP ranks, from {MANY_WRITERS} FSDP ranks"
+        return Row(workload, seconds, nbytes, Reference("TCP", tcp), MANY_WRITERS_TARGET)
 
     def _deltas(self) -> Iterator[Row]:
         def train() -> None:
@@ -133,12 +153,12 @@ class _Run:
         yield Row(workload, seconds, self.setup.nbytes, Reference("full", full_seconds))
         yield Row("  on the wire", wire, 0, Reference("full", full_wire), DELTA_TARGET, unit="MB")
 
-    def _send(self, way: str) -> float:
+    def _send(self, way: str, *nbytes: int) -> float:
         self.reader.ask("clear")
-        self.writer.tell(f"send_{way}")
-        seconds = self.reader.ask(f"receive_{way}")
+        self.writer.tell(f"send_{way}", *nbytes)
+        seconds = self.reader.ask(f"receive_{way}", *nbytes)
         self.writer.answer()
-        self.reader.ask("check")
+        self.reader.ask("check", *nbytes)
         return float(seconds)
 
     def _get(self, layout: str, readers: list[_Peer]) -> tuple[float, float]:

@@ -14,6 +14,7 @@ from monarch.actor import Actor, enable_transport, endpoint, this_proc
 
 import meshstore as ts
 
+from ... import llama
 from ...rows import WrongValuesError
 from ...timing import Stopwatch
 from ...values import check, distinct_values, matrix_shape
@@ -37,6 +38,7 @@ class _Side:
     def __init__(self, nbytes: int) -> None:
         self.values = distinct_values(nbytes).view(matrix_shape(nbytes))
         self.version = 0
+        self.entries = llama.entries(nbytes)
 
     async def connect(self, address: str) -> None:
         await ts.connect(address)
@@ -75,10 +77,10 @@ class Writer(_Side):
         await self.actor.at.call_one(0)
         return ip, self.listener.getsockname()[1], pickle.dumps(self.actor).hex()
 
-    async def send_tcp(self) -> None:
+    async def send_tcp(self, nbytes: int | None = None) -> None:
         self.socket = self.socket or self.listener.accept()[0]
         self.socket.recv(1)  # the reader's clock has started
-        self.socket.sendall(_bytes_of(self.values))
+        self.socket.sendall(_bytes_of(self.values)[:nbytes])
 
     async def send_gloo(self) -> None:
         self.gloo.barrier().wait()
@@ -93,6 +95,12 @@ class Writer(_Side):
     async def put_sharded(self) -> None:
         for rank, rows in enumerate(self.values.chunk(SHARDS)):
             await ts.put(KEY, rows, tensor_slice_spec=self.shard(0, rank), version=self.version)
+
+    async def hold_model(self, writers: int) -> None:
+        self.writers = llama.ManyWriters(self.entries, writers)
+
+    async def put_model(self) -> None:
+        await self.writers.put_next_step(ts)
 
     async def put_weights(self, key: str, delta: bool) -> None:
         await ts.put_state_dict({"weight": self.values.view(torch.bfloat16)}, key, delta=delta)
@@ -114,15 +122,16 @@ class Reader(_Side):
     async def clear(self) -> None:
         self.arrived.zero_()
 
-    async def check(self) -> None:
-        check(self.arrived, self.values, "a tensor from another host")
+    async def check(self, nbytes: int | None = None) -> None:
+        arrived, sent = (each.view(-1).view(torch.uint8) for each in (self.arrived, self.values))
+        check(arrived[:nbytes], sent[:nbytes], "a tensor from another host")
 
     async def check_columns(self) -> None:
         for arrived, expected in zip(self.columns, self.values.chunk(SHARDS, 1), strict=True):
             check(arrived, expected, "a column slice from another host")
 
-    async def receive_tcp(self) -> float:
-        rest = _bytes_of(self.arrived)
+    async def receive_tcp(self, nbytes: int | None = None) -> float:
+        rest = _bytes_of(self.arrived)[:nbytes]
         with Stopwatch() as watch:
             self.socket.sendall(b"?")
             while rest:
@@ -158,6 +167,19 @@ class Reader(_Side):
         with Stopwatch() as watch:
             for rank, columns in enumerate(self.columns):
                 await ts.get(KEY, columns, self.shard(1, rank))
+        return watch.seconds
+
+    async def hold_model(self) -> None:
+        self.rank = llama.tensor_parallel_rank(self.entries)
+
+    async def expect_model(self) -> None:
+        self.rank.step()
+        self.rank.clear()
+
+    async def get_model(self) -> float:
+        with Stopwatch() as watch:
+            await ts.get_state_dict(llama.KEY, self.rank.state)
+        self.rank.check()
         return watch.seconds
 
     async def get_weights(self, key: str) -> float:
