@@ -5,9 +5,11 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from .errors import UnavailableError
+from .exiting import after_exit_handlers
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -15,47 +17,34 @@ Result = TypeVar("Result")
 INLINE_BYTES = 1 << 20  # a smaller copy takes less time than waking a thread
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    # Twice the cores, so that a small copy need not queue behind a large one.
-    return ThreadPoolExecutor(2 * len(os.sched_getaffinity(0)) + 2, "meshstore-copy")
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)
-
-
 async def run_in_threads(
     work: Callable[[Task], object], tasks: Iterable[Task], threads: int
 ) -> None:
     """Do the tasks. However this ends, cancelled or failed, no thread is still at one."""
-    remaining, lock, stop = iter(tasks), threading.Lock(), threading.Event()
+    remaining, lock = iter(tasks), threading.Lock()
 
     def drain() -> None:
-        try:
-            while not stop.is_set():
-                with lock:
-                    task = next(remaining, None)
-                if task is None:
+        while not job.is_stopped:
+            with lock:
+                try:
+                    task = next(remaining)
+                except StopIteration:
                     return
-                work(task)
-        except BaseException:
-            stop.set()
-            raise
+            work(task)
 
-    loop = asyncio.get_running_loop()
-    running = [loop.run_in_executor(_pool(), drain) for _ in range(threads)]
-    await _settle(running, stop.set)
+    job = _Job(drain, max(threads, 1))
+    await job.run()
 
 
 async def in_thread(
-    work: Callable[..., Result], *args: object, interrupt: Callable[[], None] = lambda: None
+    work: Callable[..., Result], *args: object, interrupt: Callable[[], None] | None = None
 ) -> Result:
-    """As `asyncio.to_thread`, but a cancellation waits for the thread."""
+    """As `asyncio.to_thread`, but a cancellation waits for the thread, and it works at exit.
+
+    A cancellation first calls `interrupt`, which may tell the work to end early.
+    """
     results: list[Result] = []
-    running = asyncio.get_running_loop().run_in_executor(
-        _pool(), lambda: results.append(work(*args))
-    )
-    await _settle([running], interrupt)
+    await _Job(lambda: results.append(work(*args)), 1).run(interrupt)
     return results[0]
 
 
@@ -86,3 +75,118 @@ async def _settle(running: Sequence[asyncio.Future[None]], interrupt: Callable[[
     for error in errors:
         if error is not None:
             raise error
+
+
+class _Job:
+    """One function, called once on each of several threads."""
+
+    def __init__(self, work: Callable[[], None], threads: int) -> None:
+        self.threads = threads
+        self.is_stopped = False
+        self._work: Callable[[], None] | None = work
+        self._unfinished = threads
+        self._errors: list[BaseException] = []
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+
+    async def run(self, interrupt: Callable[[], None] | None = None) -> None:
+        _pool.submit(self)
+        try:
+            await self._ended.wait()
+        except asyncio.CancelledError:
+            self.is_stopped = True
+            if interrupt is not None:
+                interrupt()
+            while not self._ended.is_set():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await self._ended.wait()
+            raise
+        if self._errors:
+            try:
+                raise self._errors[0]
+            finally:
+                self._errors.clear()  # its traceback holds this job, and so would never be freed
+
+    def call(self) -> None:
+        """On a thread of the pool."""
+        try:
+            if self._work is not None and not self.is_stopped:
+                self._work()
+        except BaseException as error:
+            self._errors.append(error)
+            self.is_stopped = True
+
+    def report(self) -> None:
+        """On that thread, after `call`."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._count)
+
+    def _count(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._work = None  # an idle thread must not keep a caller's tensors alive
+            self._ended.set()
+
+
+class _Pool:
+    """Threads that start on demand. Unlike a `ThreadPoolExecutor`'s, they outlast `main`."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._calls = 0  # queued or running
+        self._is_closed = False
+        # Twice the cores, so that a small copy need not queue behind a large one.
+        self._max_threads = 2 * len(os.sched_getaffinity(0)) + 2
+
+    def submit(self, job: _Job) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise UnavailableError("this process is exiting")
+            self._grow(min(self._calls + job.threads, self._max_threads))
+            if self._threads:
+                self._calls += job.threads
+                for _ in range(job.threads):
+                    self._queue.put(job)
+                return
+        for _ in range(job.threads):  # with no thread to be had, stalling the loop beats failing
+            job.call()
+            job.report()
+
+    def close(self) -> None:
+        """Finish what was submitted, and take no more."""
+        with self._lock:
+            self._is_closed = True
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _grow(self, count: int) -> None:
+        while len(self._threads) < count:
+            name = f"meshstore-copy_{len(self._threads)}"
+            thread = threading.Thread(target=self._serve, name=name, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # at the system's limit, or at exit on early Python 3.12
+                return
+            self._threads.append(thread)
+
+    def _serve(self) -> None:
+        while job := self._queue.get():
+            job.call()
+            with self._lock:  # before the caller hears of it, or its next job would add a thread
+                self._calls -= 1
+            job.report()
+            del job
+
+
+def _after_fork() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_after_fork)
+after_exit_handlers(lambda: _pool.close())

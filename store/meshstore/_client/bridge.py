@@ -4,10 +4,10 @@ Sockets and caches live on this one loop, so they need no locks and outlive the 
 """
 
 import asyncio
-import atexit
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -15,12 +15,17 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from meshstore_core.exiting import after_exit_handlers
+
 Result = TypeVar("Result")
+
+WAKE_SECONDS = 1.0
 
 _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
 _tasks: set[asyncio.Task[Any]] = set()
 _inherited: list[object] = []
+_handling = contextvars.ContextVar[BaseException | None]("handling", default=None)
 
 
 async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = True) -> Result:
@@ -56,7 +61,9 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
     It gets a loop and a thread of its own: on the client's, it would stall every other call.
     """
     loop, ended = asyncio.new_event_loop(), threading.Event()
-    task = loop.create_task(coroutine, context=contextvars.copy_context())
+    context = contextvars.copy_context()
+    context.run(_handling.set, callers_exception())
+    task = loop.create_task(coroutine, context=context)
 
     def drive() -> None:
         try:
@@ -65,7 +72,11 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
             loop.close()
             ended.set()
 
-    threading.Thread(target=drive, name="meshstore-block", daemon=True).start()
+    try:
+        threading.Thread(target=drive, name="meshstore-block", daemon=True).start()
+    except RuntimeError:  # at the system's limit, or at exit on early Python 3.12
+        _drive_here(task)
+        return task.result()
     try:
         ended.wait()
     except BaseException:  # as in `run`, nothing may write to a destination after we raise
@@ -74,6 +85,24 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
         ended.wait()
         raise
     return task.result()
+
+
+def callers_exception() -> BaseException | None:
+    """As `sys.exception`, and it also sees the `except` or `finally` block around a `block`."""
+    return sys.exception() or _handling.get()
+
+
+def _drive_here(task: asyncio.Task[Any]) -> None:
+    """Run a task's loop on this thread, whose own loop, if it has one, is blocked meanwhile."""
+    loop, blocked = task.get_loop(), asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        loop.run_until_complete(asyncio.wait([task]))
+    finally:
+        if task.cancel():  # interrupted
+            loop.run_until_complete(asyncio.wait([task]))
+        loop.close()
+        asyncio._set_running_loop(blocked)
 
 
 def post(callback: Callable[..., object], *args: object) -> None:
@@ -105,19 +134,22 @@ def _start() -> asyncio.AbstractEventLoop:
         return _loop
 
 
-def _before_exit() -> None:
-    """Keep the loop out of `epoll` from now on. Later exit handlers can still use it.
+def _stay_awake() -> None:
+    """Keep the loop out of `epoll` from now on.
 
     Python ends a daemon thread safely when it next wants the GIL, but one that uvloop wakes after
     the interpreter has gone crashes the process.
     """
+    is_awake = threading.Event()
 
-    def stay_awake() -> None:
+    def spin() -> None:
+        is_awake.set()
         time.sleep(0.001)
-        asyncio.get_running_loop().call_soon(stay_awake)
+        asyncio.get_running_loop().call_soon(spin)
 
     if _loop is not None:
-        post(stay_awake)
+        post(spin)
+        is_awake.wait(WAKE_SECONDS)
 
 
 def _after_fork() -> None:
@@ -128,4 +160,4 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-atexit.register(_before_exit)
+after_exit_handlers(_stay_awake)
