@@ -42,6 +42,14 @@ def can_use_monarch() -> bool:
     return not _facts.forked_from_monarch
 
 
+def has_monarch_ended() -> bool:
+    """Whether Monarch has stopped this job's processes, as its exit handler does.
+
+    Any further call to Monarch panics.
+    """
+    return can_use_monarch() and getattr(sys.modules.get(_MONARCH), "_shutdown_claimed", False)
+
+
 def monarch_context() -> contextvars.Context | None:
     """Context variables under which Monarch calls belong to this process's job, if it has one."""
     monarch = sys.modules.get(_MONARCH)

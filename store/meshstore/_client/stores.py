@@ -14,7 +14,7 @@ from meshstore_core.errors import InvalidTypeError, InvalidValueError, Unavailab
 from meshstore_core.messages.records import Address
 from meshstore_core.net.link import Link
 
-from .._process import monarch_context
+from .._process import has_monarch_ended, monarch_context
 from . import forks as forks  # for its hooks
 from .connection import Connection
 
@@ -104,6 +104,11 @@ async def _locate(name: str) -> Address:
         if not await _is_current(address):
             raise UnavailableError(f"store {name!r} has stopped; ts.connect to its successor")
         return address
+    if has_monarch_ended():
+        raise UnavailableError(
+            f"no store named {name!r} is running: Monarch has shut down, and this job's stores "
+            "with it. To use one at exit, register exit handlers after ts.initialize."
+        )
     running = await _running()
     if name in running:
         return running[name]
@@ -135,7 +140,7 @@ def _by_file(name: str) -> Address:
 async def _running() -> dict[str, Address]:
     """The stores of this process's Monarch job."""
     context = monarch_context()
-    if context is None:
+    if context is None or has_monarch_ended():
         return {}
     from meshstore_actors import launch
 
