@@ -5,6 +5,7 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ from .._arguments import (
     check_key,
 )
 from .._client import bridge, stores
-from .._process import monarch_context
+from .._process import has_monarch_ended, monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
 from .handle import ClientType, registered
 from .settings import (
@@ -33,6 +34,11 @@ from .settings import (
 # How `shutdown` stops a store that `initialize_spmd` started.
 farewells: dict[str, Callable[[], Awaitable[None]]] = {}
 os.register_at_fork(after_in_child=farewells.clear)
+
+# The threads that stop such stores where `shutdown` did not wait for the other ranks.
+stopping: dict[str, threading.Thread] = {}
+
+POLL_SECONDS = 0.02
 
 
 async def initialize(
@@ -65,6 +71,7 @@ async def initialize(
     count = None if count is None else check_count("num_storage_volumes", count)
     seconds = checked_timeout(timeout)
     check_can_start()
+    await until_stopped(store_name)
     if await bridge.run(stores.is_joined(store_name)):
         raise InvalidValueError(
             f"store {store_name!r} is already running, and this process is connected to it; "
@@ -101,16 +108,30 @@ async def address(*, store_name: str = DEFAULT_STORE) -> str:
 async def shutdown(store_name: str = DEFAULT_STORE) -> None:
     """Stop a store and return its memory; after `connect`, only disconnect from it.
 
-    Does nothing if there is no such store.
+    Does nothing if there is no such store. After `initialize_spmd` every rank must call it, and
+    the volumes stay until all have. A rank that calls it while it handles an exception, as in a
+    `finally` block, does not wait for the others, so the exception is reported at once.
     """
     was_joined = await bridge.run(_leave(check_key(store_name, "store_name")))
     registered.pop(store_name, None)
     if farewell := farewells.pop(store_name, None):
         await farewell()
-    elif not was_joined and (context := monarch_context()) is not None:
+    elif _is_stopping(store_name):
+        return  # other ranks may still be reading
+    elif not was_joined and not has_monarch_ended() and (context := monarch_context()) is not None:
         from meshstore_actors import launch
 
         await context.run(asyncio.ensure_future, launch.stop(store_name))
+
+
+async def until_stopped(store_name: str) -> None:
+    """Wait for an earlier `shutdown` to finish, so that the name is free."""
+    while _is_stopping(store_name):
+        await asyncio.sleep(POLL_SECONDS)
+
+
+def _is_stopping(store_name: str) -> bool:
+    return store_name in stopping and stopping[store_name].is_alive()
 
 
 async def _adopt(address: Address) -> None:

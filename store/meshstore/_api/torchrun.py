@@ -2,20 +2,28 @@
 
 import asyncio
 import contextlib
+import contextvars
+import logging
+import sys
+import threading
+import time
+from collections.abc import Awaitable
 from datetime import timedelta
 from functools import partial
 
 from meshstore_core import addresses
 from meshstore_core.errors import InvalidValueError, StoreError
+from meshstore_core.exiting import has_main_ended
 from meshstore_core.messages.records import Address
+from meshstore_core.workers import in_thread
 
 from .._arguments import DEFAULT_STORE, check_key, check_port, check_seconds
 from .._client import bridge, stores
-from .._process import open_monarch
+from .._process import has_monarch_ended, open_monarch
 from ..spmd import SPMDEnv
 from ..strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
 from ..transport import TransportType
-from .lifecycle import farewells
+from .lifecycle import farewells, stopping, until_stopped
 from .rendezvous import Rendezvous
 from .settings import (
     check_can_start,
@@ -24,6 +32,10 @@ from .settings import (
     checked_timeout,
     custom_volume_id,
 )
+
+logger = logging.getLogger("meshstore")
+
+GRACE_SECONDS = 5.0
 
 _SCHEMES = ("ipc", "tcp", "tls")
 
@@ -60,7 +72,9 @@ async def initialize_spmd(
     if isinstance(rendezvous_timeout, timedelta):
         rendezvous_timeout = rendezvous_timeout.total_seconds()
     seconds = check_seconds("rendezvous_timeout", rendezvous_timeout)
-    meeting = await asyncio.to_thread(Rendezvous, env, store_name, seconds)
+    await until_stopped(store_name)
+    # Shielded, so that a cancellation need not wait for a master that does not answer.
+    meeting = await asyncio.shield(in_thread(Rendezvous, env, store_name, seconds))
     has_started = False
     try:
         if is_spread and transport == "tls":
@@ -104,21 +118,79 @@ async def _address(meeting: Rendezvous) -> Address:
 
 
 async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool) -> None:
-    """No volume stops while a rank may still read from it."""
+    """No volume stops while a rank may still read from it, unless its own rank has failed.
+
+    A rank that is handling an exception must not wait here: the others may be stuck in a
+    collective with it, and would stay so until it exits. Nor may it just stop its volumes, as it
+    may yet recover. So it leaves the wait to a thread, which gives up if the process is failing.
+    """
+    error = bridge.callers_exception()
+    if isinstance(error, SystemExit) and not error.code:
+        error = None
+    leaving = _leave(meeting, env, store_name, has_started, _Fate(error))
+    if error is None:
+        await leaving
+    elif not has_started or has_main_ended():
+        await _quietly(leaving, store_name)
+    else:
+        thread = stopping[store_name] = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(asyncio.run, _quietly(leaving, store_name)),
+            name="meshstore-shutdown",
+            daemon=False,  # a rank that recovers and exits still serves the others until they end
+        )
+        thread.start()
+
+
+class _Fate:
+    """Tells whether this process is exiting because it has failed."""
+
+    def __init__(self, error: BaseException | None) -> None:
+        self._error = error
+        self._traceback = None if error is None else error.__traceback__
+        self._deadline: float | None = None
+
+    def has_failed(self) -> bool:
+        if not has_main_ended():
+            return False
+        if hasattr(sys, "last_value") or isinstance(self._error, SystemExit):
+            return True  # Python has printed an uncaught exception, or the exit code is not 0
+        # A traceback grows with each function that its exception leaves.
+        if self._error is None or self._error.__traceback__ is self._traceback:
+            return False
+        # It was caught further out, most likely by a launcher such as Hydra or `mp.spawn`, which
+        # reports it and exits. Python does not tell us the exit code, so allow a moment.
+        self._deadline = self._deadline or time.monotonic() + GRACE_SECONDS
+        return time.monotonic() > self._deadline
+
+
+async def _leave(
+    meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool, fate: _Fate
+) -> None:
+    async def until(name: str, count: int, what: str) -> None:
+        await meeting.until(lambda: meeting.count(name, 0) >= count or fate.has_failed(), what)
+
     try:
         meeting.count("done")
         if has_started:
-            await meeting.until(lambda: meeting.count("done", 0) == env.world_size, "all ranks")
+            await until("done", env.world_size, "all ranks")
             if env.rank:
                 meeting.count("left")
             else:  # it may host the rendezvous store, which the other nodes still poll
-                others = meeting.count("nodes", 0)
-                await meeting.until(lambda: meeting.count("left", 0) >= others, "all nodes")
+                await until("left", meeting.count("nodes", 0), "all nodes")
     finally:
-        if has_started:
+        if has_started and not has_monarch_ended():
             from meshstore_actors import launch
 
             await launch.stop(store_name)
+
+
+async def _quietly(leaving: Awaitable[None], store_name: str) -> None:
+    """An error of ours must not take the place of the one that the caller is handling."""
+    try:
+        await leaving
+    except StoreError as error:
+        logger.warning("store %r was not shut down by all ranks together: %s", store_name, error)
 
 
 def _volumes_on_node(strategy: TorchStoreStrategy, env: SPMDEnv) -> int:
