@@ -1,13 +1,17 @@
-"""Rebuilds copies, volume to volume, until everything has as many as `replicas` asks for."""
+"""Rebuilds copies, volume to volume, until everything has as many as `replicas` asks for.
+
+A copy goes where a put would have placed it. What that volume has no room for goes to the next
+best one, and so on round all of them, since room may appear on any at any time.
+"""
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from meshstore_core.errors import StoreError
+from meshstore_core.errors import StoreError, StoreFullError, UnavailableError
 from meshstore_core.messages.records import Location, Stored, VolumeInfo, next_replica
 from meshstore_core.messages.to_volume import Replicate
 from meshstore_core.net.leases import Lease
@@ -19,49 +23,69 @@ from .fleet import Fleet
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1.0
-LOT_BYTES = 256 << 20
-LOT_EXTENTS = 4096
+BATCH_BYTES = 256 << 20
+BATCH_EXTENTS = 4096
 SLOWEST_LINK = 10e6  # bytes a second
+TRIES = 3  # a fault may pass, and the next best volume may be on a host that has a copy already
 
 
 _Job = tuple[int, Stored]  # the extent to copy, and the part that it holds
+_Route = tuple[tuple[int, ...], int]  # the volumes with a copy, its source first, and the target
 
 
 async def repair_forever(
     fleet: Fleet, placement: Placement, replicas: int, apply: Callable[[Event], None]
 ) -> None:
+    failures: Counter[_Route] = Counter()
+
+    async def copy(route: _Route, jobs: list[_Job], volumes: dict[int, VolumeInfo]) -> bool:
+        source, target = volumes[route[0][0]], volumes[route[1]]
+        try:
+            await _copy(fleet, placement, source, target, jobs, apply)
+        except StoreError as error:
+            logger.info("volume %d took no copies from %d: %s", target.rank, source.rank, error)
+            failures[route] += TRIES if isinstance(error, StoreFullError) else 1
+            return False
+        return True
+
     while True:
         await fleet.changed.wait()
         fleet.changed.clear()
         volumes = {volume.id: volume for volume in fleet.up()}
-        jobs = await _find_jobs(placement, volumes, min(replicas, len(volumes)))
-        copying = [
-            _copy(fleet, placement, volumes[source], volumes[target], found, apply)
-            for (source, target), found in jobs.items()
-        ]
-        if copying:
-            fleet.changed.set()  # look again: some may need a third copy, or fail
-            if not all(await asyncio.gather(*copying)):
-                await asyncio.sleep(RETRY_SECONDS)
+        jobs = await _find_jobs(placement, volumes, min(replicas, len(volumes)), failures)
+        if not jobs:
+            failures.clear()
+            continue
+        fleet.changed.set()  # look again: some may need a third copy, or fail
+        if not all(await asyncio.gather(*(copy(*each, volumes) for each in jobs.items()))):
+            await asyncio.sleep(RETRY_SECONDS)
 
 
 async def _find_jobs(
-    placement: Placement, volumes: dict[int, VolumeInfo], wanted: int
-) -> dict[tuple[int, int], list[_Job]]:
-    jobs, everyone = defaultdict(list), list(volumes.values())
+    placement: Placement, volumes: dict[int, VolumeInfo], wanted: int, failures: Counter[_Route]
+) -> dict[_Route, list[_Job]]:
+    jobs = defaultdict(list)
     targets: dict[tuple[int, ...], int] = {}
     for volume in volumes:
         for count, (extent, stored) in enumerate(placement.extents_in(volume)):
             holders = tuple(at.volume for at in stored.locations if at.volume in volumes)
             if len(holders) < wanted and holders[:1] == (volume,):
                 if holders not in targets:
-                    targets[holders] = next_replica(
-                        [volumes[each] for each in holders], everyone
-                    ).id
-                jobs[volume, targets[holders]].append((extent, stored))
+                    targets[holders] = _choose_target(holders, volumes, failures)
+                jobs[holders, targets[holders]].append((extent, stored))
             if not count % 10_000:
                 await asyncio.sleep(0)
     return jobs
+
+
+def _choose_target(
+    holders: tuple[int, ...], volumes: dict[int, VolumeInfo], failures: Counter[_Route]
+) -> int:
+    """The best of the volumes that have been given up on least often."""
+    turns = {each: failures[holders, each] // TRIES for each in volumes if each not in holders}
+    least = min(turns.values())
+    candidates = [volumes[each] for each, turn in turns.items() if turn == least]
+    return next_replica([volumes[each] for each in holders], candidates).id
 
 
 async def _copy(
@@ -71,33 +95,48 @@ async def _copy(
     target: VolumeInfo,
     jobs: list[_Job],
     apply: Callable[[Event], None],
-) -> bool:
+) -> None:
+    """Copy all that fits. Raises `StoreFullError` if some did not."""
+    # The smallest go first, so once the target refuses a single extent, it would refuse the rest.
+    jobs.sort(key=lambda job: job[1].nbytes, reverse=True)
+    most = BATCH_EXTENTS
     while jobs:
-        extents, sizes, total = list[int](), [], 0
-        while jobs and total < LOT_BYTES and len(extents) < LOT_EXTENTS:
+        batch, total = list[_Job](), 0
+        while jobs and total < BATCH_BYTES and len(batch) < most:
             extent, stored = jobs.pop()
             if placement.holds(Location(source.id, extent)):
-                extents.append(extent)
-                sizes.append(stored.nbytes)
+                batch.append((extent, stored))
                 total += stored.nbytes
-        link = fleet.links.get(target.id)
-        if link is None:
-            return False
-        if not extents:
-            continue
-        lease = Lease(link)
         try:
-            request = Replicate(lease.id, replace(source, actor=b""), extents, sizes)
-            copying = asyncio.create_task(link.call(request, patience=total / SLOWEST_LINK))
-            while not (await asyncio.wait([copying], timeout=RETRY_SECONDS))[0]:
-                if fleet.down & {source.id, target.id}:
-                    copying.cancel()
-                    return False
-            pairs = zip(extents, copying.result(), strict=True)
-            apply(Copied([(Location(source.id, a), Location(target.id, b)) for a, b in pairs if b]))
-        except StoreError as error:
-            logger.info("volume %d took no copies from %d: %s", target.rank, source.rank, error)
-            return False
-        finally:
-            lease.release()
-    return True
+            if batch:
+                await _copy_batch(fleet, source, target, batch, apply)
+        except StoreFullError:
+            if len(batch) == 1:
+                raise
+            jobs += reversed(batch)
+            most = len(batch) // 2
+
+
+async def _copy_batch(
+    fleet: Fleet,
+    source: VolumeInfo,
+    target: VolumeInfo,
+    batch: list[_Job],
+    apply: Callable[[Event], None],
+) -> None:
+    link = fleet.links.get(target.id)
+    if link is None:
+        raise UnavailableError("it is not connected")
+    extents, sizes = [extent for extent, _ in batch], [stored.nbytes for _, stored in batch]
+    lease = Lease(link)
+    try:
+        request = Replicate(lease.id, replace(source, actor=b""), extents, sizes)
+        copying = asyncio.create_task(link.call(request, patience=sum(sizes) / SLOWEST_LINK))
+        while not (await asyncio.wait([copying], timeout=RETRY_SECONDS))[0]:
+            if fleet.down & {source.id, target.id}:
+                copying.cancel()
+                raise UnavailableError("one of them is down")
+        pairs = zip(extents, copying.result(), strict=True)
+        apply(Copied([(Location(source.id, a), Location(target.id, b)) for a, b in pairs if b]))
+    finally:
+        lease.release()
