@@ -7,6 +7,7 @@ import os
 import weakref
 
 PAGE = 2 << 20  # memory is faulted in and returned in huge pages
+SMALL_PAGE = mmap.PAGESIZE  # except between scattered values, when room is short
 
 Range = tuple[int, int]  # offset and size
 
@@ -66,10 +67,14 @@ class SharedFile:
 
         MADV_COLLAPSE makes huge pages even where shared memory does not get them by default.
         They fault in many times faster, here and in each client that maps them. Returns
-        whether all pages are huge.
+        whether all pages are huge. A range is either whole huge pages, or small pages within one.
         """
         are_huge = True
         for offset, size in ranges:
+            if size < PAGE:
+                os.posix_fallocate(self.fd, offset, size)
+                are_huge = False
+                continue
             for page in range(offset, offset + size, PAGE):
                 address = self._mapping.address + page
                 _libc.madvise(address, 1, _MADV_POPULATE_READ)  # an empty page does not collapse

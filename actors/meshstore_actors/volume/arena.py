@@ -2,6 +2,10 @@
 
 Extents are cut from one sparse address range, best fit first, so a put lands on the warm pages of
 the version before last. An extent's range is reused only once it is freed and nobody holds it.
+
+Extents never move, as clients read and write them in place. What makes scattered room usable is
+that the *memory* moves: the pages under holes are returned, and a large extent takes new ones
+further along the range.
 """
 
 from bisect import bisect_left, insort
@@ -10,8 +14,10 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from meshstore_core.errors import NotFoundError, StoreFullError
-from meshstore_core.memory import PAGE, Range
+from meshstore_core.memory import PAGE, SMALL_PAGE, Range
 from meshstore_core.schema import aligned
+
+from .residency import Residency
 
 SLACK = 16 * PAGE  # resident beyond the capacity, for pages that extents use in part
 
@@ -29,14 +35,18 @@ class Arena:
         # Address space is free, so holes between extents need not make a put fail.
         self.size = aligned(4 * capacity, PAGE) + SLACK
         self.used = 0
-        self.resident = 0
         self.extents: dict[int, Extent] = {}
         self._last_id = 0
-        self._is_resident = bytearray(self.size // PAGE)
+        self.residency = Residency(self.size)
         self._holes: list[tuple[int, int]] = []  # (size, offset), sorted
         self._hole_at: dict[int, int] = {}
         self._hole_until: dict[int, int] = {}
+        self._unswept: set[tuple[int, int]] = set()  # holes that may lie on resident small pages
         self._add_hole(0, self.size)
+
+    @property
+    def resident(self) -> int:
+        return self.residency.nbytes
 
     def allocate(self, sizes: list[int]) -> list[int]:
         """New extents with one hold each; all of them or none."""
@@ -51,7 +61,7 @@ class Arena:
             offset = self._take(sum(run))
             if offset is None:
                 self.discard(range(first, self._last_id + 1))
-                raise self.full(total)
+                raise self.scattered(total)
             for size in run:
                 self._last_id += 1
                 self.extents[self._last_id] = Extent(offset, size)
@@ -101,42 +111,66 @@ class Arena:
         return [*ranges, (start, stop - start)]
 
     def full(self, wanted: int) -> StoreFullError:
+        """Why `wanted` more bytes do not fit, and what would help."""
+        if wanted > self.capacity:
+            return StoreFullError(
+                f"no room for {wanted:,} bytes, which is more than its whole capacity of "
+                f"{self.capacity:,}. Raise capacity=, or spread the data over more volumes."
+            )
         return StoreFullError(
             f"no room for {wanted:,} bytes: {self.used:,} of its capacity of {self.capacity:,} "
-            "are in use. An overwrite needs room for the old and the new version; delete keys, "
-            "lower keep=, or raise capacity=."
+            "are in use, by stored versions and by puts under way. An overwrite needs room for "
+            "the old and the new version. Raise capacity=, delete keys that you no longer need, "
+            "or lower keep= where it is above 1."
+        )
+
+    def scattered(self, wanted: int) -> StoreFullError:
+        """For `wanted` bytes that are within the capacity, and still find no place."""
+        return StoreFullError(
+            f"no room for {wanted:,} bytes: what is free of its capacity of {self.capacity:,} lies "
+            "in small gaps between stored values. Raise capacity=, or delete keys that you no "
+            "longer need."
         )
 
     def warm(self, ranges: Iterable[Range]) -> list[Range]:
         """Count the pages under `ranges` as resident, and return those that were not."""
         cold = []
-        for offset, size in ranges:
-            first, stop = offset // PAGE, aligned(offset + size, PAGE) // PAGE
-            while (start := self._is_resident.find(0, first, stop)) >= 0:
-                first = self._is_resident.find(1, start, stop)
-                first = stop if first < 0 else first
-                cold.append(self._mark(start, first, 1))
+        for each in ranges:
+            for missing in self.residency.missing(*each):
+                self.residency.mark(*missing, is_resident=True)
+                cold.append(missing)
         return cold
 
     def cool(self, target: int) -> list[Range]:
-        """Give up unused pages, from the largest holes' ends, until `target` bytes are resident."""
+        """Give up unused huge pages, largest holes first, until `target` bytes are resident."""
         idle: list[Range] = []
         for size, offset in reversed(self._holes):
             if size < PAGE or self.resident <= target:
                 break
-            first, stop = aligned(offset, PAGE) // PAGE, (offset + size) // PAGE
-            while self.resident > target and (last := self._is_resident.rfind(1, first, stop)) >= 0:
-                excess = aligned(self.resident - target, PAGE) // PAGE
-                run_start = self._is_resident.rfind(0, first, last) + 1
-                stop = max(first, run_start, last + 1 - excess)
-                idle.append(self._mark(stop, last + 1, 0))
+            idle += self._give_up(offset, size, PAGE, target)
         return idle
 
-    def _mark(self, first: int, stop: int, is_resident: int) -> Range:
-        self._is_resident[first:stop] = bytes([is_resident]) * (stop - first)
-        size = (stop - first) * PAGE
-        self.resident += size if is_resident else -size
-        return first * PAGE, size
+    def sweep(self, target: int) -> list[Range]:
+        """As `cool`, for unused small pages. This splits huge pages, so it is the last resort."""
+        idle: list[Range] = []
+        for size, offset in sorted(self._unswept, reverse=True):
+            idle += self._give_up(offset, size, SMALL_PAGE, target)
+            if self.resident <= target:
+                break
+            self._unswept.remove((size, offset))
+        return idle
+
+    def _give_up(self, offset: int, size: int, page: int, target: int) -> list[Range]:
+        """Pages that lie wholly in a hole, from its end, as extents are cut from its start."""
+        first, idle = aligned(offset, page), []
+        inside = max((offset + size) // page * page - first, 0)
+        for start, length in reversed(self.residency.parts(first, inside, is_resident=True)):
+            if self.resident <= target:
+                break
+            taken = min(length, aligned(self.resident - target, PAGE))
+            idle.append((start + length - taken, taken))
+            self.residency.mark(*idle[-1], is_resident=False)
+        return idle
 
     def _take(self, size: int) -> int | None:
         index = bisect_left(self._holes, (size, 0))
@@ -163,9 +197,12 @@ class Arena:
         insort(self._holes, (size, offset))
         self._hole_at[offset] = size
         self._hole_until[offset + size] = offset
+        if size >= SMALL_PAGE:
+            self._unswept.add((size, offset))
 
     def _remove_hole(self, offset: int) -> int:
         size = self._hole_at.pop(offset)
         del self._hole_until[offset + size]
+        self._unswept.discard((size, offset))
         del self._holes[bisect_left(self._holes, (size, offset))]
         return size

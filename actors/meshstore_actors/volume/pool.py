@@ -35,7 +35,7 @@ class Pool:
                 f"reserve={self._reserve:,} is more than a volume's capacity of "
                 f"{self.arena.capacity:,} bytes; lower it, or raise capacity="
             )
-        await self.fault_in(self._warm([(0, self._reserve)]))
+        await self.fault_in(self._afford(self.arena.warm([(0, self._reserve)])))
         self._trimmer = asyncio.create_task(self._trim_forever())
 
     def allocate(self, sizes: list[int]) -> tuple[list[int], list[Range]]:
@@ -44,19 +44,23 @@ class Pool:
             try:
                 return self._allocate(sizes)
             except StoreFullError:
-                if not self._make_room(sum(sizes)):
+                # No cached copy is given up for a put that could never fit.
+                if sum(sizes) > self.arena.capacity or not self._make_room(sum(sizes)):
                     raise
 
     def _allocate(self, sizes: list[int]) -> tuple[list[int], list[Range]]:
         if min(sizes, default=0) <= 0:
             raise InvalidValueError("extents must have bytes")
-        arena, before = self.arena, self.arena.resident
+        arena = self.arena
         ids = arena.allocate(sizes)
+        claimed = arena.warm(arena.ranges(ids))
         try:
-            cold = self._warm(arena.ranges(ids))
+            cold = self._afford(claimed, sum(sizes))
         except StoreFullError:
             arena.discard(ids)
-            self.file.give_back(arena.cool(before))
+            for each in claimed:
+                arena.residency.mark(*each, is_resident=False)
+            self.file.give_back(claimed)
             raise
         self._peaks[-1] = max(self._peaks[-1], arena.used)
         return ids, cold
@@ -72,9 +76,13 @@ class Pool:
             threads = min(len(parts), len(os.sched_getaffinity(0)), MAX_FAULT_THREADS)
             await run_in_threads(self.file.fault_in, parts, max(threads, 1))
         except OSError as error:
-            raise StoreFullError(f"its host is out of memory ({error}); delete keys") from None
+            raise StoreFullError(
+                f"its host is out of memory ({error}); free some there, or add hosts"
+            ) from None
         finally:
             self._faulting -= 1
+            # Another put may have needed the unused parts of these pages in the meantime.
+            self.file.give_back(self._parts(cold, is_resident=False))
 
     def close(self) -> None:
         """Return all memory that no view still holds."""
@@ -82,24 +90,47 @@ class Pool:
         self.arena.free(list(self.arena.extents))
         self.file.give_back(self.arena.cool(0))
 
-    def _warm(self, ranges: list[Range]) -> list[Range]:
-        arena = self.arena
-        cold = arena.warm(ranges)
+    def _afford(self, cold: list[Range], nbytes: int = 0) -> list[Range]:
+        """Return unused memory until the capacity and the host allow for `cold`, or raise.
+
+        `cold` already counts as resident, and is for new extents of `nbytes`. The result is what
+        to fault in, which is less if the unused ends of those very pages had to go.
+        """
         if not cold:
             return cold
+        arena, limit = self.arena, self.arena.capacity + SLACK
+        self._shrink(limit)
+        if arena.resident > limit:
+            raise arena.scattered(nbytes)
         wanted = sum(size for _, size in cold)
-        self.file.give_back(arena.cool(arena.capacity + SLACK))
-        if arena.resident > arena.capacity + SLACK:
-            raise arena.full(wanted)
-        # The host's figure does not yet show pages that earlier puts are still faulting in.
-        promised = arena.resident - wanted - os.fstat(self.file.fd).st_blocks * 512
-        available = host.available_memory() - HEADROOM - max(promised, 0)
-        if wanted > available:
+        lacking = wanted - self._available(wanted)
+        if 0 < lacking <= arena.resident - max(arena.used, wanted):
+            self._shrink(arena.resident - lacking)
+        cold = self._parts(cold, is_resident=True)
+        wanted = sum(size for _, size in cold)
+        if lacking > 0 and wanted > (available := self._available(wanted)):
+            can_delete = arena.used - nbytes >= wanted - available
             raise StoreFullError(
                 f"no room for {wanted:,} more bytes: its host has {max(available, 0):,} to spare. "
-                "Delete keys, lower keep=, or free memory on that host."
+                "Free memory on that host, or spread the data over more hosts."
+                + (" Deleting keys that you no longer need also makes room." if can_delete else "")
             )
         return cold
+
+    def _shrink(self, target: int) -> None:
+        self.file.give_back(self.arena.cool(target))
+        if self.arena.resident > target:
+            # More than needed, so that the next small puts need not search the holes again.
+            self.file.give_back(self.arena.sweep(target - SLACK // 2))
+
+    def _available(self, wanted: int) -> int:
+        # The host's figure does not yet show pages that earlier puts are still faulting in.
+        promised = self.arena.resident - wanted - os.fstat(self.file.fd).st_blocks * 512
+        return host.available_memory() - HEADROOM - max(promised, 0)
+
+    def _parts(self, ranges: list[Range], *, is_resident: bool) -> list[Range]:
+        parts = self.arena.residency.parts
+        return [part for each in ranges for part in parts(*each, is_resident=is_resident)]
 
     async def _trim_forever(self) -> None:
         while True:
