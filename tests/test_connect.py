@@ -131,10 +131,14 @@ async def test_after_a_restart_a_name_follows_and_an_address_does_not(key, tmp_p
         first.ready()
         await ts.connect(store_name=key)
         await ts.connect(file, store_name=fixed)
+        waiting = asyncio.create_task(ts.wait("never", store_name=key))
         await ts.put("old", 1, key)
     assert not file.exists()
     with pytest.raises(ts.UnavailableError):
         await ts.keys(store_name=key)
+    with pytest.raises(ts.UnavailableError, match=r"ts\.connect") as raised:
+        await waiting
+    assert "initialize" not in str(raised.value)
     with Standing("--name", key, "--address-file", file) as second:
         second.ready()
         assert await ts.put("new", 2, key) == 1

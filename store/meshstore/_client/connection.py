@@ -146,7 +146,8 @@ class Connection:
         address = self.address
         if self._closed:
             raise UnavailableError(
-                f"store {address.name!r} has been shut down; await ts.initialize() to start it"
+                f"store {address.name!r} has been shut down. Start it again as it was started "
+                "before; if this process had joined it, then call ts.connect again."
             )
         peer = f"the controller of store {address.name!r}"
         link = await Link.open(peer, address.controller, address.secret, address.timeout)
