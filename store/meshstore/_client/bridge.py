@@ -25,7 +25,8 @@ _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
 _tasks: set[asyncio.Task[Any]] = set()
 _inherited: list[object] = []
-_handling = contextvars.ContextVar[BaseException | None]("handling", default=None)
+# Not a context variable: a connection would inherit it, and keep the exception's frames alive.
+_blocked = threading.local()
 
 
 async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = True) -> Result:
@@ -61,20 +62,20 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
     It gets a loop and a thread of its own: on the client's, it would stall every other call.
     """
     loop, ended = asyncio.new_event_loop(), threading.Event()
-    context = contextvars.copy_context()
-    context.run(_handling.set, callers_exception())
-    task = loop.create_task(coroutine, context=context)
+    task = loop.create_task(coroutine, context=contextvars.copy_context())
 
-    def drive() -> None:
+    def drive(handling: BaseException | None) -> None:
+        _blocked.exception = handling
         try:
             loop.run_until_complete(asyncio.wait([task]))
         finally:
             loop.close()
             ended.set()
 
-    try:
-        threading.Thread(target=drive, name="meshstore-block", daemon=True).start()
-    except RuntimeError:  # at the system's limit, or at exit on early Python 3.12
+    thread = threading.Thread(None, drive, "meshstore-block", [callers_exception()], daemon=True)
+    with contextlib.suppress(RuntimeError):  # the system's limit, or an exit on early Python 3.12
+        thread.start()
+    if thread.ident is None:
         _drive_here(task)
         return task.result()
     try:
@@ -89,7 +90,7 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
 
 def callers_exception() -> BaseException | None:
     """As `sys.exception`, and it also sees the `except` or `finally` block around a `block`."""
-    return sys.exception() or _handling.get()
+    return sys.exception() or getattr(_blocked, "exception", None)
 
 
 def _drive_here(task: asyncio.Task[Any]) -> None:
