@@ -28,11 +28,12 @@ import torch
 
 from meshstore_core.copying.engine import MAX_THREADS
 from meshstore_core.copying.plan import Buffers
+from meshstore_core.memory import scratch
 from meshstore_core.workers import INLINE_BYTES, in_thread, together
 
 GPU_BUFFER_BYTES = 32 << 20  # a batch costs a round trip to each volume that it reads
 GPU_BUFFERS = 3
-CPU_BUFFER_BYTES = 4 << 20  # the cast finds it still in the cache
+CPU_BUFFER_BYTES = 2 << 20  # the cast finds it still in the cache; there is one for each thread
 
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
@@ -138,7 +139,7 @@ class _Ring:
         self._is_gpu = device != _CPU
 
     async def run(self, indices: list[int], move: Move) -> None:
-        cpu_buffers = min(torch.get_num_threads(), MAX_THREADS) + 1
+        cpu_buffers = min(max(torch.get_num_threads(), 2), MAX_THREADS)
         remaining = self._batches(indices, GPU_BUFFER_BYTES if self._is_gpu else CPU_BUFFER_BYTES)
         firsts = list(islice(remaining, GPU_BUFFERS if self._is_gpu else cpu_buffers))
         size = firsts[0][-1].offset + firsts[0][-1].nbytes
@@ -176,9 +177,10 @@ class _Ring:
         yield batch
 
     def _allocate(self, size: int) -> torch.Tensor:
-        if self._is_gpu:
-            torch.cuda.set_device(self.device)
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_gpu)
+        if not self._is_gpu:
+            return torch.frombuffer(scratch(size), dtype=torch.uint8)
+        torch.cuda.set_device(self.device)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def _exchange(self, batch: list[Box], buffer: torch.Tensor) -> None:
         _use_one_thread()
