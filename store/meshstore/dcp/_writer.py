@@ -1,19 +1,22 @@
 """`dcp.save` to a key."""
 
+import contextlib
 import os
 from dataclasses import replace
 from typing import Any
 
+import xxhash
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from meshstore_core.errors import ConflictError, InvalidValueError, NotFoundError
+from meshstore_core.errors import ConflictError, InvalidValueError, NotFoundError, UnavailableError
 from meshstore_core.schema import label
 
 from .._api.keys import stat
+from .._api.lifecycle import address, connect
 from .._api.state_dicts import put_state_dict
 from .._arguments import DEFAULT_STORE, check_count, check_key, check_version
 from .._client import bridge
@@ -26,6 +29,9 @@ class StoreWriter(StorageWriter):
 
     The nesting is DCP's: dict keys become strings, and empty dicts are dropped. The `Metadata`
     that DCP returns lists no entries; `ts.stat` does. A `checkpoint_id` replaces the key.
+
+    A pickled writer carries its store's address, with the secret in it. That is how the process
+    which `AsyncCheckpointerType.PROCESS` starts reaches the store.
     """
 
     def __init__(
@@ -40,6 +46,13 @@ class StoreWriter(StorageWriter):
         self._store_name = check_key(store_name, "store_name")
         self._version = check_version(version)
         self._keep = check_count("keep", keep)
+        self._address: str | None = None  # set in a copy that was pickled
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        with contextlib.suppress(UnavailableError):  # the store may start later
+            state["_address"] = bridge.block(address(store_name=self._store_name))
+        return state
 
     def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
         if checkpoint_id is not None:
@@ -55,6 +68,8 @@ class StoreWriter(StorageWriter):
                 f"{label(self._key)}: with use_collectives=False the ranks cannot agree on a "
                 "version; use ts.put_state_dict, which needs no collective"
             )
+        if self._address is not None:
+            self._store_name = bridge.block(_reachable_name(self._store_name, self._address))
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         if not plan.usable:
@@ -113,6 +128,17 @@ class StoreWriter(StorageWriter):
         except NotFoundError:
             return None, []
         return found.version, [each.version for each in found.pending]
+
+
+async def _reachable_name(store_name: str, known_address: str) -> str:
+    """A name for the store in this process, which may belong to no job and know no store."""
+    try:
+        await address(store_name=store_name)
+    except UnavailableError:
+        # DCP's process outlives a store, so each store gets a name of its own there.
+        store_name = f"{store_name}-{xxhash.xxh32_hexdigest(known_address.encode())}"
+        await connect(known_address, store_name=store_name)
+    return store_name
 
 
 def _with_lists(value: Any) -> Any:
