@@ -3,6 +3,10 @@
 A save fills a hidden sibling of its target, links the user's own files into it, and swaps the two
 in one `renameat2`. Where the file system cannot swap (NFS), the old checkpoint is first moved
 aside to a name at which loads and the next save look for it.
+
+A killed save leaves its sibling behind, and the next save in the same parent clears it, whatever
+that one's name. A running save holds a lock on its sibling. On NFS other hosts do not see that
+lock, so the sibling's name also tells its host, and other hosts wait until it has long been idle.
 """
 
 import contextlib
@@ -25,6 +29,9 @@ from .manifest import INDEX, MANIFEST, listed_files
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _WEIGHTS = re.compile(r"(shard-\d+-)?model(-\d+-of-\d+)?\.safetensors")
+_SIBLING = re.compile(r"\.(?P<name>.+)\.meshstore-(?:old|new-\w+(?:-(?P<host>\w+))?)", re.DOTALL)
+
+IDLE_SECONDS = 3600  # without a write, after which a save whose lock we cannot see counts as dead
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -44,7 +51,7 @@ class Staging:
         _make_folders(target.parent)
         self._sweep()
         self._check_target()
-        self.folder = _sibling(target, f"new-{os.urandom(6).hex()}")
+        self.folder = _new_sibling(target)
         with _locked(target.parent):  # so that no sweep finds it before it is claimed
             self.folder.mkdir()
             self._claim = os.open(self.folder, os.O_RDONLY)
@@ -100,12 +107,14 @@ class Staging:
             if old.exists() and is_vacant(target):
                 os.rename(old, target)
             elif old.exists() and (target / MANIFEST).exists():
-                os.rename(old, _sibling(target, f"new-{os.urandom(6).hex()}"))
-            for entry in target.parent.iterdir():
-                if entry.name.startswith(_sibling(target, "new-").name):
+                os.rename(old, _new_sibling(target))
+            for entry in list(target.parent.iterdir()):
+                if _SIBLING.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink():
                     with contextlib.suppress(OSError), _opened(entry) as fd:
-                        if _try_lock(fd):
-                            shutil.rmtree(entry)
+                        if _is_abandoned(entry, _try_lock(fd), target):
+                            # Moved first: if its save does live, that must fail, and not commit
+                            # a folder that we have half emptied.
+                            shutil.rmtree(entry.rename(_new_sibling(target)))
 
     def _keep_users_files(self) -> None:
         ours = listed_files(self._target)
@@ -132,6 +141,30 @@ def _sibling(target: Path, role: str) -> Path:
     name = os.fsencode(target.name)
     short = target.name if len(name) <= 200 else xxhash.xxh3_64_hexdigest(name)
     return target.with_name(f".{short}.meshstore-{role}")
+
+
+def _new_sibling(target: Path) -> Path:
+    return _sibling(target, f"new-{os.urandom(6).hex()}-{_this_host()}")
+
+
+def _this_host() -> str:
+    """Equal for processes that see each other's locks on any file system: those of one kernel."""
+    return xxhash.xxh32_hexdigest(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+
+
+def _is_abandoned(sibling: Path, got_lock: bool | None, target: Path) -> bool:
+    found = _SIBLING.fullmatch(sibling.name)
+    assert found is not None
+    is_targets = sibling.name.startswith(_sibling(target, "new-").name)
+    if got_lock is False or not (is_targets or sibling.stat().st_uid == os.geteuid()):
+        return False
+    if sibling.name.endswith("-old"):
+        if not (sibling.with_name(found["name"]) / MANIFEST).exists():
+            return False  # it is the only copy of that checkpoint
+    elif got_lock and (is_targets or found["host"] in (None, _this_host())):
+        return True
+    changed = max(each.lstat().st_ctime for each in (sibling, *sibling.iterdir()))
+    return time.time() - changed > IDLE_SECONDS
 
 
 def _link(source: Path, target: Path) -> None:
