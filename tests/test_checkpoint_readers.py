@@ -130,8 +130,8 @@ def test_an_index_cannot_leave_its_directory(tmp_path, file):
 
 
 def test_a_newer_format(tmp_path):
-    (tmp_path / "meshstore.json").write_text('{"format": 2}')
-    with pytest.raises(ts.CheckpointError, match=r"meshstore\.json.*newer format 2"):
+    (tmp_path / "meshstore.json").write_text('{"format": 3}')
+    with pytest.raises(ts.CheckpointError, match=r"meshstore\.json.*newer format 3"):
         read(tmp_path)
 
 

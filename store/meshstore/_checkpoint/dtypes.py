@@ -22,7 +22,9 @@ _SPELLED = {
     "float64": (8, "F64"),
     "complex64": (8, "C64"),
 }
-# What torch's readers of safetensors lack is written as bytes, with one more dim.
+# Format 1 writes these two as bytes.
+SPELLED_SINCE_FORMAT_2 = {"float8_e8m0fnu": "F8_E8M0", "float4_e2m1fn_x2": "F4"}
+# What safetensors lacks is written as bytes, with one more dim.
 _AS_BYTES = {
     "complex32": 4,
     "bcomplex32": 4,
@@ -36,13 +38,23 @@ _AS_BYTES = {
 
 ITEMSIZES = {name: itemsize for name, (itemsize, _) in _SPELLED.items()} | _AS_BYTES
 BY_SPELLING = {spelling: name for name, (_, spelling) in _SPELLED.items()} | {
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn_x2",
+    spelling: name for name, spelling in SPELLED_SINCE_FORMAT_2.items()
 }
+NOT_IN_TORCH = ("F6_E2M3", "F6_E3M2")  # valid in safetensors
 
 
-def as_written(dtype: str, shape: Shape) -> tuple[str, Shape]:
-    """The dtype and shape in a safetensors header."""
-    if dtype in _SPELLED:
-        return _SPELLED[dtype][1], shape
-    return "U8", (*shape, _AS_BYTES[dtype])
+def as_written(dtype: str, shape: Shape, format: int = 2) -> tuple[str, Shape]:
+    """The dtype and shape that torch sees in a safetensors file of ours."""
+    # A header counts 4-bit floats along the last dim, which a scalar pair of them lacks.
+    is_scalar_pair = dtype == "float4_e2m1fn_x2" and not shape
+    if dtype in _SPELLED or (format > 1 and dtype in SPELLED_SINCE_FORMAT_2 and not is_scalar_pair):
+        return dtype, shape
+    return "uint8", (*shape, _AS_BYTES[dtype])
+
+
+def in_header(dtype: str, shape: Shape) -> tuple[str, Shape]:
+    """The dtype and shape as a safetensors header spells them."""
+    dtype, shape = as_written(dtype, shape)
+    if dtype == "float4_e2m1fn_x2":
+        shape = (*shape[:-1], 2 * shape[-1])
+    return SPELLED_SINCE_FORMAT_2.get(dtype) or _SPELLED[dtype][1], shape

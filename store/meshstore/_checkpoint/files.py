@@ -4,10 +4,12 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from itertools import islice
+from pathlib import Path, PosixPath, PurePosixPath
+from typing import Any, BinaryIO, NamedTuple
 
 from meshstore_core.errors import (
     CheckpointError,
@@ -22,6 +24,41 @@ MAX_JSON_BYTES = 1 << 30
 MAX_INDEX_BYTES = 100_000_000  # safetensors' own limit for a header
 
 
+class ReplacedError(CheckpointError):
+    """A checkpoint changed while it was read. Reading it again gives the new one."""
+
+
+class Stamp(NamedTuple):
+    """Tells a file from another that has taken its name, and from itself after a write."""
+
+    inode: int
+    size: int
+    modified: int
+
+
+class HeldFile(PosixPath):
+    """A path that `opened` keeps reading as it was, even after a save has replaced the file."""
+
+    descriptor: int | None = None  # None in the paths derived from it, such as its parent
+
+
+def hold(file: Path) -> HeldFile:
+    """Keep a file open for as long as the result is referred to."""
+    held = HeldFile(file)
+    with opened(file) as (stream, _):
+        held.descriptor = os.dup(stream.fileno())
+    weakref.finalize(held, os.close, held.descriptor)
+    return held
+
+
+def stamp(file: Path) -> Stamp | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
 def user_path(path: object) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise InvalidTypeError(f"a checkpoint's path must be a str or a Path, got {path!r:.80}")
@@ -32,7 +69,18 @@ def user_path(path: object) -> Path:
 
 
 def damaged(file: Path, why: str) -> CheckpointError:
+    """For bytes that no working writer leaves. A valid file is `unsupported` at worst."""
     return CheckpointError(f"{file} is damaged: {why}. Restore it from a copy.")
+
+
+def unsupported(file: Path, what: str, advice: str = "") -> CheckpointError:
+    return CheckpointError(f"{file}: {what} is not supported. {advice}".rstrip())
+
+
+def some(names: Collection[object], most: int = 12) -> str:
+    """The first few names, for a message."""
+    listed = ", ".join(f"{name!r:.200}" for name in islice(names, most))
+    return listed + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 @contextmanager
@@ -54,11 +102,14 @@ def disk_errors(action: str, path: Path) -> Iterator[None]:
 def opened(file: Path) -> Iterator[tuple[BinaryIO, int]]:
     """A regular file and its size. Opening a pipe by mistake must not block."""
     with disk_errors("read", file):
-        fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
+        if isinstance(file, HeldFile) and file.descriptor is not None:
+            fd = os.dup(file.descriptor)  # shares its position, so threads must use `pread`
+        else:
+            fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             os.close(fd)
-            raise damaged(file, "it is no regular file")
+            raise CheckpointError(f"{file} is not a regular file")
         with open(fd, "rb") as stream:
             yield stream, status.st_size
 
@@ -75,7 +126,7 @@ def read_into(file: Path, offset: int, into: memoryview) -> None:
 def read_all(file: Path, limit: int) -> bytes:
     with opened(file) as (stream, size):
         if size > limit:
-            raise damaged(file, f"it has {size:,} bytes, and the limit is {limit:,}")
+            raise unsupported(file, f"a file of this kind with over {limit:,} bytes")
         return stream.read()
 
 
@@ -85,6 +136,15 @@ def parse_json(data: bytes | str, file: Path) -> Any:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise damaged(file, f"its JSON does not parse ({error!s:.200})") from None
+
+
+def optional_setting(file: Path, name: str) -> object:
+    """From a JSON file that need not be there, nor be the one we hope for. Else None."""
+    try:
+        fields = parse_json(read_all(file, MAX_INDEX_BYTES), file)
+    except (CheckpointError, DiskError):
+        return None
+    return fields.get(name) if isinstance(fields, dict) else None
 
 
 def member(folder: Path, name: object, listed_in: Path) -> Path:

@@ -11,15 +11,21 @@ from meshstore_core.errors import CheckpointError
 from meshstore_core.regions import whole_region
 from meshstore_core.schema import Kind
 
-from .dtypes import BY_SPELLING, ITEMSIZES, as_written
-from .files import MAX_INDEX_BYTES, MAX_JSON_BYTES, damaged, member, parse_json, read_all
+from .dtypes import ITEMSIZES, as_written
+from .files import MAX_INDEX_BYTES, MAX_JSON_BYTES, damaged, hold, member, parse_json, read_all
 from .model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape
 from .safetensors_file import Header, read_header
 
-FORMAT = 1
+FORMAT = 2  # the newest
 MANIFEST = "meshstore.json"
 INDEX = "model.safetensors.index.json"
+MAX_HELD_FILES = 256  # well below the usual limit of 1,024 descriptors
 
+_FORMAT_1_TAGS = frozenset(
+    {"int", "float", "complex", "range", "bytes", "bytearray", "tuple", "set", "frozenset", "size"}
+    | {"dict", "ordered_dict", "counter", "default_dict", "deque", "path", "dtype", "device"}
+    | {"array", "scalar", "tensor", "pickle"}
+)
 _KINDS: dict[str, Kind | None] = {"tensor": None} | {kind.name.lower(): kind for kind in Kind}
 
 
@@ -55,7 +61,7 @@ def encode_manifest(
         for path, kind, value in items
     ]
     fields = {
-        "format": FORMAT,
+        "format": _oldest_format(items),
         "files": msgspec.to_builtins(files),
         "tensors": msgspec.to_builtins(tensors),
         "entries": entries,
@@ -70,10 +76,12 @@ def encode_index(tensors: dict[str, TensorRecord], total_size: int) -> bytes:
 def read_ours(folder: Path) -> Checkpoint:
     file = folder / MANIFEST
     manifest = _parse(file)
-    headers = {
-        name: _header(member(folder, name, file), each) for name, each in manifest.files.items()
-    }
-    tensors = {name: _tensor(name, each, headers, file) for name, each in manifest.tensors.items()}
+    headers: dict[str, Header] = {}
+    for name, record in manifest.files.items():
+        weights = member(folder, name, file)
+        # Held open, so that a save which replaces the directory does not disturb this reader.
+        headers[name] = _header(hold(weights) if len(headers) < MAX_HELD_FILES else weights, record)
+    tensors = {name: _tensor(name, manifest, headers, file) for name in manifest.tensors}
     _check_index(folder / INDEX, manifest, sum(each.nbytes for each in tensors.values()))
     items = []
     for path, kind, value in manifest.entries:
@@ -83,9 +91,8 @@ def read_ours(folder: Path) -> Checkpoint:
             raise damaged(file, f"its entry {path!r:.200} is of no known kind")
         items.append(Item(tuple(path), _KINDS[kind], tensors[value] if kind == "tensor" else value))
     check_tree(items, file)
-    return Checkpoint(
-        f"meshstore {FORMAT}", items, [file, folder / INDEX, *map(folder.joinpath, headers)]
-    )
+    files = [file, folder / INDEX, *map(folder.joinpath, headers)]
+    return Checkpoint(f"meshstore {manifest.format}", items, files, has_digests=True)
 
 
 def listed_files(folder: Path) -> set[str] | None:
@@ -96,6 +103,23 @@ def listed_files(folder: Path) -> set[str] | None:
         return None
 
 
+def _oldest_format(items: list[Item]) -> int:
+    """What needs nothing of format 2 is written as format 1, which every release reads."""
+    for _, kind, value in items:
+        if kind is None:
+            if as_written(value.dtype, value.shape) != as_written(value.dtype, value.shape, 1):
+                return 2
+        elif _has_newer_tag(value):
+            return 2
+    return 1
+
+
+def _has_newer_tag(data: object) -> bool:
+    if isinstance(data, dict):
+        return not data.keys() <= _FORMAT_1_TAGS or any(map(_has_newer_tag, data.values()))
+    return isinstance(data, list) and any(map(_has_newer_tag, data))
+
+
 def _parse(file: Path) -> _Manifest:
     fields = parse_json(read_all(file, MAX_JSON_BYTES), file)
     version = fields.get("format") if isinstance(fields, dict) else None
@@ -104,7 +128,7 @@ def _parse(file: Path) -> _Manifest:
             f"{file} is of the newer format {version}, and this meshstore reads up to format "
             f"{FORMAT}. Upgrade meshstore."
         )
-    if version != FORMAT or fields.pop("checksum", None) != _checksum(fields):
+    if version not in range(1, FORMAT + 1) or fields.pop("checksum", None) != _checksum(fields):
         raise damaged(file, "its checksum does not match")
     try:
         return msgspec.convert(fields, _Manifest)
@@ -124,14 +148,17 @@ def _header(file: Path, record: FileRecord) -> Header:
     return header
 
 
-def _tensor(name: str, record: TensorRecord, headers: dict[str, Header], file: Path) -> Tensor:
+def _tensor(name: str, manifest: _Manifest, headers: dict[str, Header], file: Path) -> Tensor:
+    record = manifest.tensors[name]
     shape = checked_shape(record.shape, name, file)
     found = headers[record.file].tensors.get(name) if record.file in headers else None
-    if found is not None and record.dtype in ITEMSIZES:
-        spelling, written_shape = as_written(record.dtype, shape)
-        if (found.dtype, found.shape) == (BY_SPELLING[spelling], written_shape):
-            chunk = Chunk(whole_region(shape), found.chunks[0].file, found.chunks[0].offset)
-            return Tensor(record.dtype, shape, [chunk], record.digest)
+    if (
+        found is not None
+        and record.dtype in ITEMSIZES
+        and (found.dtype, found.shape) == as_written(record.dtype, shape, manifest.format)
+    ):
+        chunk = Chunk(whole_region(shape), found.chunks[0].file, found.chunks[0].offset)
+        return Tensor(record.dtype, shape, [chunk], record.digest)
     raise damaged(file, f"its tensor {name!r:.200} is not in {record.file!r:.200} as described")
 
 

@@ -1,6 +1,7 @@
 """A checkpoint of any format, opened: its structure, and a way to read each tensor's bytes."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path as FilePath
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from meshstore_core.copying.arrays import Ints, selection, table
 from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Buffers, Selection, Span, block
-from meshstore_core.errors import CheckpointError
+from meshstore_core.errors import CheckpointError, DiskError
 from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING, MAX_TENSOR_DIMS
 from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.planner.pieces import Pieces, find_pieces
@@ -20,7 +21,7 @@ from meshstore_core.regions import Region, Shape, local_shape, numel, packed_str
 from meshstore_core.schema import METADATA, Kind, Path
 
 from .dtypes import ITEMSIZES
-from .files import damaged, disk_errors, read_into
+from .files import ReplacedError, Stamp, damaged, disk_errors, read_into, stamp, unsupported
 
 Rows = NDArray[np.void]  # elements as opaque bytes
 Reader = Callable[[int, memoryview], None]  # fills a buffer from a byte offset of the tensor
@@ -130,6 +131,9 @@ class Checkpoint:
     format: str
     items: list[Item]  # the root first, and parents before children
     files: list[FilePath]
+    has_digests: bool = False
+    warnings: list[str] = field(default_factory=list)  # what was left out, or had to be chosen
+    stamps: dict[FilePath, Stamp | None] = field(default_factory=dict)  # from before any read
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -142,27 +146,54 @@ class Checkpoint:
     def leaves(self) -> Iterator[Item]:
         return (item for item in self.items if item.kind in (None, Kind.OBJECT))
 
+    def check_unchanged(self) -> None:
+        """Call after the last read, and before its result is used.
+
+        Without digests, nothing else would show that some bytes came from a later save.
+        """
+        if not self.has_digests:
+            self._raise_if_replaced()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Keeps a read that a save overtook from being reported as damage."""
+        try:
+            yield
+        except (CheckpointError, DiskError):
+            self._raise_if_replaced()
+            raise
+
+    def _raise_if_replaced(self) -> None:
+        for file, before in self.stamps.items():
+            if stamp(file) != before:
+                raise ReplacedError(
+                    f"{file} changed while it was read. Try again once its writer has finished."
+                ) from None
+
 
 def checked_shape(shape: object, name: str, file: FilePath) -> Shape:
     if (
         not isinstance(shape, list | tuple)
-        or len(shape) > MAX_TENSOR_DIMS
         or not all(type(size) is int and size >= 0 for size in shape)
-        or prod(max(size, 1) for size in shape) >= 2**59
+        or prod(max(size, 1) for size in shape[:MAX_TENSOR_DIMS]) >= 2**59
     ):
         raise damaged(file, f"{name!r:.200} has an impossible shape or offset, {shape!r:.200}")
+    if len(shape) > MAX_TENSOR_DIMS:
+        raise unsupported(file, f"{name!r:.200}, a tensor of over {MAX_TENSOR_DIMS} dims,")
     return tuple(shape)
 
 
 def check_tree(items: list[Item], file: FilePath) -> None:
     """Raise unless the items are one nested value that the store can hold."""
-    if not 0 < len(items) <= MAX_ENTRIES or items[0].path:
-        raise damaged(file, f"it must list a value of at most {MAX_ENTRIES:,} entries")
+    if not items or items[0].path:
+        raise damaged(file, "it lists no value")
+    if len(items) > MAX_ENTRIES or any(len(item.path) > MAX_NESTING for item in items):
+        raise too_large(file)
     kinds: dict[Path, Kind | None] = {(): items[0].kind}
     lengths: dict[Path, int] = {}
     for path, kind, _ in items[1:]:
         parent = kinds.get(path[:-1])
-        is_placed = parent not in (None, Kind.OBJECT) and 0 < len(path) <= MAX_NESTING
+        is_placed = parent not in (None, Kind.OBJECT) and len(path) > 0
         if is_placed and parent in (Kind.LIST, Kind.TUPLE):
             is_placed = path[-1] == lengths.get(path[:-1], 0)
             lengths[path[:-1]] = lengths.get(path[:-1], 0) + 1
@@ -171,6 +202,11 @@ def check_tree(items: list[Item], file: FilePath) -> None:
         if not is_placed or path in kinds or not _is_name(path[-1]):
             raise damaged(file, f"its entry {path!r:.200} has no place in its structure")
         kinds[path] = kind
+
+
+def too_large(file: FilePath) -> CheckpointError:
+    what = f"a value of over {MAX_ENTRIES:,} entries, or nested over {MAX_NESTING} deep,"
+    return unsupported(file, what)
 
 
 def _is_name(name: object) -> bool:

@@ -18,8 +18,10 @@ def read_digests(checkpoint: Checkpoint, progress: Progress) -> dict[Tensor, str
     """Read every byte. Raises where a tensor's digest is not the one that was saved."""
     buffer = np.empty(LOT_BYTES, np.uint8).data
     digests: dict[Tensor, str] = {}
-    for path, kind, tensor in checkpoint.items:
-        if kind is None and tensor not in digests:
+    with checkpoint.reading():
+        for path, kind, tensor in checkpoint.items:
+            if kind is not None or tensor in digests:
+                continue
             read, hashes = tensor.reader(), []
             for start in range(0, tensor.nbytes, LOT_BYTES):
                 window = buffer[: tensor.nbytes - start]
@@ -28,6 +30,7 @@ def read_digests(checkpoint: Checkpoint, progress: Progress) -> dict[Tensor, str
                 progress(len(window))
             digests[tensor] = tensor_digest(hashes)
             tensor.check_digest(digests[tensor], entry_name(path))
+    checkpoint.check_unchanged()
     return digests
 
 
@@ -49,8 +52,10 @@ async def convert(source: Checkpoint, target: Path, progress: Progress) -> None:
     async def write_files(files: list[File]) -> None:
         for file in files:
             await write_file(file, fill, progress)
+        source.check_unchanged()
 
-    await write_checkpoint(target, source.items, write_files)
+    with source.reading():
+        await write_checkpoint(target, source.items, write_files)
 
 
 def differences(

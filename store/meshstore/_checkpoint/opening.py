@@ -1,102 +1,210 @@
-"""Tells what kind of checkpoint a path holds, and opens it."""
+"""Tells what kind of checkpoint a path holds, and opens it.
 
+A folder often holds more than one: a model and its adapter, two precisions, or an earlier save.
+We read the one that the folder's own tool would read, and warn of the rest by name.
+"""
+
+import contextlib
+import os
 import warnings
 from pathlib import Path
 
-from meshstore_core.errors import CheckpointNotFoundError
+from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
 
+from . import names as known
 from .directory import displaced, is_vacant
-from .files import damaged, disk_errors, opened
+from .expansion import FREE_TENSOR_BYTES, Allowance
+from .files import (
+    ReplacedError,
+    Stamp,
+    disk_errors,
+    member,
+    opened,
+    optional_setting,
+    some,
+    stamp,
+    unsupported,
+)
 from .manifest import INDEX, MANIFEST, read_ours
-from .model import Checkpoint, Tensor
+from .model import Checkpoint
 from .readers import hugging_face
 
-_SINGLE = "model.safetensors"
-_TORCH_INDEX = "pytorch_model.bin.index.json"
-_TORCH_SINGLE = "pytorch_model.bin"
+MAX_ATTEMPTS = 20  # to open a checkpoint between two saves
 
 
 def open_checkpoint(path: Path, allow_pickle: bool) -> Checkpoint:
-    """Checks structure and coverage. A tensor's bytes are checked as they are read."""
-    with disk_errors("read", path):
+    """Open a checkpoint of any format, and warn of whatever in it is left out.
+
+    This checks structure and coverage. A tensor's bytes are checked as they are read: do that
+    inside `Checkpoint.reading`, and then call `Checkpoint.check_unchanged`.
+    """
+    for _ in range(MAX_ATTEMPTS):
+        with disk_errors("read", path):
+            checkpoint = _open_unless_replaced(path, allow_pickle)
+        if checkpoint is not None:
+            _check_size(checkpoint)
+            for text in checkpoint.warnings:
+                warnings.warn(text, stacklevel=2)
+            return checkpoint
+    raise ReplacedError(f"{path} keeps changing. Try again once its writer has finished.")
+
+
+def _open_unless_replaced(path: Path, allow_pickle: bool) -> Checkpoint | None:
+    found = _locate(path)
+    before = _stamps(found)
+    try:
+        checkpoint = (_open_directory if found.is_dir() else _open_file)(found, allow_pickle)
+    except (CheckpointError, OSError):
+        if _stamps(_locate(path)) == before:
+            raise
+        return None
+    checkpoint.stamps = {file: before.get(file) or stamp(file) for file in checkpoint.files}
+    is_whole = all(each and stamp(file) == each for file, each in checkpoint.stamps.items())
+    # Ours lists its other files, so it is of one save only if the manifest was there throughout.
+    is_whole &= not checkpoint.has_digests or checkpoint.files[0] in before
+    return checkpoint if is_whole else None
+
+
+def _locate(path: Path) -> Path:
+    with contextlib.suppress(FileNotFoundError):  # a save moved it just now
         if is_vacant(path) and (displaced(path) / MANIFEST).exists():
-            path = displaced(path)
-        if path.is_dir():
-            return _open_directory(path, allow_pickle)
-        return _open_file(path, allow_pickle)
+            return displaced(path)
+    if path.is_symlink() and path.is_dir():  # such as `latest`, which may move on meanwhile
+        path = path.resolve()
+    if (path / "snapshots").is_dir() and (path / "refs" / "main").is_file():  # in a hub cache
+        revision = (path / "refs" / "main").read_text(errors="replace").strip()
+        if revision.isalnum():
+            return path / "snapshots" / revision
+    return path
+
+
+def _stamps(path: Path) -> dict[Path, Stamp]:
+    """Of the files that may turn out to be the checkpoint at a path."""
+    files = [path]
+    if path.is_dir() or _lists_others(path.name):
+        folder, files = path if path.is_dir() else path.parent, []
+        with contextlib.suppress(OSError):
+            listed = os.listdir(folder)
+            files = [folder / n for n in listed if known.holds_state(n) or _lists_others(n)]
+    return {file: found for file in files if (found := stamp(file))}
+
+
+def _lists_others(name: str) -> bool:
+    is_metadata = name == known.DCP_METADATA or known.DCP_RANK_METADATA.fullmatch(name)
+    return bool(name == MANIFEST or is_metadata or known.ANY_INDEX.fullmatch(name))
+
+
+def _check_size(checkpoint: Checkpoint) -> None:
+    file_bytes = sum(each.size for each in checkpoint.stamps.values() if each)
+    allowance = Allowance(file_bytes, FREE_TENSOR_BYTES)
+    for tensor in checkpoint.tensors:
+        if tensor.nbytes:
+            allowance.spend(tensor.nbytes, tensor.chunks[0].file)
 
 
 def _open_file(file: Path, allow_pickle: bool) -> Checkpoint:
-    if file.name in (MANIFEST, INDEX, ".metadata") and file.exists():
-        return _open_directory(file.parent, allow_pickle)
-    if file.name.endswith(".safetensors.index.json"):
-        return hugging_face.read_indexed(file, hugging_face.directory_member, "safetensors")
-    if file.name.endswith(".bin.index.json"):
-        return _torch_indexed(file, allow_pickle)
     with opened(file) as (stream, _):
         start = stream.read(9)
+    if file.name == INDEX and file.with_name(MANIFEST).exists():
+        return _open_directory(file.parent, allow_pickle)
+    if index := known.ANY_INDEX.fullmatch(file.name):
+        if index[1] == "safetensors":
+            return hugging_face.read_indexed(file, hugging_face.read_member, "safetensors")
+        return hugging_face.read_indexed(file, lambda f: _torch_save(f, allow_pickle), "torch.save")
+    if file.name == MANIFEST:
+        return _open_directory(file.parent, allow_pickle)
+    if _lists_others(file.name):
+        listed = os.listdir(file.parent)
+        if file.name != known.DCP_METADATA:  # the caller chose the ranks' own
+            listed = [name for name in listed if name != known.DCP_METADATA]
+        return _warning_of_the_rest(_dcp(file.parent, listed, allow_pickle), file.parent)
+    if file.suffix == ".distcp":
+        raise CheckpointError(f"{file} holds one rank's records; pass its directory")
     if file.suffix == ".safetensors" or (start[8:] == b"{" and not start.startswith(b"PK")):
         return hugging_face.read_single(file)
     return _torch_save(file, allow_pickle)
 
 
 def _open_directory(folder: Path, allow_pickle: bool) -> Checkpoint:
-    names = sorted(entry.name for entry in folder.iterdir())
-    visible = [name for name in names if not name.startswith(".")]
+    names = sorted(os.listdir(folder))
     if MANIFEST in names:
-        return read_ours(folder)
-    if ".metadata" in names or any(name.endswith(".distcp") for name in names):
-        # The readers of pickles need torch, which the others do without.
-        from .readers.dcp import read_dcp
+        checkpoint = read_ours(folder)
+    elif any(
+        name == known.DCP_METADATA
+        or known.DCP_RANK_METADATA.fullmatch(name)
+        or (name.endswith(".distcp") and known.holds_state(name))
+        for name in names
+    ):
+        checkpoint = _dcp(folder, names, allow_pickle)
+    else:
+        visible = [name for name in names if not name.startswith(".")]
+        checkpoint = _open_model(folder, visible, allow_pickle)
+    return _warning_of_the_rest(checkpoint, folder)
 
-        return read_dcp(folder, allow_pickle)
-    indexes = [name for name in visible if name.endswith(".safetensors.index.json")]
-    index = folder / (indexes[0] if len(indexes) == 1 else INDEX)
-    if index.name in names and not _is_stale(index, names):
-        return hugging_face.read_indexed(index, hugging_face.directory_member, "safetensors")
-    if files := [name for name in visible if name.endswith(".safetensors")]:
-        files = [_SINGLE] if _SINGLE in files else files
-        return hugging_face.read_unindexed(folder, [folder / name for name in files])
-    if _TORCH_INDEX in names:
-        return _torch_indexed(folder / _TORCH_INDEX, allow_pickle)
-    if _TORCH_SINGLE in names:
-        return _torch_save(folder / _TORCH_SINGLE, allow_pickle)
-    if "snapshots" in names and "refs" in names:  # a hub cache's folder for one model
-        revision = (folder / "refs" / "main").read_text(errors="replace").strip()
-        if revision.isalnum():
-            return _open_directory(folder / "snapshots" / revision, allow_pickle)
+
+def _open_model(folder: Path, names: list[str], allow_pickle: bool) -> Checkpoint:
+    """A folder as Hugging Face's libraries leave it."""
+    if file := _chosen_by_config(folder) or _chosen_by_name(folder, names):
+        if file.suffix == ".safetensors":
+            return hugging_face.read_member(file)
+        return _open_file(file, allow_pickle)
+    files = [name for name in names if name.endswith(".safetensors")]
+    if files := [name for name in files if name not in known.ADAPTERS]:
+        return hugging_face.read_unindexed(
+            folder, [*map(folder.joinpath, known.without_variants(files))]
+        )
+    if adapter := next((name for name in known.ADAPTERS if name in names), None):
+        return _open_file(folder / adapter, allow_pickle)
+    if known.megatron_backend(folder) == "zarr":
+        advice = "Have Megatron save it again as torch_dist."
+        raise unsupported(folder, "Megatron's zarr format", advice)
+    held = some(known.unread(folder, []) or names) or "no files"
     raise CheckpointNotFoundError(
-        f"{folder} holds no checkpoint: no {MANIFEST}, .safetensors, .metadata or {_TORCH_SINGLE}. "
-        f"It has {visible[:8]}; pass one of those if it is the checkpoint."
+        f"{folder} holds no checkpoint of a supported kind: no {MANIFEST}, .safetensors, "
+        f".metadata or pytorch_model.bin. It has {held}; pass one of those if it is the checkpoint."
     )
 
 
-def _is_stale(index: Path, names: list[str]) -> bool:
-    """transformers leaves its index behind when it saves one file over several."""
-    if _SINGLE not in names:
-        return False
-    listed = set(hugging_face.read_weight_map(index).values())
-    if not any(file.exists() for file in listed):
-        return True
-    if index.with_name(_SINGLE) not in listed:
-        warnings.warn(f"reading what {index} lists, and ignoring {_SINGLE}", stacklevel=2)
-    return False
+def _chosen_by_config(folder: Path) -> Path | None:
+    config = folder / "config.json"
+    name = optional_setting(config, "transformers_weights")
+    return None if name is None else member(folder, name, config)
+
+
+def _chosen_by_name(folder: Path, names: list[str]) -> Path | None:
+    if name := next((name for name in known.PREFERRED if name in names), None):
+        index = folder / f"{name}.index.json"
+        # An index that lists this very file makes it one part of several.
+        if index.name in names:
+            with contextlib.suppress(CheckpointError):
+                if folder / name in hugging_face.read_weight_map(index).values():
+                    return index
+        return folder / name
+    for suffix in ".safetensors.", ".bin.":
+        indexes = [name for name in names if known.ANY_INDEX.fullmatch(name) and suffix in name]
+        if len(indexes := known.without_variants(indexes)) == 1:
+            return folder / indexes[0]
+        if any(name.endswith(".safetensors") and name not in known.ADAPTERS for name in names):
+            break
+    return None
+
+
+def _warning_of_the_rest(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    if rest := known.unread(folder, checkpoint.files):
+        checkpoint.warnings.append(
+            f"{folder}: reading {checkpoint.files[0].name}, and not {some(rest)}. To load one of "
+            "those, pass its path."
+        )
+    return checkpoint
+
+
+def _dcp(folder: Path, names: list[str], allow_pickle: bool) -> Checkpoint:
+    from .readers.dcp import read_dcp  # the readers of pickles need torch, and the others do not
+
+    return read_dcp(folder, names, allow_pickle)
 
 
 def _torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
     from .readers.torch_save import read_torch_save
 
     return read_torch_save(file, allow_pickle)
-
-
-def _torch_indexed(index: Path, allow_pickle: bool) -> Checkpoint:
-    return hugging_face.read_indexed(
-        index, lambda file: _torch_tensors(file, allow_pickle), "torch.save"
-    )
-
-
-def _torch_tensors(file: Path, allow_pickle: bool) -> dict[str, Tensor]:
-    items = [item for item in _torch_save(file, allow_pickle).items if item.kind is None]
-    if any(len(item.path) != 1 for item in items):
-        raise damaged(file, "it is no flat dict of tensors")
-    return {str(item.path[0]): item.value for item in items}

@@ -4,11 +4,15 @@ None, booleans, strings, finite floats and small ints stand for themselves, and 
 Anything else is an object with one member, whose name is its type.
 """
 
+import array
 import collections
+import io
 import math
 import pathlib
+import types
 from base64 import b64decode, b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,6 +23,7 @@ from meshstore_core.errors import CheckpointError
 from .._values import objects
 from .._values.dtypes import dtype_name
 from .dtypes import ITEMSIZES
+from .expansion import FREE_OBJECT_BYTES, ITEM_BYTES, MAX_GROWTH
 
 PICKLE = "pickle"
 
@@ -27,12 +32,17 @@ _SEQUENCES: dict[str, Any] = {
     "set": set,
     "frozenset": frozenset,
     "size": torch.Size,
+    "user_list": collections.UserList,
 }
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
     "ordered_dict": collections.OrderedDict,
     "counter": collections.Counter,
+    "user_dict": collections.UserDict,
+    "mapping_proxy": types.MappingProxyType,
 }
+_SCALARS = frozenset({bool, float, type(None)})
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 _FACTORIES = {"list": list, "dict": dict, "set": set, "int": int, "float": float, "": None}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
@@ -41,18 +51,25 @@ class ReadArray(np.ndarray[Any, Any]):
     """The base of a reader's stand-in for an array. It is kept as a plain one."""
 
 
+class NeedsPickleError(CheckpointError):
+    """A value is intact, but only a full pickle with its writer's packages can keep or read it."""
+
+
 class _NotPlainError(Exception):
     pass
 
 
 def to_json(value: object, what: str, allow_pickle: bool) -> Any:
     try:
+        size = spelled_size(value) - FREE_OBJECT_BYTES
+        if size > 0 and size > MAX_GROWTH * len(objects.dumps(value, what)):
+            raise _NotPlainError("a value that repeats its own parts very many times")
         return _encode(value)
     except (_NotPlainError, RecursionError) as error:
         if allow_pickle:
             return {PICKLE: _text(objects.dumps(value, what))}
         culprit = error if isinstance(error, _NotPlainError) else "a cycle"
-        raise CheckpointError(
+        raise NeedsPickleError(
             f"{what} holds {culprit}, which only a pickle can keep. Store plain values, such as "
             "its state_dict(), or pass allow_pickle=True to both save and load."
         ) from None
@@ -72,6 +89,56 @@ def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
         raise CheckpointError(f"{what} is damaged: {error!r:.200}") from None
 
 
+def spelled_size(value: object, *, count_tensors: bool = True) -> int:
+    """About how many bytes it takes to spell a value out. Raises `RecursionError` for a cycle.
+
+    JSON repeats a part wherever it is referred to, so `x = [x, x]` doubles in size each time.
+    This visits each container once, and so takes no longer than reading the value did.
+    """
+    sizes: dict[int, int | None] = {}  # by id; None while a container is being measured
+
+    def measure(value: Any) -> int:
+        if type(value) in _SCALARS:
+            return ITEM_BYTES
+        if isinstance(value, torch.Tensor):
+            is_counted = count_tensors and type(value) is torch.Tensor
+            return ITEM_BYTES + (value.numel() * value.itemsize if is_counted else 0)
+        if (parts := _parts(value)) is None:
+            return ITEM_BYTES + _own_bytes(value)
+        if id(value) not in sizes:
+            sizes[id(value)] = None
+            sizes[id(value)] = ITEM_BYTES + sum(map(measure, parts))
+        if (size := sizes[id(value)]) is None:
+            raise RecursionError
+        return size
+
+    return measure(value)
+
+
+def _parts(value: Any) -> Iterable[object] | None:
+    if type(value) in (int, str):
+        return None
+    if type(value) in (types.SimpleNamespace, collections.ChainMap):
+        return [vars(value)]
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    if isinstance(value, dict) or (isinstance(value, Mapping) and type(value) in _TAGS):
+        return chain.from_iterable(value.items())
+    return value if isinstance(value, _COLLECTIONS) else None
+
+
+def _own_bytes(value: object) -> int:
+    if isinstance(value, int):
+        return value.bit_length() // 8
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return 0 if value.closed else len(value.getvalue())
+    if isinstance(value, array.array):
+        return len(value) * value.itemsize
+    return int(value.nbytes) if isinstance(value, np.ndarray | np.generic) else 0
+
+
 def _encode(value: Any) -> Any:
     kind: Any = np.ndarray if isinstance(value, ReadArray) else type(value)
     if value is None or kind in (bool, str):
@@ -84,7 +151,7 @@ def _encode(value: Any) -> Any:
         return list(map(_encode, value))
     if kind in (set, frozenset):
         return {_TAGS[kind]: sorted(map(_encode, value), key=repr)}
-    if kind in (tuple, torch.Size):
+    if kind in (tuple, torch.Size, collections.UserList):
         return {_TAGS[kind]: list(map(_encode, value))}
     if kind in _TAGS:
         return {_TAGS[kind]: [[_encode(name), _encode(each)] for name, each in value.items()]}
@@ -96,6 +163,18 @@ def _encode(value: Any) -> Any:
         return {"deque": [_encode(list(value)), value.maxlen]}
     if kind in (bytes, bytearray):
         return {kind.__name__: _text(value)}
+    if kind is collections.ChainMap:
+        return {"chain_map": _encode(value.maps)}
+    if kind is types.SimpleNamespace:
+        return {"namespace": _encode(vars(value))}
+    if kind is io.BytesIO and not value.closed:
+        return {"bytes_io": [_text(value.getvalue()), value.tell()]}
+    if kind is io.StringIO and not value.closed:
+        return {"string_io": list(value.__getstate__()[:3])}  # only this tells its `newline`
+    if kind is array.array:
+        return {"typed_array": [value.typecode, _text(value.tobytes())]}
+    if kind is slice:
+        return {"slice": _encode([value.start, value.stop, value.step])}
     if kind is complex:
         return {"complex": _encode([value.real, value.imag])}
     if kind is range:
@@ -108,10 +187,10 @@ def _encode(value: Any) -> Any:
         return {"device": str(value)}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
         tag = "array" if kind is np.ndarray else "scalar"
-        array = np.asarray(value)  # an empty string's own dtype has no size
-        return {tag: [array.dtype.str, list(array.shape), _text(array.tobytes())]}
+        plain = np.asarray(value)  # an empty string's own dtype has no size
+        return {tag: [plain.dtype.str, list(plain.shape), _text(plain.tobytes())]}
     is_dense = kind is torch.Tensor and value.layout is torch.strided and not value.is_meta
-    if is_dense and dtype_name(value.dtype) in ITEMSIZES:
+    if is_dense and not value.is_nested and dtype_name(value.dtype) in ITEMSIZES:
         raw = as_rows(value).tobytes()
         return {"tensor": [dtype_name(value.dtype), list(value.shape), _text(raw)]}
     raise _NotPlainError(f"a {kind.__module__}.{kind.__qualname__}")
@@ -119,6 +198,8 @@ def _encode(value: Any) -> Any:
 
 def as_rows(tensor: torch.Tensor) -> Any:
     """A tensor's elements as a NumPy array of opaque bytes; no copy for a plain one on the CPU."""
+    if type(tensor) is not torch.Tensor:  # a wrapper's own storage is never initialised
+        raise TypeError(f"expected a plain tensor, got a {type(tensor).__name__}")
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
     rows = f"V{plain.itemsize}"
     if not plain.numel():
@@ -174,6 +255,18 @@ def _tensor(body: Any) -> torch.Tensor:
     return torch.frombuffer(raw, dtype=_dtype(name)).view(shape)
 
 
+def _bytes_io(body: Any) -> io.BytesIO:
+    stream = io.BytesIO(_bytes(body[0]))
+    stream.seek(body[1])
+    return stream
+
+
+def _string_io(body: Any) -> io.StringIO:
+    stream: Any = io.StringIO()
+    stream.__setstate__((*body, None))  # the constructor would translate its newlines again
+    return stream  # type: ignore[no-any-return]
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "int": lambda body: int(body, 16),
     "float": float,
@@ -181,6 +274,12 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "deque": lambda body: collections.deque(_decode(body[0]), body[1]),
     "bytes": _bytes,
     "bytearray": lambda body: bytearray(_bytes(body)),
+    "chain_map": lambda body: collections.ChainMap(*_decode(body)),
+    "namespace": lambda body: types.SimpleNamespace(**_decode(body)),
+    "bytes_io": _bytes_io,
+    "string_io": _string_io,
+    "typed_array": lambda body: array.array(body[0], _bytes(body[1])),
+    "slice": lambda body: slice(*_decode(body)),
     "complex": lambda body: complex(*_decode(body)),
     "range": lambda body: range(*_decode(body)),
     "path": pathlib.Path,

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import xxhash
 
+from meshstore_core.errors import CheckpointError
 from meshstore_core.regions import whole_region
 
-from .dtypes import BY_SPELLING, as_written
-from .files import MAX_INDEX_BYTES, damaged, opened, parse_json
+from .dtypes import BY_SPELLING, NOT_IN_TORCH, in_header
+from .file_types import check_file_type
+from .files import MAX_INDEX_BYTES, damaged, opened, parse_json, unsupported
 from .model import Chunk, Tensor, checked_shape
 
 METADATA_NAME = "__metadata__"
@@ -36,7 +38,7 @@ def encode_header(tensors: dict[str, Tensor]) -> bytes:
     fields: dict[str, object] = {METADATA_NAME: {"format": "pt", OUR_MARK: "1"}}
     offset = 0
     for name, tensor in tensors.items():
-        dtype, shape = as_written(tensor.dtype, tensor.shape)
+        dtype, shape = in_header(tensor.dtype, tensor.shape)
         fields[name] = {
             "dtype": dtype,
             "shape": shape,
@@ -52,9 +54,8 @@ def read_header(file: Path) -> Header:
     with opened(file) as (stream, file_size):
         prefix = stream.read(8)
         length = int.from_bytes(prefix, "little")
-        if prefix == b"version ":
-            raise damaged(file, "it is a Git LFS pointer, and `git lfs pull` fetches its data")
         if len(prefix) < 8 or length > min(file_size - 8, MAX_INDEX_BYTES):
+            check_file_type(file, prefix)
             raise damaged(file, f"it has {file_size:,} bytes and claims a header of {length:,}")
         text = stream.read(length)
     fields = parse_json(text, file)
@@ -75,12 +76,18 @@ def read_header(file: Path) -> Header:
 def _tensor(name: str, field: object, file: Path, data_start: int) -> Tensor:
     if not isinstance(field, dict) or not isinstance(field.get("dtype"), str):
         raise damaged(file, f"{name!r:.200} is no tensor")
+    if field["dtype"] in NOT_IN_TORCH:
+        raise unsupported(file, f"the dtype {field['dtype']} of {name!r:.200}", "torch lacks it.")
     if field["dtype"] not in BY_SPELLING:
-        raise damaged(file, f"{name!r:.200} has a dtype that torch lacks, {field['dtype']!r:.40}")
+        raise CheckpointError(
+            f"{file} is damaged, or comes from a newer safetensors: the dtype "
+            f"{field['dtype']!r:.40} of {name!r:.200} is not supported."
+        )
     shape = checked_shape(field.get("shape"), name, file)
     if field["dtype"] == "F4":  # safetensors counts the halves of torch's pairs
         if not shape or shape[-1] % 2:
-            raise damaged(file, f"{name!r:.200} has an odd number of 4-bit floats in a row")
+            what = f"the odd number of 4-bit floats in a row of {name!r:.200}"
+            raise unsupported(file, what, "torch holds them in pairs.")
         shape = (*shape[:-1], shape[-1] // 2)
     tensor = Tensor(BY_SPELLING[field["dtype"]], shape)
     match field.get("data_offsets"):

@@ -1,6 +1,9 @@
 """Commands for checkpoints on disk. None needs a running store."""
 
 import asyncio
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +15,7 @@ from .._checkpoint import offline
 from .._checkpoint.files import user_path
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.opening import open_checkpoint
-from .errors import report
+from .errors import report, warn
 from .output import Json, count, print_json, print_table, progress_bar, say, size
 
 CheckpointPath = Annotated[
@@ -23,6 +26,16 @@ AllowPickle = Annotated[
 ]
 
 
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Shows each warning once, in the command line's words and without a line of our source."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *args, **kwargs: warn(str(message))
+        yield
+
+
+@_plain_warnings()
 def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
     """List a checkpoint's entries."""
     checkpoint = open_checkpoint(user_path(path), allow_pickle)
@@ -45,6 +58,7 @@ def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Js
     say(_sentence(checkpoint))
 
 
+@_plain_warnings()
 def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
     """Read all of a checkpoint, and check its coverage and digests. Exits 1 if it is damaged."""
     try:
@@ -62,6 +76,7 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
     say(f"OK. {_sentence(checkpoint)}{caveat}")
 
 
+@_plain_warnings()
 def convert(
     source: CheckpointPath,
     dest: Annotated[str, typer.Argument(help="The directory to write.")],
@@ -77,6 +92,7 @@ def convert(
     say(f"Wrote {count(len(checkpoint.tensors), 'tensor')}, {size(_nbytes(checkpoint))}, to {dest}")
 
 
+@_plain_warnings()
 def diff(
     a: CheckpointPath, b: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False
 ) -> None:
@@ -106,7 +122,12 @@ def _nbytes(checkpoint: Checkpoint) -> int:
 
 def _summary(checkpoint: Checkpoint) -> dict[str, object]:
     files = [str(file) for file in checkpoint.files]
-    return {"format": checkpoint.format, "files": files, "nbytes": _nbytes(checkpoint)}
+    return {
+        "format": checkpoint.format,
+        "files": files,
+        "nbytes": _nbytes(checkpoint),
+        "warnings": checkpoint.warnings,
+    }
 
 
 def _sentence(checkpoint: Checkpoint) -> str:

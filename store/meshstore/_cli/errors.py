@@ -18,10 +18,17 @@ _ADVICE = {
 
 
 def report(error: StoreError) -> None:
-    text = str(error)
+    complain(_reworded(str(error)))
+
+
+def warn(text: str) -> None:
+    complain(f"warning: {_reworded(text)}")
+
+
+def _reworded(text: str) -> str:
     for in_python, here in _ADVICE.items():
         text = text.replace(in_python, here)
-    complain(text)
+    return text
 
 
 @contextmanager

@@ -1,158 +1,174 @@
-"""DCP directories: a pickled `.metadata`, and `torch.save` records."""
+"""DCP directories: metadata that lists `torch.save` records in `.distcp` files.
 
-import io
-import pickle
-import pickletools
+A save with `use_collectives=False` leaves one metadata file for each rank in place of the one for
+all. Each lists that rank's chunks, and its own copy of whatever is not sharded.
+"""
+
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
-from meshstore_core.errors import CheckpointError, StoreError
+from meshstore_core.errors import CheckpointNotFoundError
 from meshstore_core.limits import MAX_ENTRIES
-from meshstore_core.regions import Shape, box_region
-from meshstore_core.schema import Kind
+from meshstore_core.regions import Shape, local_shape
+from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
 
 from ..._values.dtypes import dtype_name
-from ..dtypes import ITEMSIZES
-from ..files import MAX_JSON_BYTES, damaged, member, opened, read_all
-from ..model import Checkpoint, Chunk, Item, Rows, Tensor, check_tree, checked_shape
-from ..plain_values import as_rows
-from .safe_globals import ordinary_globals
+from ..expansion import FREE_OBJECT_BYTES, Allowance
+from ..files import damaged, opened, some, unsupported
+from ..model import Checkpoint, Chunk, Item, Rows, Tensor, check_tree, too_large
+from ..names import DCP_DATA, DCP_METADATA, DCP_RANK_METADATA, MEGATRON_COMMON, megatron_backend
+from ..plain_values import NeedsPickleError
+from .dcp_metadata import ListedTensor, Metadata, Record, read_metadata
+from .megatron import common_entries
+from .tensors import readable, rows_of
 from .torch_save import safe_load, value_items
 
-DCP_METADATA = ".metadata"
 
-_Place = tuple[Path, int, int]  # a record's file, offset and length
+def read_dcp(folder: Path, names: list[str], allow_pickle: bool) -> Checkpoint:
+    files = _metadata_files(folder, names)
+    listings = list(map(read_metadata, files))
+    entries, differing = _merged(listings)
+    file_sizes = {file: size for each in listings for file, size in each.file_sizes.items()}
+    listed_in, common = files[0] if len(files) == 1 else folder, folder / MEGATRON_COMMON
+    if has_common := MEGATRON_COMMON in names:
+        file_sizes[common] = common.stat().st_size
+    allowance = Allowance(sum(file_sizes.values()), FREE_OBJECT_BYTES)
 
-
-class _Inert:
-    """Stands for any class or function in the metadata: it keeps its fields and runs nothing."""
-
-    def __init__(self, *args: object) -> None:
-        self.fields: Any = args
-
-    def __setstate__(self, fields: object) -> None:
-        self.fields = fields
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and name in ITEMSIZES:
-            return name
-        if (module, name) == ("torch", "Size"):
-            return tuple
-        if module.startswith(("torch.distributed.", "torch.serialization", "pathlib")):
-            return _Inert
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-
-
-def read_dcp(folder: Path, allow_pickle: bool) -> Checkpoint:
-    file = folder / DCP_METADATA
-    data = read_all(file, MAX_JSON_BYTES)
-    try:
-        _check_memo(data)
-        metadata = _InertUnpickler(io.BytesIO(data)).load().fields
-        places = _places(metadata["storage_data"], file)
-        paths = metadata.get("planner_data") or {}
-        leaves = [
-            _leaf(name, tuple(paths.get(name, (name,))), each, places, file, allow_pickle)
-            for name, each in metadata["state_dict_metadata"].items()
-        ]
-        items = _nested(leaves, file)
-    except StoreError:
-        raise
-    except Exception as error:
-        raise damaged(file, f"it is no metadata of DCP ({error!r:.200})") from None
-    check_tree(items, file)
-    return Checkpoint("DCP", items, [file, *dict.fromkeys(each[0] for each in places.values())])
+    leaves: dict[EntryPath, list[Item]] = {}
+    left_out: list[str] = []
+    for path, listed in entries.items():
+        if isinstance(listed, ListedTensor):
+            tensor = _tensor(entry_name(path), listed, listed_in, allow_pickle)
+            leaves[path] = [Item(path, None, tensor)]
+            continue
+        try:
+            value = safe_load(listed.read(), listed.file, allow_pickle).value
+            leaves[path] = value_items(path, value, listed.file, allow_pickle, allowance)
+        except NeedsPickleError:
+            # Megatron pickles its own classes into every checkpoint. Its weights must load
+            # without them, as few who read those have Megatron installed.
+            if megatron_backend(folder) is None:
+                raise
+            left_out.append(entry_name(path))
+    warnings: list[str] = []
+    if has_common:
+        leaves |= common_entries(common, leaves.keys(), allow_pickle, allowance, left_out, warnings)
+    if left_out:
+        warnings.append(
+            f"{folder}: not loaded, as only a full pickle can read them: {some(left_out)}. If you "
+            "trust the checkpoint, install the packages that wrote it and pass allow_pickle=True."
+        )
+    if differing:
+        warnings.append(
+            f"{folder}: the ranks saved different values of {some(differing)}, and the lowest "
+            "rank's are loaded. If these should be equal, the files come from different saves."
+        )
+    items = _nested(leaves, listed_in)
+    check_tree(items, listed_in)
+    return Checkpoint("DCP", items, [*files, *file_sizes], warnings=warnings)
 
 
-def _check_memo(data: bytes) -> None:
-    """The unpickler sizes its memo by the largest index, so five bytes could claim gigabytes."""
-    for opcode, index, _ in pickletools.genops(data):
-        if opcode.name in ("PUT", "LONG_BINPUT") and int(index or 0) > len(data):
-            raise pickle.UnpicklingError("it numbers more objects than it holds")
+def _metadata_files(folder: Path, names: list[str]) -> list[Path]:
+    """The one for all ranks if there is one, as `dcp.load` chooses; or else each rank's."""
+    if DCP_METADATA in names or not any(map(DCP_RANK_METADATA.fullmatch, names)):
+        return [folder / DCP_METADATA]
+    found = (DCP_RANK_METADATA.fullmatch(name) or DCP_DATA.fullmatch(name) for name in names)
+    ranks = {int(each[1]) for each in found if each}
+    files = [folder / f"__{rank}{DCP_METADATA}" for rank in range(len(ranks))]
+    if missing := next((file for file in files if not file.exists()), None):
+        raise CheckpointNotFoundError(f"{missing} is missing. Did that rank finish its save?")
+    return files
 
 
-def _places(storage: dict[Any, Any], file: Path) -> dict[tuple[str, Shape | None], _Place]:
-    places, sizes = {}, dict[Path, int]()
-    for index, info in storage.items():
-        data_file = member(file.parent, info.fields["relative_path"], file)
-        offset, length = info.fields["offset"], info.fields["length"]
-        if info.fields.get("transform_descriptors"):
-            raise CheckpointError(f"{data_file} was written through a DCP extension; use dcp.load")
-        if data_file not in sizes:
-            with opened(data_file) as (_, sizes[data_file]):
-                pass
-        if min(offset, length) < 0 or offset + length > sizes[data_file]:
-            raise damaged(data_file, f"it is shorter than {file.name} says")
-        places[index.fields["fqn"], index.fields.get("offset")] = data_file, offset, length
-    return places
+def _merged(
+    listings: list[Metadata],
+) -> tuple[dict[EntryPath, ListedTensor | Record], list[str]]:
+    """All ranks' entries, and the names of those whose copies differ. The lowest rank's count."""
+    entries: dict[EntryPath, ListedTensor | Record] = {}
+    differing: dict[EntryPath, None] = {}
+    digests: dict[Record, bytes] = {}
+
+    def are_equal(*records: Record) -> bool:
+        for record in set(records) - digests.keys():
+            digests[record] = xxhash.xxh3_128_digest(record.read())
+        return len({digests[record] for record in records}) == 1
+
+    for listing in listings:
+        for path, listed in listing.entries.items():
+            first = entries.setdefault(path, listed)
+            if first is listed:
+                continue
+            if isinstance(first, Record) and isinstance(listed, Record):
+                copies = [(first, listed)]
+            elif (
+                isinstance(first, ListedTensor)
+                and isinstance(listed, ListedTensor)
+                and (first.dtype, first.shape) == (listed.dtype, listed.shape)
+            ):
+                chunks = listed.chunks.items()
+                copies = [(first.chunks.setdefault(box, record), record) for box, record in chunks]
+            else:
+                differing[path] = None
+                continue
+            if path not in differing and not all(a == b or are_equal(a, b) for a, b in copies):
+                differing[path] = None
+    return entries, list(map(entry_name, differing))
 
 
-def _leaf(
-    name: str,
-    path: EntryPath,
-    described: Any,
-    places: dict[tuple[str, Shape | None], _Place],
-    file: Path,
-    allow_pickle: bool,
-) -> list[Item]:
-    fields = getattr(described, "fields", None)
-    if not fields:
-        place = places[name, None]
-        with ordinary_globals():
-            value, _ = _record(place, allow_pickle)
-        return value_items(path, value, place[0], allow_pickle)
-    dtype = fields["properties"].fields[0]
-    if dtype not in ITEMSIZES:
-        raise damaged(file, f"{name!r:.200} has no known dtype")
-    tensor = Tensor(dtype, checked_shape(fields["size"], name, file), has_crc=True)
-    for chunk in fields["chunks"]:
-        offsets, sizes = (checked_shape(chunk.fields[f], name, file) for f in ("offsets", "sizes"))
-        if all(sizes):
-            place = places[name, offsets]
-            load = partial(_load_chunk, place, tensor, sizes)
-            tensor.chunks.append(Chunk(box_region(offsets, sizes), place[0], load=load))
-    tensor.check_coverage(name, file)
-    return [Item(path, None, tensor)]
+def _tensor(name: str, listed: ListedTensor, listed_in: Path, allow_pickle: bool) -> Tensor:
+    tensor = Tensor(listed.dtype, listed.shape, has_crc=True)
+    for box, record in listed.chunks.items():
+        load = partial(_load_chunk, record, name, tensor, local_shape(box), allow_pickle)
+        tensor.chunks.append(Chunk(box, record.file, load=load))
+    tensor.check_coverage(name, listed_in)
+    return tensor
 
 
-def _record(place: _Place, allow_pickle: bool) -> tuple[Any, bool]:
-    file, offset, length = place
-    with opened(file) as (stream, _):
-        stream.seek(offset)
-        return safe_load(stream.read(length), file, allow_pickle)
-
-
-def _load_chunk(place: _Place, tensor: Tensor, shape: Shape) -> Rows:
-    found, has_crc = _record(place, allow_pickle=False)
+def _load_chunk(
+    record: Record, name: str, tensor: Tensor, shape: Shape, allow_pickle: bool
+) -> Rows:
+    with opened(record.file) as (stream, _):
+        stream.seek(record.offset)
+        if stream.read(10)[4:] == b'\0\0\0\0{"':
+            what = "DCP's SerializationFormat.SAFETENSORS"
+            raise unsupported(record.file, what, "dcp.load does not read it either.")
+    found, has_crc = safe_load(record.read(), record.file, allow_pickle, is_tensor=True)
     tensor.has_crc &= has_crc
-    dtype = tensor.dtype
-    is_tensor = isinstance(found, torch.Tensor) and found.layout is torch.strided
-    if not is_tensor or found.is_meta or (dtype_name(found.dtype), found.shape) != (dtype, shape):
-        raise damaged(place[0], f"its record at byte {place[1]:,} is not the {shape} shard listed")
-    rows: Rows = as_rows(found)
-    return rows
+    if isinstance(found, torch.Tensor):
+        found = readable(found, name, record.file)
+        if (dtype_name(found.dtype), found.shape) == (tensor.dtype, shape):
+            return rows_of(found, name, record.file)
+        if found.shape == shape:  # as from a planner that casts what it writes
+            what = f"{name!r:.200}, listed as {tensor.dtype} and written as {found.dtype},"
+            raise unsupported(record.file, what, "Use dcp.load.")
+    why = f"its record at byte {record.offset:,} is not the {shape} shard of {name!r:.200}"
+    raise damaged(record.file, why)
 
 
-def _nested(leaves: list[list[Item]], file: Path) -> list[Item]:
-    """DCP keeps each leaf's path, in which an int indexes a list. A skipped index becomes None."""
+def _nested(leaves: dict[EntryPath, list[Item]], file: Path) -> list[Item]:
+    """DCP keeps each leaf's path, in which an int indexes a list. A skipped index becomes None.
+
+    The keys of dicts stay the text that DCP made of them. Only a get's destination can tell
+    whether "2" was an int.
+    """
     items = [Item((), Kind.DICT, None)]
     children: dict[EntryPath, dict[str | int, None]] = {}
-    by_path = {leaf[0].path: leaf for leaf in leaves}
-    for path in by_path:
+    for path in leaves:
         for depth, name in enumerate(path):
             children.setdefault(path[:depth], {})[name] = None
-    if len(by_path) < len(leaves) or not children.keys().isdisjoint(by_path):
+    if not children.keys().isdisjoint(leaves):
         raise damaged(file, "two of its entries have one place")
 
     def add_children(parent: EntryPath) -> None:
         names: Any = children.get(parent, {})
         if parent and _is_list(names):
+            if len(items) + max(names) >= MAX_ENTRIES:
+                raise too_large(file)
             names = range(max(names) + 1)
         for name in names:
             path = (*parent, name)
@@ -160,9 +176,7 @@ def _nested(leaves: list[list[Item]], file: Path) -> list[Item]:
                 items.append(Item(path, Kind.LIST if _is_list(children[path]) else Kind.DICT, None))
                 add_children(path)
             else:
-                items.extend(by_path.get(path) or [Item(path, Kind.OBJECT, None)])
-            if len(items) > MAX_ENTRIES:
-                raise damaged(file, f"it lists over {MAX_ENTRIES:,} entries")
+                items.extend(leaves.get(path) or [Item(path, Kind.OBJECT, None)])
 
     add_children(())
     return items

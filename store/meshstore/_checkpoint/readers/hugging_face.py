@@ -6,15 +6,15 @@ from pathlib import Path
 
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
 from meshstore_core.regions import box_region
-from meshstore_core.schema import Kind
+from meshstore_core.schema import METADATA, Kind
 
-from ..files import MAX_INDEX_BYTES, damaged, member, parse_json, read_all
+from ..files import MAX_INDEX_BYTES, damaged, member, parse_json, read_all, some
 from ..manifest import MANIFEST
 from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape
 from ..safetensors_file import OUR_MARK, Header, read_header
 
 _SHARDING = "DCP_SHARDING_INFO"
-_SERIES = re.compile(r"(.*-)(\d+)-of-(\d+)(\.safetensors)")
+_SERIES = re.compile(r"(.*-)(\d+)-of-(\d+)((?:\.\w+)?\.safetensors)")
 _RANK_FILE = re.compile(r"shard-(\d+)-")
 
 
@@ -27,20 +27,30 @@ def read_weight_map(index: Path) -> dict[str, Path]:
 
 
 def read_indexed(
-    index: Path, read_file: Callable[[Path], dict[str, Tensor]], format_name: str
+    index: Path, read_file: Callable[[Path], Checkpoint], format_name: str
 ) -> Checkpoint:
     """Only what the index lists, so that stale files are never mixed in."""
     weight_map = read_weight_map(index)
-    files = {file: read_file(file) for file in dict.fromkeys(weight_map.values())}
+    files = {file: _by_name(read_file(file)) for file in dict.fromkeys(weight_map.values())}
+    items = [Item((), Kind.DICT, None)]
     for name, file in weight_map.items():
         if name not in files[file]:
             raise damaged(file, f"it lacks {name!r:.200}, which {index.name} places there")
-    tensors = {name: files[file][name] for name, file in weight_map.items()}
-    return _flat(format_name, tensors, [index, *files])
+        items += files[file][name]
+    check_tree(items, index)
+    checkpoint = Checkpoint(format_name, items, [index, *files])
+    held = (name for entries in files.values() for name in entries)
+    if unlisted := [name for name in held if name not in weight_map and name != METADATA]:
+        checkpoint.warnings.append(
+            f"{index} does not list {some(unlisted)}, which its files hold, so they are not "
+            "loaded. If they belong to the model, add them to its weight_map."
+        )
+    return checkpoint
 
 
-def directory_member(file: Path) -> dict[str, Tensor]:
-    return _others_header(file).tensors
+def read_member(file: Path) -> Checkpoint:
+    """A file that was found in a directory, and not named by the caller."""
+    return _flat("safetensors", _others_header(file).tensors, [file])
 
 
 def read_single(file: Path) -> Checkpoint:
@@ -58,7 +68,8 @@ def read_unindexed(folder: Path, files: list[Path]) -> Checkpoint:
                 "Move the stale ones away."
             )
         return _read_sharded(folder, by_rank)
-    series = {(found[1], found[3]): found for f in files if (found := _SERIES.fullmatch(f.name))}
+    numbered = filter(None, (_SERIES.fullmatch(file.name) for file in files))
+    series = {found.group(1, 3, 4): found for found in numbered}
     if len(series) > 1 or (not series and len(files) > 1):
         raise CheckpointError(
             f"{folder} has no index, and {[file.name for file in files[:6]]} may be from different "
@@ -71,7 +82,7 @@ def read_unindexed(folder: Path, files: list[Path]) -> Checkpoint:
         ]
     tensors: dict[str, Tensor] = {}
     for file in files:
-        for name, tensor in directory_member(file).items():
+        for name, tensor in _others_header(file).tensors.items():
             if tensors.setdefault(name, tensor) is not tensor:
                 raise damaged(file, f"{name!r:.200} is also in another file")
     return _flat("safetensors", tensors, files or [folder])
@@ -104,6 +115,14 @@ def _read_sharded(folder: Path, files: list[Path]) -> Checkpoint:
     for name, tensor in tensors.items():
         tensor.check_coverage(name, folder)
     return _flat("sharded safetensors", tensors, files)
+
+
+def _by_name(checkpoint: Checkpoint) -> dict[object, list[Item]]:
+    """Each entry at the top of a file, with all that is below it."""
+    found: dict[object, list[Item]] = {}
+    for item in checkpoint.items[1:]:
+        found.setdefault(item.path[0], []).append(item)
+    return found
 
 
 def _others_header(file: Path) -> Header:

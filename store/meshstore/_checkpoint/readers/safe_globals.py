@@ -1,11 +1,21 @@
-"""What torch's `weights_only` unpickler needs for NumPy's random state, scalars and arrays.
+"""What torch's `weights_only` unpickler needs for ordinary training state.
 
-NumPy's own constructors are not safe to allow: they can make an array of objects out of any
-bytes. These stand-ins make arrays of numbers and strings only.
+Most of the standard library's containers are safe to allow as they are. Two groups get stand-ins:
+
+- NumPy's own constructors can make an array of objects out of any bytes. Ours make arrays of
+  numbers and strings only.
+- torch's unpickler fills only plain lists and dicts. So a deque or a defaultdict is read as one of
+  those, and exchanged once the whole value has been loaded.
 """
 
+import array
+import collections
+import io
+import pathlib
+import pickle
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,12 +27,19 @@ from ..plain_values import ReadArray
 
 class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
-        self.plain = np.dtype(code)
-        if self.plain.kind not in "biufcSU":
-            raise ValueError(code)
+        self._code = code
+        self._order: Any = "|"
 
     def __setstate__(self, state: Any) -> None:
-        self.plain = self.plain.newbyteorder(state[1])
+        self._order = state[1]
+
+    @property
+    def plain(self) -> np.dtype[Any]:
+        dtype = np.dtype(self._code)
+        if dtype.kind not in "biufcSU":
+            # In the words that torch's unpickler has for what it does not allow.
+            raise pickle.UnpicklingError(f"GLOBAL numpy.ndarray[{dtype.name}]")
+        return dtype.newbyteorder(self._order)
 
 
 class _Array(ReadArray):
@@ -39,8 +56,22 @@ def _scalar(dtype: _Dtype, data: bytes) -> object:
     return np.frombuffer(data, dtype.plain)[0] if data else dtype.plain.type()
 
 
+class Unknown:
+    """Stands for any class or function that may not be run: it takes anything and does nothing."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+# Their contents are their attributes.
+_HOLDERS = (types.SimpleNamespace, collections.ChainMap, collections.UserDict, collections.UserList)
 _ALLOWED: list[Any] = [
-    bytes,
+    *(bytes, frozenset, slice, array.array, io.BytesIO, io.StringIO, *_HOLDERS),
+    *(list, dict, int, float),  # the factories of a defaultdict
+    *((pathlib.PosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
     (_Dtype, "numpy.dtype"),
     (object(), "numpy.ndarray"),  # only ever an argument
     (_Array, "\n"),  # its state may be set, but no pickle can spell this name to call it
@@ -50,20 +81,90 @@ _ALLOWED: list[Any] = [
 _lock = threading.Lock()
 
 
+def load_ordinary(load: Callable[[], Any], unknown: Iterable[str] = ()) -> Any:
+    """Call `load`, a `weights_only` `torch.load`, with ordinary training state allowed.
+
+    The globals named in `unknown` are read as `Unknown`.
+    """
+    containers = _Containers()
+    with _allowing([*_ALLOWED, *containers.stand_ins(), *((Unknown, name) for name in unknown)]):
+        value = load()
+    return containers.exchange(value)
+
+
+class _Containers:
+    """The containers that one load reads as plain lists and dicts."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._makers: dict[int, tuple[object, Callable[[Any], object]]] = {}  # by the plain's id
+        self._done: dict[int, tuple[object, object]] = {}  # keeps each alive, so its id stays
+
+    def stand_ins(self) -> list[Any]:
+        def deque(items: Iterable[object] = (), maxlen: int | None = None) -> object:
+            return self._plain(list(items), lambda found: collections.deque(found, maxlen))
+
+        def default_dict(factory: Any = None) -> object:
+            return self._plain({}, lambda found: collections.defaultdict(factory, found))
+
+        def inert_range(*bounds: int) -> object:  # a pickle could pass a real one to `set`
+            return self._plain([], lambda _: range(*bounds))
+
+        return [
+            (deque, "collections.deque"),
+            (default_dict, "collections.defaultdict"),
+            (inert_range, "builtins.range"),
+        ]
+
+    def exchange(self, value: Any) -> Any:
+        """The value, with the real containers in place of the plain ones."""
+        if not self._makers or not isinstance(value, (dict, list, tuple, *_HOLDERS)):
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # in case it holds itself
+            self._done[id(value)] = value, self._exchanged(value)
+        return self._done[id(value)][1]
+
+    def _plain(self, plain: object, make: Callable[[Any], object]) -> object:
+        if threading.get_ident() != self._thread:  # its `torch.load` would keep the plain one
+            raise pickle.UnpicklingError("this container is not an allowed global")
+        self._makers[id(plain)] = plain, make
+        return plain
+
+    def _exchanged(self, value: Any) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(self.exchange, value)) if type(value) is tuple else value
+        slots: Any = vars(value) if isinstance(value, _HOLDERS) else value
+        for at in range(len(slots)) if isinstance(slots, list) else list(slots):
+            slots[at] = self.exchange(slots[at])
+        return self._makers[id(value)][1](value) if id(value) in self._makers else value
+
+
 @contextmanager
-def ordinary_globals() -> Iterator[None]:
+def _allowing(ours: list[Any]) -> Iterator[None]:
     """torch has one list for the process, and its own context drops what the user had added."""
+    names = set(map(_name, ours))
     with _lock:
         theirs = torch.serialization.get_safe_globals()
-        hidden = [each for each in theirs if _name(each).startswith("numpy.")]
+        hidden = [
+            each for each in theirs if _name(each) in names or _name(each).startswith("numpy.")
+        ]
         with torch.serialization.safe_globals(hidden):
             pass  # torch's one public way to remove some
         try:
-            with torch.serialization.safe_globals(_ALLOWED):
+            with torch.serialization.safe_globals(ours):
                 yield
         finally:
             torch.serialization.add_safe_globals(theirs)
 
 
+def unknown_globals(file: pathlib.Path) -> list[str]:
+    """What a `torch.save` file refers to that `load_ordinary` would refuse."""
+    with _allowing([*_ALLOWED, *_Containers().stand_ins()]):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(file)
+
+
 def _name(allowed: Any) -> str:
-    return str(allowed[1]) if isinstance(allowed, tuple) else f"{allowed.__module__}."
+    if isinstance(allowed, tuple):
+        return str(allowed[1])
+    return f"{allowed.__module__}.{allowed.__qualname__}"

@@ -1,61 +1,46 @@
-"""`torch.save` files, through torch's own `weights_only` unpickler."""
+"""`torch.save` files and records, through torch's own `weights_only` unpickler."""
 
 import io
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
-from meshstore_core.errors import CheckpointError, StoreError
+from meshstore_core.errors import CheckpointError, InvalidValueError, StoreError
 from meshstore_core.regions import whole_region
 from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
 
-from ..._dtensor.tensors import Unwrapper
 from ..._values.dtypes import dtype_name
-from ..._values.tree import flatten
-from ..dtypes import ITEMSIZES
-from ..files import damaged, opened
-from ..model import Checkpoint, Chunk, Item, Tensor, check_tree
-from ..plain_values import as_rows, to_json
-from .safe_globals import ordinary_globals
+from ..._values.tree import Node, flatten
+from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
+from ..file_types import check_file_type
+from ..files import damaged, opened, unsupported
+from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape, too_large
+from ..plain_values import NeedsPickleError, spelled_size, to_json
+from .safe_globals import load_ordinary
+from .tensors import is_wrapper, readable, rows_of
+
+_ZIP_START = b"PK\x03\x04"
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_OLD_PICKLES = 5  # the magic number, a version, the writer's system, the value, its storages
+_TRUST = "If you trust the file, pass allow_pickle=True."
 
 
-def safe_load(source: Path | bytes, file: Path, allow_pickle: bool) -> tuple[Any, bool]:
-    """The value, and whether CRCs vouched for it."""
-    stream = source if isinstance(source, Path) else io.BytesIO(source)
-    try:
-        is_zip = zipfile.is_zipfile(stream)
-        has_crc = is_zip and _check_sums(stream, file)
-        if isinstance(stream, io.BytesIO):
-            stream.seek(0)
-        mapped = is_zip and isinstance(source, Path)
-        return torch.load(stream, "cpu", weights_only=not allow_pickle, mmap=mapped), has_crc
-    except StoreError:
-        raise
-    except Exception as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and found and not allow_pickle:
-            raise CheckpointError(
-                f"{file} holds a {found[1]}, which only a full pickle can load, and that could run "
-                "any code. If you trust the file, pass allow_pickle=True."
-            ) from None
-        if isinstance(error, pickle.UnpicklingError) and not allow_pickle:
-            raise CheckpointError(
-                f"{file} is damaged, is no checkpoint, or takes a full pickle, which could run "
-                "any code. If you trust the file, pass allow_pickle=True."
-            ) from error
-        raise damaged(file, f"torch cannot load it ({type(error).__name__})") from error
+class Loaded(NamedTuple):
+    value: Any
+    has_crc: bool
 
 
 def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
-    with opened(file), ordinary_globals():
+    with opened(file) as (_, size):
         value, has_crc = safe_load(file, file, allow_pickle)
-    items = value_items((), value, file, allow_pickle)
+    items = value_items((), value, file, allow_pickle, Allowance(size, FREE_OBJECT_BYTES))
     check_tree(items, file)
     checkpoint = Checkpoint("torch.save", items, [file])
     for tensor in checkpoint.tensors:
@@ -63,44 +48,175 @@ def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
     return checkpoint
 
 
-def value_items(root: EntryPath, value: object, file: Path, allow_pickle: bool) -> list[Item]:
-    """A loaded value's entries, below `root`."""
-    is_state_dict = isinstance(value, Mapping) and all(type(name) in (str, int) for name in value)
-    items, unwrapper = [], Unwrapper()
-    tied: dict[object, Tensor] = {}
-    for path, kind, leaf in flatten(str(file), value, is_state_dict=is_state_dict):
-        what = f"{file}: entry {entry_name(root + path)!r}"
-        if kind is not None:
-            data = to_json(leaf, what, allow_pickle) if kind is Kind.OBJECT else None
-            items.append(Item(root + path, kind, data))
-            continue
-        try:
-            tensor, layout, _, _ = unwrapper.local(leaf)
-        except StoreError as error:
-            raise CheckpointError(f"{what}: {error}") from None
-        if layout.is_sharded or dtype_name(tensor.dtype) not in ITEMSIZES:
-            raise CheckpointError(f"{what} is one rank's shard, or of an unknown dtype")
-        place = tensor.data_ptr() or id(leaf), tensor.dtype, tensor.shape, tensor.stride()
-        described = tied.setdefault(
-            (*place, tensor.is_conj(), tensor.is_neg()), _held(tensor, file)
+def safe_load(
+    source: Path | bytes,
+    file: Path,
+    allow_pickle: bool,
+    *,
+    is_tensor: bool = False,
+    unknown: Iterable[str] = (),
+) -> Loaded:
+    """Load a file, or the bytes of one record in it.
+
+    A record that `is_tensor` needs none of our additions to torch's list of safe globals, so
+    several threads can load such records at once. `unknown` is as in `load_ordinary`.
+
+    Raises:
+        NeedsPickleError: It is intact, but holds what may not or cannot be unpickled here.
+    """
+    has_crc = False
+    try:
+        with open(source, "rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
+            size, _ = stream.seek(0, io.SEEK_END), stream.seek(0)
+            start, _ = stream.read(32), stream.seek(0)
+            if is_zip := start.startswith(_ZIP_START):
+                has_crc = _check_zip(stream, size, file, allow_pickle)
+            else:
+                _check_old_format(stream, start, size, file, allow_pickle)
+        load = partial(
+            torch.load,
+            source if isinstance(source, Path) else io.BytesIO(source),
+            "cpu",
+            weights_only=not allow_pickle,
+            mmap=is_zip and isinstance(source, Path),
         )
-        items.append(Item(root + path, None, described))
+        value = load() if is_tensor or allow_pickle else load_ordinary(load, unknown)
+    except StoreError:
+        raise
+    except Exception as error:
+        raise _explained(error, file, allow_pickle, has_crc) from error
+    return Loaded(value, has_crc)
+
+
+def value_items(
+    root: EntryPath, value: object, file: Path, allow_pickle: bool, allowance: Allowance
+) -> list[Item]:
+    """A loaded value's entries, below `root`, as a put of it would make them."""
+    allowance.check(_size(value, count_tensors=False), file)
+    items: list[Item] = []
+    tied: dict[object, Tensor] = {}
+    for path, kind, leaf in _nodes(root, value, file):
+        name, data = entry_name(path), None
+        if kind is None:
+            tensor = readable(leaf, name, file)
+            identity = _identity(tensor) or id(leaf)
+            data = tied[identity] = tied.get(identity) or _held(tensor, name, file)
+        elif kind is Kind.OBJECT:
+            allowance.spend(_size(leaf, count_tensors=True), file)
+            data = to_json(leaf, f"{file}: entry {name!r}", allow_pickle)
+        items.append(Item(path, kind, data))
     return items
 
 
-def _held(tensor: torch.Tensor, file: Path) -> Tensor:
-    shape = tuple(tensor.shape)
-    chunk = Chunk(whole_region(shape), file, load=lambda: as_rows(tensor))
+def _size(value: object, count_tensors: bool) -> int:
+    try:
+        return spelled_size(value, count_tensors=count_tensors)
+    except RecursionError:  # a cycle is refused or kept as a pickle, and never spelled out
+        return 0
+
+
+def _nodes(root: EntryPath, value: object, file: Path) -> list[Node]:
+    is_state_dict = isinstance(value, Mapping) and all(type(name) in (str, int) for name in value)
+    try:
+        if not root:
+            return flatten(str(file), value, is_state_dict=is_state_dict)
+        # Inside a state dict a list of dicts is entries, also without tensors. Up to torch 2.3,
+        # DCP wrote an optimizer's whole `param_groups` as one record.
+        nodes = flatten(str(file), {"": value}, is_state_dict=True)
+    except InvalidValueError:
+        raise too_large(file) from None
+    return [Node(root + path[1:], kind, leaf) for path, kind, leaf in nodes[1:]]
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """Equal for tied tensors, and None where that cannot be told."""
+    if is_wrapper(tensor) or not tensor.data_ptr():
+        return None
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), view
+
+
+def _held(tensor: torch.Tensor, name: str, file: Path) -> Tensor:
+    shape = checked_shape(tuple(tensor.shape), name, file)
+    chunk = Chunk(whole_region(shape), file, load=partial(rows_of, tensor, name, file))
     return Tensor(dtype_name(tensor.dtype), shape, [chunk])
 
 
-def _check_sums(stream: Path | io.BytesIO, file: Path) -> bool:
+def _check_zip(stream: IO[bytes], size: int, file: Path, is_trusted: bool) -> bool:
     """torch writes CRCs, unless told not to, but never checks them. False if there are none."""
     with zipfile.ZipFile(stream) as archive:
-        records = archive.infolist()
-        if any(each.compress_type != zipfile.ZIP_STORED for each in records):
-            raise damaged(file, "it is compressed, as torch.save never leaves it")
-        has_crc = any(each.CRC for each in records)
+        records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if "constants.pkl" in records:
+            advice = "Save the state_dict() of what torch.jit.load gives."
+            raise unsupported(file, "a TorchScript archive", advice)
+        if "data.pkl" not in records:
+            raise unsupported(file, "a zip archive that torch.save did not write")
+        if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
+            advice = "Load it with torch.load, and save it again."
+            raise unsupported(file, "a torch.save file that was compressed afterwards", advice)
+        if sum(each.compress_size for each in archive.infolist()) > size:
+            raise damaged(file, "its records overlap")
+        has_crc = any(each.CRC for each in archive.infolist())
         if has_crc and (bad := archive.testzip()) is not None:
             raise damaged(file, f"its record {bad!r:.200} fails its checksum")
+        if not is_trusted:
+            del records["data.pkl"].CRC  # or zipfile would check one that was never written
+            pickled = archive.read(records["data.pkl"])
+            _check_protocol(pickled, file)
+            check_pickle(io.BytesIO(pickled), size, file)
     return has_crc
+
+
+def _check_old_format(
+    stream: IO[bytes], start: bytes, size: int, file: Path, is_trusted: bool
+) -> None:
+    if not start:
+        raise damaged(file, "it is empty")
+    is_pickle = start[:1] == pickle.PROTO
+    if not is_pickle:
+        check_file_type(file, start)
+    if is_pickle and _OLD_MAGIC not in start and len(start) >= 15:
+        raise unsupported(file, "a pickle that torch.save did not write")
+    if not is_trusted:
+        if not is_pickle:
+            raise CheckpointError(
+                f"{file} does not start as a torch.save or safetensors file does. It is of a "
+                "format that is not supported, or its start was overwritten."
+            )
+        _check_protocol(start, file)
+        for _ in range(_OLD_PICKLES):
+            check_pickle(stream, size, file)
+
+
+def _check_protocol(start: bytes, file: Path) -> None:
+    if start[:2] in (pickle.PROTO + b"\x04", pickle.PROTO + b"\x05"):
+        raise NeedsPickleError(
+            f"{file} uses pickle protocol {start[1]}, which only a full pickle can load, and that "
+            f"could run any code. {_TRUST}"
+        )
+
+
+def _explained(error: Exception, file: Path, allow_pickle: bool, has_crc: bool) -> CheckpointError:
+    """Why torch could not load a file. One whose CRCs hold is as it was written."""
+    if isinstance(error, MemoryError):
+        return CheckpointError(f"{file} takes more memory to load than this process can have")
+    if allow_pickle and (has_crc or isinstance(error, ImportError | AttributeError)):
+        return NeedsPickleError(
+            f"{file} cannot be unpickled here ({error!r:.200}). Install the packages that wrote "
+            "it, in the same versions."
+        )
+    if not allow_pickle and isinstance(error, pickle.UnpicklingError):
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            return NeedsPickleError(
+                f"{file} holds a {found[1]}, which only a full pickle can load, and that could run "
+                f"any code. {_TRUST}"
+            )
+        if has_crc:
+            return NeedsPickleError(
+                f"{file} takes a full pickle, which could run any code. {_TRUST}"
+            )
+        if "weights_only" in str(error):  # from torch, which does not tell the two apart
+            return CheckpointError(
+                f"{file} is damaged, or takes a full pickle, which could run any code. {_TRUST}"
+            )
+    return damaged(file, f"torch cannot load it ({type(error).__name__})")

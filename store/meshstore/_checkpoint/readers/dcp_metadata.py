@@ -1,0 +1,149 @@
+"""DCP's `.metadata`: a pickle that lists each entry's records. It is read without being run.
+
+Frameworks subclass DCP's classes and add fields of their own, so any class may be named in it.
+Each is read as an inert object, and only DCP's own fields are looked at.
+"""
+
+import io
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from meshstore_core.errors import StoreError
+from meshstore_core.limits import MAX_NESTING
+from meshstore_core.regions import Region, Shape, box_region
+from meshstore_core.schema import Path as EntryPath
+
+from ..dtypes import ITEMSIZES
+from ..expansion import check_pickle
+from ..files import MAX_JSON_BYTES, damaged, member, opened, read_all, unsupported
+from ..model import checked_shape, too_large
+
+
+class Record(NamedTuple):
+    """Where `torch.save` wrote one chunk of a tensor, or one value that is no tensor."""
+
+    file: Path
+    offset: int
+    length: int
+
+    def read(self) -> bytes:
+        with opened(self.file) as (stream, _):
+            stream.seek(self.offset)
+            return stream.read(self.length)
+
+
+@dataclass
+class ListedTensor:
+    dtype: str
+    shape: Shape
+    chunks: dict[Region, Record] = field(default_factory=dict)
+
+
+class Metadata(NamedTuple):
+    entries: dict[EntryPath, ListedTensor | Record]
+    file_sizes: dict[Path, int]
+
+
+class _Inert:
+    """Stands for a class, a function or an instance: it keeps its fields and runs nothing."""
+
+    fields: Any = None
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __setstate__(self, fields: object) -> None:
+        self.fields = fields
+
+    def _ignore(self, *args: object) -> None:
+        pass
+
+    # What the unpickler calls on a method, and on subclasses of dict, list and set.
+    __call__ = __setitem__ = append = extend = add = _ignore
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in ITEMSIZES:
+            return name
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        if module == "collections" and name in ("OrderedDict", "defaultdict"):
+            return lambda *ignored: {}
+        return type(f"{module}.{name}", (_Inert,), {})
+
+
+def read_metadata(file: Path) -> Metadata:
+    data = read_all(file, MAX_JSON_BYTES)
+    try:
+        check_pickle(io.BytesIO(data), len(data), file)
+        root = _InertUnpickler(io.BytesIO(data)).load()
+        fields = getattr(root, "fields", None)
+        if not isinstance(fields, dict) or "state_dict_metadata" not in fields:
+            raise unsupported(file, f"a {type(root).__name__:.200} in place of DCP's Metadata")
+        records, file_sizes = _records(fields["storage_data"], file)
+        paths = fields.get("planner_data") or {}
+        if not isinstance(paths, dict):  # a planner of the writer's own keeps what it likes there
+            paths = {}
+        entries = {
+            _path(name, paths.get(name), file): _entry(name, listed, records, file)
+            for name, listed in fields["state_dict_metadata"].items()
+        }
+    except StoreError:
+        raise
+    except Exception as error:
+        raise damaged(file, f"it is no metadata of DCP ({error!r:.200})") from None
+    if len(entries) < len(fields["state_dict_metadata"]):
+        raise damaged(file, "two of its entries have one place")
+    return Metadata(entries, file_sizes)
+
+
+_Records = dict[tuple[str, Shape | None], Record]  # by an entry's name and a chunk's offsets
+
+
+def _records(storage: dict[Any, Any], file: Path) -> tuple[_Records, dict[Path, int]]:
+    records, sizes = {}, dict[Path, int]()
+    for index, info in storage.items():
+        if not {"relative_path", "offset", "length"} <= set(getattr(info, "fields", None) or ()):
+            what = f"a storage writer that places its data by {type(info).__name__:.200}"
+            raise unsupported(file, what, "Use dcp.load with that writer's own reader.")
+        data_file = member(file.parent, info.fields["relative_path"], file)
+        offset, length = info.fields["offset"], info.fields["length"]
+        if extensions := info.fields.get("transform_descriptors"):
+            raise unsupported(data_file, f"the DCP extension {extensions!r:.200}", "Use dcp.load.")
+        if data_file not in sizes:
+            with opened(data_file) as (_, sizes[data_file]):
+                pass
+        if min(offset, length) < 0 or offset + length > sizes[data_file]:
+            raise damaged(data_file, f"it is shorter than {file.name} says")
+        records[index.fields["fqn"], index.fields.get("offset")] = Record(data_file, offset, length)
+    return records, sizes
+
+
+def _path(name: str, path: object, file: Path) -> EntryPath:
+    """The default planner keeps each entry's place in the nested state dict."""
+    if not path or not isinstance(path, tuple | list):
+        return (name,)
+    if len(path) > MAX_NESTING:
+        raise too_large(file)
+    return tuple(path)
+
+
+def _entry(name: str, listed: Any, records: _Records, file: Path) -> ListedTensor | Record:
+    fields = listed.fields or {}
+    if "chunks" not in fields:
+        return records[name, None]
+    properties = fields["properties"].fields
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    if isinstance(dtype, type):
+        raise unsupported(file, f"{name!r:.200}, a tensor of {dtype.__name__:.200},")
+    if dtype not in ITEMSIZES:
+        raise damaged(file, f"{name!r:.200} has no dtype")
+    tensor = ListedTensor(dtype, checked_shape(fields["size"], name, file))
+    for chunk in fields["chunks"]:
+        offsets, sizes = (checked_shape(chunk.fields[f], name, file) for f in ("offsets", "sizes"))
+        if all(sizes):
+            tensor.chunks[box_region(offsets, sizes)] = records[name, offsets]
+    return tensor

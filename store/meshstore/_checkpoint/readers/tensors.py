@@ -1,0 +1,80 @@
+"""The values of a tensor that `torch.load` gave, whatever its class.
+
+A wrapper subclass, such as torchao's, keeps its data in other tensors. It has a shape, a dtype and
+even a storage, but that storage was never written. Only the wrapper's own `copy_` knows its values.
+"""
+
+import warnings
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ..._values.dtypes import dtype_name
+from ..dtypes import ITEMSIZES
+from ..files import unsupported
+from ..model import Rows
+from ..plain_values import as_rows
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
+def readable(tensor: torch.Tensor, name: str, file: Path) -> torch.Tensor:
+    """A plain tensor or a wrapper, for `rows_of`. Raises if it has no dense values to read."""
+    if isinstance(tensor, DTensor):
+        for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+            if size > 1 and not placement.is_replicate():
+                what = f"{name!r:.200}, which is one rank's shard of a DTensor,"
+                raise unsupported(file, what, "Save its full_tensor(), or use dcp.save.")
+        tensor = tensor._local_tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            kind, advice = "tensor that was saved without data", ""
+        elif tensor.is_nested:
+            kind, advice = "nested tensor", "Save the list from its unbind()."
+        elif tensor.layout is not torch.strided:
+            kind, advice = f"tensor of layout {tensor.layout}", "Save its to_dense()."
+        elif dtype_name(tensor.dtype) not in ITEMSIZES:
+            kind, advice = f"tensor of {tensor.dtype}", "Save its dequantize() or int_repr()."
+        else:
+            return tensor if is_wrapper(tensor) else tensor.as_subclass(torch.Tensor)
+    raise unsupported(file, f"{name!r:.200}, a {kind},", advice)
+
+
+def rows_of(tensor: torch.Tensor, name: str, file: Path) -> Rows:
+    """The elements of a `readable` tensor, as `dcp.load` would copy them to a plain one."""
+    rows: Rows = as_rows(_unwrap(tensor, name, file) if is_wrapper(tensor) else tensor)
+    return rows
+
+
+def _unwrap(wrapper: torch.Tensor, name: str, file: Path) -> torch.Tensor:
+    kind = f"{type(wrapper).__module__}.{type(wrapper).__qualname__}"
+    refusal = unsupported(
+        file,
+        f"{name!r:.200}, a {kind} that does not copy its values to a plain tensor,",
+        "Load it with torch into the model that saved it.",
+    )
+    try:
+        # Nothing obliges a wrapper's `copy_` to write. One that does gives the same bytes twice.
+        first, second = (_copy_over(filler, wrapper) for filler in (0x00, 0xFF))
+    except Exception as error:
+        raise refusal from error
+    if not torch.equal(first, second):
+        raise refusal
+    inner = (each for each in vars(wrapper).values() if isinstance(each, torch.Tensor))
+    if not any((each.dtype, each.shape) == (wrapper.dtype, wrapper.shape) for each in inner):
+        warnings.warn(
+            f"{file.parent}: tensors of {kind} load as the {wrapper.dtype} values that they stand "
+            "for, without their codes and scales. Quantizing those again may round differently.",
+            stacklevel=1,
+        )
+    return first.view(wrapper.dtype).view(wrapper.shape)
+
+
+def _copy_over(filler: int, wrapper: torch.Tensor) -> torch.Tensor:
+    raw = torch.full((wrapper.numel() * wrapper.itemsize,), filler, dtype=torch.uint8, device="cpu")
+    with torch.no_grad():
+        raw.view(wrapper.dtype).view(wrapper.shape).copy_(wrapper)
+    return raw
