@@ -71,6 +71,7 @@ class _Load:
     ) -> None:
         self.volumes = volumes
         self._progress = progress
+        self._check_unchanged = checkpoint.check_unchanged
         self._names = {i.value: entry_name(i.path) for i in checkpoint.items if i.kind is None}
         self._groups: dict[tuple[str, Layout, int], list[Tensor]] = {}
         self._schema, self._objects = self._describe(checkpoint, allow_pickle)
@@ -145,6 +146,7 @@ class _Load:
         self._unread.discard(rank)
         if not self._unread:
             self._check_digests()
+            self._check_unchanged()
             self._checked.set()
         await self._checked.wait()
 
