@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._pytree import tree_map_only
 
 import meshstore as ts
+from meshstore._checkpoint.opening import open_checkpoint
 from meshstore.dcp import StoreReader, StoreWriter
 from oracle import as_rank, make_mesh, numbered, place
 from test_checkpoint_atomicity import convert
@@ -236,6 +237,12 @@ async def test_a_save_without_collectives(loaded, tmp_path):
     (folder / "__2_0.distcp").unlink()
     with pytest.raises(ts.CheckpointError, match="Is a file missing"):
         await loaded(folder)
+
+
+def test_a_tensor_inside_a_record_has_that_records_checksum(tmp_path):
+    dcp_save({"rng": (3, WEIGHT)}, tmp_path)
+    checkpoint = open_checkpoint(tmp_path, False)
+    assert len(checkpoint.tensors) == 1 and checkpoint.has_checksums
 
 
 async def test_files_that_the_metadata_does_not_list_are_named(loaded, tmp_path):

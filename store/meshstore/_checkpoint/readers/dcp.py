@@ -47,8 +47,11 @@ def read_dcp(folder: Path, names: list[str], allow_pickle: bool) -> Checkpoint:
             leaves[path] = [Item(path, None, tensor)]
             continue
         try:
-            value = safe_load(listed.read(), listed.file, allow_pickle).value
+            value, has_crc = safe_load(listed.read(), listed.file, allow_pickle)
             leaves[path] = value_items(path, value, listed.file, allow_pickle, allowance)
+            for item in leaves[path]:
+                if item.kind is None:
+                    item.value.has_crc = has_crc
         except NeedsPickleError:
             # Megatron pickles its own classes into every checkpoint. Its weights must load
             # without them, as few who read those have Megatron installed.
