@@ -7,6 +7,7 @@ decoding each request, journaling it and encoding its reply.
 import argparse
 import asyncio
 import gc
+import math
 import os
 import statistics
 import time
@@ -40,7 +41,7 @@ from meshstore_core.messages.to_controller import (
     Put,
 )
 from meshstore_core.messages.to_volume import Free
-from meshstore_core.regions import Layout, Step
+from meshstore_core.regions import Layout, Step, box_region
 from meshstore_core.schema import Entry, Group, Kind, Schema
 
 STEPS = 5
@@ -102,14 +103,16 @@ class Controller:
         for rank in range(writers + readers):
             self.journal.apply(str(rank), Hello(str(rank)))
 
+    def put(self, rank):
+        meshes = (MeshRanks((self.writers,), 0, (1,)),)
+        item = Item("model", self.schema.digest, ((rank,),), meshes)
+        put = Put(Writer("job", rank), [item], ((self.writers,),))
+        put.definitions = [self.schema.encoded] if (self.steps, rank) == (1, 0) else []
+        return put
+
     def requests(self):
         self.steps += 1
-        meshes, found = (MeshRanks((self.writers,), 0, (1,)),), []
-        for rank in range(self.writers):
-            item = Item("model", self.schema.digest, ((rank,),), meshes)
-            put = Put(Writer("job", rank), [item], ((self.writers,),))
-            put.definitions = [self.schema.encoded] if (self.steps, rank) == (1, 0) else []
-            found.append((str(rank), Begin(self.steps, put)))
+        found = [(str(rank), Begin(self.steps, self.put(rank))) for rank in range(self.writers)]
         for rank in range(self.writers):
             stored = [Stored(1, (Location(rank, self.steps),))]
             found.append((str(rank), Commit(self.steps, stored, None, [self.steps - 1])))
@@ -137,6 +140,51 @@ class Controller:
             for extents in state.catalog.placement.take_freed().values():
                 msgpack.encode(Free(extents))
         return manifest
+
+
+class SliceController(Controller):
+    """Each writer puts a `TensorSlice` of one matrix, and so has a schema of its own."""
+
+    def __init__(self, box_of, writers):
+        super().__init__(None, writers, max(writers // 4, 1))
+        self.box_of = box_of
+
+    def put(self, rank):
+        shape, offsets, sizes = self.box_of(rank, self.writers)
+        layout = Layout(shape, box=box_region(offsets, sizes))
+        schema = Schema([Entry((), 0, 0)], [Group("bfloat16", 2, layout, None, 1)])
+        put = Put(Writer("job", rank), [Item("model", schema.digest)], ((),))
+        put.definitions = [schema.encoded] if self.steps == 1 else []
+        return put
+
+
+def row_box(rank, ranks):
+    return (64 * ranks, 64), (64 * rank, 0), (64, 64)
+
+
+def grid_box(rank, ranks, is_ragged=False):
+    """If ragged, each column of the grid has its rows cut in other places."""
+    columns = math.gcd(ranks, 1 << ranks.bit_length() // 2)
+    rows, (row, column) = ranks // columns, divmod(rank, columns)
+    shift = column * is_ragged
+    start, stop = (at * columns - shift * (0 < at < rows) for at in (row, row + 1))
+    return (rows * columns, 64 * columns), (start, 64 * column), (stop - start, 64)
+
+
+SLICINGS = {
+    "Rows": row_box,
+    "Grid": grid_box,
+    "Ragged grid": lambda rank, ranks: grid_box(rank, ranks, is_ragged=True),
+    "Rows, half of them late replicas": lambda rank, ranks: row_box(
+        rank % (ranks // 2), ranks // 2
+    ),
+}
+
+
+def slice_step(box_of, writers):
+    controller = SliceController(box_of, writers)
+    steps = [timed(controller.serve, controller.requests())[0] for _ in range(STEPS + 1)]
+    return f"{statistics.median(steps[1:]) * 1e3:.1f} ms (first {steps[0] * 1e3:.0f})"
 
 
 class Reader:
@@ -222,6 +270,10 @@ async def main():
         for writers in arguments.writers:
             table.add_row(*await simulate(shapes, writers))
         Console().print(table)
+    table = Table("Writers", *SLICINGS, title="Simulated: the controller's step of TensorSlices")
+    for writers in arguments.writers:
+        table.add_row(str(writers), *(slice_step(each, writers) for each in SLICINGS.values()))
+    Console().print(table)
 
 
 if __name__ == "__main__":

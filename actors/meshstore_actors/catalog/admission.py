@@ -8,7 +8,7 @@ from meshstore_core.limits import MAX_PENDING_VERSIONS
 from meshstore_core.messages.to_controller import Item, Put
 from meshstore_core.schema import Kind, Schema, label
 
-from .coverage import check_late_part, check_late_regions, late_entry
+from .coverage import late_entry
 from .numbering import reused
 from .versions import Key
 
@@ -41,10 +41,10 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
         job = key.jobs.get(put.writer.job)
         if put.version is not None and not (job and job.began(number)):
             raise reused(key.name, number, key.newest)
-        if job and (published := job.published_schemas(number)):
-            check_late_part(key.name, number, schema, published)
+        if job and (published := job.published(number)):
+            published.check_entries(key.name, number, schema)
             if job.remembers(number):  # ragged shards may move from version to version
-                check_late_regions(key.name, number, schema, item.coordinates, published)
+                published.check_regions(key.name, number, schema, item.coordinates)
         return False
     pending = key.pending.get((put.writer.job, number))
     if pending is not None:
@@ -65,7 +65,7 @@ def _check_late_batch(put: Put, slots: list[Slot], wanted: list[bool]) -> None:
     job_name = put.writer.job
     for late, is_wanted in zip(slots, wanted, strict=True):
         job = late.key.jobs.get(job_name)
-        if not is_wanted and job and job.published_schemas(late.number):
+        if not is_wanted and job and job.published(late.number):
             for key, number, _, _ in (s for s, w in zip(slots, wanted, strict=True) if w):
                 if (job_name, number) not in key.pending:
                     raise late_entry(key.name, late.number)

@@ -18,6 +18,7 @@ from meshstore_core.messages.to_controller import Item, Numbered, Put
 from meshstore_core.schema import Schema, label
 
 from .admission import Slot, admit
+from .coverage import Published
 from .numbering import Job
 from .placement import Placement
 from .schemas import SchemaTable
@@ -230,7 +231,7 @@ class Catalog:
         if key.pending.pop((pending.job, number), None) is None:
             return  # a later version of the same batch went first
         pending.batch = None
-        key.job(pending.job).publish(number, tuple(pending.coverage.schemas))
+        key.job(pending.job).publish(number, Published(pending.coverage.schemas))
         for name, job in key.jobs.items():
             if name != pending.job:
                 job.lose(number)

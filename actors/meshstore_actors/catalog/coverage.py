@@ -1,16 +1,21 @@
 """Whether the parts of a version agree with each other and cover every element.
 
 Work is done per cohort, not per entry: a cohort is the names that every schema treats alike. A
-model has a few dozen, so a step costs O(ranks) once its schemas have been seen.
+model has a few dozen, so a step costs O(ranks) once its schemas have been seen. That holds too
+where each rank has a schema of its own, as writers of `TensorSlice`s do: nothing here compares a
+part with every other.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import cached_property
 from math import prod
 
 from meshstore_core.errors import ConflictError
 from meshstore_core.messages.records import MeshRanks
-from meshstore_core.regions import Layout, Region, intersects
+from meshstore_core.regions import Layout, Region
 from meshstore_core.schema import Coordinates, Kind, Path, Schema, Tile, label
+
+from .overlaps import OverlapIndex
 
 MAX_NAMED_RANKS = 65_536
 
@@ -57,12 +62,14 @@ class Roster:
 class _Cover:
     """The distinct regions that have arrived for one cohort."""
 
-    __slots__ = ("kind", "layout", "schema", "tiles")
+    __slots__ = ("index", "kind", "layout", "schema", "signature", "tiles")
 
     def __init__(self, schema: Schema, kind: int) -> None:
         self.schema = schema
         self.kind = kind
+        self.signature = schema.signature(kind)
         self.tiles: dict[bytes, Tile] = {}  # by mark
+        self.index: OverlapIndex | None = None  # of the tiles, once one has needed a check
         # Regions of one layout never overlap in part, so they need no check. None once mixed.
         self.layout: Layout | None = schema.groups[kind].layout if kind >= 0 else None
 
@@ -88,7 +95,7 @@ class Coverage:
             cover = self._covers.get(cohort)
             if cover is None:
                 continue
-            if schema.signature(kind) != cover.schema.signature(cover.kind):
+            if schema.signature(kind) != cover.signature:
                 path = self.roster.example(cohort)
                 raise _disagreement(self._key, path, schema, cover.schema)
             if kind < 0 or cover.layout == schema.groups[kind].layout:
@@ -96,10 +103,11 @@ class Coverage:
             tile = tiles[kind]
             if tile is None or tile.mark in cover.tiles:
                 continue
-            for region, term, *_ in cover.tiles.values():
-                if term == tile.term and intersects(region, tile.region):
-                    path = self.roster.example(cohort)
-                    raise _overlap(self._key, path, tile.region, f"another rank's {region}")
+            if cover.index is None:
+                cover.index = OverlapIndex(len(tile.region), cover.tiles.values())
+            if (region := cover.index.find(tile)) is not None:
+                path = self.roster.example(cohort)
+                raise _overlap(self._key, path, tile.region, f"another rank's {region}")
 
     def add(self, schema: Schema, coordinates: Coordinates, meshes: tuple[MeshRanks, ...]) -> None:
         members = self._members(schema)
@@ -148,10 +156,12 @@ class Coverage:
         tiles = schema.packing(coordinates).tiles
         for cohort, kind in members.items():
             if kind >= 0 and (tile := tiles[kind]):
-                seen = self._covers[cohort].tiles
-                if tile.mark not in seen:
-                    seen[tile.mark] = tile
+                cover = self._covers[cohort]
+                if tile.mark not in cover.tiles:
+                    cover.tiles[tile.mark] = tile
                     self._missing -= tile.numel
+                    if cover.index is not None:
+                        cover.index.add(tile)
 
     def _expect(self, schema: Schema, members: dict[int, int]) -> None:
         for cohort, kind in members.items():
@@ -160,7 +170,7 @@ class Coverage:
                 self._covers[cohort] = cover = _Cover(schema, kind)
                 if cover.layout is not None:
                     self._missing += prod(cover.layout.shape) * cover.layout.terms
-            elif kind >= 0 and cover.layout != schema.groups[kind].layout:
+            elif cover.layout is not None and cover.layout != schema.groups[kind].layout:
                 cover.layout = None
                 self._mixed = True
 
@@ -170,46 +180,65 @@ def first_ranks(count: int) -> range:
     return range(min(count, MAX_NAMED_RANKS))
 
 
-def check_late_part(key: str, version: int, late: Schema, published: tuple[Schema, ...]) -> None:
-    """Raise unless `late` has only entries that its version has, and agrees on them."""
-    if late in published:
-        return
-    for path, kind, _ in late.entries:
-        other = next(_having(path, published), None)
-        if other is None:
-            if kind >= Kind.OBJECT:
-                raise late_entry(key, version, path)
-        elif late.signature(kind) != other.signature(other.kinds[path]):
-            raise _disagreement(key, path, late, other)
+class Published:
+    """The schemas of a version that has appeared, for checking the parts that come late.
 
+    Most of those bring one of these very schemas. The tables for the others are made on demand.
+    """
 
-def check_late_regions(
-    key: str, version: int, late: Schema, coordinates: Coordinates, published: tuple[Schema, ...]
-) -> None:
-    """Raise unless each of a late part's regions is one that its version's layouts give."""
-    if late in published:
-        return
-    tiles = late.packing(coordinates).tiles
-    fitting = {(kind, group.layout) for kind, group in enumerate(late.groups)}
-    for path, kind, _ in late.entries:
-        if kind >= 0 and (tile := tiles[kind]):
-            for schema in _having(path, published):
-                layout = schema.groups[schema.kinds[path]].layout
-                if (kind, layout) in fitting or _has_region(layout, tile.region):
-                    fitting.add((kind, layout))
-                    break
-            else:
+    def __init__(self, schemas: Iterable[Schema]) -> None:
+        self._schemas = dict.fromkeys(schemas)
+        self._regions: dict[Layout, frozenset[Region]] = {}
+
+    def check_entries(self, key: str, version: int, late: Schema) -> None:
+        """Raise unless `late` has only entries that the version has, and agrees on them."""
+        if late in self._schemas:
+            return
+        for path, kind, _ in late.entries:
+            other = self._schema_with.get(path)
+            if other is None:
+                if kind >= Kind.OBJECT:
+                    raise late_entry(key, version, path)
+            elif late.signature(kind) != other.signature(other.kinds[path]):
+                raise _disagreement(key, path, late, other)
+
+    def check_regions(self, key: str, version: int, late: Schema, coordinates: Coordinates) -> None:
+        """Raise unless each of a late part's regions is one that the version's layouts give."""
+        if late in self._schemas:
+            return
+        tiles = late.packing(coordinates).tiles
+        for path, kind, _ in late.entries:
+            if kind >= 0 and (tile := tiles[kind]) and not self._has_region(path, tile.region):
                 raise _overlap(key, path, tile.region, f"those of version {version}")
 
+    def _has_region(self, path: Path, region: Region) -> bool:
+        for box in (region, None):
+            for schema in self._by_box.get(box, ()):
+                if path in schema.kinds:
+                    layout = schema.groups[schema.kinds[path]].layout
+                    if region in self._regions_of(layout):
+                        return True
+        return False
 
-def _having(path: Path, schemas: tuple[Schema, ...]) -> Iterator[Schema]:
-    return (schema for schema in schemas if path in schema.kinds)
+    def _regions_of(self, layout: Layout) -> Iterable[Region]:
+        if layout.box is not None:
+            return (layout.box,)
+        if layout not in self._regions:
+            self._regions[layout] = frozenset(map(layout.region, layout.coordinates()))
+        return self._regions[layout]
 
+    @cached_property
+    def _schema_with(self) -> dict[Path, Schema]:
+        return {path: schema for schema in self._schemas for path, _, _ in schema.entries}
 
-def _has_region(layout: Layout, region: Region) -> bool:
-    if layout.box is not None:
-        return layout.box == region
-    return region in map(layout.region, layout.coordinates())
+    @cached_property
+    def _by_box(self) -> dict[Region | None, list[Schema]]:
+        """The schemas that name each box; under None, those with a layout that is no box."""
+        found: dict[Region | None, list[Schema]] = {}
+        for schema in self._schemas:
+            for box in {group.layout.box for group in schema.groups}:
+                found.setdefault(box, []).append(schema)
+        return found
 
 
 def late_entry(key: str, version: int, path: Path = ()) -> ConflictError:

@@ -11,7 +11,9 @@ from meshstore_core.errors import ConflictError
 from meshstore_core.messages.records import Writer
 from meshstore_core.messages.to_controller import Put
 from meshstore_core.regions import Shape
-from meshstore_core.schema import Schema, label
+from meshstore_core.schema import label
+
+from .coverage import Published
 
 MAX_JOBS = 64
 MAX_LAG = 1024  # how many versions a replica may trail its job by
@@ -49,7 +51,7 @@ class Job:
         self._writers: dict[Writer, _Progress] = {}
         self._lanes: dict[Lane, _Lane] = {}
         self._begun: dict[int, None] = {}
-        self._published: dict[int, tuple[Schema, ...]] = {}
+        self._published: dict[int, Published] = {}
 
     def number(self, key: str, put: Put, newest: int, unused: int) -> int:
         """The version that `put` belongs to. Changes nothing."""
@@ -103,8 +105,8 @@ class Job:
         if progress.newest == number:
             progress.newest -= 1  # a retry may carry this number
 
-    def publish(self, number: int, schemas: tuple[Schema, ...]) -> None:
-        self._published[number] = schemas
+    def publish(self, number: int, published: Published) -> None:
+        self._published[number] = published
         if len(self._published) > CHECKED_LAG:
             del self._published[next(iter(self._published))]
 
@@ -118,7 +120,7 @@ class Job:
     def remembers(self, number: int) -> bool:
         return number in self._published
 
-    def published_schemas(self, number: int) -> tuple[Schema, ...] | None:
+    def published(self, number: int) -> Published | None:
         """What this job published as `number`; for a forgotten one, the nearest that is known."""
         oldest = next(iter(self._published), None)
         if oldest is not None and number < oldest and len(self._published) == CHECKED_LAG:
