@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
@@ -25,13 +26,13 @@ _meetings: Counter[str] = Counter()
 
 class Rendezvous:
     def __init__(self, env: SPMDEnv, store_name: str, seconds: float) -> None:
-        """Blocks until the job's store answers."""
+        """Blocks until the job's store answers and, if torchrun hosts it, until the ranks meet."""
         self._env = env
         self._seconds = seconds
         _meetings[store_name] += 1
-        run = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store may outlive a run
-        self._prefix = f"meshstore/{run}/{_meetings[store_name]}/{store_name}/"
-        is_host = env.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self._prefix = f"meshstore/{_meetings[store_name]}/{store_name}/"
+        is_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        is_host = env.rank == 0 and not is_agents
         try:
             self._store = dist.TCPStore(  # type: ignore[attr-defined]
                 env.master_addr,
@@ -45,6 +46,30 @@ class Rendezvous:
             raise DeadlineError(
                 f"rank {env.rank} cannot reach {env.master_addr}:{env.master_port}: {error}"
             ) from None
+        if is_agents:
+            self._prefix += self._agree_on_run() + "/"
+
+    def _agree_on_run(self) -> str:
+        """A name for this run, as the agent's store still holds what earlier runs posted.
+
+        Nodes differ in their restart counts, so rank 0 makes the name up. It posts it with the
+        number of ranks that have ever asked; one that finds itself counted knows it to be fresh.
+        """
+        env, deadline = self._env, time.monotonic() + self._seconds
+        run, place = uuid.uuid4().hex, self.count("asked")
+        while True:
+            if env.rank == 0:
+                self.post("run", f"{self.count('asked', 0)} {run}")
+                if self.count(f"{run}/told", 0) >= env.world_size - 1:
+                    return run
+            elif posted := self.peek("run"):
+                counted, run = posted.split()
+                if int(counted) >= place:
+                    self.count(f"{run}/told")
+                    return run
+            if time.monotonic() > deadline:
+                raise self._too_late("rank 0" if env.rank else "all ranks")
+            time.sleep(POLL_SECONDS)
 
     def post(self, name: str, text: str) -> None:
         self._ask(self._store.set, self._prefix + name, text)
@@ -63,10 +88,7 @@ class Rendezvous:
             if failure := self.peek("failure"):
                 raise StoreError(failure)
             if time.monotonic() > deadline:
-                raise DeadlineError(
-                    f"rank {self._env.rank} waited {self._seconds:g} s for {what}; every rank "
-                    "must make this call"
-                )
+                raise self._too_late(what)
             await asyncio.sleep(POLL_SECONDS)
         return found
 
@@ -85,6 +107,12 @@ class Rendezvous:
         master = str(socket.getaddrinfo(env.master_addr, env.master_port)[0][4][0])
         self.post("master", master)
         return sockets.route_to(master, env.master_port)
+
+    def _too_late(self, what: str) -> DeadlineError:
+        return DeadlineError(
+            f"rank {self._env.rank} waited {self._seconds:g} s for {what}; every rank must make "
+            "this call"
+        )
 
     def _ask(self, method: Callable[..., Any], *args: object) -> Any:
         try:

@@ -1,12 +1,26 @@
-"""Tells one run of a process group from another, without a collective."""
+"""Tells one run of a process group from another, without a collective.
+
+The first rank to ask posts a token in the group's rendezvous store, and the others take it. But
+torchrun keeps that store when it restarts the workers, so the token may be an earlier run's. No
+variable that all nodes share says so: each agent counts only the restarts that its own workers
+caused. A rank therefore replaces a token on any of these signs:
+
+- gloo has posted a new address, which it does for each group;
+- this rank has taken the token before;
+- this node took it under another restart count;
+- restarts are allowed, and the token is older than this process.
+"""
 
 import os
 import threading
+import time
 import uuid
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 import xxhash
+from torch._C._distributed_c10d import Store
 from torch.distributed.distributed_c10d import _get_default_store
 
 from meshstore_core.errors import UnavailableError
@@ -14,33 +28,42 @@ from meshstore_core.errors import UnavailableError
 _GLOO_ADDRESS_KEY = "cpu//0/0"
 _identities: WeakKeyDictionary[dist.ProcessGroup, tuple[str, int]] = WeakKeyDictionary()
 _identities_lock = threading.Lock()
+_current: str | None = None  # the token of the last real group
+
+# Of the groups that this process has left behind, as of the last time that it asked who it is.
+ended_jobs: set[str] = set()
 
 
 def process_group_identity() -> tuple[str, int] | None:
     """A token that the default group's ranks share and no other run has, and this rank."""
+    global _current
     group = dist.group.WORLD
-    if group is None:
+    if group is None and _current is None:
         return None
     with _identities_lock:
-        if group not in _identities:
+        if group is not None and group not in _identities:
             token = "fake" if "fake" in dist.get_backend() else _job_token(group.rank())
             _identities[group] = token, group.rank()
-        return _identities[group]
+        found = None if group is None else _identities[group]
+        job = None if found is None or found[0] == "fake" else found[0]
+        if _current is not None and _current != job:
+            ended_jobs.add(_current)
+        _current = job
+        return found
 
 
 def _job_token(rank: int) -> str:
     """Agree on a token through the rendezvous store, which may have served earlier runs."""
     store = _get_default_store()
-    run = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     try:
-        # Gloo's rank 0 posts a new address for each group, which tells runs apart outright.
-        if store.check([_GLOO_ADDRESS_KEY]):
-            run += "/" + xxhash.xxh3_64_hexdigest(store.get(_GLOO_ADDRESS_KEY))
-        key, stale = f"meshstore/job/{run}", ""
+        key, stale = "meshstore/job", ""
+        if is_gloo := store.check([_GLOO_ADDRESS_KEY]):
+            key += "/" + xxhash.xxh3_64_hexdigest(store.get(_GLOO_ADDRESS_KEY))
         while True:
-            token = store.compare_set(key, stale, uuid.uuid4().hex).decode()
-            # Each rank claims a token once, so an earlier claim gives an earlier run away.
-            if store.add(f"meshstore/claims/{token}/{rank}", 1) == 1:
+            ours = f"{uuid.uuid4().hex}@{time.time():.3f}"
+            token = store.compare_set(key, stale, ours).decode()
+            is_first_claim = store.add(f"meshstore/claims/{token}/{rank}", 1) == 1
+            if is_first_claim and (is_gloo or _is_of_this_launch(store, token, token == ours)):
                 return token
             stale = token
     except RuntimeError as error:
@@ -48,3 +71,24 @@ def _job_token(rank: int) -> str:
             "cannot tell which job this rank is in, as its process group's rendezvous store does "
             f"not answer; keep the process that hosts it (rank 0) running: {error}"
         ) from error
+
+
+def _is_of_this_launch(store: Store, token: str, is_ours: bool) -> bool:
+    """False if torchrun has started this node's workers anew since the token was posted."""
+    env = os.environ
+    count = env.get("TORCHELASTIC_RESTART_COUNT", "0")
+    node = f"meshstore/restarts/{token}/{env.get('GROUP_RANK', '')}"
+    if store.compare_set(node, "", count).decode() != count:
+        return False
+    # This sign compares the clocks of two nodes, so it serves only where a restart is expected.
+    can_restart = env.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if is_ours or not can_restart or env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return True
+    return float(token.partition("@")[2]) > _process_start()
+
+
+def _process_start() -> float:
+    """As `time.time()` would have given it."""
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
