@@ -66,7 +66,7 @@ def calls_in_a_step(boxes, size):
             schema = Schema([Entry((), 0, 0)], [Group("uint8", 1, layout, None, 1)])
             put = Put(Writer("job", rank), [Item("key", schema.digest)], ((),), 1)
             put.definitions = [schema.encoded]
-            catalog.commit(catalog.begin(put), [Stored(0, ())])
+            catalog.commit(catalog.begin(put, "session"), [Stored(0, ())])
     finally:
         sys.setprofile(None)
     assert len(catalog.find("key", 1).parts) == len(boxes)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from meshstore_core.errors import StoreFullError
+from meshstore_core.errors import ConflictError, StoreFullError
 from meshstore_core.limits import MAX_PENDING_VERSIONS
 from meshstore_core.messages.to_controller import Item, Put
 from meshstore_core.schema import Kind, Schema, label
@@ -49,7 +49,12 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
     pending = key.pending.get((put.writer.job, number))
     if pending is not None:
         pending.coverage.check(schema, item.coordinates)
-        return put.writer not in pending.parts
+        return put.writer not in pending.parts and put.writer not in pending.unreachable
+    if (job := key.jobs.get(put.writer.job)) and job.gave_up(number):
+        raise ConflictError(
+            f"{label(key.name)}: the other parts of version {number} were dropped in favour of "
+            "another job, as their writers had left. Go on with a higher version= on every rank."
+        )
     waiting = [found for job_name, found in key.pending if job_name == put.writer.job]
     if put.lane is not None and len(waiting) >= MAX_PENDING_VERSIONS:
         oldest = key.pending[put.writer.job, min(waiting)].stat()

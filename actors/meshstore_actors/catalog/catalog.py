@@ -4,10 +4,19 @@ A put is numbered and admitted (`begin`), writes its bytes elsewhere, and then j
 version (`commit`). A pending version is published when its parts cover it. Publishing drops the
 pending versions below it and the published ones beyond `keep`.
 
+A part counts only while its bytes can be read. When its volume is lost or down, its version waits
+for a replica, a retry or the volume, and the previous version stays.
+
+A job is alive while a session that has begun a put for it is open. A dead job's pending versions
+give way when a live one needs their room or their key, and no sooner: a rank may put and exit
+before the next has even connected.
+
 A method either raises and changes nothing, or succeeds. What the world must then do is left in
 `placement.take_freed()` and `take_changed()`.
 """
 
+from collections import OrderedDict
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -19,13 +28,23 @@ from meshstore_core.schema import Schema, label
 
 from .admission import Slot, admit
 from .coverage import Published
-from .numbering import Job
+from .numbering import MAX_JOBS, Job
 from .placement import Placement
 from .schemas import SchemaTable
 from .versions import Key, Part, Pending, Version, is_ready, link_batch, no_such_key
 
+MAX_DELETED = 16_384  # keys whose last versions are remembered, for readers that wait on them
+
+
+class Deleted(NamedTuple):
+    """What became of a key's earlier lives."""
+
+    kept: range  # from the oldest to the newest version that it had when it was last deleted
+    reached: int  # its highest version in any of them
+
 
 class Ticket(NamedTuple):
+    session: str
     put: Put
     slots: list[Slot]
     numbered: Numbered
@@ -36,30 +55,39 @@ class Catalog:
         self.schemas = SchemaTable()
         self.placement = Placement()
         self.keys: dict[str, Key] = {}
+        self.deleted: OrderedDict[str, Deleted] = OrderedDict()
         self.published = 0
         self.failures = 0
         self._lives = 0
+        self._members: dict[str, set[str]] = {}  # the open sessions of each live job
+        self._pending: dict[Pending, None] = {}  # of all keys
         self._changed: list[str] = []
         self._pinned_after_delete: dict[str, list[Version]] = {}
 
     # Putting
 
-    def begin(self, put: Put) -> Ticket:
-        slots = []
-        for item, schema in zip(put.items, self._schemas(put), strict=True):
+    def begin(self, put: Put, session: str) -> Ticket:
+        name, slots, warning = put.writer.job, [], ""
+        origins = _origins(put)
+        for item, schema, origin in zip(put.items, self._schemas(put), origins, strict=True):
             key = self.keys.get(item.key) or Key(item.key, 0)
-            job = key.jobs.get(put.writer.job) or Job()
-            number = job.number(key.name, put, key.newest, key.highest + 1)
-            slots.append(Slot(key, number, item, schema))
+            job = key.jobs.get(name) or Job()
+            number = job.number(key.name, put, key.newest)
+            warning = job.check_origin(key.name, put, number, origin) or warning
+            slots.append(
+                Slot(key, self._unused(key, name) if number is None else number, item, schema)
+            )
         wanted = admit(self.keys, put, slots)
-        for key, number, _, _ in slots:
-            self._register(key)
-            key.highest = max(key.highest, number)
-            key.job(put.writer.job).begin(put, number)
-        return Ticket(put, slots, Numbered([slot.number for slot in slots], wanted))
+        self._members.setdefault(name, set()).add(session)
+        numbered = Numbered([], wanted, [], warning)
+        for (key, number, _, _), origin in zip(slots, origins, strict=True):
+            numbered.versions.append(number)
+            numbered.lives.append(self._register(key).life)
+            self._job(key, name).begin(put, number, origin)
+        return Ticket(session, put, slots, numbered)
 
     def commit(self, ticket: Ticket, stored: list[Stored | None]) -> None:
-        put, slots, _ = ticket
+        session, put, slots, _ = ticket
         wanted = admit(self.keys, put, slots)
         self._check_stored(put, stored)
         joined = []
@@ -67,13 +95,11 @@ class Catalog:
             if written is None:
                 continue
             if is_wanted:
-                joined.append(self._join(put, slot, written))
+                joined.append(self._join(session, put, slot, written))
             else:
                 self.placement.free(written.locations)
         for batch in [link_batch(joined)] if put.lane is not None else [[each] for each in joined]:
-            if is_ready(batch):
-                for pending in batch:
-                    self._publish_pending(pending)
+            self._publish_if_ready(batch)
 
     def put_whole(self, put: Put, stored: list[Stored | None]) -> list[int]:
         """Values that are versions by themselves: no other part can bear on them."""
@@ -83,13 +109,19 @@ class Catalog:
         for item, schema, written in zip(put.items, schemas, stored, strict=True):
             assert written is not None
             key = self.keys.get(item.key) or self._register(Key(item.key, 0))
-            key.highest += 1
-            self._publish(key, key.highest, (self._part(put, item, schema, written),), put.keep)
-            numbers.append(key.highest)
+            number = self._unused(key, put.writer.job)
+            parts = (self._part(put, item, schema, written),)
+            self._publish(key, put.writer.job, number, parts, put.keep)
+            numbers.append(number)
         return numbers
 
+    def refuse(self, put: Put) -> None:
+        """Note a part that `begin` raised for."""
+        for item, origin in zip(put.items, _origins(put), strict=True):
+            self._job(self.key(item.key), put.writer.job).refuse(put, origin)
+
     def fail(self, writer: Writer, key: Key, number: int | None, is_part: bool) -> None:
-        key.job(writer.job).fail(writer, number, is_part)
+        self._job(key, writer.job).fail(writer, number, is_part)
 
     def key(self, name: str) -> Key:
         """For noting a failure in. A refused put must not make a key past the limit."""
@@ -113,8 +145,51 @@ class Catalog:
                     self._pinned_after_delete.setdefault(name, []).append(version)
                 else:
                     self._drop(version)
+            if key.versions:
+                self._remember_deleted(key)
             self._changed.append(name)
         return found
+
+    # Jobs and volumes that come and go
+
+    def leave(self, job: str, session: str) -> None:
+        members = self._members.get(job, set())
+        members.discard(session)
+        if not members:
+            self.end_job(job)
+
+    def end_job(self, job: str) -> None:
+        self._members.pop(job, None)
+
+    def make_room(self, under_way: Collection[Ticket]) -> None:
+        """Drop the pending versions that nobody is left to complete."""
+        joining = {
+            slot.key.pending.get((ticket.put.writer.job, slot.number))
+            for ticket in under_way
+            for slot in ticket.slots
+        }
+        for pending in list(self._pending):
+            batch = pending.batch or (pending,)
+            if pending in self._pending and all(
+                each not in joining and self._is_abandoned(each) for each in batch
+            ):
+                self._give_up(pending)
+
+    def recount(self) -> None:
+        """After a volume was lost, went down or came back."""
+        regained = []
+        for pending in self._pending:
+            away = list(pending.unreachable)
+            for writer in pending.recount(self.placement):
+                self.fail(writer, pending.key, pending.number, False)  # so that it may retry
+            if any(writer in pending.parts for writer in away):
+                regained.append(pending)
+        checked: set[Pending] = set()
+        for pending in regained:
+            if pending in self._pending and pending not in checked:
+                batch = list(pending.batch or (pending,))
+                checked.update(batch)
+                self._publish_if_ready(batch)
 
     # Reading
 
@@ -193,11 +268,27 @@ class Catalog:
         return [known[item.schema] for item in put.items]
 
     def _check_stored(self, put: Put, stored: list[Stored | None]) -> None:
+        placement = self.placement
         for item, written in zip(put.items, stored, strict=True):
             if written is not None and written.nbytes:
-                written.locations = self.placement.usable(written)
-                if not written.locations:
+                written.locations = placement.usable(written)
+                if not written.locations or (
+                    placement.down and not placement.is_reachable(written)
+                ):
                     raise VolumeLostError(f"{label(item.key)}: its volume was lost during the put")
+
+    def _unused(self, key: Key, asker: str) -> int:
+        """The next number: above the key's versions, and above all that live jobs have begun."""
+        highest = key.versions[-1].number if key.versions else 0
+        for name, job in key.jobs.items():
+            if job.highest > highest and (name == asker or name in self._members):
+                highest = job.highest
+        return highest + 1
+
+    def _is_abandoned(self, pending: Pending) -> bool:
+        members = self._members.get(pending.job)
+        # Writers outside any job all go by the name "", so only its own writers speak for it.
+        return not members or (not pending.job and pending.sessions.isdisjoint(members))
 
     # Transitions
 
@@ -208,56 +299,82 @@ class Catalog:
             self.keys[key.name] = key
         return key
 
+    def _job(self, key: Key, name: str) -> Job:
+        if len(key.jobs) >= MAX_JOBS and name not in key.jobs:
+            waiting = {pending.job for pending in key.pending.values()}
+            dead = [each for each in key.jobs if each not in self._members and each not in waiting]
+            for each in dead[: len(key.jobs) + 1 - MAX_JOBS]:
+                del key.jobs[each]
+        return key.job(name)
+
     def _part(self, put: Put, item: Item, schema: Schema, stored: Stored) -> Part:
         self.placement.claim(stored)
         return Part(Source(put.writer.rank, schema.digest, item.coordinates), schema, stored)
 
-    def _join(self, put: Put, slot: Slot, stored: Stored) -> Pending:
+    def _join(self, session: str, put: Put, slot: Slot, stored: Stored) -> Pending:
         key, number, item, schema = slot
-        pending = key.pending.get((put.writer.job, number))
+        job = put.writer.job
+        pending = key.pending.get((job, number))
         if pending is None:
             if len(key.pending) >= 2 * MAX_PENDING_VERSIONS:  # left by earlier runs
-                self._drop_pending(next(p for p in key.pending.values() if p.job != put.writer.job))
-            pending = Pending(key, put.writer.job, number, key.new_coverage(schema))
-            key.pending[put.writer.job, number] = pending
-        pending.coverage.add(schema, item.coordinates, item.meshes)
-        pending.parts[put.writer] = self._part(put, item, schema, stored)
+                others = [each for each in key.pending.values() if each.job != job]
+                self._give_up(next(filter(self._is_abandoned, others), others[0]))
+            pending = key.pending[job, number] = Pending(key, job, number, key.new_coverage(schema))
+            self._pending[pending] = None
+        pending.add(put.writer, self._part(put, item, schema, stored), item.meshes)
         pending.writers = max(pending.writers, put.writers or 0)
         pending.keep = max(pending.keep, put.keep)
+        if not job:
+            pending.sessions.add(session)
         return pending
+
+    def _publish_if_ready(self, batch: list[Pending]) -> None:
+        if is_ready(batch):
+            for pending in batch:
+                if pending in self._pending:  # or a later version of the same batch went first
+                    self._publish_pending(pending)
 
     def _publish_pending(self, pending: Pending) -> None:
         key, number = pending.key, pending.number
-        if key.pending.pop((pending.job, number), None) is None:
-            return  # a later version of the same batch went first
-        pending.batch = None
+        parts = sorted(pending.parts.values(), key=lambda part: part.source.rank)
+        pending.parts = {}  # they are the version's now
+        self._drop_pending(pending)
         key.job(pending.job).publish(number, Published(pending.coverage.schemas))
-        for name, job in key.jobs.items():
-            if name != pending.job:
-                job.lose(number)
         roster = pending.coverage.roster
         is_stale = len(roster.members) > 2 * len(pending.coverage.schemas) + 16
         key.roster = None if is_stale else roster
-        parts = sorted(pending.parts.values(), key=lambda part: part.source.rank)
-        self._publish(key, number, tuple(parts), pending.keep)
+        self._publish(key, pending.job, number, tuple(parts), pending.keep)
 
-    def _publish(self, key: Key, number: int, parts: tuple[Part, ...], keep: int) -> None:
+    def _publish(self, key: Key, by: str, number: int, parts: tuple[Part, ...], keep: int) -> None:
         key.versions.append(Version(key.name, key.life, number, parts))
         key.keep = keep
         self.published += 1
-        if key.pending:
-            for overtaken in [each for each in key.pending.values() if each.number <= number]:
-                self._drop_pending(overtaken)
+        for name, job in key.jobs.items():
+            if name != by:
+                job.lose(number)
+        for pending in list(key.pending.values()) if key.pending else ():
+            if pending not in self._pending:
+                continue  # it went with its batch
+            if pending.number <= number:
+                self._drop_pending(pending)
+            elif pending.job != by and pending.job not in self._members:
+                self._give_up(pending)
         self._trim(key)
         self._changed.append(key.name)
 
     def _trim(self, key: Key) -> None:
         if len(key.versions) > key.keep:
-            older = key.versions[: -key.keep]
-            key.versions[: -key.keep] = [version for version in older if version.pins]
-            for version in older:
+            for version in key.surplus(self.placement.losses):
                 if not version.pins:
+                    key.versions.remove(version)
                     self._drop(version)
+
+    def _remember_deleted(self, key: Key) -> None:
+        earlier = self.deleted.pop(key.name, None)
+        reached = max(key.newest, earlier.reached) if earlier else key.newest
+        self.deleted[key.name] = Deleted(range(key.versions[0].number, key.newest + 1), reached)
+        if len(self.deleted) > MAX_DELETED:
+            self.deleted.popitem(last=False)
 
     def _drop(self, version: Version) -> None:
         version.dropped = True
@@ -265,10 +382,21 @@ class Catalog:
             for part in version.parts:
                 self.placement.free(part.stored.locations)
 
+    def _give_up(self, pending: Pending) -> None:
+        """Drop a version that could still appear, with all that was to appear with it."""
+        for each in list(pending.batch or (pending,)):
+            if each.job:  # writers outside any job may simply put that version again
+                each.key.job(each.job).give_up(each.number, each.key.newest)
+            self._drop_pending(each)
+
     def _drop_pending(self, pending: Pending) -> None:
-        del pending.key.pending[pending.job, pending.number]
+        del pending.key.pending[pending.job, pending.number], self._pending[pending]
         if pending.batch is not None:
             del pending.batch[pending]
             pending.batch = None
-        for part in pending.parts.values():
+        for part in (*pending.parts.values(), *pending.unreachable.values()):
             self.placement.free(part.stored.locations)
+
+
+def _origins(put: Put) -> list[int]:
+    return put.origins.by_item if put.origins else [0] * len(put.items)

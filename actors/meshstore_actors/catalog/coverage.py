@@ -115,6 +115,20 @@ class Coverage:
         self._parts.append((schema, coordinates))
         self._count(schema, coordinates, members)
 
+    def of_only(self, parts: Iterable[tuple[Schema, Coordinates]]) -> "Coverage":
+        """What some of the parts cover by themselves."""
+        some = Coverage(self._key, self.roster)
+        for schema, coordinates in parts:
+            some.add(schema, coordinates, self.schemas[schema])
+        return some
+
+    def has_entries_of(self, whole: "Coverage") -> bool:
+        """For what `whole.of_only` gave: whether no entry came with the other parts alone."""
+        for coverage in (self, whole):
+            if coverage._splits != self.roster.splits:
+                coverage._recount()
+        return len(self._covers) == len(whole._covers)
+
     def missing_ranks(self) -> set[int]:
         """The ranks whose regions are absent. Writers of boxes are taken to count from 0."""
         ranks: set[int] = set()

@@ -3,19 +3,23 @@
 A part with no `version=` is its rank's n-th put in a lane (a job and a mesh shape). The first
 rank to get that far draws a number for the lane; each other rank takes the lane's first number
 above the last one it took. Jobs share no lane, so an earlier run never joins a later one.
+
+Counts start afresh in a new store, while the ranks that outlived the old one may be a step apart.
+So each brings its *origin*, where it stood there, and takes only numbers that were drawn by a rank
+of the same origin. An explicit version brings the ranks back in step.
 """
 
 from bisect import bisect_right
 
 from meshstore_core.errors import ConflictError
 from meshstore_core.messages.records import Writer
-from meshstore_core.messages.to_controller import Put
+from meshstore_core.messages.to_controller import AFTER_FAILURE, Put
 from meshstore_core.regions import Shape
 from meshstore_core.schema import label
 
 from .coverage import Published
 
-MAX_JOBS = 64
+MAX_JOBS = 64  # beyond these, a key forgets the dead ones
 MAX_LAG = 1024  # how many versions a replica may trail its job by
 CHECKED_LAG = 32  # how many versions' schemas are kept for checking late parts
 
@@ -25,36 +29,41 @@ Lane = tuple[Shape, ...]
 class _Progress:
     """One writer's puts of one key."""
 
-    __slots__ = ("cursors", "failed", "floor", "newest")
+    __slots__ = ("cursors", "failed", "floor", "newest", "origins")
 
     def __init__(self) -> None:
         self.newest = -1
         self.floor = -1  # its last explicit version, from which every lane counts on
         self.cursors: dict[Lane, int] = {}
         self.failed = False
+        self.origins: dict[Lane, int] | None = None
 
 
 class _Lane:
-    __slots__ = ("forgotten", "numbers")
+    __slots__ = ("forgotten", "is_strict", "numbers", "origins")
 
     def __init__(self) -> None:
         self.numbers: list[int] = []
         self.forgotten = -1
+        self.origins: dict[int, int] = {}  # of the rank that drew each number, unless it is 0
+        self.is_strict = False
 
 
 class Job:
     """One job's history with one key."""
 
-    __slots__ = ("_begun", "_lanes", "_published", "_writers")
+    __slots__ = ("_begun", "_given_up", "_lanes", "_published", "_writers", "highest")
 
     def __init__(self) -> None:
+        self.highest = 0  # of the numbers that it has begun
+        self._given_up: tuple[int, ...] = ()
         self._writers: dict[Writer, _Progress] = {}
         self._lanes: dict[Lane, _Lane] = {}
         self._begun: dict[int, None] = {}
         self._published: dict[int, Published] = {}
 
-    def number(self, key: str, put: Put, newest: int, unused: int) -> int:
-        """The version that `put` belongs to. Changes nothing."""
+    def number(self, key: str, put: Put, newest: int) -> int | None:
+        """The version that `put` belongs to, or None if it must draw one. Changes nothing."""
         progress = self._writers.get(put.writer) or _Progress()
         if put.version is not None:
             is_late_replica = put.version in self._begun
@@ -63,14 +72,10 @@ class Job:
             return put.version
         assert put.lane is not None
         if progress.failed:
-            raise ConflictError(
-                f"{label(key)}: an earlier put by rank {put.writer.rank} failed or was cancelled, "
-                "so this one could be a retry or the next step. Pass version= on every rank, "
-                "or delete the key."
-            )
+            raise ConflictError(_after_failure(key, put.writer))
         lane = self._lanes.get(put.lane)
         if lane is None:
-            return unused
+            return None
         cursor = max(progress.cursors.get(put.lane, -1), progress.floor)
         if cursor < lane.forgotten:
             raise ConflictError(
@@ -78,26 +83,63 @@ class Job:
                 "Pass version= on every rank."
             )
         index = bisect_right(lane.numbers, cursor)
-        return lane.numbers[index] if index < len(lane.numbers) else unused
+        return lane.numbers[index] if index < len(lane.numbers) else None
 
-    def begin(self, put: Put, number: int) -> None:
+    def check_origin(self, key: str, put: Put, number: int | None, origin: int) -> str:
+        """Raise, or return a warning, if a part may be of another step than `number`'s others."""
+        lane = None if put.lane is None else self._lanes.get(put.lane)
+        if origin == AFTER_FAILURE and put.version is None:
+            problem = _after_failure(key, put.writer)
+        elif (
+            lane is not None
+            and number is not None
+            and lane.origins.get(number, 0) != (origin or self._origin(put))
+            and number in lane.numbers
+        ):
+            problem = (
+                f"{label(key)}: the store was restarted when rank {put.writer.rank} was at another "
+                "step than the rest of its job, so their puts cannot be matched by count. Pass "
+                f"a version= above {self.highest} on every rank."
+            )
+        else:
+            return ""
+        if (put.origins and put.origins.is_strict) or (lane and lane.is_strict):
+            raise ConflictError(problem)
+        return problem
+
+    def begin(self, put: Put, number: int, origin: int) -> None:
         progress = self._progress(put.writer)
         progress.newest = max(progress.newest, number)
         if number not in self._begun:
             self._begun[number] = None
+            self.highest = max(self.highest, number)
             if len(self._begun) > MAX_LAG:
                 del self._begun[next(iter(self._begun))]
         if put.lane is None:
             return
         if put.version is not None:
-            progress.floor, progress.failed = number, False
+            progress.floor, progress.failed, progress.origins = number, False, None
             return
         progress.cursors[put.lane] = number
         lane = self._lanes.get(put.lane) or self._lanes.setdefault(put.lane, _Lane())
         if not lane.numbers or number > lane.numbers[-1]:
             lane.numbers.append(number)
+            if origin := origin or self._origin(put):
+                lane.origins[number] = origin
             if len(lane.numbers) > MAX_LAG:
                 lane.forgotten = lane.numbers.pop(0)
+                lane.origins.pop(lane.forgotten, None)
+        if lane.origins or progress.origins:  # a rank that was only warned now counts as in step
+            progress.origins = {**(progress.origins or {}), put.lane: lane.origins.get(number, 0)}
+            lane.is_strict |= bool(put.origins and put.origins.is_strict)
+
+    def refuse(self, put: Put, origin: int) -> None:
+        """A rank sends its origin once, and it still holds when the rank tries again."""
+        progress = self._progress(put.writer)
+        progress.failed = True
+        if origin and put.origins and put.lane is not None:
+            progress.origins = {**(progress.origins or {}), put.lane: origin}
+            self._lanes.setdefault(put.lane, _Lane()).is_strict |= put.origins.is_strict
 
     def fail(self, writer: Writer, number: int | None, is_part: bool) -> None:
         progress = self._progress(writer)
@@ -114,6 +156,13 @@ class Job:
         """Another job published `number`, so this job's parts are no replicas of it."""
         self._begun.pop(number, None)
 
+    def give_up(self, number: int, newest: int) -> None:
+        """Its parts of `number` were dropped, so the rest could never make that version."""
+        self._given_up = (*(each for each in self._given_up if each > newest), number)
+
+    def gave_up(self, number: int) -> bool:
+        return number in self._given_up
+
     def began(self, number: int) -> bool:
         return number in self._begun
 
@@ -127,8 +176,21 @@ class Job:
             number = oldest
         return self._published.get(number)
 
+    def _origin(self, put: Put) -> int:
+        progress = self._writers.get(put.writer)
+        if progress is None or progress.origins is None or put.lane is None:
+            return 0
+        return progress.origins.get(put.lane, 0)
+
     def _progress(self, writer: Writer) -> _Progress:
         return self._writers.get(writer) or self._writers.setdefault(writer, _Progress())
+
+
+def _after_failure(key: str, writer: Writer) -> str:
+    return (
+        f"{label(key)}: an earlier put by rank {writer.rank} failed or was cancelled, so this one "
+        "could be a retry or the next step. Pass version= on every rank, or delete the key."
+    )
 
 
 def reused(key: str, version: int, highest: int) -> ConflictError:

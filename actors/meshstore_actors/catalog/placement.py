@@ -10,6 +10,7 @@ MAX_FENCED = 100_000
 class Placement:
     def __init__(self) -> None:
         self.volumes: dict[int, VolumeInfo] = {}
+        self.down: set[int] = set()  # silent: they keep their bytes, but nobody can read them
         self.losses = 0
         self.revision = 0  # rises whenever stored bytes gain or lose a location
         self._extents: dict[int, dict[int, Stored]] = {}
@@ -23,6 +24,7 @@ class Placement:
     def lose(self, volume: int) -> None:
         self.losses += 1
         del self.volumes[volume]
+        self.down.discard(volume)
         self._freed.pop(volume, None)
         for stored in self._extents.pop(volume).values():
             stored.locations = tuple(at for at in stored.locations if at.volume != volume)
@@ -51,6 +53,9 @@ class Placement:
                 if location.volume in self.volumes and location not in self._fenced
             ]
         )
+
+    def is_reachable(self, stored: Stored) -> bool:
+        return not stored.nbytes or any(at.volume not in self.down for at in stored.locations)
 
     def claim(self, stored: Stored) -> None:
         for at in stored.locations:

@@ -1,6 +1,6 @@
 """What each client has open in the catalog, so that its death or a repeated request is harmless."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from meshstore_core.errors import StoreError, UnavailableError, UnknownSchemaError
 from meshstore_core.messages.to_controller import (
@@ -18,24 +18,31 @@ from .versions import Version
 
 
 class Session:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, name: str) -> None:
         self._catalog = catalog
+        self._name = name
+        self._jobs: set[str] = set()  # which it keeps alive
         self._puts: dict[int, Ticket] = {}
         self._answers: dict[int, list[int]] = {}
         self._pins: dict[int, Version] = {}
         self._reads: dict[int, list[list[Version]]] = {}
 
+    @property
+    def puts(self) -> Iterable[Ticket]:
+        """Those that have begun, and neither committed nor failed."""
+        return self._puts.values()
+
     def begin(self, request: Begin) -> Numbered:
         if request.ticket not in self._puts:
             put = request.put
             try:
-                self._puts[request.ticket] = self._catalog.begin(put)
+                self._puts[request.ticket] = self._catalog.begin(put, self._name)
             except StoreError as error:
                 # The rank's next put may arrive ahead of the Abort, and must not take this place.
                 if put.lane is not None and not isinstance(error, UnknownSchemaError):
-                    for item in put.items:
-                        self._catalog.fail(put.writer, self._catalog.key(item.key), None, True)
+                    self._catalog.refuse(put)
                 raise
+            self._jobs.add(put.writer.job)
         return self._puts[request.ticket].numbered
 
     def commit(self, request: Commit) -> list[int]:
@@ -58,6 +65,10 @@ class Session:
             for index, name in enumerate(request.keys):
                 number = numbers[index] if numbers else None
                 self._catalog.fail(request.writer, self._catalog.key(name), number, request.is_part)
+
+    def end_job(self, job: str) -> None:
+        self._jobs.discard(job)
+        self._catalog.end_job(job)
 
     def delete(self, request: Delete) -> list[int]:
         if request.ticket not in self._answers:
@@ -99,6 +110,8 @@ class Session:
             self.unpin(pin)
         while self._puts:
             self._fail(self._puts.popitem()[1])
+        for job in self._jobs:
+            self._catalog.leave(job, self._name)
 
     def _answer(self, ticket: int, reply: list[int], answered: Sequence[int]) -> None:
         self._answers[ticket] = reply

@@ -10,9 +10,11 @@ from meshstore_core.messages.to_controller import (
     Begin,
     Commit,
     Delete,
+    EndJob,
     Enlist,
     Hello,
     Join,
+    MakeRoom,
     Pin,
     Unpin,
 )
@@ -29,6 +31,13 @@ class Lose(Request[None]):
     volume: int
 
 
+class Silence(Request[None]):
+    """A volume has stopped answering, or answers again."""
+
+    volume: int
+    is_down: bool
+
+
 class Fence(Request[None]):
     volume: int
     extents: list[int]
@@ -40,8 +49,8 @@ class Copied(Request[None]):
     pairs: list[tuple[Location, Location]]
 
 
-_ByClients = Hello | Begin | Commit | Abort | Delete | Pin | Unpin | Enlist
-Event = _ByClients | Join | Close | Lose | Fence | Copied
+_ByClients = Hello | Begin | Commit | Abort | EndJob | MakeRoom | Delete | Pin | Unpin | Enlist
+Event = _ByClients | Join | Close | Lose | Silence | Fence | Copied
 
 
 class State:
@@ -67,9 +76,14 @@ class State:
             case Unpin(ticket):
                 self.sessions[session].unpin(ticket)
             case Hello():
-                self.sessions[session] = Session(self.catalog)
+                self.sessions[session] = Session(self.catalog, session)
             case Close():
                 self.sessions.pop(session).close()
+            case EndJob(job):
+                self.sessions[session].end_job(job)
+            case MakeRoom():
+                sessions = self.sessions.values()
+                self.catalog.make_room([put for each in sessions for put in each.puts])
             case Enlist(count, first_rank):
                 first = self._enlisted if first_rank is None else first_rank
                 self._enlisted = max(self._enlisted, first + count)
@@ -79,9 +93,15 @@ class State:
                 placement.join(volume)
             case Lose(volume_id):
                 placement.lose(volume_id)
+                self.catalog.recount()
+            case Silence(volume_id, is_down):
+                (placement.down.add if is_down else placement.down.discard)(volume_id)
+                self.catalog.recount()
             case Fence(volume_id, extents):
                 placement.fence(volume_id, extents)
             case Copied(pairs):
                 for original, copy in pairs:
                     placement.add_copy(original, copy)
+                if placement.down:  # an original may have gone down while it was copied
+                    self.catalog.recount()
         return None

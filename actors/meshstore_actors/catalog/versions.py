@@ -1,13 +1,24 @@
 """The state of one key: its published versions, and the pending ones that parts are joining."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct, msgpack
 
 from meshstore_core.errors import NotFoundError
-from meshstore_core.messages.records import KeyRow, Manifest, PendingStat, Source, Stored, Writer
+from meshstore_core.messages.records import (
+    KeyRow,
+    Manifest,
+    MeshRanks,
+    PendingStat,
+    Source,
+    Stored,
+    Writer,
+)
 from meshstore_core.schema import Schema, label
 
 from .coverage import Coverage, Roster, first_ranks
-from .numbering import MAX_JOBS, Job
+from .numbering import Job
+from .placement import Placement
 
 _encode = msgpack.Encoder().encode
 
@@ -16,6 +27,10 @@ class Part(Struct, eq=False, gc=False):
     source: Source
     schema: Schema
     stored: Stored
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self.stored.nbytes) and not self.stored.locations
 
 
 class Version(Struct, eq=False, gc=False):
@@ -39,50 +54,111 @@ class Version(Struct, eq=False, gc=False):
             self.encoded = placement, encoded
         return encoded
 
+    def is_lost(self) -> bool:
+        """Whether some of its elements are only in parts that are lost."""
+        if not any(part.is_lost for part in self.parts):
+            return False
+        whole = Coverage(self.key, Roster())
+        for part in self.parts:
+            whole.add(part.schema, part.source.coordinates, ())
+        left = _covered_by(whole, (part for part in self.parts if not part.is_lost))
+        return not (left.complete and left.has_entries_of(whole))
+
 
 class Pending:
+    """A version that parts are joining. Only those whose bytes can be read count towards it."""
+
     def __init__(self, key: "Key", job: str, number: int, coverage: Coverage) -> None:
         self.key = key
         self.job = job
         self.number = number
+        # Of every part that ever joined: what a new part must fit, and which entries are due.
         self.coverage = coverage
         self.parts: dict[Writer, Part] = {}
+        self.unreachable: dict[Writer, Part] = {}  # on volumes that are down
+        self.sessions: set[str] = set()  # of the writers that belong to no job
         self.writers = 0
         self.keep = 1
         self.batch: dict[Pending, None] | None = None  # those that must appear together
+        self._counted = coverage  # of `parts` alone
+        self._lost_ranks: tuple[int, ...] = ()
 
     @property
     def ranks(self) -> set[int]:
         return {writer.rank for writer in self.parts}
 
+    @property
+    def is_covered(self) -> bool:
+        counted = self._counted
+        return counted.complete and (
+            counted is self.coverage or counted.has_entries_of(self.coverage)
+        )
+
+    def add(self, writer: Writer, part: Part, meshes: tuple[MeshRanks, ...]) -> None:
+        self.coverage.add(part.schema, part.source.coordinates, meshes)
+        if self._counted is not self.coverage:
+            self._counted.add(part.schema, part.source.coordinates, meshes)
+        self.parts[writer] = part
+
+    def recount(self, placement: Placement) -> list[Writer]:
+        """After a volume has changed its state. Returns the writers whose parts are now lost."""
+        held = self.parts | self.unreachable
+        lost = [writer for writer, part in held.items() if part.is_lost]
+        parts = {by: part for by, part in held.items() if placement.is_reachable(part.stored)}
+        self.unreachable = {
+            by: part for by, part in held.items() if by not in parts and not part.is_lost
+        }
+        self._lost_ranks = tuple({*self._lost_ranks, *(writer.rank for writer in lost)})
+        if parts.keys() != self.parts.keys():
+            self.parts = parts
+            self._counted = _covered_by(self.coverage, parts.values())
+        return lost
+
     def stat(self) -> PendingStat:
         arrived = self.ranks
         missing: set[int] = set()
         for pending in self.batch or (self,):
-            if not pending.coverage.complete:
-                missing |= pending.coverage.missing_ranks() - pending.ranks
-        if len(self.parts) < self.writers and max(arrived) < self.writers:
+            if not pending.is_covered:
+                absent = {*pending._lost_ranks, *(writer.rank for writer in pending.unreachable)}
+                missing |= (pending._counted.missing_ranks() | absent) - pending.ranks
+        if len(self.parts) < self.writers and max(arrived, default=0) < self.writers:
             missing |= set(first_ranks(self.writers)) - arrived
         nbytes = sum(part.stored.nbytes for part in self.parts.values())
         return PendingStat(self.number, tuple(sorted(arrived)), tuple(sorted(missing)), nbytes)
 
 
+def _covered_by(whole: Coverage, parts: Iterable[Part]) -> Coverage:
+    return whole.of_only((part.schema, part.source.coordinates) for part in parts)
+
+
 class Key:
-    __slots__ = ("highest", "jobs", "keep", "life", "name", "pending", "roster", "versions")
+    __slots__ = ("_lost", "jobs", "keep", "life", "name", "pending", "roster", "versions")
 
     def __init__(self, name: str, life: int) -> None:
         self.name = name
         self.life = life
-        self.highest = 0  # of all numbers drawn, published or not
         self.keep = 1
         self.versions: list[Version] = []  # ascending
         self.pending: dict[tuple[str, int], Pending] = {}
         self.jobs: dict[str, Job] = {}  # least recently used first
         self.roster: Roster | None = None
+        self._lost: tuple[int, list[Version]] | None = None  # as of so many lost volumes
 
     @property
     def newest(self) -> int:
         return self.versions[-1].number if self.versions else -1
+
+    def surplus(self, losses: int) -> list[Version]:
+        """The versions beyond `keep`: the oldest, but any that is lost goes before a good one."""
+        if losses and self.keep > 1:
+            if self._lost is None or self._lost[0] != losses:
+                self._lost = losses, [version for version in self.versions if version.is_lost()]
+            lost = self._lost[1]
+            lost[:] = [version for version in lost if not version.dropped]
+            if lost:
+                older = sorted(self.versions[:-1], key=lambda version: version not in lost)
+                return older[: len(self.versions) - self.keep]
+        return self.versions[: -self.keep]
 
     def row(self) -> KeyRow:
         newest = self.find(None)
@@ -91,8 +167,6 @@ class Key:
 
     def job(self, name: str) -> Job:
         job = self.jobs[name] = self.jobs.pop(name) if name in self.jobs else Job()
-        if len(self.jobs) > MAX_JOBS:
-            del self.jobs[next(iter(self.jobs))]
         return job
 
     def find(self, number: int | None) -> Version | None:
@@ -112,7 +186,7 @@ class Key:
             recency = {job: at for at, job in enumerate(self.jobs)}
             pending = min(waiting, key=lambda each: (-recency.get(each.job, -1), each.number))
             stat = pending.stat()
-            parts = f"{len(pending.parts)} part{'s' * (len(pending.parts) > 1)}"
+            parts = f"{len(pending.parts)} part{'s' * (len(pending.parts) != 1)}"
             wanted = f" of writers={pending.writers}" if pending.writers else ""
             missing = f"ranks {_abridged(stat.missing)} are" if stat.missing else "others are"
             return NotFoundError(
@@ -150,7 +224,7 @@ def link_batch(joined: list[Pending]) -> list[Pending]:
 
 
 def is_ready(batch: list[Pending]) -> bool:
-    if not batch or not all(pending.coverage.complete for pending in batch):
+    if not batch or not all(pending.is_covered for pending in batch):
         return False
     if len(batch) == 1:
         return len(batch[0].parts) >= batch[0].writers

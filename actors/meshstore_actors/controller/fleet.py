@@ -15,7 +15,7 @@ from meshstore_core.messages.to_volume import Free, Ping
 from meshstore_core.net.link import BrokenLinkError, Link
 
 from ..catalog.placement import Placement
-from ..catalog.state import Event, Fence, Lose
+from ..catalog.state import Event, Fence, Lose, Silence
 
 PULSE_SECONDS = 0.5
 # Counted in pulses, not seconds, so that a stall of the controller's own blames nobody.
@@ -27,7 +27,7 @@ class Fleet:
     def __init__(
         self, address: Address, placement: Placement, apply: Callable[[Event], None]
     ) -> None:
-        self.down: set[int] = set()
+        self.down = placement.down  # changed by events only, as versions wait on it
         self.changed = asyncio.Event()  # set when copies may need rebuilding
         self.links: dict[int, Link] = {}
         self._address = address
@@ -63,7 +63,6 @@ class Fleet:
             self._apply(Lose(volume))
             self._watchers.pop(volume).cancel()
             del self._silence[volume]
-            self.down.discard(volume)
             if link := self.links.pop(volume, None):
                 link.close()
             self.changed.set()
@@ -101,7 +100,7 @@ class Fleet:
         if volume in self._watchers:
             self._silence[volume] = 0
             if volume in self.down:
-                self.down.remove(volume)
+                self._apply(Silence(volume, is_down=False))
                 self.changed.set()
             if orphans := self._placement.orphans(volume, pulse.unclaimed):
                 self._apply(Fence(volume, orphans))
@@ -133,5 +132,5 @@ class Fleet:
             for volume in self._silence:
                 self._silence[volume] += 1
                 if self._silence[volume] > DOWN_AFTER_PULSES and volume not in self.down:
-                    self.down.add(volume)
+                    self._apply(Silence(volume, is_down=True))
                     self.changed.set()

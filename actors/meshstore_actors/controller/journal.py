@@ -2,6 +2,9 @@
 
 The live file has a header, a pickled `State`, and each event since. When the events outgrow the
 state, a forked child pickles it anew into the other file, so that no request waits for that.
+
+The state is always what the live file would replay to. An event that fails unexpectedly may have
+changed half of it, so that state is thrown away.
 """
 
 import asyncio
@@ -14,6 +17,7 @@ import pickle
 import signal
 import struct
 import sys
+from functools import cached_property
 
 from msgspec import msgpack
 
@@ -41,20 +45,32 @@ class Journal:
         self._generation, self._state_bytes = _header(self._live)
         self._compacting: asyncio.Task[None] | None = None
         self._compact_at = 0
+        self.has_failed = False  # if so, any part of the state that was taken earlier is void
         self.state = self._recover()
+
+    @cached_property
+    def state(self) -> State:
+        return self._recover()
 
     def apply(
         self, session: str, event: Event, encoded: bytes | memoryview | None = None
     ) -> object:
         """Nothing that follows from an event may leave the process before this returns."""
+        state = self.state
         try:
-            result = self.state.apply(session, event)
-        except StoreError as error:
-            # A refusal can mark a rank as failed. Only an unknown schema changes nothing.
-            if not isinstance(error, UnknownSchemaError):
-                self._append(session, encoded or _encode(event))
+            try:
+                result = state.apply(session, event)
+            except StoreError as error:
+                # A refusal can mark a rank as failed. Only an unknown schema changes nothing.
+                if not isinstance(error, UnknownSchemaError):
+                    self._append(session, encoded or _encode(event))
+                raise
+            self._append(session, encoded or _encode(event))
+        except BaseException as error:
+            if not isinstance(error, StoreError):
+                self.has_failed = True
+                del self.state
             raise
-        self._append(session, encoded or _encode(event))
         return result
 
     def _append(self, session: str, event: bytes | memoryview) -> None:

@@ -1,6 +1,8 @@
 """Answers the controller's requests: applies each to the state, then acts on what it changed."""
 
 import asyncio
+import logging
+import os
 from collections.abc import Callable
 
 from msgspec import Raw, msgpack
@@ -14,6 +16,7 @@ from meshstore_core.messages.to_controller import (
     ControllerRequest,
     Delete,
     Done,
+    EndJob,
     Enlist,
     Exists,
     Hello,
@@ -21,6 +24,7 @@ from meshstore_core.messages.to_controller import (
     Keys,
     Listing,
     Lookup,
+    MakeRoom,
     Pin,
     Schemas,
     Stat,
@@ -41,7 +45,12 @@ from .journal import Journal
 from .repair import repair_forever
 from .waiters import Waiters
 
+logger = logging.getLogger(__name__)
+
 RETURN_SECONDS = 15.0  # for the clients of a controller that died to find this one
+LAST_REPLY_SECONDS = 0.05
+
+_OF_A_SESSION = (Begin, Commit, Abort, Delete, Pin, Unpin, EndJob)
 
 
 class ControllerService:
@@ -49,7 +58,7 @@ class ControllerService:
         self.settings = settings
         self.journal = Journal(journal)
         self.catalog = self.journal.state.catalog
-        self.waiters = Waiters(self.catalog)
+        self.waiters = Waiters(self.journal)
         self.fleet = Fleet(address, self.catalog.placement, self.apply)
         self.server = Server(ControllerRequest, lambda: _Client(self), address.secret)
         self.clients: dict[str, _Client] = {}  # by session
@@ -74,12 +83,26 @@ class ControllerService:
         self.observe = metrics.observe
 
     def apply(self, event: Event, session: str = "") -> None:
-        self.journal.apply(session, event)
-        self.act()
+        if not self.journal.has_failed:
+            try:
+                self.journal.apply(session, event)
+            except Exception:
+                logger.exception("the controller could not apply %r", event)
+                raise
+            finally:
+                self.act()
 
     def act(self) -> None:
+        if self.journal.has_failed:
+            # What we hold of the state is half changed. The successor starts from the journal and
+            # audits the volumes. The caller is told first, or it would send the same request again.
+            asyncio.get_running_loop().call_later(LAST_REPLY_SECONDS, os._exit, 1)
+            return
         self.fleet.free(self.catalog.placement.take_freed())
         self.waiters.wake(self.catalog.take_changed())
+
+    async def after_frees(self) -> None:
+        await self.fleet.usage()
 
     async def join(self, volume: VolumeInfo, replaces: int | None) -> None:
         if replaces is not None:
@@ -104,11 +127,14 @@ class _Client:
         self._name = ""  # of its session
 
     def receive(self, request: ControllerRequest, size: int) -> list[memoryview]:
-        if size:
+        # Without a session these would fail in the state, which costs the controller its life.
+        if size or (not self._name and isinstance(request, _OF_A_SESSION)):
             raise MalformedError
         return []
 
     def handle(self, request: ControllerRequest, encoded: memoryview) -> object:
+        if self._service.journal.has_failed:
+            return asyncio.Event().wait()  # the client will ask the successor
         if self._name and self._service.clients.get(self._name) is not self:
             raise UnavailableError("this connection's session has moved to a newer one")
         try:
@@ -131,8 +157,11 @@ class _Client:
                 if service.observe:
                     service.observe("put", request.seconds)
                 return versions
-            case Begin() | Abort() | Delete() | Pin() | Unpin():
+            case Begin() | Abort() | Delete() | Pin() | Unpin() | EndJob():
                 return service.journal.apply(self._name, request, encoded)
+            case MakeRoom():
+                service.journal.apply(self._name, request, encoded)
+                return service.after_frees()
             case Lookup():
                 revision = catalog.placement.revision
                 found = self._sessions[self._name].read(request)

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 
 from meshstore_core.errors import NotFoundError
-from meshstore_core.messages.to_controller import Wait
+from meshstore_core.messages.to_controller import Wait, Waited
 from meshstore_core.schema import label
 
-from ..catalog.catalog import Catalog
+from .journal import Journal
 
 
 class Waiters:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._parked: dict[str, set[asyncio.Event]] = {}
 
     def wake(self, keys: list[str]) -> None:
@@ -21,7 +21,7 @@ class Waiters:
                 for event in self._parked.get(key, ()):
                     event.set()
 
-    async def wait(self, request: Wait) -> tuple[int | None, int | None]:
+    async def wait(self, request: Wait) -> Waited:
         changed = asyncio.Event()
         parked = self._parked.setdefault(request.key, set())
         parked.add(changed)
@@ -35,17 +35,28 @@ class Waiters:
             parked.discard(changed)
             if not parked:
                 del self._parked[request.key]
-        return self._is_over(request) or (request.life, None)
+        self._is_over(request)  # the key may have been deleted just as the time ran out
+        return self._answer(request)
 
-    def _is_over(self, request: Wait) -> tuple[int, int] | None:
-        key = self._catalog.keys.get(request.key)
+    def _is_over(self, request: Wait) -> bool:
+        key = self._journal.state.catalog.keys.get(request.key)
         if request.life is not None and (key is None or key.life != request.life):
             raise NotFoundError(
                 f"{label(request.key)} was deleted, so its versions start afresh and "
                 f"after={request.after} means nothing now. Wait again with after=None."
             )
-        if key and key.newest > (-1 if request.after is None else request.after):
-            return key.life, key.newest
-        if key and request.after is not None:
+        newest, after = key.newest if key else -1, -1 if request.after is None else request.after
+        if key and (newest > after or request.after is not None):
             request.life = key.life
-        return None
+        return newest > after or (request.unless_below and newest < after)
+
+    def _answer(self, request: Wait) -> Waited:
+        catalog = self._journal.state.catalog
+        key, deleted = catalog.keys.get(request.key), catalog.deleted.get(request.key)
+        answer = Waited(request.life, key.newest if key and key.versions else None)
+        if deleted is not None and request.after is not None:
+            answer.was_deleted_at = (
+                request.after in deleted.kept or request.after == deleted.reached
+            )
+            answer.reached = deleted.reached
+        return answer

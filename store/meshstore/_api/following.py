@@ -18,7 +18,28 @@ async def wait(
 ) -> int:
     """The key's newest version, as soon as there is one above `after`.
 
-    Raises `KeyError` if the key is deleted under `after`, as its numbers then start afresh.
+    A key's numbers start afresh when it is deleted or its store restarts. An `after` from before
+    that would hide the new versions, so the wait says so, once; go on with `after=None`.
+
+    Args:
+        after: The version that the caller has, or None for any. It may also be one to come.
+        timeout: In seconds. None waits for ever.
+
+    Raises:
+        NotFoundError: A `KeyError`: `after` is from before a delete or a restart. Where it only may
+            be, as the key is below it, there is a `RuntimeWarning` and the wait goes on.
+        DeadlineError: No such version came within `timeout`.
+
+    Example::
+
+        version = None
+        while True:
+            try:
+                version = await ts.wait("policy", after=version)
+            except KeyError:
+                version = None  # the trainer has rolled back
+                continue
+            await ts.get_state_dict("policy", model)
     """
     key = check_key(key)
     with NamingErrors([key]):

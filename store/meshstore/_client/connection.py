@@ -21,6 +21,11 @@ RETRY_SECONDS = 0.05
 MAX_SCHEMAS = 4096
 VOLUMES_SECONDS = 2.0
 
+_UNKNOWN = (
+    "the outcome is unknown: the change may or may not have happened. Check with ts.stat once the "
+    "store answers"
+)
+
 new_ticket = itertools.count(1).__next__
 
 
@@ -32,6 +37,7 @@ class Connection:
         self.on_close: list[Callable[[], None]] = []
         self.begin_order = asyncio.Lock()
         self.sent_schemas: set[bytes] = set()
+        self.jobs: set[str] = set()  # that the controller takes this process to be working for
         self.open_tickets: set[int] = set()  # of pins and puts, which a new controller must keep
         # The life of a key in which a wait or pin gave this process a version's number, so that
         # `wait(after=...)` notices a delete that came between two waits.
@@ -53,25 +59,30 @@ class Connection:
 
     async def call(self, request: Request[Reply], patience: float = 0.0) -> Reply:
         """Ask the controller, again if the connection breaks while the store still runs."""
+        link, deadline = await self.link(), None
         if isinstance(request, Commit | Delete):
             request.answered, self._answered = self._answered, []
-        link, deadline = await self.link(), None
         sessions_lost = self._sessions_lost
-        while True:
-            try:
-                reply = await link.call(request, patience=patience)
-            except BrokenLinkError:
-                deadline = deadline or self.deadline()
-                link = await self.link(deadline)
+        try:
+            while True:
+                try:
+                    reply = await link.call(request, patience=patience)
+                    break
+                except BrokenLinkError:
+                    deadline = deadline or self.deadline()
+                    link = await self.link(deadline)
                 if self._sessions_lost > sessions_lost and isinstance(request, Commit | Delete):
                     raise UnavailableError(
                         f"the connection to store {self.address.name!r} broke before it answered, "
-                        "so the change may or may not have happened; check with ts.stat"
-                    ) from None
-                continue
-            if isinstance(request, Commit | Delete):
-                self._answered.append(request.ticket)
-            return reply
+                        f"so {_UNKNOWN}"
+                    )
+        except DeadlineError as error:
+            if isinstance(request, Commit | Delete):  # it was sent, and may yet be carried out
+                raise DeadlineError(f"{error}, so {_UNKNOWN}") from None
+            raise
+        if isinstance(request, Commit | Delete):
+            self._answered.append(request.ticket)
+        return reply
 
     def tell(self, notice: Request[Any]) -> None:
         """Send without waiting. It is lost with the connection, like what it releases."""

@@ -1,45 +1,103 @@
-"""Waiting for versions, and pinning them."""
+"""Waiting for versions, and pinning them.
+
+A key's numbers start afresh when it is deleted or its store restarts, so `wait(after=40)` on a key
+that is at 31 is one of two things: a wait for a step to come, or a reader that would keep its stale
+weights for ever. The wait raises where there is evidence of the second, and warns where there is
+only a doubt.
+"""
 
 import asyncio
 import os
+import warnings
+from collections import OrderedDict
 
 from meshstore_core.errors import DeadlineError, NotFoundError
-from meshstore_core.messages.to_controller import Pin, Unpin, Wait
+from meshstore_core.messages.to_controller import Pin, Unpin, Wait, Waited
 from meshstore_core.schema import label
 
-from . import bridge
+from . import bridge, stores
 from .connection import Connection, new_ticket
 from .stores import connection_to
 
 PARK_SECONDS = 10.0  # a longer wait asks again, which also shows that the controller lives
 MAX_REMEMBERED = 4096
 
+# By store name, key and version, so that it outlasts a restart. True if the key has had that
+# version; False once a wait has said that it no longer does.
+_seen: OrderedDict[tuple[str, str, int], bool] = OrderedDict()
+# The store in which each key was last seen, by store name and key.
+_seen_in: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+
 
 async def wait(store_name: str, key: str, after: int | None, timeout: float | None) -> int:
     connection, loop = await connection_to(store_name), asyncio.get_running_loop()
     deadline = float("inf") if timeout is None else loop.time() + timeout
-    seen = (key, -1 if after is None else after)
-    request = Wait(key, after, connection.lives.get(seen), 0.0)
+    last = -1 if after is None else after
+    request = Wait(key, after, connection.lives.get((key, last)), 0.0, unless_below=True)
+    newest, has_warned = None, False
     try:
         while True:
             request.seconds = max(0.0, min(PARK_SECONDS, deadline - loop.time()))
             # The controller's answer normally comes first; this bounds a wait on a frozen one.
             async with asyncio.timeout_at(None if timeout is None else deadline + 1):
-                request.life, version = await connection.call(request, patience=request.seconds)
-            if version is not None:
-                return _remember(connection, key, request.life, version)
+                found = await connection.call(request, patience=request.seconds)
+            request.life, newest = found.life, found.newest
+            if newest is not None and newest > last:
+                return _remember(connection, key, found.life, newest)
+            if request.unless_below and (-1 if newest is None else newest) < last:
+                _check_not_stale(connection, key, last, found)
+                is_doubtful = 0 < last <= found.reached
+            else:  # a whole park has passed, so this is no reader that is merely a moment early
+                is_doubtful = newest is not None and newest < last and loop.time() < deadline
+            if is_doubtful and not has_warned:
+                has_warned = True
+                warnings.warn(f"{label(key)} {_is_below(newest, last)}", RuntimeWarning, 1)
+            request.unless_below = False
             if loop.time() >= deadline:
                 raise TimeoutError
-    except NotFoundError:
-        connection.lives.pop(seen, None)  # told once; the caller may go on in the new life
+    except NotFoundError:  # told once; the caller may go on in the new life
+        connection.lives.pop((key, last), None)
+        _note(connection, key, last, False)
         raise
     except DeadlineError:
         raise
     except TimeoutError:
         above = "" if after is None else f" above {after}"
+        below = "" if newest is None or newest == last else f". It {_is_below(newest, last)}"
         raise DeadlineError(
-            f"{label(key)} got no version{above} in {timeout:g} s; ts.stat shows who is missing"
+            f"{label(key)} got no version{above} in {timeout:g} s; ts.stat shows who is "
+            f"missing{below}"
         ) from None
+
+
+def note_versions(connection: Connection, key: str, versions: list[int]) -> None:
+    """The caller is being given these numbers, and may wait on one of them."""
+    for version in versions[-MAX_REMEMBERED // 16 :]:
+        _note(connection, key, version, True)
+
+
+def _check_not_stale(connection: Connection, key: str, after: int, found: Waited) -> None:
+    """For a key that is below `after`: raise if that number belongs to an earlier life."""
+    name, secret = connection.address.name, connection.address.secret
+    is_stale = _seen.get((name, key, after))
+    if is_stale is None:  # the caller has it from another process, or means a step to come
+        outlived_store = stores.is_foreign(name) and stores.has_restarted(name)
+        is_stale = found.was_deleted_at or (
+            outlived_store and after > 0 and _seen_in.get((name, key)) != secret
+        )
+    if is_stale:
+        raise NotFoundError(
+            f"{label(key)} was deleted or its store restarted, so its versions start afresh and "
+            f"after={after} means nothing now. Wait again with after=None."
+        )
+
+
+def _is_below(newest: int | None, after: int) -> str:
+    now = "has no version" if newest is None else f"is at version {newest}"
+    return (
+        f"{now}, below after={after}. If that number is from before the key was deleted or the "
+        "store restarted, wait with after=None."
+    )
 
 
 class Pinned:
@@ -72,4 +130,16 @@ def _remember(connection: Connection, key: str, life: int | None, version: int) 
         connection.lives[key, version] = life
         if len(connection.lives) > MAX_REMEMBERED:
             del connection.lives[next(iter(connection.lives))]
+    _note(connection, key, version, True)
     return version
+
+
+def _note(connection: Connection, key: str, version: int, has_had: bool) -> None:
+    name = connection.address.name
+    _seen[name, key, version] = has_had
+    _seen.move_to_end((name, key, version))
+    _seen_in[name, key] = connection.address.secret
+    _seen_in.move_to_end((name, key))
+    for table in (_seen, _seen_in):
+        if len(table) > MAX_REMEMBERED:
+            table.popitem(last=False)

@@ -24,6 +24,7 @@ from meshstore_core.schema import Schema
 from .._transports.choice import choose
 from ..transport import TransportType
 from .connection import new_ticket
+from .following import note_versions
 from .stores import connection_to
 
 _decode_newest = msgpack.Decoder(Manifest | None).decode
@@ -63,6 +64,7 @@ async def key_status(store_name: str, key: str) -> KeyStatus:
         schemas = await connection.schemas(set(digests))
     finally:
         connection.tell(Done(ticket))
+    note_versions(connection, key, status.versions)
     return KeyStatus(status, newest, [schemas[digest] for digest in digests])
 
 

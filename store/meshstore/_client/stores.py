@@ -23,6 +23,8 @@ DIRECTORY_SECONDS = 60.0
 _connections: dict[str, Connection] = {}
 _joined: dict[str, Address | None] = {}  # None: whichever store of that name this user runs
 _on_this_host: set[bytes] = set()  # joined stores whose address files tell whether they still run
+_foreign: set[str] = set()  # joined stores that this job cannot have restarted itself
+_secrets: dict[str, tuple[bytes, bool]] = {}  # each name's last store, and whether it had others
 _finding: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 _inherited: list[object] = []
 
@@ -48,8 +50,11 @@ async def find(name: str) -> Connection:
         return adopt(await _locate(name))
 
 
-async def join(name: str, address: Address | None) -> None:
-    """Give a name to a store that another job runs."""
+async def join(name: str, address: Address | None, is_foreign: bool = True) -> None:
+    """Give a name to a store that another Monarch job runs.
+
+    It is not foreign if this process started it together with the other ranks of its torchrun job.
+    """
     found = replace(address, name=name) if address else _by_file(name)
     addresses.check_protocol(found)
     # Unlike a later call, this does not wait for a controller that may be restarting.
@@ -62,6 +67,7 @@ async def join(name: str, address: Address | None) -> None:
         )
     if not is_same:
         _joined[name] = found if address else None
+        (_foreign.add if is_foreign else _foreign.discard)(name)
         if addresses.is_running(found):
             _on_this_host.add(found.secret)
         await adopt(found).link()
@@ -74,14 +80,31 @@ async def is_joined(name: str) -> bool:
     return name in _joined
 
 
+def is_foreign(name: str) -> bool:
+    """Whether the store could restart without this job's doing."""
+    return name in _foreign
+
+
+def was_found(name: str) -> bool:
+    return name in _secrets
+
+
+def has_restarted(name: str) -> bool:
+    """Whether the name has meant another store before, in this process."""
+    return name in _secrets and _secrets[name][1]
+
+
 def leave(name: str) -> bool:
     """Disconnect. Returns whether the store was another job's."""
     forget(name)
+    _foreign.discard(name)
     return _joined.pop(name, False) is not False
 
 
 def adopt(address: Address) -> Connection:
     forget(address.name)
+    secret, had_others = _secrets.get(address.name, (address.secret, False))
+    _secrets[address.name] = address.secret, had_others or secret != address.secret
     connection = _connections[address.name] = Connection(address, _is_current)
     return connection
 

@@ -1,17 +1,19 @@
 """The put path: number the part, write its bytes into a volume, commit with one message."""
 
 import asyncio
-import contextlib
 import time
+import warnings
 
-from meshstore_core.errors import UnavailableError, UnknownSchemaError, VolumeLostError
+from meshstore_core.errors import StoreError, StoreFullError, UnknownSchemaError, VolumeLostError
 from meshstore_core.messages.requests import Reply, Request
-from meshstore_core.messages.to_controller import Abort, Begin, Commit, Put
+from meshstore_core.messages.to_controller import Abort, Begin, Commit, EndJob, MakeRoom, Put
 from meshstore_core.net.link import BrokenLinkError
 
 from .._client import bridge
 from .._client.connection import RETRY_SECONDS, Connection
 from .._client.stores import connection_to, find
+from .._dtensor.jobs import ended_jobs
+from . import origins
 from .upload import Outgoing, Upload
 
 ABORT_SECONDS = 2.0
@@ -41,10 +43,35 @@ async def abort(store_name: str, notices: list[Abort]) -> None:
 async def _begin(
     store_name: str, ticket: int, request: Put, values: list[Outgoing]
 ) -> tuple[Connection, list[bool]]:
-    connection = await find(store_name)
+    try:
+        connection = await find(store_name)
+    except StoreError:  # now, as the rank's next put may find a store before its abort does
+        if request.lane is not None and isinstance(store_name, str):
+            origins.note_failed(store_name, b"", request.writer, [i.key for i in request.items])
+        raise
+    secret = connection.address.secret
     async with connection.begin_order:  # a rank's n-th call must be counted n-th
+        _report_ended_jobs(connection)
+        connection.jobs.add(request.writer.job)
+        request.origins = origins.of(store_name, secret, request)
         numbered = await _call_with_schemas(connection, Begin(ticket, request), request, values)
+        if request.lane is not None:
+            origins.note_begun(store_name, secret, request, numbered)
+    if numbered.warning:
+        warnings.warn(numbered.warning, RuntimeWarning, 1)
     return connection, numbered.wanted
+
+
+def end_job(connection: Connection, job: str) -> None:
+    """From the client's loop: let what a job left pending give way, though this process lives."""
+    connection.jobs.discard(job)
+    connection.tell(EndJob(job))
+
+
+def _report_ended_jobs(connection: Connection) -> None:
+    if connection.jobs and connection.is_linked:
+        for job in connection.jobs & ended_jobs:
+            end_job(connection, job)
 
 
 async def _put(
@@ -55,7 +82,9 @@ async def _put(
         connection, wanted = await asyncio.shield(begun[0])
     else:
         connection, wanted = await connection_to(store_name), [True] * len(values)
+        _report_ended_jobs(connection)
     upload, deadline = Upload(connection, request.writer.rank, values, wanted), None
+    has_made_room = False
     connection.open_tickets.add(ticket)
     try:
         while True:
@@ -68,6 +97,13 @@ async def _put(
                 deadline = deadline or connection.deadline()
                 if asyncio.get_running_loop().time() > deadline:
                     raise
+            except StoreFullError:
+                if has_made_room or commit is not None:
+                    raise
+                has_made_room = True
+                upload.release(discard=True)
+                await connection.call(MakeRoom())
+                continue
             finally:
                 # Once a commit may be on its way, only the controller can free the bytes.
                 upload.release(discard=commit is None)
@@ -89,10 +125,16 @@ async def _commit(connection: Connection, commit: Commit, values: list[Outgoing]
 
 
 async def _abort(store_name: str, notice: Abort) -> None:
-    with contextlib.suppress(UnavailableError):  # where no store runs there is nothing to undo
+    try:
         connection = await find(store_name)
-        async with connection.begin_order:
-            await connection.notify(notice, ABORT_SECONDS)
+    except StoreError:  # no store runs, so only its successor needs to know
+        if notice.is_part:
+            origins.note_failed(store_name, b"", notice.writer, notice.keys)
+        return
+    async with connection.begin_order:
+        if notice.is_part:
+            origins.note_failed(store_name, connection.address.secret, notice.writer, notice.keys)
+        await connection.notify(notice, ABORT_SECONDS)
 
 
 async def _call_with_schemas(

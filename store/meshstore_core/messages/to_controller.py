@@ -31,6 +31,20 @@ class Item(Struct, array_like=True, gc=False):
     meshes: tuple[MeshRanks, ...] = ()
 
 
+AFTER_FAILURE = -1  # the origin of a rank whose last part of the key failed
+
+
+class Origins(Struct, array_like=True):
+    """Where a rank stood in an earlier store of the same name, sent with its first put here.
+
+    A new store counts every rank's puts from one, so only ranks that stood at the same step may
+    be matched by count. Each item has a number that is equal for such ranks, or 0 for no past.
+    """
+
+    by_item: list[int]
+    is_strict: bool  # False if the writer's own job replaced the store: a mismatch then only warns
+
+
 class Put(Struct, array_like=True):
     """One call's values. `lane` says what its number is counted by; a whole value has none."""
 
@@ -41,11 +55,14 @@ class Put(Struct, array_like=True):
     keep: int = 1
     writers: int | None = None
     definitions: list[bytes] = []  # schemas that the controller may not know yet
+    origins: Origins | None = None
 
 
 class Numbered(Struct, array_like=True):
     versions: list[int]
     wanted: list[bool]  # False for a late replica, whose bytes need not be written
+    lives: list[int]
+    warning: str = ""
 
 
 class Welcome(Struct):
@@ -92,6 +109,16 @@ class Abort(Request[None]):
     is_part: bool
 
 
+class EndJob(Request[None]):
+    """The job is over, although its processes live on."""
+
+    job: str
+
+
+class MakeRoom(Request[None]):
+    """A volume is full: drop what dead jobs left pending. The reply follows the frees."""
+
+
 class Delete(Request[list[int]]):
     """Returns the indices of the keys that were there."""
 
@@ -129,13 +156,23 @@ class Unpin(Request[None]):
     ticket: int
 
 
-class Wait(Request[tuple[int | None, int | None]]):
-    """Returns the key's life and newest version; the version is None if `seconds` pass first."""
+class Waited(Struct, array_like=True):
+    life: int | None
+    newest: int | None  # not above `after` if the time ran out
+    # For a key that is below `after`: whether it was at that very version when it was deleted, and
+    # the highest version that it reached before any delete.
+    was_deleted_at: bool = False
+    reached: int = -1
+
+
+class Wait(Request[Waited]):
+    """Answered once the key has a version above `after`, or when `seconds` have passed."""
 
     key: str
     after: int | None
     life: int | None
     seconds: float
+    unless_below: bool = False  # answer at once if the key has not even reached `after`
 
 
 class Schemas(Request[list[bytes]]):
@@ -188,6 +225,8 @@ ControllerRequest = (
     | Begin
     | Commit
     | Abort
+    | EndJob
+    | MakeRoom
     | Delete
     | Lookup
     | Done
