@@ -102,7 +102,7 @@ async def initialize_spmd(
         address = await _address(meeting)
         meeting.count("ready")
         await meeting.until(lambda: meeting.count("ready", 0) == env.world_size, "all ranks")
-        await bridge.run(stores.join(store_name, address))
+        await bridge.run(stores.join(store_name, address, is_foreign=False))
     except Exception as error:
         with contextlib.suppress(StoreError):
             if meeting.peek("failure") is None:

@@ -47,7 +47,8 @@ async def load_checkpoint(
     progress: Progress,
 ) -> int:
     """On the client's loop."""
-    volumes = len((await connection_to(store_name)).volumes)
+    connection = await connection_to(store_name)
+    volumes = len(connection.volumes)
     load = await in_thread(_Load, checkpoint, max(volumes, 1), allow_pickle, progress)
     job, numbers = f"load-{os.urandom(8).hex()}", []
     parts = load.parts(key)
@@ -61,7 +62,10 @@ async def load_checkpoint(
             await client.abort(store_name, [Abort(ticket, writer, [key], is_part=False)])
             raise
 
-    await together(*(put(*each) for each in parts.items()))
+    try:
+        await together(*(put(*each) for each in parts.items()))
+    finally:
+        client.end_job(connection, job)
     return numbers[0][0]
 
 
