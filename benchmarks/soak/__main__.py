@@ -1,7 +1,8 @@
 """Sharded traffic under seeded random faults, with every read checked: `make soak`.
 
-Exits 1 on a wrong read, a lost version, growing memory, a fault that does not heal, or a service
-process that is replaced without cause. The seed fixes the faults and meshes, not their timing.
+Exits 1 on a wrong read, a lost version, a failed drill, growing memory, a fault that does not heal,
+or a service process that is replaced without cause. The driver may grow by what Monarch alone keeps
+for as many processes. The seed fixes the faults and meshes, not their timing.
 """
 
 import argparse
@@ -13,27 +14,27 @@ import time
 from collections import Counter
 from statistics import median
 
-from served import VOLUMES, serving
+import torch
+from drills import BrokenPromiseError, Drills
+from served import FLAGS, VOLUMES, Served, UnhealedError, monarch_alone, serving, until
 from traffic import COUNTS, KEYS, READERS, WRITERS, Client, acknowledged, forking
 
 import meshstore as ts
 
 TARGETS = {"volume": 4, "controller": 3, "writer": 2, "reader": 2}  # and their weights
+DRILLS = {Drills.volume_lost: 3, Drills.job_died: 2, Drills.store_restarted: 2}
+DRILL_SHARE = 0.2
 FREEZE_SHARE = 0.08
-HEAL_SECONDS = 90
 ALLOWED_GROWTH = 1.1
 # Each replaced volume starts empty, so the arenas swing by half within a few faults.
 MIN_ARENA_MINUTES = 2
 NOISE_MEGABYTES = {"reserved": 32, "volumes": 8, "controller": 8, "supervisor": 8}
 
 
-class UnhealedError(Exception):
-    pass
-
-
 class Soak:
-    def __init__(self, store, seed):
-        self.store, self.random = store, random.Random(seed)
+    def __init__(self, store, monarch, drills, seed):
+        self.store, self.monarch, self.drills = store, monarch, drills
+        self.random = random.Random(seed)
         self.clients = [Client(store.address, "writer", n) for n in range(WRITERS)]
         self.clients += [Client(store.address, "reader", n) for n in range(READERS)]
         self.faults, self.memory, self.false_alarms = Counter(), [], 0
@@ -46,16 +47,25 @@ class Soak:
         started = reported = time.monotonic()
         while (now := time.monotonic()) < started + seconds:
             if has_faults:
-                self.inject()
+                self.drill() if self.random.random() < DRILL_SHARE else self.inject()
             self.wait_for_progress()
             time.sleep(self.random.uniform(0, 0.5))
             pids, self.pids = self.pids, self.store.pids()
             self.false_alarms += len(pids - self.pids)
-            self.memory.append(self.store.megabytes())
+            self.memory.append(self.store.megabytes() | self.monarch.megabytes())
             if now - reported > seconds / 20:
                 reported = now
                 figures = {"faults": self.faults.total(), **self.counts()}
                 print(f"{now - started:4.0f} s  {row(figures)} | MB: {row(self.memory[-1])}")
+
+    def drill(self):
+        [drill] = self.random.choices(list(DRILLS), DRILLS.values())
+        name = f"{drill.__name__.replace('_', ' ')} in a step"
+        self.faults[name] += 1
+        try:
+            drill(self.drills)
+        except ts.StoreError as error:
+            raise BrokenPromiseError(f"{name}: {error!r}") from error
 
     def inject(self):
         [target] = self.random.choices(list(TARGETS), TARGETS.values())
@@ -72,6 +82,7 @@ class Soak:
         until("the copies", lambda: all(map(self.store.has_all_copies, KEYS)))
         pids, self.pids = self.pids, self.store.pids()
         self.false_alarms += len(pids - self.pids - {pid})
+        self.monarch.replace_a_process()
 
     def freeze(self, client):
         os.kill(client.process.pid, signal.SIGSTOP)
@@ -102,26 +113,21 @@ class Soak:
         print("Memory in MB, the median of each quarter of the run:")
         size = len(self.memory)
         quarters = [self.memory[n * size // 4 : -(-(n + 1) * size // 4)] for n in range(4)]
-        for name, noise in NOISE_MEGABYTES.items():
-            medians = [median(sample[name] for sample in quarter) for quarter in quarters]
-            print(f"  {name:<11}", *(f"{each:7.1f}" for each in medians))
+        medians = {
+            name: [median(sample[name] for sample in quarter) for quarter in quarters]
+            for name in self.memory[0]
+        }
+        for name, (first, second, third, last) in medians.items():
+            print(f"  {name:<13} {first:7.1f} {second:7.1f} {third:7.1f} {last:7.1f}")
+            allowed = second * ALLOWED_GROWTH  # the first quarter warms up
+            if name == "supervisor":
+                monarch = medians["Monarch alone"]
+                allowed = second + max(monarch[3] - monarch[1], 0) * ALLOWED_GROWTH
             if name == "reserved" and minutes < MIN_ARENA_MINUTES:
                 print("    (not judged: the run is too short)")
-            elif medians[3] > medians[1] * ALLOWED_GROWTH + noise:  # the first one warms up
+            elif name in NOISE_MEGABYTES and last > allowed + NOISE_MEGABYTES[name]:
                 wrong.append(f"growing memory ({name})")
         return wrong
-
-
-def until(what, is_done):
-    deadline, error = time.monotonic() + HEAL_SECONDS, None
-    while time.monotonic() < deadline:
-        try:
-            if is_done():
-                return
-        except (ts.StoreError, OSError) as caught:
-            error = caught
-        time.sleep(0.05)
-    raise UnhealedError(f"waited {HEAL_SECONDS} s for {what}; the last error was {error!r}")
 
 
 def row(figures):
@@ -141,13 +147,18 @@ def main():
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     ts.put_state_dict  # noqa: B018 - imported once here, not in every fork
-    with serving() as store:
-        soak, wrong = Soak(store, options.seed), []
+    torch.set_num_threads(1)  # the drills use torch here, and OpenMP does not survive a fork
+    with (
+        serving(*FLAGS) as started,
+        monarch_alone() as monarch,
+        Drills(random.Random(options.seed)) as drills,
+    ):
+        soak, wrong = Soak(Served(*started), monarch, drills, options.seed), []
         for _ in range(4 * len(os.sched_getaffinity(0)) * options.busy):
             forking.Process(target=spin, args=[os.getpid()], daemon=True).start()
         try:
             soak.run(options.minutes * 60, has_faults=not options.busy)
-        except UnhealedError as error:
+        except (UnhealedError, BrokenPromiseError) as error:
             wrong.append(str(error))
         finally:
             for client in soak.clients:

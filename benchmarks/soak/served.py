@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +15,12 @@ from meshstore_core import addresses
 from meshstore_core.net import sockets
 
 VOLUMES, REPLICAS = 3, 2
+FLAGS = (f"--volumes={VOLUMES}", f"--replicas={REPLICAS}", "--capacity=1GiB")
+HEAL_SECONDS = 90
+
+
+class UnhealedError(Exception):
+    pass
 
 
 class Served:
@@ -46,19 +53,60 @@ class Served:
         }
 
 
+class MonarchAlone:
+    def __init__(self, process):
+        self._process = process
+        self._expect("ready")
+
+    def replace_a_process(self):
+        print(file=self._process.stdin, flush=True)
+        self._expect("replaced")
+
+    def megabytes(self):
+        return {"Monarch alone": _resident(self._process.pid)}
+
+    def _expect(self, word):
+        if self._process.stdout.readline().strip() != word:
+            sys.exit("The driver without meshstore has failed.")
+
+
 @contextmanager
-def serving():
+def serving(*flags):
+    """Gives the store's address, and the pid of its driver."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "address")
-        flags = [f"--volumes={VOLUMES}", f"--replicas={REPLICAS}", "--capacity=1GiB"]
-        command = [sys.executable, "-m", "meshstore", "serve", *flags, f"--address-file={file}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                if "is ready" not in process.stdout.readline():
-                    sys.exit("The store did not start.")
-                yield Served(file.read_text().strip(), process.pid)
-            finally:
-                process.terminate()
+        with _running("-m", "meshstore", "serve", *flags, f"--address-file={file}") as process:
+            if "is ready" not in process.stdout.readline():
+                sys.exit("The store did not start.")
+            yield file.read_text().strip(), process.pid
+
+
+@contextmanager
+def monarch_alone():
+    with _running(Path(__file__).with_name("monarch_alone.py")) as process:
+        yield MonarchAlone(process)
+
+
+@contextmanager
+def _running(*arguments):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, *arguments], text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def until(what, is_done):
+    deadline, error = time.monotonic() + HEAL_SECONDS, None
+    while time.monotonic() < deadline:
+        try:
+            if is_done():
+                return
+        except (ts.StoreError, OSError) as caught:
+            error = caught
+        time.sleep(0.05)
+    raise UnhealedError(f"waited {HEAL_SECONDS} s for {what}; the last error was {error!r}")
 
 
 def _resident(pid):

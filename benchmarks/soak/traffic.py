@@ -1,17 +1,20 @@
 """Writers and readers, each a process that plays the ranks of a new random mesh at every step.
 
-Element i of step s holds `s * STRIDE + i`, so a value names its own step and its own place.
+Element i of step s holds `s * STRIDE + i`, so a value names its own step and its own place. Each
+process is a job of its own, so a writer that is killed leaves a dead job's parts behind.
 """
 
 import asyncio
 import ctypes
 import multiprocessing
+import os
 import random
 import sys
 import time
 import traceback
 from contextlib import contextmanager, nullcontext
 from math import prod
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -20,6 +23,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import meshstore as ts
+from meshstore._put import identity
 
 WRITERS = READERS = 2
 # Writer n rewrites key n for ever. The rest are written once, so only repair keeps them alive.
@@ -78,10 +82,12 @@ class Client:
         cold = WRITERS + self.number
         at = self.number if acknowledged[cold] else cold
         step = begun[at] = begun[at] + 1
+        waits_for_all = self._random.random() < 0.3
         for shard in self._ranks():
-            state = {name: shard(name, step * STRIDE) for name in SHAPES}
+            state = {**{name: shard(name, step * STRIDE) for name in SHAPES}, "step": step}
+            writers = dist.get_world_size() if waits_for_all else None
             with self._call("puts"):
-                await ts.put_state_dict({**state, "step": step}, KEYS[at], version=step)
+                await ts.put_state_dict(state, KEYS[at], version=step, writers=writers)
         acknowledged[at] = step
 
     async def _read(self):
@@ -112,7 +118,7 @@ class Client:
             name: self._random.choices(choices, (2, 2, 1), k=len(shape)) for name in SHAPES
         }
         for rank in self._random.sample(range(prod(shape)), prod(shape)):
-            with _as_rank(rank, shape) as mesh:
+            with in_job(f"soak-{os.getpid()}", rank, shape) as mesh:
                 yield lambda name, base, mesh=mesh: distribute_tensor(
                     self._indices[name] + base, mesh, placements[name], src_data_rank=None
                 )
@@ -133,12 +139,14 @@ class Client:
 
 
 @contextmanager
-def _as_rank(rank, mesh_shape):
+def in_job(job, rank, mesh_shape):
+    """Plays a rank on the fake backend, whose groups would otherwise all be one job."""
     excepthook = sys.excepthook  # each init wraps it once more
     dist.init_process_group("fake", rank=rank, world_size=prod(mesh_shape))
     _clear_sharding_prop_cache()
     try:
-        yield DeviceMesh("cpu", torch.arange(prod(mesh_shape)).reshape(mesh_shape))
+        with patch.object(identity, "process_group_identity", lambda: (job, rank)):
+            yield DeviceMesh("cpu", torch.arange(prod(mesh_shape)).reshape(mesh_shape))
     finally:
         dist.destroy_process_group()
         sys.excepthook = excepthook
