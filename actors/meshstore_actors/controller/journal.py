@@ -50,6 +50,7 @@ class Journal:
 
     @cached_property
     def state(self) -> State:
+        """Replayed anew when it is next needed after a failure."""
         return self._recover()
 
     def apply(
@@ -119,9 +120,9 @@ class Journal:
     async def _compact(self) -> None:
         try:
             os.ftruncate(self._spare, 0)
-            dumped_at, parent = self._end, os.getpid()
+            state, dumped_at, parent = self.state, self._end, os.getpid()
             if not (child := os.fork()):
-                _dump_in_child(self.state, self._spare, parent)
+                _dump_in_child(state, self._spare, parent)
             if (await asyncio.to_thread(os.waitpid, child, 0))[1]:
                 raise OSError("its process failed")
             state_bytes = os.fstat(self._spare).st_size - _HEADER.size
