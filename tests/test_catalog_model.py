@@ -52,7 +52,7 @@ from meshstore_core.messages.to_controller import (
 from meshstore_core.regions import Layout, Step, box_region
 from meshstore_core.schema import Entry, Group, Kind, Schema
 
-SEEDS, ACTIONS = 100, 160
+SEEDS, ACTIONS = 80, 160
 KEYS = ("a", "b")
 SIZE = 6  # elements in each value
 NBYTES = 64

@@ -67,23 +67,23 @@ class Catalog:
     # Putting
 
     def begin(self, put: Put, session: str) -> Ticket:
-        name, slots, warning = put.writer.job, [], ""
-        origins = _origins(put)
-        for item, schema, origin in zip(put.items, self._schemas(put), origins, strict=True):
+        name, slots, warning = put.writer.job, list[Slot](), ""
+        for item, schema in zip(put.items, self._schemas(put), strict=True):
             key = self.keys.get(item.key) or Key(item.key, 0)
             job = key.jobs.get(name) or Job()
             number = job.number(key.name, put, key.newest)
-            warning = job.check_origin(key.name, put, number, origin) or warning
-            slots.append(
-                Slot(key, self._unused(key, name) if number is None else number, item, schema)
-            )
-        wanted = admit(self.keys, put, slots)
+            if put.origins or job.has_origins:
+                origin = _origin(put, len(slots))
+                warning = job.check_origin(key.name, put, number, origin) or warning
+            if number is None:
+                number = self._unused(key, name)
+            slots.append(Slot(key, number, item, schema))
+        numbered = Numbered([], admit(self.keys, put, slots), [], warning)
         self._members.setdefault(name, set()).add(session)
-        numbered = Numbered([], wanted, [], warning)
-        for (key, number, _, _), origin in zip(slots, origins, strict=True):
+        for index, (key, number, _, _) in enumerate(slots):
             numbered.versions.append(number)
-            numbered.lives.append(self._register(key).life)
-            self._job(key, name).begin(put, number, origin)
+            numbered.lives.append(key.life or self._register(key).life)
+            self._job(key, name).begin(put, number, _origin(put, index) if put.origins else 0)
         return Ticket(session, put, slots, numbered)
 
     def commit(self, ticket: Ticket, stored: list[Stored | None]) -> None:
@@ -117,8 +117,8 @@ class Catalog:
 
     def refuse(self, put: Put) -> None:
         """Note a part that `begin` raised for."""
-        for item, origin in zip(put.items, _origins(put), strict=True):
-            self._job(self.key(item.key), put.writer.job).refuse(put, origin)
+        for index, item in enumerate(put.items):
+            self._job(self.key(item.key), put.writer.job).refuse(put, _origin(put, index))
 
     def fail(self, writer: Writer, key: Key, number: int | None, is_part: bool) -> None:
         self._job(key, writer.job).fail(writer, number, is_part)
@@ -264,6 +264,8 @@ class Catalog:
                     f"{label(new[0])}: a store holds at most {MAX_KEYS:,} keys. Delete some, or "
                     "put related tensors as one state dict."
                 )
+        if not put.definitions:
+            return [self.schemas[item.schema] for item in put.items]
         known = self.schemas.define_all(put.definitions, {item.schema for item in put.items})
         return [known[item.schema] for item in put.items]
 
@@ -349,18 +351,22 @@ class Catalog:
         key.versions.append(Version(key.name, key.life, number, parts))
         key.keep = keep
         self.published += 1
+        if key.jobs:
+            self._overtake(key, by, number)
+        self._trim(key)
+        self._changed.append(key.name)
+
+    def _overtake(self, key: Key, by: str, number: int) -> None:
         for name, job in key.jobs.items():
             if name != by:
                 job.lose(number)
-        for pending in list(key.pending.values()) if key.pending else ():
+        for pending in list(key.pending.values()):
             if pending not in self._pending:
                 continue  # it went with its batch
             if pending.number <= number:
                 self._drop_pending(pending)
             elif pending.job != by and pending.job not in self._members:
                 self._give_up(pending)
-        self._trim(key)
-        self._changed.append(key.name)
 
     def _trim(self, key: Key) -> None:
         if len(key.versions) > key.keep:
@@ -398,5 +404,5 @@ class Catalog:
             self.placement.free(part.stored.locations)
 
 
-def _origins(put: Put) -> list[int]:
-    return put.origins.by_item if put.origins else [0] * len(put.items)
+def _origin(put: Put, index: int) -> int:
+    return put.origins.by_item[index] if put.origins else 0

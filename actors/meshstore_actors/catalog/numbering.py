@@ -52,10 +52,19 @@ class _Lane:
 class Job:
     """One job's history with one key."""
 
-    __slots__ = ("_begun", "_given_up", "_lanes", "_published", "_writers", "highest")
+    __slots__ = (
+        "_begun",
+        "_given_up",
+        "_lanes",
+        "_published",
+        "_writers",
+        "has_origins",
+        "highest",
+    )
 
     def __init__(self) -> None:
         self.highest = 0  # of the numbers that it has begun
+        self.has_origins = False  # whether any of its ranks has put the key in an earlier store
         self._given_up: tuple[int, ...] = ()
         self._writers: dict[Writer, _Progress] = {}
         self._lanes: dict[Lane, _Lane] = {}
@@ -121,6 +130,8 @@ class Job:
             progress.floor, progress.failed, progress.origins = number, False, None
             return
         progress.cursors[put.lane] = number
+        if origin:
+            self.has_origins = True
         lane = self._lanes.get(put.lane) or self._lanes.setdefault(put.lane, _Lane())
         if not lane.numbers or number > lane.numbers[-1]:
             lane.numbers.append(number)
@@ -129,7 +140,7 @@ class Job:
             if len(lane.numbers) > MAX_LAG:
                 lane.forgotten = lane.numbers.pop(0)
                 lane.origins.pop(lane.forgotten, None)
-        if lane.origins or progress.origins:  # a rank that was only warned now counts as in step
+        if self.has_origins:  # a rank that was only warned now counts as in step
             progress.origins = {**(progress.origins or {}), put.lane: lane.origins.get(number, 0)}
             lane.is_strict |= bool(put.origins and put.origins.is_strict)
 
@@ -138,6 +149,7 @@ class Job:
         progress = self._progress(put.writer)
         progress.failed = True
         if origin and put.origins and put.lane is not None:
+            self.has_origins = True
             progress.origins = {**(progress.origins or {}), put.lane: origin}
             self._lanes.setdefault(put.lane, _Lane()).is_strict |= put.origins.is_strict
 
