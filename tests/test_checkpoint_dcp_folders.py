@@ -12,6 +12,7 @@ import sys
 import types
 import warnings
 from argparse import Namespace
+from collections import Counter
 
 import pytest
 import torch
@@ -181,6 +182,29 @@ async def test_int_keys_stay_as_dcp_spelled_them(loaded, any_store, key, tmp_pat
     assert next_rates(resumed) == next_rates(by_dcp_load(trainer(0, 7.0), tmp_path)) == [0.5] * 3
 
 
+@pytest.mark.parametrize("is_live", [True, False])
+@pytest.mark.parametrize("milestones", [[2, 10], [5]])
+async def test_a_get_restores_the_int_keys(any_store, key, tmp_path, is_live, milestones):
+    def with_momentum(state):
+        state["optimizer"].param_groups[0]["momentum"] = 0.9
+        return state
+
+    saved, resumed = with_momentum(trainer(1)), with_momentum(trainer(0, lr=7.0))
+    saved["optimizer"].param_groups[0]["params"][0].grad = torch.full((3,), 4.0)
+    saved["optimizer"].step()
+    dcp_save(saved, tmp_path)
+    await ts.load(tmp_path, key, store_name=any_store)
+    resumed["schedule"].milestones = Counter(milestones)
+    into = resumed if is_live else {name: each.state_dict() for name, each in resumed.items()}
+    await ts.get_state_dict(key, into, store_name=any_store)
+    for name, state in () if is_live else into.items():
+        resumed[name].load_state_dict(state)
+    assert resumed["schedule"].milestones == Counter([2, 10])
+    [(weight, state)] = resumed["optimizer"].state.items()
+    assert isinstance(weight, torch.Tensor) and state["momentum_buffer"].tolist() == [4] * 3
+    assert next_rates(resumed) == [0.5] * 3
+
+
 async def test_a_folder_of_torch_2_3(any_store, key, tmp_path, monkeypatch):
     def state_of(steps, lr):
         state = {name: each.state_dict() for name, each in trainer(steps, lr).items()}
@@ -197,6 +221,7 @@ async def test_a_folder_of_torch_2_3(any_store, key, tmp_path, monkeypatch):
     blank = state_of(0, 7.0)
     blank["optimizer"]["state"] = {"weight": {"momentum_buffer": torch.zeros(3)}}
     expected = by_dcp_load(copy.deepcopy(blank), tmp_path)
+    expected["schedule"]["milestones"] = Counter([2, 10])  # dcp.load leaves these as text
     await ts.load(tmp_path, key, store_name=any_store)
     found = await ts.get_state_dict(key, blank, store_name=any_store)
     assert_identical(found, expected)

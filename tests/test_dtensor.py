@@ -16,7 +16,6 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
-from torch.testing._internal.two_tensor import TwoTensor
 
 from meshstore._dtensor import jobs
 from meshstore._dtensor.jobs import process_group_identity
@@ -102,7 +101,6 @@ def test_a_plain_tensor_is_its_own_local(make):
             InvalidTypeError,
             "unbind",
         ),
-        (lambda: TwoTensor(torch.ones(2), torch.ones(2)), InvalidTypeError, "TwoTensor"),
         (torch.nn.UninitializedParameter, InvalidTypeError, "lazy module"),
         (lambda: with_storage(torch.ones(4), 0), InvalidValueError, "needs 16 bytes.*has 0"),
         (lambda: with_storage(torch.ones(4)[2:], 12), InvalidValueError, "needs 16 bytes.*has 12"),

@@ -142,7 +142,8 @@ async def test_without_strict_only_matching_names_move(shared_stores, key):
     await ts.put_state_dict({"w": torch.ones(8), "big": torch.ones(9999)}, key, store)
     state = {"w": torch.zeros(8), "lora": torch.full((2,), 5.0)}
     before = (await ts.usage(store_name=store)).volumes
-    await ts.get_state_dict(key, state, False, store)
+    with pytest.warns(ts.MismatchWarning, match="only in part"):
+        await ts.get_state_dict(key, state, False, store)
     after = (await ts.usage(store_name=store)).volumes
     assert sum(v.sent_bytes for v in after) - sum(v.sent_bytes for v in before) == 32
     assert_same(state, {"w": torch.ones(8), "lora": torch.full((2,), 5.0)})

@@ -12,13 +12,15 @@ from meshstore_core.errors import (
     DiskError,
     InvalidTypeError,
     InvalidValueError,
+    MismatchError,
+    MismatchWarning,
     NotFoundError,
     StoreError,
     StoreFullError,
     UnavailableError,
 )
 from meshstore_core.messages.records import PendingStat, VolumeUsage
-from meshstore_core.planner.mapping import Concat, Slice, Stack
+from meshstore_core.planner.mapping import Concat, Pad, Slice, Stack
 from meshstore_core.planner.reshard import Plan, Transfer
 
 from . import spmd as spmd
@@ -67,7 +69,10 @@ __all__ = [
     "InvalidTypeError",
     "InvalidValueError",
     "LocalRankStrategy",
+    "MismatchError",
+    "MismatchWarning",
     "NotFoundError",
+    "Pad",
     "PendingStat",
     "Plan",
     "RankRole",

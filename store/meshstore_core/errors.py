@@ -31,6 +31,23 @@ class ConflictError(InvalidValueError):
     """A put does not fit the other parts of its version, or the key's earlier versions."""
 
 
+class MismatchError(InvalidValueError):
+    """A strict get found names on one side only. `missing` and `unexpected` list them all."""
+
+    missing: list[str]
+    unexpected: list[str]
+
+
+class MismatchWarning(UserWarning):
+    """A get with `strict=False` may not have read what its caller meant.
+
+    `missing` lists the names that the store lacks, and `unexpected` those that were not read.
+    """
+
+    missing: list[str]
+    unexpected: list[str]
+
+
 class StoreFullError(StoreError, MemoryError):
     """A volume has no room, or a key has too many pending versions."""
 

@@ -89,20 +89,6 @@ class SharedFile:
             _libc.madvise(self._mapping.address + offset, size, mmap.MADV_REMOVE)
 
 
-def memory_at(address: int, size: int, owner: object) -> memoryview:
-    """Raw memory, which keeps its owner alive."""
-    # One type for all sizes: ctypes makes a class for each, and never quite frees them.
-    memory = _AnyBytes.from_address(address)
-    memory.owner = owner
-    return memoryview(memory).cast("B")[:size]
-
-
-class _AnyBytes(ctypes.Array[ctypes.c_ubyte]):
-    _type_ = ctypes.c_ubyte
-    _length_ = 1 << 56
-    owner: object
-
-
 def scratch(size: int) -> memoryview:
     """A buffer that goes back to the system when it dies. A large one gets huge pages."""
     if size < PAGE:

@@ -6,6 +6,7 @@ form a group and lie side by side, group after group, and the pickled objects co
 whatever is worked out per rank costs O(groups), however many tensors there are.
 """
 
+import re
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +18,12 @@ from .regions import Coordinate, Layout, Region, numel
 
 ALIGNMENT = 64
 METADATA = "\0metadata"  # names the entry for a module state dict's `_metadata` attribute
+CODES = "\0codes"  # names the hidden entries, at a value's top, that hold its wrappers' codes
+
+# What `torch.compile`, activation checkpointing and FSDP add to the names inside a module.
+_WRAPPER_NAMES = re.compile(
+    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
+)
 
 Path = tuple[str | int, ...]
 Coordinates = tuple[Coordinate | None, ...]  # one per mesh; None outside it
@@ -142,6 +149,10 @@ class Schema:
 
 def entry_name(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def unwrapped_name(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
 
 
 def label(key: str, path: Path = ()) -> str:

@@ -25,21 +25,25 @@ class Roster:
 
     def __init__(self) -> None:
         self.splits = 0
-        self.members: dict[Schema, dict[int, int]] = {}  # cohort -> its kind in that schema
+        # Each cohort's kinds in a schema: one, or one for each chunk where a rank brings several.
+        self.members: dict[Schema, dict[int, tuple[int, ...]]] = {}
         self._cohort_of: dict[Path, int] = {}
         self._sizes: list[int] = []
 
-    def admit(self, schema: Schema) -> dict[int, int]:
+    def admit(self, schema: Schema) -> dict[int, tuple[int, ...]]:
         if schema in self.members:
             return self.members[schema]
-        alike: dict[tuple[int | None, int], list[Path]] = {}
+        kinds_of: dict[Path, tuple[int, ...]] = {}
         for path, kind, _ in schema.entries:
-            alike.setdefault((self._cohort_of.get(path), kind), []).append(path)
+            kinds_of[path] = (*kinds_of.get(path, ()), kind)
+        alike: dict[tuple[int | None, tuple[int, ...]], list[Path]] = {}
+        for path, kinds in kinds_of.items():
+            alike.setdefault((self._cohort_of.get(path), kinds), []).append(path)
         members = {}
-        for (cohort, kind), paths in alike.items():
+        for (cohort, kinds), paths in alike.items():
             if cohort is None or len(paths) < self._sizes[cohort]:
                 cohort = self._split_off(cohort, paths)
-            members[cohort] = kind
+            members[cohort] = kinds
         self.members[schema] = members
         return members
 
@@ -91,7 +95,7 @@ class Coverage:
         if schema in self.schemas and not self._mixed:
             return
         tiles = schema.packing(coordinates).tiles
-        for cohort, kind in self._members(schema).items():
+        for cohort, kind in self._members(schema):
             cover = self._covers.get(cohort)
             if cover is None:
                 continue
@@ -148,11 +152,11 @@ class Coverage:
                         ranks.add(mesh.rank(coordinate))
         return ranks
 
-    def _members(self, schema: Schema) -> dict[int, int]:
+    def _members(self, schema: Schema) -> list[tuple[int, int]]:
         members = self.roster.admit(schema)
         if self._splits != self.roster.splits:
             self._recount()
-        return members
+        return _pairs(members)
 
     def _recount(self) -> None:
         self._splits = self.roster.splits
@@ -161,14 +165,16 @@ class Coverage:
         self._missing = 0
         self._mixed = False
         for schema, coordinates in self._parts:
-            self._count(schema, coordinates, self.roster.members[schema])
+            self._count(schema, coordinates, _pairs(self.roster.members[schema]))
 
-    def _count(self, schema: Schema, coordinates: Coordinates, members: dict[int, int]) -> None:
+    def _count(
+        self, schema: Schema, coordinates: Coordinates, members: list[tuple[int, int]]
+    ) -> None:
         if schema not in self._counted:
             self._counted.add(schema)
             self._expect(schema, members)
         tiles = schema.packing(coordinates).tiles
-        for cohort, kind in members.items():
+        for cohort, kind in members:
             if kind >= 0 and (tile := tiles[kind]):
                 cover = self._covers[cohort]
                 if tile.mark not in cover.tiles:
@@ -177,8 +183,8 @@ class Coverage:
                     if cover.index is not None:
                         cover.index.add(tile)
 
-    def _expect(self, schema: Schema, members: dict[int, int]) -> None:
-        for cohort, kind in members.items():
+    def _expect(self, schema: Schema, members: list[tuple[int, int]]) -> None:
+        for cohort, kind in members:
             cover = self._covers.get(cohort)
             if cover is None:
                 self._covers[cohort] = cover = _Cover(schema, kind)
@@ -187,6 +193,10 @@ class Coverage:
             elif cover.layout is not None and cover.layout != schema.groups[kind].layout:
                 cover.layout = None
                 self._mixed = True
+
+
+def _pairs(members: dict[int, tuple[int, ...]]) -> list[tuple[int, int]]:
+    return [(cohort, kind) for cohort, kinds in members.items() for kind in kinds]
 
 
 def first_ranks(count: int) -> range:

@@ -49,7 +49,7 @@ class Overlaps:
         found = self._bounds.get(batch.digest)
         if found is None:
             found = _bounds(rows)
-            self._bounds.add(batch.digest, found, 300 + 200 * len(found))
+            self._bounds.put(batch.digest, found, 300 + 200 * len(found))
         return found
 
     def shared(self, held: Batch, held_rows: Rows, wanted: Batch, wanted_rows: Rows) -> Overlap:
@@ -60,7 +60,7 @@ class Overlaps:
         found = self._shared.get(key)
         if found is None:
             found = _shared(held_rows, buffers, wanted_rows)
-            self._shared.add(key, found, 1500 + 8 * len(key) + 250 * len(found.ranges))
+            self._shared.put(key, found, 1500 + 8 * len(key) + 250 * len(found.ranges))
         return found
 
 

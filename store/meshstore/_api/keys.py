@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from meshstore_core.messages.records import PendingStat, VolumeUsage
 from meshstore_core.planner.notation import layout_text
-from meshstore_core.schema import METADATA, Kind, Path, Schema, entry_name
+from meshstore_core.schema import CODES, METADATA, Kind, Path, Schema, entry_name
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
 from .._client import bridge, queries
@@ -144,7 +144,7 @@ def _entries(schemas: list[Schema]) -> dict[str, EntryStat | None]:
     for schema in schemas:
         groups = [EntryStat(g.layout.shape, g.dtype, layout_text(g.layout)) for g in schema.groups]
         for path, kind, _ in schema.entries:
-            if kind >= Kind.OBJECT and path[-1:] != (METADATA,):
+            if kind >= Kind.OBJECT and path[-1:] != (METADATA,) and path[:1] != (CODES,):
                 entries.setdefault(path, groups[kind] if kind >= 0 else None)
     named: dict[str, EntryStat | None] = {}
     for path, entry in entries.items():

@@ -10,13 +10,11 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key
-from .._get.entries import EntryName
-from .._get.incoming import Want
-from .._get.mapper import NameMapping
-from .._get.modules import ModuleDestination
-from .._get.values import get_values
+from .._get.matching import Destination, Strictness
+from .._get.names import EntryName, NameMapping
+from .._get.values import Want, get_values
 from .._put.values import PutOptions, put_values
-from .._values.tree import flatten
+from .._values.tree import Stateful
 from .handle import registered
 
 
@@ -65,8 +63,8 @@ async def put_state_dict(
 
 async def get_state_dict(
     key: str,
-    user_state_dict: Mapping[Any, Any] | torch.nn.Module | None = None,
-    strict: bool = True,
+    user_state_dict: Mapping[Any, Any] | Stateful | None = None,
+    strict: Strictness = True,
     store_name: str = DEFAULT_STORE,
     direct_rdma: bool = False,
     *,
@@ -79,21 +77,17 @@ async def get_state_dict(
     makes it; it is a dict, or a function that may return None. `direct_rdma` changes nothing.
     """
     key = check_key(key)
-    module = None
-    if isinstance(user_state_dict, torch.nn.Module):
-        module = ModuleDestination(key, user_state_dict)
-        user_state_dict = module.state
     if mapping is not None and user_state_dict is None:
         raise InvalidValueError(f"{label(key)}: mapping= names a destination's entries; pass one")
+    want = Want(key, is_state_dict=True)
     # As in TorchStore, an empty dict is no destination.
-    is_empty = isinstance(user_state_dict, Mapping) and not user_state_dict and module is None
-    is_fresh = user_state_dict is None or is_empty
-    nodes = None if is_fresh else flatten(key, user_state_dict, is_state_dict=True)
-    want = Want(key, nodes, strict=strict, is_state_dict=True, mapping=mapping)
-    [state_dict] = await get_values(store_name, [want], version)
-    if module is not None:
-        module.finish(want.unread)
-    return state_dict
+    is_empty = isinstance(user_state_dict, Mapping) and not len(user_state_dict.keys())
+    if user_state_dict is not None and not is_empty:
+        strictness: Strictness = "destination" if strict == "destination" else bool(strict)
+        want.container = Destination(
+            key, user_state_dict, is_state_dict=True, strict=strictness, mapping=mapping
+        )
+    return (await get_values(store_name, [want], version))[0]
 
 
 @asynccontextmanager

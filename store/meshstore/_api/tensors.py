@@ -1,18 +1,21 @@
 """Put and get."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from meshstore_core.errors import InvalidTypeError
 from meshstore_core.planner.slices import TensorSlice, slice_layout
-from meshstore_core.schema import Kind, label
+from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
-from .._get.entries import EntryName
-from .._get.incoming import Want
-from .._get.values import get_values
+from .._get.matching import Destination
+from .._get.names import EntryName
+from .._get.values import Want, get_values
 from .._put.values import PutOptions, put_values
-from .._values.tree import Node, flatten
+from .._values.tree import is_stateful, walk
 
 
 async def put(
@@ -68,10 +71,11 @@ async def get(
     """
     key, spec = check_key(key), tensor_slice_spec
     box = None if spec is None else slice_layout(spec, label(key))
-    nodes = _destination(key, inplace_tensor)
-    if box is not None and nodes and nodes[0].kind is not None:
+    want = _want(key, inplace_tensor)
+    if box is not None and want.container:
         raise InvalidTypeError(f"{label(key)}: tensor_slice_spec goes with a tensor only")
-    return (await get_values(store_name, [Want(key, nodes, box=box, entry=entry)], version))[0]
+    want.box, want.entry = box, entry
+    return (await get_values(store_name, [want], version))[0]
 
 
 async def get_batch(
@@ -83,18 +87,20 @@ async def get_batch(
     """Read several keys at one moment: a list, or a dict of key to destination or None."""
     names = check_keys(keys)
     destinations = keys if isinstance(keys, Mapping) else {}
-    wants = [Want(key, _destination(key, destinations.get(key))) for key in names]
+    wants = [_want(key, destinations.get(key)) for key in names]
     return dict(zip(names, await get_values(store_name, wants, version), strict=True))
 
 
-def _destination(key: str, destination: object) -> list[Node] | None:
-    if destination is None:
-        return None
-    nodes = flatten(key, destination, is_state_dict=False)
-    if nodes[0].kind is Kind.OBJECT:
-        hint = "; pass store_name by keyword" if isinstance(destination, str) else ""
-        raise InvalidTypeError(
-            f"{label(key)}: the destination must be a tensor, a DTensor or None, "
-            f"not a {type(destination).__name__}{hint}"
-        )
-    return nodes
+def _want(key: str, destination: object) -> Want:
+    if destination is None or isinstance(destination, torch.Tensor):
+        return Want(key, destination)
+    is_container = type(destination) in (list, tuple, dict, OrderedDict) or is_stateful(destination)
+    if is_container and any(
+        isinstance(e, torch.Tensor) or is_stateful(e) for e in walk(destination)
+    ):
+        return Want(key, container=Destination(key, destination, is_state_dict=False))
+    hint = "; pass store_name by keyword" if isinstance(destination, str) else ""
+    raise InvalidTypeError(
+        f"{label(key)}: the destination must be a tensor, a DTensor or None, "
+        f"not a {type(destination).__name__}{hint}"
+    )

@@ -237,7 +237,7 @@ def _gather(arrays: list[Rows], pieces: Pieces, shape: Shape, into: memoryview) 
 
 def _memory(arrays: list[Rows]) -> Buffers:
     bounds = map(np.lib.array_utils.byte_bounds, arrays)
-    return Buffers((value for low, high in bounds for value in (low, high - low)), arrays)
+    return Buffers([value for low, high in bounds for value in (low, high - low)], arrays)
 
 
 def _any_overlap(boxes: list[Region]) -> bool:

@@ -132,7 +132,7 @@ class _Save:
                 strides = packed_strides(local_shape(region))
                 wanted.append((self._held, self._entries[section.tensor], region, strides))
                 windows.append((section.offset - lot[0].offset + offset, size))
-        order, plans = self._snapshot.plan(wanted)
+        order, plans = self._snapshot.plan_once(wanted)
         gathers = [
             Gather(
                 replace(self._snapshot.connection.volumes[each.volume], actor=b""),

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from meshstore_core.exiting import after_exit_handlers
+from meshstore_core.workers import in_thread
 
 Result = TypeVar("Result")
 
@@ -32,6 +33,8 @@ _blocked = threading.local()
 async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = True) -> Result:
     """Await `coroutine` on the client's loop. If cancelled, end it first and then raise."""
     caller = asyncio.get_running_loop()
+    if caller is _loop and cancellable:
+        return await coroutine
     ended = asyncio.Event()
     started: list[asyncio.Task[Result]] = []
 
@@ -54,6 +57,11 @@ async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = Tru
                 await ended.wait()
         raise
     return started.pop().result()
+
+
+async def off_loop(work: Callable[..., Result], *args: object) -> Result:
+    """Call code that may be the user's: here, unless that would stall the client's loop."""
+    return await in_thread(work, *args) if asyncio.get_running_loop() is _loop else work(*args)
 
 
 def block(coroutine: Coroutine[Any, Any, Result]) -> Result:

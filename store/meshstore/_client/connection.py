@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import DeadlineError, UnavailableError
 from meshstore_core.messages.records import Address, Settings, VolumeInfo
 from meshstore_core.messages.requests import Reply, Request
@@ -18,7 +18,7 @@ from meshstore_core.schema import Schema
 from . import bridge
 
 RETRY_SECONDS = 0.05
-MAX_SCHEMAS = 4096
+CACHED_SCHEMA_BYTES = 32 << 20
 VOLUMES_SECONDS = 2.0
 
 _UNKNOWN = (
@@ -51,7 +51,7 @@ class Connection:
         self._volumes_due = 0.0
         self._notices: list[Request[None]] = []
         self._answered: list[int] = []
-        self._schemas: OrderedDict[bytes, Schema] = OrderedDict()
+        self._schemas = BoundedCache[bytes, Schema](CACHED_SCHEMA_BYTES)
 
     @property
     def is_linked(self) -> bool:
@@ -135,15 +135,10 @@ class Connection:
             await self.refresh_volumes()
 
     async def schemas(self, digests: set[bytes]) -> dict[bytes, Schema]:
-        found = {digest: self._schemas[digest] for digest in digests if digest in self._schemas}
+        found = {digest: schema for digest in digests if (schema := self._schemas.get(digest))}
         if missing := list(digests - found.keys()):
-            fetched = map(Schema.decode, await self.call(Schemas(missing)))
-            found.update(zip(missing, fetched, strict=True))
-        for digest, schema in found.items():
-            self._schemas[digest] = schema
-            self._schemas.move_to_end(digest)
-        while len(self._schemas) > MAX_SCHEMAS:
-            self._schemas.popitem(last=False)
+            for schema in map(Schema.decode, await self.call(Schemas(missing))):
+                found[schema.digest] = self._schemas.put(schema.digest, schema, schema.footprint)
         return found
 
     def close(self) -> None:

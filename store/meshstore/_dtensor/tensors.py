@@ -1,7 +1,11 @@
 """A rank's share of any tensor: its plain data, and its layout."""
 
+import sys
+import weakref
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import chain, combinations
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,17 +19,26 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.limits import MAX_TENSOR_DIMS
 from meshstore_core.planner.placements import Placement, Split, placed_layout
-from meshstore_core.regions import Coordinate, Layout, Shape, local_shape
+from meshstore_core.regions import (
+    Coordinate,
+    Layout,
+    Region,
+    Shape,
+    box_region,
+    intersects,
+    local_shape,
+)
 
+from . import wrappers
 from .modes import plain_torch
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Local(NamedTuple):
     """One rank's data, in the caller's memory, and where it lies in the whole tensor."""
 
-    tensor: torch.Tensor  # strided; may require grad, or be a conj or neg view
+    tensor: torch.Tensor  # may require grad, or be a conj or neg view, or an encoded wrapper
     layout: Layout
     coordinate: Coordinate | None  # () for a plain tensor; None outside the mesh
     mesh: DeviceMesh | None
@@ -38,6 +51,10 @@ class _Share(NamedTuple):
     shape: Shape | None
 
 
+# What was found for each living spec, by its id, and the fields of the spec that it followed from.
+_known_specs: dict[int, tuple[object, object, object, _Share, object]] = {}
+
+
 class Unwrapper:
     """One for each call and rank: equal meshes give other coordinates when the rank changes."""
 
@@ -45,11 +62,41 @@ class Unwrapper:
         self._rank = rank  # the simulated rank under LocalTensorMode
         self._shares: dict[object, _Share] = {}
 
+    def shares(self, tensor: torch.Tensor) -> list[Local]:
+        """One, unless the tensor describes its own chunks, as a `ShardedTensor` does."""
+        data = tensor._local_tensor if type(tensor) is DTensor else tensor
+        if type(data) in PLAIN_TYPES or not describes_chunks(tensor):
+            return [self.local(tensor)]
+        shape, chunks = _chunks(tensor)
+        shares = [
+            Local(self._data(chunk), Layout(shape, box=box_region(at, chunk.shape)), (), None)
+            for at, chunk in chunks
+            if chunk.numel()
+        ]
+        _check_chunks(shape, [share.layout.region(()) for share in shares])
+        nothing = torch.empty((0,) * len(shape), dtype=tensor.dtype, device="cpu")
+        return shares or [Local(nothing, Layout(shape, box=((),) * len(shape)), (), None)]
+
     def local(self, tensor: torch.Tensor) -> Local:
-        if type(tensor) in _PLAIN_TYPES or not isinstance(tensor, DTensor):
+        if type(tensor) in PLAIN_TYPES or not isinstance(tensor, DTensor):
             data = self._data(tensor)
             return Local(data, _whole_layout(data.shape), (), None)
-        layout, coordinate, mesh, shape = self._share(tensor)
+        spec = tensor._spec
+        known = _known_specs.get(id(spec)) if self._rank is None else None
+        if (
+            known is not None
+            and known[0] is spec.placements
+            and known[1] is spec.shard_order
+            and known[2] is spec.tensor_meta
+            and known[3].mesh is spec.mesh
+        ):
+            layout, coordinate, mesh, shape = known[3]
+        else:
+            layout, coordinate, mesh, shape = share = self._share(tensor)
+            if self._rank is None:
+                watch = weakref.ref(spec, partial(_known_specs.pop, id(spec)))
+                fields = spec.placements, spec.shard_order, spec.tensor_meta
+                _known_specs[id(spec)] = *fields, share, watch
         data = tensor._local_tensor
         if shape is None and isinstance(data, LocalTensor):
             with plain_torch():
@@ -90,8 +137,10 @@ class Unwrapper:
         return share
 
     def _data(self, tensor: torch.Tensor) -> torch.Tensor:
-        while type(tensor) not in _PLAIN_TYPES:
-            tensor = self._inner(tensor)
+        while type(tensor) not in PLAIN_TYPES:
+            if (inner := self._inner(tensor)) is None:
+                return tensor
+            tensor = inner
         if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_quantized or tensor.is_nested:
             raise _unsupported(tensor)
         try:
@@ -110,7 +159,8 @@ class Unwrapper:
             )
         return tensor
 
-    def _inner(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _inner(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """What a subclass holds. None for an encoded wrapper, which has no plain data."""
         if isinstance(tensor, LocalTensor):
             if self._rank is None or self._rank not in tensor._local_tensors:
                 raise InvalidValueError(
@@ -122,12 +172,73 @@ class Unwrapper:
             if isinstance(tensor, AsyncCollectiveTensor):
                 tensor.trigger_wait()
                 return tensor.elem
-            # A subclass that handles its own ops may mean anything by the bytes it has.
-            dispatches = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-            lazy = torch.nn.parameter.is_lazy(tensor)
-            if dispatches or lazy or tensor.layout is not torch.strided:
+            is_dense = tensor.layout is torch.strided and not tensor.is_nested
+            if not is_dense or torch.nn.parameter.is_lazy(tensor):
                 raise _unsupported(tensor)
-            return tensor.as_subclass(torch.Tensor)
+            if not wrappers.is_wrapper(tensor):
+                return tensor.as_subclass(torch.Tensor)
+            is_real = (tensor.is_cpu or tensor.is_cuda) and not isinstance(tensor, FakeTensor)
+            if not is_real or isinstance(tensor, DTensor):
+                raise _unsupported(tensor)
+            return wrappers.tagged_tensor(tensor)
+
+
+def plain_shares(
+    values: list[torch.Tensor],
+) -> tuple[list[torch.Tensor], list[object], list[DeviceMesh]] | None:
+    """The local tensors, and the objects and meshes that their layouts follow from, at little cost.
+
+    None unless each value is a plain tensor or a DTensor over one.
+    """
+    tensors = [each._local_tensor if type(each) is DTensor else each for each in values]
+    if not set(map(type, tensors)).issubset(PLAIN_TYPES) or enabled_local_tensor_mode():
+        return None
+    specs = [each._spec for each in values if type(each) is DTensor]
+    fields = map(attrgetter("placements", "shard_order", "tensor_meta"), specs)
+    return tensors, list(chain.from_iterable(fields)), [spec.mesh for spec in specs]
+
+
+def describes_chunks(tensor: Any) -> bool:
+    data = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return _is_sharded_tensor(data) or hasattr(data, "__create_chunk_list__")
+
+
+def _is_sharded_tensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor.api")
+    return module is not None and isinstance(tensor, module.ShardedTensor)
+
+
+def _chunks(tensor: Any) -> tuple[Shape, list[tuple[Shape, torch.Tensor]]]:
+    """The global shape, and this rank's chunks with their offsets, as DCP would ask for them."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex  # slow to import
+
+    if _is_sharded_tensor(tensor):
+        shards = [(tuple(s.metadata.shard_offsets), s.tensor) for s in tensor.local_shards()]
+        return tuple(tensor.size()), shards
+    items = tensor.__create_write_items__("", tensor)
+    shape, chunks = tuple(items[0].tensor_data.size if items else tensor.size()), []
+    for index, chunk in enumerate(tensor.__create_chunk_list__()):
+        if all(chunk.sizes):
+            data = tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index))
+            if data.shape != chunk.sizes:
+                raise InvalidValueError(
+                    f"its chunk at {tuple(chunk.offsets)} has shape {tuple(data.shape)}, but is "
+                    f"described as {tuple(chunk.sizes)}"
+                )
+            chunks.append((tuple(chunk.offsets), data))
+    return shape, chunks
+
+
+def _check_chunks(shape: Shape, boxes: list[Region]) -> None:
+    for box in boxes:
+        inside = (
+            0 <= runs[0][0] <= runs[0][1] <= size for runs, size in zip(box, shape, strict=False)
+        )
+        if len(box) != len(shape) or not all(inside):
+            raise InvalidValueError(f"its chunk {box} lies outside its shape {shape}")
+    for first, second in combinations(set(boxes), 2):
+        if intersects(first, second):
+            raise InvalidValueError(f"its chunks {first} and {second} overlap in part")
 
 
 def is_dtensor(value: object) -> bool:
@@ -137,7 +248,7 @@ def is_dtensor(value: object) -> bool:
 def storage_address(tensor: torch.Tensor) -> int:
     """Equal for tensors that are views of one another."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    is_plain = type(local) in _PLAIN_TYPES and local.layout is torch.strided
+    is_plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
     return local.untyped_storage().data_ptr() if is_plain else id(local)
 
 
@@ -145,10 +256,10 @@ def simulated_ranks(tensors: Iterable[torch.Tensor]) -> Sequence[int | None]:
     """The ranks that this process plays for these tensors under LocalTensorMode, or `[None]`."""
     ranks: set[int] = set()
     for tensor in tensors:
-        if type(tensor) in _PLAIN_TYPES:
+        if type(tensor) in PLAIN_TYPES:
             continue
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-        if type(local) not in _PLAIN_TYPES and isinstance(local, LocalTensor):
+        if type(local) not in PLAIN_TYPES and isinstance(local, LocalTensor):
             ranks.update(local._local_tensors)
         elif local is not tensor and (mode := enabled_local_tensor_mode()):
             ranks.update(mode.ranks)

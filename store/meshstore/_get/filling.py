@@ -1,25 +1,32 @@
 """Collects and checks the reads of one get, so that nothing is written until all are known good."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.memory import PAGE, prefer_huge_pages
 from meshstore_core.planner.contents import Found
+from meshstore_core.planner.mapping import Cut, Name, Recipe, resolve
 from meshstore_core.planner.partial import destination_fill
-from meshstore_core.regions import Layout, Region, local_shape, whole_region
-from meshstore_core.schema import Path, label
+from meshstore_core.regions import Layout, Region, intersects, local_shape, numel, whole_region
+from meshstore_core.schema import CODES, Kind, Path, entry_name, label
 from meshstore_core.workers import in_thread
 
 from .._client import bridge
+from .._dtensor import wrappers
 from .._dtensor.modes import plain_torch
-from .._dtensor.tensors import Local
+from .._dtensor.tensors import PLAIN_TYPES, Local
 from .._transports.staging import Streams
 from .._values import objects
-from .._values.dtypes import can_cast, stored_dtype
+from .._values.dtypes import can_cast, is_quantized, stored_dtype
+from .._values.tree import Node, unflatten
+from .aliases import Claim, memory_key, separate
 from .snapshot import Held, Read, Snapshot
 from .views import view_tensors
+
+Result = Callable[[], Any]  # gives a value once the filling has run
 
 
 class Pickled(NamedTuple):
@@ -28,36 +35,62 @@ class Pickled(NamedTuple):
     position: int
 
 
+class _Encoded(NamedTuple):
+    """A wrapper to fill once its values, and any codes that were stored for it, have arrived."""
+
+    what: str
+    wrapper: torch.Tensor
+    values: torch.Tensor
+    region: Region
+    codes: list[tuple[dict[str, torch.Tensor], Region]]
+
+
 class Filling:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._reads: list[Read] = []
+    """`warn` takes a kind of trouble, which is told once, and the name of an entry that has it."""
+
+    def __init__(self, snapshot: Snapshot, streams: Streams) -> None:
+        self.snapshot = snapshot
+        self.streams = streams
+        self.troubles: dict[str, list[str]] = {}
+        self._reads: list[Read] = []  # into new tensors
+        self._claims: list[Claim] = []  # the caller's tensors
+        self._passes: list[list[Read]] = []
         self._constants: list[tuple[torch.Tensor, int]] = []
+        self._encoded: list[_Encoded] = []
         self._fresh: dict[tuple[Held, Found], torch.Tensor] = {}
-        self._claimed: dict[object, list[Read]] = {}  # by destination memory
-        self._filled: list[Local] = []
-        self._touched: list[torch.Tensor] = []
+        self._empty: set[Layout] = set()  # of filled DTensors that have nothing on this rank
+        self._claimed: tuple[int, set[object]] = 0, set()
         self._pickled: list[tuple[Held, Path]] = []
         self._objects: list[object] = []
+
+    def warn(self, trouble: str, path: Path) -> None:
+        self.troubles.setdefault(trouble, []).append(entry_name(path))
+
+    # New values
+
+    def new_value(self, held: Held, root: Path) -> Result:
+        """A new copy of all that is at `root`."""
+        nodes = []
+        for path in held.contents.below(root):
+            kind = held.contents.entries[path].alike.kind
+            if kind >= 0:
+                nodes.append(Node(path, None, self.new_tensor(held, path)))
+            else:
+                value = self.new_object(held, path) if kind == Kind.OBJECT else None
+                nodes.append(Node(path, Kind(kind), value))
+        return lambda: unflatten(Node(p, kind, self.resolve(value)) for p, kind, value in nodes)
 
     def new_tensor(self, held: Held, path: Path, box: Layout | None = None) -> torch.Tensor:
         entry = held.contents.entries[path]
         if box is not None:
             check_tensor(held, path, box.shape)
             return self._allocate(held, entry, box.region(()))
+        region = whole_region(entry.alike.group.layout.shape)
         if not path and not self._fresh:  # a tensor by itself has no ties, and here no view
-            return self._allocate(held, entry, whole_region(entry.alike.group.layout.shape))
+            return self._allocate(held, entry, region)
         if (held, entry) not in self._fresh:  # tied entries stay tied
-            region = whole_region(entry.alike.group.layout.shape)
             self._fresh[held, entry] = self._allocate(held, entry, region)
         return self._fresh[held, entry]
-
-    async def use_views(self, held: Held, root: Path) -> None:
-        """Let `new_tensor` give views of the store's memory for the entries that allow one."""
-        found = (held.contents.entries[path] for path in held.contents.below(root))
-        tensors = {entry for entry in found if entry.alike.kind >= 0}
-        views = await bridge.run(view_tensors(self._snapshot, held, tensors))
-        self._fresh.update({(held, entry): view for entry, view in views.items()})
 
     def new_object(self, held: Held, path: Path) -> Pickled:
         self._pickled.append((held, path))
@@ -66,100 +99,245 @@ class Filling:
     def resolve(self, value: object) -> object:
         return self._objects[value.position] if type(value) is Pickled else value
 
-    def into(self, held: Held, path: Path, local: Local) -> None:
-        """Fill a rank's share of a destination from one stored tensor."""
-        entry = check_tensor(held, path, local.layout.shape, local.tensor.dtype)
-        if (region := self.region_of(local)) is not None:
-            self.add(local.tensor, [Read(held, entry, region, local.tensor)])
+    async def use_views(self, held: Held, root: Path) -> None:
+        """Let `new_tensor` give views of the store's memory for the entries that allow one."""
+        found = (held.contents.entries[path] for path in held.contents.below(root))
+        tensors = {entry for entry in found if entry.alike.kind >= 0}
+        views = await bridge.run(view_tensors(self.snapshot, held, tensors))
+        self._fresh.update({(held, entry): view for entry, view in views.items()})
 
-    def region_of(self, local: Local) -> Region | None:
-        """The region that a destination wants read, if any."""
+    # The caller's tensors
+
+    def into(self, held: Held, source: Path, local: Local, path: Path) -> None:
+        """Fill a rank's share of the destination at `path` from the stored tensor at `source`."""
         tensor, layout, coordinate, _ = local
-        self._filled.append(local)
-        if coordinate is None or not tensor.numel():
-            return None
-        self._touched.append(tensor)
-        if layout.partial and (constant := destination_fill(layout, coordinate)) is not None:
-            self._constants.append((tensor, constant))
-            return None
-        return layout.region(coordinate)
+        entry = held.contents.entries[source]
+        alike = entry.alike
+        if (
+            alike.kind < 0
+            or layout.shape != alike.group.layout.shape
+            or tensor.dtype is not stored_dtype(alike.group)
+        ):
+            self._check(held, source, layout.shape, tensor.dtype)
+        if coordinate is None or layout.partial or type(tensor) not in PLAIN_TYPES:
+            if (found := self._target(held, source, local)) is None:
+                return
+            tensor, region = found
+        else:
+            region = layout.region(coordinate)
+        if all(region):
+            self._claims.append(Claim(tensor, path, [Read(held, entry, region, tensor)]))
+        elif local.mesh is not None:
+            self._empty.add(layout)
 
-    def add(self, tensor: torch.Tensor, reads: list[Read]) -> None:
-        """Of destinations that are the same memory the last counts, as in `load_state_dict`."""
-        self._claimed[_memory(tensor)] = reads
+    def into_by_recipe(
+        self, held: Held, recipe: Recipe, sources: dict[Name, Path], local: Local, path: Path
+    ) -> None:
+        """As `into`, from a recipe whose names mean these stored tensors."""
+        what, dtype = label(held.manifest.key, path), local.tensor.dtype
+        entries = {name: self._check(held, at, None, dtype) for name, at in sources.items()}
+        try:
+            resolved = resolve(recipe, lambda name: entries[name].alike.group.layout.shape)
+        except StoreError as error:
+            raise type(error)(f"{what}: {error}") from None
+        if resolved.shape != local.layout.shape:
+            raise InvalidValueError(
+                f"{what}: its mapping makes shape {resolved.shape}, but the destination's global "
+                f"shape is {local.layout.shape}"
+            )
+        renamed = sources[recipe] if isinstance(recipe, str | tuple) else None
+        if (found := self._target(held, renamed, local)) is not None:
+            (tensor, region), reads = found, []
+            for name, wanted, cuts in resolved.ingredients(region, ()):
+                if name is None:
+                    self._constants.append((_narrowed(tensor, cuts), 0))
+                else:
+                    reads.append(Read(held, entries[name], wanted, _narrowed(tensor, cuts)))
+            self._claims.append(Claim(tensor, path, reads))
 
     def fills(self, local: Local) -> bool:
         """Whether this is one of the destinations so far, under another name."""
-        if not local.tensor.numel():  # a rank with no share can tell only by the layout
-            return local.mesh is not None and any(local.layout == e.layout for e in self._filled)
-        return _memory(local.tensor) in self._claimed
+        if local.coordinate is None or not local.tensor.numel():
+            return local.layout in self._empty  # a rank with no share can tell only by that
+        if type(local.tensor) not in PLAIN_TYPES:
+            return any(each.wrapper is local.tensor for each in self._encoded)
+        count, claimed = self._claimed
+        claimed.update(memory_key(claim.tensor) for claim in self._claims[count:])
+        self._claimed = len(self._claims), claimed
+        return memory_key(local.tensor) in claimed
 
-    async def run(self, streams: Streams) -> None:
-        snapshot = self._snapshot
-        wanted = [(held, held.contents.entries[path]) for held, path in self._pickled]
-        pickles = await snapshot.read_objects(wanted)
-        with plain_torch():
-            self._objects = [
-                objects.loads(pickled, label(held.manifest.key, path))
-                for pickled, (held, path) in zip(pickles, self._pickled, strict=True)
-            ]
-        if self._touched:  # so that autograd notices, as it would a `copy_`
-            torch.autograd.graph.increment_version(self._touched)
-        await snapshot.read(
-            self._reads + [r for each in self._claimed.values() for r in each], streams
-        )
+    # Running
+
+    def settle(self) -> None:
+        """Call it once all reads are in. From here on `troubles` has all that can be foreseen."""
+        self._passes, aliased = separate(self._claims)
+        self._passes[0] += self._reads
+        for path in aliased:
+            self.warn(_ALIASED, path)
+
+    @property
+    def has_one_pass(self) -> bool:
+        """Whether all it does is one `Snapshot.read`, into the caller's own tensors."""
+        return len(self._passes) == 1 and not (self._reads or self._constants or self._encoded)
+
+    async def run(self) -> None:
+        snapshot = self.snapshot
+        if self._pickled:
+            wanted = [(held, held.contents.entries[path]) for held, path in self._pickled]
+            pickles = await snapshot.read_objects(wanted)
+            names = [label(held.manifest.key, path) for held, path in self._pickled]
+            self._objects = await bridge.off_loop(_unpickled, pickles, names)
+        if touched := [claim.tensor for claim in self._claims] + [t for t, _ in self._constants]:
+            torch.autograd.graph.increment_version(touched)  # as a `copy_` would, for autograd
+        for reads in self._passes:
+            await snapshot.read(reads, self.streams)
         if self._constants:
-            await in_thread(streams.fill, self._constants)
+            await in_thread(self.streams.fill, self._constants)
+        if self._encoded:
+            await in_thread(self._encode)
+
+    def _check(
+        self, held: Held, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
+    ) -> Found:
+        entry = check_tensor(held, source, shape, dtype)
+        stored = stored_dtype(entry.alike.group)
+        if dtype is not stored and is_quantized(dtype):
+            self.warn(_UNSCALED.format(stored=stored, dtype=dtype), source)
+        elif dtype is not stored and is_quantized(stored) and _has_scale(held, source):
+            self.warn(_STILL_SCALED.format(stored=stored, dtype=dtype), source)
+        return entry
+
+    def _target(
+        self, held: Held, source: Path | None, local: Local
+    ) -> tuple[torch.Tensor, Region] | None:
+        """The plain tensor to read into, and its region. None if there is nothing to read."""
+        tensor, layout, coordinate, mesh = local
+        if coordinate is None or not tensor.numel():
+            if mesh is not None:
+                self._empty.add(layout)
+            return None
+        region = layout.region(coordinate)
+        constant = destination_fill(layout, coordinate)
+        if type(tensor) not in PLAIN_TYPES:
+            wrapper, tensor = tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            is_exact = source is not None and not layout.partial
+            codes = self._codes(held, source or (), wrapper, region) if is_exact else []
+            what = label(held.manifest.key, source or ())
+            self._encoded.append(_Encoded(what, wrapper, tensor, region, codes))
+        if constant is None:
+            return tensor, region
+        self._constants.append((tensor, constant))
+        return None
 
     def _allocate(self, held: Held, entry: Found, region: Region) -> torch.Tensor:
-        tensor = torch.empty(
-            local_shape(region), dtype=stored_dtype(entry.alike.group), device="cpu"
-        )
+        dtype = stored_dtype(entry.alike.group)
+        tensor = torch.empty(local_shape(region), dtype=dtype, device=_CPU)
         if (nbytes := tensor.nbytes) >= 2 * PAGE:
             prefer_huge_pages(tensor.data_ptr(), nbytes)
         if nbytes:
             self._reads.append(Read(held, entry, region, tensor))
         return tensor
 
+    def _codes(
+        self, held: Held, source: Path, wrapper: torch.Tensor, region: Region
+    ) -> list[tuple[dict[str, torch.Tensor], Region]]:
+        """The stored codes that cover a wrapper's region, if they are of its own encoding."""
+        children, own = held.contents.children, wrappers.codes_of(wrapper)
+        if (CODES, repr(source)) not in children:
+            return []
+        stored = children.get((CODES, repr(source), own[0] if own else ""), [])
+        boxes = {path: wrappers.named_box(str(path[-1])) for path in stored}
+        if wrappers.box_name(region) is None or sum(map(numel, boxes.values())) != numel(
+            whole_region(held.contents.entries[source].alike.group.layout.shape)
+        ):
+            self.warn(_REENCODED, source)
+            return []
+        return [
+            ({str(each[-1]): self.new_tensor(held, each) for each in children[path]}, box)
+            for path, box in boxes.items()
+            if intersects(box, region)
+        ]
 
-def _memory(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    def _encode(self) -> None:
+        for what, wrapper, values, region, codes in self._encoded:
+            with (
+                self.streams.after_caller(wrapper.device),
+                torch.inference_mode(False),
+                torch.no_grad(),
+            ):
+                try:
+                    for tensors, box in codes:
+                        on_device = {
+                            name: each.to(wrapper.device) for name, each in tensors.items()
+                        }
+                        wrappers.copy_codes(wrapper, region, on_device, box)
+                    if codes:
+                        continue
+                except Exception:  # it cannot be cut there, say
+                    self.troubles.setdefault(_REENCODED, []).append(what)
+                try:
+                    wrapper.copy_(values.to(wrapper.device))
+                except Exception as error:
+                    raise InvalidTypeError(
+                        f"{what}: a {type(wrapper).__name__} does not take plain values: {error!r}"
+                    ) from error
+
+
+_CPU = torch.device("cpu")
+_ALIASED = (
+    "destinations that share memory are filled from different stored tensors, and the last one "
+    "wins. If the stored ones may differ, untie the destinations. Overwritten"
+)
+_UNSCALED = (
+    "{stored} is cast to {dtype} with no scale, so large values saturate and small ones vanish. "
+    "Get it into a wider tensor, and quantize that. Cast"
+)
+_STILL_SCALED = (
+    "{stored} is cast to {dtype}, but the scale that is stored beside it is not applied. Get the "
+    "scale too, and multiply. Cast"
+)
+_REENCODED = (
+    "the stored codes do not fit the destination's wrapper or its shards, so it encodes the values "
+    "anew, which may round differently. Encoded"
+)
+
+
+def _has_scale(held: Held, source: Path) -> bool:
+    return entry_name(source).rpartition(".")[0] in held.contents.scaled_layers
+
+
+def _unpickled(pickles: list[bytes], names: list[str]) -> list[object]:
+    with plain_torch():
+        return list(map(objects.loads, pickles, names))
+
+
+def _narrowed(tensor: torch.Tensor, cuts: tuple[Cut, ...]) -> torch.Tensor:
+    view = tensor.detach() if cuts else tensor
+    for dim, start, size in cuts:
+        view = view.narrow(dim, start, size) if size else view.select(dim, start)
+    return view
 
 
 def check_tensor(
     held: Held, path: Path, shape: tuple[int, ...] | None, dtype: torch.dtype | None = None
 ) -> Found:
     """The entry at `path`, if it can fill a destination of this global shape and dtype."""
-    entry = held.contents.entries[path]
-    alike = entry.alike
-    if alike.kind < 0:
+    entry, what = held.contents.entries[path], label(held.manifest.key, path)
+    if entry.alike.kind < 0:
         raise InvalidTypeError(
-            f"{label(held.manifest.key, path)} holds {alike.description}, but the destination "
-            "is a tensor; get it without one"
+            f"{what} holds {entry.alike.description}, but the destination is a tensor; get it "
+            "without one"
         )
-    if shape is not None and shape != alike.group.layout.shape:
+    group = entry.alike.group
+    if shape is not None and shape != group.layout.shape:
         raise InvalidValueError(
-            f"{label(held.manifest.key, path)} has shape {alike.group.layout.shape}, but the "
-            f"destination's global shape is {shape}; match it, or name a box with a TensorSlice"
+            f"{what} has shape {group.layout.shape}, but the destination's global shape is "
+            f"{shape}; match it, or name a box with a TensorSlice"
         )
-    stored = stored_dtype(alike.group)
+    stored = stored_dtype(group)
     if dtype is not None and dtype is not stored and not can_cast(stored, dtype):
         raise InvalidTypeError(
-            f"{label(held.manifest.key, path)} is {stored}, but the destination is {dtype}; "
-            "a get casts only between floating types"
+            f"{what} is {stored}, but the destination is {dtype}; a get casts only between "
+            "floating types"
         )
     return entry
-
-
-def check_writable(tensor: torch.Tensor, key: str, path: Path) -> None:
-    if tensor.is_contiguous():
-        return
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1:
-            if stride < reach:
-                raise InvalidValueError(
-                    f"{label(key, path)}: elements of the destination share memory, as after "
-                    "expand(); pass its clone()"
-                )
-            reach += stride * (size - 1)

@@ -2,8 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 
+import numpy as np
 import torch
 import xxhash
 from msgspec import Struct, msgpack
@@ -31,15 +34,19 @@ from .._transports.staging import Box, Streams, is_direct, stage
 from .._values.dtypes import divide, fold, stored_dtype
 from .._values.shares import memory_of
 
-CACHED_BYTES = 128 << 20  # for contents, and as much again for plans
+CACHED_BYTES = 64 << 20  # for contents, and as much again for plans
 
 # What it costs to read from a volume, and two stand-ins for the id of one that cannot be read.
 _NEAR, _FAR, _SUSPECT, _OUT_OF_REACH = range(4)
 _DOWN, _LOST = -1, -2
 
+# The order of the target buffers, and each volume's plan with its extents.
+_Plans = tuple[list[int], list[tuple[VolumePlan, list[int]]]]
+
+_volume = attrgetter("volume")
 _decode_objects = msgpack.Decoder(list[bytes]).decode
 _contents = BoundedCache[tuple[Source, ...], Contents](CACHED_BYTES)
-_plans = BoundedCache["_PlanKey", ReadPlan](CACHED_BYTES)
+_plans = BoundedCache[object, ReadPlan](CACHED_BYTES)
 # Hosts differ in their pick of replicas; the ranks of one agree, and so share their host's cache.
 _SPREAD = xxhash.xxh32_intdigest(host.domain().encode())
 
@@ -64,12 +71,29 @@ class Read(Struct, gc=False):
     tensor: torch.Tensor
 
 
-class _PlanKey(Struct, frozen=True, cache_hash=True, gc=False):
+class _Geometry(Struct, frozen=True, cache_hash=True, gc=False):
     values: tuple[object, ...]
 
 
 # A region of a stored tensor, and the strides of the buffer that is to take it.
 Wanted = tuple[Held, Found, Region, Shape]
+
+
+class Prepared:
+    """Reads as numbers and addresses, with no tensor or version in them."""
+
+    def __init__(self, wanted: Sequence[Wanted], numbers: dict[Held, int], places: bytes) -> None:
+        """Numbers the versions in `numbers`. `places` are the buffers', in the order wanted."""
+        self.reads = [
+            planner.Read(numbers.setdefault(held, len(numbers)), entry, region, strides)
+            for held, entry, region, strides in wanted
+        ]
+        facts = attrgetter("version", "entry.alike.number", "entry.slot", "region", "strides")
+        self.geometry = _Geometry(tuple(chain.from_iterable(map(facts, self.reads))))
+        self._places = places
+
+    def buffers(self, order: list[int], owner: object) -> Buffers:
+        return Buffers(np.frombuffer(self._places, np.int64).reshape(-1, 2)[order].tobytes(), owner)
 
 
 class Snapshot:
@@ -78,6 +102,7 @@ class Snapshot:
     def __init__(self, store_name: str, keys: list[str], version: int | None) -> None:
         self.candidates: list[list[Held]] = []  # for each key, what it may name
         self.has_written = False
+        self.last_direct: Prepared | None = None  # if that was all that the last `read` had
         self._started = time.monotonic()
         self._store_name = store_name
         self._lookup = Lookup(new_ticket(), keys, version)
@@ -110,6 +135,10 @@ class Snapshot:
         if reads:
             await bridge.run(self._read(reads, streams or Streams(())))
 
+    async def read_again(self, reads: Prepared, held: Held, tensors: list[torch.Tensor]) -> None:
+        """Run the reads of an earlier get, whose memory is that of these tensors."""
+        await bridge.run(self._fetch(reads, [held], tensors, is_destination=True))
+
     async def read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
         """The pickles of object entries."""
         return await bridge.run(self._read_objects(wanted)) if wanted else []
@@ -129,7 +158,7 @@ class Snapshot:
                 return await self._open()
             for each in unknown:
                 new = Contents(each, schemas)
-                contents[each] = _contents.add(each, new, new.nbytes)
+                contents[each] = _contents.put(each, new, new.nbytes)
         self.candidates = [[Held(one, contents[one.sources]) for one in each] for each in manifests]
 
     async def _refresh(self) -> None:
@@ -159,20 +188,22 @@ class Snapshot:
             else:
                 (direct if is_direct(read.tensor, stored_dtype(group)) else staged).append(read)
         if staged and any(map(_has_lost_parts, {read.held for read in staged})):
-            self.plan(_wanted(staged))  # so that it raises before anything is written
+            self.plan_once(_wanted(staged))  # so that it raises before anything is written
         if direct:
-            await self._fill(direct, is_destination=True)
+            prepared = await self._fill(direct, is_destination=True)
+            self.last_direct = None if staged or partial else prepared
         if staged:
             await self._fill_staged(staged, streams)
         for read in partial:
             await self._reduce(read, streams)
 
-    async def _fill(self, reads: list[Read], term: int = 0, is_destination: bool = False) -> None:
-        def memory(order: list[int]) -> Buffers:
-            self.has_written |= is_destination
-            return memory_of([reads[index].tensor for index in order])
-
-        await self._fetch(_wanted(reads), memory, term)
+    async def _fill(
+        self, reads: list[Read], term: int = 0, is_destination: bool = False
+    ) -> Prepared:
+        versions, memory = dict[Held, int](), memory_of([read.tensor for read in reads])
+        prepared = Prepared(_wanted(reads), versions, memory.places)
+        await self._fetch(prepared, list(versions), memory, term, is_destination)
+        return prepared
 
     async def _fill_staged(self, reads: list[Read], streams: Streams) -> None:
         async def move(batch: list[Box], buffers: Buffers) -> None:
@@ -181,7 +212,8 @@ class Snapshot:
                 read = reads[box.tensor]
                 region = subregion(read.region, box.corner, box.shape)
                 wanted.append((read.held, read.entry, region, packed_strides(box.shape)))
-            await self._fetch(wanted, buffers.picked)
+            versions: dict[Held, int] = {}
+            await self._fetch(Prepared(wanted, versions, buffers.places), list(versions), buffers)
             self.has_written = True
 
         tensors = [(read.tensor, stored_dtype(read.entry.alike.group)) for read in reads]
@@ -212,17 +244,20 @@ class Snapshot:
         return [pickles[held, entry.alike.first_part][entry.slot] for held, entry in wanted]
 
     async def _fetch(
-        self, wanted: list[Wanted], memory: Callable[[list[int]], Buffers], term: int = 0
+        self,
+        reads: Prepared,
+        versions: list[Held],
+        owner: object,
+        term: int = 0,
+        is_destination: bool = False,
     ) -> None:
-        """Plan and copy. If a volume fails, plan again around it.
-
-        `memory` gives the buffers of the wanted regions, in the order that it is asked for.
-        """
+        """Plan and copy into memory that `owner` holds. If a volume fails, plan around it."""
         deadline = None
         while True:
             try:
-                order, plans = self.plan(wanted, term)
-                buffers = memory(order)
+                order, plans = self._plan(reads, versions, term)
+                buffers = reads.buffers(order, owner)
+                self.has_written |= is_destination
                 return await together(*[self._fetch_from(*each, buffers) for each in plans])
             except DataLostError:
                 raise
@@ -246,41 +281,46 @@ class Snapshot:
 
     # Planning, on the client's loop only
 
-    def plan(
-        self, wanted: Sequence[Wanted], term: int = 0
-    ) -> tuple[list[int], list[tuple[VolumePlan, list[int]]]]:
-        """The order of the target buffers, and each volume's plan with its extents."""
-        numbers: dict[Held, int] = {}
-        key: list[object] = [term]  # all that the plan depends on
-        for held, entry, region, strides in wanted:
-            version = numbers.setdefault(held, len(numbers))
-            key += version, entry.alike.number, entry.slot, region, strides
-        routes, locations = zip(*map(self.route, numbers), strict=True)
-        key += [route.places for route in routes]
-        if (plan := _plans.get(frozen := _PlanKey(tuple(key)))) is None:
-            reads = [planner.Read(numbers[each[0]], *each[1:]) for each in wanted]
-            plan = planner.plan_reads(routes, reads, term)
-            _plans.add(frozen, plan, plan.nbytes + 8 * sum(len(each.places) for each in routes))
+    def plan_once(self, wanted: Sequence[Wanted]) -> _Plans:
+        versions: dict[Held, int] = {}
+        return self._plan(Prepared(wanted, versions, b""), list(versions), 0)
+
+    def _plan(self, reads: Prepared, versions: list[Held], term: int) -> _Plans:
+        locations = list(map(self._nearest, versions))
+        volumes = [tuple(map(_volume, each)) for each in locations]
+        keys = list(zip([held.contents for held in versions], volumes, strict=True))
+        distinct = {key: self._route(*key) for key in set(keys)}
+        routes = list(map(distinct.__getitem__, keys))
+        key = reads.geometry, term, tuple([route.places for route in routes])
+        if (plan := _plans.get(key)) is None:
+            plan = planner.plan_reads(routes, reads.reads, term)
+            _plans.put(key, plan, plan.nbytes + 8 * sum(len(each.places) for each in routes))
         if (volume := plan.volumes[0].volume) < 0:
-            raise _unreadable(list(numbers)[plan.volumes[0].parts[0][0]], volume)
+            raise _unreadable(versions[plan.volumes[0].parts[0][0]], volume)
         return plan.order, [
             (each, [locations[version][part].extent for version, part in each.parts])
             for each in plan.volumes
         ]
 
     def route(self, held: Held) -> tuple[Route, list[Location]]:
+        locations = self._nearest(held)
+        return self._route(held.contents, tuple(map(_volume, locations))), locations
+
+    def _nearest(self, held: Held) -> list[Location]:
         """The nearest copy of each of a version's parts."""
-        cost, locations = self._cost, []
-        for stored in held.manifest.stored:
-            options = stored.locations
-            if len(options) > 1:
-                least = min(cost(at.volume) for at in options)
-                options = tuple(at for at in options if cost(at.volume) == least)
-            locations.append(options[_SPREAD % len(options)] if options else Location(_LOST, 0))
-        places = {volume: self._place(volume) for volume in {at.volume for at in locations}}
-        return Route(
-            held.contents, tuple([places[at.volume] for at in locations]), _SPREAD
-        ), locations
+        return [
+            each.locations[0] if len(each.locations) == 1 else self._pick(each.locations)
+            for each in held.manifest.stored
+        ]
+
+    def _pick(self, copies: tuple[Location, ...]) -> Location:
+        least = min((self._cost(at.volume) for at in copies), default=0)
+        nearest = [at for at in copies if self._cost(at.volume) == least]
+        return nearest[_SPREAD % len(nearest)] if nearest else Location(_LOST, 0)
+
+    def _route(self, contents: Contents, volumes: tuple[int, ...]) -> Route:
+        places = {volume: self._place(volume) for volume in set(volumes)}
+        return Route(contents, tuple(map(places.__getitem__, volumes)), _SPREAD)
 
     def _place(self, volume: int) -> tuple[int, int]:
         if volume == _LOST:

@@ -11,7 +11,11 @@ from meshstore_core.errors import InvalidTypeError
 from meshstore_core.schema import Path, entry_name, label
 
 from .._dtensor.tensors import Local
-from .._values.dtypes import can_cast
+from .._values.dtypes import can_cast, is_quantized
+from .._values.naming import warn_caller
+from .._values.tree import Node
+
+_CODE_DTYPES = (torch.int8, torch.uint8, torch.int32)  # in which quantized weights are packed
 
 
 class Cast:
@@ -27,12 +31,39 @@ class Cast:
         globs = [translate(name) for name in names if re.search(r"[*?]", name)]
         self._globs = re.compile("|".join(globs)) if globs else None
 
+    def warn_of_losses(self, key: str, nodes: list[Node]) -> None:
+        """Warn where the cast breaks a quantized tensor, or makes one without a scale."""
+        tensors = {path: value for path, kind, value in nodes if kind is None}
+        cast = [
+            entry_name(p) for p, each in tensors.items() if self._casts(p, each.dtype, each.ndim)
+        ]
+        narrow = (
+            path
+            for path, each in tensors.items()
+            if each.dtype in _CODE_DTYPES or is_quantized(each.dtype)
+        )
+        layers = {entry_name(path).rpartition(".")[0] for path in narrow}
+        parts = (name.rpartition(".") for name in cast)
+        scales = ["".join(each) for each in parts if each[0] in layers and "scale" in each[2]]
+        if cast and is_quantized(self._dtype):
+            warn_caller(
+                UserWarning(
+                    f"{label(key)}: transfer_dtype={self._dtype} casts with no scale, so large "
+                    "values saturate and small ones vanish. Quantize the tensors yourself, and "
+                    "put them with their scales."
+                )
+            )
+        elif scales:
+            warn_caller(
+                UserWarning(
+                    f"{label(key)}: transfer_dtype={self._dtype} rounds the scales of quantized "
+                    f"weights, such as {scales[0]!r}. Name them in preserve_dtype_keys."
+                )
+            )
+
     def stored_dtype(self, key: str, path: Path, local: Local) -> torch.dtype:
         own = local.tensor.dtype
-        # A scalar is a counter or a rate, such as AdamW's step: bf16 would round 1001 to 1000.
-        if own is self._dtype or not own.is_floating_point or not local.layout.shape:
-            return own
-        if self._names and self._is_preserved(entry_name(path)):
+        if not self._casts(path, own, len(local.layout.shape)):
             return own
         if not can_cast(own, self._dtype):
             raise InvalidTypeError(
@@ -40,6 +71,13 @@ class Cast:
                 "preserve_dtype_keys, or drop transfer_dtype"
             )
         return self._dtype
+
+    def _casts(self, path: Path, own: torch.dtype, dims: int) -> bool:
+        # A scalar is a counter or a rate, such as AdamW's step: bf16 would round 1001 to 1000.
+        if own is self._dtype or not own.is_floating_point or not dims:
+            return False
+        is_wider = self._dtype.itemsize > own.itemsize
+        return not is_wider and not (self._names and self._is_preserved(entry_name(path)))
 
     def _is_preserved(self, name: str) -> bool:
         """By its dotted name or any ending of it in whole parts, or by a glob."""

@@ -1,8 +1,9 @@
 """Describes one rank's share of the values in a put."""
 
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import msgpack
@@ -12,13 +13,14 @@ from meshstore_core.messages.records import MeshRanks
 from meshstore_core.messages.to_controller import Item
 from meshstore_core.planner.partial import source_reduction
 from meshstore_core.regions import Coordinate, Layout, Shape
-from meshstore_core.schema import Entry, Group, Kind, Path, Schema, label
+from meshstore_core.schema import CODES, Entry, Group, Kind, Path, Schema, label
 
-from .._dtensor.tensors import Unwrapper, mesh_ranks
-from .._values import objects
+from .._dtensor import wrappers
+from .._dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, mesh_ranks
 from .._values.dtypes import can_reduce, dtype_name
+from .._values.objects import dumps
 from .._values.shares import unwrap, with_box
-from .._values.tree import Node
+from .._values.tree import Node, flatten, is_stateful, module_state
 from .casting import Cast
 from .upload import Outgoing, Shard
 
@@ -35,25 +37,27 @@ class Describer:
         self._mesh_ranks: dict[int, MeshRanks] = {}  # by id; the unwrapper keeps the meshes alive
 
     def describe(self, key: str, nodes: list[Node], box: Layout | None = None) -> Outgoing:
-        if nodes[0].kind is None:
-            return self._tensor(key, nodes[0].value, box)
-        if box is not None:
-            raise InvalidTypeError(f"{label(key)}: tensor_slice_spec goes with a tensor only")
-        return self._tree(key, nodes)
-
-    def _tensor(self, key: str, value: torch.Tensor, box: Layout | None) -> Outgoing:
-        local = unwrap(self._unwrapper, key, (), value)
-        if box is not None:
-            local = with_box(local, box, label(key))
+        if nodes[0].kind is not None:
+            if box is not None:
+                raise InvalidTypeError(f"{label(key)}: tensor_slice_spec goes with a tensor only")
+            return self._tree(key, nodes)
+        shares = unwrap(self._unwrapper, key, (), nodes[0].value)
+        local = shares[0] if box is None else with_box(shares[0], box, label(key))
+        if len(shares) > 1:
+            return self._tree(key, nodes)
         tensor, layout, coordinate, mesh = local
-        _check_partial(key, (), layout, tensor.dtype)
-        schema = _tensor_schema(tensor.dtype, layout, None if mesh is None else 0)
+        if type(tensor) not in PLAIN_TYPES:
+            tensor = _decoded(key, (), tensor)
+        dtype = tensor.dtype
+        if layout.partial:
+            _check_partial(key, (), layout, dtype)
+        schema = _tensor_schema(dtype, layout, None if mesh is None else 0)
         item = Item(key, schema.digest)
         if mesh is not None:
             item.coordinates, item.meshes = (coordinate,), (self._ranks(mesh),)
         if coordinate is None or not (nbytes := tensor.nbytes):
             return Outgoing(item, schema, [], 0)
-        return Outgoing(item, schema, [Shard(0, tensor.dtype, tensor)], nbytes)
+        return Outgoing(item, schema, [Shard(0, dtype, tensor)], nbytes)
 
     def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
         entries: list[Entry] = []
@@ -61,15 +65,11 @@ class Describer:
         meshes: dict[tuple[MeshRanks, Coordinate | None], int] = {}
         groups: dict[_GroupKey, tuple[int, list[torch.Tensor]]] = {}
         ties: dict[object, int] = {}
-        for path, kind, value in nodes:
-            if kind is not None:
-                entries.append(Entry(path, int(kind), len(pickles) if kind is Kind.OBJECT else 0))
-                if kind is Kind.OBJECT:
-                    pickles.append(objects.dumps(value, label(key, path)))
-                continue
-            local = unwrap(self._unwrapper, key, path, value)
+        codes: dict[Path, Node] = {}
+
+        def add_tensor(path: Path, value: torch.Tensor, local: Local, cast: Cast | None) -> None:
             tensor, layout, coordinate, mesh = local
-            dtype = self._cast.stored_dtype(key, path, local) if self._cast else tensor.dtype
+            dtype = cast.stored_dtype(key, path, local) if cast else tensor.dtype
             on = None if mesh is None else (self._ranks(mesh), coordinate)
             group_key = dtype, layout, None if on is None else meshes.setdefault(on, len(meshes))
             if group_key not in groups:
@@ -77,10 +77,29 @@ class Describer:
                 groups[group_key] = len(groups), []
             group, tensors = groups[group_key]
             slot = ties.setdefault((group, *_identity(value, tensor)), len(tensors))
+            if type(tensor) not in PLAIN_TYPES:
+                if dtype is tensor.dtype and nodes[0].kind in (Kind.DICT, Kind.ORDERED_DICT):
+                    codes.update({node.path: node for node in _codes(path, local)})
+                tensor = _decoded(key, path, tensor)
             if slot == len(tensors):
                 tensors.append(tensor)
             entries.append(Entry(path, group, slot))
 
+        def add(found: Iterable[Node], cast: Cast | None) -> None:
+            for path, kind, value in found:
+                if kind is None:
+                    for local in unwrap(self._unwrapper, key, path, value):
+                        add_tensor(path, value, local, cast)
+                elif kind is Kind.OBJECT:
+                    entries.append(Entry(path, int(kind), len(pickles)))
+                    pickles.append(
+                        value.data if type(value) is Pickle else dumps(value, label(key, path))
+                    )
+                else:
+                    entries.append(Entry(path, int(kind), 0))
+
+        add(nodes, self._cast)
+        add(list(codes.values()), None)
         described = [_group(*each, len(tensors)) for each, (_, tensors) in groups.items()]
         try:
             schema = Schema(entries, described)
@@ -107,10 +126,62 @@ class Describer:
         return self._mesh_ranks[id(mesh)]
 
 
+class Pickle(NamedTuple):
+    """An object that has been pickled already."""
+
+    data: bytes
+
+
+def entries_of(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
+    """A value, flattened. A live object is stored as its state dict where it cannot be
+    pickled, as a sharded module cannot."""
+    if not is_state_dict:
+        return flatten(key, value, is_state_dict=False)
+    nodes = []
+    for node in flatten(key, value, is_state_dict=True):
+        if node.kind is not Kind.OBJECT or not is_stateful(node.value):
+            nodes.append(node)
+            continue
+        try:
+            nodes.append(node._replace(value=Pickle(dumps(node.value, label(key, node.path)))))
+        except InvalidTypeError:
+            inner = flatten(key, {"": _state_of(node.value)}, is_state_dict=True)[1:]
+            nodes += (Node(node.path + path[1:], *rest) for path, *rest in inner)
+    return nodes
+
+
+def _state_of(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module):
+        return module_state(value)
+    return value.state_dict()
+
+
+def _decoded(key: str, path: Path, wrapper: torch.Tensor) -> torch.Tensor:
+    try:
+        return wrappers.decode(wrapper)
+    except Exception as error:
+        raise InvalidTypeError(
+            f"{label(key, path)}: this {type(wrapper).__name__} does not copy its values to a "
+            f"plain tensor ({error!r:.200}); pass the plain tensors inside it"
+        ) from error
+
+
+def _codes(path: Path, local: Local) -> Iterator[Node]:
+    """The hidden entries for a rank's share of an encoded wrapper, parents first."""
+    tensor, layout, coordinate, _ = local
+    box = None if coordinate is None else wrappers.box_name(layout.region(coordinate))
+    if box is not None and not layout.partial and (found := wrappers.codes_of(tensor)):
+        parent = CODES, repr(path), found[0], box
+        yield from (Node(parent[:depth], Kind.DICT, None) for depth in range(1, len(parent) + 1))
+        yield from (Node((*parent, name), None, each) for name, each in found[1].items())
+
+
 def _identity(value: torch.Tensor, tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal for tied tensors. An empty shard has no memory to be known by."""
     if not tensor.numel():
         return (id(value),)
+    if type(tensor) not in PLAIN_TYPES:
+        return (id(tensor),)
     place = tensor.device, tensor.data_ptr(), tensor.stride()
     return (*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 

@@ -18,13 +18,13 @@ from .._client import bridge
 from .._client.connection import new_ticket
 from .._client.queries import default_writers, newest_version
 from .._dtensor.modes import plain_torch, profiler_range
-from .._dtensor.tensors import is_dtensor, simulated_ranks
+from .._dtensor.tensors import describes_chunks, is_dtensor, simulated_ranks
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors
-from .._values.tree import flatten, walk
+from .._values.tree import walk
 from . import commit as client
 from .casting import Cast
-from .describe import Describer
+from .describe import Describer, entries_of
 from .identity import job_writer, lone_writer
 from .upload import Outgoing
 
@@ -50,7 +50,11 @@ async def put_values(
 
 
 def _tensors(values: Mapping[str, object]) -> Iterator[torch.Tensor]:
-    return (each for each in walk(values) if isinstance(each, torch.Tensor))
+    for found in walk(values):
+        if isinstance(found, torch.nn.Module):
+            yield from found.parameters()
+        elif isinstance(found, torch.Tensor):
+            yield found
 
 
 async def _put(store_name: str, values: Mapping[str, object], options: PutOptions) -> list[int]:
@@ -85,9 +89,12 @@ def _describe(
     box = None if spec is None else slice_layout(spec, label(next(iter(values))))
     cast = None if dtype is None else Cast(dtype, options.preserve_dtype_keys)
     trees = {
-        key: flatten(key, value, is_state_dict=options.is_state_dict)
+        key: entries_of(key, value, is_state_dict=options.is_state_dict)
         for key, value in values.items()
     }
+    if cast is not None:
+        for key, tree in trees.items():
+            cast.warn_of_losses(key, tree)
     shares = {}
     for rank in simulated_ranks(n.value for tree in trees.values() for n in tree if n.kind is None):
         with plain_torch():
@@ -168,6 +175,7 @@ def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list
     tensors: list[Any] = list(_tensors(values))
     placements = (p for tensor in tensors if is_dtensor(tensor) for p in tensor.placements)
     is_sharded = any(not placement.is_replicate() for placement in placements)
+    is_sharded |= any(map(describes_chunks, tensors))
     if not is_sharded and options.writers is None and options.slice_spec is None:
         return []
     return [writer for rank in simulated_ranks(tensors) if (writer := job_writer(rank))]

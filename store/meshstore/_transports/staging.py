@@ -72,10 +72,14 @@ class Streams:
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._events = {}
+        self._events: list[tuple[torch.device, Any]] = []
         if torch.cuda.is_initialized():
             for device in set(map(_device, tensors)) - {_CPU}:
-                self._events[device] = torch.cuda.current_stream(device).record_event()
+                self._events.append((device, torch.cuda.current_stream(device).record_event()))
+
+    def include(self, later: "Streams") -> None:
+        """For tensors that were made during the call."""
+        self._events += later._events
 
     @contextlib.contextmanager
     def after_caller(self, device: torch.device) -> Iterator[None]:
@@ -87,7 +91,8 @@ class Streams:
                 return
             torch.cuda.set_device(device)  # or this thread would open GPU 0 as well
             stream = _side_stream(device)
-            stream.wait_event(self._events[device])
+            for event in (event for on, event in self._events if on == device):
+                stream.wait_event(event)
             try:
                 with torch.cuda.stream(stream):
                     yield

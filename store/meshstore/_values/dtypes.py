@@ -22,6 +22,11 @@ def stored_dtype(group: Group) -> torch.dtype:
     return dtype
 
 
+def is_quantized(dtype: torch.dtype) -> bool:
+    """Whether it is a float so narrow that its values need a scale beside them."""
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def fold(op: str, total: torch.Tensor, term: torch.Tensor) -> None:
     _FOLDS[op](total, term, out=total)  # type: ignore[operator]
 

@@ -1,5 +1,7 @@
-"""Errors name the caller's key, also where they arise in code that knows of none."""
+"""Errors name the caller's key, and warnings its line, also from code that knows neither."""
 
+import sys
+import warnings
 from collections.abc import Collection
 from types import TracebackType
 
@@ -24,3 +26,13 @@ class NamingErrors:
             if not is_named and not any(label(key) in message for key in self._keys):
                 what = label(next(iter(self._keys)))
                 error.args = (f"{what}: {message}",)
+
+
+def warn_caller(warning: Warning) -> None:
+    """Warn as from the line that called meshstore."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("meshstore.", "contextlib")
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)

@@ -10,28 +10,30 @@ from meshstore_core.schema import Path, label
 from .._dtensor.tensors import Local, Unwrapper
 
 
-def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> Local:
+def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> list[Local]:
     try:
-        return unwrapper.local(tensor)
+        return unwrapper.shares(tensor)
     except StoreError as error:
         raise type(error)(f"{label(key, path)}: {error}") from None
 
 
 def memory_of(tensors: list[torch.Tensor]) -> Buffers:
-    """Unwrapped CPU tensors as the buffers of a copy plan, each from its first byte to its last."""
+    """Unwrapped CPU tensors as the buffers of a copy plan."""
     places = [0] * (2 * len(tensors))
-    places[::2] = map(torch.Tensor.data_ptr, tensors)
-    places[1::2] = [each.nbytes if each.is_contiguous() else _reach(each) for each in tensors]
+    places[::2], places[1::2] = map(torch.Tensor.data_ptr, tensors), map(reach, tensors)
     return Buffers(places, tensors)
 
 
-def _reach(tensor: torch.Tensor) -> int:
+def reach(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     return (distance([size - 1 for size in tensor.shape], tensor.stride()) + 1) * tensor.itemsize
 
 
 def with_box(local: Local, box: Layout, what: str) -> Local:
     """A plain tensor as the holder of a `TensorSlice`."""
-    if local.mesh is not None:
+    if local.mesh is not None or local.layout.box is not None:
         raise InvalidValueError(
             f"{what}: a DTensor knows its own region; drop tensor_slice_spec, or pass to_local()"
         )

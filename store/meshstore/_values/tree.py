@@ -1,14 +1,14 @@
 """Nested containers as flat entries, and back."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING
-from meshstore_core.schema import METADATA, Kind, Path, label
+from meshstore_core.schema import CODES, METADATA, Kind, Path, label
 
 
 class Node(NamedTuple):
@@ -17,11 +17,41 @@ class Node(NamedTuple):
     value: Any
 
 
-def flatten(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
-    """Depth first. What holds no tensor stays one object, unless it is a state dict."""
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state_dict: Any, /) -> Any: ...
+
+
+def _never(value: object) -> bool:
+    return False
+
+
+def is_stateful(value: object) -> bool:
+    """Whether it is a live object, such as a module, an optimizer or a scheduler."""
+    kind = type(value)
+    if kind in _SCALARS or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+        return False
+    return not isinstance(value, Mapping | torch.Tensor)
+
+
+def module_state(module: torch.nn.Module) -> dict[str, Any]:
+    with torch.no_grad():
+        # Without keep_vars the tensors are detached, which resets a DTensor's shard order.
+        return module.state_dict(keep_vars=True)
+
+
+def flatten(
+    key: str, value: object, *, is_state_dict: bool, opens: Callable[[object], bool] = _never
+) -> list[Node]:
+    """Depth first. What holds no tensor stays one object, unless it is a state dict.
+
+    `opens` names further leaves whose containers are not to stay one object.
+    """
     if isinstance(value, torch.Tensor):
         return [Node((), None, value)]
-    if not is_state_dict and not _holds(value, torch.Tensor):
+    flattener = _Flattener(key, is_state_dict, opens)
+    if not is_state_dict and not flattener.holds(value, torch.Tensor):
         return [Node((), Kind.OBJECT, value)]
     if is_state_dict and not (isinstance(value, Mapping) and _has_plain_keys(value)):
         raise InvalidTypeError(
@@ -29,26 +59,51 @@ def flatten(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
             f"{type(value).__name__} is not. Pass module.state_dict(), or use ts.put."
             + (" None needs an earlier put with direct_rdma=True." if value is None else "")
         )
-    nodes: list[Node] = []
-    _visit(key, (), value, is_state_dict, nodes)
-    return nodes
+    flattener.visit((), value)
+    return flattener.nodes
 
 
-def _visit(key: str, path: Path, value: Any, is_state_dict: bool, nodes: list[Node]) -> None:
-    kind = None if isinstance(value, torch.Tensor) else _kind(value, is_state_dict, not path)
-    is_leaf = kind is None or kind is Kind.OBJECT
-    if len(path) > MAX_NESTING or len(nodes) + (0 if is_leaf else len(value)) >= MAX_ENTRIES:
-        raise InvalidValueError(
-            f"{label(key, path[:4])}: a value has at most {MAX_ENTRIES:,} entries, nested at "
-            f"most {MAX_NESTING} deep. Split it over several keys, and remove any cycle."
-        )
-    nodes.append(Node(path, kind, value))
-    if is_leaf:
-        return
-    for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-        _visit(key, (*path, name), child, is_state_dict, nodes)
-    if kind is Kind.ORDERED_DICT and hasattr(value, "_metadata"):
-        nodes.append(Node((*path, METADATA), Kind.OBJECT, value._metadata))
+class _Flattener:
+    def __init__(self, key: str, is_state_dict: bool, opens: Callable[[object], bool]) -> None:
+        self.nodes: list[Node] = []
+        self._key, self._is_state_dict, self._opens = key, is_state_dict, opens
+
+    def holds(self, container: object, types: type | tuple[type, ...]) -> bool:
+        return any(isinstance(each, types) or self._opens(each) for each in walk(container))
+
+    def visit(self, path: Path, value: Any) -> None:
+        kind, nodes = self._kind(value, is_root=not path), self.nodes
+        nodes.append(Node(path, kind, value))
+        if kind is Kind.OBJECT:
+            return
+        # A `TensorDict` is a mapping, but its length and its iteration are over its batch.
+        children = list(value.items() if isinstance(value, Mapping) else enumerate(value))
+        if len(path) + bool(children) > MAX_NESTING or len(nodes) + len(children) > MAX_ENTRIES:
+            raise InvalidValueError(
+                f"{label(self._key, path[:4])}: a value has at most {MAX_ENTRIES:,} entries, "
+                f"nested at most {MAX_NESTING} deep. Split it over several keys, and remove any "
+                "cycle."
+            )
+        for name, child in children:
+            if isinstance(child, torch.Tensor):
+                nodes.append(Node((*path, name), None, child))
+            else:
+                self.visit((*path, name), child)
+        if kind is Kind.ORDERED_DICT and hasattr(value, "_metadata"):
+            nodes.append(Node((*path, METADATA), Kind.OBJECT, value._metadata))
+
+    def _kind(self, value: Any, is_root: bool) -> Kind:
+        if type(value) in _SCALARS:
+            return Kind.OBJECT
+        if type(value) in (list, tuple):
+            if self.holds(value, (torch.Tensor, dict)):
+                return Kind.LIST if type(value) is list else Kind.TUPLE
+        elif isinstance(value, Mapping) and _has_plain_keys(value):
+            # Other mappings lose their type as entries, which is worth it only for their tensors.
+            is_exact = type(value) in (dict, OrderedDict)
+            if is_exact or (self._is_state_dict and (is_root or self.holds(value, torch.Tensor))):
+                return Kind.ORDERED_DICT if isinstance(value, OrderedDict) else Kind.DICT
+        return Kind.OBJECT
 
 
 def unflatten(nodes: Iterable[Node]) -> Any:
@@ -91,29 +146,15 @@ def walk(value: object) -> Iterator[object]:
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
-def _holds(value: object, types: type | tuple[type, ...]) -> bool:
-    return any(isinstance(found, types) for found in walk(value))
+def holds_tensor(value: object) -> bool:
+    return any(isinstance(found, torch.Tensor) for found in walk(value))
 
 
 def _has_plain_keys(mapping: Mapping[Any, Any]) -> bool:
-    return all(
-        (type(name) is str and name != METADATA) or (type(name) is int and abs(name) < 2**63)
-        for name in mapping
-    )
-
-
-def _kind(value: Any, is_state_dict: bool, is_root: bool) -> Kind:
-    if type(value) in _SCALARS:
-        return Kind.OBJECT
-    if type(value) in (list, tuple):
-        if _holds(value, (torch.Tensor, dict)):
-            return Kind.LIST if type(value) is list else Kind.TUPLE
-    elif isinstance(value, Mapping) and _has_plain_keys(value):
-        # Other mappings lose their type as entries, which is worth it only to reach their tensors.
-        is_exact = type(value) in (dict, OrderedDict)
-        if is_exact or (is_state_dict and (is_root or _holds(value, torch.Tensor))):
-            return Kind.ORDERED_DICT if isinstance(value, OrderedDict) else Kind.DICT
-    return Kind.OBJECT
+    names = set(mapping.keys())
+    if METADATA in names or CODES in names or not {str, int}.issuperset(map(type, names)):
+        return False
+    return int not in map(type, names) or all(abs(n) < 2**63 for n in names if type(n) is int)
 
 
 def _build(node: Node, children: dict[Path, list[Node]]) -> Any:

@@ -116,7 +116,7 @@ class StoreReader(StorageReader):
                 raise InvalidTypeError(
                     f"{label(self._key)} holds {root.description}, not a state dict; use ts.get"
                 )
-            filling, nodes = Filling(snapshot), []
+            filling, nodes = Filling(snapshot, Streams(())), []
             for path in held.contents.below(()):
                 alike = held.contents.entries[path].alike
                 if alike.kind >= 0:
@@ -127,7 +127,8 @@ class StoreReader(StorageReader):
                 else:  # DCP names the items of any mapping, also of one stored as an object
                     value = filling.new_object(held, path) if alike.kind == Kind.OBJECT else None
                     nodes.append(Node(path, Kind(alike.kind), value))
-            await filling.run(Streams(()))
+            filling.settle()
+            await filling.run()
         state = unflatten(Node(path, kind, filling.resolve(value)) for path, kind, value in nodes)
         namer = DefaultSavePlanner(flatten_sharded_tensors=False)
         namer.set_up_planner(state)

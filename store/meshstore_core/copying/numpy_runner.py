@@ -4,6 +4,7 @@ It has the functions of `_kernel.pyi`, and shares no code with the kernel. It ru
 and takes some microseconds for each row and buffer.
 """
 
+import ctypes
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
@@ -12,8 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from ..memory import memory_at
 
 _SLICE_BYTES = 1 << 20
 _LIMIT = 2**63
@@ -106,7 +105,7 @@ def _blocks(side: tuple[Any, bytes, int], at: int, nbytes: int) -> Iterator[_Blo
         shape, strides = zip(*dims or [(1, 1)], strict=True)
         for index in range(first // each, -(-stop // each)):
             address = places[2 * (row.buffers.start + index)]
-            memory = memory_at(address, row.reach, None)
+            memory = memoryview((ctypes.c_ubyte * row.reach).from_address(address))
             block: _Block = np.ndarray(shape, np.uint8, memory, row.offset, strides)
             yield from _parts(block, max(first - index * each, 0), min(stop - index * each, each))
 

@@ -36,7 +36,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import InvalidValueError
-from ..memory import memory_at
 
 try:
     from . import _kernel
@@ -107,7 +106,7 @@ class Buffers:
     """The memory that a selection's buffer numbers stand for.
 
     Args:
-        places: Each buffer's address, then its size. No copy reaches outside them.
+        places: Each buffer's address, then its size, as int64. No copy reaches outside them.
         owner: Whatever keeps that memory allocated.
         guard: Every copy runs inside this context. Borrowed memory uses it to stay borrowed.
     """
@@ -116,7 +115,7 @@ class Buffers:
 
     def __init__(
         self,
-        places: Iterable[int],
+        places: list[int] | bytes,
         owner: object,
         guard: AbstractContextManager[object] = _NO_GUARD,
     ) -> None:
@@ -133,12 +132,6 @@ class Buffers:
                 raise InvalidValueError("a copy plan's buffer lies outside its memory")
             places += ctypes.addressof(held) + offset, size
         return cls(places, held)
-
-    def picked(self, numbers: Iterable[int]) -> "Buffers":
-        """Some of these buffers, in another order."""
-        places = memoryview(self.places).cast("q")
-        picks = (value for number in numbers for value in places[2 * number : 2 * number + 2])
-        return Buffers(picks, self.owner, self.guard)
 
 
 class Span:
@@ -180,7 +173,7 @@ class Span:
         place = memoryview(self.buffers.places).cast("q")[2 * (buffer + run) :][:2]
         if not place or offset + lead + self.nbytes > place[1]:
             raise InvalidValueError("a copy plan is malformed: a row lies outside its buffers")
-        return memory_at(place[0] + offset + lead, self.nbytes, self.buffers)
+        return _memory_at(place[0] + offset + lead, self.nbytes, self.buffers)
 
 
 @lru_cache(maxsize=1024)
@@ -201,3 +194,17 @@ def block(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tu
         else:
             dims[:0] = count, stride * itemsize
     return width, *dims
+
+
+def _memory_at(address: int, size: int, owner: object) -> memoryview:
+    """Raw memory, which keeps its owner alive."""
+    # One type for all sizes: ctypes makes a class for each, and never quite frees them.
+    memory = _AnyBytes.from_address(address)
+    memory.owner = owner
+    return memoryview(memory).cast("B")[:size]
+
+
+class _AnyBytes(ctypes.Array[ctypes.c_ubyte]):
+    _type_ = ctypes.c_ubyte
+    _length_ = 1 << 56
+    owner: object

@@ -12,7 +12,7 @@ from msgspec import Struct
 from ..limits import MAX_VERSION
 from ..messages.records import Source
 from ..regions import Layout, Region
-from ..schema import Entry, Group, Kind, Path, Schema, entry_name
+from ..schema import CODES, METADATA, Entry, Group, Kind, Path, Schema, entry_name, unwrapped_name
 
 # For each schema that has some entries: its index, their kind in it, and how far their slots
 # there are from their slots in the first such schema.
@@ -105,28 +105,57 @@ class Contents:
     def by_name(self) -> dict[str, list[Path]]:
         """Dotted names, of which `{"a.b": x, "a": {"b": y}}` has one for two paths."""
         names: dict[str, list[Path]] = {}
-        for path in self.entries:
+        for path in self._visible:
             if path:
                 names.setdefault(entry_name(path), []).append(path)
         return names
 
     @cached_property
+    def by_unwrapped_name(self) -> dict[str, list[Path]]:
+        names: dict[str, list[Path]] = {}
+        for name, paths in self.by_name.items():
+            names.setdefault(unwrapped_name(name), []).extend(paths)
+        return names
+
+    @cached_property
+    def scaled_layers(self) -> set[str]:
+        """The names, such as "mlp.up", below which some entry is called a scale."""
+        parts = (name.rpartition(".") for name in self.by_name)
+        return {layer for layer, _, last in parts if "scale" in last}
+
+    @cached_property
     def children(self) -> dict[Path, list[Path]]:
         children: dict[Path, list[Path]] = {}
         for path in self.entries:
-            if path:
+            if path and path != (CODES,):
                 children.setdefault(path[:-1], []).append(path)
         return children
 
     def below(self, root: Path) -> list[Path]:
         """`root` and all that is in it, parents first."""
         if not root:
-            return list(self.entries)
+            return self._visible
         found = [root]
         if self.entries[root].alike.kind < Kind.OBJECT:
             for path in found:
                 found += self.children.get(path, ())
         return found
+
+    def leaves(self, root: Path) -> list[Path]:
+        """The tensors and objects at or below `root`."""
+        return self._leaves_among(self.below(root)) if root else self._leaves
+
+    @cached_property
+    def _visible(self) -> list[Path]:
+        return [path for path in self.entries if path[:1] != (CODES,)]
+
+    @cached_property
+    def _leaves(self) -> list[Path]:
+        return self._leaves_among(self._visible)
+
+    def _leaves_among(self, paths: list[Path]) -> list[Path]:
+        leaves = (path for path in paths if self.entries[path].alike.kind >= Kind.OBJECT)
+        return [path for path in leaves if path[-1:] != (METADATA,)]
 
     def pickles(self, part: int) -> tuple[Found, int]:
         """A part's bytes as an entry to read, and the byte at which its objects' pickles start."""

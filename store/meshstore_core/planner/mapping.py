@@ -8,7 +8,7 @@ from ..errors import InvalidTypeError, InvalidValueError
 from ..regions import Region, Runs, Shape, run_length
 
 Name = str | tuple[str | int, ...]
-Recipe = Union[Name, "Concat", "Stack", "Slice"]
+Recipe = Union[Name, "Concat", "Stack", "Slice", "Pad"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,15 @@ class Slice:
     stop: int
 
 
+@dataclass(frozen=True)
+class Pad:
+    """`source`, then zeros, up to `size` along `dim`. Engines pad a vocabulary in this way."""
+
+    source: Recipe
+    dim: int
+    size: int
+
+
 class Cut(NamedTuple):
     """Narrows a destination's local tensor. With no length, selects and drops the dim."""
 
@@ -53,7 +62,7 @@ class Cut(NamedTuple):
 class Ingredient(NamedTuple):
     """A region of a stored entry, and the cuts that give its place in the destination."""
 
-    name: Name
+    name: Name | None  # None for zeros
     region: Region
     cuts: tuple[Cut, ...]
 
@@ -71,8 +80,13 @@ def resolve(recipe: object, shape_of: Callable[[Name], Shape]) -> Resolved:
     if isinstance(recipe, Slice):
         source = resolve(recipe.source, shape_of)
         return _slice(source, _dim(recipe.dim, len(source.shape)), recipe.start, recipe.stop)
+    if isinstance(recipe, Pad):
+        source = resolve(recipe.source, shape_of)
+        return _pad(source, _dim(recipe.dim, len(source.shape)), recipe.size)
     if not isinstance(recipe, Concat | Stack):
-        raise InvalidTypeError(f"a mapping gives a name, Concat, Stack or Slice, not {recipe!r}")
+        raise InvalidTypeError(
+            f"a mapping gives a name, Concat, Stack, Slice or Pad, not {recipe!r}"
+        )
     if not isinstance(recipe.parts, list | tuple) or not recipe.parts:
         raise InvalidTypeError(f"{type(recipe).__name__} takes a list of parts: {recipe.parts!r}")
     parts = [resolve(part, shape_of) for part in recipe.parts]
@@ -82,6 +96,23 @@ def resolve(recipe: object, shape_of: Callable[[Name], Shape]) -> Resolved:
     if len({(len(p.shape), _without(p.shape, dim)) for p in parts}) > 1:
         raise InvalidValueError(f"cannot concatenate {[p.shape for p in parts]} along dim {dim}")
     return _concat(parts if recipe.shards == 1 else _interleave(parts, dim, recipe.shards), dim)
+
+
+def stored_names(recipe: object) -> list[Name]:
+    """The stored names in a recipe. `resolve` says what is wrong with a malformed one."""
+    if isinstance(recipe, Slice | Pad):
+        return stored_names(recipe.source)
+    if isinstance(recipe, Concat | Stack) and isinstance(recipe.parts, list | tuple):
+        return [name for part in recipe.parts for name in stored_names(part)]
+    return [recipe] if isinstance(recipe, str | tuple) else []
+
+
+def _pad(source: Resolved, dim: int, size: int) -> Resolved:
+    if type(size) is not int or size < source.shape[dim]:
+        raise InvalidValueError(f"cannot pad dim {dim} of shape {source.shape} to {size!r}")
+    shape = (*source.shape[:dim], size - source.shape[dim], *source.shape[dim + 1 :])
+    zeros = Resolved(shape, lambda *where: iter([Ingredient(None, *where)]))
+    return _concat([source, zeros], dim)
 
 
 def _slice(source: Resolved, dim: int, start: int, stop: int) -> Resolved:

@@ -1,8 +1,4 @@
-"""The values of a tensor that `torch.load` gave, whatever its class.
-
-A wrapper subclass, such as torchao's, keeps its data in other tensors. It has a shape, a dtype and
-even a storage, but that storage was never written. Only the wrapper's own `copy_` knows its values.
-"""
+"""The values of a tensor that `torch.load` gave, whatever its class."""
 
 import warnings
 from pathlib import Path
@@ -10,15 +6,12 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
+from ..._dtensor.wrappers import decode, is_wrapper
 from ..._values.dtypes import dtype_name
 from ..dtypes import ITEMSIZES
 from ..files import unsupported
 from ..model import Rows
 from ..plain_values import as_rows
-
-
-def is_wrapper(tensor: torch.Tensor) -> bool:
-    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
 def readable(tensor: torch.Tensor, name: str, file: Path) -> torch.Tensor:
@@ -57,12 +50,9 @@ def _unwrap(wrapper: torch.Tensor, name: str, file: Path) -> torch.Tensor:
         "Load it with torch into the model that saved it.",
     )
     try:
-        # Nothing obliges a wrapper's `copy_` to write. One that does gives the same bytes twice.
-        first, second = (_copy_over(filler, wrapper) for filler in (0x00, 0xFF))
+        values = decode(wrapper)
     except Exception as error:
         raise refusal from error
-    if not torch.equal(first, second):
-        raise refusal
     inner = (each for each in vars(wrapper).values() if isinstance(each, torch.Tensor))
     if not any((each.dtype, each.shape) == (wrapper.dtype, wrapper.shape) for each in inner):
         warnings.warn(
@@ -70,11 +60,4 @@ def _unwrap(wrapper: torch.Tensor, name: str, file: Path) -> torch.Tensor:
             "for, without their codes and scales. Quantizing those again may round differently.",
             stacklevel=1,
         )
-    return first.view(wrapper.dtype).view(wrapper.shape)
-
-
-def _copy_over(filler: int, wrapper: torch.Tensor) -> torch.Tensor:
-    raw = torch.full((wrapper.numel() * wrapper.itemsize,), filler, dtype=torch.uint8, device="cpu")
-    with torch.no_grad():
-        raw.view(wrapper.dtype).view(wrapper.shape).copy_(wrapper)
-    return raw
+    return values

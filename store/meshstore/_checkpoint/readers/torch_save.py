@@ -16,6 +16,7 @@ from meshstore_core.regions import whole_region
 from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
 
+from ..._dtensor.wrappers import is_wrapper
 from ..._values.dtypes import dtype_name
 from ..._values.tree import Node, flatten
 from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
@@ -24,7 +25,7 @@ from ..files import damaged, opened, unsupported
 from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape, too_large
 from ..plain_values import NeedsPickleError, spelled_size, to_json
 from .safe_globals import load_ordinary
-from .tensors import is_wrapper, readable, rows_of
+from .tensors import readable, rows_of
 
 _ZIP_START = b"PK\x03\x04"
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
