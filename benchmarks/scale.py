@@ -1,7 +1,7 @@
 """A simulation: the real catalog, journal and planner, fed the metadata of very large jobs.
 
-No tensor bytes move and no sockets are used. Times are CPU time. The controller's includes
-decoding each request, journaling it and encoding its reply.
+No sockets are used, and no tensor bytes move but with --layer. Times are CPU time. The
+controller's includes decoding each request, journaling it and encoding its reply.
 """
 
 import argparse
@@ -14,12 +14,15 @@ import time
 import tracemalloc
 from collections import Counter
 
+import numpy as np
 from msgspec import Raw, msgpack
 from rich.console import Console
 from rich.table import Table
 
-from meshstore._get import contents as reading
 from meshstore_actors.controller.journal import Journal
+from meshstore_core.copying.engine import BEST_METHOD, copy_now
+from meshstore_core.copying.plan import BUFFERS, Buffers, Span
+from meshstore_core.memory import scratch
 from meshstore_core.messages.records import (
     Endpoint,
     Location,
@@ -41,7 +44,16 @@ from meshstore_core.messages.to_controller import (
     Put,
 )
 from meshstore_core.messages.to_volume import Free
-from meshstore_core.regions import Layout, Step, box_region
+from meshstore_core.planner.contents import Contents
+from meshstore_core.planner.reads import Read, Route, plan_reads
+from meshstore_core.regions import (
+    Layout,
+    Step,
+    box_region,
+    local_shape,
+    packed_strides,
+    whole_region,
+)
 from meshstore_core.schema import Entry, Group, Kind, Schema
 
 STEPS = 5
@@ -149,10 +161,13 @@ class SliceController(Controller):
         super().__init__(None, writers, max(writers // 4, 1))
         self.box_of = box_of
 
-    def put(self, rank):
+    def put_schema(self, rank):
         shape, offsets, sizes = self.box_of(rank, self.writers)
         layout = Layout(shape, box=box_region(offsets, sizes))
-        schema = Schema([Entry((), 0, 0)], [Group("bfloat16", 2, layout, None, 1)])
+        return Schema([Entry((), 0, 0)], [Group("bfloat16", 2, layout, None, 1)])
+
+    def put(self, rank):
+        schema = self.put_schema(rank)
         put = Put(Writer("job", rank), [Item("model", schema.digest)], ((),))
         put.definitions = [schema.encoded] if self.steps == 1 else []
         return put
@@ -188,19 +203,24 @@ def slice_step(box_of, writers):
 
 
 class Reader:
-    def __init__(self, regions, encoded_schema):
-        self.regions, self.encoded_schema = regions, encoded_schema
-        self.cache = reading.ContentsCache()
+    """Plans as a get does, from the manifest and the schema that the controller sends."""
 
-    def plan(self, encoded_manifest):
-        """Returns how many copies the plans hold."""
-        sources = msgpack.decode(encoded_manifest, type=Manifest).sources
-        contents = self.cache.get(sources)
-        if contents is None:
-            schema = Schema.decode(self.encoded_schema)
-            contents = self.cache.add(reading.Contents(sources, {schema.digest: schema}))
-        entries = contents.entries
-        return sum(len(entries[path].cohort.plan(want)[0]) for path, want in self.regions.items())
+    def __init__(self, regions, encoded_manifest, encoded_schemas):
+        manifest = msgpack.decode(encoded_manifest, type=Manifest)
+        schemas = {each.digest: each for each in map(Schema.decode, encoded_schemas)}
+        self.contents = contents = Contents(manifest.sources, schemas)
+        places = tuple((0, stored.locations[0].volume) for stored in manifest.stored)
+        self.reads = [
+            Read(0, contents.entries[path], region, packed_strides(local_shape(region)))
+            for path, region in regions.items()
+        ]
+        self.plan = plan_reads([Route(contents, places, 0)], self.reads)
+
+    def count(self):
+        """The plan's rows, and the pieces that they stand for."""
+        sides = [each.plan.target for each in self.plan.volumes]
+        tables = [np.frombuffer(each.cells, np.int64).reshape(-1, each.columns) for each in sides]
+        return sum(map(len, tables)), sum(int(table[:, BUFFERS].sum()) for table in tables)
 
 
 def timed(function, *args):
@@ -209,13 +229,15 @@ def timed(function, *args):
     return time.process_time() - start, result
 
 
-def count_plans(function, *args):
-    planner, calls = reading.plan_copies, []
-    reading.plan_copies = lambda *each: calls.append(each) or planner(*each)
-    try:
-        return timed(function, *args)[0], len(calls)
-    finally:
-        reading.plan_copies = planner
+def traced(function, *args):
+    """The bytes that the call left allocated, and the most that it had."""
+    forget_cached_geometry()
+    tracemalloc.start()
+    kept = function(*args)
+    memory = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    del kept
+    return memory
 
 
 def forget_cached_geometry():
@@ -230,50 +252,103 @@ async def simulate(shapes, writers):
     forget_cached_geometry()
     controller = Controller(schema, writers, readers)
     steps = [timed(controller.serve, controller.requests()) for _ in range(STEPS + 1)]
-    forget_cached_geometry()
-    reader = Reader(reader_regions(shapes), schema.encoded)
-    cold, copies = timed(reader.plan, steps[0][1])
-    warm, new_plans = count_plans(reader.plan, steps[-1][1])
 
+    def serve_twice():
+        fresh = Controller(schema, writers, readers)
+        for _ in range(2):
+            fresh.serve(fresh.requests())
+        return fresh
+
+    wanted = reader_regions(shapes), steps[0][1], [schema.encoded]
     forget_cached_geometry()
-    tracemalloc.start()
-    traced = Controller(schema, writers, readers)
-    for _ in range(2):
-        traced.serve(traced.requests())
-    memory = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
+    cold, reader = timed(Reader, *wanted)
     step = statistics.median(seconds for seconds, _ in steps[1:])
     return [
         f"{writers} to {readers}",
         f"{steps[0][0] * 1e3:.0f} ms",
         f"{step * 1e3:.1f} ms",
-        f"{memory / 1e6:.1f} MB",
+        f"{traced(serve_twice)[0] / 1e6:.1f} MB",
         f"{3 * writers + 2 * readers:,}",
         f"{cold * 1e3:.0f} ms",
-        f"{warm * 1e3:.0f} ms, {new_plans} plans",
-        f"{copies:,}",
+        f"{traced(Reader, *wanted)[1] / 1e6:.0f} MB",
+        *(f"{each:,}" for each in reader.count()),
     ]
+
+
+async def run_one_layer(writers):
+    """Runs the MoE's plan for one layer, on memory that stands for the writers' extents."""
+    shapes = {name: s for name, s in trillion_moe().items() if name.startswith("layers.0.")}
+    schema, regions = fsdp_schema(shapes, writers), reader_regions(shapes)
+    controller = Controller(schema, writers, 1)
+    reader = Reader(regions, controller.serve(controller.requests()), [schema.encoded])
+    extents = [scratch(schema.packing(((rank,),)).tensor_bytes) for rank in range(writers)]
+    tensors = [np.empty(local_shape(read.region), np.uint16) for read in reader.reads]
+    ordered = [tensors[index] for index in reader.plan.order]
+    memory = Buffers([n for each in ordered for n in (each.ctypes.data, each.nbytes)], tensors)
+    copies = [
+        (Span(source, Span.of(extents[part]).buffers), Span(target, memory))
+        for _, [(_, part)], (source, target) in reader.plan.volumes
+    ]
+    threads, samples = len(os.sched_getaffinity(0)), []
+    for number, tensor in enumerate(tensors):
+        tensor[...] = np.arange(tensor.size, dtype=np.uint16).reshape(tensor.shape) + number
+    for source, target in copies:  # backwards, so that only what the reader wants takes memory
+        copy_now(target, source, BEST_METHOD, threads)
+    for _ in range(3):
+        for tensor in tensors:
+            tensor.fill(0)
+        start = time.perf_counter()
+        for source, target in copies:
+            copy_now(source, target, BEST_METHOD, threads)
+        samples.append(time.perf_counter() - start)
+    for number, tensor in enumerate(tensors):
+        assert np.array_equal(tensor.ravel(), np.arange(tensor.size, dtype=np.uint16) + number)
+    seconds, nbytes = statistics.median(samples), sum(each.nbytes for each in tensors)
+    rows, pieces = reader.count()
+    print(
+        f"One layer from {writers:,} writers: {nbytes / 1e9:.1f} GB in {pieces:,} pieces and "
+        f"{rows:,} rows took {seconds:.2f} s. That is {nbytes / seconds / 1e9:.1f} GB/s, and "
+        f"{seconds / pieces * 1e6:.2f} us for each piece of {nbytes / pieces / 1e3:.1f} kB."
+    )
+
+
+def slice_plan(box_of, writers):
+    controller = SliceController(box_of, writers)
+    schemas = [controller.put_schema(rank).encoded for rank in range(writers)]
+    whole = {(): whole_region(box_of(0, writers)[0])}
+    manifest = controller.serve(controller.requests())
+    forget_cached_geometry()
+    return f"{timed(Reader, whole, manifest, schemas)[0] * 1e3:.0f} ms"
 
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--writers", type=int, nargs="+", default=[64, 256, 1024, 4096])
+    parser.add_argument(
+        "--layer", type=int, metavar="WRITERS", help="Run one layer of the MoE's plan. Needs 20 GB."
+    )
     arguments = parser.parse_args()
+    if arguments.layer:
+        return await run_one_layer(arguments.layer)
     gc.collect()
-    gc.freeze()  # what importing torch left is not the controller's to scan
+    gc.freeze()  # what the imports left is not the controller's to scan
     for name, shapes in (("Llama-70B", llama_70b()), ("1T MoE", trillion_moe())):
         table = Table(
             *("Ranks", "Controller: first step", "later step", "memory", "messages"),
-            *("Reader: cold plan", "warm", "copies"),
+            *("Reader: cold plan", "peak memory", "rows", "pieces"),
             title=f"Simulated: {name}, {len(shapes):,} tensors, FSDP to tensor parallel",
         )
         for writers in arguments.writers:
             table.add_row(*await simulate(shapes, writers))
         Console().print(table)
-    table = Table("Writers", *SLICINGS, title="Simulated: the controller's step of TensorSlices")
-    for writers in arguments.writers:
-        table.add_row(str(writers), *(slice_step(each, writers) for each in SLICINGS.values()))
-    Console().print(table)
+    for what, measure in (
+        ("the controller's step", slice_step),
+        ("a reader's cold plan", slice_plan),
+    ):
+        table = Table("Writers", *SLICINGS, title=f"Simulated: {what} of TensorSlices")
+        for writers in arguments.writers:
+            table.add_row(str(writers), *(measure(each, writers) for each in SLICINGS.values()))
+        Console().print(table)
 
 
 if __name__ == "__main__":

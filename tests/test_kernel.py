@@ -195,11 +195,11 @@ def test_a_range_of_a_selection_can_be_sent_viewed_and_listed(data, rows):
     }
     assert listed == dict(enumerate(every[start:stop]))
 
-    window = whole.part(start, stop).window()
-    if stop - start == 1 or window is not None:
-        first = ctypes.addressof(ctypes.c_char.from_buffer(window))
-        expected = [buffers[buffer].ctypes.data + offset for buffer, offset in every[start:stop]]
-        assert list(range(first, first + len(window))) == expected
+    windows = whole.part(start, stop).windows(most=MIB)
+    firsts = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in windows]
+    viewed = [at + n for at, each in zip(firsts, windows, strict=True) for n in range(len(each))]
+    assert viewed == [buffers[buffer].ctypes.data + offset for buffer, offset in every[start:stop]]
+    assert (whole.part(start, stop).window() is not None) == (len(windows) == 1)
 
 
 def test_a_window_is_checked_like_a_copy():

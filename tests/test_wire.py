@@ -55,6 +55,9 @@ class Peer:
     def write(self, data):
         self.sent += data
 
+    def writelines(self, buffers):
+        self.sent += b"".join(buffers)
+
     def abort(self):
         self.is_dropped = True
 

@@ -16,6 +16,8 @@ _SIZE = re.compile(r"(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(?:
 
 
 def check_key(key: object, what: str = "a key") -> str:
+    if type(key) is str and len(key) <= MAX_KEY_BYTES and key.isascii():
+        return key
     if not isinstance(key, str):
         raise InvalidTypeError(
             f"{what} must be a string, but {key!r:.80} is a {type(key).__name__}"

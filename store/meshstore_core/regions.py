@@ -134,6 +134,9 @@ def _region(layout: Layout, coordinate: Coordinate) -> Region:
 @lru_cache(maxsize=65_536)
 def _cut(runs: Runs, split_factor: int, ranks: int, rank: int) -> Runs:
     length = run_length(runs)
+    if split_factor == len(runs) == 1:  # a plain Shard, which is nearly every cut
+        start, stop = _chunk(length, ranks, rank)
+        return ((runs[0][0] + start, runs[0][0] + stop),) if start < stop else ()
     if min(split_factor, length) > MAX_RUNS:
         raise InvalidValueError(
             f"a split factor of {split_factor} makes more than {MAX_RUNS} runs in one dim; "

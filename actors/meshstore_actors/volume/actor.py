@@ -62,7 +62,7 @@ class Volume(Actor):
 
     @guarded_endpoint
     async def read(self, lease: int, rows: list[Rows]) -> bytes:
-        return bytes(self._service.read(lease, rows))
+        return b"".join(self._service.read(lease, rows))
 
     @guarded_endpoint
     async def write(self, lease: int, rows: Rows, payload: bytearray) -> None:
@@ -71,9 +71,10 @@ class Volume(Actor):
     @guarded_endpoint
     async def read_by_rdma(self, lease: int, rows: list[Rows], buffer: Any) -> None:
         with self._registered(buffer.size()) as memory:
-            data = self._service.read(lease, rows)
-            memory[: len(data)] = data
-            memory[len(data) :] = bytes(len(memory) - len(data))  # no earlier reader's bytes
+            rest = memory
+            for part in self._service.read(lease, rows):
+                rest[: len(part)], rest = part, rest[len(part) :]
+            rest[:] = bytes(len(rest))  # no earlier reader's bytes go along
             await buffer.write_from(memory)
 
     @guarded_endpoint

@@ -37,7 +37,7 @@ from meshstore_core.messages.to_volume import (
     Write,
 )
 from meshstore_core.net import sockets
-from meshstore_core.net.batches import packed
+from meshstore_core.net.batches import to_send
 from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
 from meshstore_core.net.server import Payload, Server
 
@@ -85,12 +85,12 @@ class VolumeService:
         self.origin.drop_bases()
         self.pool.close()
 
-    def read(self, lease: int, rows: list[Rows]) -> memoryview:
+    def read(self, lease: int, rows: list[Rows]) -> list[memoryview]:
         buffers = self._lease(lease).held.buffers
         spans = [each.span(buffers) for each in rows]
         size = _checked_size(sum(span.nbytes for span in spans))
         self.sent_bytes += size
-        return packed(spans)
+        return to_send(spans)
 
     def writable(self, lease: int, rows: Rows, size: int) -> Span:
         held, is_writable = self._lease(lease)

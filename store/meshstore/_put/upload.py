@@ -113,7 +113,7 @@ class Upload:
                 if is_direct(tensor := shard.tensor, shard.dtype):
                     runs = block(tensor.shape, tensor.stride(), shard.dtype.itemsize)
                     sources.append((len(tensors), 1, 0, *runs))
-                    targets.append((extent, 1, shard.offset, tensor.nbytes))
+                    targets.append((extent, 1, shard.offset, tensor.nbytes, 1, 0))
                     tensors.append(tensor)
                 else:
                     staged.append((extent, shard))

@@ -56,4 +56,4 @@ class Stream(Transport):
         await self.link.call(Read(lease, rows), into=into)
 
     async def send(self, lease: int, rows: Rows, payload: memoryview) -> None:
-        await self.link.call(Write(lease, rows), payload)
+        await self.link.call(Write(lease, rows), [payload])

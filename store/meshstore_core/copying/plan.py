@@ -33,6 +33,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from ..errors import InvalidValueError
@@ -83,12 +84,13 @@ class Selection:
     @classmethod
     def of(cls, rows: Sequence[Sequence[int]]) -> "Selection":
         """From rows as lists. They may differ in length, and need have no count and stride."""
-        columns = max(FIRST_DIM + 2, *map(len, rows), 0)
-        cells = array("q")
-        for row in rows:
-            padding = (1, 0) * ((columns - len(row)) // 2)
-            cells.extend((*row[:FIRST_DIM], *padding, *row[FIRST_DIM:]))
-        return cls(cells.tobytes(), columns)
+        lengths = set(map(len, rows))
+        columns = max([FIRST_DIM + 2, *lengths])
+        if lengths != {columns}:
+            rows = [
+                (*r[:FIRST_DIM], *(1, 0) * ((columns - len(r)) // 2), *r[FIRST_DIM:]) for r in rows
+            ]
+        return cls(array("q", list(chain.from_iterable(rows))).tobytes(), columns)
 
     def rows(self, start: int, stop: int) -> Rows:
         first, last = bisect_right(self.ends, start), bisect_left(self.ends, stop)
@@ -159,21 +161,35 @@ class Span:
 
     def window(self) -> memoryview | None:
         """Its memory, if it is one run. A socket can then use it with no copy in between."""
-        if not self.nbytes:
-            return None
-        cells, columns, start, _ = self.selection.rows(self.start, self.start + 1)
-        buffer, _, offset, width, *dims = memoryview(cells).cast("q")[:columns]
-        run, lead = divmod(start, width)
-        if lead + self.nbytes > width:
-            return None
-        while dims:
-            stride, count = dims.pop(), dims.pop()
-            run, index = divmod(run, count)
-            offset += index * stride
-        place = memoryview(self.buffers.places).cast("q")[2 * (buffer + run) :][:2]
-        if not place or offset + lead + self.nbytes > place[1]:
-            raise InvalidValueError("a copy plan is malformed: a row lies outside its buffers")
-        return _memory_at(place[0] + offset + lead, self.nbytes, self.buffers)
+        found = self.windows(most=1)
+        return found[0] if found else None
+
+    def windows(self, most: int) -> list[memoryview] | None:
+        """The memory of each of its runs, unless there are more than `most`.
+
+        Runs that are not evenly spaced take longer to find, and so count for more.
+        """
+        found, at, stop = list[memoryview](), self.start, self.start + self.nbytes
+        while at < stop:
+            cells, columns, start, _ = self.selection.rows(at, at + 1)
+            buffer, _, offset, width, *dims = memoryview(cells).cast("q")[:columns]
+            (run, lead), step = divmod(start, width), dims[-1]
+            runs = min(dims[-2] - run % dims[-2], -(-(lead + stop - at) // width))
+            if len(found) + runs > most:
+                return None
+            while dims:
+                stride, count = dims.pop(), dims.pop()
+                run, index = divmod(run, count)
+                offset += index * stride
+            place = memoryview(self.buffers.places).cast("q")[2 * (buffer + run) :][:2]
+            if not place or offset + (runs - 1) * step + width > place[1]:
+                raise InvalidValueError("a copy plan is malformed: a row lies outside its buffers")
+            memory = _memory_at(place[0], place[1], self.buffers)[offset:]
+            found += [memory[n * step : n * step + width] for n in range(runs)]
+            found[-1] = found[-1][: lead + stop - at - (runs - 1) * width]
+            found[-runs] = found[-runs][lead:]
+            at, most = at + runs * width - lead, most - 16
+        return found
 
 
 @lru_cache(maxsize=1024)
@@ -193,7 +209,7 @@ def block(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tu
             width *= count
         else:
             dims[:0] = count, stride * itemsize
-    return width, *dims
+    return width, *(dims or (1, 0))
 
 
 def _memory_at(address: int, size: int, owner: object) -> memoryview:

@@ -1,13 +1,14 @@
 """Runs a copy plan across a connection, in bounded batches with a few in flight.
 
 Each end runs its own selection, to or from the batch's bytes laid end to end. Where a batch is
-one run of memory, the connection uses that memory itself.
+one run of memory, the connection uses that memory itself. A batch is copied on the event loop, as
+it takes under a millisecond and is then still in that core's cache.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ..copying.engine import copy, copy_now, method_for
+from ..copying.engine import copy_now, method_for
 from ..copying.plan import Rows, Selection, Span
 from ..workers import together
 
@@ -16,6 +17,7 @@ Fetch = Callable[[list[Rows], memoryview], Awaitable[None]]
 Send = Callable[[Rows, memoryview], Awaitable[None]]
 
 MAX_RANGES = 1024  # in a batch
+MIN_SENT_WIDTH = 4096  # narrower runs are quicker to gather than to hand to a socket one by one
 
 
 class Pace(NamedTuple):
@@ -23,7 +25,7 @@ class Pace(NamedTuple):
     in_flight: int
 
 
-SOCKET_PACE = Pace(1 << 20, 4)
+SOCKET_PACE = Pace(2 << 20, 3)
 
 
 async def pull(
@@ -53,7 +55,7 @@ async def pull(
             await fetch(rows, spare[: sum(part.nbytes for part in parts)])
             arrived, at = Span.of(spare), 0
             for part in parts:
-                await copy(arrived.part(at, at + part.nbytes), part, method)
+                copy_now(arrived.part(at, at + part.nbytes), part, method)
                 at += part.nbytes
 
     await _run(worker, target.nbytes, pace)
@@ -69,17 +71,25 @@ async def push(send: Send, source: Span, target: Selection, pace: Pace = SOCKET_
             if not (payload := part.window()):
                 spare = spare or memoryview(bytearray(min(source.nbytes, pace.batch_bytes)))
                 payload = spare[: part.nbytes]
-                await copy(part, Span.of(payload))
+                copy_now(part, Span.of(payload))
             await send(target.rows(start, stop), payload)
 
     await _run(worker, source.nbytes, pace)
+
+
+def to_send(spans: list[Span]) -> list[memoryview]:
+    """The spans' bytes, as a socket takes them most quickly."""
+    windows = spans[0].windows(1 + spans[0].nbytes // MIN_SENT_WIDTH) if len(spans) == 1 else None
+    return windows or [packed(spans)]
 
 
 def packed(spans: list[Span]) -> memoryview:
     """The spans' bytes end to end. They are copied unless they already lie so."""
     if len(spans) == 1 and (window := spans[0].window()):
         return window
-    memory = memoryview(bytearray(sum(span.nbytes for span in spans)))
+    import numpy  # unlike a bytearray, its memory is not cleared first
+
+    memory = numpy.empty(sum(span.nbytes for span in spans), "u1").data
     whole, at = Span.of(memory), 0
     for span in spans:
         copy_now(span, whole.part(at, at + span.nbytes))

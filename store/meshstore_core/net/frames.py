@@ -9,7 +9,7 @@ import hmac
 import mmap
 import os
 import struct
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import cast
 
 from ..messages.records import PROTOCOL
@@ -67,14 +67,14 @@ class Framed(asyncio.BufferedProtocol):
         return call, bool(is_error), (yield from self.read(message_size)), payload_size
 
     def send(
-        self, call: int, message: bytes, payload: memoryview | None = None, is_error: bool = False
+        self, call: int, message: bytes, payload: Sequence[memoryview] = (), is_error: bool = False
     ) -> None:
         if self.closed or self.transport.is_closing():
             return
-        size = len(payload) if payload else 0
+        size = sum(map(len, payload))
         self.transport.write(HEADER.pack(call, is_error, len(message), size) + message)
         if payload:
-            self.transport.write(payload)
+            self.transport.writelines(payload)
 
     def divert_payload(self) -> None:
         """Receive the rest of the buffer being filled into scratch memory instead."""

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import DecodeError, msgpack
@@ -77,7 +77,7 @@ class Link(Framed):
     async def call(
         self,
         request: Request[Reply],
-        payload: memoryview | None = None,
+        payload: Sequence[memoryview] = (),
         *,
         into: memoryview | None = None,
         patience: float = 0.0,

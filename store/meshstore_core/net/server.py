@@ -28,7 +28,7 @@ _encode = msgpack.Encoder().encode
 class Payload(NamedTuple):
     """A reply that is raw bytes."""
 
-    data: memoryview
+    buffers: list[memoryview]
 
 
 class Handler(Protocol):
@@ -134,7 +134,7 @@ class _Connection(Framed):
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         elif isinstance(reply, Payload):
-            self.send(call, _encode(None), reply.data)
+            self.send(call, _encode(None), reply.buffers)
         elif call:
             self.send(call, _encode(reply))
 
