@@ -106,6 +106,19 @@ async def test_where_there_is_a_choice_no_mapping_is_picked(any_store, key, stor
     assert "Most likely" not in str(raised.value)
 
 
+async def test_the_advised_mapping_leaves_plain_values_alone(any_store, key):
+    saved, into = nn.Linear(2, 2), {"model": nn.Linear(2, 2), "step": 0}
+    await ts.put_state_dict(
+        {"weights": nn.Sequential(saved).state_dict(), "step": 5}, key, any_store
+    )
+    into["model"] = nn.Sequential(into["model"])
+    with pytest.raises(ts.MismatchError, match="Most likely") as raised:
+        await ts.get_state_dict(key, into, store_name=any_store)
+    advised = eval(re.search(r"mapping=(lambda .*)", str(raised.value))[1])
+    await ts.get_state_dict(key, into, store_name=any_store, mapping=advised)
+    assert into["step"] == 5 and torch.equal(into["model"][0].weight, saved.weight)
+
+
 async def test_casts_to_and_from_fp8_warn_of_the_scale(any_store, key):
     quantized = {"fc.weight": torch.ones(2).to(FP8), "fc.weight_scale": torch.ones(1)}
     await ts.put_state_dict(quantized | {"wide": torch.full((2,), 1e3).bfloat16()}, key, any_store)
@@ -137,6 +150,8 @@ async def test_untied_weights_into_a_tied_model_warn(any_store, key):
     with pytest.warns(UserWarning, match=r"share memory.*\['0.weight'\]"):
         await ts.get_state_dict(key, ours, store_name=any_store)
     assert torch.equal(ours[0].weight, saved[1].weight)
+    await ts.put_state_dict({n: v.clone() for n, v in ours.state_dict().items()}, key, any_store)
+    await ts.get_state_dict(key, ours, store_name=any_store)  # equal copies, as DCP saves a tie
 
 
 async def test_overlapping_views_warn_and_interleaved_ones_do_not(any_store, key):

@@ -3,13 +3,15 @@
 import copy
 import warnings
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from torch import nn, optim
 from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import parametrizations
@@ -79,6 +81,50 @@ class Swapping(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
 
+class Growing(nn.Linear):
+    """Its hook makes, resizes and defaults buffers by what is stored, and computes in fp32."""
+
+    def __init__(self, size=0):
+        super().__init__(2, 2, dtype=torch.bfloat16)
+        self.register_buffer("table", torch.zeros(size))
+        self.register_buffer("newer", torch.zeros(()))
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        assert state[prefix + "mask"].isfinite().all() and not hasattr(self, "mask")
+        self.register_buffer("mask", torch.zeros_like(state[prefix + "mask"]))
+        self.table = torch.empty_like(state[prefix + "table"])
+        state.setdefault(prefix + "newer", torch.tensor(7.0))
+        state[prefix + "weight"] = state[prefix + "weight"] - 1
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def before_growing():
+    state = {"weight": torch.full((2, 2), 1.003), "bias": torch.ones(2)}
+    return state | {"table": numbered((3,)), "mask": numbered((2,))}
+
+
+class Scaled(nn.Module):
+    """Its extra state is a live buffer, from which it derives another. It overrides with less."""
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
+        self.inverse = 1 / scale
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.inverse = self.scale.item() / state.item()
+        self.scale.copy_(state)
+
+    def state_dict(self):
+        return super().state_dict()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
 def old_weight_norm():
     with warnings.catch_warnings(action="ignore"):
         return nn.utils.weight_norm(nn.Linear(4, 6))
@@ -109,6 +155,12 @@ MODULES = {
         PerChannelMinMaxObserver,
     ),
     "a hook computes": (lambda: Swapping().state_dict(), Swapping),
+    "a hook grows": (before_growing, Growing),
+    "live extra state": (lambda: Scaled(4.0).state_dict(), Scaled),
+    "other extra state": (
+        lambda: Extra({"a": numbered((2,))}).state_dict(),
+        lambda: Extra({"c": torch.zeros(2)}),
+    ),
     "lazy": (lambda: nn.Linear(4, 6).state_dict(), lambda: nn.LazyLinear(6)),
     "longer extra state": (
         lambda: Extra(numbered((9,), torch.uint8)).state_dict(),
@@ -122,18 +174,43 @@ MODULES = {
 }
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("place", ["top", "nested", "flat", "mapped"])
 @pytest.mark.parametrize("case", MODULES)
-async def test_modules(any_store, key, case, is_nested):
+async def test_modules(any_store, key, case, place):
     saved, make = MODULES[case]
     saved = saved()
     theirs, ours = ((torch.manual_seed(1), make())[1] for _ in range(2))
     theirs.load_state_dict(copy.deepcopy(saved))
-    await ts.put_state_dict({"model": saved, "step": 3} if is_nested else saved, key, any_store)
-    into = {"model": ours, "step": 0} if is_nested else ours
-    await ts.get_state_dict(key, into, store_name=any_store)
+    stored, into, mapping = {"model": saved, "step": 3}, {"model": ours, "step": 0}, None
+    if place == "top":
+        stored, into = saved, ours
+    elif place == "flat":
+        stored = {f"model.{name}": each for name, each in saved.items()} | {"step": 3}
+    elif place == "mapped":
+        stored, into = {f"base.{name}": each for name, each in saved.items()}, ours
+        mapping = "base.{}".format
+    await ts.put_state_dict(stored, key, any_store)
+    returned = await ts.get_state_dict(key, into, store_name=any_store, mapping=mapping)
     assert_same(ours.state_dict(), theirs.state_dict())
-    assert not is_nested or into == {"model": ours, "step": 3}
+    assert getattr(ours, "inverse", None) == getattr(theirs, "inverse", None)
+    if into is ours:
+        assert all(returned[name] is each for name, each in ours.named_parameters())
+    else:
+        assert into == {"model": ours, "step": 3}
+
+
+async def test_a_module_whose_own_hook_refuses_is_left_as_it_was(any_store, key):
+    module = nn.Sequential(Swapping(), nn.Linear(2, 2))
+    before = copy.deepcopy(module.state_dict())
+    saved = nn.Sequential(Swapping(), nn.Linear(2, 2)).state_dict()
+    await ts.put_state_dict(saved | {"0.stray": torch.ones(1)}, key, any_store)
+    with pytest.raises(ts.MismatchError, match=r"0\.stray"):
+        await ts.get_state_dict(key, module, store_name=any_store)
+    assert_same(module.state_dict(), before)
+
+    await ts.put_state_dict({"1.bias": saved["1.bias"]}, key, any_store)
+    await ts.get_state_dict(key, module, False, any_store)  # the hook is not asked for its names
+    assert_same([module[0].c.data, module[1].bias.data], [before["0.c"], saved["1.bias"]])
 
 
 async def test_a_hook_does_not_hide_a_real_mismatch(any_store, key):
@@ -198,6 +275,76 @@ async def test_without_strict_a_new_optimizer_still_gets_its_moments(any_store, 
     await ts.put_state_dict(saved.state_dict(), key, any_store)
     state = await ts.get_state_dict(key, ours.state_dict(), False, any_store)
     assert_same(state, saved.state_dict())
+
+
+def stepped(model, parameters=None):
+    optimizer = optim.AdamW(parameters or model.parameters())
+    for each in model.parameters():
+        each.grad = torch.randn_like(each)
+    optimizer.step()
+    return optimizer
+
+
+def moments(model, optimizer):
+    return [optimizer.state[each]["exp_avg"] for each in model.parameters()]
+
+
+async def test_state_that_is_stored_by_name_goes_by_name(any_store, key):
+    def stage(rank):
+        return nn.ModuleDict({f"layer{2 * rank + at}": nn.Linear(2, 2) for at in range(2)})
+
+    expected = []
+    for rank in range(2):
+        optimizer = stepped(model := stage(rank))
+        state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+        expected.append(moments(model, optimizer))
+        with as_rank(rank, 2):
+            await ts.put_state_dict(state, key, any_store, writers=2)
+    for rank in range(2):
+        optimizer = optim.AdamW(list((model := stage(rank)).parameters())[::-1])
+        state = {"model": model, "optimizer": optimizer}
+        await ts.get_state_dict(key, state, "destination", any_store)
+        assert_same(moments(model, optimizer), expected[rank])
+    with pytest.warns(UserWarning, match="matched by order"):
+        await ts.get_state_dict(key, {"optimizer": optimizer}, "destination", any_store)
+
+
+@pytest.mark.parametrize(
+    ("mapping", "is_live"),
+    [
+        ("run.{}".format, True),
+        ("run.{}".format, False),
+        (lambda name: name.replace("optimizer.", "run.optimizer."), True),
+        ({"optimizer": "run.optimizer"}, True),
+    ],
+)
+async def test_a_mapping_reaches_a_new_optimizers_state(any_store, key, mapping, is_live):
+    saved, ours = stepped(model := network()), optim.AdamW(model.parameters())
+    await ts.put_state_dict({"run": {"optimizer": saved.state_dict()}}, key, any_store)
+    into = {"optimizer": ours if is_live else ours.state_dict()}
+    await ts.get_state_dict(key, into, "destination", any_store, mapping=mapping)
+    assert_same(ours.state_dict() if is_live else into["optimizer"], saved.state_dict())
+    with pytest.raises(ts.MismatchError, match="param_groups"):
+        await ts.get_state_dict(key, ours, store_name=any_store)
+
+
+async def test_containers_that_are_not_plain_are_filled_or_named(any_store, key):
+    class Counting(dict):
+        def state_dict(self):
+            return {"n": 0}
+
+        def load_state_dict(self, state):
+            self.n = state["n"]
+
+    saved = {"lazy": {"w": numbered((2, 3))}, "counting": {"n": 5}, "empty": {}}
+    await ts.put_state_dict(saved, key, any_store)
+    parts = [TensorDict({"w": torch.zeros(3)}) for _ in range(2)]
+    into = {"lazy": lazy_stack(parts), "counting": Counting(), "empty": TensorDict({}, [2])}
+    await ts.get_state_dict(key, into, store_name=any_store)
+    assert_same(torch.stack([each["w"] for each in parts]), numbered((2, 3)))
+    assert into["counting"].n == 5
+    with pytest.warns(UserWarning, match="SimpleNamespace is replaced, not filled"):
+        await ts.get_state_dict(key, {"lazy": SimpleNamespace(m=network())}, False, any_store)
 
 
 async def test_an_optimizer_of_other_parameters_is_refused(any_store, key):

@@ -15,6 +15,7 @@ from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 from torch.testing import assert_close
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.optim import AdamW8bit
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import meshstore as ts
 from oracle import as_rank, make_mesh, numbered
@@ -99,6 +100,15 @@ async def test_a_wrapper_takes_plain_values_and_warns_where_codes_do_not_fit(any
     with pytest.warns(UserWarning, match="round differently"):
         await ts.get(key, signed, entry="coded", store_name=any_store)
     assert torch.equal(signed.codes, twin.copy_(unsigned.dequantize()).codes)
+
+
+async def test_a_model_that_is_quantized_for_inference_keeps_its_codes(any_store, key):
+    saved, ours = network(0), network(1)
+    for model in saved, ours:
+        quantize_(model, Int8WeightOnlyConfig())
+    await ts.put_state_dict(saved.state_dict(), key, any_store)
+    await ts.get_state_dict(key, ours, store_name=any_store)
+    assert torch.equal(ours(numbered((2, 128))), saved(numbered((2, 128))))
 
 
 async def test_a_wrapper_that_gives_no_values_is_refused(any_store, key):

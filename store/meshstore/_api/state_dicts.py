@@ -71,10 +71,25 @@ async def get_state_dict(
     mapping: NameMapping | None = None,
     version: int | None = None,
 ) -> Any:
-    """Read one version of a state dict: anew, or into a state dict or a module.
+    """Read one version of a state dict: anew, or into a state dict or a live object.
 
-    `mapping` gives, for a destination's name, the stored name, `Concat`, `Stack` or `Slice` that
-    makes it; it is a dict, or a function that may return None. `direct_rdma` changes nothing.
+    Each rank calls it for itself, and reads only its own shards. docs/state-dicts.md has the rules
+    for modules, optimizers and names.
+
+    Args:
+        user_state_dict: What to fill. It may be, or hold, modules, optimizers and other objects
+            with `state_dict` and `load_state_dict`. None or `{}` reads whole tensors to the CPU.
+        strict: With True, both sides must have the same names. With "destination", the store may
+            have more. With False, either may, and there is a warning if both do.
+        direct_rdma: Changes nothing.
+        mapping: For a destination's name, the stored name, `Concat`, `Stack`, `Slice` or `Pad`
+            that makes it. It is a dict, or a function that may return None.
+
+    Returns:
+        The filled state dict.
+
+    Raises:
+        MismatchError: The names differ by more than `strict` allows. Nothing was written.
     """
     key = check_key(key)
     if mapping is not None and user_state_dict is None:

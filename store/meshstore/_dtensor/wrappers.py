@@ -36,6 +36,17 @@ def tagged_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:
 
 def decode(wrapper: torch.Tensor) -> torch.Tensor:
     """Its values on the CPU, as `dcp.load` would copy them. Raises whatever it raises."""
+    try:
+        return _copied(wrapper)
+    except Exception:
+        # The weights that torchao quantizes for inference copy only to their own kind.
+        with contextlib.suppress(Exception):
+            if not is_wrapper(values := wrapper.dequantize()) and values.shape == wrapper.shape:
+                return values.detach().to("cpu", wrapper.dtype).contiguous()
+        raise
+
+
+def _copied(wrapper: torch.Tensor) -> torch.Tensor:
     raws = []
     for filler in 0x00, 0xFF:
         size = (wrapper.numel() * wrapper.itemsize,)

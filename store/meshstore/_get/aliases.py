@@ -29,7 +29,7 @@ def memory_key(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def separate(claims: list[Claim]) -> tuple[list[list[Read]], list[Path]]:
+def separate(claims: list[Claim]) -> tuple[list[list[Read]], list[Claim]]:
     """The reads in passes, such that the last claim on any memory wins, as in `load_state_dict`.
 
     Also returns the claims that lose some elements to another stored tensor.
@@ -59,7 +59,7 @@ def separate(claims: list[Claim]) -> tuple[list[list[Read]], list[Path]]:
     for index, earlier in before.items():
         number[index] = max((number[other] + 1 for other in earlier), default=0)
         passes.setdefault(number[index], []).extend(claims[index].reads)
-    return list(passes.values()), [claims[index].path for index in sorted(losers)]
+    return list(passes.values()), [claims[index] for index in sorted(losers)]
 
 
 def check_writable(tensor: torch.Tensor, key: str, path: Path) -> None:

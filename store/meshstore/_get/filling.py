@@ -57,6 +57,7 @@ class Filling:
         self._passes: list[list[Read]] = []
         self._constants: list[tuple[torch.Tensor, int]] = []
         self._encoded: list[_Encoded] = []
+        self._overwritten: list[tuple[Claim, torch.Tensor]] = []  # with what each should hold
         self._fresh: dict[tuple[Held, Found], torch.Tensor] = {}
         self._empty: set[Layout] = set()  # of filled DTensors that have nothing on this rank
         self._claimed: tuple[int, set[object]] = 0, set()
@@ -171,9 +172,15 @@ class Filling:
     def settle(self) -> None:
         """Call it once all reads are in. From here on `troubles` has all that can be foreseen."""
         self._passes, aliased = separate(self._claims)
+        for claim in aliased:
+            # Many checkpoints hold tied weights twice. Only the values show whether they differ.
+            if len(claim.reads) == 1 and (read := claim.reads[0]).tensor is claim.tensor:
+                meant = torch.empty(claim.tensor.shape, dtype=claim.tensor.dtype, device=_CPU)
+                self._reads.append(Read(read.held, read.entry, read.region, meant))
+                self._overwritten.append((claim, meant))
+            else:
+                self.warn(_ALIASED, claim.path)
         self._passes[0] += self._reads
-        for path in aliased:
-            self.warn(_ALIASED, path)
 
     @property
     def has_one_pass(self) -> bool:
@@ -195,6 +202,15 @@ class Filling:
             await in_thread(self.streams.fill, self._constants)
         if self._encoded:
             await in_thread(self._encode)
+        if self._overwritten:
+            await in_thread(self._compare_overwritten)
+
+    def _compare_overwritten(self) -> None:
+        for claim, meant in self._overwritten:
+            with self.streams.after_caller(claim.tensor.device):
+                held = torch.empty_like(meant).copy_(claim.tensor.detach())
+            if not torch.equal(*(each.view(-1).view(torch.uint8) for each in (held, meant))):
+                self.warn(_ALIASED, claim.path)
 
     def _check(
         self, held: Held, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
@@ -285,8 +301,8 @@ class Filling:
 
 _CPU = torch.device("cpu")
 _ALIASED = (
-    "destinations that share memory are filled from different stored tensors, and the last one "
-    "wins. If the stored ones may differ, untie the destinations. Overwritten"
+    "destinations that share memory are filled from stored tensors that differ, and the last "
+    "one wins. Untie the destinations to have both. Overwritten"
 )
 _UNSCALED = (
     "{stored} is cast to {dtype} with no scale, so large values saturate and small ones vanish. "

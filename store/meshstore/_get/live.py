@@ -1,32 +1,29 @@
-"""Live objects as destinations: modules, optimizers, and anything else that is `Stateful`.
+"""Live objects as destinations: optimizers, and anything else that is `Stateful`.
 
-The aim is the state that the object's own `load_state_dict` would reach from the stored value,
-without a second copy of its tensors. So each object first makes a destination that has the stored
-structure, out of its own tensors where those fit. That is filled like any state dict, and then
-given to `load_state_dict`.
+Each object first makes a destination that has the stored structure, out of its own tensors where
+those fit, so that no second copy of them is needed. That is filled like any state dict, and then
+given to its `load_state_dict`, as `dcp.load` does. `modules.py` has what is special to modules.
 """
 
-import contextlib
-import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.planner.mapping import stored_names
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
 
-from .._dtensor.tensors import PLAIN_TYPES, is_dtensor, storage_address
+from .._dtensor.tensors import PLAIN_TYPES, is_dtensor
 from .._transports.staging import Streams
 from .._values.dtypes import can_cast, stored_dtype
-from .._values.tree import holds_tensor, module_state
-from .aliases import has_repeats, memory_key
+from .._values.tree import holds_tensor
+from .aliases import has_repeats
 from .filling import Filling
-from .names import NameMapping, paths_named, recipe_for
+from .names import NameMapping, mapped_container, paths_named, recipe_for
 from .snapshot import Held, Snapshot
 
 
@@ -36,15 +33,30 @@ class Take(NamedTuple):
     source: Path
 
 
+class Verdict(NamedTuple):
+    """`apply` takes the names that a load left missing and the stored entries that it left
+    unused, and raises or warns as the get's `strict` says."""
+
+    is_strict: bool
+    apply: Callable[[Iterable[Path], list[Path]], None]
+
+
 class Stored:
     """What a version holds for the live object at one path of the destination."""
 
     def __init__(
-        self, snapshot: Snapshot, held: Held, root: Path, at: Path, mapping: NameMapping | None
+        self,
+        snapshot: Snapshot,
+        held: Held,
+        root: Path,
+        at: Path,
+        mapping: NameMapping | None,
+        own_state: object,
     ) -> None:
         self._snapshot, self._held, self._mapping, self._at = snapshot, held, mapping, at
-        self._root = root
         self.contents = held.contents
+        self.moved = self._moved(own_state) if mapping is not None and at else None
+        self._base = self.moved or root + at
 
     @property
     def is_one_value(self) -> bool:
@@ -54,16 +66,45 @@ class Stored:
 
     def find(self, path: Path) -> Path | None:
         """The stored entry of this name, below the object."""
-        if (source := self._root + self._at + path) in self.contents.entries:
+        if (source := self._base + path) in self.contents.entries:
             return source
         found = paths_named(self._held, entry_name(source))
         return found[0] if len(found) == 1 else None
 
-    def mapped(self, path: Path) -> list[Path] | None:
-        """The stored entries that the mapping makes this one of, if it says anything of it."""
-        if (recipe := recipe_for(self._mapping, self._at + path)) is None:
-            return None
-        return [at for name in stored_names(recipe) for at in paths_named(self._held, name)]
+    def name_for(self, prefix: str) -> str:
+        """How the stored names start that start so within the object."""
+        return unwrapped_name(entry_name((*self._base, prefix)))
+
+    def mapped_name(self, name: str) -> str | None:
+        recipe = recipe_for(self._mapping, (*self._at, name))
+        return (
+            entry_name(recipe)
+            if isinstance(recipe, tuple)
+            else recipe
+            if isinstance(recipe, str)
+            else None
+        )
+
+    def sources(self, name: str) -> list[Path]:
+        """The stored entries that one of the object's entries is made of."""
+        if (recipe := recipe_for(self._mapping, (*self._at, name))) is None:
+            return [source] if (source := self.find((name,))) else []
+        return [at for each in stored_names(recipe) for at in paths_named(self._held, each)]
+
+    def is_renamed(self, name: str, sources: list[Path]) -> bool:
+        """Whether it is just its one source, rather than a recipe over it."""
+        recipe = recipe_for(self._mapping, (*self._at, name))
+        return len(sources) == 1 and isinstance(recipe, str | tuple | None)
+
+    def _moved(self, own_state: object) -> Path | None:
+        """Where the mapping puts the object: by its own name, or else by one of its entries'."""
+        if (found := mapped_container(self._held, self._mapping, self._at)) is not None:
+            return found
+        for name in islice(own_state, 2) if isinstance(own_state, dict) else ():
+            found = mapped_container(self._held, self._mapping, (*self._at, name))
+            if found and found[-1] == name:
+                return found[:-1]
+        return None
 
     def kind(self, source: Path) -> int:
         return self.contents.entries[source].alike.kind
@@ -86,39 +127,56 @@ class Stored:
         self._snapshot.has_written = has_written
         return result()
 
-    def shaped(self, source: Path, own: Any) -> Any:
-        """A destination with the structure at `source`, and with `own`'s tensors where they fit."""
+    def shaped(self, source: Path, own: Any, is_in_place: bool = True) -> Any:
+        """A destination with the structure at `source`, and with `own`'s tensors where they fit.
+
+        Unless `is_in_place`, it has new tensors like those, and nothing of `own` counts as missing.
+        """
         kind = self.kind(source)
         if isinstance(own, torch.Tensor):
-            return own if _fits(own, self.outline(source)) else Take(source)
+            if not _fits(own, outline := self.outline(source)):
+                return Take(source)
+            return own if is_in_place else temporary(own, outline, own.device)
         if not holds_tensor(own):
             return own
         if kind in (Kind.LIST, Kind.TUPLE) and isinstance(own, list | tuple):
             pairs = zip(
                 self.children(source), [*own, *[None] * len(self.children(source))], strict=False
             )
-            items = [self.shaped(*pair) for pair in pairs]
+            items = [self.shaped(*pair, is_in_place) for pair in pairs]
             return items if kind == Kind.LIST else tuple(items)
         if kind not in (Kind.DICT, Kind.ORDERED_DICT) or not isinstance(own, Mapping):
             return Take(source)
-        names = {unwrapped_name(str(name)): name for name in own}
-        has_int_keys = all(type(name) is int for name in own)
+        keys = own.keys()  # iterating a TensorDict itself gives its rows
+        names = {unwrapped_name(str(name)): name for name in keys}
+        has_int_keys = all(type(name) is int for name in keys)
         state: Any = OrderedDict() if isinstance(own, OrderedDict) else {}
         for child in self.children(source):
-            name = child[-1] if child[-1] in own else names.get(unwrapped_name(str(child[-1])))
+            name = child[-1] if child[-1] in keys else names.get(unwrapped_name(str(child[-1])))
             if name is not None:
-                state[name] = self.shaped(child, own[name])
+                state[name] = self.shaped(child, own[name], is_in_place)
             else:
                 is_int = has_int_keys and str(child[-1]).isdecimal()
                 state[int(child[-1]) if is_int else child[-1]] = Take(child)
         for name, value in own.items():
             # A named tensor that is not stored is a mismatch. Numbered ones come and go.
             is_kept = type(value) is dict and not value
-            if name not in state and (is_kept or (holds_tensor(value) and not has_int_keys)):
+            if name not in state and (
+                is_kept or (is_in_place and holds_tensor(value) and not has_int_keys)
+            ):
                 state[name] = value
         if hasattr(own, "_metadata"):
             state._metadata = own._metadata
         return state
+
+
+def temporary(
+    own: torch.Tensor, stored: torch.Tensor | None, device: torch.device | None = None
+) -> torch.Tensor:
+    """To read into in place of `own`, with no rounding. A plain one is by default on the CPU."""
+    dtype = stored.dtype if stored is not None and can_cast(stored.dtype, own.dtype) else None
+    is_plain = type(own) in PLAIN_TYPES
+    return torch.empty_like(own, dtype=dtype, device=device or ("cpu" if is_plain else None))
 
 
 def _fits(own: torch.Tensor, stored: torch.Tensor | None) -> bool:
@@ -140,50 +198,110 @@ class Live:
         self.what = what
         self.target = target
         self.state: Any = self._state_dict()
+        self.doubtful: set[Path] = set()  # entries that may be missing, as only `load` will show
+        self.warnings: list[Warning] = []
 
     async def destination(self, stored: Stored) -> Any:
-        source = stored.find(())
-        return self.state if source is None else stored.shaped(source, self.state)
+        if (source := stored.find(())) is None:
+            return self.state
+        # A schedule's tensors are its optimizer's rates, some of them under several names.
+        is_in_place = not isinstance(self.target, torch.optim.lr_scheduler.LRScheduler)
+        return stored.shaped(source, self.state, is_in_place)
 
-    def load(self, state: Any, unread: list[Path]) -> None:
+    def load(self, state: Any, unread: list[Path], judge: Verdict | None = None) -> None:
         self.target.load_state_dict(state)
+
+    def result(self, state: Any) -> Any:
+        """What a get into just this object returns."""
+        return state
 
     def _state_dict(self) -> Any:
         return self.target.state_dict()
 
 
-def live_object(what: str, target: Any) -> Live:
-    if isinstance(target, nn.Module):
-        return _Module(what, target)
-    return (_Optimizer if isinstance(target, torch.optim.Optimizer) else Live)(what, target)
+class LiveOptimizer(Live):
+    """A new optimizer has no state, so the stored state is laid out as its parameters are.
 
+    `optimizer.state_dict()` numbers the parameters, and DCP's `get_state_dict` names them. Names
+    are looked up in `modules`, the others in the same destination.
+    """
 
-class _Optimizer(Live):
-    """A new optimizer has no state, so the stored state is laid out as its parameters are."""
+    is_matched_by_name = True
+
+    def __init__(self, what: str, target: Any, modules: list[nn.Module]) -> None:
+        super().__init__(what, target)
+        self._modules = modules
+        self._keys: list[list[Any]] | None = None  # what each parameter is stored under
 
     async def destination(self, stored: Stored) -> Any:
         root, listed = stored.find(()), stored.find(("param_groups",))
         if root is None or listed is None:
-            return await super().destination(stored)
-        groups, own_groups = await stored.value(listed), self.target.param_groups
-        sizes = [[len(group["params"]) for group in each] for each in (groups, own_groups)]
-        if sizes[0] != sizes[1]:
-            raise InvalidValueError(
-                f"{self.what}: the stored optimizer has groups of {sizes[0]} parameters, but this "
-                f"one has {sizes[1]}; build it over the same parameters"
-            )
-        parameters = {
-            str(name): (name, parameter)
-            for group, own in zip(groups, own_groups, strict=True)
-            for name, parameter in zip(group["params"], own["params"], strict=True)
-        }
+            return self.state
+        states = {str(at[-1]): at for at in stored.children((*root, "state"))}
+        groups = [group["params"] for group in await stored.value(listed)]
+        self._keys = self._by_name(groups, states) or self._by_position(groups)
         destination: dict[Any, Any] = {at[-1]: Take(at) for at in stored.children(root)}
-        destination["state"] = states = {}
-        for source in stored.children((*root, "state")):
-            name, parameter = parameters.get(str(source[-1]), (source[-1], None))
-            own = {} if parameter is None else self._state_of(parameter, stored, source)
-            states[name] = stored.shaped(source, own) if own else Take(source)
+        destination["state"] = {}
+        for keys, group in zip(self._keys, self.target.param_groups, strict=True):
+            for key, parameter in zip(keys, group["params"], strict=True):
+                if (source := states.get(str(key))) is not None:
+                    own = self._state_of(parameter, stored, source)
+                    destination["state"][key] = stored.shaped(source, own) if own else Take(source)
+        if self._keys is groups:  # what belongs to no parameter is passed on, as torch does
+            known = {str(key) for keys in groups for key in keys}
+            destination["state"] |= {at[-1]: Take(at) for n, at in states.items() if n not in known}
+        if not destination["state"]:
+            del destination["state"]  # or it would take all that is stored
         return destination
+
+    def load(self, state: Any, unread: list[Path], judge: Verdict | None = None) -> None:
+        if self._keys is not None:
+            state.setdefault("state", {})
+            for group, keys in zip(state["param_groups"], self._keys, strict=True):
+                group["params"] = keys
+        self.target.load_state_dict(state)
+
+    def _by_position(self, groups: list[list[Any]]) -> list[list[Any]]:
+        stored, own = list(map(len, groups)), [len(g["params"]) for g in self.target.param_groups]
+        if stored != own:
+            raise InvalidValueError(
+                f"{self.what}: the stored optimizer has groups of {stored} parameters, but this "
+                f"one has {own}; build it over the same parameters"
+            )
+        return groups
+
+    def _by_name(self, groups: list[list[Any]], states: dict[str, Path]) -> list[list[Any]] | None:
+        listed = [key for keys in groups for key in keys]
+        own_groups = self.target.param_groups
+        if not all(isinstance(key, str) for key in listed) or len(groups) != len(own_groups):
+            return None
+        stored = {unwrapped_name(key): key for key in (*listed, *states)}
+        names: defaultdict[int, list[str]] = defaultdict(list)
+        for name, parameter in chain(
+            *(zip(g.get("param_names", ()), g["params"], strict=False) for g in own_groups),
+            *(module.named_parameters(remove_duplicate=False) for module in self._modules),
+        ):
+            names[id(parameter)] += (
+                unwrapped_name(name),
+                unwrapped_name(name).removeprefix("module."),
+            )
+        found = [
+            [next((stored[n] for n in names[id(p)] if n in stored), None) for p in group["params"]]
+            for group in own_groups
+        ]
+        keys = [key for each in found for key in each if key is not None]
+        if keys and len(set(keys)) == len(keys):
+            if len(keys) < sum(map(len, found)) and not set(keys).isdisjoint(listed):
+                cause = "some of its parameters have names that were not stored, and get no state"
+                self.warnings.append(UserWarning(f"{self.what}: {cause}."))
+            return [[key or (at, n) for n, key in enumerate(each)] for at, each in enumerate(found)]
+        self.warnings.append(
+            UserWarning(
+                f"{self.what}: the state is stored by parameter names, which this optimizer's do "
+                "not have, so it is matched by order. Put the module in the same destination."
+            )
+        )
+        return None
 
     def _state_of(self, parameter: torch.Tensor, stored: Stored, source: Path) -> dict[str, Any]:
         """Tensors to fill in place, for the state that is stored at `source`."""
@@ -220,186 +338,3 @@ class _Optimizer(Live):
             type(trial).step(trial)
         state: dict[str, Any] = trial.state[stand_in]
         return state
-
-
-class _NoCopiesInto(TorchFunctionMode):
-    def __init__(self, storages: set[int]) -> None:
-        super().__init__()
-        self._storages = storages
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.copy_ and storage_address(args[0]) in self._storages:
-            return args[0]
-        return func(*args, **kwargs or {})
-
-
-class _Module(Live):
-    """Its tensors are filled in place. `load_state_dict` follows only where it has more to do:
-    for what a hook hands out as a copy, for extra state, and for load hooks."""
-
-    is_matched_by_name = True
-
-    def __init__(self, what: str, target: nn.Module) -> None:
-        super().__init__(what, target)
-        self._live: set[int] = set()  # the storages of its parameters and buffers
-        self._copies: set[str] = set()  # the entries that are not in those
-        self._must_load = True
-
-    def _state_dict(self) -> Any:
-        return module_state(self.target)
-
-    async def destination(self, stored: Stored) -> Any:
-        state = copy.copy(self.state)  # keeps `_metadata`
-        hooked, foreign, has_post_hooks = self._survey()
-        self._copies = {
-            name
-            for name, value in state.items()
-            if not isinstance(value, torch.Tensor) or storage_address(value) not in self._live
-        }
-        if self._copies:
-            self._check_loadable()
-        self._must_load = has_post_hooks or bool(foreign)
-        sources = {name: stored.find((name,)) for name in state if stored.mapped((name,)) is None}
-        for name, source in sources.items():
-            if source is not None and str(name).endswith("_extra_state"):
-                state[name] = stored.shaped(source, state[name])
-        if hooked:
-            await self._let_hooks_decide(state, stored, sources, hooked, bool(foreign))
-        if foreign:
-            self._detach(state, foreign)
-        return state
-
-    def load(self, state: Any, unread: list[Path]) -> None:
-        """A copy may be rounded, so one that was not read goes back only if a hook may need it."""
-        stale = {str(path[0]) for path in unread if len(path) == 1}
-        if not (self._must_load or self._copies - stale) or stale.issuperset(state):
-            return
-        state = copy.copy(state)
-        for named in (self.target.named_parameters, self.target.named_buffers):
-            for name in stale.intersection(name for name, _ in named(remove_duplicate=False)):
-                del state[name]
-        for name in stale.intersection(state):
-            state[name] = self.state[name]
-        behind_copies = set() if self._copies - stale else self._live - self._storages()
-        with _NoCopiesInto(behind_copies):
-            self.target.load_state_dict(state, strict=False)
-
-    def _storages(self) -> set[int]:
-        return {storage_address(each) for each in self.state.values() if _has_memory(each)}
-
-    def _survey(self) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
-        """The prefixes that load in a way of their own, those of them whose way is not torch's,
-        and whether any hook that is not torch's runs after a load.
-
-        Torch's own hooks only rename, resize and fill in defaults, so where every name and shape
-        matches they have nothing to do.
-        """
-        hooked, foreign, has_post_hooks = [], [], False
-        for name, module in self.target.named_modules(remove_duplicate=False):
-            for tensor in (*module._parameters.values(), *module._buffers.values()):
-                if tensor is not None and not nn.parameter.is_lazy(tensor):
-                    self._live.add(storage_address(tensor))
-            hooks = [getattr(h, "hook", h) for h in module._load_state_dict_pre_hooks.values()]
-            for method in "_load_from_state_dict", "load_state_dict":
-                if (found := getattr(type(module), method)) is not getattr(nn.Module, method):
-                    hooks.append(found)
-            if hooks:
-                hooked.append(prefix := unwrapped_name(f"{name}." if name else ""))
-                foreign += [prefix] * any(map(_is_foreign, hooks))
-            if module._load_state_dict_post_hooks:
-                has_post_hooks |= any(map(_is_foreign, module._load_state_dict_post_hooks.values()))
-        return tuple(hooked), tuple(foreign), has_post_hooks
-
-    async def _let_hooks_decide(
-        self,
-        state: Any,
-        stored: Stored,
-        sources: dict[str, Path | None],
-        hooked: tuple[str, ...],
-        has_foreign_hooks: bool,
-    ) -> None:
-        """Where names or shapes differ under a load hook, a dry run shows what it makes of them."""
-        root = stored.find(())
-        if root is None:
-            return
-        used = {*sources.values(), *(at for n in state for at in stored.mapped((n,)) or ())}
-        offered = {
-            entry_name(at[len(root) :]): at
-            for at in stored.children(root)
-            if at not in used and unwrapped_name(entry_name(at[len(root) :])).startswith(hooked)
-        }
-        absent = []
-        for name, source in sources.items():
-            if isinstance(own := state[name], torch.Tensor) and unwrapped_name(name).startswith(
-                hooked
-            ):
-                outline = None if source is None else stored.outline(source)
-                if source is None:
-                    absent.append(name)
-                elif nn.parameter.is_lazy(own) or (
-                    outline is not None and outline.shape != own.shape
-                ):
-                    offered[name] = source
-        if offered or absent or has_foreign_hooks:
-            has_versions = (*root, METADATA) in stored.contents.entries
-            state._metadata = await stored.value((*root, METADATA)) if has_versions else None
-        if not (offered or absent):
-            return
-        trial = copy.copy(state)
-        for name in [*absent, *(name for name in state if str(name).endswith("_extra_state"))]:
-            del trial[name]
-        for name, source in offered.items():
-            outline = stored.outline(source)
-            trial[name] = await stored.value(source) if outline is None else outline
-        outcome = self._dry_run(trial) or (absent, list(offered))
-        missing, unexpected = ({*map(unwrapped_name, each)} for each in outcome)
-        for name in absent:
-            if unwrapped_name(name) not in missing:
-                del state[name]
-                self._must_load = True
-        for name, source in offered.items():
-            if unwrapped_name(name) not in unexpected:
-                state[name] = Take(source)
-                self._must_load = True
-
-    def _dry_run(self, state: Any) -> tuple[list[str], list[str]] | None:
-        """The missing and the unexpected names, or None if the module refuses the state."""
-        with contextlib.suppress(Exception), _NoCopiesInto(self._live | self._storages()):
-            result = self.target.load_state_dict(state, strict=False)
-            return result.missing_keys, result.unexpected_keys
-        return None
-
-    def _detach(self, state: Any, prefixes: tuple[str, ...]) -> None:
-        """A hook may compute anything from what it is given, so it must not be the live tensors."""
-        tensors = {name: each for name, each in state.items() if _has_memory(each)}
-        temporaries = {}
-        for name, own in tensors.items():
-            if unwrapped_name(name).startswith(prefixes) and _tie(own) not in temporaries:
-                device = "cpu" if type(own) in PLAIN_TYPES else None
-                temporaries[_tie(own)] = torch.empty_like(own, device=device)
-        for name, own in tensors.items():
-            state[name] = temporaries.get(_tie(own), own)
-
-    def _check_loadable(self) -> None:
-        """A dry run of loading the module's own values back shows which of them it ignores."""
-        with _NoCopiesInto(self._live):
-            ignored = self.target.load_state_dict(self.state, strict=False).unexpected_keys
-        if copies := [name for name in ignored if name in self._copies]:
-            raise InvalidValueError(
-                f"{self.what}: the module's state_dict() hands out {copies[:8]} as copies, and "
-                "load_state_dict() does not take them back. Add a load hook that does, or pass "
-                "its named_parameters() as a dict, with mapping=."
-            )
-
-
-def _is_foreign(hook: Any) -> bool:
-    hook = getattr(hook, "func", hook)  # a partial
-    return not (getattr(hook, "__module__", None) or "").startswith("torch.")
-
-
-def _has_memory(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta
-
-
-def _tie(tensor: torch.Tensor) -> object:
-    return memory_key(tensor) if type(tensor) in PLAIN_TYPES else id(tensor)

@@ -16,26 +16,44 @@ Whatever is left over on either side is a mismatch, and `strict` says what comes
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
 import torch
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.mapping import Recipe, stored_names
-from meshstore_core.schema import METADATA, Kind, Path, entry_name, label
+from meshstore_core.regions import Shape
+from meshstore_core.schema import METADATA, Kind, Path, entry_name, label, unwrapped_name
 
 from .._dtensor.fsdp import gathered_parameters
 from .._dtensor.modes import plain_torch
 from .._dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, is_dtensor, storage_address
 from .._transports.staging import Streams
 from .._values.shares import unwrap
-from .._values.tree import Node, flatten, is_stateful, replace_leaves, walk
+from .._values.tree import (
+    Node,
+    flatten,
+    flatten_state,
+    holds_tensor,
+    is_stateful,
+    replace_leaves,
+    walk,
+)
 from .aliases import check_writable, memory_key
 from .filling import Filling, Result
-from .live import Live, Stored, Take, live_object
+from .live import Live, LiveOptimizer, Stored, Take, Verdict
 from .mismatch import Mismatch
-from .names import NameMapping, check_mapping, find_entry, paths_named, recipe_for, unknown_names
+from .modules import LiveModule
+from .names import (
+    NameMapping,
+    check_mapping,
+    find_entry,
+    mapped_container,
+    paths_named,
+    recipe_for,
+    unknown_names,
+)
 from .snapshot import Held
 
 Strictness = bool | Literal["destination"]
@@ -74,16 +92,21 @@ class Destination:
                 raise InvalidTypeError(f"{label(key)}: a destination's keys must be str or int")
             if self._own[0].kind is None:
                 raise InvalidTypeError(f"{label(key)}: the destination is a tensor; use ts.get")
-        self._lives = {
-            path: live_object(label(key, path), found)
-            for path, kind, found in self._own
-            if kind is Kind.OBJECT and is_stateful(found)
+        found = {
+            path: each
+            for path, kind, each in self._own
+            if kind is Kind.OBJECT and is_stateful(each)
         }
+        modules = [each for each in found.values() if isinstance(each, torch.nn.Module)]
+        self._lives = {path: _live(label(key, path), each, modules) for path, each in found.items()}
+        self._handed_out = list(_temporaries(self._own))
+        self._moved: dict[Path, Path] = {}  # live objects that the mapping finds elsewhere
         self.tensors = [found for _, kind, found in self._own if kind is None]
         self.tensors += self._live_tensors()
         self.has_only_tensors = False  # to fill, as the last `bind` found
         self._nodes = self._own
-        self._loaded: dict[Path, Live] = {}  # those whose state dicts are among the nodes
+        self._unread: list[Path] = []
+        self._loaded: dict[Path, list[Node]] = {}  # live objects' states that are among the nodes
         self._shares: dict[Path, list[Local]] = {}
         self._warnings: list[Warning] = []
 
@@ -94,7 +117,11 @@ class Destination:
     def outline(self) -> tuple[object, ...] | None:
         """All that matching depends on, apart from the tensors. None if it has other leaves."""
         others = [node for node in self._own if node.kind is not None]
-        if self._mapping is not None or any(_is_leaf(*node[:2]) for node in others):
+        if (
+            self._mapping is not None
+            or self._handed_out
+            or any(_is_leaf(*node[:2]) for node in others)
+        ):
             return None
         return (
             self._key,
@@ -121,29 +148,58 @@ class Destination:
         self._nodes, self._loaded, added = [], {}, []
         for node in self._own:
             live = self._lives.get(node.path)
-            stored = Stored(filling.snapshot, held, root, node.path, self._mapping)
-            if live is None or stored.is_one_value:
+            if live is None:
+                self._nodes.append(node)
+                continue
+            stored = Stored(filling.snapshot, held, root, node.path, self._mapping, live.state)
+            if stored.is_one_value:
                 self._nodes.append(node)
                 continue
             state = await live.destination(stored)
-            nodes = flatten(self._key, {"": state}, is_state_dict=True)[1:]
-            added += (nodes := [Node(node.path + at[1:], *rest) for at, *rest in nodes])
+            if stored.moved:
+                self._moved[node.path] = stored.moved
+            self._warnings += live.warnings
+            live.warnings = []
+            self._loaded[node.path] = nodes = flatten_state(self._key, state)
+            added += (nodes := [Node(node.path + path, *rest) for path, *rest in nodes])
             self._nodes += nodes
-            self._loaded[node.path] = live
         with plain_torch():
             self._unwrap(added)
         filling.streams.include(Streams(self.on_devices()))
 
     def bind(self, filling: Filling, held: Held, root: Path) -> Result:
-        match = _Match(self._key, filling, held, root, self._nodes, self._shares)
+        match = _Match(self._key, filling, held, root, self._nodes, self._shares, self._moved)
         match.run(self._mapping, self._strict, self._lives)
         self.has_only_tensors = not (match.taken or self._lives)
-        self._warnings += match.judge(self._strict, self._mapping)
+        doubtful = {at + path for at, live in self._lives.items() for path in live.doubtful}
+        self._unread, match.missing = match.missing, [p for p in match.missing if p not in doubtful]
+        self._judge(match)
+        for node, _ in match.taken:
+            if _owner(node.path, self._lives) is None and _hides_destinations(node.value):
+                what, kind = label(self._key, node.path), type(node.value).__name__
+                advice = (
+                    "Hold what is to be filled in dicts, lists and tuples, and use get_state_dict"
+                )
+                self._warnings.append(
+                    UserWarning(f"{what}: this {kind} is replaced, not filled. {advice}.")
+                )
         return lambda: self._finish(match)
 
     def take_warnings(self) -> list[Warning]:
         taken, self._warnings = self._warnings, []
         return taken
+
+    def _judge(self, match: "_Match") -> None:
+        self._warnings += match.judge(self._strict, self._mapping, list(self._lives))
+
+    def _verdict(self, match: "_Match", at: Path) -> Verdict:
+        def apply(missing: Iterable[Path], unused: list[Path]) -> None:
+            paths = [at + path for path in missing if at + path in self._unread]
+            if paths or unused:
+                match.add_left_overs(paths, unused)
+                self._judge(match)
+
+        return Verdict(bool(self._strict), apply)
 
     def _live_tensors(self) -> list[torch.Tensor]:
         states = [live.state for live in self._lives.values()]
@@ -166,28 +222,33 @@ class Destination:
                     self._warnings.append(UserWarning(f"{label(key, path)} {lost}. {advice}"))
 
     def _finish(self, match: "_Match") -> object:
-        leaves, seen = {}, set[int]()
+        leaves: dict[Path, object] = {}
+        inside: dict[Path, dict[Path, object]] = {at: {} for at in self._loaded}
+        unread: dict[Path, list[Path]] = {at: [] for at in self._loaded}
+        seen: set[int] = set()
         for node, result in match.taken:
-            new = result()
-            if (live := self._lives.get(node.path)) is None or node.path in self._loaded:
-                leaves[node.path] = _adopted(node.value, new, seen, match.has_int_keys(node.path))
-            elif is_stateful(new):
-                leaves[node.path] = new
-                self._warnings.append(
-                    UserWarning(_pickled_object(label(self._key, node.path), new))
-                )
-            else:  # its state, stored as one value
-                live.load(_adopted(live.state, new, seen), [])
-        if not self._loaded:
-            return replace_leaves(self._nodes, leaves) if leaves else self._own[0].value
-        for at, live in self._loaded.items():
-            nodes = [Node(n.path[len(at) :], *n[1:]) for n in self._nodes if _is_in(n.path, at)]
-            inside = {
-                path[len(at) :]: leaves.pop(path) for path in list(leaves) if _is_in(path, at)
-            }
-            state = replace_leaves(nodes, inside)
-            live.load(state, [path[len(at) :] for path in match.missing if _is_in(path, at)])
-        return state if () in self._loaded else replace_leaves(self._own, leaves)
+            path, new = node.path, result()
+            if (at := _owner(path, self._lives)) is None:
+                leaves[path] = _adopted(node.value, new, seen, match.has_int_keys(path))
+            elif at in self._loaded:
+                new = _adopted(node.value, new, seen, match.has_int_keys(path))
+                inside[at][path[len(at) :]] = new
+            elif isinstance(new, Mapping) or type(new) is type(self._lives[at].state):
+                self._lives[at].load(_adopted(self._lives[at].state, new, seen), [])
+            else:
+                leaves[path] = new
+                self._warnings.append(UserWarning(_pickled_object(label(self._key, path), new)))
+        for path in self._unread:
+            if (at := _owner(path, self._loaded)) is not None:
+                unread[at].append(path[len(at) :])
+        for at, nodes in self._loaded.items():
+            state = replace_leaves(nodes, inside[at])
+            self._lives[at].load(state, unread[at], self._verdict(match, at))
+            if not at:
+                return self._lives[at].result(state)
+        for container, name, tensor in self._handed_out:
+            container[name] = tensor
+        return replace_leaves(self._own, leaves) if leaves else self.value
 
 
 class _Match:
@@ -201,11 +262,12 @@ class _Match:
         root: Path,
         nodes: list[Node],
         shares: dict[Path, list[Local]],
+        moved: dict[Path, Path],
     ) -> None:
         self.missing: list[Path] = []  # in the destination
         self.taken: list[tuple[Node, Result]] = []  # placeholders, and what replaces them
         self._key, self._filling, self._held, self._root = key, filling, held, root
-        self._nodes, self._shares = nodes, shares
+        self._nodes, self._shares, self._moved = nodes, shares, moved
         self._entries = held.contents.entries
         self._recipes: dict[Path, Recipe] = {}
         self._used: set[Path] = set()  # in the store
@@ -216,6 +278,10 @@ class _Match:
             leaves = (n for n in self._nodes if _is_leaf(*n[:2]) and type(n.value) is not Take)
             found = {node.path: recipe_for(mapping, node.path) for node in leaves if node.path}
             self._recipes = {path: each for path, each in found.items() if each is not None}
+            for path, kind, value in self._nodes:
+                is_empty = path and kind not in (None, Kind.OBJECT) and not _names(value)
+                if is_empty and (source := mapped_container(self._held, mapping, path)):
+                    self._moved = self._moved | {path: source}
         recipes, used = self._recipes, self._used
         into, held, shares = self._filling.into, self._held, self._shares
         fixed, replaced = None, None
@@ -237,17 +303,19 @@ class _Match:
                     self._take(node)
             elif path or () in lives:
                 fixed = self._fixed_containers(lives) if fixed is None else fixed
-                is_live = any(_is_in(path, at) for at in lives)
+                is_live = _owner(path, lives) is not None
                 if path not in fixed and self._takes_all(node, strict is True, is_live):
                     self._take(node)
                     replaced = path
         self.missing = [path for path in self.missing if not self._is_filled_by_tie(path)]
 
-    def judge(self, strict: Strictness, mapping: NameMapping | None) -> list[Warning]:
+    def judge(
+        self, strict: Strictness, mapping: NameMapping | None, lives: list[Path]
+    ) -> list[Warning]:
         """Raise or warn about what is left over."""
-        contents, entries = self._held.contents, self._entries
+        contents = self._held.contents
         leaves = [node.path for node in self._nodes if _is_leaf(*node[:2])] if mapping else []
-        if (unknown := unknown_names(mapping, leaves)) and strict:
+        if (unknown := unknown_names(mapping, [*leaves, *lives, *self._moved])) and strict:
             raise InvalidValueError(_unknown_names(self._key, unknown))
         found: list[Warning] = [UserWarning(_unknown_names(self._key, unknown))] if unknown else []
         is_strict = bool(strict) and strict != "destination"
@@ -271,17 +339,15 @@ class _Match:
             has_matches=bool(self._used),
         )
         if mapping is None and self.missing and unexpected:
-            wanted = {
-                entry_name(path): shares[0].layout.shape
-                for path, shares in self._shares.items()
-                if shares
-            }
-            alikes = ((entry_name(path), entries[path].alike) for path in stored)
-            offered = {name: each.group.layout.shape for name, each in alikes if each.kind >= 0}
+            wanted, offered = self._outlines(stored)
             mismatch.explain(wanted, offered, self._ties())
         if strict:
             raise mismatch.error()
         return [*found, mismatch.warning()]
+
+    def add_left_overs(self, missing: list[Path], unused: list[Path]) -> None:
+        self.missing = self.missing + missing
+        self._used.difference_update(unused)
 
     def has_int_keys(self, path: Path) -> bool:
         """An optimizer's `state` has the keys that its `param_groups` list, whatever DCP saved."""
@@ -297,6 +363,9 @@ class _Match:
         return self._by_path.get(path)
 
     def _source(self, path: Path) -> Path | None:
+        if self._moved and (at := _owner(path, self._moved)) is not None:
+            found = paths_named(self._held, entry_name(source := self._moved[at] + path[len(at) :]))
+            return source if source in self._entries else found[0] if len(found) == 1 else None
         return source if (source := self._root + path) in self._entries else self._respelled(path)
 
     def _respelled(self, path: Path) -> Path | None:
@@ -346,11 +415,10 @@ class _Match:
         if (source := self._source(node.path)) is None:
             return False
         contents, own = self._held.contents, node.value
-        if is_live or not len(own):
+        if is_live or not (names := _names(own)):
             return True
         if not is_strict:
             return False
-        names = own.keys() if isinstance(own, Mapping) else range(len(own))
         stored = {str(path[-1]) for path in contents.children.get(source, ())} - {METADATA}
         return stored != set(map(str, names)) and all(
             self._entries[path].alike.kind < 0 for path in contents.below(source)
@@ -359,6 +427,18 @@ class _Match:
     def _is_filled_by_tie(self, path: Path) -> bool:
         """Hugging Face checkpoints leave out a head that is tied to the embedding."""
         return path in self._shares and all(map(self._filling.fills, self._shares[path]))
+
+    def _outlines(self, stored: list[Path]) -> tuple[dict[str, Shape], dict[str, Shape]]:
+        """The shapes of the leaves that are matched by name, on each side. An object's is (-1,)."""
+        shapes = {path: shares[0].layout.shape for path, shares in self._shares.items() if shares}
+        own = (n.path for n in self._nodes if _is_leaf(*n[:2]) and type(n.value) is not Take)
+        wanted = {entry_name(path): shapes.get(path, (-1,)) for path in own}
+        offered = {}
+        for path in stored:
+            name, alike = entry_name(path), self._entries[path].alike
+            if path not in self._used or unwrapped_name(name) in wanted or name in wanted:
+                offered[name] = alike.group.layout.shape if alike.kind >= 0 else (-1,)
+        return wanted, offered
 
     def _ties(self) -> list[list[str]]:
         names: dict[object, list[str]] = {}
@@ -372,12 +452,52 @@ class _Match:
         return [name if isinstance(name, str) else entry_name(name) for name in names]
 
 
+def _live(what: str, target: Any, modules: list[torch.nn.Module]) -> Live:
+    if isinstance(target, torch.optim.Optimizer):
+        return LiveOptimizer(what, target, modules)
+    return (LiveModule if isinstance(target, torch.nn.Module) else Live)(what, target)
+
+
+def _temporaries(nodes: list[Node]) -> Iterator[tuple[Any, str | int, torch.Tensor]]:
+    """Tensors that their mapping makes anew each time, as a lazy `TensorDict` does."""
+    unusual = {
+        path: value
+        for path, kind, value in nodes
+        if kind is not None
+        and kind is not Kind.OBJECT
+        and not isinstance(value, dict | list | tuple)
+    }
+    for path, kind, tensor in nodes if unusual else ():
+        container = unusual.get(path[:-1]) if kind is None else None
+        if container is not None and storage_address(container[path[-1]]) != storage_address(
+            tensor
+        ):
+            yield container, path[-1], tensor
+
+
+def _hides_destinations(placeholder: object) -> bool:
+    """Whether it holds what the caller surely wanted filled in place."""
+    if isinstance(placeholder, Mapping) and not isinstance(placeholder, dict):
+        return holds_tensor(placeholder)
+    inside = walk([placeholder, getattr(placeholder, "__dict__", None)])
+    return any(is_stateful(e) or is_dtensor(e) or isinstance(e, torch.nn.Parameter) for e in inside)
+
+
+def _names(container: Any) -> Collection[Any]:
+    return container.keys() if isinstance(container, Mapping) else range(len(container))
+
+
 def _is_leaf(path: Path, kind: int | None) -> bool:
     return kind is None or (kind is Kind.OBJECT and path[-1:] != (METADATA,))
 
 
 def _is_in(path: Path, root: Path) -> bool:
     return path[: len(root)] == root
+
+
+def _owner(path: Path, roots: Mapping[Path, object]) -> Path | None:
+    """The one of some roots that a path is in."""
+    return next((path[:depth] for depth in range(len(path) + 1) if path[:depth] in roots), None)
 
 
 def _adopted(own: Any, new: Any, seen: set[int], has_int_keys: bool = False) -> Any:
@@ -390,8 +510,10 @@ def _adopted(own: Any, new: Any, seen: set[int], has_int_keys: bool = False) -> 
         return target
     if not isinstance(own, MutableMapping) or type(new) not in (dict, OrderedDict):
         return new
-    spelled = {str(name): name for name in own}
-    has_int_keys |= bool(own) and all(type(name) is int for name in own)
+    spelled = {str(name): name for name in _names(own)}
+    has_int_keys |= bool(spelled) and all(type(name) is int for name in spelled.values())
+    if type(own) not in (dict, OrderedDict) and all(type(name) is str for name in _names(own)):
+        return new
     entries = {}
     for name, value in new.items():
         if isinstance(name, str) and name not in own:

@@ -33,6 +33,8 @@ class _Rule(NamedTuple):
     is_prefix: bool
 
     def apply(self, name: str) -> str:
+        if self.is_prefix and self.old and self.new:
+            return name.replace(self.old, self.new, 1)
         if self.is_prefix:
             return self.new + name.removeprefix(self.old)
         return name.replace(self.old, self.new)
@@ -40,8 +42,9 @@ class _Rule(NamedTuple):
     def code(self, name: str) -> str:
         if not self.is_prefix:
             return f"{name}.replace({self.old!r}, {self.new!r})"
-        name = f"{name}.removeprefix({self.old!r})" if self.old else name
-        return f"{self.new!r} + {name}" if self.new else name
+        if self.old and self.new:
+            return f"{name}.replace({self.old!r}, {self.new!r}, 1)"
+        return f"{name}.removeprefix({self.old!r})" if self.old else f"{self.new!r} + {name}"
 
     def __str__(self) -> str:
         if not self.is_prefix:

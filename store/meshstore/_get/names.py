@@ -1,5 +1,6 @@
 """Finds the stored entry that a name means, and applies a get's `mapping=`."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,15 @@ def recipe_for(mapping: NameMapping | None, path: Path) -> Recipe | None:
     if isinstance(mapping, Mapping):
         return mapping.get(path, mapping.get(entry_name(path)))
     return None if mapping is None else mapping(entry_name(path))
+
+
+def mapped_container(held: Held, mapping: NameMapping | None, path: Path) -> Path | None:
+    """The stored entry that a mapping gives for a container, which it need not expect."""
+    with contextlib.suppress(Exception):
+        if isinstance(recipe := recipe_for(mapping, path), str | tuple):
+            [found] = paths_named(held, recipe)
+            return found
+    return None
 
 
 def unknown_names(mapping: NameMapping | None, destination: list[Path]) -> list[Any]:

@@ -34,32 +34,23 @@ class Cast:
     def warn_of_losses(self, key: str, nodes: list[Node]) -> None:
         """Warn where the cast breaks a quantized tensor, or makes one without a scale."""
         tensors = {path: value for path, kind, value in nodes if kind is None}
-        cast = [
+        cast = (
             entry_name(p) for p, each in tensors.items() if self._casts(p, each.dtype, each.ndim)
-        ]
-        narrow = (
-            path
-            for path, each in tensors.items()
-            if each.dtype in _CODE_DTYPES or is_quantized(each.dtype)
         )
-        layers = {entry_name(path).rpartition(".")[0] for path in narrow}
-        parts = (name.rpartition(".") for name in cast)
-        scales = ["".join(each) for each in parts if each[0] in layers and "scale" in each[2]]
-        if cast and is_quantized(self._dtype):
-            warn_caller(
-                UserWarning(
-                    f"{label(key)}: transfer_dtype={self._dtype} casts with no scale, so large "
-                    "values saturate and small ones vanish. Quantize the tensors yourself, and "
-                    "put them with their scales."
-                )
-            )
-        elif scales:
-            warn_caller(
-                UserWarning(
-                    f"{label(key)}: transfer_dtype={self._dtype} rounds the scales of quantized "
-                    f"weights, such as {scales[0]!r}. Name them in preserve_dtype_keys."
-                )
-            )
+        what = f"{label(key)}: transfer_dtype={self._dtype}"
+        if is_quantized(self._dtype) and next(cast, None) is not None:
+            loss = "casts with no scale, so large values saturate and small ones vanish"
+            advice = "Quantize the tensors yourself, and put them with their scales"
+            return warn_caller(UserWarning(f"{what} {loss}. {advice}."))
+        narrow = (p for p, t in tensors.items() if t.dtype in _CODE_DTYPES or is_quantized(t.dtype))
+        if layers := {entry_name(path).rpartition(".")[0] for path in narrow}:
+            for name in cast:
+                layer, _, last = name.rpartition(".")
+                if layer in layers and "scale" in last:
+                    loss = f"rounds the scales of quantized weights, such as {name!r}"
+                    return warn_caller(
+                        UserWarning(f"{what} {loss}. Name them in preserve_dtype_keys.")
+                    )
 
     def stored_dtype(self, key: str, path: Path, local: Local) -> torch.dtype:
         own = local.tensor.dtype

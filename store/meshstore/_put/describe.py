@@ -20,7 +20,7 @@ from .._dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, mesh_ranks
 from .._values.dtypes import can_reduce, dtype_name
 from .._values.objects import dumps
 from .._values.shares import unwrap, with_box
-from .._values.tree import Node, flatten, is_stateful, module_state
+from .._values.tree import Node, flatten, flatten_state, is_stateful, module_state
 from .casting import Cast
 from .upload import Outgoing, Shard
 
@@ -145,8 +145,8 @@ def entries_of(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
         try:
             nodes.append(node._replace(value=Pickle(dumps(node.value, label(key, node.path)))))
         except InvalidTypeError:
-            inner = flatten(key, {"": _state_of(node.value)}, is_state_dict=True)[1:]
-            nodes += (Node(node.path + path[1:], *rest) for path, *rest in inner)
+            inner = flatten_state(key, _state_of(node.value))
+            nodes += (Node(node.path + path, kind, value) for path, kind, value in inner)
     return nodes
 
 

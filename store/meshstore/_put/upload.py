@@ -152,10 +152,7 @@ class Upload:
         try:
             extents = await transport.link.call(request, patience=patience)
         except StoreFullError:
-            lease.release(discard=True)
             await self._connection.call(Usage())  # lets frees that are on their way arrive
-            self._leases[self._leases.index(lease)] = lease = Lease(transport.link)
-            request.lease = lease.id
             try:
                 extents = await transport.link.call(request, patience=patience)
             except StoreFullError as error:

@@ -1,5 +1,6 @@
 """Nested containers as flat entries, and back."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -32,12 +33,19 @@ def is_stateful(value: object) -> bool:
     kind = type(value)
     if kind in _SCALARS or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
         return False
-    return not isinstance(value, Mapping | torch.Tensor)
+    # A `TensorDict` has both methods, and is a mapping of tensors all the same.
+    return not isinstance(value, torch.Tensor) and not (
+        isinstance(value, Mapping) and hasattr(kind, "batch_size")
+    )
 
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     with torch.no_grad():
         # Without keep_vars the tensors are detached, which resets a DTensor's shard order.
+        try:
+            inspect.signature(module.state_dict).bind(keep_vars=True)
+        except TypeError:  # an override
+            return module.state_dict()
         return module.state_dict(keep_vars=True)
 
 
@@ -61,6 +69,12 @@ def flatten(
         )
     flattener.visit((), value)
     return flattener.nodes
+
+
+def flatten_state(key: str, state: object) -> list[Node]:
+    """As the entry of a state dict: what a live object's `state_dict()` gives may be anything."""
+    nodes = flatten(key, {"": state}, is_state_dict=True)[1:]
+    return [Node(path[1:], kind, value) for path, kind, value in nodes]
 
 
 class _Flattener:
@@ -93,7 +107,7 @@ class _Flattener:
             nodes.append(Node((*path, METADATA), Kind.OBJECT, value._metadata))
 
     def _kind(self, value: Any, is_root: bool) -> Kind:
-        if type(value) in _SCALARS:
+        if type(value) in _SCALARS or self._opens(value):
             return Kind.OBJECT
         if type(value) in (list, tuple):
             if self.holds(value, (torch.Tensor, dict)):

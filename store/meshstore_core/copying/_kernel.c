@@ -28,10 +28,15 @@ enum { CACHED, PREFETCHED, STREAMED };              /* the methods: see _kernel.
 
 #define MAX_DIMS 40
 #define MAX_THREADS 64
-#define LINE 64               /* bytes in a cache line */
-#define SLICE_BYTES (1 << 20) /* small enough to share out evenly, and to stop between */
+#define LINE 64 /* bytes in a cache line */
+/* Slices are small enough to share out evenly and to stop between. Where the copy allows, they are
+ * well over a huge page, or two threads would often fault in the same fresh one. */
+#define MIN_SLICE_BYTES (1 << 20)
+#define MAX_SLICE_BYTES (16 << 20)
+#define SLICES_A_THREAD 16
 #define CHUNK_BYTES 256
 #define CHUNKS_AHEAD 8
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 static const char TABLE[] = "meshstore.table";
@@ -67,7 +72,7 @@ typedef struct {
 
 typedef struct {
     Side source, target;
-    int64_t nbytes;
+    int64_t nbytes, slice_bytes;
     int method;
     const volatile char *stop;
     _Atomic int64_t next_slice;
@@ -110,7 +115,10 @@ static bool streams_well(void) {
     return can_stream() && (id & 0x0FFF0FF0) != 0x00050650;
 }
 #else
-static void stream_lines(char *to, const char *from, int64_t size) { memcpy(to, from, (size_t)size); }
+static void stream_lines(char *to, const char *from, int64_t size) {
+    memcpy(to, from, (size_t)size);
+}
+
 static bool can_stream(void) { return false; }
 static void finish_streaming(void) {}
 static bool streams_well(void) { return false; }
@@ -140,7 +148,8 @@ static void push_run(Queue *queue, char *to, const char *from, int64_t width) {
     for (int64_t at = 0, size; at < width; at += size) {
         int64_t lead = past_line(to + at);
         size = MIN(width - at, CHUNK_BYTES - lead);
-        if (queue->method == STREAMED && size > LINE) size = lead ? LINE - lead : size - size % LINE;
+        if (queue->method == STREAMED && size > LINE)
+            size = lead ? LINE - lead : size - size % LINE;
         push(queue, (Chunk){to + at, from + at, size});
     }
 }
@@ -270,9 +279,9 @@ static void copy_slice(const Job *job, int64_t at, int64_t left) {
 
 static void *copy_slices(void *argument) {
     Job *job = argument;
-    int64_t slices = job->nbytes / SLICE_BYTES + (job->nbytes % SLICE_BYTES > 0), slice;
+    int64_t size = job->slice_bytes, slices = job->nbytes / size + (job->nbytes % size > 0), slice;
     while (!*job->stop && (slice = atomic_fetch_add(&job->next_slice, 1)) < slices)
-        copy_slice(job, slice * SLICE_BYTES, MIN(SLICE_BYTES, job->nbytes - slice * SLICE_BYTES));
+        copy_slice(job, slice * size, MIN(size, job->nbytes - slice * size));
     if (job->method == STREAMED) finish_streaming();
     return NULL;
 }
@@ -280,7 +289,9 @@ static void *copy_slices(void *argument) {
 static void run_job(Job *job, int64_t threads) {
     pthread_t helpers[MAX_THREADS];
     int started = 0;
-    threads = MIN(threads, MIN(MAX_THREADS, job->nbytes / SLICE_BYTES));
+    threads = MAX(1, MIN(threads, MIN(MAX_THREADS, job->nbytes / MIN_SLICE_BYTES)));
+    job->slice_bytes = job->nbytes / (threads * SLICES_A_THREAD) / LINE * LINE;
+    job->slice_bytes = MAX(MIN_SLICE_BYTES, MIN(MAX_SLICE_BYTES, job->slice_bytes));
     /* If the system refuses a thread, the others take its slices. */
     while (started + 1 < threads && !pthread_create(&helpers[started], NULL, copy_slices, job))
         started++;
@@ -420,6 +431,10 @@ static PyMethodDef functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef module = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = functions};
+static PyModuleDef module = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "_kernel",
+    .m_methods = functions,
+};
 
 PyMODINIT_FUNC PyInit__kernel(void) { return PyModuleDef_Init(&module); }

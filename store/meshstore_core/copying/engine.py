@@ -59,7 +59,7 @@ def copy_now(
 async def copy(
     source: Span, target: Span, method: Method = Method.PREFETCHED, threads: int = 1
 ) -> None:
-    """As `copy_now`. If cancelled, it stops at the next megabyte, and raises once it has."""
+    """As `copy_now`. If cancelled, it stops within milliseconds, and raises once it has."""
     if source.nbytes <= INLINE_BYTES:
         return copy_now(source, target, method)
     stop = bytearray(1)

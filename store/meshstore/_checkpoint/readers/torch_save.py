@@ -18,7 +18,7 @@ from meshstore_core.schema import Path as EntryPath
 
 from ..._dtensor.wrappers import is_wrapper
 from ..._values.dtypes import dtype_name
-from ..._values.tree import Node, flatten
+from ..._values.tree import Node, flatten, flatten_state
 from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
 from ..file_types import check_file_type
 from ..files import damaged, opened, unsupported
@@ -123,10 +123,10 @@ def _nodes(root: EntryPath, value: object, file: Path) -> list[Node]:
             return flatten(str(file), value, is_state_dict=is_state_dict)
         # Inside a state dict a list of dicts is entries, also without tensors. Up to torch 2.3,
         # DCP wrote an optimizer's whole `param_groups` as one record.
-        nodes = flatten(str(file), {"": value}, is_state_dict=True)
+        nodes = flatten_state(str(file), value)
     except InvalidValueError:
         raise too_large(file) from None
-    return [Node(root + path[1:], kind, leaf) for path, kind, leaf in nodes[1:]]
+    return [Node(root + path, kind, leaf) for path, kind, leaf in nodes]
 
 
 def _identity(tensor: torch.Tensor) -> object:
