@@ -19,6 +19,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from meshstore._checkpoint import writing
+from meshstore._client.connection import Connection
+from meshstore_core.messages.to_controller import Begin
 from oracle import as_rank, make_mesh, numbered, place
 from ranks import eventually
 
@@ -266,3 +268,18 @@ async def test_per_rank_entries_are_reported(any_store, key, tmp_path, saved, wa
         await ts.get_state_dict("back", {"loader": loader, "wanted_only": 0}, store_name=any_store)
     for name in "loader.rank_2", "loader.rank_3", "saved_only", "wanted_only":
         assert name in str(refusal.value)
+
+
+async def test_a_load_commits_only_after_its_begin_is_answered(
+    any_store, key, tmp_path, monkeypatch
+):
+    call = Connection.call
+
+    async def with_slow_begins(self, request, *args):
+        if isinstance(request, Begin):
+            await asyncio.sleep(0.2)
+        return await call(self, request, *args)
+
+    monkeypatch.setattr(Connection, "call", with_slow_begins)
+    state = {"w": torch.arange(4.0)}
+    assert_identical(await round_trip(state, key, any_store, tmp_path), state)

@@ -59,9 +59,14 @@ async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = Tru
     return started.pop().result()
 
 
+def is_here() -> bool:
+    """Whether the running coroutine is on the client's loop."""
+    return asyncio.get_running_loop() is _loop
+
+
 async def off_loop(work: Callable[..., Result], *args: object) -> Result:
     """Call code that may be the user's: here, unless that would stall the client's loop."""
-    return await in_thread(work, *args) if asyncio.get_running_loop() is _loop else work(*args)
+    return await in_thread(work, *args) if is_here() else work(*args)
 
 
 def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
@@ -115,7 +120,7 @@ def _drive_here(task: asyncio.Task[Any]) -> None:
 
 
 def post(callback: Callable[..., object], *args: object) -> None:
-    """Call `callback` on the client's loop, in order with earlier posts and runs."""
+    """Call `callback` on the client's loop, in order with earlier posts and other loops' runs."""
     (_loop or _start()).call_soon_threadsafe(callback, *args)
 
 

@@ -30,6 +30,8 @@ async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]
     if request.lane is not None or request.version is not None:
         # A task of its own: a cancelled part must still be counted, or the next takes its place.
         bridge.post(lambda: begun.append(bridge.spawn(_begin(store_name, ticket, request, values))))
+        if bridge.is_here():  # `run` would start at once, ahead of that post
+            await asyncio.sleep(0)
     return await bridge.run(_put(store_name, ticket, request, values, begun))
 
 
