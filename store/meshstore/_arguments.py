@@ -35,6 +35,12 @@ def check_key(key: object, what: str = "a key") -> str:
     return str.__str__(key)
 
 
+def check_store_name(name: object) -> str:
+    """The name by which a store is known. TorchStore spells the default one in lower case."""
+    checked = check_key(name, "store_name")
+    return DEFAULT_STORE if checked == "torchstore" else checked
+
+
 def is_key(key: object) -> TypeGuard[str]:
     try:
         check_key(key)

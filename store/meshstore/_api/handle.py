@@ -8,7 +8,7 @@ from typing import Any
 
 from meshstore_core.errors import InvalidTypeError
 
-from .._arguments import DEFAULT_STORE, check_key
+from .._arguments import DEFAULT_STORE, check_store_name
 from .._client import bridge, stores
 
 _METHODS = frozenset(
@@ -54,9 +54,9 @@ def client(
     """Any process may put and get, whatever its `role` and `group`."""
     if role is not None and not isinstance(role, RankRole):
         raise InvalidTypeError(f"role must be a RankRole, got {role!r}")
-    return Client(check_key(store_name, "store_name"))
+    return Client(check_store_name(store_name))
 
 
 def reset_client(store_name: str = DEFAULT_STORE) -> None:
     """Let go of a store that has stopped. The next call finds its successor in any case."""
-    bridge.post(stores.forget_if_unlinked, check_key(store_name, "store_name"))
+    bridge.post(stores.forget_if_unlinked, check_store_name(store_name))

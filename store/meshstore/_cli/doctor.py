@@ -5,6 +5,7 @@ import platform
 import resource
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
 import typer
@@ -82,10 +83,17 @@ def _transports() -> Iterator[Finding]:
         fix = "First puts are slower. They take Linux 6.1, with shmem_enabled not set to deny"
         yield _judge("Huge pages", has_huge_pages, "usable" if has_huge_pages else "none", fix)
     yield Finding("Stream, MonarchRPC", "ok", "usable")
-    nics = (
-        "a NIC is present" if host.has_rdma() else "no NIC, so only through Monarch's TCP fallback"
-    )
+    nics = "a NIC is present" if _rdma_devices() else "no NIC, so only through TCP"
     yield Finding("MonarchRDMA", "ok", nics)
+
+
+def _rdma_devices(root: Path = Path("/")) -> list[str]:
+    """Those that this process may open. A container lists its host's in /sys, usable or not."""
+    return sorted(
+        (entry / "ibdev").read_text().strip()
+        for entry in root.glob("sys/class/infiniband_verbs/uverbs*")
+        if os.access(root / "dev/infiniband" / entry.name, os.R_OK | os.W_OK)
+    )
 
 
 def _memory() -> Iterator[Finding]:
