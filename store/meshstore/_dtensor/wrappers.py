@@ -39,7 +39,10 @@ def decode(wrapper: torch.Tensor) -> torch.Tensor:
     try:
         return _copied(wrapper)
     except Exception:
-        # The weights that torchao quantizes for inference copy only to their own kind.
+        # The weights that torchao quantizes for inference copy only to their own kind. Torch's own
+        # `dequantize` will not do for other wrappers: it rounds any values to float32.
+        if type(wrapper).dequantize is torch.Tensor.dequantize:
+            raise
         with contextlib.suppress(Exception):
             if not is_wrapper(values := wrapper.dequantize()) and values.shape == wrapper.shape:
                 return values.detach().to("cpu", wrapper.dtype).contiguous()
