@@ -7,14 +7,16 @@ import asyncio
 import contextlib
 import contextvars
 import os
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import uvloop
 
+from meshstore_core.errors import InvalidValueError
 from meshstore_core.exiting import after_exit_handlers
 from meshstore_core.workers import in_thread
 
@@ -26,8 +28,7 @@ _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
 _tasks: set[asyncio.Task[Any]] = set()
 _inherited: list[object] = []
-# Not a context variable: a connection would inherit it, and keep the exception's frames alive.
-_blocked = threading.local()
+_idle_loops: list[asyncio.AbstractEventLoop] = []  # for `block`, as a new one takes 0.1 ms
 
 
 async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = True) -> Result:
@@ -72,51 +73,68 @@ async def off_loop(work: Callable[..., Result], *args: object) -> Result:
 def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
     """Run a call of the API to its end for code that cannot await, even inside a running loop.
 
-    It gets a loop and a thread of its own: on the client's, it would stall every other call.
+    It runs on the calling thread, so it sees that thread's CUDA stream and torch modes. A loop
+    that is running there, as in a notebook, is set aside meanwhile. As in `run`, an interrupted
+    call is ended before the interruption is raised, so nothing writes to a destination after that.
     """
-    loop, ended = asyncio.new_event_loop(), threading.Event()
-    task = loop.create_task(coroutine, context=contextvars.copy_context())
-
-    def drive(handling: BaseException | None) -> None:
-        _blocked.exception = handling
-        try:
-            loop.run_until_complete(asyncio.wait([task]))
-        finally:
-            loop.close()
-            ended.set()
-
-    thread = threading.Thread(None, drive, "meshstore-block", [callers_exception()], daemon=True)
-    with contextlib.suppress(RuntimeError):  # the system's limit, or an exit on early Python 3.12
-        thread.start()
-    if thread.ident is None:
-        _drive_here(task)
-        return task.result()
+    outer = asyncio._get_running_loop()
+    if outer is not None and outer is _loop:
+        coroutine.close()
+        raise InvalidValueError("a blocking call cannot be made from a callback of meshstore's")
     try:
-        ended.wait()
-    except BaseException:  # as in `run`, nothing may write to a destination after we raise
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(task.cancel)
-        ended.wait()
+        loop = _idle_loops.pop()
+    except IndexError:
+        loop = asyncio.new_event_loop()
+    task = loop.create_task(coroutine, context=contextvars.copy_context())
+    task.add_done_callback(lambda _: loop.stop())
+    asyncio._set_running_loop(None)
+    try:
+        with _cancel_on_ctrl_c(task):
+            loop.run_forever()
+        _idle_loops.append(loop)
+    except BaseException:
+        if task.cancel():  # another signal's handler has raised
+            loop.run_forever()
+        if task.done() and not task.cancelled():
+            task.exception()  # marks it as seen
+        loop.close()
         raise
+    finally:
+        asyncio._set_running_loop(outer)
     return task.result()
 
 
 def callers_exception() -> BaseException | None:
-    """As `sys.exception`, and it also sees the `except` or `finally` block around a `block`."""
-    return sys.exception() or getattr(_blocked, "exception", None)
+    """The exception that the caller is handling, also around a `block`."""
+    return sys.exception()
 
 
-def _drive_here(task: asyncio.Task[Any]) -> None:
-    """Run a task's loop on this thread, whose own loop, if it has one, is blocked meanwhile."""
-    loop, blocked = task.get_loop(), asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
+@contextlib.contextmanager
+def _cancel_on_ctrl_c(task: asyncio.Task[Any]) -> Iterator[None]:
+    """Ctrl-C cancels the task, and is raised once that has ended. A second one is raised at once.
+
+    Left to Python, it would land on any line, such as one between starting a copy and awaiting it.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    was_pressed = False
+
+    def cancel(*_: object) -> None:
+        nonlocal was_pressed
+        if was_pressed:
+            raise KeyboardInterrupt
+        was_pressed = True
+        task.get_loop().call_soon_threadsafe(task.cancel)
+
+    signal.signal(signal.SIGINT, cancel)
     try:
-        loop.run_until_complete(asyncio.wait([task]))
+        yield
     finally:
-        if task.cancel():  # interrupted
-            loop.run_until_complete(asyncio.wait([task]))
-        loop.close()
-        asyncio._set_running_loop(blocked)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if was_pressed:
+        raise KeyboardInterrupt
 
 
 def post(callback: Callable[..., object], *args: object) -> None:
@@ -166,12 +184,19 @@ def _stay_awake() -> None:
         is_awake.wait(WAKE_SECONDS)
 
 
+def _close_idle_loops() -> None:
+    while _idle_loops:
+        _idle_loops.pop().close()
+
+
 def _after_fork() -> None:
     global _loop, _lock, _tasks
     # Finalizing the parent's loop here would unregister the parent's sockets.
-    _inherited.append((_loop, _tasks))
+    _inherited.append((_loop, _tasks, list(_idle_loops)))
+    _idle_loops.clear()
     _loop, _lock, _tasks = None, threading.Lock(), set()
 
 
 os.register_at_fork(after_in_child=_after_fork)
 after_exit_handlers(_stay_awake)
+after_exit_handlers(_close_idle_loops)

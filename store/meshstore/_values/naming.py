@@ -32,7 +32,7 @@ def warn_caller(warning: Warning) -> None:
     """Warn as from the line that called meshstore."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("meshstore.", "contextlib")
+        ("meshstore.", "contextlib", "asyncio.")
     ):
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)

@@ -1,0 +1,68 @@
+"""Turns the API's async functions into blocking ones, with their signatures and docstrings."""
+
+import functools
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from .._api import handle
+from .._client import bridge, stores
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def blocking(
+    function: Callable[Arguments, Coroutine[Any, Any, Result]],
+) -> Callable[Arguments, Result]:
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return bridge.block(function(*args, **kwargs))
+
+    call.__module__ = "meshstore.sync"  # where pickle and `help` look for it
+    return call
+
+
+def blocking_context(
+    function: Callable[Arguments, AbstractAsyncContextManager[Result]],
+) -> Callable[Arguments, AbstractContextManager[Result]]:
+    """For what the async API uses in `async with`."""
+
+    @contextmanager
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Iterator[Result]:
+        manager = function(*args, **kwargs)
+        value = bridge.block(manager.__aenter__())
+        try:
+            yield value
+        finally:  # ours only let go of something, so they need not see the block's exception
+            bridge.block(manager.__aexit__(None, None, None))
+
+    call.__module__ = "meshstore.sync"
+    return call
+
+
+class Client:
+    """The put, get and key functions, for one store."""
+
+    def __init__(self, client: handle.Client) -> None:
+        self._client = client
+        self.store_name = client.store_name
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return blocking(getattr(self._client, name))
+
+
+def connected(function: Callable[Arguments, handle.Client]) -> Callable[Arguments, Client]:
+    """For `client`, whose result the async API awaits to connect."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Client:
+        client = function(*args, **kwargs)
+        bridge.block(bridge.run(stores.connection_to(client.store_name)))
+        return Client(client)
+
+    call.__module__ = "meshstore.sync"
+    return call

@@ -1,0 +1,81 @@
+"""Lets the ranks of a process group agree on a few bytes, and fail together.
+
+Every method is a collective, so every rank must call it, on the thread that the user called from.
+Each takes just one all-gather of the same form. A rank that has failed can therefore answer
+whichever one the others are in, and none is left waiting.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from meshstore_core.errors import InvalidTypeError, StoreError
+
+from .._dtensor.modes import plain_torch
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    """The ranks of `group`, or of the default group. With neither, this process alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise InvalidTypeError(
+                f"group must be a process group that this rank is in, or None; got {group!r:.80}"
+            )
+        self.group = dist.group.WORLD if group is None else group
+        self.rank: int = 0 if self.group is None else self.group.rank()
+        self.size: int = 1 if self.group is None else self.group.size()
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value, by rank. Raises what another rank passed to `report`."""
+        answers = self._exchange((value, None))
+        for rank, (_, failure) in enumerate(answers):
+            if failure is not None:
+                error: StoreError = pickle.loads(failure)
+                error.args = (f"on rank {rank}: {error}",)
+                raise error
+        return [value for value, _ in answers]
+
+    def report(self, error: Exception) -> None:
+        """In place of a `gather`: make the others raise. The caller then raises `error` itself."""
+        if self.size > 1:
+            # Only our own errors are sure to unpickle.
+            told = error if isinstance(error, StoreError) else StoreError(repr(error))
+            self._exchange((None, pickle.dumps(told)))
+
+    def each(self, work: Callable[[], Value]) -> list[Value]:
+        """Call `work` on every rank, and gather the results. If any raises, all do."""
+        try:
+            value = work()
+        except Exception as error:
+            self.report(error)
+            raise
+        return self.gather(value)
+
+    def first(self, work: Callable[[], Value]) -> Value:
+        """Call `work` on rank 0 alone. All ranks get its result, or its error."""
+        results: list[Any] = self.each(lambda: None if self.rank else work())
+        result: Value = results[0]
+        return result
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """No rank leaves the block before all have run it, and if any raises, all do."""
+        try:
+            yield
+        except Exception as error:
+            self.report(error)
+            raise
+        self.gather(None)
+
+    def _exchange(self, answer: tuple[Any, bytes | None]) -> list[tuple[Any, bytes | None]]:
+        answers = [answer] * self.size
+        if self.size > 1:
+            with plain_torch():
+                dist.all_gather_object(answers, answer, group=self.group)
+        return answers
