@@ -30,6 +30,7 @@ from meshstore_core.messages.to_volume import (
     Ping,
     Pulse,
     Read,
+    Reference,
     Release,
     Replicate,
     Vacate,
@@ -64,6 +65,7 @@ class VolumeService:
         self.origin = Origin(self.pool)
         self.cache = HostCache(self.pool, self.peers)
         self.server = Server(VolumeRequest, lambda: _Client(self), secret)
+        self.reference = b""  # the actor around this service sets it
         self.leases: dict[int, _Lease] = {}
         self.unclaimed: list[int] = []
         self.written_bytes = 0
@@ -187,6 +189,8 @@ class _Client:
             case Write() if self._to_scatter:
                 spans, self._to_scatter = self._to_scatter, None
                 copy_now(*spans)
+            case Reference():
+                return service.reference
             case Export():
                 return export(request, self._pool, service.peers)
             case Mirror(lease):

@@ -63,6 +63,10 @@ class Write(Request[None]):
     rows: Rows
 
 
+class Reference(Request[bytes]):
+    """The volume's pickled Monarch actor. It is large, and only Monarch's transports need it."""
+
+
 class Gather(Struct, array_like=True):
     """A copy plan from some extents of a volume."""
 
@@ -166,6 +170,7 @@ VolumeRequest = (
     | Release
     | Read
     | Write
+    | Reference
     | Export
     | Mirror
     | Locate
