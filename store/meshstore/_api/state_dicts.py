@@ -9,7 +9,7 @@ import torch
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import label
 
-from .._arguments import DEFAULT_STORE, check_key
+from .._arguments import DEFAULT_STORE, check_key, check_store_name
 from .._get.matching import Destination, Strictness
 from .._get.names import EntryName, NameMapping
 from .._get.values import Want, get_values
@@ -38,11 +38,11 @@ async def put_state_dict(
     same tensors again, cast as before. With `delta`, another host that has read the previous
     version fetches only what changed.
     """
-    key = check_key(key)
+    key, store_name = check_key(key), check_store_name(store_name)
     if isinstance(preserve_dtype_keys, Iterator):  # it may be needed again
         preserve_dtype_keys = list(preserve_dtype_keys)
     if direct_rdma and state_dict is None:
-        earlier = registered.get(check_key(store_name, "store_name"), {})
+        earlier = registered.get(store_name, {})
         state_dict, dtype, preserved = earlier.get(key, (None, None, ()))
         transfer_dtype = transfer_dtype or dtype
         preserve_dtype_keys = preserve_dtype_keys or preserved

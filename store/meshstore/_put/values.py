@@ -13,7 +13,7 @@ from meshstore_core.planner.slices import TensorSlice, slice_layout
 from meshstore_core.regions import Shape
 from meshstore_core.schema import label
 
-from .._arguments import check_count, check_key, check_version, is_key
+from .._arguments import check_count, check_key, check_store_name, check_version, is_key
 from .._client import bridge
 from .._client.connection import new_ticket
 from .._client.queries import default_writers, newest_version
@@ -46,7 +46,7 @@ async def put_values(
 ) -> list[int]:
     """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
     with NamingErrors(values), profiler_range("meshstore::put"):
-        return await _put(store_name, values, options) if values else []
+        return await _put(check_store_name(store_name), values, options) if values else []
 
 
 def _tensors(values: Mapping[str, object]) -> Iterator[torch.Tensor]:
@@ -165,7 +165,7 @@ async def _report_failure(
         )
     else:
         is_part, writers = True, _would_be_writers(values, options)
-    if writers and keys and isinstance(store_name, str):
+    if writers and keys:
         notices = [Abort(0 if at else ticket, by, keys, is_part) for at, by in enumerate(writers)]
         await client.abort(store_name, notices)
 

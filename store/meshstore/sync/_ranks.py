@@ -32,7 +32,7 @@ class Ranks:
         self.size: int = 1 if self.group is None else self.group.size()
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value, by rank. Raises what another rank passed to `report`."""
+        """Each rank's value, by rank. Raises what another rank raised in `reporting`."""
         answers = self._exchange((value, None))
         for rank, (_, failure) in enumerate(answers):
             if failure is not None:
@@ -41,20 +41,29 @@ class Ranks:
                 raise error
         return [value for value, _ in answers]
 
-    def report(self, error: Exception) -> None:
-        """In place of a `gather`: make the others raise. The caller then raises `error` itself."""
-        if self.size > 1:
-            # Only our own errors are sure to unpickle.
-            told = error if isinstance(error, StoreError) else StoreError(repr(error))
-            self._exchange((None, pickle.dumps(told)))
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """For the work before a `gather`: if it raises here, the others' `gather` raises too."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1:
+                # Only our own errors are sure to unpickle.
+                told = error if isinstance(error, StoreError) else StoreError(repr(error))
+                self._exchange((None, pickle.dumps(told)))
+            raise
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """No rank leaves the block before all have run it, and if any raises, all do."""
+        with self.reporting():
+            yield
+        self.gather(None)
 
     def each(self, work: Callable[[], Value]) -> list[Value]:
         """Call `work` on every rank, and gather the results. If any raises, all do."""
-        try:
+        with self.reporting():
             value = work()
-        except Exception as error:
-            self.report(error)
-            raise
         return self.gather(value)
 
     def first(self, work: Callable[[], Value]) -> Value:
@@ -62,16 +71,6 @@ class Ranks:
         results: list[Any] = self.each(lambda: None if self.rank else work())
         result: Value = results[0]
         return result
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """No rank leaves the block before all have run it, and if any raises, all do."""
-        try:
-            yield
-        except Exception as error:
-            self.report(error)
-            raise
-        self.gather(None)
 
     def _exchange(self, answer: tuple[Any, bytes | None]) -> list[tuple[Any, bytes | None]]:
         answers = [answer] * self.size
