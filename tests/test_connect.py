@@ -87,20 +87,27 @@ OUTSIDER = """
 import asyncio, sys
 import meshstore as ts
 
-async def main(name, key):
+async def main(name, key, folder):
     await ts.connect(store_name=name)
     print(await ts.get(key, store_name=name))
     await ts.put(key, "from outside", name)
+    async with ts.pin(key, store_name=name) as version:
+        assert await ts.wait(key, store_name=name) == version
+    await ts.usage(store_name=name)
+    await ts.save(key, folder, store_name=name)
+    await ts.load(folder, key + "-loaded", store_name=name)
+    import meshstore._cli.app, meshstore.dcp
     await ts.shutdown(name)
+    assert not [module for module in sys.modules if module.startswith(("monarch", "meshstore_a"))]
 
 asyncio.run(main(*sys.argv[1:]))
 """
 
 
-async def test_a_subprocess_outside_the_job_gets_a_key(new_store, key):
+async def test_a_process_outside_the_job_uses_its_store_without_monarch(new_store, key, tmp_path):
     name = await new_store()
     await ts.put(key, "from the job", name)
-    command = [sys.executable, "-c", OUTSIDER, name, key]
+    command = [sys.executable, "-c", OUTSIDER, name, key, tmp_path / "saved"]
     assert await asyncio.to_thread(subprocess.check_output, command) == b"from the job\n"
     assert await ts.get(key, store_name=name) == "from outside"
 
@@ -125,23 +132,26 @@ async def test_two_stores_of_one_name(standing, key, tmp_path):
     assert file.read_text() == standing.text
 
 
-async def test_after_a_restart_a_name_follows_and_an_address_does_not(key, tmp_path):
-    file, fixed = tmp_path / "address", key + "-fixed"
-    with Standing("--name", key, "--address-file", file) as first:
+async def test_a_store_that_stays_away_fails_its_clients_calls_until_it_returns(key, tmp_path):
+    file, filed, fixed = tmp_path / "address", key + "-filed", key + "-fixed"
+    flags = ["--name", key, "--address-file", file, "--timeout", 3]
+    with Standing(*flags) as first:
         first.ready()
         await ts.connect(store_name=key)
-        await ts.connect(file, store_name=fixed)
+        await ts.connect(file, store_name=filed)
+        await ts.connect(first.text, store_name=fixed)
         waiting = asyncio.create_task(ts.wait("never", store_name=key))
         await ts.put("old", 1, key)
     assert not file.exists()
-    with pytest.raises(ts.UnavailableError):
-        await ts.keys(store_name=key)
-    with pytest.raises(ts.UnavailableError, match=r"ts\.connect") as raised:
-        await waiting
-    assert "initialize" not in str(raised.value)
-    with Standing("--name", key, "--address-file", file) as second:
+    calls = ts.keys(store_name=key), ts.keys(store_name=filed), waiting
+    for error in await asyncio.gather(*calls, return_exceptions=True):
+        assert isinstance(error, ts.UnavailableError)
+        assert "for 3 s" in str(error) and "ts.connect" in str(error)
+        assert "initialize" not in str(error)
+    with Standing(*flags) as second:
         second.ready()
         assert await ts.put("new", 2, key) == 1
+        assert await ts.keys(store_name=filed) == ["new"]
         with pytest.raises(ts.UnavailableError, match="successor"):
             await ts.keys(store_name=fixed)
         with pytest.raises(ts.UnavailableError):
@@ -149,6 +159,7 @@ async def test_after_a_restart_a_name_follows_and_an_address_does_not(key, tmp_p
         await ts.connect(file, store_name=fixed)
         assert await ts.keys(store_name=fixed) == ["new"]
         await ts.shutdown(fixed)
+        await ts.shutdown(filed)
 
 
 def refusal(*words):

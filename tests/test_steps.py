@@ -67,7 +67,7 @@ async def small(small_store, key):
 async def test_serve_restarts_between_the_ranks_of_a_step(key):
     """One restart, which finds each key in another state."""
     store = key
-    with Standing("--name", store) as first:
+    with Standing("--name", store, "--timeout", 3) as first:
         first.ready()
         await ts.connect(store_name=store)
         for name in ("apart", "apart, other order", "failed", "in step", "deleted", "numbered"):

@@ -29,7 +29,7 @@ def to_text(address: Address) -> str:
 
 def parse(address: str) -> Address:
     """From its text, or from the path of a file with its text."""
-    text, origin = address.lstrip("\ufeff").strip(), "the address"
+    text, origin = _trimmed(address), "the address"
     if not text.startswith(SCHEME):
         origin = os.path.expanduser(text)
         try:
@@ -48,6 +48,19 @@ def parse(address: str) -> Address:
                 base64.urlsafe_b64decode(text[len(SCHEME) :] + "=="), type=Address
             )
     raise InvalidValueError(f"{origin} is cut short or is no store's; copy the whole {SCHEME} text")
+
+
+def file_named_by(address: str) -> Path | None:
+    """The file that `parse` reads, if there is one that can be read again, as a pipe cannot."""
+    text = _trimmed(address)
+    if text.startswith(SCHEME):
+        return None
+    path = os.path.abspath(os.path.expanduser(text))  # a link may lead elsewhere next time
+    return Path(path) if os.path.isfile(path) and not path.startswith("/dev/fd/") else None
+
+
+def _trimmed(address: str) -> str:
+    return address.lstrip("\ufeff").strip()
 
 
 def check_protocol(address: Address) -> None:

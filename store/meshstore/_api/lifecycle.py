@@ -18,9 +18,10 @@ from meshstore_core.messages.records import Address
 from .._arguments import (
     DEFAULT_STORE,
     check_count,
-    check_key,
+    check_store_name,
 )
 from .._client import bridge, stores
+from .._client.joined import Joined
 from .._process import has_monarch_ended, monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
 from .handle import ClientType, registered
@@ -60,7 +61,7 @@ async def initialize(
     one for each of its ranks. Each holds at most `capacity` bytes, and faults `reserve` bytes
     in ahead of time. A call fails after `timeout` seconds without progress.
     """
-    check_key(store_name, "store_name")
+    store_name = check_store_name(store_name)
     strategy = LocalRankStrategy() if strategy is None else strategy
     settings = checked_settings(strategy, capacity, reserve, replicas, metrics_port)
     if not isinstance(client_type, ClientType):
@@ -88,16 +89,34 @@ async def connect(
 ) -> None:
     """Use a store that another job or `meshstore serve` runs, under the name `store_name`.
 
-    `address` is the text that `ts.address()` gives, or a file with it. None finds this user's
-    store of that name on this host.
+    If the store restarts, a process that found it by name or by a file follows it: calls wait for
+    the new, empty store for up to the old one's `timeout`. Joining does not import Monarch, unless
+    the store names one of Monarch's transports.
+
+    Args:
+        address: The text that `ts.address()` gives, or a file with it. None finds this user's
+            store of that name on this host.
+        store_name: What this process calls the store.
+
+    Raises:
+        UnavailableError: No such store runs, or it cannot be reached. This call does not wait.
+        InvalidValueError: `address` is none, or the name already means another store.
+
+    Example::
+
+        await ts.connect("~/store.txt")  # as `meshstore serve --address-file` wrote it
+        await ts.get_state_dict("policy", model)
     """
-    check_key(store_name, "store_name")
+    store_name = check_store_name(store_name)
     if address is not None and not isinstance(address, str | os.PathLike):
         raise InvalidTypeError(
             f"address must be text, a path or None, not {type(address).__name__}"
         )
-    found = None if address is None else addresses.parse(os.fspath(address))
-    await bridge.run(stores.join(store_name, found))
+    if address is None:
+        joined = Joined.by_name(store_name)
+    else:
+        joined = Joined.by_address(store_name, os.fspath(address))
+    await bridge.run(stores.join(joined))
 
 
 async def address(*, store_name: str = DEFAULT_STORE) -> str:
@@ -112,7 +131,8 @@ async def shutdown(store_name: str = DEFAULT_STORE) -> None:
     the volumes stay until all have. A rank that calls it while it handles an exception, as in a
     `finally` block, does not wait for the others, so the exception is reported at once.
     """
-    was_joined = await bridge.run(_leave(check_key(store_name, "store_name")))
+    store_name = check_store_name(store_name)
+    was_joined = await bridge.run(_leave(store_name))
     registered.pop(store_name, None)
     if farewell := farewells.pop(store_name, None):
         await farewell()

@@ -17,8 +17,9 @@ from meshstore_core.exiting import has_main_ended
 from meshstore_core.messages.records import Address
 from meshstore_core.workers import in_thread
 
-from .._arguments import DEFAULT_STORE, check_key, check_port, check_seconds
+from .._arguments import DEFAULT_STORE, check_port, check_seconds, check_store_name
 from .._client import bridge, stores
+from .._client.joined import Joined
 from .._process import has_monarch_ended, open_monarch
 from ..spmd import SPMDEnv
 from ..strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
@@ -60,7 +61,7 @@ async def initialize_spmd(
     own, and only `MonarchRPC` and `MonarchRDMA` between nodes need "tcp" or "tls". On several
     nodes the controller listens on `monarch_port`, or on any port if that is taken.
     """
-    check_key(store_name, "store_name")
+    store_name = check_store_name(store_name)
     if store_name in farewells:
         raise InvalidValueError(f"store {store_name!r} is already running; ts.shutdown it first")
     env = env or SPMDEnv.from_env()
@@ -102,7 +103,7 @@ async def initialize_spmd(
         address = await _address(meeting)
         meeting.count("ready")
         await meeting.until(lambda: meeting.count("ready", 0) == env.world_size, "all ranks")
-        await bridge.run(stores.join(store_name, address, is_foreign=False))
+        await bridge.run(stores.join(Joined(address, is_foreign=False)))
     except Exception as error:
         with contextlib.suppress(StoreError):
             if meeting.peek("failure") is None:

@@ -37,8 +37,10 @@ def on_store(
     if name is None and address is None:
         address = os.environ.get("MESHSTORE_ADDRESS") or None
     if address is not None:
-        found = addresses.parse(address)  # once: it may be a pipe
-        name, address = found.name, addresses.to_text(found)
+        found = addresses.parse(address)
+        name = found.name
+        if addresses.file_named_by(address) is None:  # a pipe can be read only once
+            address = addresses.to_text(found)
     elif name is None:
         name = _only_store()
 

@@ -16,7 +16,7 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.net import sockets
 
 from .._api.settings import check_certificates, checked_settings, checked_timeout
-from .._arguments import DEFAULT_STORE, check_key
+from .._arguments import DEFAULT_STORE, check_key, check_store_name
 from .._process import open_monarch
 from ..strategy import LocalRankStrategy
 from ..transport import TransportType
@@ -61,7 +61,7 @@ def serve(
         settings = checked_settings(
             LocalRankStrategy(transport), capacity, reserve, replicas, metrics_port
         )
-        check_key(name, "--name")
+        name = check_store_name(check_key(name, "--name"))
         seconds = checked_timeout(timeout)
         copy = address_file and checked_address_file(address_file)
         if port and bind is None:

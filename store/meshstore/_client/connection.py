@@ -29,8 +29,14 @@ _UNKNOWN = (
 new_ticket = itertools.count(1).__next__
 
 
+class RestartError(UnavailableError):
+    """The store has stopped, and this process follows it: the call may go on with its successor."""
+
+
 class Connection:
-    def __init__(self, address: Address, is_current: Callable[[Address], Awaitable[bool]]) -> None:
+    def __init__(
+        self, address: Address, is_current: Callable[[Address], Awaitable[bool]], is_followed: bool
+    ) -> None:
         self.address = address
         self.settings = Settings()
         self.volumes: dict[int, VolumeInfo] = {}  # by id, in the order of their ranks
@@ -48,6 +54,8 @@ class Connection:
         self._link: Link | None = None
         self._linking = asyncio.Lock()
         self._closed = False
+        self._is_followed = is_followed
+        self._has_stopped = False
         self._volumes_due = 0.0
         self._notices: list[Request[None]] = []
         self._answered: list[int] = []
@@ -111,7 +119,7 @@ class Connection:
                     except BrokenLinkError as error:
                         failure = str(error)
                         if not await self._is_current(self.address):
-                            self.close()
+                            self.close(has_stopped=True)
                         else:
                             await asyncio.sleep(RETRY_SECONDS)
                 if asyncio.get_running_loop().time() < deadline:
@@ -141,7 +149,9 @@ class Connection:
                 found[schema.digest] = self._schemas.put(schema.digest, schema, schema.footprint)
         return found
 
-    def close(self) -> None:
+    def close(self, has_stopped: bool = False) -> None:
+        """`has_stopped` says that the store has ended, rather than this process's use of it."""
+        self._has_stopped |= has_stopped and not self._closed
         self._closed = True
         if self._link is not None:
             self._link.close()
@@ -150,6 +160,11 @@ class Connection:
 
     async def _open(self) -> None:
         address = self.address
+        if self._has_stopped and self._is_followed:
+            raise RestartError(
+                f"store {address.name!r} stopped during this call. Later calls go to its "
+                "successor, which starts empty."
+            )
         if self._closed:
             raise UnavailableError(
                 f"store {address.name!r} has been shut down. Start it again as it was started "

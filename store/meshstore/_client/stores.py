@@ -6,56 +6,75 @@ A name means the store that `connect` gave it, or else the one that this Monarch
 import asyncio
 import os
 from collections import defaultdict
-
-from msgspec.structs import replace
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from meshstore_core import addresses
-from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_core.errors import InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Address
 from meshstore_core.net.link import Link
 
+from .._arguments import check_store_name
 from .._process import has_monarch_ended, monarch_context
 from . import forks as forks  # for its hooks
-from .connection import Connection
+from .connection import Connection, RestartError
+from .joined import POLL_SECONDS, Joined
+
+Result = TypeVar("Result")
 
 DIRECTORY_SECONDS = 60.0
 
 _connections: dict[str, Connection] = {}
-_joined: dict[str, Address | None] = {}  # None: whichever store of that name this user runs
-_on_this_host: set[bytes] = set()  # joined stores whose address files tell whether they still run
-_foreign: set[str] = set()  # joined stores that this job cannot have restarted itself
+_joined: dict[str, Joined] = {}
 _secrets: dict[str, tuple[bytes, bool]] = {}  # each name's last store, and whether it had others
 _finding: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 _inherited: list[object] = []
 
+# Held while a part is numbered, through any restart: a rank's n-th call must be counted n-th.
+begin_order: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
 
 async def connection_to(name: str) -> Connection:
     connection = _connections.get(name) if isinstance(name, str) else None
-    if connection is None or not connection.is_linked or _finding[name].locked():
+    if connection is not None and connection.is_linked and not _finding[name].locked():
+        return connection
+    while True:
         connection = await find(name)
-        await connection.link()
-    return connection
+        try:
+            await connection.link()
+        except RestartError:
+            continue
+        return connection
+
+
+async def on_store(name: str, operation: Callable[[Connection], Awaitable[Result]]) -> Result:
+    """Run `operation`, and from its start again on the successor of a store that stops under it."""
+    while True:
+        try:
+            return await operation(await connection_to(name))
+        except RestartError:
+            continue
 
 
 async def find(name: str) -> Connection:
     """The connection to the store that now has this name, which may not be linked yet."""
-    if not isinstance(name, str):
-        raise InvalidTypeError(f"store_name must be a string, got {name!r}")
+    name = check_store_name(name)
     async with _finding[name]:  # first come, first served: puts keep their order
         connection = _connections.get(name)
         if connection is not None:
             if connection.is_linked or await _is_current(connection.address):
                 return connection
-            forget(name)
-        return adopt(await _locate(name))
+            connection.close(has_stopped=True)
+            if _connections.get(name) is connection:
+                del _connections[name]
+        address = await _locate(name)
+        return _connections.get(name) or adopt(address)  # `connect` may have come first
 
 
-async def join(name: str, address: Address | None, is_foreign: bool = True) -> None:
-    """Give a name to a store that another Monarch job runs.
-
-    It is not foreign if this process started it together with the other ranks of its torchrun job.
-    """
-    found = replace(address, name=name) if address else _by_file(name)
+async def join(joined: Joined) -> None:
+    """Give a name to a store that another Monarch job runs."""
+    found = joined.address
+    name = found.name
     addresses.check_protocol(found)
     # Unlike a later call, this does not wait for a controller that may be restarting.
     (await Link.open(f"store {name!r}", found.controller, found.secret, found.timeout)).close()
@@ -66,10 +85,7 @@ async def join(name: str, address: Address | None, is_foreign: bool = True) -> N
             f"store_name {name!r} already means another store here; pass another store_name"
         )
     if not is_same:
-        _joined[name] = found if address else None
-        (_foreign.add if is_foreign else _foreign.discard)(name)
-        if addresses.is_running(found):
-            _on_this_host.add(found.secret)
+        _joined[name] = joined
         await adopt(found).link()
 
 
@@ -82,7 +98,19 @@ async def is_joined(name: str) -> bool:
 
 def is_foreign(name: str) -> bool:
     """Whether the store could restart without this job's doing."""
-    return name in _foreign
+    return name in _joined and _joined[name].is_foreign
+
+
+def may_return(name: str) -> bool:
+    """Whether a store that cannot be reached now is worth waiting for."""
+    if name in _joined:
+        return _joined[name].can_follow
+    return name in _secrets and monarch_context() is not None and not has_monarch_ended()
+
+
+def last_secret(name: str) -> bytes | None:
+    """That of the store which this process last used under the name."""
+    return _secrets[name][0] if name in _secrets else None
 
 
 def was_found(name: str) -> bool:
@@ -97,15 +125,15 @@ def has_restarted(name: str) -> bool:
 def leave(name: str) -> bool:
     """Disconnect. Returns whether the store was another job's."""
     forget(name)
-    _foreign.discard(name)
-    return _joined.pop(name, False) is not False
+    return _joined.pop(name, None) is not None
 
 
 def adopt(address: Address) -> Connection:
     forget(address.name)
     secret, had_others = _secrets.get(address.name, (address.secret, False))
     _secrets[address.name] = address.secret, had_others or secret != address.secret
-    connection = _connections[address.name] = Connection(address, _is_current)
+    is_followed = address.name in _joined and _joined[address.name].can_follow
+    connection = _connections[address.name] = Connection(address, _is_current, is_followed)
     return connection
 
 
@@ -121,12 +149,10 @@ def forget_if_unlinked(name: str) -> None:
 
 
 async def _locate(name: str) -> Address:
-    if name in _joined:
-        address = _joined[name] or _by_file(name)
-        addresses.check_protocol(address)
-        if not await _is_current(address):
-            raise UnavailableError(f"store {name!r} has stopped; ts.connect to its successor")
-        return address
+    while (joined := _joined.get(name)) is not None:
+        if await joined.catch_up() and _joined.get(name) is joined:
+            return joined.address
+        await asyncio.sleep(POLL_SECONDS)
     if has_monarch_ended():
         raise UnavailableError(
             f"no store named {name!r} is running: Monarch has shut down, and this job's stores "
@@ -142,22 +168,6 @@ async def _locate(name: str) -> Address:
         f"no store named {name!r} is running; await ts.initialize() first, or ts.connect() to "
         "reach another job's."
     )
-
-
-def _by_file(name: str) -> Address:
-    running = addresses.running()
-    matches = [address for address in running if address.name == name]
-    if len(matches) > 1:
-        files = ", ".join(str(addresses.file_of(each)) for each in matches)
-        raise InvalidValueError(f"several stores are named {name!r}; pass one's address: {files}")
-    if not matches:
-        others = f"it runs {sorted({each.name for each in running})}" if running else "it runs none"
-        raise UnavailableError(
-            f"this user has no store named {name!r} on this host; {others}. Start one with "
-            "`meshstore serve`, or pass the address of one elsewhere."
-        )
-    _on_this_host.add(matches[0].secret)
-    return matches[0]
 
 
 async def _running() -> dict[str, Address]:
@@ -176,8 +186,8 @@ async def _running() -> dict[str, Address]:
 
 async def _is_current(address: Address) -> bool:
     """False only if the store is known to have stopped."""
-    if address.name in _joined:
-        return address.secret not in _on_this_host or addresses.is_running(address)
+    if (joined := _joined.get(address.name)) is not None:
+        return joined.address.secret == address.secret and not await joined.has_stopped()
     if monarch_context() is None:
         return True
     try:
@@ -192,8 +202,10 @@ def _after_fork() -> None:
     _inherited.append(inherited)
     _connections.clear()
     _finding.clear()
+    begin_order.clear()
     for name, connection in inherited.items():
-        _joined.setdefault(name, connection.address)  # a child cannot stop its parent's store
+        if name not in _joined:  # a child cannot stop its parent's store
+            _joined[name] = Joined(connection.address, is_foreign=False)
         adopt(connection.address)
 
 

@@ -1,0 +1,135 @@
+"""Another job's store that this process has joined, and the way to its successor.
+
+A restarted store is a new one, with a new secret. What leads to it depends on how the first was
+found: its name on this host, or the address file that the new store has written again. The text of
+an address leads nowhere else.
+
+That a store has stopped is never concluded from silence. On its own host, its file in this user's
+folder is no longer locked. From another host, its address file names another store.
+"""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from meshstore_core import addresses
+from meshstore_core.errors import InvalidValueError, UnavailableError
+from meshstore_core.messages.records import Address
+from meshstore_core.workers import in_thread
+
+POLL_SECONDS = 0.2  # thousands of clients may be watching one file on a shared disk
+
+
+class Joined:
+    """One `connect`, through all restarts of its store.
+
+    Attributes:
+        address: The latest store's, under the name that this process gave it.
+        is_foreign: Whether it could restart without this job's doing.
+    """
+
+    def __init__(self, address: Address, is_foreign: bool = True) -> None:
+        self.is_foreign = is_foreign
+        self._name: str | None = None  # to look for on this host
+        self._file: Path | None = None
+        self._in_file: Address | None = None
+        self._read_due = 0.0
+        self._missed_at: float | None = None
+        self._passed_over: set[bytes] = set()  # secrets of stores that are no successors
+        self._take(address)
+
+    @classmethod
+    def by_name(cls, name: str) -> "Joined":
+        running = addresses.running()
+        if (found := _only_one(name, running)) is None:
+            names = sorted({each.name for each in running})
+            raise UnavailableError(
+                f"this user has no store named {name!r} on this host; it runs {names or 'none'}. "
+                "Start one with `meshstore serve`, or pass the address of one elsewhere."
+            )
+        joined = cls(found)
+        joined._name = name
+        return joined
+
+    @classmethod
+    def by_address(cls, name: str, given: str) -> "Joined":
+        """From an address's text, or the path of a file with it."""
+        found, file = addresses.parse(given), addresses.file_named_by(given)
+        joined = cls(replace(found, name=name))
+        if file is not None and joined._is_on_this_host and file == addresses.file_of(found):
+            # The file that a store makes for itself has another path at each start.
+            joined._name = found.name
+            joined._passed_over.update(each.secret for each in addresses.running())
+        else:
+            joined._file = file
+        return joined
+
+    @property
+    def can_follow(self) -> bool:
+        return self._name is not None or self._file is not None
+
+    async def has_stopped(self) -> bool:
+        """True only if that is known."""
+        if self._is_on_this_host:
+            return not addresses.is_running(self.address)
+        return await self._successor() is not None
+
+    async def catch_up(self) -> bool:
+        """Move on to the successor of a store that has stopped. False if it is yet to come.
+
+        Raises:
+            UnavailableError: None can come, or none has for the store's `timeout`. That time runs
+                from the first call to miss the store, so that queued calls do not wait in turn.
+        """
+        if not await self.has_stopped():
+            return True
+        name, seconds = self.address.name, self.address.timeout
+        if not self.can_follow:
+            raise UnavailableError(f"store {name!r} has stopped; ts.connect to its successor")
+        if (found := await self._successor()) is not None:
+            addresses.check_protocol(found)
+            self._take(replace(found, name=name))
+            return True
+        now = asyncio.get_running_loop().time()
+        self._missed_at = self._missed_at or now
+        if now - self._missed_at >= seconds:
+            where = f"in {self._file}" if self._file else "under its name on this host"
+            raise UnavailableError(
+                f"store {name!r} has stopped, and no other has appeared {where} for {seconds:g} s. "
+                "Start it again as it was started before, or ts.connect to another."
+            )
+        return False
+
+    def _take(self, address: Address) -> None:
+        self.address = address
+        self._passed_over.add(address.secret)
+        self._is_on_this_host = addresses.is_running(address)
+        self._missed_at = None
+
+    async def _successor(self) -> Address | None:
+        if self._name is not None:
+            new = [each for each in addresses.running() if each.secret not in self._passed_over]
+            return _only_one(self._name, new)
+        now = asyncio.get_running_loop().time()
+        if self._file is not None and now >= self._read_due:
+            self._read_due = now + POLL_SECONDS / 2
+            self._in_file = await in_thread(_read, self._file)
+        found = self._in_file
+        return None if found is None or found.secret in self._passed_over else found
+
+
+def _read(file: Path) -> Address | None:
+    with contextlib.suppress(InvalidValueError):  # missing, or being copied
+        return addresses.parse(os.fspath(file))
+    return None
+
+
+def _only_one(name: str, running: list[Address]) -> Address | None:
+    matches = [address for address in running if address.name == name]
+    if len(matches) > 1:
+        files = ", ".join(str(addresses.file_of(each)) for each in matches)
+        raise InvalidValueError(f"several stores are named {name!r}; pass one's address: {files}")
+    return matches[0] if matches else None
