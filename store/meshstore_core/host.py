@@ -15,11 +15,6 @@ def domain() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
-@cache
-def has_rdma() -> bool:
-    return any(Path("/sys/class/infiniband").glob("*"))
-
-
 def total_memory() -> int:
     return min([_meminfo("MemTotal"), *(limit for limit, _ in _cgroup_memory())])
 

@@ -56,9 +56,9 @@ class Volume(Actor):
             arena_bytes=self._service.pool.arena.size,
             actor=b"",
             monarch_scheme=scheme,
-            has_rdma=host.has_rdma(),
         )
-        return replace(described, actor=pickle.dumps(own))
+        self._service.reference = pickle.dumps(own)
+        return replace(described, actor=self._service.reference)
 
     @guarded_endpoint
     async def read(self, lease: int, rows: list[Rows]) -> bytes:

@@ -13,7 +13,8 @@ class Endpoint(Struct, frozen=True):
 
     domain: str  # processes of one domain can share sockets and memory
     unix: str
-    tcp: tuple[str, int] | None = None
+    tcp: tuple[str, int] | None = None  # what other hosts dial: an IP address or a name, and a port
+    is_tls: bool = False
 
 
 class Address(Struct, frozen=True):
@@ -51,7 +52,6 @@ class VolumeInfo(Struct, frozen=True):
     arena_bytes: int
     actor: bytes  # the pickled Monarch reference
     monarch_scheme: str = "ipc"
-    has_rdma: bool = False
 
 
 def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeInfo:
