@@ -7,16 +7,19 @@ only a doubt.
 """
 
 import asyncio
+import contextlib
 import os
 import warnings
 from collections import OrderedDict
 
 from meshstore_core.errors import DeadlineError, NotFoundError
+from meshstore_core.messages.records import Address
 from meshstore_core.messages.to_controller import Pin, Unpin, Wait, Waited
 from meshstore_core.schema import label
 
+from .._arguments import check_store_name
 from . import bridge, stores
-from .connection import Connection, new_ticket
+from .connection import Connection, RestartError, new_ticket
 from .stores import connection_to
 
 PARK_SECONDS = 10.0  # a longer wait asks again, which also shows that the controller lives
@@ -27,11 +30,29 @@ MAX_REMEMBERED = 4096
 _seen: OrderedDict[tuple[str, str, int], bool] = OrderedDict()
 # The store in which each key was last seen, by store name and key.
 _seen_in: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+_pins: dict["Pinned", tuple[Address, str, int]] = {}  # each one's store, key and version
 
 
 async def wait(store_name: str, key: str, after: int | None, timeout: float | None) -> int:
-    connection, loop = await connection_to(store_name), asyncio.get_running_loop()
-    deadline = float("inf") if timeout is None else loop.time() + timeout
+    deadline = float("inf") if timeout is None else asyncio.get_running_loop().time() + timeout
+    while True:
+        # Another job's store may be restarting, and that can take longer than the caller has.
+        is_bounded = timeout is not None and stores.is_foreign(check_store_name(store_name))
+        try:
+            async with asyncio.timeout_at(deadline + 1 if is_bounded else None) as limit:
+                connection = await connection_to(store_name)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise DeadlineError(f"store {store_name!r} was unreachable for {timeout:g} s") from None
+        with contextlib.suppress(RestartError):
+            return await _wait(connection, key, after, timeout, deadline)
+
+
+async def _wait(
+    connection: Connection, key: str, after: int | None, timeout: float | None, deadline: float
+) -> int:
+    loop = asyncio.get_running_loop()
     last = -1 if after is None else after
     request = Wait(key, after, connection.lives.get((key, last)), 0.0, unless_below=True)
     newest, has_warned = None, False
@@ -76,6 +97,18 @@ def note_versions(connection: Connection, key: str, versions: list[int]) -> None
         _note(connection, key, version, True)
 
 
+def check_pins(connection: Connection, keys: list[str], version: int) -> None:
+    """Before a read of `version`: a store that has restarted may give it to other weights."""
+    now = connection.address
+    for store, key, number in _pins.values():
+        is_meant = number == version and any(f"{each}/".startswith(f"{key}/") for each in keys)
+        if is_meant and store.name == now.name and store.secret != now.secret:
+            raise NotFoundError(
+                f"{label(key)}: version {version} was pinned in a store that has stopped since. "
+                "Leave that pin, and pin the key again."
+            )
+
+
 def _check_not_stale(connection: Connection, key: str, after: int, found: Waited) -> None:
     """For a key that is below `after`: raise if that number belongs to an earlier life."""
     name, secret = connection.address.name, connection.address.secret
@@ -110,14 +143,19 @@ class Pinned:
         self._owner = os.getpid()  # a forked child may leave the block too
 
     async def acquire(self) -> int:
-        self._connection = connection = await connection_to(self._store_name)
+        return await stores.on_store(self._store_name, self._pin)
+
+    async def _pin(self, connection: Connection) -> int:
+        self._connection = connection
         connection.open_tickets.add(self._request.ticket)
         life, version = await connection.call(self._request)
+        _pins[self] = connection.address, self._request.key, version
         return _remember(connection, self._request.key, life, version)
 
     async def release(self) -> None:
         if (connection := self._connection) is not None and os.getpid() == self._owner:
             self._connection = None
+            _pins.pop(self, None)
             connection.open_tickets.discard(self._request.ticket)
             await connection.notify(Unpin(self._request.ticket), seconds=2.0)
 

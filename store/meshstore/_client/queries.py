@@ -23,9 +23,9 @@ from meshstore_core.schema import Schema
 
 from .._transports.choice import choose
 from ..transport import TransportType
-from .connection import new_ticket
+from .connection import Connection, new_ticket
 from .following import note_versions
-from .stores import connection_to
+from .stores import connection_to, on_store
 
 _decode_newest = msgpack.Decoder(Manifest | None).decode
 
@@ -56,7 +56,11 @@ async def delete(store_name: str, keys: list[str], missing_ok: bool) -> list[str
 
 
 async def key_status(store_name: str, key: str) -> KeyStatus:
-    connection, ticket = await connection_to(store_name), new_ticket()
+    return await on_store(store_name, lambda connection: _key_status(connection, key))
+
+
+async def _key_status(connection: Connection, key: str) -> KeyStatus:
+    ticket = new_ticket()
     try:
         status = await connection.call(Stat(ticket, key))
         newest = _decode_newest(status.newest)
@@ -69,7 +73,10 @@ async def key_status(store_name: str, key: str) -> KeyStatus:
 
 
 async def volume_usage(store_name: str) -> list[VolumeUsage]:
-    connection = await connection_to(store_name)
+    return await on_store(store_name, _volume_usage)
+
+
+async def _volume_usage(connection: Connection) -> list[VolumeUsage]:
     found = await connection.call(Usage())
     await connection.refresh_volumes()
     preferred = TransportType(connection.settings.transport)
@@ -89,4 +96,4 @@ async def newest_version(store_name: str, key: str) -> int:
 
 
 async def _ask(store_name: str, request: Request[Reply]) -> Reply:
-    return await (await connection_to(store_name)).call(request)
+    return await on_store(store_name, lambda connection: connection.call(request))
