@@ -22,6 +22,7 @@ from meshstore_core.schema import Kind, Path, label
 
 from .._arguments import check_version
 from .._client import bridge
+from .._client.connection import RestartError
 from .._dtensor.modes import plain_torch, profiler_range
 from .._dtensor.tensors import Local, Unwrapper, simulated_ranks
 from .._transports.staging import Streams
@@ -95,7 +96,8 @@ class _Get:
                 self._repeat = None
             except StoreError as error:
                 has_written |= snapshot.has_written and bool(self._filled)
-                if isinstance(error, OvertakenError) and self._arguments[2] is None:
+                # Not with `version=`: the same number may be other weights in a new store.
+                if isinstance(error, OvertakenError | RestartError) and self._arguments[2] is None:
                     continue
                 if has_written:
                     error.args = (

@@ -3,15 +3,24 @@
 import asyncio
 import time
 import warnings
+from typing import NamedTuple
 
-from meshstore_core.errors import StoreError, StoreFullError, UnknownSchemaError, VolumeLostError
+from meshstore_core.errors import (
+    DeadlineError,
+    StoreError,
+    StoreFullError,
+    UnavailableError,
+    UnknownSchemaError,
+    VolumeLostError,
+)
 from meshstore_core.messages.requests import Reply, Request
 from meshstore_core.messages.to_controller import Abort, Begin, Commit, EndJob, MakeRoom, Put
 from meshstore_core.net.link import BrokenLinkError
 
+from .._arguments import check_store_name, is_key
 from .._client import bridge
-from .._client.connection import RETRY_SECONDS, Connection
-from .._client.stores import connection_to, find
+from .._client.connection import RETRY_SECONDS, Connection, RestartError
+from .._client.stores import begin_order, connection_to, find
 from .._dtensor.jobs import ended_jobs
 from . import origins
 from .upload import Outgoing, Upload
@@ -21,12 +30,17 @@ EAGER_SCHEMA_BYTES = 4096  # a larger schema is sent only if the controller asks
 MAX_SENT_SCHEMAS = 65_536
 
 
-_Begun = asyncio.Task[tuple[Connection, list[bool]]]
+class _Begun(NamedTuple):
+    """A put that a store has numbered."""
+
+    connection: Connection
+    wanted: list[bool]
+    notes: origins.Notes
 
 
 async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]) -> list[int]:
     """May be awaited from any loop, like `abort`."""
-    begun: list[_Begun] = []
+    begun: list[asyncio.Task[_Begun]] = []
     if request.lane is not None or request.version is not None:
         # A task of its own: a cancelled part must still be counted, or the next takes its place.
         bridge.post(lambda: begun.append(bridge.spawn(_begin(store_name, ticket, request, values))))
@@ -37,31 +51,63 @@ async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]
 
 async def abort(store_name: str, notices: list[Abort]) -> None:
     """Notices take their turn among the rank's parts, even if the caller has stopped waiting."""
+    if not is_key(store_name):
+        return
     sending: list[asyncio.Task[None]] = []
     bridge.post(lambda: sending.extend(bridge.spawn(_abort(store_name, each)) for each in notices))
     await bridge.run(asyncio.wait(sending, timeout=ABORT_SECONDS), cancellable=False)
 
 
 async def _begin(
-    store_name: str, ticket: int, request: Put, values: list[Outgoing]
-) -> tuple[Connection, list[bool]]:
-    try:
-        connection = await find(store_name)
-    except StoreError:  # now, as the rank's next put may find a store before its abort does
-        if request.lane is not None and isinstance(store_name, str):
-            origins.note_failed(store_name, b"", request.writer, [i.key for i in request.items])
-        raise
-    secret = connection.address.secret
-    async with connection.begin_order:  # a rank's n-th call must be counted n-th
-        _report_ended_jobs(connection)
-        connection.jobs.add(request.writer.job)
-        request.origins = origins.of(store_name, secret, request)
-        numbered = await _call_with_schemas(connection, Begin(ticket, request), request, values)
-        if request.lane is not None:
-            origins.note_begun(store_name, secret, request, numbered)
+    store_name: str,
+    ticket: int,
+    request: Put,
+    values: list[Outgoing],
+    cut_short: _Begun | None = None,
+) -> _Begun:
+    """`cut_short` is the same put in a store that has stopped."""
+    store_name = check_store_name(store_name)
+    async with begin_order[store_name]:
+        if cut_short is not None and not origins.take_back(cut_short.notes):
+            raise UnavailableError(
+                f"store {store_name!r} stopped during this put, and a later put of the same key "
+                "has overtaken it. Pass a higher version= on every rank."
+            )
+        while True:
+            connection = None
+            try:
+                connection = await find(store_name)
+                return await _number(connection, ticket, request, values)
+            except StoreError as error:
+                if _can_start_over(error, values):
+                    continue
+                # Now, as the rank's next put may find a store before its abort does.
+                is_unheard = not connection or isinstance(error, UnavailableError | DeadlineError)
+                if request.lane is not None and is_unheard:
+                    keys = [item.key for item in request.items]
+                    origins.note_failed(store_name, b"", request.writer, keys)
+                raise
+
+
+async def _number(
+    connection: Connection, ticket: int, request: Put, values: list[Outgoing]
+) -> _Begun:
+    store_name, secret = connection.address.name, connection.address.secret
+    _report_ended_jobs(connection)
+    connection.jobs.add(request.writer.job)
+    request.origins = origins.of(store_name, secret, request)
+    numbered = await _call_with_schemas(connection, Begin(ticket, request), request, values)
+    notes = (
+        [] if request.lane is None else origins.note_begun(store_name, secret, request, numbered)
+    )
     if numbered.warning:
         warnings.warn(numbered.warning, RuntimeWarning, 1)
-    return connection, numbered.wanted
+    return _Begun(connection, numbered.wanted, notes)
+
+
+def _can_start_over(error: StoreError, values: list[Outgoing]) -> bool:
+    """Not a load: its other parts may be in the old store, and it would seem to have worked."""
+    return isinstance(error, RestartError) and all(value.feed is None for value in values)
 
 
 def end_job(connection: Connection, job: str) -> None:
@@ -77,11 +123,30 @@ def _report_ended_jobs(connection: Connection) -> None:
 
 
 async def _put(
-    store_name: str, ticket: int, request: Put, values: list[Outgoing], begun: list[_Begun]
+    store_name: str,
+    ticket: int,
+    request: Put,
+    values: list[Outgoing],
+    beginning: list[asyncio.Task[_Begun]],
+) -> list[int]:
+    """Runs from the start again on the successor of a store that stops under it."""
+    while True:
+        begun = await asyncio.shield(beginning[0]) if beginning else None
+        try:
+            return await _write(store_name, ticket, request, values, begun)
+        except RestartError as error:
+            if not _can_start_over(error, values):
+                raise
+        if begun is not None:
+            beginning[0] = bridge.spawn(_begin(store_name, ticket, request, values, begun))
+
+
+async def _write(
+    store_name: str, ticket: int, request: Put, values: list[Outgoing], begun: _Begun | None
 ) -> list[int]:
     started = time.monotonic()
     if begun:
-        connection, wanted = await asyncio.shield(begun[0])
+        connection, wanted, _ = begun
     else:
         connection, wanted = await connection_to(store_name), [True] * len(values)
         _report_ended_jobs(connection)
@@ -127,13 +192,14 @@ async def _commit(connection: Connection, commit: Commit, values: list[Outgoing]
 
 
 async def _abort(store_name: str, notice: Abort) -> None:
-    try:
-        connection = await find(store_name)
-    except StoreError:  # no store runs, so only its successor needs to know
-        if notice.is_part:
-            origins.note_failed(store_name, b"", notice.writer, notice.keys)
-        return
-    async with connection.begin_order:
+    store_name = check_store_name(store_name)
+    async with begin_order[store_name]:
+        try:
+            connection = await find(store_name)
+        except StoreError:  # no store runs, so only its successor needs to know
+            if notice.is_part:
+                origins.note_failed(store_name, b"", notice.writer, notice.keys)
+            return
         if notice.is_part:
             origins.note_failed(store_name, connection.address.secret, notice.writer, notice.keys)
         await connection.notify(notice, ABORT_SECONDS)

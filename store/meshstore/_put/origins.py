@@ -3,7 +3,8 @@
 Parts without `version=` are matched by count, and only the store counts. If it restarts after
 rank 0 has put step 2 and before rank 1 has, its successor would pair rank 0's step 3 with rank 1's
 step 2. So a rank's first part in a new store says which version it last began in the old one, and
-the store matches only ranks that say the same.
+the store matches only ranks that say the same. A part that the restart cut short is taken back,
+and put again in the new store.
 
 Everything here runs on the client's loop.
 """
@@ -35,7 +36,10 @@ class _Step(NamedTuple):
 
 # By lane. An explicit version or a failure holds for all lanes, and is under None.
 _Steps = dict[tuple[Shape, ...] | None, _Step]
-_steps: OrderedDict[tuple[str, Writer, str], _Steps] = OrderedDict()
+_Name = tuple[str, Writer, str]  # of a store, a rank and a key
+_steps: OrderedDict[_Name, _Steps] = OrderedDict()
+
+Notes = list[tuple[_Name, _Steps, _Steps]]  # what one part changed: from what, and to what
 
 
 def of(store_name: str, secret: bytes, put: Put) -> Origins | None:
@@ -50,26 +54,35 @@ def of(store_name: str, secret: bytes, put: Put) -> Origins | None:
     return Origins(found, stores.is_foreign(store_name)) if any(found) else None
 
 
-def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> None:
+def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> Notes:
+    if not put.writer.job:
+        return []  # its parts always carry a version
     lane = put.lane if put.version is None else None
-    for item, life, version in zip(put.items, numbered.lives, numbered.versions, strict=True):
+    return [
         _note((store_name, put.writer, item.key), lane, _Step(secret, life, version))
+        for item, life, version in zip(put.items, numbered.lives, numbered.versions, strict=True)
+    ]
+
+
+def take_back(notes: Notes) -> bool:
+    """Stand where the rank stood before a part. False if it has put or failed on a key since."""
+    if any(_steps.get(name) is not after for name, _, after in notes):
+        return False
+    for name, before, _ in notes:
+        _steps[name] = before
+    return True
 
 
 def note_failed(store_name: str, secret: bytes, writer: Writer, keys: list[str]) -> None:
     """`secret` is that of the store which is being told, or empty if there is none."""
-    if stores.was_found(store_name):  # before the first store, no rank can have put
+    if writer.job and stores.was_found(store_name):  # before the first store, no rank can have put
         for key in keys:
             _note((store_name, writer, key), None, _Step(secret, 0, AFTER_FAILURE))
 
 
-def _note(name: tuple[str, Writer, str], lane: tuple[Shape, ...] | None, step: _Step) -> None:
-    if not name[1].job:
-        return  # its parts always carry a version
-    steps = _steps.pop(name, None)
-    if steps is None or lane is None:
-        steps = {}
-    steps[lane] = step
-    _steps[name] = steps
+def _note(name: _Name, lane: tuple[Shape, ...] | None, step: _Step) -> tuple[_Name, _Steps, _Steps]:
+    before = _steps.pop(name, {})
+    after = _steps[name] = {None: step} if lane is None else {**before, lane: step}
     if len(_steps) > MAX_REMEMBERED:
         _steps.popitem(last=False)
+    return name, before, after
