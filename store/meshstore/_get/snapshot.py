@@ -28,6 +28,7 @@ from meshstore_core.workers import in_thread, together
 
 from .._client import bridge
 from .._client.connection import RETRY_SECONDS, Connection, new_ticket
+from .._client.following import check_pins
 from .._client.stores import connection_to
 from .._client.volumes import volumes_of
 from .._transports.staging import Box, Streams, is_direct, stage
@@ -147,6 +148,8 @@ class Snapshot:
 
     async def _open(self) -> None:
         self._connection = connection = await connection_to(self._store_name)
+        if self._lookup.version is not None:
+            check_pins(connection, self._lookup.keys, self._lookup.version)
         await connection.freshen_volumes()
         manifests = await connection.call(self._lookup)
         sources = {manifest.sources for each in manifests for manifest in each}
