@@ -41,7 +41,6 @@ class Connection:
         self.settings = Settings()
         self.volumes: dict[int, VolumeInfo] = {}  # by id, in the order of their ranks
         self.on_close: list[Callable[[], None]] = []
-        self.begin_order = asyncio.Lock()
         self.sent_schemas: set[bytes] = set()
         self.jobs: set[str] = set()  # that the controller takes this process to be working for
         self.open_tickets: set[int] = set()  # of pins and puts, which a new controller must keep

@@ -108,11 +108,6 @@ def may_return(name: str) -> bool:
     return name in _secrets and monarch_context() is not None and not has_monarch_ended()
 
 
-def last_secret(name: str) -> bytes | None:
-    """That of the store which this process last used under the name."""
-    return _secrets[name][0] if name in _secrets else None
-
-
 def was_found(name: str) -> bool:
     return name in _secrets
 
