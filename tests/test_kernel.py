@@ -110,6 +110,17 @@ def test_threads_share_a_copy_whose_runs_cross_their_slices(method, threads):
         assert not np.stack(targets)[:, :3].any()
 
 
+@pytest.mark.parametrize("width", [65_535, 65_536, 65_536 + 16_384 + 63, 200_001])
+@pytest.mark.parametrize("lead", [0, 1, 63])
+def test_a_long_run_is_streamed_whole_at_any_alignment(width, lead):
+    source = np.random.default_rng(0).integers(0, 256, width + 5, np.uint8)
+    target = np.zeros(width + 192, np.uint8)
+    at = -target.ctypes.data % 64 + lead
+    rows, into = [[0, 1, 5, width, 1, 0]], [[0, 1, at, width, 1, 0]]
+    run(RUNNERS[0], (rows, [source], 0), (into, [target], 0), width, 1, Method.STREAMED)
+    assert np.array_equal(target, np.pad(source[5:], (at, len(target) - at - width)))
+
+
 def outcome(runner, source, sources, target, targets, start, nbytes):
     targets = [each.copy() for each in targets]
     try:

@@ -36,6 +36,8 @@ enum { CACHED, PREFETCHED, STREAMED };              /* the methods: see _kernel.
 #define SLICES_A_THREAD 16
 #define CHUNK_BYTES 256
 #define CHUNKS_AHEAD 8
+#define PAGE 4096
+#define BLOCK_BYTES (4 * PAGE)
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
@@ -104,6 +106,18 @@ __attribute__((target("avx2"))) static void stream_lines(char *to, const char *f
         _mm256_stream_si256((void *)(to + at), _mm256_loadu_si256((const void *)(from + at)));
 }
 
+/* Four pages side by side keep more of the memory's banks busy than one after another. */
+__attribute__((target("avx2"))) static void stream_block(char *to, const char *from, bool has_next) {
+    for (int64_t column = 0; column < PAGE; column += 2 * LINE)
+        for (int64_t at = column; at < BLOCK_BYTES; at += PAGE) {
+            if (has_next) {
+                __builtin_prefetch(from + at + BLOCK_BYTES, 0, 2);
+                __builtin_prefetch(from + at + BLOCK_BYTES + LINE, 0, 2);
+            }
+            stream_lines(to + at, from + at, 2 * LINE);
+        }
+}
+
 static bool can_stream(void) { return __builtin_cpu_supports("avx2"); }
 static void finish_streaming(void) { _mm_sfence(); }
 
@@ -117,6 +131,11 @@ static bool streams_well(void) {
 #else
 static void stream_lines(char *to, const char *from, int64_t size) {
     memcpy(to, from, (size_t)size);
+}
+
+static void stream_block(char *to, const char *from, bool has_next) {
+    (void)has_next;
+    memcpy(to, from, BLOCK_BYTES);
 }
 
 static bool can_stream(void) { return false; }
@@ -147,6 +166,12 @@ static inline void push(Queue *queue, Chunk chunk) {
 static void push_run(Queue *queue, char *to, const char *from, int64_t width) {
     for (int64_t at = 0, size; at < width; at += size) {
         int64_t lead = past_line(to + at);
+        if (queue->method == STREAMED && !lead && width >= 4 * BLOCK_BYTES &&
+            width - at >= BLOCK_BYTES) {
+            stream_block(to + at, from + at, width - at >= 2 * BLOCK_BYTES);
+            size = BLOCK_BYTES;
+            continue;
+        }
         size = MIN(width - at, CHUNK_BYTES - lead);
         if (queue->method == STREAMED && size > LINE)
             size = lead ? LINE - lead : size - size % LINE;
