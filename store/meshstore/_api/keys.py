@@ -1,14 +1,14 @@
 """Listing, describing and deleting keys. None of it imports torch until a dtype is asked for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from meshstore_core.messages.records import PendingStat, VolumeUsage
+from meshstore_core.messages.records import Manifest, PendingStat, VolumeUsage
 from meshstore_core.planner.notation import layout_text
 from meshstore_core.schema import CODES, METADATA, Kind, Path, Schema, entry_name
 
-from .._arguments import DEFAULT_STORE, check_key, check_keys
+from .._arguments import DEFAULT_STORE, check_key, check_keys, check_version
 from .._client import bridge, queries
 from .._values.naming import NamingErrors
 
@@ -33,8 +33,22 @@ class EntryStat:
 
 
 @dataclass(frozen=True)
+class ShardStat:
+    """What one writer's rank put, and the rank of the volume that holds it.
+
+    `volume` is None if there are no bytes, or no volume that is up has them. `replicas` lists the
+    volumes that hold further copies.
+    """
+
+    rank: int
+    volume: int | None
+    nbytes: int
+    replicas: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Stat:
-    """A key's newest version; `version` is None while it has only pending ones."""
+    """One version of a key; `version` is None while the key has only pending ones."""
 
     key: str
     kind: str | None  # "tensor", "object" or "state dict"
@@ -45,6 +59,7 @@ class Stat:
     writers: list[int]
     entries: dict[str, EntryStat | None]  # by dotted name; None for an object; "" for the value
     lost: bool
+    shards: list[ShardStat] = field(default_factory=list)  # by ascending rank
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -103,22 +118,32 @@ async def delete_batch(keys: Iterable[str], *, store_name: str = DEFAULT_STORE) 
     await _delete(store_name, check_keys(keys), missing_ok=True)
 
 
-async def stat(key: str, *, store_name: str = DEFAULT_STORE) -> Stat:
-    """Describe a key's versions, without reading its bytes."""
+async def stat(key: str, *, version: int | None = None, store_name: str = DEFAULT_STORE) -> Stat:
+    """Describe a key's newest version, or `version`, without reading its bytes.
+
+    Raises:
+        NotFoundError: There is no such key, or it has no such complete version.
+
+    Example::
+
+        for shard in (await ts.stat("policy")).shards:
+            print(f"rank {shard.rank} put {shard.nbytes} bytes into volume {shard.volume}")
+    """
     key = check_key(key)
     with NamingErrors([key]):
-        found = await bridge.run(queries.key_status(store_name, key))
-    newest = found.newest
+        found = await bridge.run(queries.key_status(store_name, key, check_version(version)))
+    manifest = found.newest
     return Stat(
         key=key,
-        kind=_kind(found.schemas[0]) if newest else None,
-        version=newest.version if newest else None,
+        kind=_kind(found.schemas[0]) if manifest else None,
+        version=manifest.version if manifest else None,
         versions=found.status.versions,
         pending=found.status.pending,
-        nbytes=sum(stored.nbytes for stored in newest.stored) if newest else 0,
-        writers=[source.rank for source in newest.sources] if newest else [],
+        nbytes=sum(stored.nbytes for stored in manifest.stored) if manifest else 0,
+        writers=[source.rank for source in manifest.sources] if manifest else [],
         entries=_entries(found.schemas),
-        lost=any(s.nbytes and not s.locations for s in newest.stored) if newest else False,
+        lost=any(s.nbytes and not s.locations for s in manifest.stored) if manifest else False,
+        shards=_shards(manifest, found.volume_ranks) if manifest else [],
     )
 
 
@@ -130,6 +155,15 @@ async def usage(*, store_name: str = DEFAULT_STORE) -> Usage:
 async def _delete(store_name: str, keys: list[str], missing_ok: bool) -> None:
     with NamingErrors(keys):
         await bridge.run(queries.delete(store_name, keys, missing_ok))
+
+
+def _shards(manifest: Manifest, volume_ranks: dict[int, int]) -> list[ShardStat]:
+    shards = []
+    for source, stored in zip(manifest.sources, manifest.stored, strict=True):
+        ranks = [volume_ranks[at.volume] for at in stored.locations if at.volume in volume_ranks]
+        first = ranks[0] if ranks else None
+        shards.append(ShardStat(source.rank, first, stored.nbytes, tuple(ranks[1:])))
+    return shards
 
 
 def _kind(schema: Schema) -> str:

@@ -15,6 +15,7 @@ from meshstore_core.messages.to_controller import (
     Exists,
     Keys,
     Listing,
+    Lookup,
     Stat,
     Status,
     Usage,
@@ -33,8 +34,9 @@ _decode_newest = msgpack.Decoder(Manifest | None).decode
 @dataclass(frozen=True)
 class KeyStatus:
     status: Status
-    newest: Manifest | None
-    schemas: list[Schema]  # of the newest version, lowest rank first
+    newest: Manifest | None  # or the version that was asked for
+    schemas: list[Schema]  # of that version, lowest rank first
+    volume_ranks: dict[int, int]  # by id, of the volumes that are up
 
 
 async def exists(store_name: str, key: str) -> bool:
@@ -55,21 +57,27 @@ async def delete(store_name: str, keys: list[str], missing_ok: bool) -> list[str
     return [keys[at] for at in await _ask(store_name, Delete(new_ticket(), keys, missing_ok))]
 
 
-async def key_status(store_name: str, key: str) -> KeyStatus:
-    return await on_store(store_name, lambda connection: _key_status(connection, key))
+async def key_status(store_name: str, key: str, version: int | None = None) -> KeyStatus:
+    return await on_store(store_name, lambda connection: _key_status(connection, key, version))
 
 
-async def _key_status(connection: Connection, key: str) -> KeyStatus:
-    ticket = new_ticket()
+async def _key_status(connection: Connection, key: str, version: int | None) -> KeyStatus:
+    tickets = [new_ticket()]
     try:
-        status = await connection.call(Stat(ticket, key))
-        newest = _decode_newest(status.newest)
-        digests = dict.fromkeys(source.schema for source in newest.sources) if newest else {}
+        status = await connection.call(Stat(tickets[0], key))
+        found = _decode_newest(status.newest)
+        if version is not None and (found is None or found.version != version):
+            tickets.append(new_ticket())
+            [[found, *_]] = await connection.call(Lookup(tickets[1], [key], version))
+        digests = dict.fromkeys(source.schema for source in found.sources) if found else {}
         schemas = await connection.schemas(set(digests))
     finally:
-        connection.tell(Done(ticket))
+        for ticket in tickets:
+            connection.tell(Done(ticket))
     note_versions(connection, key, status.versions)
-    return KeyStatus(status, newest, [schemas[digest] for digest in digests])
+    await connection.refresh_volumes()
+    ranks = {volume.id: volume.rank for volume in connection.volumes.values()}
+    return KeyStatus(status, found, [schemas[digest] for digest in digests], ranks)
 
 
 async def volume_usage(store_name: str) -> list[VolumeUsage]:
