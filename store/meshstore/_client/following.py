@@ -3,16 +3,20 @@
 A key's numbers start afresh when it is deleted or its store restarts, so `wait(after=40)` on a key
 that is at 31 is one of two things: a wait for a step to come, or a reader that would keep its stale
 weights for ever. The wait raises where there is evidence of the second, and warns where there is
-only a doubt.
+only a doubt. A follower need not guess, as it keeps a `Mark`, which no two versions share.
 """
 
 import asyncio
 import contextlib
+import logging
 import os
 import warnings
 from collections import OrderedDict
+from typing import NamedTuple
 
-from meshstore_core.errors import DeadlineError, NotFoundError
+import xxhash
+
+from meshstore_core.errors import DeadlineError, NotFoundError, StoreError, UnavailableError
 from meshstore_core.messages.records import Address
 from meshstore_core.messages.to_controller import Pin, Unpin, Wait, Waited
 from meshstore_core.schema import label
@@ -22,7 +26,11 @@ from . import bridge, stores
 from .connection import Connection, RestartError, new_ticket
 from .stores import connection_to
 
+logger = logging.getLogger("meshstore")
+
 PARK_SECONDS = 10.0  # a longer wait asks again, which also shows that the controller lives
+REPLY_SECONDS = 1.0  # beyond a wait's own time, for a store that is frozen or gone
+RETRY_SECONDS = 0.2
 MAX_REMEMBERED = 4096
 
 # By store name, key and version, so that it outlasts a restart. True if the key has had that
@@ -39,7 +47,9 @@ async def wait(store_name: str, key: str, after: int | None, timeout: float | No
         # Another job's store may be restarting, and that can take longer than the caller has.
         is_bounded = timeout is not None and stores.is_foreign(check_store_name(store_name))
         try:
-            async with asyncio.timeout_at(deadline + 1 if is_bounded else None) as limit:
+            async with asyncio.timeout_at(
+                deadline + REPLY_SECONDS if is_bounded else None
+            ) as limit:
                 connection = await connection_to(store_name)
         except TimeoutError:
             if not limit.expired():
@@ -60,7 +70,7 @@ async def _wait(
         while True:
             request.seconds = max(0.0, min(PARK_SECONDS, deadline - loop.time()))
             # The controller's answer normally comes first; this bounds a wait on a frozen one.
-            async with asyncio.timeout_at(None if timeout is None else deadline + 1):
+            async with asyncio.timeout_at(None if timeout is None else deadline + REPLY_SECONDS):
                 found = await connection.call(request, patience=request.seconds)
             request.life, newest = found.life, found.newest
             if newest is not None and newest > last:
@@ -133,8 +143,22 @@ def _is_below(newest: int | None, after: int) -> str:
     )
 
 
+class Mark(NamedTuple):
+    """Tells a version from one of the same number before a delete, or in an earlier store."""
+
+    store: bytes  # a hash, so that ranks can compare it without sending the secret
+    life: int
+    version: int
+
+
+def _store_mark(secret: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(secret)
+
+
 class Pinned:
     """Keeps a version from `async with` to its end, or until the process dies."""
+
+    mark: Mark  # once it is acquired
 
     def __init__(self, store_name: str, key: str, version: int | None) -> None:
         self._store_name = store_name
@@ -150,6 +174,7 @@ class Pinned:
         connection.open_tickets.add(self._request.ticket)
         life, version = await connection.call(self._request)
         _pins[self] = connection.address, self._request.key, version
+        self.mark = Mark(_store_mark(connection.address.secret), life, version)
         return _remember(connection, self._request.key, life, version)
 
     async def release(self) -> None:
@@ -159,8 +184,80 @@ class Pinned:
             connection.open_tickets.discard(self._request.ticket)
             await connection.notify(Unpin(self._request.ticket), seconds=2.0)
 
+    def release_now(self) -> None:
+        """For code that cannot await."""
+        bridge.block(bridge.run(self.release(), cancellable=False))
+
     def release_later(self) -> None:
         bridge.post(lambda: bridge.spawn(self.release()))
+
+
+async def pin(store_name: str, key: str, version: int | None) -> Pinned:
+    """The caller must release it."""
+    pinned = Pinned(store_name, key, version)
+    try:
+        await pinned.acquire()
+    except BaseException:
+        pinned.release_later()
+        raise
+    return pinned
+
+
+class Watcher:
+    """Finds a key's versions one after another, through deletes and restarts of its store."""
+
+    def __init__(self, store_name: str, key: str) -> None:
+        self._store_name = check_store_name(store_name)
+        self._key = key
+        self._is_away = False
+
+    async def pin_next(self, seen: Mark | None, seconds: float) -> Pinned | None:
+        """Pin the newest version, as soon as that is not `seen`. None once `seconds` have passed.
+
+        Raises:
+            UnavailableError, DeadlineError: The store is gone, and nothing leads to a successor.
+        """
+        name, loop = self._store_name, asyncio.get_running_loop()
+        if not stores.was_found(name):
+            await connection_to(name)
+        deadline = loop.time() + seconds
+        while True:
+            try:
+                async with asyncio.timeout_at(max(deadline, loop.time()) + REPLY_SECONDS):
+                    pinned = await self._pin_next(seen, max(0.0, deadline - loop.time()))
+                self._is_away = False
+                return pinned
+            except NotFoundError:  # deleted, so that any version is new
+                seen = None
+            except (UnavailableError, TimeoutError) as error:
+                if isinstance(error, StoreError) and not stores.may_return(name):
+                    raise
+                if not self._is_away:
+                    self._is_away = True
+                    logger.warning("%s: store %r does not answer", label(self._key), name)
+                if loop.time() >= deadline:
+                    return None
+                await asyncio.sleep(min(RETRY_SECONDS, deadline - loop.time()))
+
+    async def has(self, mark: Mark) -> bool:
+        """Whether a version can still be asked for: if not, a failure to read it is explained."""
+        try:
+            async with asyncio.timeout(PARK_SECONDS):
+                pinned = await pin(self._store_name, self._key, mark.version)
+        except (StoreError, TimeoutError):
+            return False
+        await pinned.release()
+        return pinned.mark == mark
+
+    async def _pin_next(self, seen: Mark | None, seconds: float) -> Pinned | None:
+        connection = await connection_to(self._store_name)
+        request = Wait(self._key, None, None, seconds)
+        if seen is not None and seen.store == _store_mark(connection.address.secret):
+            request.after, request.life = seen.version, seen.life
+        newest = (await connection.call(request, patience=seconds)).newest
+        if newest is None or newest == request.after:
+            return None
+        return await pin(self._store_name, self._key, None)
 
 
 def _remember(connection: Connection, key: str, life: int | None, version: int) -> int:

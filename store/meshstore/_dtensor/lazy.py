@@ -1,0 +1,267 @@
+"""A tensor whose elements are read only once it is known which are wanted, and where.
+
+An engine's loader takes a whole weight, cuts this rank's share out of it, and copies that into a
+parameter. A `LazyTensor` has no memory. It notes the cuts, and the copy then reads just those
+elements into the parameter. Each op falls in one of four cases:
+
+- A view gives another lazy tensor of the same `_Storage`. Torch itself works out its strides.
+- A cast, or the packed copy inside `contiguous` and `reshape`, gives one of a new `_Storage`, which
+  remembers how it was made.
+- `copy_` from a lazy tensor reads into its target.
+- Any other op gets real tensors. If it may write to one or return a view of it, the whole storage
+  is read and kept, so that every lazy view of it sees the change, as a real one would.
+
+The invariant: when an op returns, its result has all its bytes. No copy is put off, since an engine
+may repack a parameter the moment that it is filled, by code that torch never sees.
+"""
+
+import logging
+from collections.abc import Callable
+from math import prod
+from typing import Any, Protocol
+
+import torch
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map_only
+
+from meshstore_core.errors import InvalidTypeError
+from meshstore_core.planner.strided import View
+from meshstore_core.regions import Shape, packed_strides
+
+from .modes import plain_torch
+
+logger = logging.getLogger("meshstore")
+
+aten = torch.ops.aten
+
+_CPU = torch.device("cpu")
+_DEVICE = torch.ops.prim.device.default
+_UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+_CHANGE_ONLY_STRIDES = {aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.detach_}
+_NEED_NO_ELEMENTS = {
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.is_pinned),
+    *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
+}
+
+
+class Source(Protocol):
+    """A stored tensor."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+
+    def read(self, views: tuple[View, ...], target: torch.Tensor) -> None:
+        """As `target.copy_` of the last view. Each is of the packed elements of the one before."""
+
+    def note_copy(self, finish: Callable[[], object]) -> None:
+        """Call this bound method before reading becomes impossible, if its object still lives."""
+
+
+class _Storage:
+    """Elements in a row: a source's own, or a packed copy of some views of them, cast."""
+
+    def __init__(
+        self, source: Source, views: tuple[View, ...] = (), casts: tuple[torch.dtype, ...] = ()
+    ) -> None:
+        self.source = source
+        self.views = views
+        self.casts = casts
+        self.shape = views[-1].shape if views else source.shape
+        self.dtype = casts[-1] if casts else source.dtype
+        self.meta = torch.empty(prod(self.shape), dtype=self.dtype, device="meta")
+        self.data: torch.Tensor | None = None  # once it has been read, this is the truth
+
+    def read(self, view: View, target: torch.Tensor) -> None:
+        views = (*self.views, view)
+        if self.casts in ((), (target.dtype,)):
+            return self.source.read(views, target)
+        values = torch.empty(view.shape, dtype=self.casts[0], device=_CPU)
+        self.source.read(views, values)
+        for dtype in self.casts[1:]:
+            values = values.to(dtype)
+        target.copy_(values)
+
+    def read_all(self) -> torch.Tensor:
+        if self.data is None:
+            with torch.inference_mode(False):
+                data = torch.empty(self.shape, dtype=self.dtype, device=_CPU)
+                self.read(View(self.shape, packed_strides(self.shape), 0), data)
+                self.data = data.view(-1)
+        return self.data
+
+
+class LazyTensor(torch.Tensor):
+    """Stands for a CPU tensor with a source's elements."""
+
+    _lazy: _Storage
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, source: Source) -> "LazyTensor":
+        with plain_torch():
+            storage = _Storage(source)
+            return _wrap(storage, storage.meta.view(source.shape))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if op is _DEVICE:
+            return _CPU
+        if op is aten.copy_.default and _copy(*args[:2]):
+            return first
+        # In inference mode, ops such as `narrow` and `to` arrive before torch has taken them apart.
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if isinstance(first, cls):
+            result = _without_reading(op, first, args[1:], kwargs)
+        return _with_real_tensors(op, args, kwargs) if result is NotImplemented else result
+
+    # These reach for the memory without an op.
+
+    def data_ptr(self) -> int:
+        return _alias(self, "data_ptr").data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return _alias(self, "untyped_storage").untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _alias(self, "numpy").numpy(force=force)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return _alias(self, "dlpack").__dlpack__(*args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec) if spec or not self.dim() else repr(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyTensor({self._lazy.source.name}, shape={tuple(self.shape)}, {self.dtype})"
+
+
+def _wrap(storage: _Storage, meta: torch.Tensor) -> LazyTensor:
+    # To torch's C++ it is on the meta device, so whatever would take its memory without an op, as
+    # `parameter.data = tensor` does, refuses it. A view must be no inference tensor unless its base
+    # is one, so none is.
+    with torch.inference_mode(False):
+        tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
+            LazyTensor,
+            meta.shape,
+            meta.stride(),
+            meta.storage_offset(),
+            dtype=meta.dtype,
+            device=meta.device,
+            dispatch_device=True,
+        )
+    tensor._lazy = storage
+    return tensor
+
+
+def _view(tensor: torch.Tensor) -> View:
+    return View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _meta(tensor: LazyTensor) -> torch.Tensor:
+    return tensor._lazy.meta.as_strided(*_view(tensor))
+
+
+def _copy(target: torch.Tensor, tensor: object) -> bool:
+    """Do a `copy_` by reading into its target, if that can be done."""
+    if not isinstance(tensor, LazyTensor) or tensor._lazy.data is not None:
+        return False
+    is_wrapper = torch._C._dispatch_keys(target).has(torch._C.DispatchKey.Python)
+    if is_wrapper or target.layout is not torch.strided or target.is_quantized:
+        return False
+    view = _view(tensor if tensor.shape == target.shape else _meta(tensor).expand(target.shape))
+    if not target.is_meta:  # engines make a dry run to count elements
+        tensor._lazy.read(view, target)
+    return True
+
+
+def _without_reading(
+    op: Any, tensor: LazyTensor, rest: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """An op's result, or `NotImplemented` if that takes the elements."""
+    storage, name = tensor._lazy, op.overloadpacket
+    if (op.is_view and name is not aten.as_strided) or name in _UNDECLARED_VIEWS:
+        result = op(_meta(tensor), *rest, **kwargs)
+        if isinstance(result, list | tuple):
+            return [_wrap(storage, each) for each in result]
+        is_plain = result.dtype is tensor.dtype and not (result.is_conj() or result.is_neg())
+        return _wrap(storage, result) if is_plain else NotImplemented
+    if name in _CHANGE_ONLY_STRIDES:
+        with no_dispatch():
+            return op(tensor, *rest, **kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        raise InvalidTypeError(f"{storage.source.name}: {name} needs a real tensor; use a clone()")
+    if name in _NEED_NO_ELEMENTS:
+        blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
+        return op(blank, *rest, **kwargs)
+    if storage.data is not None or name not in (aten.clone, aten._to_copy):
+        return NotImplemented
+    device, dtype = kwargs.get("device") or _CPU, kwargs.get("dtype") or tensor.dtype
+    if device.type == "meta":
+        return op(_meta(tensor), **kwargs)
+    order = kwargs.get("memory_format") or torch.preserve_format
+    is_plain = device == _CPU and not kwargs.get("pin_memory")
+    # A plain `clone` is how a caller asks for a real tensor.
+    is_step = dtype is not tensor.dtype or order is torch.contiguous_format
+    return _lazy_copy(tensor, dtype, order) if is_plain and is_step else NotImplemented
+
+
+def _lazy_copy(tensor: LazyTensor, dtype: torch.dtype, order: torch.memory_format) -> LazyTensor:
+    old, strides = tensor._lazy, torch.empty_like(_meta(tensor), memory_format=order).stride()
+    dims = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
+    casts = old.casts if dtype is tensor.dtype else (*old.casts, dtype)
+    storage = _Storage(old.source, (*old.views, _view(_meta(tensor).permute(dims))), casts)
+    storage.source.note_copy(storage.read_all)
+    return _wrap(storage, storage.meta.as_strided(tensor.shape, strides))
+
+
+def _with_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    originals: dict[int, LazyTensor] = {}
+
+    def alias(tensor: LazyTensor) -> torch.Tensor:
+        originals[id(real := _alias(tensor, op))] = tensor
+        return real
+
+    def real(value: object, argument: Any) -> Any:
+        convert = alias if argument.alias_info else lambda tensor: _values(tensor, op)
+        return tree_map_only(LazyTensor, convert, value)
+
+    arguments = {argument.name: argument for argument in op._schema.arguments}
+    args = tuple(map(real, args, arguments.values()))
+    kwargs = {name: real(value, arguments[name]) for name, value in kwargs.items()}
+    result = op(*args, **kwargs)
+    return tree_map_only(torch.Tensor, lambda each: originals.get(id(each), each), result)
+
+
+def _alias(tensor: LazyTensor, reason: object) -> torch.Tensor:
+    """A real tensor that shares its memory with every lazy view of the same storage."""
+    storage = tensor._lazy
+    if storage.data is None:
+        logger.debug("%s is read whole, for %s", storage.source.name, reason)
+    with plain_torch():
+        return storage.read_all().as_strided(*_view(tensor))
+
+
+def _values(tensor: LazyTensor, reason: object) -> torch.Tensor:
+    """A real tensor with the same elements, for an op that only reads them."""
+    storage = tensor._lazy
+    if storage.data is not None or tensor.numel() >= storage.meta.numel():
+        return _alias(tensor, reason)
+    logger.debug("%s is read in shape %s, for %s", storage.source.name, tuple(tensor.shape), reason)
+    values = torch.empty_like(_meta(tensor), device=_CPU)
+    storage.read(_view(tensor), values)
+    return values

@@ -1,0 +1,235 @@
+"""Finds the regions of a stored tensor that a strided view of it shows.
+
+An engine's loader cuts a weight with `narrow`, `t`, `reshape` and the like, and torch describes the
+result as a *view*: a shape, strides and an offset into the row-major elements. The planner wants
+regions instead: runs of indices along each stored dim. Writing a position in the stored shape's
+digits converts one to the other, as long as no step of the view carries from one digit into the
+next. So the view is cut into *blocks* until none does.
+
+Say a (4, 6) tensor is flattened, and elements 3:15 are wanted. That is one axis of 12 steps of 1,
+which carries twice. It is refolded as 2 steps of 6 and 6 steps of 1, and the latter are cut where
+they would carry. That leaves two regions:
+
+    rows 0:2 of columns 3:6, to the target's elements 0-2 and 6-8
+    rows 1:3 of columns 0:3, to its elements 3-5 and 9-11
+
+A reshape after a transpose is no view. Torch makes a packed copy, and later views are of that. So
+there may be a chain of views, each of the packed elements of the one before, and the same cutting
+takes a block back through each.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from math import gcd, prod
+from typing import NamedTuple
+
+from ..regions import Region, Runs, Shape, distance, packed_strides
+
+# Beyond these, planning takes longer than reading the whole tensor.
+MAX_BLOCKS = 2048
+MAX_PIECES = 1 << 16
+
+
+class View(NamedTuple):
+    """As torch has it, in elements."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+class Part(NamedTuple):
+    """A region of the stored tensor, and where its local tensor lies in the target."""
+
+    region: Region
+    strides: Shape
+    offset: int
+
+
+class _Axis(NamedTuple):
+    """`steps` steps, each of so many elements in the source and in the target."""
+
+    steps: int
+    source: int
+    target: int
+
+
+class _Block(NamedTuple):
+    source: int
+    target: int
+    axes: tuple[_Axis, ...]
+
+
+class _TooScatteredError(Exception):
+    pass
+
+
+@lru_cache(maxsize=4096)
+def locate(stored: Shape, views: tuple[View, ...], strides: Shape) -> list[Part] | None:
+    """The reads that fill a target with the last of a chain of views, and with nothing else.
+
+    Args:
+        stored: The shape of the tensor that the first view is of.
+        strides: The target's. Its shape is that of the last view.
+
+    Returns:
+        None if the elements are so scattered that the caller had better read the whole tensor.
+    """
+    *earlier, last = views
+    if 0 in last.shape:
+        return []
+    blocks = [_block(last.offset, 0, map(_Axis, last.shape, last.strides, strides))]
+    try:
+        for view in reversed(earlier):
+            blocks = _behind(view, blocks)
+        return _parts(stored, _without_carries(stored, blocks))
+    except _TooScatteredError:
+        return None
+
+
+def _block(source: int, target: int, axes: Iterable[_Axis]) -> _Block:
+    """With as few axes as can be, by falling source stride."""
+    merged: list[_Axis] = []
+    for axis in sorted((each for each in axes if each.steps > 1), key=lambda each: each.source):
+        inner = merged[-1] if merged else None
+        if inner and axis[1:] == (inner.steps * inner.source, inner.steps * inner.target):
+            merged[-1] = inner._replace(steps=inner.steps * axis.steps)
+        else:
+            merged.append(axis)
+    return _Block(source, target, tuple(reversed(merged)))
+
+
+def _digits(position: int, shape: Shape) -> list[int]:
+    return [position // by % size for size, by in zip(shape, packed_strides(shape), strict=True)]
+
+
+def _behind(view: View, blocks: list[_Block]) -> list[_Block]:
+    """From blocks of a view's packed copy to blocks of what the view is of."""
+    # Dims that follow on from each other count as one, since a carry between them is harmless.
+    dims: list[tuple[int, int]] = []
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if dims and dims[-1][1] == size * stride:
+            dims[-1] = dims[-1][0] * size, stride
+        elif size > 1:
+            dims.append((size, stride))
+    shape, strides = tuple(size for size, _ in dims), tuple(stride for _, stride in dims)
+
+    def moved(position: int) -> int:
+        return distance(_digits(position, shape), strides)
+
+    return [
+        _block(
+            view.offset + moved(source),
+            target,
+            [axis._replace(source=moved(axis.source)) for axis in axes],
+        )
+        for source, target, axes in _without_carries(shape, blocks)
+    ]
+
+
+def _without_carries(shape: Shape, blocks: list[_Block]) -> list[_Block]:
+    done, pending = list[_Block](), list(blocks)
+    while pending:
+        block = pending.pop()
+        if halves := _cut_at_carry(shape, block):
+            pending += halves
+        else:
+            done.append(block)
+        if len(done) + len(pending) > MAX_BLOCKS:
+            raise _TooScatteredError
+    return done
+
+
+def _cut_at_carry(shape: Shape, block: _Block) -> list[_Block]:
+    """Blocks that have the same elements and are nearer to having no carry. None if it has none."""
+    first, axes = _digits(block.source, shape), block.axes
+    digits = [_digits(axis.source, shape) for axis in axes]
+    for dim in range(len(shape) - 1, 0, -1):
+        size, moves = shape[dim], [each[dim] for each in digits]
+        excess = first[dim] + distance([axis.steps - 1 for axis in axes], tuple(moves)) - size + 1
+        if excess <= 0:
+            continue
+        for at, axis in enumerate(axes):
+            period = size // gcd(moves[at], size)  # after so many steps, this digit is as before
+            if 1 < period < axis.steps:
+                turns = _Axis(axis.steps // period, axis.source * period, axis.target * period)
+                folded = *axes[:at], turns, axis._replace(steps=period), *axes[at + 1 :]
+                whole = block._replace(axes=tuple(each for each in folded if each.steps > 1))
+                done = turns.steps * period
+                return [whole, _some(block, at, done, axis.steps)] if done < axis.steps else [whole]
+        at = moves.index(max(moves))
+        fitting = max(1, axes[at].steps + excess // -moves[at])
+        return [_some(block, at, 0, fitting), _some(block, at, fitting, axes[at].steps)]
+    return []
+
+
+def _some(block: _Block, at: int, start: int, stop: int) -> _Block:
+    """The block with only some of the steps of one axis."""
+    axis = block.axes[at]
+    kept = (axis._replace(steps=stop - start),) if stop - start > 1 else ()
+    return _Block(
+        block.source + start * axis.source,
+        block.target + start * axis.target,
+        (*block.axes[:at], *kept, *block.axes[at + 1 :]),
+    )
+
+
+def _parts(shape: Shape, blocks: list[_Block]) -> list[Part]:
+    """From blocks that have no carries."""
+    parts, pieces = list[Part](), 0
+    while blocks:
+        block = blocks.pop()
+        found = _axes_by_dim(shape, block)
+        if isinstance(found, int):
+            steps = block.axes[found].steps
+            if len(parts) + len(blocks) + steps > MAX_BLOCKS:
+                raise _TooScatteredError
+            blocks += (_some(block, found, step, step + 1) for step in range(steps))
+            continue
+        pieces += prod(axis.steps for axes in found for axis in axes if axis.source > 1)
+        if pieces > MAX_PIECES:
+            raise _TooScatteredError
+        region = tuple(map(_runs, _digits(block.source, shape), found))
+        strides = tuple(axes[0].target if axes else 1 for axes in found)
+        parts.append(Part(region, strides, block.target))
+    return parts
+
+
+def _axes_by_dim(shape: Shape, block: _Block) -> list[list[_Axis]] | int:
+    """Each stored dim's axes, innermost first, with source strides in that dim's indices.
+
+    Where the block is no region, the index of an axis whose steps must be read one by one.
+    """
+    found: list[list[int]] = [[] for _ in shape]
+    axes = list(block.axes)
+    for at, axis in sorted(enumerate(axes), key=lambda each: each[1].source):
+        moves = [(dim, move) for dim, move in enumerate(_digits(axis.source, shape)) if move]
+        if len(moves) != 1:  # a broadcast, or a diagonal
+            return at
+        [(dim, move)] = moves
+        axes[at] = axis._replace(source=move)
+        if inner := [axes[each] for each in found[dim]]:
+            # A region's runs ascend, and lie end to end in its target.
+            reach = sum((each.steps - 1) * each.source for each in inner)
+            if move <= reach or axis.target != inner[-1].steps * inner[-1].target:
+                return min([*found[dim], at], key=lambda each: axes[each].steps)
+        found[dim].append(at)
+    return [[axes[at] for at in each] for each in found]
+
+
+def _runs(first: int, axes: list[_Axis]) -> Runs:
+    length = axes[0].steps if axes and axes[0].source == 1 else 1
+    starts = [first]
+    for axis in axes[1:] if length > 1 else axes:
+        starts = [start + step * axis.source for step in range(axis.steps) for start in starts]
+    return tuple(_joined((start, start + length) for start in starts))
+
+
+def _joined(runs: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    start, stop = next(runs)
+    for following in runs:
+        if following[0] != stop:
+            yield start, stop
+            start = following[0]
+        stop = following[1]
+    yield start, stop
