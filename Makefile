@@ -5,7 +5,7 @@ KERNEL := store/meshstore_core/copying/_kernel.c
 COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo test test-sanitized lint bench soak constraints
+.PHONY: demo test test-sanitized test-vllm lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -20,6 +20,14 @@ test-sanitized: $(READY)
 		$(KERNEL) -o build/sanitized/meshstore_core/copying/_kernel.abi3.so
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/sanitized $(BIN)/python -m pytest --noconftest --capture=sys tests/test_kernel.py
+
+# Against a real vLLM, in an environment of its own. It takes about 15 minutes.
+test-vllm: .venv-vllm/.ready
+	tests/engines/isolated .venv-vllm python -m pytest --noconftest tests/engines/vllm_checks.py $(ARGS)
+
+.venv-vllm/.ready: pyproject.toml tests/engines/build-env $(KERNEL)
+	PYTHON=$(PYTHON) tests/engines/build-env .venv-vllm
+	touch $@
 
 lint: $(READY)
 	$(COMPILE) -O2 -c $(KERNEL) -o /dev/null

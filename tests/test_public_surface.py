@@ -17,6 +17,7 @@ from meshstore._cli.app import app
 RELEASED = Path(__file__).parent / "fixtures" / "public-surface.txt"
 MODULES = ["", ".dcp", ".logging", ".spmd", ".strategy", ".transport", ".transport.types", ".utils"]
 RESULTS = [ts.Stat, ts.EntryStat, ts.PendingStat, ts.Usage, ts.VolumeUsage, ts.Plan, ts.Transfer]
+RESULTS += [ts.ShardStat]
 
 
 def parameters(name, function):

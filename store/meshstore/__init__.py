@@ -26,7 +26,18 @@ from meshstore_core.planner.reshard import Plan, Transfer
 from . import spmd as spmd
 from ._api.following import pin, wait
 from ._api.handle import ClientType, RankRole, client, reset_client
-from ._api.keys import EntryStat, Stat, Usage, delete, delete_batch, exists, keys, stat, usage
+from ._api.keys import (
+    EntryStat,
+    ShardStat,
+    Stat,
+    Usage,
+    delete,
+    delete_batch,
+    exists,
+    keys,
+    stat,
+    usage,
+)
 from ._api.lifecycle import address, connect, initialize, shutdown
 from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
 from .logging import init_logging
@@ -38,6 +49,7 @@ from .utils import spawn_actors
 if TYPE_CHECKING:
     from ._api.checkpoints import load, save
     from ._api.state_dicts import get_state_dict, put_state_dict, view
+    from ._api.store_actor import StoreActor as StoreActor
     from ._api.tensors import get, get_batch, put, put_batch
     from ._api.torchrun import initialize_spmd
     from ._plan import plan
@@ -48,11 +60,13 @@ __version__ = "0.1.0"
 _ON_FIRST_USE = {
     "._api.checkpoints": ("load", "save"),
     "._api.state_dicts": ("get_state_dict", "put_state_dict", "view"),
+    "._api.store_actor": ("StoreActor",),
     "._api.tensors": ("get", "get_batch", "put", "put_batch"),
     "._api.torchrun": ("initialize_spmd",),
     "._plan": ("plan",),
 }
 
+# Without `StoreActor`, or `from meshstore import *` would import Monarch.
 __all__ = [
     "DEFAULT_TORCHSTORE_NAME",
     "CheckpointError",
@@ -76,6 +90,7 @@ __all__ = [
     "PendingStat",
     "Plan",
     "RankRole",
+    "ShardStat",
     "Slice",
     "Stack",
     "Stat",

@@ -10,7 +10,7 @@ from meshstore_core.errors import StoreError
 
 from .. import __version__
 from .._bench.command import bench
-from . import checkpoints, doctor, keys, plan, run, serving, top
+from . import checkpoints, doctor, follow, keys, plan, run, serving, top
 from .errors import report
 from .output import complain
 
@@ -24,7 +24,7 @@ app = typer.Typer(
 for _command in (
     *(serving.serve, serving.worker, keys.ls, keys.stat, keys.rm, keys.save, keys.load, top.top),
     *(checkpoints.inspect, checkpoints.verify, checkpoints.convert, checkpoints.diff),
-    *(plan.plan, doctor.doctor, bench),
+    *(follow.follow, plan.plan, doctor.doctor, bench),
 ):
     app.command()(_command)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)

@@ -39,6 +39,7 @@ class PutOptions:
     delta: bool = False
     transfer_dtype: object = None
     preserve_dtype_keys: object = ()
+    writer: Writer | None = None  # whose shards these are, if not this process's
 
 
 async def put_values(
@@ -118,7 +119,7 @@ def _requests(
         if lane is None and not (outgoing := _inside_mesh(outgoing)):
             continue
         with plain_torch():
-            writer = job_writer(rank) or lone_writer(
+            writer = (options.writer or job_writer(rank)) or lone_writer(
                 label(outgoing[0].item.key), lane is not None, version, options.slice_spec
             )
         items = [value.item for value in outgoing]
@@ -178,4 +179,6 @@ def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list
     is_sharded |= any(map(describes_chunks, tensors))
     if not is_sharded and options.writers is None and options.slice_spec is None:
         return []
+    if options.writer is not None:
+        return [options.writer]
     return [writer for rank in simulated_ranks(tensors) if (writer := job_writer(rank))]

@@ -33,6 +33,7 @@ from meshstore import (
     PendingStat,
     Plan,
     RankRole,
+    ShardStat,
     Slice,
     Stack,
     Stat,
@@ -53,6 +54,8 @@ from meshstore import __version__ as __version__
 from meshstore import spmd as spmd
 
 from ._blocking import blocking, blocking_context, connected
+from ._follower import Follower
+from ._weights import weights
 
 address = blocking(_async.address)
 client = connected(_async.client)
@@ -91,6 +94,7 @@ __all__ = [
     "DeadlineError",
     "DiskError",
     "EntryStat",
+    "Follower",
     "HostStrategy",
     "InvalidTypeError",
     "InvalidValueError",
@@ -102,6 +106,7 @@ __all__ = [
     "PendingStat",
     "Plan",
     "RankRole",
+    "ShardStat",
     "Slice",
     "Stack",
     "Stat",
@@ -141,4 +146,5 @@ __all__ = [
     "usage",
     "view",
     "wait",
+    "weights",
 ]
