@@ -105,7 +105,7 @@ def test_a_save_killed_at_each_step(root, way, monkeypatch):
         values.append(1 if way == "first" and not target.exists() else held_value(target))
         if way != "first":
             assert target.exists() or way == "rename"
-            assert_users_files(open_checkpoint(target, False).files[0].parent)
+            assert_users_files(open_checkpoint(target, False).files[0].parent.path)
         convert(root / "new.safetensors", target)
         assert held_value(target) == 2
         assert list(case.iterdir()) == [target]

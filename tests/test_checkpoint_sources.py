@@ -182,7 +182,7 @@ async def test_what_three_ranks_of_torch_save(loaded, ranks, tmp_path):
         await loaded(tmp_path / "sharded")
 
 
-@pytest.mark.parametrize("path", ["nothing", ".", "", "s3://bucket/model", None])
+@pytest.mark.parametrize("path", ["nothing", ".", "", "ftp://bucket/model", None])
 async def test_what_is_no_checkpoint(loaded, tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ts.StoreError, match=r"is missing|holds no checkpoint|no path|must be"):

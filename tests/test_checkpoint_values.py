@@ -1,5 +1,6 @@
 """What a checkpoint keeps without pickle, and the fixture that fixes format 1."""
 
+import asyncio
 import collections
 import json
 import random
@@ -13,6 +14,8 @@ import torch
 import meshstore as ts
 from meshstore._values import objects
 from oracle import numbered
+from test_checkpoint_atomicity import convert
+from test_checkpoint_readers import with_checksum
 from test_checkpoint_saving import FORMAT_1, MIB, assert_identical, by_safetensors, raw, round_trip
 
 
@@ -126,10 +129,18 @@ async def test_format_1_stays_readable(any_store, key):
 
 
 async def test_format_1_is_what_a_save_writes(any_store, key, tmp_path):
-    await ts.put_state_dict(format_1_state(), key, any_store)
-    await ts.save(key, tmp_path, store_name=any_store)
-    written, kept = ({f.name: f.read_bytes() for f in d.iterdir()} for d in (tmp_path, FORMAT_1))
-    assert written == kept
+    def files(folder):
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    await ts.put_state_dict(format_1_state(), key, any_store, version=7)
+    await ts.save(key, tmp_path / "saved", store_name=any_store)
+    # Byte for byte, but for the one member that is new, and which the first release skips.
+    fields = json.loads((FORMAT_1 / "meshstore.json").read_text())
+    del fields["checksum"]
+    manifest = with_checksum(fields | {"version": 7}).encode() + b"\n"
+    assert files(tmp_path / "saved") == files(FORMAT_1) | {"meshstore.json": manifest}
+    await asyncio.to_thread(convert, FORMAT_1, tmp_path / "converted")
+    assert files(tmp_path / "converted") == files(FORMAT_1)
 
 
 def test_a_pickle_finds_our_classes_under_the_modules_of_an_earlier_release():

@@ -1,6 +1,7 @@
 """Writing to files, as the service and the client both do it."""
 
 import os
+from pathlib import Path
 
 
 def write_all(fd: int, data: memoryview, offset: int) -> None:
@@ -9,9 +10,10 @@ def write_all(fd: int, data: memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-def write_at(fd: int, data: memoryview, offset: int) -> None:
-    """For a checkpoint's bytes."""
-    write_all(fd, data, offset)
-    if len(data) >= 1 << 20:
-        # This starts the disk on these bytes now, so that the last fsync has little left to do.
-        os.posix_fadvise(fd, offset, len(data), os.POSIX_FADV_DONTNEED)
+def sync(path: Path) -> None:
+    """Make a file durable, or the names in a directory."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -15,13 +15,13 @@ from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Rows, Selection, Span
 from meshstore_core.errors import InvalidValueError, NotFoundError
 from meshstore_core.memory import Range
+from meshstore_core.messages.files import FileRequest
 from meshstore_core.messages.records import Endpoint, VolumeUsage
 from meshstore_core.messages.to_volume import (
     Alive,
     Allocate,
     Changes,
     Compare,
-    Export,
     Extents,
     Free,
     Hold,
@@ -43,7 +43,7 @@ from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
 from meshstore_core.net.server import Payload, Server
 
 from .cache import HostCache
-from .export import export
+from .files import Files
 from .holds import Held
 from .origin import Origin
 from .peers import Peers
@@ -153,6 +153,7 @@ class _Client:
         self._service = service
         self._pool = service.pool
         self._leases: set[int] = set()
+        self._files = Files(service.pool, service.peers, service.server.secret, self._writable)
         self._to_scatter: tuple[Span, Span] | None = None  # a payload, and where its bytes go
 
     def receive(self, request: VolumeRequest, size: int) -> list[memoryview]:
@@ -191,8 +192,6 @@ class _Client:
                 copy_now(*spans)
             case Reference():
                 return service.reference
-            case Export():
-                return export(request, self._pool, service.peers)
             case Mirror(lease):
                 self._check_unused(lease)
                 held, filled = service.cache.mirror(request)
@@ -213,11 +212,19 @@ class _Client:
                 return self._replicate(request, held.ids, cold)
             case Vacate():
                 service.vacate()
+            case _ if isinstance(request, FileRequest):
+                return self._files.handle(request)
         return None
 
     def close(self) -> None:
+        self._files.close()
         for lease in list(self._leases):
             self._release(lease, discard=False)
+
+    def _writable(self, lease: int) -> list[int]:
+        if lease not in self._leases or not self._service.leases[lease].is_writable:
+            raise NotFoundError("only the extents of a put in progress are writable")
+        return self._service.leases[lease].held.ids
 
     def _check_unused(self, lease: int) -> None:
         if lease in self._service.leases:

@@ -17,18 +17,22 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import xxhash
 
+from meshstore_core.disk import sync
 from meshstore_core.errors import CheckpointError
+from meshstore_core.storage import Location
+from meshstore_core.storage.local import LocalPath
 
-from .manifest import INDEX, MANIFEST, listed_files
+from .manifest import INDEX, MANIFEST, Manifest, listed_files
+from .ownership import check_replaceable, finish_removal, not_ours
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-_WEIGHTS = re.compile(r"(shard-\d+-)?model(-\d+-of-\d+)?\.safetensors")
+_WEIGHTS = re.compile(r"(shard-\d+-)?model(-[0-9a-f]{16})?(-\d+-of-\d+)?\.safetensors")
 _SIBLING = re.compile(r"\.(?P<name>.+)\.meshstore-(?:old|new-\w+(?:-(?P<host>\w+))?)", re.DOTALL)
 
 IDLE_SECONDS = 3600  # without a write, after which a save whose lock we cannot see counts as dead
@@ -45,17 +49,70 @@ def is_vacant(target: Path) -> bool:
     return not target.exists() or (target.is_dir() and not any(target.iterdir()))
 
 
+def is_sibling(name: str) -> bool:
+    return _SIBLING.fullmatch(name) is not None
+
+
+def with_siblings(names: Iterable[str]) -> set[str]:
+    """The targets whose siblings are among these names."""
+    return {found["name"] for name in names if (found := _SIBLING.fullmatch(name))}
+
+
+def sweep(target: Path, *, of_any_name: bool) -> None:
+    """Finish or undo what killed saves to a target left, and perhaps those to its neighbours."""
+    old, own = displaced(target), _sibling(target, "").name
+    with locked(target.parent):
+        if old.exists() and is_vacant(target):
+            os.rename(old, target)
+        elif old.exists() and (target / MANIFEST).exists():
+            os.rename(old, _new_sibling(target))
+        for entry in list(target.parent.iterdir()):
+            is_meant = _SIBLING.fullmatch(entry.name) and (
+                of_any_name or entry.name.startswith(own)
+            )
+            if is_meant and entry.is_dir() and not entry.is_symlink():
+                with contextlib.suppress(OSError), _opened(entry) as fd:
+                    if _is_abandoned(entry, _try_lock(fd), target):
+                        discard(entry, target)
+
+
+def discard(folder: Path, target: Path) -> None:
+    """Remove a folder. It first becomes a sibling of the target, which any later save clears.
+
+    So a kill leaves no half-emptied folder under its old name, and a save that was filling it
+    fails rather than commits it.
+    """
+    shutil.rmtree(folder.rename(_new_sibling(target)))
+
+
 class Staging:
-    def __init__(self, target: Path) -> None:
+    """A save in progress, on a mounted disk. `is_claimed` is as in `check_replaceable`."""
+
+    save_id = None  # the folder's name keeps saves apart
+
+    def __init__(self, target: Path, is_claimed: bool = False) -> None:
+        self._is_claimed = is_claimed
         self._target = target = Path(os.path.realpath(target))
         _make_folders(target.parent)
-        self._sweep()
-        self._check_target()
+        sweep(target, of_any_name=True)
         self.folder = _new_sibling(target)
-        with _locked(target.parent):  # so that no sweep finds it before it is claimed
+        with locked(target.parent):  # so that no sweep finds it before it is claimed
+            if finish_removal(LocalPath(target)):
+                self._is_claimed = True
+            self._check_target()
             self.folder.mkdir()
             self._claim = os.open(self.folder, os.O_RDONLY)
             _try_lock(self._claim)
+
+    def new_file(self, number: int, count: int) -> Location:
+        file = self.folder / f"model-{number:05}-of-{count:05}.safetensors"
+        file.touch(exist_ok=False)
+        return LocalPath(file)
+
+    def renew(self, file: Location) -> None:
+        """Make it a new file, which a volume that wakes up late cannot touch by a descriptor."""
+        (self.folder / file.name).unlink()
+        (self.folder / file.name).touch()
 
     def write(self, name: str, data: bytes) -> None:
         with open(self.folder / name, "xb") as file:
@@ -63,22 +120,24 @@ class Staging:
             file.flush()
             os.fsync(file.fileno())
 
-    def commit(self) -> None:
+    def commit(self, manifest: Manifest, encoded: bytes) -> None:
         """Every file in the folder has been synced."""
+        self.write(INDEX, manifest.encode_index())
+        self.write(MANIFEST, encoded)
         target = self._target
-        with _locked(target.parent):
+        with locked(target.parent):
             self._check_target()
             if target.exists():
                 self._keep_users_files()
-            _sync(self.folder)
+            sync(self.folder)
             if not target.exists():
                 os.rename(self.folder, target)
             elif not _exchange(self.folder, target):
                 os.rename(target, displaced(target))
                 os.rename(self.folder, target)
-                _sync(target.parent)
+                sync(target.parent)
                 os.rename(displaced(target), self.folder)
-            _sync(target.parent)
+            sync(target.parent)
 
     def close(self) -> None:
         """Remove what the folder now holds: the old checkpoint, or the unfinished new one."""
@@ -89,52 +148,28 @@ class Staging:
         target = self._target
         if not target.exists():
             return
-        if not is_vacant(target) and not _is_ours(target):
-            raise CheckpointError(
-                f"{target} exists and is not a checkpoint of meshstore's, so a save will not "
-                "replace it. Save to a new or empty directory, and add other files after."
-            )
+        if not target.is_dir():
+            raise not_ours(LocalPath(target))
+        check_replaceable(LocalPath(target), self._is_claimed)
         if os.path.ismount(target) or target == Path.cwd():
             raise CheckpointError(
                 f"{target} is a mount point or the working directory, which a save cannot swap. "
                 "Save to a directory inside it."
             )
 
-    def _sweep(self) -> None:
-        """Finish or undo what a killed save left."""
-        target, old = self._target, displaced(self._target)
-        with _locked(target.parent):
-            if old.exists() and is_vacant(target):
-                os.rename(old, target)
-            elif old.exists() and (target / MANIFEST).exists():
-                os.rename(old, _new_sibling(target))
-            for entry in list(target.parent.iterdir()):
-                if _SIBLING.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink():
-                    with contextlib.suppress(OSError), _opened(entry) as fd:
-                        if _is_abandoned(entry, _try_lock(fd), target):
-                            # Moved first: if its save does live, that must fail, and not commit
-                            # a folder that we have half emptied.
-                            shutil.rmtree(entry.rename(_new_sibling(target)))
-
     def _keep_users_files(self) -> None:
-        ours = listed_files(self._target)
+        ours = listed_files(LocalPath(self._target))
+        if ours is None:
+            ours = {MANIFEST, INDEX} if (self._target / MANIFEST).exists() else set()
         shutil.copymode(self._target, self.folder)
         for entry in self._target.iterdir():
-            if entry.name in (ours or (MANIFEST, INDEX)):
+            if entry.name in ours:
                 continue
             # Other readers would take stray weights for part of the new checkpoint.
             kept = self.folder / entry.name
             while _WEIGHTS.fullmatch(kept.name) or os.path.lexists(kept):
                 kept = kept.with_name(kept.name + ".stale")
             _link(entry, kept)
-
-
-def _is_ours(folder: Path) -> bool:
-    """A damaged checkpoint counts; a user's own file of the manifest's name does not."""
-    if not (folder / MANIFEST).is_file():
-        return False
-    has_weights = any(folder.glob("model-*-of-*.safetensors"))
-    return has_weights or listed_files(folder) is not None
 
 
 def _sibling(target: Path, role: str) -> Path:
@@ -173,14 +208,14 @@ def _link(source: Path, target: Path) -> None:
         for entry in source.iterdir():
             _link(entry, target / entry.name)
         shutil.copystat(source, target)
-        _sync(target)
+        sync(target)
         return
     try:
         os.link(source, target, follow_symlinks=False)
     except OSError:  # no hard links here, or not to another user's file
         shutil.copy2(source, target, follow_symlinks=False)
         if not target.is_symlink():
-            _sync(target)
+            sync(target)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -197,7 +232,7 @@ def _make_folders(folder: Path) -> None:
     if not folder.exists():
         _make_folders(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+        sync(folder.parent)
 
 
 @contextlib.contextmanager
@@ -210,7 +245,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Keeps concurrent saves apart, where the file system has locks and the holder moves on."""
     with _opened(folder) as fd:
         deadline = time.monotonic() + 30
@@ -230,8 +265,3 @@ def _try_lock(fd: int) -> bool | None:
     except OSError as error:
         return False if isinstance(error, BlockingIOError) else None
     return True
-
-
-def _sync(path: Path) -> None:
-    with _opened(path) as fd:
-        os.fsync(fd)

@@ -8,10 +8,10 @@ docs/limits.md lists these limits.
 
 import pickle
 import pickletools
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from meshstore_core.errors import CheckpointError
+from meshstore_core.storage import Location
 
 MAX_GROWTH = 64
 FREE_TENSOR_BYTES = 1 << 30
@@ -26,7 +26,7 @@ class Allowance:
         self._limit = free_bytes + MAX_GROWTH * file_bytes
         self._spent = 0
 
-    def check(self, nbytes: int, file: Path) -> None:
+    def check(self, nbytes: int, file: Location) -> None:
         if self._spent + nbytes > self._limit:
             raise CheckpointError(
                 f"{file} expands to over {self._limit:,} bytes, the limit for a checkpoint of its "
@@ -34,7 +34,7 @@ class Allowance:
                 "or a tensor from expand(). Save each part once, and repeat it after the load."
             )
 
-    def spend(self, nbytes: int, file: Path) -> None:
+    def spend(self, nbytes: int, file: Location) -> None:
         self.check(nbytes, file)
         self._spent += nbytes
 
@@ -52,7 +52,7 @@ _BUFFERS = {
 }
 
 
-def check_pickle(stream: IO[bytes], size: int, file: Path) -> None:
+def check_pickle(stream: IO[bytes], size: int, file: Location) -> None:
     """Refuse a pickle that would expand while it is loaded, before its value can be measured.
 
     Reads one pickle of at most `size` bytes. Raises `pickle.UnpicklingError` if it is malformed.

@@ -1,8 +1,7 @@
 """Recognises valid files of other kinds, so that they are not reported as damaged."""
 
-from pathlib import Path
-
 from meshstore_core.errors import CheckpointError
+from meshstore_core.storage import Location
 
 from .files import damaged, unsupported
 
@@ -27,7 +26,7 @@ _BY_SUFFIX = {
 }
 
 
-def check_file_type(file: Path, start: bytes) -> None:
+def check_file_type(file: Location, start: bytes) -> None:
     """Raise if a file that is not what a reader expected is something else that we know."""
     if start.startswith(b"version "):
         raise damaged(file, "it is a Git LFS pointer, and `git lfs pull` fetches its data")

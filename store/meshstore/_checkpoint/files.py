@@ -2,78 +2,59 @@
 
 import errno
 import json
-import os
-import stat
-import weakref
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path, PosixPath, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from meshstore_core.errors import (
-    CheckpointError,
-    CheckpointNotFoundError,
-    DiskError,
-    InvalidTypeError,
-    InvalidValueError,
-    StoreError,
-)
+from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, DiskError, StoreError
+from meshstore_core.storage import Info, Location, for_each
+from meshstore_core.storage.local import LocalPath
+from meshstore_core.storage.reading import TruncatedError
 
 MAX_JSON_BYTES = 1 << 30
 MAX_INDEX_BYTES = 100_000_000  # safetensors' own limit for a header
+DOWNLOAD_BYTES = 16 << 20  # at a time
 
 
 class ReplacedError(CheckpointError):
     """A checkpoint changed while it was read. Reading it again gives the new one."""
 
 
-class Stamp(NamedTuple):
-    """Tells a file from another that has taken its name, and from itself after a write."""
+class DamagedError(CheckpointError):
+    """No working writer leaves a checkpoint so. Trying again will not help, but an older one may.
 
-    inode: int
-    size: int
-    modified: int
-
-
-class HeldFile(PosixPath):
-    """A path that `opened` keeps reading as it was, even after a save has replaced the file."""
-
-    descriptor: int | None = None  # None in the paths derived from it, such as its parent
+    One that is valid but not supported, or whose storage cannot be reached, is not damaged.
+    """
 
 
-def hold(file: Path) -> HeldFile:
-    """Keep a file open for as long as the result is referred to."""
-    held = HeldFile(file)
-    with opened(file) as (stream, _):
-        held.descriptor = os.dup(stream.fileno())
-    weakref.finalize(held, os.close, held.descriptor)
-    return held
+class MissingFileError(DamagedError, CheckpointNotFoundError):
+    """A checkpoint lacks one of its files."""
 
 
-def stamp(file: Path) -> Stamp | None:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+def stamps(files: list[Location]) -> dict[Location, Info | None]:
+    """What tells each file from another that has taken its name, and from itself after a write."""
+
+    def stamp(file: Location) -> Info | None:
+        try:
+            with disk_errors("read", file):
+                return file.info()
+        except DiskError:
+            if file.is_remote:  # an outage must not pass for a change
+                raise
+            return None
+
+    return dict(zip(files, for_each(files[0], stamp, files), strict=True)) if files else {}
 
 
-def user_path(path: object) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise InvalidTypeError(f"a checkpoint's path must be a str or a Path, got {path!r:.80}")
-    text = os.fsdecode(path)
-    if not text or "\0" in text or "://" in text:
-        raise InvalidValueError(f"{text!r} is no path on a mounted file system")
-    return Path(os.path.expanduser(text)).absolute()
-
-
-def damaged(file: Path, why: str) -> CheckpointError:
+def damaged(file: Location, why: str) -> DamagedError:
     """For bytes that no working writer leaves. A valid file is `unsupported` at worst."""
-    return CheckpointError(f"{file} is damaged: {why}. Restore it from a copy.")
+    return DamagedError(f"{file} is damaged: {why}. Restore it from a copy.")
 
 
-def unsupported(file: Path, what: str, advice: str = "") -> CheckpointError:
+def unsupported(file: Location, what: str, advice: str = "") -> CheckpointError:
     return CheckpointError(f"{file}: {what} is not supported. {advice}".rstrip())
 
 
@@ -84,53 +65,66 @@ def some(names: Collection[object], most: int = 12) -> str:
 
 
 @contextmanager
-def disk_errors(action: str, path: Path) -> Iterator[None]:
+def disk_errors(action: str, path: Location | Path) -> Iterator[None]:
     try:
         yield
     except StoreError:
         raise
+    except TruncatedError:
+        raise damaged(Location.of(path), "it is truncated") from None
     except OSError as error:
         is_missing = action == "read" and error.errno in (errno.ENOENT, errno.ENOTDIR)
         if is_missing:
-            raise CheckpointNotFoundError(f"{path} is missing") from None
+            raise MissingFileError(f"{path} is missing") from None
         refusal = DiskError(f"cannot {action} {path}: {error.strerror or error}")
         refusal.errno = error.errno
         raise refusal from error
 
 
-@contextmanager
-def opened(file: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """A regular file and its size. Opening a pipe by mistake must not block."""
+def file_size(file: Location) -> int:
+    """Raises unless it is a regular file."""
     with disk_errors("read", file):
-        if isinstance(file, HeldFile) and file.descriptor is not None:
-            fd = os.dup(file.descriptor)  # shares its position, so threads must use `pread`
-        else:
-            fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
-        status = os.fstat(fd)
-        if not stat.S_ISREG(status.st_mode):
-            os.close(fd)
-            raise CheckpointError(f"{file} is not a regular file")
-        with open(fd, "rb") as stream:
-            yield stream, status.st_size
+        info = file.info()
+    if info is None:
+        raise MissingFileError(f"{file} is missing")
+    if info.kind != "file":
+        raise CheckpointError(f"{file} is not a regular file")
+    return info.size
 
 
-def read_into(file: Path, offset: int, into: memoryview) -> None:
-    with opened(file) as (stream, _):
-        while into:
-            size = os.preadv(stream.fileno(), [into], offset)
-            if not size:
-                raise damaged(file, "it is truncated")
-            into, offset = into[size:], offset + size
+def read_into(file: Location, offset: int, into: memoryview) -> None:
+    with disk_errors("read", file):
+        if file.read_into(offset, [into]) < len(into):
+            raise TruncatedError
 
 
-def read_all(file: Path, limit: int) -> bytes:
-    with opened(file) as (stream, size):
-        if size > limit:
-            raise unsupported(file, f"a file of this kind with over {limit:,} bytes")
-        return stream.read()
+def read_range(file: Location, offset: int, size: int) -> bytes:
+    data = bytearray(size)
+    read_into(file, offset, memoryview(data))
+    return bytes(data)
 
 
-def parse_json(data: bytes | str, file: Path) -> Any:
+def read_all(file: Location, limit: int) -> bytes:
+    if (size := file_size(file)) > limit:
+        raise unsupported(file, f"a file of this kind with over {limit:,} bytes")
+    return read_range(file, 0, size)
+
+
+@contextmanager
+def on_disk(file: Location) -> Iterator[Path]:
+    """For a reader that maps its file. A remote one is copied to the temporary directory."""
+    size = file_size(file)
+    if isinstance(file, LocalPath):
+        yield file.path
+        return
+    with disk_errors("download", file), tempfile.NamedTemporaryFile(prefix="meshstore-") as copy:
+        for offset in range(0, size, DOWNLOAD_BYTES):
+            copy.write(read_range(file, offset, min(DOWNLOAD_BYTES, size - offset)))
+        copy.flush()
+        yield Path(copy.name)
+
+
+def parse_json(data: bytes | str, file: Location) -> Any:
     """`json` finds the encoding, and skips a byte order mark."""
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
@@ -138,21 +132,25 @@ def parse_json(data: bytes | str, file: Path) -> Any:
         raise damaged(file, f"its JSON does not parse ({error!s:.200})") from None
 
 
-def optional_setting(file: Path, name: str) -> object:
+def optional_setting(file: Location, name: str) -> object:
     """From a JSON file that need not be there, nor be the one we hope for. Else None."""
     try:
         fields = parse_json(read_all(file, MAX_INDEX_BYTES), file)
-    except (CheckpointError, DiskError):
+    except CheckpointError:
+        return None
+    except DiskError:
+        if file.is_remote:  # an outage must not change which checkpoint is read
+            raise
         return None
     return fields.get(name) if isinstance(fields, dict) else None
 
 
-def member(folder: Path, name: object, listed_in: Path) -> Path:
+def member(folder: Location, name: object, listed_in: Location) -> Location:
     """A file that an index names. It may be a link, as in a hub cache, but no way out."""
     parts = PurePosixPath(name).parts if isinstance(name, str) else ()
     if not parts or parts[0].startswith("/") or ".." in parts or not str(name).isprintable():
         raise damaged(listed_in, f"it names {name!r:.200}, which is no file in its directory")
-    return folder.joinpath(*parts)
+    return folder / "/".join(parts)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

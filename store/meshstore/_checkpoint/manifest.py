@@ -1,18 +1,29 @@
 """`meshstore.json`: what safetensors and its index cannot say. Written and read here alone."""
 
 import json
-from pathlib import Path
+from math import prod
 from typing import Any
 
 import msgspec
 import xxhash
 
+from meshstore_core.digests import BLOCK, tensor_digest
 from meshstore_core.errors import CheckpointError
+from meshstore_core.limits import MAX_VERSION
 from meshstore_core.regions import whole_region
 from meshstore_core.schema import Kind
+from meshstore_core.storage import Location, for_each
 
 from .dtypes import ITEMSIZES, as_written
-from .files import MAX_INDEX_BYTES, MAX_JSON_BYTES, damaged, hold, member, parse_json, read_all
+from .files import (
+    MAX_INDEX_BYTES,
+    MAX_JSON_BYTES,
+    damaged,
+    disk_errors,
+    member,
+    parse_json,
+    read_all,
+)
 from .model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape
 from .safetensors_file import Header, read_header
 
@@ -34,55 +45,70 @@ class FileRecord(msgspec.Struct):
     header_digest: str
 
 
-class TensorRecord(msgspec.Struct):
+class TensorRecord(msgspec.Struct, omit_defaults=True):
     file: str
     dtype: str
     shape: list[int]
     digest: str
+    blocks: bytes = b""  # the hashes behind the digest, end to end, if there are several
 
 
-class _Manifest(msgspec.Struct):
+class Manifest(msgspec.Struct, omit_defaults=True):
     format: int
     files: dict[str, FileRecord]
     tensors: dict[str, TensorRecord]
     entries: list[tuple[list[str | int], str, Any]]
+    version: int | None = None
+    save_id: str | None = None  # in object storage, where the index is written after this
+
+    @classmethod
+    def of(
+        cls,
+        items: list[Item],
+        names: dict[Tensor, str],
+        files: dict[str, FileRecord],
+        tensors: dict[str, TensorRecord],
+    ) -> "Manifest":
+        entries = [
+            (list(path), "tensor", names[value])
+            if kind is None
+            else (list(path), kind.name.lower(), value)
+            for path, kind, value in items
+        ]
+        return cls(_oldest_format(items), files, tensors, entries)
+
+    def encode(self) -> bytes:
+        # The entries are JSON already, and may hold text that msgspec would refuse.
+        fields = msgspec.to_builtins(msgspec.structs.replace(self, entries=[]))
+        fields["entries"] = self.entries
+        return json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
+
+    def index(self) -> dict[str, object]:
+        records = self.tensors.values()
+        total = sum(prod(each.shape) * ITEMSIZES.get(each.dtype, 0) for each in records)
+        weight_map = {name: record.file for name, record in self.tensors.items()}
+        return {"metadata": {"total_size": total}, "weight_map": weight_map}
+
+    def encode_index(self) -> bytes:
+        return json.dumps(self.index(), indent=2).encode() + b"\n"
+
+    def check_index(self, file: Location) -> None:
+        """We do not need the index, but other readers of the checkpoint do."""
+        if parse_json(read_all(file, MAX_INDEX_BYTES), file) != self.index():
+            raise damaged(file, f"it disagrees with {MANIFEST}")
 
 
-def encode_manifest(
-    items: list[Item],
-    names: dict[Tensor, str],
-    files: dict[str, FileRecord],
-    tensors: dict[str, TensorRecord],
-) -> bytes:
-    entries = [
-        (list(path), "tensor", names[value])
-        if kind is None
-        else (list(path), kind.name.lower(), value)
-        for path, kind, value in items
-    ]
-    fields = {
-        "format": _oldest_format(items),
-        "files": msgspec.to_builtins(files),
-        "tensors": msgspec.to_builtins(tensors),
-        "entries": entries,
-    }
-    return json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
-
-
-def encode_index(tensors: dict[str, TensorRecord], total_size: int) -> bytes:
-    return json.dumps(_index(tensors, total_size), indent=2).encode() + b"\n"
-
-
-def read_ours(folder: Path) -> Checkpoint:
+def read_ours(folder: Location) -> Checkpoint:
     file = folder / MANIFEST
-    manifest = _parse(file)
-    headers: dict[str, Header] = {}
-    for name, record in manifest.files.items():
-        weights = member(folder, name, file)
-        # Held open, so that a save which replaces the directory does not disturb this reader.
-        headers[name] = _header(hold(weights) if len(headers) < MAX_HELD_FILES else weights, record)
+    manifest = read_manifest(file)
+    weights = {name: member(folder, name, file) for name in manifest.files}
+    # Held open, so that a save which replaces the directory does not disturb this reader.
+    for name in list(weights)[:MAX_HELD_FILES]:
+        with disk_errors("read", weights[name]):
+            weights[name] = weights[name].held()
+    found = for_each(folder, lambda name: _header(weights[name], manifest.files[name]), [*weights])
+    headers = dict(zip(weights, found, strict=True))
     tensors = {name: _tensor(name, manifest, headers, file) for name in manifest.tensors}
-    _check_index(folder / INDEX, manifest, sum(each.nbytes for each in tensors.values()))
     items = []
     for path, kind, value in manifest.entries:
         if kind not in _KINDS or (
@@ -91,14 +117,26 @@ def read_ours(folder: Path) -> Checkpoint:
             raise damaged(file, f"its entry {path!r:.200} is of no known kind")
         items.append(Item(tuple(path), _KINDS[kind], tensors[value] if kind == "tensor" else value))
     check_tree(items, file)
-    files = [file, folder / INDEX, *map(folder.joinpath, headers)]
-    return Checkpoint(f"meshstore {manifest.format}", items, files, has_digests=True)
+    files = [file, folder / INDEX, *weights.values()]
+    checkpoint = Checkpoint(f"meshstore {manifest.format}", items, files, has_digests=True)
+    checkpoint.version = manifest.version
+    try:
+        manifest.check_index(folder / INDEX)
+    except CheckpointError:
+        if manifest.save_id is None:
+            raise
+        files.remove(folder / INDEX)
+        checkpoint.warnings.append(
+            f"{folder} is whole, but its save has not brought {INDEX} up to date, so other tools "
+            "may read an earlier checkpoint there, or none. Saving it again mends that."
+        )
+    return checkpoint
 
 
-def listed_files(folder: Path) -> set[str] | None:
+def listed_files(folder: Location) -> set[str] | None:
     """The names of our own files in a directory, or None if its manifest does not tell."""
     try:
-        return {MANIFEST, INDEX, *_parse(folder / MANIFEST).files}
+        return {MANIFEST, INDEX, *read_manifest(folder / MANIFEST).files}
     except CheckpointError:
         return None
 
@@ -120,7 +158,7 @@ def _has_newer_tag(data: object) -> bool:
     return isinstance(data, list) and any(map(_has_newer_tag, data))
 
 
-def _parse(file: Path) -> _Manifest:
+def read_manifest(file: Location) -> Manifest:
     fields = parse_json(read_all(file, MAX_JSON_BYTES), file)
     version = fields.get("format") if isinstance(fields, dict) else None
     if type(version) is int and version > FORMAT:
@@ -131,9 +169,12 @@ def _parse(file: Path) -> _Manifest:
     if version not in range(1, FORMAT + 1) or fields.pop("checksum", None) != _checksum(fields):
         raise damaged(file, "its checksum does not match")
     try:
-        return msgspec.convert(fields, _Manifest)
+        manifest = msgspec.convert(fields, Manifest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise damaged(file, f"{error!s:.200}") from None
+    if not 0 <= (manifest.version or 0) <= MAX_VERSION:
+        raise damaged(file, f"its version {manifest.version} is no version's number")
+    return manifest
 
 
 def _checksum(fields: object) -> str:
@@ -141,14 +182,14 @@ def _checksum(fields: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
 
 
-def _header(file: Path, record: FileRecord) -> Header:
+def _header(file: Location, record: FileRecord) -> Header:
     header = read_header(file)
     if (header.file_size, header.digest) != (record.size, record.header_digest):
         raise damaged(file, "its header is not the one that was saved")
     return header
 
 
-def _tensor(name: str, manifest: _Manifest, headers: dict[str, Header], file: Path) -> Tensor:
+def _tensor(name: str, manifest: Manifest, headers: dict[str, Header], file: Location) -> Tensor:
     record = manifest.tensors[name]
     shape = checked_shape(record.shape, name, file)
     found = headers[record.file].tensors.get(name) if record.file in headers else None
@@ -158,16 +199,11 @@ def _tensor(name: str, manifest: _Manifest, headers: dict[str, Header], file: Pa
         and (found.dtype, found.shape) == as_written(record.dtype, shape, manifest.format)
     ):
         chunk = Chunk(whole_region(shape), found.chunks[0].file, found.chunks[0].offset)
-        return Tensor(record.dtype, shape, [chunk], record.digest)
+        tensor = Tensor(record.dtype, shape, [chunk], record.digest)
+        if record.blocks:
+            hashes = [record.blocks[at : at + 16] for at in range(0, len(record.blocks), 16)]
+            if len(hashes) != -(-tensor.nbytes // BLOCK) or tensor_digest(hashes) != record.digest:
+                raise damaged(file, f"the block hashes of {name!r:.200} do not give its digest")
+            tensor.block_hashes = hashes
+        return tensor
     raise damaged(file, f"its tensor {name!r:.200} is not in {record.file!r:.200} as described")
-
-
-def _index(tensors: dict[str, TensorRecord], total_size: int) -> dict[str, object]:
-    weight_map = {name: record.file for name, record in tensors.items()}
-    return {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-
-
-def _check_index(file: Path, manifest: _Manifest, total_size: int) -> None:
-    """We do not need the index, but other readers of the checkpoint do."""
-    if parse_json(read_all(file, MAX_INDEX_BYTES), file) != _index(manifest.tensors, total_size):
-        raise damaged(file, f"it disagrees with {MANIFEST}")

@@ -1,40 +1,53 @@
 """A checkpoint of any format, opened: its structure, and a way to read each tensor's bytes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from math import prod
-from pathlib import Path as FilePath
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from meshstore_core.copying.arrays import Ints, selection, table
+from meshstore_core.copying.arrays import selection, table
 from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Buffers, Selection, Span, block
+from meshstore_core.digests import tensor_digest
 from meshstore_core.errors import CheckpointError, DiskError
 from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING, MAX_TENSOR_DIMS
 from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.planner.pieces import Pieces, find_pieces
-from meshstore_core.regions import Region, Shape, local_shape, numel, packed_strides
+from meshstore_core.regions import Region, Shape, distance, local_shape, numel, packed_strides
 from meshstore_core.schema import METADATA, Kind, Path
+from meshstore_core.storage import Info, Location
 
 from .dtypes import ITEMSIZES
-from .files import ReplacedError, Stamp, damaged, disk_errors, read_into, stamp, unsupported
+from .files import DamagedError, ReplacedError, damaged, read_into, stamps, unsupported
 
 Rows = NDArray[np.void]  # elements as opaque bytes
 Reader = Callable[[int, memoryview], None]  # fills a buffer from a byte offset of the tensor
 
 
+class Raw(NamedTuple):
+    """Where a chunk lies row-major in its file, and the CRC-32 that the file has of those bytes."""
+
+    offset: int
+    crc: int | None = None
+
+
 @dataclass(eq=False)
 class Chunk:
-    """A box of a tensor. It lies row-major at `offset` in `file`, unless it takes a `load`."""
+    """A box of a tensor. It lies row-major at `offset` in `file`, unless it takes a `load`.
+
+    Only a process with torch can `load`. For a volume's sake, `locate` tells whether the elements
+    lie raw in the file all the same.
+    """
 
     region: Region
-    file: FilePath
+    file: Location
     offset: int = 0
     load: Callable[[], Rows] | None = None
+    locate: Callable[[], Raw | None] | None = None
 
 
 @dataclass(eq=False)
@@ -46,6 +59,8 @@ class Tensor:
     chunks: list[Chunk] = field(default_factory=list)
     digest: str | None = None
     has_crc: bool = False  # known for sure only once it has been read
+    block_hashes: list[bytes] | None = None  # those behind the digest, where they are known
+    part_of: "tuple[Tensor, int] | None" = None  # it is this tensor's rows from this one on
 
     @property
     def itemsize(self) -> int:
@@ -55,29 +70,48 @@ class Tensor:
     def nbytes(self) -> int:
         return prod(self.shape) * self.itemsize
 
+    @property
+    def distinct_chunks(self) -> list[Chunk]:
+        """Of several copies of a box, the first."""
+        first: dict[Region, Chunk] = {}
+        for chunk in self.chunks:
+            first.setdefault(chunk.region, chunk)
+        return list(first.values())
+
     def reader(self) -> Reader:
         """Keeps only the chunks that its last read needed."""
-        if len(self.chunks) == 1 and self.chunks[0].load is None:
-            only = self.chunks[0]
-            return lambda start, into: read_into(only.file, only.offset + start, into)
-        chunks = list({chunk.region: chunk for chunk in reversed(self.chunks)}.values())
+        chunks = self.distinct_chunks
+        if len(chunks) == 1 and chunks[0].load is None:
+            return lambda start, into: read_into(chunks[0].file, chunks[0].offset + start, into)
         loaded: dict[Chunk, Rows] = {}
 
-        def elements(chunk: Chunk) -> Rows:
-            if chunk.load is not None and chunk not in loaded:
+        def elements(chunk: Chunk, corner: Shape, shape: Shape) -> Rows:
+            if chunk.load is None:
+                # Consecutive elements of the tensor are consecutive in a chunk too.
+                piece = np.empty(prod(shape) * self.itemsize, np.uint8)
+                strides = packed_strides(local_shape(chunk.region), self.itemsize)
+                read_into(chunk.file, chunk.offset + distance(corner, strides), piece.data)
+                return piece.view(f"V{self.itemsize}").reshape(shape)
+            if chunk not in loaded:
                 loaded[chunk] = chunk.load()
-            return loaded[chunk] if chunk in loaded else self._mapped(chunk)
+            box: Any = (*map(slice, corner, np.add(corner, shape)), ...)
+            return np.asarray(loaded[chunk][box])
 
         def read(start: int, into: memoryview) -> None:
-            if len(chunks) == 1:
-                whole = _span(elements(chunks[0]))
-                return copy_now(whole.part(start, start + len(into)), Span.of(into))
             first, needed = start // self.itemsize, set[Chunk]()
             for region in flat_boxes(self.shape, first, first + len(into) // self.itemsize):
-                pieces = find_pieces([chunk.region for chunk in chunks], [region])
-                sources = [chunks[at] for at in pieces.source]  # a box has one piece in a box
                 size = numel(region) * self.itemsize
-                _gather(list(map(elements, sources)), pieces, local_shape(region), into[:size])
+                if len(chunks) == 1:
+                    corner = tuple(runs[0][0] for runs in region)
+                    sources, arrays = chunks, [elements(chunks[0], corner, local_shape(region))]
+                    target = Span.of(into[:size])
+                else:
+                    pieces = find_pieces([chunk.region for chunk in chunks], [region])
+                    sources = [chunks[at] for at in pieces.source]  # a box has one piece in a box
+                    corners, shapes = pieces.source_corner.tolist(), pieces.shape.tolist()
+                    arrays = list(map(elements, sources, corners, shapes))
+                    target = _places(pieces, local_shape(region), self.itemsize, into[:size])
+                copy_now(span_of(arrays), target)
                 into = into[size:]
                 needed.update(sources)
             for chunk in loaded.keys() - needed:
@@ -85,13 +119,16 @@ class Tensor:
 
         return read
 
-    def check_digest(self, found: str, name: str) -> None:
-        if self.digest not in (None, found):
-            raise damaged(
-                self.chunks[0].file, f"the bytes of {name!r} are not those that were saved"
-            )
+    def check_hashes(self, found: list[bytes], name: str) -> None:
+        """Raise unless these are the hashes of its blocks, as far as it has a digest."""
+        if self.digest not in (None, tensor_digest(found)):
+            raise self.changed(name)
 
-    def check_coverage(self, name: str, listed_in: FilePath) -> None:
+    def changed(self, name: str, chunk: Chunk | None = None) -> DamagedError:
+        file = (chunk or self.chunks[0]).file
+        return damaged(file, f"the bytes of {name!r} are not those that were saved")
+
+    def check_coverage(self, name: str, listed_in: Location) -> None:
         """Raise unless the chunks lie inside the tensor and cover it once."""
         self.chunks = [chunk for chunk in self.chunks if all(chunk.region)]
         boxes = list({chunk.region: None for chunk in self.chunks})
@@ -103,21 +140,12 @@ class Tensor:
             raise damaged(listed_in, f"a shard of {name!r} lies outside its shape {self.shape}")
         covered = sum(map(numel, boxes))
         if covered < prod(self.shape):
-            raise CheckpointError(
+            raise DamagedError(
                 f"{listed_in}: the shards of {name!r} cover {covered:,} of its "
                 f"{prod(self.shape):,} elements. Is a file missing?"
             )
         if covered > prod(self.shape) or _any_overlap(boxes):
             raise damaged(listed_in, f"the shards of {name!r} overlap, as if from two saves")
-
-    def _mapped(self, chunk: Chunk) -> Rows:
-        size = numel(chunk.region)
-        with disk_errors("read", chunk.file):
-            try:
-                flat = np.memmap(chunk.file, f"V{self.itemsize}", "r", chunk.offset, (size,))
-            except ValueError:
-                raise damaged(chunk.file, "it is truncated") from None
-        return flat.reshape(local_shape(chunk.region))
 
 
 class Item(NamedTuple):
@@ -130,10 +158,11 @@ class Item(NamedTuple):
 class Checkpoint:
     format: str
     items: list[Item]  # the root first, and parents before children
-    files: list[FilePath]
+    files: list[Location]
     has_digests: bool = False
     warnings: list[str] = field(default_factory=list)  # what was left out, or had to be chosen
-    stamps: dict[FilePath, Stamp | None] = field(default_factory=dict)  # from before any read
+    stamps: dict[Location, Info | None] = field(default_factory=dict)  # from before any read
+    version: int | None = None  # of the key that it was saved from
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -152,7 +181,7 @@ class Checkpoint:
         Without digests, nothing else would show that some bytes came from a later save.
         """
         if not self.has_digests:
-            self._raise_if_replaced()
+            self.raise_if_replaced()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -160,18 +189,19 @@ class Checkpoint:
         try:
             yield
         except (CheckpointError, DiskError):
-            self._raise_if_replaced()
+            with suppress(DiskError):  # the first error says more
+                self.raise_if_replaced()
             raise
 
-    def _raise_if_replaced(self) -> None:
-        for file, before in self.stamps.items():
-            if stamp(file) != before:
+    def raise_if_replaced(self) -> None:
+        for file, now in stamps(list(self.stamps)).items():
+            if now != self.stamps[file]:
                 raise ReplacedError(
                     f"{file} changed while it was read. Try again once its writer has finished."
                 ) from None
 
 
-def checked_shape(shape: object, name: str, file: FilePath) -> Shape:
+def checked_shape(shape: object, name: str, file: Location) -> Shape:
     if (
         not isinstance(shape, list | tuple)
         or not all(type(size) is int and size >= 0 for size in shape)
@@ -183,7 +213,7 @@ def checked_shape(shape: object, name: str, file: FilePath) -> Shape:
     return tuple(shape)
 
 
-def check_tree(items: list[Item], file: FilePath) -> None:
+def check_tree(items: list[Item], file: Location) -> None:
     """Raise unless the items are one nested value that the store can hold."""
     if not items or items[0].path:
         raise damaged(file, "it lists no value")
@@ -204,7 +234,7 @@ def check_tree(items: list[Item], file: FilePath) -> None:
         kinds[path] = kind
 
 
-def too_large(file: FilePath) -> CheckpointError:
+def too_large(file: Location) -> CheckpointError:
     what = f"a value of over {MAX_ENTRIES:,} entries, or nested over {MAX_NESTING} deep,"
     return unsupported(file, what)
 
@@ -215,29 +245,23 @@ def _is_name(name: object) -> bool:
     return type(name) is int and abs(name) < 2**63
 
 
-def _span(array: Rows) -> Span:
-    """An array's elements in row-major order."""
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    row = 0, 1, 0, *block(array.shape, strides, array.itemsize)
-    return Span(Selection.of([row]), _memory([array]))
+def span_of(arrays: list[Rows]) -> Span:
+    """The elements of some arrays, each in row-major order."""
+    rows, places = [], list[int]()
+    for number, array in enumerate(arrays):
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        rows.append((number, 1, 0, *block(array.shape, strides, array.itemsize)))
+        low, high = np.lib.array_utils.byte_bounds(array)
+        places += low, high - low
+    return Span(Selection.of(rows), Buffers(places, arrays))
 
 
-def _gather(arrays: list[Rows], pieces: Pieces, shape: Shape, into: memoryview) -> None:
-    """Copy the n-th piece out of the n-th array, into a packed tensor of this shape."""
-
-    def side(buffer: Ints | int, corner: Ints, strides: Ints) -> Selection:
-        offset = (corner * strides).sum(axis=1)
-        return selection(table(buffer, 1, offset, arrays[0].itemsize, pieces.shape, strides))
-
-    theirs = np.array([array.strides for array in arrays])
-    source = side(np.arange(len(arrays)), pieces.source_corner, theirs)
-    target = side(0, pieces.target_corner, np.array(packed_strides(shape, arrays[0].itemsize)))
-    copy_now(Span(source, _memory(arrays)), Span(target, Span.of(into).buffers))
-
-
-def _memory(arrays: list[Rows]) -> Buffers:
-    bounds = map(np.lib.array_utils.byte_bounds, arrays)
-    return Buffers([value for low, high in bounds for value in (low, high - low)], arrays)
+def _places(pieces: Pieces, shape: Shape, itemsize: int, memory: memoryview) -> Span:
+    """The pieces' places in a packed tensor of this shape."""
+    strides = np.array(packed_strides(shape, itemsize))
+    offsets = (pieces.target_corner * strides).sum(axis=1)
+    rows = table(0, 1, offsets, itemsize, pieces.shape, strides)
+    return Span(selection(rows), Span.of(memory).buffers)
 
 
 def _any_overlap(boxes: list[Region]) -> bool:

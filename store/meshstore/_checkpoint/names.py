@@ -1,9 +1,9 @@
 """What other tools call their files, and which of them their own loaders read."""
 
 import contextlib
-import os
 import re
-from pathlib import Path
+
+from meshstore_core.storage import Location
 
 from .files import optional_setting
 
@@ -11,6 +11,9 @@ DCP_METADATA = ".metadata"
 DCP_RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 DCP_DATA = re.compile(r"__(\d+)_\d+\.distcp")
 MEGATRON_COMMON = "common.pt"
+
+# Our own data files. In object storage their names hold the id of their save.
+OUR_DATA = re.compile(r"model-(?:(?P<save>[0-9a-f]{16})-)?\d{5,}-of-\d{5,}\.safetensors")
 
 # As in model.safetensors.index.json, and with a variant before or after "index".
 ANY_INDEX = re.compile(r".+\.(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json")
@@ -41,7 +44,7 @@ def holds_state(name: str) -> bool:
     return name.endswith(_STATE_SUFFIXES) and name[0] != "." and name != "training_args.bin"
 
 
-def megatron_backend(folder: Path) -> object:
+def megatron_backend(folder: Location) -> object:
     """Such as "torch_dist"; None for a folder that Megatron did not write."""
     return optional_setting(folder / "metadata.json", "sharded_backend")
 
@@ -52,20 +55,28 @@ def without_variants(names: list[str]) -> list[str]:
     return [name for name in names if _VARIANT.sub("", name) not in present - {name}]
 
 
-def unread(folder: Path, read: list[Path]) -> list[str]:
+def unread(folder: Location, read: list[Location]) -> list[str]:
     """The files in a folder, and its subfolders, that seem to hold state and are not in `read`.
 
     Indexes come first, as each is the way to load a whole series of the others.
     """
-    used = {file.relative_to(folder).parts[0] for file in read if folder in file.parents}
-    names = sorted(set(os.listdir(folder)) - used)
+    prefix = str(folder).rstrip("/") + "/"
+    inside = (str(file)[len(prefix) :] for file in read if str(file).startswith(prefix))
+    children = folder.children()
+    names = sorted(children.keys() - {name.partition("/")[0] for name in inside})
     found = []
     for name in names:
         with contextlib.suppress(OSError):  # as for a subfolder of another user's
-            if not (folder / name).is_dir():
+            kind, size, _ = children[name]
+            if kind != "folder":
                 # A rank that had nothing to write leaves an empty file.
-                if holds_state(name) and (folder / name).lstat().st_size:
+                if holds_state(name) and (size or kind != "file") and not save_id(name):
                     found.append(name)
-            elif not name.startswith(".") and any(map(holds_state, os.listdir(folder / name))):
+            elif not name.startswith(".") and any(map(holds_state, (folder / name).children())):
                 found.append(f"{name}/")
     return [*filter(ANY_INDEX.fullmatch, names), *found] if found else []
+
+
+def save_id(name: str) -> str | None:
+    """Of the save to object storage that wrote a file of this name."""
+    return found["save"] if (found := OUR_DATA.fullmatch(name)) else None

@@ -2,60 +2,72 @@
 
 import asyncio
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from meshstore_core.digests import block_hashes, tensor_digest
 from meshstore_core.schema import METADATA, Kind, entry_name
+from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread
 
+from .casting import Cast
 from .model import Checkpoint, Item, Reader, Tensor
-from .writing import LOT_BYTES, File, Progress, Section, write_checkpoint, write_file
+from .writing import BATCH_BYTES, File, Options, Progress, Section, write_checkpoint, write_file
 
 
 def read_digests(checkpoint: Checkpoint, progress: Progress) -> dict[Tensor, str]:
     """Read every byte. Raises where a tensor's digest is not the one that was saved."""
-    buffer = np.empty(LOT_BYTES, np.uint8).data
+    buffer = np.empty(BATCH_BYTES, np.uint8).data
     digests: dict[Tensor, str] = {}
     with checkpoint.reading():
         for path, kind, tensor in checkpoint.items:
             if kind is not None or tensor in digests:
                 continue
             read, hashes = tensor.reader(), []
-            for start in range(0, tensor.nbytes, LOT_BYTES):
+            for start in range(0, tensor.nbytes, BATCH_BYTES):
                 window = buffer[: tensor.nbytes - start]
                 read(start, window)
                 hashes += block_hashes(window)
                 progress(len(window))
+            tensor.check_hashes(hashes, entry_name(path))
             digests[tensor] = tensor_digest(hashes)
-            tensor.check_digest(digests[tensor], entry_name(path))
     checkpoint.check_unchanged()
     return digests
 
 
-async def convert(source: Checkpoint, target: Path, progress: Progress) -> None:
+async def convert(
+    source: Checkpoint,
+    target: object,
+    progress: Progress,
+    dtype: str | None = None,
+    is_export: bool = False,
+) -> None:
+    """Write an opened checkpoint as a save would. `is_export` is as in `Options`."""
+    cast = Cast(source.items, dtype)
     current: dict[Tensor, Reader] = {}
     one_at_a_time = asyncio.Lock()
 
-    def read(lot: list[tuple[Section, memoryview]]) -> None:
-        for section, window in lot:
+    def read(batch: list[tuple[Section, memoryview]]) -> None:
+        for section, window in batch:
             if section.tensor not in current:
                 current.clear()
                 current[section.tensor] = section.tensor.reader()
             current[section.tensor](section.start, window)
 
-    async def fill(lot: list[tuple[Section, memoryview]]) -> None:
+    async def fill(batch: list[tuple[Section, memoryview]]) -> None:
         async with one_at_a_time:
-            await in_thread(read, lot)
+            await in_thread(read, batch)
 
     async def write_files(files: list[File]) -> None:
         for file in files:
-            await write_file(file, fill, progress)
+            await write_file(file, cast.filling(fill), progress)
+        cast.check_sources()
         source.check_unchanged()
 
+    options = Options(source.version, is_export)
     with source.reading():
-        await write_checkpoint(target, source.items, write_files)
+        await write_checkpoint(Location.of(target), cast.items, write_files, options)
+    cast.warn_of_overflows(str(target))
 
 
 def differences(

@@ -24,6 +24,7 @@ from .._values import objects
 from .._values.dtypes import dtype_name
 from .dtypes import ITEMSIZES
 from .expansion import FREE_OBJECT_BYTES, ITEM_BYTES, MAX_GROWTH
+from .files import DamagedError
 
 PICKLE = "pickle"
 
@@ -86,7 +87,7 @@ def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
     try:
         return _bytes(data[PICKLE]) if is_pickle else objects.dumps(_decode(data), what)
     except Exception as error:
-        raise CheckpointError(f"{what} is damaged: {error!r:.200}") from None
+        raise DamagedError(f"{what} is damaged: {error!r:.200}") from None
 
 
 def spelled_size(value: object, *, count_tensors: bool = True) -> int:

@@ -5,16 +5,23 @@ The safetensors library neither writes a file piece by piece nor tells where a t
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 import xxhash
 
-from meshstore_core.errors import CheckpointError
 from meshstore_core.regions import whole_region
+from meshstore_core.storage import Location
 
 from .dtypes import BY_SPELLING, NOT_IN_TORCH, in_header
 from .file_types import check_file_type
-from .files import MAX_INDEX_BYTES, damaged, opened, parse_json, unsupported
+from .files import (
+    MAX_INDEX_BYTES,
+    DamagedError,
+    damaged,
+    file_size,
+    parse_json,
+    read_range,
+    unsupported,
+)
 from .model import Chunk, Tensor, checked_shape
 
 METADATA_NAME = "__metadata__"
@@ -50,36 +57,36 @@ def encode_header(tensors: dict[str, Tensor]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def read_header(file: Path) -> Header:
-    with opened(file) as (stream, file_size):
-        prefix = stream.read(8)
-        length = int.from_bytes(prefix, "little")
-        if len(prefix) < 8 or length > min(file_size - 8, MAX_INDEX_BYTES):
-            check_file_type(file, prefix)
-            raise damaged(file, f"it has {file_size:,} bytes and claims a header of {length:,}")
-        text = stream.read(length)
+def read_header(file: Location) -> Header:
+    size = file_size(file)
+    prefix = read_range(file, 0, min(size, 8))
+    length = int.from_bytes(prefix, "little")
+    if len(prefix) < 8 or length > min(size - 8, MAX_INDEX_BYTES):
+        check_file_type(file, prefix)
+        raise damaged(file, f"it has {size:,} bytes and claims a header of {length:,}")
+    text = read_range(file, 8, length)
     fields = parse_json(text, file)
     metadata = (fields.pop(METADATA_NAME, None) or {}) if isinstance(fields, dict) else None
     if not isinstance(metadata, dict):
         raise damaged(file, "its header is no table of tensors")
     tensors = {name: _tensor(name, field, file, 8 + length) for name, field in fields.items()}
     end = 8 + length
-    for offset, size in sorted((each.chunks[0].offset, each.nbytes) for each in tensors.values()):
+    for offset, nbytes in sorted((each.chunks[0].offset, each.nbytes) for each in tensors.values()):
         if offset != end:
             raise damaged(file, f"its tensors overlap or leave a gap at byte {end:,}")
-        end += size
-    if end != file_size:
-        raise damaged(file, f"it has {file_size:,} bytes, and its header says {end:,}")
-    return Header(tensors, metadata, header_digest(prefix + text), file_size)
+        end += nbytes
+    if end != size:
+        raise damaged(file, f"it has {size:,} bytes, and its header says {end:,}")
+    return Header(tensors, metadata, header_digest(prefix + text), size)
 
 
-def _tensor(name: str, field: object, file: Path, data_start: int) -> Tensor:
+def _tensor(name: str, field: object, file: Location, data_start: int) -> Tensor:
     if not isinstance(field, dict) or not isinstance(field.get("dtype"), str):
         raise damaged(file, f"{name!r:.200} is no tensor")
     if field["dtype"] in NOT_IN_TORCH:
         raise unsupported(file, f"the dtype {field['dtype']} of {name!r:.200}", "torch lacks it.")
     if field["dtype"] not in BY_SPELLING:
-        raise CheckpointError(
+        raise DamagedError(
             f"{file} is damaged, or comes from a newer safetensors: the dtype "
             f"{field['dtype']!r:.40} of {name!r:.200} is not supported."
         )

@@ -1,22 +1,24 @@
 """From the store to a checkpoint. Volumes write the files; the caller writes what they cannot."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, zip_longest
-from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 
 from meshstore_core.errors import StoreError
+from meshstore_core.messages.files import Batch, BeginFile, EndFile, Export, Gather
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.to_volume import Export, Gather
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.regions import Region, local_shape, numel, packed_strides
 from meshstore_core.schema import Kind, label
-from meshstore_core.workers import together
+from meshstore_core.storage import Location
+from meshstore_core.storage.sharing import patience, seal
+from meshstore_core.workers import in_thread, together
 
 from .._client import bridge
 from .._client.volumes import volumes_of
@@ -24,39 +26,53 @@ from .._dtensor.modes import plain_torch
 from .._get.snapshot import Held, Read, Snapshot
 from .._values import objects
 from .._values.dtypes import stored_dtype
+from .casting import Cast
 from .model import Item, Tensor
 from .plain_values import to_json
-from .writing import File, Progress, Section, write_checkpoint, write_file
+from .selecting import EntryName, subtree
+from .writing import File, Options, Progress, Section, write_checkpoint, write_file
 
 logger = logging.getLogger("meshstore")
 
-SLOWEST_DISK = 5e6  # bytes a second: a volume's write or fsync is given this long, and the timeout
-
 
 async def save_version(
-    snapshot: Snapshot, held: Held, target: Path, allow_pickle: bool, progress: Progress
+    snapshot: Snapshot,
+    held: Held,
+    target: Location,
+    progress: Progress,
+    *,
+    allow_pickle: bool,
+    entry: EntryName | None = None,
+    dtype: str | None = None,
+    is_claimed: bool = False,
 ) -> None:
-    entries = held.contents.entries
-    tensors = {
-        entry: Tensor(entry.alike.group.dtype, entry.alike.group.layout.shape)
-        for entry in entries.values()
-        if entry.alike.kind >= 0
-    }
-    paths = [path for path, entry in entries.items() if entry.alike.kind == Kind.OBJECT]
-    pickles = await snapshot.read_objects([(held, entries[path]) for path in paths])
+    """Write a version that the snapshot holds. `is_claimed` is as in `Options`."""
+    key, tensors, items = held.manifest.key, dict[Found, Tensor](), list[Item]()
+    for path, found in held.contents.entries.items():
+        if found.alike.kind < 0:
+            items.append(Item(path, Kind(found.alike.kind), (path, found)))
+            continue
+        if found not in tensors:
+            tensors[found] = Tensor(found.alike.group.dtype, found.alike.group.layout.shape)
+        items.append(Item(path, None, tensors[found]))
+    if entry is not None:
+        items = subtree(items, entry, label(key))
+    # Only now are objects read, so one outside the entry cannot stand in the way.
+    wanted = [item.value for item in items if item.kind is Kind.OBJECT]
+    pickles = await snapshot.read_objects([(held, found) for _, found in wanted])
     values = {}
     with plain_torch():
-        for path, pickled in zip(paths, pickles, strict=True):
-            what = label(held.manifest.key, path)
+        for (path, _), pickled in zip(wanted, pickles, strict=True):
+            what = label(key, path)
             values[path] = to_json(objects.loads(pickled, what), what, allow_pickle)
-    items = [
-        Item(path, None, tensors[entry])
-        if entry in tensors
-        else Item(path, Kind(entry.alike.kind), values.get(path))
-        for path, entry in entries.items()
-    ]
-    save = _Save(snapshot, held, {tensor: entry for entry, tensor in tensors.items()}, progress)
-    await bridge.run(save.run(target, items))
+    for at, (path, kind, value) in enumerate(items):
+        if kind is not None:
+            items[at] = Item(path, kind, values[value[0]] if kind is Kind.OBJECT else None)
+    cast = Cast(items, dtype)
+    options = Options(held.manifest.version, entry is not None or dtype is not None, is_claimed)
+    save = _Save(snapshot, held, {tensor: found for found, tensor in tensors.items()}, progress)
+    await bridge.run(save.run(target, cast, options))
+    cast.warn_of_overflows(label(key))
 
 
 class _Save:
@@ -68,7 +84,7 @@ class _Save:
         self._entries = entries
         self._progress = progress
 
-    async def run(self, target: Path, items: list[Item]) -> None:
+    async def run(self, target: Location, cast: Cast, options: Options) -> None:
         writers = self._writers()
 
         async def write_files(files: list[File]) -> None:
@@ -81,9 +97,9 @@ class _Save:
 
             await together(*map(work, writers))
             for file in (*left_over, *remaining):
-                await write_file(file, self._fill, self._progress)
+                await write_file(file, cast.filling(self._fill), self._progress)
 
-        await write_checkpoint(target, items, write_files, max(len(writers), 1))
+        await write_checkpoint(target, cast.items, write_files, options, max(len(writers), 1))
 
     def _writers(self) -> list[VolumeInfo]:
         """The volumes that hold the version, one of each host before a second of any."""
@@ -96,42 +112,50 @@ class _Save:
 
     async def _export(self, volume: VolumeInfo, file: File) -> bool:
         """Have a volume write a file. One host writes each, as NFS may tear a shared page."""
-        if any(self._entries[each].alike.group.layout.partial for each in file.tensors.values()):
-            return False  # reducing takes torch
-        connection, path = self._snapshot.connection, str(file.path)
-        remaining, done = file.lots(), 0
+        for tensor in file.tensors.values():
+            if tensor not in self._entries or self._entries[tensor].alike.group.layout.partial:
+                return False  # casting and reducing take torch
+        connection, path = self._snapshot.connection, file.path
+        number, remaining, done = int.from_bytes(os.urandom(7)), file.batches(), 0
 
         async def worker() -> None:
             nonlocal done
-            for lot in remaining:
-                size = sum(section.nbytes for section in lot)
-                request = self._request(path, lot)
-                file.record(lot, await link.call(request, patience=size / SLOWEST_DISK))
+            for batch in remaining:
+                size = sum(section.nbytes for section in batch)
+                request = Export(number, batch[0].offset, self._batch(batch))
+                file.record(batch, await link.call(request, patience=patience(path, size)))
                 done += size
                 self._progress(size)
 
         try:
-            link = (await volumes_of(connection).transport(volume)).link
-            await link.call(Export(path, file.header))
-            await together(worker(), worker())
-            await link.call(Export(path, sync=True), patience=done / SLOWEST_DISK)
+            with volumes_of(connection).while_up(volume):
+                link = (await volumes_of(connection).transport(volume)).link
+                settings = seal(path, connection.address.secret)
+                try:
+                    begin = BeginFile(number, str(path), settings, file.size, file.header)
+                    await link.call(begin, patience=patience(path, len(file.header)))
+                    await together(worker(), worker())
+                    await link.call(EndFile(number, keep=True), patience=patience(path, done))
+                finally:
+                    link.tell(EndFile(number, keep=False))
+            # An endpoint such as localhost may be another server on the volume's host.
+            if path.is_remote and not await in_thread(path.exists):
+                raise StoreError("it wrote to another server")
         except (StoreError, UnicodeError) as error:
             logger.info("writing %s here, as volume %d did not: %s", path, volume.rank, error)
             self._progress(-done)
-            # A new file, so that a volume which wakes up late cannot touch it through a descriptor.
-            file.path.unlink()
-            file.path.touch()
+            await in_thread(file.renew)
             return False
         return True
 
-    def _request(self, path: str, lot: list[Section]) -> Export:
-        """The lot is planned like any get, with a buffer for each of its boxes."""
+    def _batch(self, batch: list[Section]) -> Batch:
+        """The batch is planned like any get, with a buffer for each of its boxes."""
         wanted, windows = [], []
-        for section in lot:
+        for section in batch:
             for region, offset, size in _boxes(section):
                 strides = packed_strides(local_shape(region))
                 wanted.append((self._held, self._entries[section.tensor], region, strides))
-                windows.append((section.offset - lot[0].offset + offset, size))
+                windows.append((section.offset - batch[0].offset + offset, size))
         order, plans = self._snapshot.plan_once(wanted)
         gathers = [
             Gather(
@@ -141,12 +165,12 @@ class _Save:
             )
             for each, extents in plans
         ]
-        sizes = [section.nbytes for section in lot]
-        return Export(path, b"", lot[0].offset, sizes, [windows[at] for at in order], gathers)
+        sizes = [section.nbytes for section in batch]
+        return Batch(sizes, [windows[at] for at in order], gathers)
 
-    async def _fill(self, lot: list[tuple[Section, memoryview]]) -> None:
+    async def _fill(self, batch: list[tuple[Section, memoryview]]) -> None:
         reads = []
-        for section, window in lot:
+        for section, window in batch:
             entry = self._entries[section.tensor]
             dtype = stored_dtype(entry.alike.group)
             for region, offset, size in _boxes(section):

@@ -1,33 +1,42 @@
 """Lays tensors out in files, and writes a checkpoint through a bounded buffer."""
 
-import os
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from meshstore_core.digests import BLOCK, block_hashes, tensor_digest
-from meshstore_core.disk import write_at
 from meshstore_core.errors import CheckpointError
-from meshstore_core.schema import entry_name
+from meshstore_core.schema import entry_name, unwrapped_name
+from meshstore_core.storage import Location
+from meshstore_core.storage.cloud import CloudPath
+from meshstore_core.storage.local import LocalPath
+from meshstore_core.storage.writing import OrderedWriter
 from meshstore_core.workers import in_thread, together
 
-from .directory import Staging
+from . import directory, prefix
 from .dtypes import ITEMSIZES
 from .files import MAX_JSON_BYTES, disk_errors
-from .manifest import INDEX, MANIFEST, FileRecord, TensorRecord, encode_index, encode_manifest
+from .manifest import FileRecord, Manifest, TensorRecord
 from .model import Item, Tensor
 from .safetensors_file import METADATA_NAME, encode_header, header_digest
 
-LOT_BYTES = 4 * BLOCK
-MAX_LOT_STRETCHES = 1024
+BATCH_BYTES = 4 * BLOCK
+MAX_BATCH_SECTIONS = 1024
 MIN_FILE_BYTES = 64 << 20
 MAX_FILE_BYTES = 5 * 10**9
 MAX_FILE_TENSORS = 20_000  # keeps a header far below safetensors' limit
 
 Progress = Callable[[int], object]  # told of each further number of bytes done
+_Staging = directory.Staging | prefix.Staging
+
+
+class Options(NamedTuple):
+    version: int | None = None  # of the key, for the manifest
+    is_export: bool = False  # for other tools: tensors' names lose what torch's wrappers add
+    is_claimed: bool = False  # as in `ownership.check_replaceable`
 
 
 class Section(NamedTuple):
@@ -41,54 +50,62 @@ class Section(NamedTuple):
 
 @dataclass
 class File:
-    path: Path
+    path: Location
     tensors: dict[str, Tensor]
     header: bytes
+    renew: Callable[[], None]  # call it before writing the file a second time
     hashes: dict[tuple[Tensor, int], list[bytes]] = field(default_factory=dict)  # by section
 
-    def lots(self) -> Iterator[list[Section]]:
-        """The file's data, in lots of at most `LOT_BYTES`."""
-        lot: list[Section] = []
-        room, offset = LOT_BYTES, len(self.header)
-        for tensor in self.tensors.values():
-            for start in range(0, tensor.nbytes, LOT_BYTES):
-                size = min(LOT_BYTES, tensor.nbytes - start)
-                if size > room or len(lot) == MAX_LOT_STRETCHES:
-                    yield lot
-                    lot, room = [], LOT_BYTES
-                lot.append(Section(tensor, start, size, offset))
-                room, offset = room - size, offset + size
-        if lot:
-            yield lot
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def record(self, lot: list[Section], hashes: list[list[bytes]]) -> None:
-        for section, each in zip(lot, hashes, strict=True):
+    def batches(self) -> Iterator[list[Section]]:
+        """The file's data, in batches of at most `BATCH_BYTES`."""
+        batch: list[Section] = []
+        room, offset = BATCH_BYTES, len(self.header)
+        for tensor in self.tensors.values():
+            for start in range(0, tensor.nbytes, BATCH_BYTES):
+                size = min(BATCH_BYTES, tensor.nbytes - start)
+                if size > room or len(batch) == MAX_BATCH_SECTIONS:
+                    yield batch
+                    batch, room = [], BATCH_BYTES
+                batch.append(Section(tensor, start, size, offset))
+                room, offset = room - size, offset + size
+        if batch:
+            yield batch
+
+    def record(self, batch: list[Section], hashes: list[list[bytes]]) -> None:
+        for section, each in zip(batch, hashes, strict=True):
             self.hashes[section.tensor, section.start] = each
 
-    def digest(self, tensor: Tensor) -> str:
-        starts = range(0, tensor.nbytes, LOT_BYTES)
-        return tensor_digest(each for start in starts for each in self.hashes[tensor, start])
+    def block_hashes(self, tensor: Tensor) -> list[bytes]:
+        starts = range(0, tensor.nbytes, BATCH_BYTES)
+        return [each for start in starts for each in self.hashes[tensor, start]]
 
 
 Fill = Callable[[list[tuple[Section, memoryview]]], Awaitable[None]]
 
 
 async def write_checkpoint(
-    target: Path,
+    target: Location,
     items: list[Item],
     write_files: Callable[[list[File]], Awaitable[None]],
+    options: Options,
     writers: int = 1,
 ) -> None:
-    """`write_files` fills and syncs files that exist, empty; there is one for each writer if
-    the checkpoint is large enough."""
-    names = _tensor_names(items)
+    """Write a checkpoint atomically. `write_files` fills its data files, and makes them durable.
+
+    There is one file for each of the `writers`, if the checkpoint is large enough.
+    """
+    names = _tensor_names(items, options.is_export)
     with disk_errors("write", target):
-        stagings: list[Staging] = []
+        stagings: list[_Staging] = []
         try:
-            await in_thread(lambda: stagings.append(Staging(target)))
-            files = await in_thread(_lay_out, names, stagings[0].folder, writers)
+            await in_thread(lambda: stagings.append(_staging(target, options.is_claimed)))
+            files = await in_thread(_lay_out, names, stagings[0], writers)
             await write_files(files)
-            await in_thread(_finish, stagings[0], items, names, files)
+            await in_thread(_finish, stagings[0], items, names, files, options.version)
         finally:
             for staging in stagings:
                 await in_thread(staging.close)
@@ -96,32 +113,34 @@ async def write_checkpoint(
 
 async def write_file(file: File, fill: Fill, progress: Progress) -> None:
     """Write one file from this process, filling one buffer while the other is written."""
-    remaining = file.lots()
+    remaining, writer = file.batches(), OrderedWriter(file.path, file.size)
 
-    def write(lot: list[tuple[Section, memoryview]]) -> list[list[bytes]]:
-        for section, data in lot:
-            write_at(fd, data, section.offset)
-        return [block_hashes(data) for _, data in lot]
+    async def worker() -> None:
+        buffer = np.empty(BATCH_BYTES, np.uint8).data
+        for batch in remaining:
+            windows = [buffer[each.offset - batch[0].offset :][: each.nbytes] for each in batch]
+            size = sum(map(len, windows))
+            await fill(list(zip(batch, windows, strict=True)))
+            file.record(batch, await in_thread(list, map(block_hashes, windows)))
+            await writer.write(batch[0].offset, buffer[:size])
+            progress(size)
 
-    async def lane() -> None:
-        buffer = np.empty(LOT_BYTES, np.uint8).data
-        for lot in remaining:
-            windows = [buffer[each.offset - lot[0].offset :][: each.nbytes] for each in lot]
-            filled = list(zip(lot, windows, strict=True))
-            await fill(filled)
-            file.record(lot, await in_thread(write, filled))
-            progress(sum(map(len, windows)))
-
-    fd = os.open(file.path, os.O_WRONLY)
     try:
-        write_at(fd, memoryview(file.header), 0)
-        await together(lane(), lane())
-        await in_thread(os.fsync, fd)
+        await writer.write(0, memoryview(file.header))
+        await together(worker(), worker())
+        await writer.finish()
     finally:
-        os.close(fd)
+        await writer.close()
 
 
-def _tensor_names(items: list[Item]) -> dict[Tensor, str]:
+def _staging(target: Location, is_claimed: bool) -> _Staging:
+    if isinstance(target, CloudPath):
+        return prefix.Staging(target, is_claimed)
+    assert isinstance(target, LocalPath)
+    return directory.Staging(target.path, is_claimed)
+
+
+def _tensor_names(items: list[Item], is_export: bool) -> dict[Tensor, str]:
     """Dotted names, made distinct where two paths spell the same. A tie goes by its first."""
     names: dict[Tensor, str] = {}
     taken = {METADATA_NAME}
@@ -130,6 +149,7 @@ def _tensor_names(items: list[Item]) -> dict[Tensor, str]:
             if tensor.dtype not in ITEMSIZES:
                 raise CheckpointError(f"{entry_name(path)!r}: no checkpoint holds a {tensor.dtype}")
             name = entry_name(path) if path else "tensor"
+            name = unwrapped_name(name) if is_export else name
             while name in taken:
                 name += "~"
             names[tensor] = name
@@ -137,7 +157,7 @@ def _tensor_names(items: list[Item]) -> dict[Tensor, str]:
     return names
 
 
-def _lay_out(names: dict[Tensor, str], folder: Path, writers: int) -> list[File]:
+def _lay_out(names: dict[Tensor, str], staging: _Staging, writers: int) -> list[File]:
     total = sum(tensor.nbytes for tensor in names)
     goal = min(max(total // writers, MIN_FILE_BYTES), MAX_FILE_BYTES)
     groups: list[list[Tensor]] = [[]]
@@ -152,30 +172,31 @@ def _lay_out(names: dict[Tensor, str], folder: Path, writers: int) -> list[File]
     for number, group in enumerate(groups, 1):
         # Widest dtype first, so that every tensor is aligned.
         tensors = {names[each]: each for each in sorted(group, key=lambda each: -each.itemsize)}
-        path = folder / f"model-{number:05}-of-{len(groups):05}.safetensors"
-        path.touch(exist_ok=False)
-        files.append(File(path, tensors, encode_header(tensors)))
+        path = staging.new_file(number, len(groups))
+        files.append(File(path, tensors, encode_header(tensors), partial(staging.renew, path)))
     return files
 
 
 def _finish(
-    staging: Staging, items: list[Item], names: dict[Tensor, str], files: list[File]
+    staging: _Staging,
+    items: list[Item],
+    names: dict[Tensor, str],
+    files: list[File],
+    version: int | None,
 ) -> None:
-    file_records, homes = {}, {tensor: file for file in files for tensor in file.tensors.values()}
-    for file in files:
-        size = len(file.header) + sum(tensor.nbytes for tensor in file.tensors.values())
-        file_records[file.path.name] = FileRecord(size, header_digest(file.header))
-    records = {
-        name: TensorRecord(homes[t].path.name, t.dtype, list(t.shape), homes[t].digest(t))
-        for t, name in names.items()
-    }
+    homes = {tensor: file for file in files for tensor in file.tensors.values()}
+    records = {}
     for tensor, name in names.items():
-        tensor.check_digest(records[name].digest, name)
-    manifest = encode_manifest(items, names, file_records, records)
-    if len(manifest) > MAX_JSON_BYTES:
+        hashes = homes[tensor].block_hashes(tensor)
+        tensor.check_hashes(hashes, name)
+        blocks = b"".join(hashes) if len(hashes) > 1 else b""
+        home, shape = homes[tensor].path.name, list(tensor.shape)
+        records[name] = TensorRecord(home, tensor.dtype, shape, tensor_digest(hashes), blocks)
+    listed = {file.path.name: FileRecord(file.size, header_digest(file.header)) for file in files}
+    manifest = Manifest.of(items, names, listed, records)
+    manifest.version, manifest.save_id = version, staging.save_id
+    if len(encoded := manifest.encode()) > MAX_JSON_BYTES:
         raise CheckpointError(
             "the values that are no tensors take over 1 GiB; store tensors instead"
         )
-    staging.write(INDEX, encode_index(records, sum(tensor.nbytes for tensor in names)))
-    staging.write(MANIFEST, manifest)
-    staging.commit()
+    staging.commit(manifest, encoded)

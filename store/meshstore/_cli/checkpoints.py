@@ -1,4 +1,4 @@
-"""Commands for checkpoints on disk. None needs a running store."""
+"""Commands for checkpoints, on a disk or in object storage. None needs a running store."""
 
 import asyncio
 import warnings
@@ -10,24 +10,31 @@ import typer
 
 from meshstore_core.errors import StoreError
 from meshstore_core.schema import METADATA, entry_name
+from meshstore_core.storage import Location
 
 from .._checkpoint import offline
-from .._checkpoint.files import user_path
+from .._checkpoint.casting import Cast, check_dtype
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.opening import open_checkpoint
-from .errors import report, warn
+from .errors import checking_flags, report, warn
 from .output import Json, count, print_json, print_table, progress_bar, say, size
 
 CheckpointPath = Annotated[
-    str, typer.Argument(help="Ours, a Hugging Face or DCP directory, or a single file.")
+    str,
+    typer.Argument(
+        help="Ours, a Hugging Face or DCP directory, or a single file. It may be a URL."
+    ),
 ]
+Destination = Annotated[str, typer.Argument(help="The directory or URL to write.")]
+Entry = Annotated[str | None, typer.Option(help="Only this entry, such as model.")]
+Dtype = Annotated[str | None, typer.Option(help="Cast floating tensors, as to bfloat16.")]
 AllowPickle = Annotated[
     bool, typer.Option("--allow-pickle", help="Allow pickles, which can run any code when read.")
 ]
 
 
 @contextmanager
-def _plain_warnings() -> Iterator[None]:
+def plain_warnings() -> Iterator[None]:
     """Shows each warning once, in the command line's words and without a line of our source."""
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
@@ -35,10 +42,10 @@ def _plain_warnings() -> Iterator[None]:
         yield
 
 
-@_plain_warnings()
+@plain_warnings()
 def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
     """List a checkpoint's entries."""
-    checkpoint = open_checkpoint(user_path(path), allow_pickle)
+    checkpoint = open_checkpoint(path, allow_pickle)
     entries, first_names = [], dict[object, str]()
     for item in checkpoint.leaves():
         if item.path[-1:] == (METADATA,):
@@ -58,11 +65,11 @@ def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Js
     say(_sentence(checkpoint))
 
 
-@_plain_warnings()
+@plain_warnings()
 def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
     """Read all of a checkpoint, and check its coverage and digests. Exits 1 if it is damaged."""
     try:
-        checkpoint = open_checkpoint(user_path(path), allow_pickle)
+        checkpoint = open_checkpoint(path, allow_pickle)
         with progress_bar("verifying", _nbytes(checkpoint)) as progress:
             offline.read_digests(checkpoint, progress)
     except StoreError as error:
@@ -76,23 +83,29 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
     say(f"OK. {_sentence(checkpoint)}{caveat}")
 
 
-@_plain_warnings()
+@plain_warnings()
 def convert(
     source: CheckpointPath,
-    dest: Annotated[str, typer.Argument(help="The directory to write.")],
+    dest: Destination,
+    entry: Entry = None,
+    dtype: Dtype = None,
     allow_pickle: AllowPickle = False,
     as_json: Json = False,
 ) -> None:
     """Rewrite any checkpoint as `save` would write it, in safetensors."""
-    checkpoint = open_checkpoint(user_path(source), allow_pickle)
-    with progress_bar("converting", _nbytes(checkpoint)) as progress:
-        asyncio.run(offline.convert(checkpoint, user_path(dest), progress))
+    with checking_flags():
+        dtype = check_dtype(dtype)
+    target, checkpoint = Location.of(dest), open_checkpoint(source, allow_pickle, entry)
+    is_export = entry is not None or dtype is not None
+    nbytes = sum(tensor.nbytes for tensor in Cast(checkpoint.items, dtype).tensors)
+    with progress_bar("converting", nbytes) as progress:
+        asyncio.run(offline.convert(checkpoint, target, progress, dtype, is_export))
     if as_json:
-        return print_json({"path": dest, "nbytes": _nbytes(checkpoint)})
-    say(f"Wrote {count(len(checkpoint.tensors), 'tensor')}, {size(_nbytes(checkpoint))}, to {dest}")
+        return print_json({"path": dest, "nbytes": nbytes})
+    say(f"Wrote {count(len(checkpoint.tensors), 'tensor')}, {size(nbytes)}, to {dest}")
 
 
-@_plain_warnings()
+@plain_warnings()
 def diff(
     a: CheckpointPath, b: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False
 ) -> None:
@@ -101,7 +114,7 @@ def diff(
     Exits 1 if they differ, and 2 if one cannot be read.
     """
     try:
-        first, second = (open_checkpoint(user_path(path), allow_pickle) for path in (a, b))
+        first, second = (open_checkpoint(path, allow_pickle) for path in (a, b))
         with progress_bar("comparing", _nbytes(first) + _nbytes(second)) as progress:
             found = list(offline.differences(first, second, progress))
     except StoreError as error:
@@ -124,6 +137,7 @@ def _summary(checkpoint: Checkpoint) -> dict[str, object]:
     files = [str(file) for file in checkpoint.files]
     return {
         "format": checkpoint.format,
+        "version": checkpoint.version,
         "files": files,
         "nbytes": _nbytes(checkpoint),
         "warnings": checkpoint.warnings,
@@ -134,6 +148,7 @@ def _sentence(checkpoint: Checkpoint) -> str:
     return (
         f"{checkpoint.format}: {count(len(checkpoint.tensors), 'tensor')}, "
         f"{size(_nbytes(checkpoint))}, in {count(len(checkpoint.files), 'file')}."
+        + ("" if checkpoint.version is None else f" Saved from version {checkpoint.version}.")
     )
 
 

@@ -10,9 +10,11 @@ import typer
 
 from .._api import keys as api
 from .._arguments import check_key, check_keys
+from .._checkpoint.casting import check_dtype
 from .._client import bridge, queries
-from .checkpoints import AllowPickle, CheckpointPath
+from .checkpoints import AllowPickle, CheckpointPath, Destination, Dtype, Entry, plain_warnings
 from .connecting import StoreAddress, StoreName, on_store
+from .errors import checking_flags
 from .output import Json, print_json, print_table, progress_bar, say, size
 
 MAX_ENTRIES_SHOWN = 40
@@ -94,10 +96,13 @@ def rm(
         print_json({"deleted": gone})
 
 
+@plain_warnings()
 def save(
     key: Key,
-    path: Annotated[str, typer.Argument(help="The directory to write.")],
+    path: Destination,
     version: Annotated[int | None, typer.Option(min=0, help="By default the newest.")] = None,
+    entry: Entry = None,
+    dtype: Dtype = None,
     allow_pickle: AllowPickle = False,
     store: StoreName = None,
     address: StoreAddress = None,
@@ -106,12 +111,18 @@ def save(
     """Write a key to a checkpoint directory."""
     from .._api.checkpoints import save
 
+    with checking_flags():
+        check_dtype(dtype)
+
     async def run(name: str) -> int:
-        with progress_bar("saving", (await api.stat(key, store_name=name)).nbytes) as progress:
+        total = None if entry or dtype else (await api.stat(key, store_name=name)).nbytes
+        with progress_bar("saving", total) as progress:
             return await save(
                 key,
                 path,
                 version=version,
+                entry=entry,
+                dtype=dtype,
                 allow_pickle=allow_pickle,
                 store_name=name,
                 progress=progress,
@@ -121,9 +132,11 @@ def save(
     _report(as_json, key, number, path, f"Saved version {number} of {key} to {path}")
 
 
+@plain_warnings()
 def load(
     path: CheckpointPath,
     key: Key,
+    entry: Entry = None,
     allow_pickle: AllowPickle = False,
     store: StoreName = None,
     address: StoreAddress = None,
@@ -135,7 +148,12 @@ def load(
     async def run(name: str) -> int:
         with progress_bar("loading", None) as progress:
             return await load(
-                path, key, allow_pickle=allow_pickle, store_name=name, progress=progress
+                path,
+                key,
+                entry=entry,
+                allow_pickle=allow_pickle,
+                store_name=name,
+                progress=progress,
             )
 
     number = on_store(store, address, run)

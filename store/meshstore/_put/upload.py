@@ -1,7 +1,6 @@
 """Writes one put's bytes into the volumes that take a copy."""
 
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from itertools import compress
 from typing import NamedTuple
 
@@ -46,14 +45,14 @@ class Outgoing(Struct, gc=False):
     schema: Schema
     shards: list[Shard]
     nbytes: int
-    # For a value too large to have at hand: further shards, each batch valid until the next.
-    feed: Callable[[], AsyncGenerator[list[Shard], None]] | None = None
+    # For a load, whose bytes are not at hand: fills the rest of each copy. Alone in its put.
+    feed: "Callable[[list[Copy]], Awaitable[None]] | None" = None
     volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
     delta: bool = False
     streams: Streams | None = None  # needed where a shard is on a GPU
 
 
-class _Copy(NamedTuple):
+class Copy(NamedTuple):
     """The put's extents in one volume, one for each value."""
 
     transport: Transport
@@ -71,7 +70,7 @@ class Upload:
         self._offered, self._wanted = values, wanted
         self._values = [value for value in compress(values, wanted) if value.nbytes]
         self._leases: list[Lease] = []
-        self._copies: dict[int, _Copy] = {}  # by volume
+        self._copies: dict[int, Copy] = {}  # by volume
 
     async def write(self) -> list[Stored | None]:
         """Where each value's bytes now are, held until `release`; None for one not wanted."""
@@ -93,11 +92,8 @@ class Upload:
         with self._volumes.while_up(*targets):
             await together(*map(self._allocate, targets))
             await self._write_shards(dict(enumerate([value.shards for value in self._values])))
-            for index, value in enumerate(self._values):
-                if value.feed is not None:
-                    async with aclosing(value.feed()) as feed:
-                        async for shards in feed:
-                            await self._write_shards({index: shards})
+            if (feed := self._values[0].feed) is not None:
+                await feed([self._copies[volume.id] for volume in targets])
         extents = {volume.id: self._copies[volume.id].extents.ids for volume in targets}
         if self._values[0].delta:
             self._remember_bases(extents)
@@ -157,7 +153,7 @@ class Upload:
                 extents = await transport.link.call(request, patience=patience)
             except StoreFullError as error:
                 raise StoreFullError(f"{transport.link.peer} has {error}") from None
-        self._copies[volume.id] = _Copy(transport, lease, extents)
+        self._copies[volume.id] = Copy(transport, lease, extents)
 
     def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
         """The extent of this rank's last put of the key, if it was laid out the same."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from ..copying.plan import Rows
+from .files import FileRequest
 from .records import VolumeInfo, VolumeUsage
 from .requests import Request
 
@@ -65,31 +66,6 @@ class Write(Request[None]):
 
 class Reference(Request[bytes]):
     """The volume's pickled Monarch actor. It is large, and only Monarch's transports need it."""
-
-
-class Gather(Struct, array_like=True):
-    """A copy plan from some extents of a volume."""
-
-    volume: VolumeInfo
-    extents: list[int]
-    source: Rows
-    target: Rows
-
-
-class Export(Request[list[list[bytes]]]):
-    """Write `header` at the start of a file that the caller has made, and a batch at `offset`.
-
-    The gathers fill the batch; their target buffers are its `windows`, each an offset and a size.
-    Returns the block hashes of each of the batch's `sections`, which are given by their sizes.
-    """
-
-    path: str
-    header: bytes = b""
-    offset: int = 0
-    sections: Sequence[int] = ()
-    windows: Sequence[tuple[int, int]] = ()
-    gathers: Sequence[Gather] = ()
-    sync: bool = False
 
 
 # For the host cache
@@ -171,7 +147,7 @@ VolumeRequest = (
     | Read
     | Write
     | Reference
-    | Export
+    | FileRequest
     | Mirror
     | Locate
     | Compare

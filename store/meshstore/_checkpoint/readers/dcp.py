@@ -5,49 +5,59 @@ all. Each lists that rank's chunks, and its own copy of whatever is not sharded.
 """
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-from meshstore_core.errors import CheckpointNotFoundError
 from meshstore_core.limits import MAX_ENTRIES
 from meshstore_core.regions import Shape, local_shape
 from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
+from meshstore_core.storage import Location, for_each
 
 from ..._values.dtypes import dtype_name
 from ..expansion import FREE_OBJECT_BYTES, Allowance
-from ..files import damaged, opened, some, unsupported
+from ..files import MissingFileError, damaged, file_size, some, unsupported
 from ..model import Checkpoint, Chunk, Item, Rows, Tensor, check_tree, too_large
 from ..names import DCP_DATA, DCP_METADATA, DCP_RANK_METADATA, MEGATRON_COMMON, megatron_backend
 from ..plain_values import NeedsPickleError
+from ..selecting import EntryName, may_hold
 from .dcp_metadata import ListedTensor, Metadata, Record, read_metadata
+from .dcp_records import locate
 from .megatron import common_entries
 from .tensors import readable, rows_of
 from .torch_save import safe_load, value_items
 
 
-def read_dcp(folder: Path, names: list[str], allow_pickle: bool) -> Checkpoint:
+def read_dcp(
+    folder: Location, names: list[str], allow_pickle: bool, entry: EntryName | None
+) -> Checkpoint:
+    """With an `entry`, what lies outside it may be left out, and is then never read."""
     files = _metadata_files(folder, names)
-    listings = list(map(read_metadata, files))
+    listings = for_each(folder, read_metadata, files)
+    if entry is not None and any(may_hold(p, entry) for each in listings for p in each.entries):
+        for each in listings:
+            for path in [path for path in each.entries if not may_hold(path, entry)]:
+                del each.entries[path]
     entries, differing = _merged(listings)
     file_sizes = {file: size for each in listings for file, size in each.file_sizes.items()}
     listed_in, common = files[0] if len(files) == 1 else folder, folder / MEGATRON_COMMON
     if has_common := MEGATRON_COMMON in names:
-        file_sizes[common] = common.stat().st_size
+        file_sizes[common] = file_size(common)
     allowance = Allowance(sum(file_sizes.values()), FREE_OBJECT_BYTES)
 
     leaves: dict[EntryPath, list[Item]] = {}
     left_out: list[str] = []
+    records = [each for each in entries.values() if isinstance(each, Record)]
+    fetched = dict(zip(records, for_each(folder, Record.read, records), strict=True))
     for path, listed in entries.items():
         if isinstance(listed, ListedTensor):
             tensor = _tensor(entry_name(path), listed, listed_in, allow_pickle)
             leaves[path] = [Item(path, None, tensor)]
             continue
         try:
-            value, has_crc = safe_load(listed.read(), listed.file, allow_pickle)
+            value, has_crc = safe_load(fetched[listed], listed.file, allow_pickle)
             leaves[path] = value_items(path, value, listed.file, allow_pickle, allowance)
             for item in leaves[path]:
                 if item.kind is None:
@@ -76,15 +86,15 @@ def read_dcp(folder: Path, names: list[str], allow_pickle: bool) -> Checkpoint:
     return Checkpoint("DCP", items, [*files, *file_sizes], warnings=warnings)
 
 
-def _metadata_files(folder: Path, names: list[str]) -> list[Path]:
+def _metadata_files(folder: Location, names: list[str]) -> list[Location]:
     """The one for all ranks if there is one, as `dcp.load` chooses; or else each rank's."""
     if DCP_METADATA in names or not any(map(DCP_RANK_METADATA.fullmatch, names)):
         return [folder / DCP_METADATA]
     found = (DCP_RANK_METADATA.fullmatch(name) or DCP_DATA.fullmatch(name) for name in names)
     ranks = {int(each[1]) for each in found if each}
     files = [folder / f"__{rank}{DCP_METADATA}" for rank in range(len(ranks))]
-    if missing := next((file for file in files if not file.exists()), None):
-        raise CheckpointNotFoundError(f"{missing} is missing. Did that rank finish its save?")
+    if missing := next((file for file in files if file.name not in names), None):
+        raise MissingFileError(f"{missing} is missing. Did that rank finish its save?")
     return files
 
 
@@ -123,11 +133,12 @@ def _merged(
     return entries, list(map(entry_name, differing))
 
 
-def _tensor(name: str, listed: ListedTensor, listed_in: Path, allow_pickle: bool) -> Tensor:
+def _tensor(name: str, listed: ListedTensor, listed_in: Location, allow_pickle: bool) -> Tensor:
     tensor = Tensor(listed.dtype, listed.shape, has_crc=True)
     for box, record in listed.chunks.items():
         load = partial(_load_chunk, record, name, tensor, local_shape(box), allow_pickle)
-        tensor.chunks.append(Chunk(box, record.file, load=load))
+        find = partial(locate, record, listed.dtype, local_shape(box))
+        tensor.chunks.append(Chunk(box, record.file, record.offset, load, find))
     tensor.check_coverage(name, listed_in)
     return tensor
 
@@ -135,12 +146,11 @@ def _tensor(name: str, listed: ListedTensor, listed_in: Path, allow_pickle: bool
 def _load_chunk(
     record: Record, name: str, tensor: Tensor, shape: Shape, allow_pickle: bool
 ) -> Rows:
-    with opened(record.file) as (stream, _):
-        stream.seek(record.offset)
-        if stream.read(10)[4:] == b'\0\0\0\0{"':
-            what = "DCP's SerializationFormat.SAFETENSORS"
-            raise unsupported(record.file, what, "dcp.load does not read it either.")
-    found, has_crc = safe_load(record.read(), record.file, allow_pickle, is_tensor=True)
+    data = record.read()
+    if data[4:10] == b'\0\0\0\0{"':
+        what = "DCP's SerializationFormat.SAFETENSORS"
+        raise unsupported(record.file, what, "dcp.load does not read it either.")
+    found, has_crc = safe_load(data, record.file, allow_pickle, is_tensor=True)
     tensor.has_crc &= has_crc
     if isinstance(found, torch.Tensor):
         found = readable(found, name, record.file)
@@ -153,7 +163,7 @@ def _load_chunk(
     raise damaged(record.file, why)
 
 
-def _nested(leaves: dict[EntryPath, list[Item]], file: Path) -> list[Item]:
+def _nested(leaves: dict[EntryPath, list[Item]], file: Location) -> list[Item]:
     """DCP keeps each leaf's path, in which an int indexes a list. A skipped index becomes None.
 
     The keys of dicts stay the text that DCP made of them. Only a get's destination can tell

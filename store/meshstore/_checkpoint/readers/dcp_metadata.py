@@ -7,31 +7,29 @@ Each is read as an inert object, and only DCP's own fields are looked at.
 import io
 import pickle
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshstore_core.errors import StoreError
 from meshstore_core.limits import MAX_NESTING
 from meshstore_core.regions import Region, Shape, box_region
 from meshstore_core.schema import Path as EntryPath
+from meshstore_core.storage import Location, for_each
 
 from ..dtypes import ITEMSIZES
 from ..expansion import check_pickle
-from ..files import MAX_JSON_BYTES, damaged, member, opened, read_all, unsupported
+from ..files import MAX_JSON_BYTES, damaged, file_size, member, read_all, read_range, unsupported
 from ..model import checked_shape, too_large
 
 
 class Record(NamedTuple):
     """Where `torch.save` wrote one chunk of a tensor, or one value that is no tensor."""
 
-    file: Path
+    file: Location
     offset: int
     length: int
 
     def read(self) -> bytes:
-        with opened(self.file) as (stream, _):
-            stream.seek(self.offset)
-            return stream.read(self.length)
+        return read_range(self.file, self.offset, self.length)
 
 
 @dataclass
@@ -43,7 +41,7 @@ class ListedTensor:
 
 class Metadata(NamedTuple):
     entries: dict[EntryPath, ListedTensor | Record]
-    file_sizes: dict[Path, int]
+    file_sizes: dict[Location, int]
 
 
 class _Inert:
@@ -75,7 +73,7 @@ class _InertUnpickler(pickle.Unpickler):
         return type(f"{module}.{name}", (_Inert,), {})
 
 
-def read_metadata(file: Path) -> Metadata:
+def read_metadata(file: Location) -> Metadata:
     data = read_all(file, MAX_JSON_BYTES)
     try:
         check_pickle(io.BytesIO(data), len(data), file)
@@ -103,26 +101,27 @@ def read_metadata(file: Path) -> Metadata:
 _Records = dict[tuple[str, Shape | None], Record]  # by an entry's name and a chunk's offsets
 
 
-def _records(storage: dict[Any, Any], file: Path) -> tuple[_Records, dict[Path, int]]:
-    records, sizes = {}, dict[Path, int]()
+def _records(storage: dict[Any, Any], file: Location) -> tuple[_Records, dict[Location, int]]:
+    records, files = {}, dict[str, Location]()
     for index, info in storage.items():
         if not {"relative_path", "offset", "length"} <= set(getattr(info, "fields", None) or ()):
             what = f"a storage writer that places its data by {type(info).__name__:.200}"
             raise unsupported(file, what, "Use dcp.load with that writer's own reader.")
-        data_file = member(file.parent, info.fields["relative_path"], file)
+        if (relative := info.fields["relative_path"]) not in files:
+            files[relative] = member(file.parent, relative, file)
+        data_file = files[relative]
         offset, length = info.fields["offset"], info.fields["length"]
         if extensions := info.fields.get("transform_descriptors"):
             raise unsupported(data_file, f"the DCP extension {extensions!r:.200}", "Use dcp.load.")
-        if data_file not in sizes:
-            with opened(data_file) as (_, sizes[data_file]):
-                pass
+        records[index.fields["fqn"], index.fields.get("offset")] = Record(data_file, offset, length)
+    sizes = dict(zip(files.values(), for_each(file, file_size, [*files.values()]), strict=True))
+    for data_file, offset, length in records.values():
         if min(offset, length) < 0 or offset + length > sizes[data_file]:
             raise damaged(data_file, f"it is shorter than {file.name} says")
-        records[index.fields["fqn"], index.fields.get("offset")] = Record(data_file, offset, length)
     return records, sizes
 
 
-def _path(name: str, path: object, file: Path) -> EntryPath:
+def _path(name: str, path: object, file: Location) -> EntryPath:
     """The default planner keeps each entry's place in the nested state dict."""
     if not path or not isinstance(path, tuple | list):
         return (name,)
@@ -131,7 +130,7 @@ def _path(name: str, path: object, file: Path) -> EntryPath:
     return tuple(path)
 
 
-def _entry(name: str, listed: Any, records: _Records, file: Path) -> ListedTensor | Record:
+def _entry(name: str, listed: Any, records: _Records, file: Location) -> ListedTensor | Record:
     fields = listed.fields or {}
     if "chunks" not in fields:
         return records[name, None]

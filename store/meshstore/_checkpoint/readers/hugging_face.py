@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 
-from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
+from meshstore_core.errors import CheckpointError
 from meshstore_core.regions import box_region
 from meshstore_core.schema import METADATA, Kind
+from meshstore_core.storage import Location, for_each
 
-from ..files import MAX_INDEX_BYTES, damaged, member, parse_json, read_all, some
+from ..files import MAX_INDEX_BYTES, MissingFileError, damaged, member, parse_json, read_all, some
 from ..manifest import MANIFEST
 from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape
 from ..safetensors_file import OUR_MARK, Header, read_header
@@ -18,7 +18,7 @@ _SERIES = re.compile(r"(.*-)(\d+)-of-(\d+)((?:\.\w+)?\.safetensors)")
 _RANK_FILE = re.compile(r"shard-(\d+)-")
 
 
-def read_weight_map(index: Path) -> dict[str, Path]:
+def read_weight_map(index: Location) -> dict[str, Location]:
     fields = parse_json(read_all(index, MAX_INDEX_BYTES), index)
     weight_map = fields.get("weight_map") if isinstance(fields, dict) else None
     if not isinstance(weight_map, dict):
@@ -27,11 +27,12 @@ def read_weight_map(index: Path) -> dict[str, Path]:
 
 
 def read_indexed(
-    index: Path, read_file: Callable[[Path], Checkpoint], format_name: str
+    index: Location, read_file: Callable[[Location], Checkpoint], format_name: str
 ) -> Checkpoint:
     """Only what the index lists, so that stale files are never mixed in."""
     weight_map = read_weight_map(index)
-    files = {file: _by_name(read_file(file)) for file in dict.fromkeys(weight_map.values())}
+    listed = list(dict.fromkeys(weight_map.values()))
+    files = dict(zip(listed, map(_by_name, for_each(index, read_file, listed)), strict=True))
     items = [Item((), Kind.DICT, None)]
     for name, file in weight_map.items():
         if name not in files[file]:
@@ -48,19 +49,19 @@ def read_indexed(
     return checkpoint
 
 
-def read_member(file: Path) -> Checkpoint:
+def read_member(file: Location) -> Checkpoint:
     """A file that was found in a directory, and not named by the caller."""
     return _flat("safetensors", _others_header(file).tensors, [file])
 
 
-def read_single(file: Path) -> Checkpoint:
+def read_single(file: Location) -> Checkpoint:
     header = read_header(file)
     if _RANK_FILE.match(file.name) and _SHARDING in header.metadata:
         raise CheckpointError(f"{file} holds one rank's shards; pass its directory")
     return _flat("safetensors", header.tensors, [file])
 
 
-def read_unindexed(folder: Path, files: list[Path]) -> Checkpoint:
+def read_unindexed(folder: Location, files: list[Location]) -> Checkpoint:
     if by_rank := [file for file in files if _RANK_FILE.match(file.name)]:
         if len({found[3] for f in by_rank if (found := _SERIES.fullmatch(f.name))}) > 1:
             raise CheckpointError(
@@ -88,14 +89,13 @@ def read_unindexed(folder: Path, files: list[Path]) -> Checkpoint:
     return _flat("safetensors", tensors, files or [folder])
 
 
-def _read_sharded(folder: Path, files: list[Path]) -> Checkpoint:
+def _read_sharded(folder: Location, files: list[Location]) -> Checkpoint:
     """The format has no global shapes, so each is taken to end with its last shard."""
     ranks = {int(found[1]) for file in files if (found := _RANK_FILE.match(file.name))}
     if gap := next((n for n in range(1, len(ranks) + 1) if n not in ranks), None):
-        raise CheckpointNotFoundError(f"{folder}/shard-{gap:05}-*.safetensors is missing")
+        raise MissingFileError(f"{folder}/shard-{gap:05}-*.safetensors is missing")
     tensors: dict[str, Tensor] = {}
-    for file in files:
-        header = read_header(file)
+    for file, header in zip(files, for_each(folder, read_header, files), strict=True):
         places = parse_json(str(header.metadata.get(_SHARDING)), file)
         for name, shard in header.tensors.items():
             place = places.get(name) if isinstance(places, dict) else None
@@ -125,17 +125,17 @@ def _by_name(checkpoint: Checkpoint) -> dict[object, list[Item]]:
     return found
 
 
-def _others_header(file: Path) -> Header:
+def _others_header(file: Location) -> Header:
     header = read_header(file)
     if OUR_MARK in header.metadata:
-        raise CheckpointNotFoundError(
+        raise MissingFileError(
             f"{file.parent / MANIFEST} is missing, and with it the structure, the other values and "
             "the digests. Restore it, or load each .safetensors file by itself."
         )
     return header
 
 
-def _flat(format_name: str, tensors: dict[str, Tensor], files: list[Path]) -> Checkpoint:
+def _flat(format_name: str, tensors: dict[str, Tensor], files: list[Location]) -> Checkpoint:
     items = [Item((), Kind.DICT, None), *(Item((name,), None, t) for name, t in tensors.items())]
     check_tree(items, files[0])
     return Checkpoint(format_name, items, files)

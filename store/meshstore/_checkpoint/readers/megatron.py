@@ -5,16 +5,16 @@ arguments, which only a full pickle can read. So its entries are taken one by on
 """
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from meshstore_core.errors import CheckpointError
 from meshstore_core.limits import MAX_NESTING
 from meshstore_core.schema import Path as EntryPath
 from meshstore_core.schema import entry_name
+from meshstore_core.storage import Location
 
 from ..expansion import ITEM_BYTES, Allowance
-from ..files import some
+from ..files import on_disk, some
 from ..model import Item
 from ..plain_values import NeedsPickleError
 from .safe_globals import unknown_globals
@@ -22,7 +22,7 @@ from .torch_save import safe_load, value_items
 
 
 def common_entries(
-    file: Path,
+    file: Location,
     sharded: Iterable[EntryPath],
     allow_pickle: bool,
     allowance: Allowance,
@@ -74,15 +74,16 @@ def common_entries(
     return entries
 
 
-def _load(file: Path, allow_pickle: bool) -> tuple[Any, bool]:
+def _load(file: Location, allow_pickle: bool) -> tuple[Any, bool]:
     """The file's value, and whether a full pickle read it. If not, it may hold `Unknown`s."""
-    try:
-        return safe_load(file, file, allow_pickle).value, allow_pickle
-    except NeedsPickleError as refusal:
+    with on_disk(file) as path:
         try:
-            return safe_load(file, file, False, unknown=unknown_globals(file)).value, False
-        except Exception:
-            raise refusal from None
+            return safe_load(path, file, allow_pickle).value, allow_pickle
+        except NeedsPickleError as refusal:
+            try:
+                return safe_load(path, file, False, unknown=unknown_globals(path)).value, False
+            except Exception:
+                raise refusal from None
 
 
 def _has_names(value: object) -> bool:

@@ -1,10 +1,11 @@
 """The values of a tensor that `torch.load` gave, whatever its class."""
 
 import warnings
-from pathlib import Path
 
 import torch
 from torch.distributed.tensor import DTensor
+
+from meshstore_core.storage import Location
 
 from ..._dtensor.wrappers import decode, is_wrapper
 from ..._values.dtypes import dtype_name
@@ -14,7 +15,7 @@ from ..model import Rows
 from ..plain_values import as_rows
 
 
-def readable(tensor: torch.Tensor, name: str, file: Path) -> torch.Tensor:
+def readable(tensor: torch.Tensor, name: str, file: Location) -> torch.Tensor:
     """A plain tensor or a wrapper, for `rows_of`. Raises if it has no dense values to read."""
     if isinstance(tensor, DTensor):
         for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
@@ -36,13 +37,13 @@ def readable(tensor: torch.Tensor, name: str, file: Path) -> torch.Tensor:
     raise unsupported(file, f"{name!r:.200}, a {kind},", advice)
 
 
-def rows_of(tensor: torch.Tensor, name: str, file: Path) -> Rows:
+def rows_of(tensor: torch.Tensor, name: str, file: Location) -> Rows:
     """The elements of a `readable` tensor, as `dcp.load` would copy them to a plain one."""
     rows: Rows = as_rows(_unwrap(tensor, name, file) if is_wrapper(tensor) else tensor)
     return rows
 
 
-def _unwrap(wrapper: torch.Tensor, name: str, file: Path) -> torch.Tensor:
+def _unwrap(wrapper: torch.Tensor, name: str, file: Location) -> torch.Tensor:
     kind = f"{type(wrapper).__module__}.{type(wrapper).__qualname__}"
     refusal = unsupported(
         file,

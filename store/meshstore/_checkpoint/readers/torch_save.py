@@ -15,13 +15,14 @@ from meshstore_core.errors import CheckpointError, InvalidValueError, StoreError
 from meshstore_core.regions import whole_region
 from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
+from meshstore_core.storage import Location
 
 from ..._dtensor.wrappers import is_wrapper
 from ..._values.dtypes import dtype_name
 from ..._values.tree import Node, flatten, flatten_state
 from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
 from ..file_types import check_file_type
-from ..files import damaged, opened, unsupported
+from ..files import damaged, disk_errors, on_disk, unsupported
 from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape, too_large
 from ..plain_values import NeedsPickleError, spelled_size, to_json
 from .safe_globals import load_ordinary
@@ -38,9 +39,10 @@ class Loaded(NamedTuple):
     has_crc: bool
 
 
-def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
-    with opened(file) as (_, size):
-        value, has_crc = safe_load(file, file, allow_pickle)
+def read_torch_save(file: Location, allow_pickle: bool) -> Checkpoint:
+    with on_disk(file) as path, disk_errors("read", file), open(path, "rb") as stream:
+        size = stream.seek(0, io.SEEK_END)
+        value, has_crc = safe_load(path, file, allow_pickle)
     items = value_items((), value, file, allow_pickle, Allowance(size, FREE_OBJECT_BYTES))
     check_tree(items, file)
     checkpoint = Checkpoint("torch.save", items, [file])
@@ -51,7 +53,7 @@ def read_torch_save(file: Path, allow_pickle: bool) -> Checkpoint:
 
 def safe_load(
     source: Path | bytes,
-    file: Path,
+    file: Location,
     allow_pickle: bool,
     *,
     is_tensor: bool = False,
@@ -90,7 +92,7 @@ def safe_load(
 
 
 def value_items(
-    root: EntryPath, value: object, file: Path, allow_pickle: bool, allowance: Allowance
+    root: EntryPath, value: object, file: Location, allow_pickle: bool, allowance: Allowance
 ) -> list[Item]:
     """A loaded value's entries, below `root`, as a put of it would make them."""
     allowance.check(_size(value, count_tensors=False), file)
@@ -116,7 +118,7 @@ def _size(value: object, count_tensors: bool) -> int:
         return 0
 
 
-def _nodes(root: EntryPath, value: object, file: Path) -> list[Node]:
+def _nodes(root: EntryPath, value: object, file: Location) -> list[Node]:
     is_state_dict = isinstance(value, Mapping) and all(type(name) in (str, int) for name in value)
     try:
         if not root:
@@ -137,13 +139,13 @@ def _identity(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), view
 
 
-def _held(tensor: torch.Tensor, name: str, file: Path) -> Tensor:
+def _held(tensor: torch.Tensor, name: str, file: Location) -> Tensor:
     shape = checked_shape(tuple(tensor.shape), name, file)
     chunk = Chunk(whole_region(shape), file, load=partial(rows_of, tensor, name, file))
     return Tensor(dtype_name(tensor.dtype), shape, [chunk])
 
 
-def _check_zip(stream: IO[bytes], size: int, file: Path, is_trusted: bool) -> bool:
+def _check_zip(stream: IO[bytes], size: int, file: Location, is_trusted: bool) -> bool:
     """torch writes CRCs, unless told not to, but never checks them. False if there are none."""
     with zipfile.ZipFile(stream) as archive:
         records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
@@ -169,7 +171,7 @@ def _check_zip(stream: IO[bytes], size: int, file: Path, is_trusted: bool) -> bo
 
 
 def _check_old_format(
-    stream: IO[bytes], start: bytes, size: int, file: Path, is_trusted: bool
+    stream: IO[bytes], start: bytes, size: int, file: Location, is_trusted: bool
 ) -> None:
     if not start:
         raise damaged(file, "it is empty")
@@ -189,7 +191,7 @@ def _check_old_format(
             check_pickle(stream, size, file)
 
 
-def _check_protocol(start: bytes, file: Path) -> None:
+def _check_protocol(start: bytes, file: Location) -> None:
     if start[:2] in (pickle.PROTO + b"\x04", pickle.PROTO + b"\x05"):
         raise NeedsPickleError(
             f"{file} uses pickle protocol {start[1]}, which only a full pickle can load, and that "
@@ -197,7 +199,9 @@ def _check_protocol(start: bytes, file: Path) -> None:
         )
 
 
-def _explained(error: Exception, file: Path, allow_pickle: bool, has_crc: bool) -> CheckpointError:
+def _explained(
+    error: Exception, file: Location, allow_pickle: bool, has_crc: bool
+) -> CheckpointError:
     """Why torch could not load a file. One whose CRCs hold is as it was written."""
     if isinstance(error, MemoryError):
         return CheckpointError(f"{file} takes more memory to load than this process can have")

@@ -1,0 +1,203 @@
+"""A volume's share of a save or a load.
+
+For a save it gathers batches of one file, hashes them and writes them. For a load it reads pieces
+of files into the extent that the caller has leased, and returns their checksums. The caller does
+whatever a volume cannot, so a file that is out of this host's reach is no fault.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+from meshstore_core.copying.engine import copy, copy_now
+from meshstore_core.copying.plan import WIDTH, Buffers, Span
+from meshstore_core.digests import block_hashes
+from meshstore_core.errors import InvalidValueError, NotFoundError, StoreError
+from meshstore_core.memory import scratch
+from meshstore_core.messages.files import (
+    Batch,
+    BeginFile,
+    EndFile,
+    Export,
+    FileRequest,
+    Gather,
+    HashBatch,
+    Import,
+    ImportCopy,
+    Imported,
+    Piece,
+)
+from meshstore_core.storage import Location
+from meshstore_core.storage.reading import end_to_end, placing, read_pieces
+from meshstore_core.storage.sharing import unseal
+from meshstore_core.storage.writing import OrderedWriter
+from meshstore_core.workers import in_thread, together
+
+from .holds import Held
+from .peers import Peers
+from .pool import Pool
+
+MAX_BATCH_BYTES = 32 << 20
+# Reads at once for one caller: half of the threads, so that a slow disk cannot hold up all copies.
+MAX_READS = len(os.sched_getaffinity(0)) + 1
+
+_closing: set[asyncio.Task[None]] = set()
+
+
+class Files:
+    """Serves one connection. `writable` gives the extents of one of its puts in progress."""
+
+    def __init__(
+        self, pool: Pool, peers: Peers, secret: bytes, writable: Callable[[int], list[int]]
+    ) -> None:
+        self._pool = pool
+        self._peers = peers
+        self._secret = secret
+        self._writable = writable
+        self._writers: dict[int, OrderedWriter] = {}
+        self._reads = asyncio.Semaphore(MAX_READS)
+
+    def handle(self, request: FileRequest) -> Coroutine[Any, Any, object]:
+        match request:
+            case BeginFile():
+                return self._begin(request)
+            case Export():
+                return self._export(request)
+            case EndFile():
+                return self._end(request)
+            case Import():
+                return self._import(request)
+            case ImportCopy():
+                return self._import_copy(request)
+            case HashBatch():
+                return self._hash(request.batch)
+
+    def close(self) -> None:
+        while self._writers:
+            task = asyncio.create_task(self._writers.popitem()[1].close())
+            _closing.add(task)
+            task.add_done_callback(_closing.discard)
+
+    # Saving
+
+    async def _begin(self, request: BeginFile) -> None:
+        if request.file in self._writers:
+            raise InvalidValueError(f"file {request.file} is in use")
+        file = Location.of(request.path, unseal(request.settings, self._secret))
+        self._writers[request.file] = OrderedWriter(file, request.size)
+        with self._writing(request.file) as writer:
+            await writer.write(0, memoryview(request.header))
+
+    async def _export(self, request: Export) -> list[list[bytes]]:
+        async with self._gathered(request.batch) as data:
+            hashes = await in_thread(_hashes, request.batch.sections, data)
+            with self._writing(request.file) as writer:
+                await writer.write(request.offset, data)
+        return hashes
+
+    async def _end(self, request: EndFile) -> None:
+        try:
+            if request.keep:
+                with self._writing(request.file) as writer:
+                    await writer.finish()
+        finally:
+            if request.file in self._writers:
+                await self._writers.pop(request.file).close()
+
+    @contextmanager
+    def _writing(self, file: int) -> Iterator[OrderedWriter]:
+        if file not in self._writers:
+            raise NotFoundError("the file was given up")
+        try:
+            yield self._writers[file]
+        except OSError as error:
+            raise StoreError(f"cannot write it: {error}") from None
+
+    # Loading
+
+    async def _import(self, request: Import) -> Imported:
+        sizes = [piece.size for piece in request.pieces]
+        if min(sizes, default=0) <= 0 or sum(sizes) > MAX_BATCH_BYTES:
+            raise InvalidValueError(f"an import is at most {MAX_BATCH_BYTES} bytes, and not empty")
+        # A hold of its own, as the caller may let go while a thread is still reading.
+        with Held.take(self._pool, self._writable(request.lease)) as held:
+            extent = held.describe()
+            memory = self._pool.file.bytes[extent.offsets[0] :][: extent.sizes[0]]
+            async with self._reads:
+                try:
+                    return Imported(await in_thread(self._read, request, memory))
+                except (OSError, InvalidValueError) as error:
+                    return Imported([], str(error))
+
+    def _read(self, request: Import, extent: memoryview) -> list[bytes]:
+        file = Location.of(request.path, unseal(request.settings, self._secret))
+        places = [_place(piece, extent) for piece in request.pieces]
+        others = [piece for piece, at in zip(request.pieces, places, strict=True) if at is None]
+        spare = scratch(sum(piece.size for piece in others))
+        spares = iter(end_to_end(others, spare))
+        buffers = [place or next(spares) for place in places]
+        checksums = read_pieces(file, request.tag, request.pieces, buffers)
+        if any(piece.kept for piece in others):
+            source, target = placing(others)
+            copy_now(Span(source, Span.of(spare).buffers), Span(target, Span.of(extent).buffers))
+        return checksums
+
+    async def _import_copy(self, request: ImportCopy) -> Imported:
+        with Held.take(self._pool, self._writable(request.lease)) as held:
+            whole = held.first_bytes(held.describe().sizes[0])
+            try:
+                async with self._peers.holding(request.source, [request.extent]) as lease:
+                    await self._peers.read(lease, whole.selection.rows(0, whole.nbytes), whole)
+            except StoreError as error:
+                return Imported([], str(error))
+        return Imported([])
+
+    async def _hash(self, batch: Batch) -> list[list[bytes]]:
+        async with self._gathered(batch) as data:
+            return await in_thread(_hashes, batch.sections, data)
+
+    # Both
+
+    @asynccontextmanager
+    async def _gathered(self, batch: Batch) -> AsyncIterator[memoryview]:
+        nbytes, peers = sum(batch.sections), self._peers
+        gathered = sum(each.target.stop - each.target.start for each in batch.gathers)
+        if not nbytes == gathered <= MAX_BATCH_BYTES:
+            raise InvalidValueError(f"a batch is at most {MAX_BATCH_BYTES} bytes, all covered")
+
+        async def gather(each: Gather) -> None:
+            target = each.target.span(windows)
+            if each.volume.id == peers.own_id:
+                return await copy(each.source.span(own.buffers), target)
+            async with peers.holding(each.volume, each.extents) as lease:
+                await peers.read(lease, each.source, target)
+
+        here = [each for each in batch.gathers if each.volume.id == peers.own_id]
+        with Held.take(self._pool, here[0].extents if here else []) as own:
+            data = None
+            if here and len(batch.gathers) == len(batch.windows) == 1:
+                data = here[0].source.span(own.buffers).window()  # it may already lie so
+            if data is None:
+                data = scratch(nbytes)
+                windows = Buffers.within(data, batch.windows)
+                await together(*map(gather, batch.gathers))
+            yield data
+
+
+def _place(piece: Piece, extent: memoryview) -> memoryview | None:
+    """Where a piece can be read with no copy: if all of it is kept, and as one run."""
+    match piece.target:
+        case [[0, 1, offset, _] as row] if piece.size == piece.kept == row[WIDTH]:
+            if 0 <= offset <= len(extent) - piece.size:
+                return extent[offset : offset + piece.size]
+    return None
+
+
+def _hashes(sections: list[int], data: memoryview) -> list[list[bytes]]:
+    hashes = []
+    for size in sections:
+        hashes.append(block_hashes(data[:size]))
+        data = data[size:]
+    return hashes

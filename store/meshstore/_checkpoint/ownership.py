@@ -1,0 +1,72 @@
+"""Which files in a folder are a checkpoint's own, whether a save may go there, and their removal.
+
+A checkpoint counts as committed while its manifest is there. A removal first writes the names of
+its files to a marker, then deletes the manifest, then the other files, and the marker last. So a
+kill never leaves a committed checkpoint that lacks a file, and whoever finds the marker can finish.
+"""
+
+import json
+import re
+
+from meshstore_core.errors import CheckpointError
+from meshstore_core.storage import Location, for_each
+
+from .files import MAX_INDEX_BYTES, parse_json, read_all
+from .manifest import INDEX, MANIFEST, listed_files
+from .names import OUR_DATA, save_id, unread
+
+REMOVING = ".meshstore-removing"
+
+_ANY_SERIES = re.compile(r"model-.*-of-.*\.safetensors")
+
+
+def check_replaceable(folder: Location, is_claimed: bool) -> None:
+    """Raise unless the folder is empty, ours, or waiting for a model's weights.
+
+    That is a folder with a `config.json`, or the like, and no weights. One that `is_claimed`, as
+    a `Checkpointer` claims its steps, needs no such file.
+    """
+    names = [name for name in folder.children() if not (folder.is_remote and save_id(name))]
+    if MANIFEST in names:
+        # A damaged checkpoint counts; a user's own file of the manifest's name does not.
+        if not any(map(_ANY_SERIES.fullmatch, folder.children())) and listed_files(folder) is None:
+            raise not_ours(folder)
+    elif names:
+        is_meant = is_claimed or any(name.endswith("config.json") for name in names)
+        if not is_meant or unread(folder, []):
+            raise not_ours(folder)
+
+
+def not_ours(target: Location) -> CheckpointError:
+    return CheckpointError(
+        f"{target} exists and is not a checkpoint of meshstore's, so a save will not replace it. "
+        "Save to a new or empty directory, or to one that has a config.json and no weights."
+    )
+
+
+def data_files(folder: Location) -> list[str]:
+    """The names of a committed checkpoint's data files, also if its manifest is damaged."""
+    return sorted(filter(OUR_DATA.fullmatch, listed_files(folder) or folder.children()))
+
+
+def begin_removal(folder: Location) -> None:
+    """Have a committed checkpoint stop counting as one. `finish_removal` does the rest."""
+    (folder / REMOVING).put(json.dumps([*data_files(folder), INDEX]).encode())
+    (folder / MANIFEST).delete()
+
+
+def finish_removal(folder: Location, *, keep_marker: bool = False) -> bool:
+    """Delete what a removal has yet to. Returns whether one was under way."""
+    marker, names = folder / REMOVING, folder.children() if folder.is_dir() else {}
+    if REMOVING not in names:
+        return False
+    if MANIFEST in names:  # it was killed before it had begun
+        marker.delete()
+        return False
+    listed = parse_json(read_all(marker, MAX_INDEX_BYTES), marker)
+    ours = [name for name in names if name == INDEX or OUR_DATA.fullmatch(name)]
+    doomed = [folder / name for name in ours if isinstance(listed, list) and name in listed]
+    for_each(folder, lambda file: file.delete(), doomed)
+    if not keep_marker:
+        marker.delete()
+    return True

@@ -1,0 +1,125 @@
+"""Picks part of a checkpoint's entries. Nothing here reads a file, so the rest is never read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, NotFoundError
+from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
+
+from .files import some
+from .model import Checkpoint, Item, Tensor
+
+EntryName = str | int | Sequence[str | int]  # a dotted name, or a path
+
+
+def select(checkpoint: Checkpoint, wanted: Mapping[Path, range | None]) -> Checkpoint:
+    """Some entries of a checkpoint, at the paths that they have in it, for a load.
+
+    Their parents come along, and so do the codes of a whole tensor. A list or tuple that lacks some
+    of its items becomes a dict with int keys.
+
+    Args:
+        checkpoint: An opened checkpoint.
+        wanted: For each entry, None to take all of it and all below it. For a tensor, a range
+            takes those rows, as a smaller tensor.
+    """
+    by_path = {item.path: item for item in checkpoint.items}
+    if unknown := wanted.keys() - by_path.keys():
+        raise NotFoundError(f"{checkpoint.files[0]} has no entry {some(unknown)}")
+    whole = {path for path, rows in wanted.items() if rows is None}
+    for path in by_path:  # parents come first
+        if path and path[:-1] in whole and wanted.get(path) is None:
+            whole.add(path)
+    if (CODES,) in by_path:
+        encoded = set(map(repr, whole))
+        whole |= {p for p in by_path if len(p) > 1 and p[0] == CODES and p[1] in encoded}
+    kept = {path[:depth] for path in (*whole, *wanted, ()) for depth in range(len(path) + 1)}
+    kept |= {(*path, METADATA) for path in kept} & by_path.keys()
+    with_gaps = {path[:-1] for path in by_path.keys() - kept}
+    items, parts = [], dict[tuple[Tensor, range], Tensor]()
+    for path, kind, value in checkpoint.items:
+        if path not in kept:
+            continue
+        if (rows := wanted.get(path)) is not None:
+            part = _rows(by_path[path], rows)
+            value = parts.setdefault((value, rows), part)
+        elif kind in (Kind.LIST, Kind.TUPLE) and path in with_gaps:
+            kind = Kind.DICT
+        items.append(Item(path, kind, value))
+    return replace(checkpoint, items=items)
+
+
+def subtree(items: list[Item], entry: EntryName, what: str) -> list[Item]:
+    """One entry and all below it, as a value of its own. `what` names the whole, for errors.
+
+    A dotted name may also be the start of flat names: "model" finds "model.bias", as "bias".
+    """
+    moved = _moved([item.path for item in items if item.path[:1] != (CODES,)], entry, what)
+    found = [item._replace(path=moved[item.path]) for item in items if item.path in moved]
+    if found[0].path:
+        found.insert(0, Item((), Kind.DICT, None))
+    # A wrapper's codes lie at the top of the value, under the path of its tensor.
+    renamed = {repr(old): repr(new) for old, new in moved.items()}
+    codes = [
+        item._replace(path=(CODES, renamed[str(item.path[1])], *item.path[2:]))
+        for item in items
+        if len(item.path) > 1 and item.path[0] == CODES and item.path[1] in renamed
+    ]
+    if codes and found[0].kind in (Kind.DICT, Kind.ORDERED_DICT):
+        found += Item((CODES,), Kind.DICT, None), *codes
+    return found
+
+
+def may_hold(path: Path, entry: EntryName) -> bool:
+    """False only if the leaf at this path has nothing of the entry."""
+    name = entry if isinstance(entry, str) else entry_name(_as_path(entry))
+    ours, theirs = unwrapped_name(f"{entry_name(path)}."), unwrapped_name(f"{name}.")
+    return not name or ours.startswith(theirs) or theirs.startswith(ours)
+
+
+def _moved(paths: list[Path], entry: EntryName, what: str) -> dict[Path, Path]:
+    """Each path inside the entry, and what it becomes."""
+    names = {path: entry_name(path) for path in paths if path and path[-1] != METADATA}
+    if isinstance(entry, str):
+        roots = [path for path, name in names.items() if name == entry] or [
+            path for path, name in names.items() if unwrapped_name(name) == unwrapped_name(entry)
+        ]
+    else:
+        roots = [path for path in [_as_path(entry)] if path in names or not path]
+    if len(roots) > 1:
+        raise InvalidValueError(
+            f"{what}: the entry {entry!r} is ambiguous, as it could mean "
+            f"{' or '.join(map(str, roots))}. Name it by that tuple."
+        )
+    if roots:
+        depth = len(roots[0])
+        return {path: path[depth:] for path in paths if path[:depth] == roots[0]}
+    moved: dict[Path, Path] = {}
+    for path in paths:
+        if path[:-1] in moved:
+            moved[path] = (*moved[path[:-1]], path[-1])
+        elif isinstance(entry, str) and names.get(path, "").startswith(f"{entry}."):
+            moved[path] = (names[path][len(entry) + 1 :],)
+    if not moved:
+        tops = dict.fromkeys(names[path].partition(".")[0] for path in names if len(path) == 1)
+        raise NotFoundError(f"{what} has no entry {entry!r}. It has {some(tops) or 'none'}.")
+    if len(set(moved.values())) < len(moved):
+        raise InvalidValueError(f"{what}: two entries below {entry!r} have one dotted name")
+    return moved
+
+
+def _as_path(entry: object) -> Path:
+    path = (entry,) if isinstance(entry, int) else entry
+    if not isinstance(path, list | tuple) or not all(type(each) in (str, int) for each in path):
+        raise InvalidTypeError(f"an entry is a dotted name or a tuple, not {entry!r:.80}")
+    return tuple(path)
+
+
+def _rows(item: Item, rows: range) -> Tensor:
+    tensor: Tensor = item.value
+    has_rows = item.kind is None and tensor.shape and rows.step == 1
+    if not has_rows or not 0 <= rows.start <= rows.stop <= tensor.shape[0]:
+        raise InvalidValueError(f"entry {entry_name(item.path)!r} has no rows {rows}")
+    source, first = tensor.part_of or (tensor, 0)
+    shape = (len(rows), *tensor.shape[1:])
+    return Tensor(tensor.dtype, shape, part_of=(source, first + rows.start))

@@ -1,0 +1,112 @@
+"""Requests that have a volume write a checkpoint's files, or read them.
+
+A request's `settings` are the caller's for that storage, sealed by `storage.sharing`.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from ..copying.plan import Rows
+from ..digests import Check
+from .records import VolumeInfo
+from .requests import Request
+
+
+class Gather(Struct, array_like=True):
+    """A copy plan from some extents of a volume."""
+
+    volume: VolumeInfo
+    extents: list[int]
+    source: Rows
+    target: Rows
+
+
+class Batch(Struct, array_like=True):
+    """Some stored bytes, end to end.
+
+    The gathers fill it; their target buffers are its `windows`, each an offset and a size. Its
+    `sections`, which are given by their sizes, are hashed one by one.
+    """
+
+    sections: list[int]
+    windows: list[tuple[int, int]]
+    gathers: list[Gather]
+
+
+# Saving
+
+
+class BeginFile(Request[None]):
+    """Start a file with its header. It is given up if this connection closes before `EndFile`."""
+
+    file: int  # names it in the requests that follow
+    path: str
+    settings: bytes
+    size: int
+    header: bytes
+
+
+class Export(Request[list[list[bytes]]]):
+    """Write a batch, once all before `offset` is written. Returns each section's block hashes."""
+
+    file: int
+    offset: int
+    batch: Batch
+
+
+class EndFile(Request[None]):
+    """Make the file durable, or give it up."""
+
+    file: int
+    keep: bool
+
+
+# Loading
+
+
+class Piece(Struct, array_like=True, gc=False):
+    """A range of a file, which has one checksum.
+
+    After the first `skipped` bytes, `kept` bytes go to the extent. The others are read only because
+    the checksum covers them. `target` holds the rows of a selection, whose buffer 0 is the extent.
+    """
+
+    offset: int
+    size: int
+    check: Check
+    skipped: int = 0
+    kept: int = 0
+    target: Sequence[Sequence[int]] = ()
+
+
+class Imported(Struct, array_like=True):
+    checksums: list[bytes]
+    refusal: str = ""  # why the volume could not read the file; it has stopped trying
+
+
+class Import(Request[Imported]):
+    """Read pieces of one file into the extent of a put in progress."""
+
+    lease: int
+    path: str
+    settings: bytes
+    tag: str  # of the file that the caller opened
+    pieces: list[Piece]
+
+
+class ImportCopy(Request[Imported]):
+    """Fill the extent of a put in progress from another volume's, which has been checked."""
+
+    lease: int
+    source: VolumeInfo
+    extent: int
+
+
+class HashBatch(Request[list[list[bytes]]]):
+    """Each section's block hashes. A load checks a block that volumes share with this."""
+
+    batch: Batch
+
+
+FileRequest = BeginFile | Export | EndFile | Import | ImportCopy | HashBatch

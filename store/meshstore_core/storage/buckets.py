@@ -1,0 +1,159 @@
+"""Clients of object storage: whose settings they use, and what their errors may say.
+
+obstore takes keys, region and endpoint from the environment. A standing store's volumes were
+started with another environment than the job that saves, so a request to a volume carries the
+caller's variables, and the volume uses those *in place of* its own. A mixture could send one
+account's token to another's endpoint. A volume that was left to its own variables, and had none,
+would ask its host's metadata service for keys, and so act as somebody else.
+"""
+
+import errno
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any
+
+from ..errors import InvalidValueError
+
+DEFAULT_ATTEMPTS = 13  # for each request; the pauses between them add up to about half a minute
+RETRY_SECONDS = 120  # after which a request is not tried again
+
+_PREFIXES = {
+    "s3": ("AWS_",),
+    "gs": ("GOOGLE_", "SERVICE_ACCOUNT"),
+    "az": ("AZURE_", "IDENTITY_ENDPOINT"),
+}
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|SAS|PASSWORD")
+_SERVERS_WORDS = re.compile(r"<Code>(.*?)</Code>(?:.*?<Message>(.*?)</Message>)?", re.DOTALL)
+_NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
+_REFUSED = re.compile(r"\b40[13] (Unauthorized|Forbidden)|InvalidToken|ExpiredToken")
+_IN_URLS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S+")  # a password, or a signature
+
+_environment_lock = threading.Lock()
+
+
+def own_settings(scheme: str) -> dict[str, str]:
+    """This process's variables for one kind of storage."""
+    with _environment_lock:
+        return _variables(scheme)
+
+
+class Bucket:
+    """One bucket, reached with some settings. `client` is obstore's."""
+
+    def __init__(self, scheme: str, name: str, settings: Mapping[str, str]) -> None:
+        self.scheme = scheme
+        self.url = f"{scheme}://{name}"
+        self.settings = settings
+        self._secrets = [v for n, v in settings.items() if _SECRET_NAME.search(n) and len(v) > 3]
+        try:
+            self.client = _client(scheme, name, tuple(sorted(settings.items())))
+        except ImportError:
+            raise InvalidValueError(
+                f"{self.url} is in object storage, which takes meshstore's `cloud` extra. "
+                "Run `pip install obstore`."
+            ) from None
+        except Exception as error:
+            why = f"the {_PREFIXES[scheme][0]}* variables do not hold up: {self._words(error)}"
+        else:
+            return
+        raise InvalidValueError(f"cannot use {self.url}, as {why}")
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turns obstore's errors into `OSError`s that hold no secret, not even as their cause."""
+        try:
+            yield
+        except Exception as error:
+            explained = self._explained(error)
+        else:
+            return
+        try:
+            raise explained from None
+        finally:
+            explained.__context__ = None
+
+    def _explained(self, error: Exception) -> OSError:
+        kind, text, words = type(error).__name__, str(error), self._words(error)
+        variables = f"{_PREFIXES[self.scheme][0]}* variables"
+        if _NO_BUCKET.search(text):
+            return OSError(errno.ENXIO, f"there is no bucket {self.url}. Create it first.")
+        if isinstance(error, FileNotFoundError) or kind == "NotFoundError":
+            return OSError(errno.ENOENT, words)
+        if kind in ("PreconditionError", "AlreadyExistsError"):
+            return OSError(errno.ESTALE, "it has been replaced")
+        if kind == "NotSupportedError" or isinstance(error, NotImplementedError) or "501 " in words:
+            return OSError(errno.EOPNOTSUPP, words)
+        if kind in ("PermissionDeniedError", "UnauthenticatedError") or _REFUSED.search(text):
+            advice = f"Check the keys in the {variables}, and what they may do in this bucket."
+            return OSError(errno.EACCES, f"access was denied ({words}). {advice}")
+        if "416 Range Not Satisfiable" in text:
+            return OSError(errno.ERANGE, words)
+        advice = f"Check the endpoint, region and keys in the {variables}."
+        if self.scheme == "s3" and "AWS_ACCESS_KEY_ID" not in self.settings:
+            advice += " AWS_ACCESS_KEY_ID is not set, and profiles in ~/.aws are not read."
+        return OSError(errno.EIO, f"{words}. {advice}")
+
+    def _words(self, error: Exception) -> str:
+        """What went wrong. The rest of a server's reply may repeat the request, with its token."""
+        text = str(error).partition("\n\nDebug source")[0]
+        if said := _SERVERS_WORDS.search(text):
+            status = re.search(r"status code: (\d+ )", text)
+            text = (status[1] if status else "") + ": ".join(filter(None, said.groups()))
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return " ".join(_IN_URLS.sub("***", text).split())[:400].rstrip(".: ")
+
+
+@lru_cache(maxsize=16)
+def _client(scheme: str, name: str, items: tuple[tuple[str, str], ...]) -> Any:
+    from obstore import store
+
+    settings = dict(items)
+    attempts = settings.get("AWS_MAX_ATTEMPTS", str(DEFAULT_ATTEMPTS))
+    if not attempts.isdecimal() or not int(attempts):
+        raise ValueError("AWS_MAX_ATTEMPTS must be a number, and at least 1")
+    pauses = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10)}
+    retries = {
+        "max_retries": int(attempts) - 1,
+        "backoff": {**pauses, "base": 2},
+        "retry_timeout": timedelta(seconds=RETRY_SECONDS),
+    }
+    # Whoever spells an endpoint with http:// has asked for plain HTTP.
+    is_plain = any("ENDPOINT" in n and v.startswith("http://") for n, v in settings.items())
+    is_decided = any(n.endswith("ALLOW_HTTP") for n in settings)
+    options = {"allow_http": True} if is_plain and not is_decided else None
+    kind: Any = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}[scheme]
+    with _environment(scheme, settings):
+        return kind(name, retry_config=retries, client_options=options)
+
+
+@contextmanager
+def _environment(scheme: str, settings: dict[str, str]) -> Iterator[None]:
+    """obstore always reads the environment, and an argument can override but not unset it.
+
+    In the caller's process the settings are the environment's, so nothing changes there.
+    """
+
+    def become(wanted: dict[str, str]) -> None:
+        present = _variables(scheme)
+        for name in present.keys() - wanted.keys():
+            del os.environ[name]
+        for name, value in wanted.items() - present.items():
+            os.environ[name] = value
+
+    with _environment_lock:
+        before = _variables(scheme)
+        try:
+            become({n: v for n, v in settings.items() if n.startswith(_PREFIXES[scheme])})
+            yield
+        finally:
+            become(before)
+
+
+def _variables(scheme: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES[scheme])}

@@ -1,0 +1,208 @@
+"""A `Location` in object storage, through obstore.
+
+A folder is only a prefix of names: it exists while some object has it. An object appears whole,
+when its upload finishes. obstore retries the requests that fail for a passing reason.
+"""
+
+import contextlib
+import errno
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..errors import InvalidValueError
+from .buckets import Bucket, own_settings
+from .location import Info, Location, Writer
+
+PART_BYTES = 8 << 20
+MAX_PARTS = 9000  # S3 takes 10,000
+PARTS_IN_FLIGHT = 4
+READ_BYTES = 1 << 20  # of a reply, held at a time
+ABORT_SECONDS = 5.0
+
+
+class CloudPath(Location):
+    is_remote = True
+
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        self._bucket = bucket
+        self._key = key
+        self._text = f"{bucket.url}/{key}" if key else bucket.url
+
+    @classmethod
+    def parse(cls, scheme: str, rest: str, settings: Mapping[str, str] | None) -> "CloudPath":
+        name, *parts = rest.rstrip("/").split("/")
+        if "@" in rest.partition("/")[0] or ":" in name or "?" in rest:  # never show these
+            raise InvalidValueError(
+                f"this {scheme}:// URL holds keys, a port or a query. Spell it {scheme}://BUCKET/"
+                "PATH, and set the keys and the endpoint in the environment."
+            )
+        is_name = rest.isprintable() and {"", ".", ".."}.isdisjoint(parts)
+        if not is_name or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+            raise InvalidValueError(
+                f"{f'{scheme}://{rest}'!r} is no path in a bucket. Spell it {scheme}://BUCKET/PATH,"
+                " with no part that is empty, '.' or '..'."
+            )
+        settings = own_settings(scheme) if settings is None else settings
+        return cls(Bucket(scheme, name, settings), "/".join(parts))
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[Any, tuple[str]]:
+        return Location.of, (self._text,)  # a pickle must not carry keys
+
+    def __truediv__(self, name: str) -> "CloudPath":
+        return CloudPath(self._bucket, f"{self._key}/{name}" if self._key else name)
+
+    @property
+    def parent(self) -> "CloudPath":
+        return CloudPath(self._bucket, self._key.rpartition("/")[0])
+
+    @property
+    def settings(self) -> Mapping[str, str]:
+        return self._bucket.settings
+
+    def info(self) -> Info | None:
+        found = self.object_info() if self._key else None
+        # Some tools mark a folder with an empty object. And only a listing tells a missing bucket.
+        if (found is None or not found.size) and (self.children() or not self._key):
+            return Info("folder")
+        return found
+
+    def object_info(self) -> Info | None:
+        """As `info`, in one request, where a folder of this name is of no interest."""
+        with contextlib.suppress(FileNotFoundError), self._bucket.errors():
+            found = self._bucket.client.head(self._key)
+            return Info("file", found["size"], found["e_tag"] or "")
+        return None
+
+    def children(self) -> dict[str, Info]:
+        with self._bucket.errors():
+            listed = self._bucket.client.list_with_delimiter(self._key or None)
+        found = {each["path"]: Info("file", each["size"]) for each in listed["objects"]}
+        found |= dict.fromkeys(listed["common_prefixes"], Info("folder"))
+        return {key.rpartition("/")[2]: info for key, info in found.items() if key != self._key}
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview], tag: str | None = None) -> int:
+        unfilled, done = [each for each in reversed(buffers) if each], 0
+        if not unfilled:
+            return 0
+        options: dict[str, object] = {"range": (offset, offset + sum(map(len, unfilled)))}
+        if tag:
+            options["if_match"] = tag
+        try:
+            with self._bucket.errors():
+                reply = self._bucket.client.get(self._key, options=options)
+                for chunk in reply.stream(READ_BYTES):
+                    arrived = memoryview(chunk)
+                    done += len(arrived)
+                    while arrived:
+                        into = unfilled.pop()
+                        size = min(len(into), len(arrived))
+                        into[:size], arrived = arrived[:size], arrived[size:]
+                        if size < len(into):
+                            unfilled.append(into[size:])
+        except OSError as error:
+            if error.errno != errno.ERANGE:  # it starts past the end
+                raise
+        return done
+
+    def writer(self, size: int) -> Writer:
+        return _Upload(self._bucket, self._key, size)
+
+    def put(self, data: bytes) -> None:
+        self._put(data, "overwrite")
+
+    def put_unless_changed(self, data: bytes, before: Info | None) -> None:
+        """Write the object only if it is still as `object_info` found it; else fail with ESTALE.
+
+        It fails with EOPNOTSUPP where the server says that it has no such writes.
+        """
+        self._put(data, "create" if before is None else {"e_tag": before.tag})
+
+    def delete(self) -> None:
+        with contextlib.suppress(FileNotFoundError), self._bucket.errors():
+            self._bucket.client.delete(self._key)
+
+    def _put(self, data: bytes, mode: object) -> None:
+        with self._bucket.errors():
+            self._bucket.client.put(self._key, data, mode=mode, use_multipart=False)
+
+
+class _Upload:
+    """Feeds one call of obstore's `put`, which runs on a thread of its own.
+
+    That call sends a few parts at a time, and asks for more bytes only as those finish, so memory
+    stays bounded. If its source fails, it has the server drop the parts.
+    """
+
+    def __init__(self, bucket: Bucket, key: str, size: int) -> None:
+        self._changed = threading.Condition()
+        self._offered: memoryview | None = None
+        self._is_complete = False
+        self._has_ended = False
+        self._error: OSError | None = None
+        self._thread = threading.Thread(
+            None, self._run, "meshstore-upload", (bucket, key, size), daemon=True
+        )
+        self._thread.start()
+
+    def write(self, data: memoryview) -> None:
+        with self._changed:
+            self._offered = data
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._offered or self._error)
+            self._offered = None
+        if self._error:
+            raise self._error
+
+    def finish(self) -> None:
+        with self._changed:
+            self._is_complete = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._has_ended or self._error)
+        if self._error:
+            raise self._error
+        self._thread.join()
+
+    def abort(self) -> None:
+        self.interrupt()
+        self._thread.join(ABORT_SECONDS)
+
+    def interrupt(self) -> None:
+        self._end(OSError(errno.ECANCELED, "the upload was given up"))
+
+    def _end(self, error: OSError | None) -> None:
+        with self._changed:
+            if not self._has_ended:
+                self._has_ended, self._error = True, error
+                self._changed.notify_all()
+
+    def _run(self, bucket: Bucket, key: str, size: int) -> None:
+        part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
+        try:
+            with bucket.errors():
+                if size <= part_bytes:
+                    bucket.client.put(key, b"".join(self._chunks()), use_multipart=False)
+                else:
+                    options = {"chunk_size": part_bytes, "max_concurrency": PARTS_IN_FLIGHT}
+                    bucket.client.put(key, self._chunks(), use_multipart=True, **options)
+        except OSError as error:
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _chunks(self) -> Iterator[bytes]:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._offered or self._is_complete or self._error)
+                if self._error:
+                    raise self._error
+                if not self._offered:
+                    return
+                # A copy, as obstore keeps what it is given until that part has been sent.
+                chunk, self._offered = bytes(self._offered[:PART_BYTES]), self._offered[PART_BYTES:]
+                self._changed.notify_all()
+            yield chunk

@@ -1,0 +1,136 @@
+"""A `Location` on a mounted file system."""
+
+import contextlib
+import errno
+import os
+import stat
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..disk import sync, write_all
+from .location import Info, Location, Writer
+
+MAX_BUFFERS = 1024  # that one system call takes
+
+
+class LocalPath(Location):
+    is_remote = False
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).absolute()
+        self._descriptor: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "LocalPath":
+        return LocalPath(self.path / name)
+
+    @property
+    def parent(self) -> "LocalPath":
+        return LocalPath(self.path.parent)
+
+    def info(self) -> Info | None:
+        try:
+            return _info(os.stat(self.path if self._descriptor is None else self._descriptor))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return None
+            raise
+
+    def children(self) -> dict[str, Info]:
+        found = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as entries:
+            for entry in entries:
+                try:
+                    found[entry.name] = _info(entry.stat())
+                except OSError:  # as for a link to nowhere
+                    found[entry.name] = Info("other")
+        return found
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview], tag: str | None = None) -> int:
+        with self._opened() as fd:
+            if tag is not None and _info(os.fstat(fd)).tag != tag:
+                raise OSError(errno.ESTALE, "it is not the file that the caller opened")
+            unfilled, done = [each for each in reversed(buffers) if each], 0
+            while unfilled:
+                size = os.preadv(fd, unfilled[: -MAX_BUFFERS - 1 : -1], offset + done)
+                if not size:
+                    break
+                done += size
+                while unfilled and size >= len(unfilled[-1]):
+                    size -= len(unfilled.pop())
+                if size:
+                    unfilled[-1] = unfilled[-1][size:]
+            return done
+
+    def writer(self, size: int) -> Writer:
+        return _FileWriter(os.open(self.path, os.O_WRONLY))
+
+    def put(self, data: bytes) -> None:
+        with open(self.path, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        sync(self.path.parent)
+
+    def delete(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.path.unlink()
+            sync(self.path.parent)
+
+    def held(self) -> "LocalPath":
+        """It stays open for as long as the result is referred to."""
+        held = LocalPath(self.path)
+        with self._opened() as fd:
+            held._descriptor = os.dup(fd)
+        weakref.finalize(held, os.close, held._descriptor)
+        return held
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[int]:
+        if self._descriptor is not None:
+            yield self._descriptor
+            return
+        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block us
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+
+class _FileWriter:
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._offset = 0
+
+    def write(self, data: memoryview) -> None:
+        write_all(self._fd, data, self._offset)
+        if len(data) >= 1 << 20:
+            # This starts the disk on these bytes now, so that the last fsync has little left to do.
+            os.posix_fadvise(self._fd, self._offset, len(data), os.POSIX_FADV_DONTNEED)
+        self._offset += len(data)
+
+    def finish(self) -> None:
+        os.fsync(self._fd)
+        fd, self._fd = self._fd, -1
+        os.close(fd)
+
+    def abort(self) -> None:
+        fd, self._fd = self._fd, -1
+        with contextlib.suppress(OSError):
+            os.close(fd)
+
+    def interrupt(self) -> None:
+        """A system call on a disk cannot be ended early."""
+
+
+def _info(status: os.stat_result) -> Info:
+    tag = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+    if stat.S_ISREG(status.st_mode):
+        return Info("file", status.st_size, tag)
+    return Info("folder" if stat.S_ISDIR(status.st_mode) else "other", 0, tag)
