@@ -1,4 +1,8 @@
-"""Hosts as network namespaces on one bridge, and commands that run on them."""
+"""Hosts as network namespaces on one bridge, and commands that run on them.
+
+`MESHSTORE_TEST_IPV6=1` gives the hosts IPv6 addresses only, and `MESHSTORE_TEST_TLS=1` gives each
+process on them a certificate. `make test-clusters` sets each in turn.
+"""
 
 import asyncio
 import contextlib
@@ -6,11 +10,15 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import traceback
+from functools import partial
+from pathlib import Path
 
 import pytest
 
-from meshstore._bench.namespaces import Network
+from meshstore._bench.certificates import make_certificates
+from meshstore._bench.namespaces import Network, ip
 
 
 class Client:
@@ -58,6 +66,33 @@ def hosts(count):
             if os.environ.get("MESHSTORE_REQUIRE_NETNS"):
                 raise
             pytest.skip(f"cannot make network namespaces (needs root and iproute2): {error}")
-        yield network.hosts
+        if os.environ.get("MESHSTORE_TEST_IPV6"):
+            _move_to_ipv6(network.hosts)
+        with tempfile.TemporaryDirectory() as folder:
+            if os.environ.get("MESHSTORE_TEST_TLS"):
+                _certify(network.hosts, Path(folder))
+            yield network.hosts
     finally:
         network.close()
+
+
+def monarch_url(host, port):
+    """Of a host's IP address."""
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def _move_to_ipv6(all_hosts):
+    for number, host in enumerate(all_hosts, 1):
+        host.ip = f"fd77::{number}"
+        ip("-n", host.name, "address", "flush", "dev", "eth0")
+        ip("-n", host.name, "address", "add", f"{host.ip}/64", "dev", "eth0", "nodad")
+
+
+def _certify(all_hosts, folder):
+    certificates = make_certificates(folder, *(host.ip for host in all_hosts))
+
+    def start(original, *args, env=None, **options):
+        return original(*args, env=certificates | (env or {}), **options)
+
+    for host in all_hosts:
+        host.start = partial(start, host.start)

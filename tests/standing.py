@@ -11,13 +11,14 @@ from meshstore_core import addresses
 
 
 class Standing:
-    def __init__(self, *flags, env=None):
+    def __init__(self, *flags, env=None, **options):
         self.process = subprocess.Popen(
             [sys.executable, "-m", "meshstore", "serve", "--capacity", "64MiB", *map(str, flags)],
             env={**os.environ, **(env or {})},
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            **options,
         )
 
     def ready(self):

@@ -22,6 +22,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 import meshstore as ts
+from meshstore._bench.certificates import make_certificates
 from meshstore_core import addresses
 from meshstore_core.copying.plan import Selection
 from meshstore_core.messages.to_controller import Exists, Hello, Usage
@@ -86,7 +87,8 @@ def dial(endpoint, secret=None):
     peer = socket.create_connection(endpoint.tcp, timeout=60)
     if secret is not None:
         nonces = receive(peer, 16) + bytes(16)
-        peer.sendall(bytes(16) + hmac.digest(secret, b"meshstore 2 client" + nonces, "sha256"))
+        claim = b"meshstore 2 client" + nonces + endpoint.unix.encode()
+        peer.sendall(bytes(16) + hmac.digest(secret, claim, "sha256"))
     return peer
 
 
@@ -295,17 +297,6 @@ async def test_a_length_that_is_only_announced_takes_no_memory(opened, key):
         assert private_bytes(opened.volume.pid) - before < 32 << 20
 
 
-def certificates(folder):
-    new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
-    for rest in (
-        "-subj /CN=ca -keyout ca.key -out CA -addext keyUsage=keyCertSign",
-        "-subj /CN=host -keyout KEY -out CERT -CA CA -CAkey ca.key "
-        "-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1",
-    ):
-        subprocess.run(f"{new} {rest}".split(), cwd=folder, check=True, capture_output=True)
-    return {f"HYPERACTOR_TLS_{part}": str(folder / part) for part in ("CA", "CERT", "KEY")}
-
-
 CERTIFIED = """
 import asyncio, sys
 import meshstore as ts
@@ -321,7 +312,7 @@ asyncio.run(main())
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make certificates")
 def test_monarch_over_tls_serves_only_those_with_a_certificate(tmp_path, key):
-    env = certificates(tmp_path)
+    env = make_certificates(tmp_path, "127.0.0.1")
     flags = ["--name", key, "--bind", "127.0.0.1", "--monarch", "tls", "--transport", "MonarchRPC"]
     with Standing(*flags, env=env) as store:
         command = [sys.executable, "-c", CERTIFIED, started(store).file]

@@ -77,6 +77,39 @@ async def test_each_run_meets_afresh_in_the_agents_store(ranks, key):
         assert await ranks.all(meet, agent.port, key, run) == [f"of run {run}"] * 3
 
 
+async def count_under_srun(port, name, local_ranks):
+    """Returns the size of this rank's node, or the error."""
+    variables = {
+        "SLURM_PROCID": own_rank(),
+        "SLURM_LOCALID": local_ranks[own_rank()],
+        "SLURM_NTASKS": 3,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # the test hosts the rendezvous store
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            patch.delenv(variable, raising=False)
+        for variable, value in variables.items():
+            patch.setenv(variable, str(value))
+        env, local_rank = rendezvous.launched_as()
+        meeting = await asyncio.to_thread(rendezvous.Rendezvous, env, name, 30)
+    try:
+        return (await meeting.count_node(local_rank)).local_world_size
+    except ts.InvalidValueError as error:
+        return str(error)
+
+
+async def test_ranks_under_srun_count_their_nodes(ranks, key):
+    agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    assert await ranks.all(count_under_srun, agent.port, key, [0, 1, 2]) == [3, 3, 3]
+    assert await ranks.all(count_under_srun, agent.port, key, [0, 0, 1]) == [1, 2, 2]
+    scattered = [0, 0, 2]
+    assert (
+        "--distribution=block" in (await ranks.all(count_under_srun, agent.port, key, scattered))[2]
+    )
+
+
 def test_a_rank_that_is_alone_takes_nothing_from_a_dead_run(monkeypatch, key):
     agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")

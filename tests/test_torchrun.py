@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from network import Client, hosts
+from network import Client, hosts, monarch_url
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "torchrun.py"
 WORKER = """
@@ -103,7 +103,7 @@ async def start_tls(name, env):
 async def attach(own_ip, workers):
     from monarch.actor import attach_to_workers, enable_transport
 
-    enable_transport(f"tcp://{own_ip}:0")
+    enable_transport(monarch_url(own_ip, 0))
     from ranks import Rank
 
     job["hosts"] = attach_to_workers(ca="trust_all_connections", workers=workers)
@@ -134,7 +134,7 @@ async def reshard_on(mesh, strategy, name):
 def driver():
     """On a host of its own, with two actors on each of two others."""
     with hosts(3) as (own, *others):
-        workers = [f"tcp://{host.ip}:26601" for host in others]
+        workers = [monarch_url(host.ip, 26601) for host in others]
         for host, address in zip(others, workers, strict=True):
             host.start("-c", WORKER, address, stdout=None)
         client = Client(own)

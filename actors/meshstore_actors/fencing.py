@@ -16,13 +16,19 @@ ANSWER_SECONDS = 1.0
 HUNG_SECONDS = 30.0
 
 
-async def fence(endpoint: Endpoint, secret: bytes) -> bool:
-    """False if the process answers. True once it is dead, by itself or killed from here."""
+async def fence(endpoint: Endpoint, secret: bytes, reported_pid: int) -> bool:
+    """False if the process answers. True once it is dead, by itself or killed from here.
+
+    `reported_pid` is what the process gave as its pid, or 0. It is used only where the kernel does
+    not tell, and must be of this process's pid namespace.
+    """
     started, pid = time.monotonic(), 0
     while True:
         try:
             with sockets.dial(endpoint.unix) as connection:
                 pid = sockets.peer_pid(connection)  # and so no other process's by now
+                if pid == os.getpid():  # gVisor gives the asker's own
+                    pid = reported_pid
         except ConnectionRefusedError:
             return True
         except BlockingIOError:  # its backlog is full

@@ -13,8 +13,10 @@ from meshstore_core.errors import DeadlineError, InvalidTypeError, StoreError
 from meshstore_core.messages.records import Address, Settings
 from meshstore_core.messages.requests import ask
 from meshstore_core.messages.to_controller import Enlist
+from meshstore_core.net.interfaces import Interface
 from meshstore_core.net.link import BrokenLinkError, Link
 
+from .actor import outlast_pauses as outlast_pauses
 from .supervisor import SUPERVISOR_NAME, Supervisor
 from .volume.actor import VolumeSpec
 
@@ -32,7 +34,10 @@ Placed = list[tuple[HostMesh, VolumeSpec]]
 
 
 async def place(
-    count: int | None, mesh: object, volume_id: Callable[[], object] | None, bind: str | None
+    count: int | None,
+    mesh: object,
+    volume_id: Callable[[], object] | None,
+    interface: Interface | None,
 ) -> Placed:
     """Volumes get processes of their own, spread evenly over the hosts of `mesh`'s ranks."""
     if mesh is not None and not isinstance(mesh, HostMesh | ProcMesh):
@@ -43,15 +48,23 @@ async def place(
     names = await _names(volume_id, count, mesh) if volume_id and count else [None] * count
     load = Counter(host_rank for host_rank, _ in chosen)
     return [
-        (on, VolumeSpec(rank, names[rank], load[host_rank], bind))
+        (on, VolumeSpec(rank, names[rank], load[host_rank], interface))
         for rank, (host_rank, on) in enumerate(chosen)
     ]
 
 
 async def start(
-    name: str, settings: Settings, timeout: float, volumes: Placed, tcp: tuple[str, int] | None
+    name: str,
+    settings: Settings,
+    timeout: float,
+    volumes: Placed,
+    interface: Interface | None = None,
+    port: int = 0,
 ) -> Address:
-    starting = ask((await _supervisor()).start_store, name, settings, timeout, volumes, tcp)
+    """The controller listens on `port` of `interface`, or on another if that is 0 or taken."""
+    starting = ask(
+        (await _supervisor()).start_store, name, settings, timeout, volumes, interface, port
+    )
     seconds = max(timeout, START_SECONDS) + settings.reserve * len(volumes) / 100e6
     address: Address = await _in_time(name, starting, seconds)
     return address
@@ -70,19 +83,26 @@ async def extend(address: Address, volumes: Placed, first_rank: int | None) -> N
     await _in_time(address.name, starting, seconds)
 
 
-async def outlive(address: Address) -> None:
-    """Return once a store has stopped: its host answers, and no controller has for a while."""
+async def outlive(address: Address, is_replaced: Callable[[], Awaitable[bool]]) -> bool:
+    """Return once a store has stopped, and whether another has taken its place.
+
+    It has stopped if it cannot be reached and `is_replaced`; or if its host answers, and its
+    controller has not for a while.
+    """
     refusals = 0
     while refusals < GONE_SECONDS:
         try:
             link = await Link.open("the store", address.controller, address.secret, address.timeout)
         except BrokenLinkError as error:
+            if await is_replaced():
+                return True
             refusals = refusals + 1 if error.is_refusal else 0
         else:
             refusals, closed = 0, asyncio.Event()
             link.on_close.append(closed.set)
             await closed.wait()
         await asyncio.sleep(1)
+    return False
 
 
 async def _in_time(name: str, starting: Awaitable[Any], seconds: float) -> Any:

@@ -22,6 +22,7 @@ from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeI
 from meshstore_core.messages.requests import Request, ask
 from meshstore_core.messages.to_controller import Exists, Join
 from meshstore_core.messages.to_volume import Alive, Vacate
+from meshstore_core.net.interfaces import Interface
 from meshstore_core.net.link import Link
 
 from .actor import use_uvloop
@@ -54,13 +55,18 @@ class _Process:
 class StoreProcesses:
     """Its volumes, and its controller too unless this job only joined the store."""
 
-    def __init__(self, address: Address, settings: Settings) -> None:
+    def __init__(
+        self, address: Address, settings: Settings, interface: Interface | None = None
+    ) -> None:
+        """`interface` is the controller's. `address` has the port that it is to take, if any."""
         self.address = address
         self.is_ready = False
         self._settings = settings
         self._running: dict[_Process, VolumeInfo | Endpoint | None] = {}  # None while starting
         self._keepers: list[asyncio.Task[None]] = []
         self._retiring: set[asyncio.Task[None]] = set()
+        self._interface = interface
+        self._controller_pid = 0
         self._restarts = 0
         self._journal: list[int] = []
         self._address_file: int | None = None
@@ -122,8 +128,16 @@ class StoreProcesses:
 
     async def _start_controller(self, process: _Process) -> None:
         journal = [f"/proc/{os.getpid()}/fd/{fd}" for fd in self._journal]
-        endpoint = await ask(
-            process.actor.start, self.address, self._settings, journal, self._restarts
+        address, self._controller_pid = self.address, 0
+        port = address.controller.tcp[1] if address.controller.tcp else 0
+        endpoint, self._controller_pid = await ask(
+            process.actor.start,
+            address,
+            self._interface,
+            port,
+            self._settings,
+            journal,
+            self._restarts,
         )
         self._running[process] = endpoint
         self.address = replace(self.address, controller=endpoint)
@@ -146,8 +160,10 @@ class StoreProcesses:
         found = self._running.pop(process)
         endpoint = found.endpoint if isinstance(found, VolumeInfo) else found
         if endpoint is not None and endpoint.domain == host.domain():
+            # A volume's pid may be of another container, which only shares this one's network.
+            pid = 0 if isinstance(found, VolumeInfo) else self._controller_pid
             with contextlib.suppress(TimeoutError):  # Monarch cannot stop a frozen process
-                await asyncio.wait_for(fence(endpoint, self.address.secret), STOP_SECONDS)
+                await asyncio.wait_for(fence(endpoint, self.address.secret, pid), STOP_SECONDS)
         if isinstance(found, VolumeInfo):
             with contextlib.suppress(StoreError):
                 await self._call(found.endpoint, SUSPECT_SECONDS, Vacate())
@@ -175,7 +191,7 @@ class StoreProcesses:
             await self._until_silent(self.address.controller, Exists(""), None)
             if self._is_ending:
                 return
-            if await fence(self.address.controller, self.address.secret):
+            if await fence(self.address.controller, self.address.secret, self._controller_pid):
                 logger.warning("the controller of store %r died; restarting it", self.address.name)
                 self._retire(process)
                 self._restarts += 1
@@ -204,7 +220,7 @@ class StoreProcesses:
             process, join, failures = successor, Join(self._info(successor), join.volume.id), 0
 
     async def _take_over(self, successor: _Process, spec: VolumeSpec, suspect: VolumeInfo) -> None:
-        if await ask(successor.actor.fence, suspect.endpoint, self.address.secret):
+        if await ask(successor.actor.fence, suspect.endpoint, self.address.secret, suspect.pid):
             await self._start_volume(successor, spec)
 
     async def _until_silent(

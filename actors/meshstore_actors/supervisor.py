@@ -14,9 +14,10 @@ from monarch.actor import Actor, HostMesh, MeshFailure
 from meshstore_core import host
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Address, Endpoint, Settings
-from meshstore_core.net import sockets
+from meshstore_core.net import sockets, tls
+from meshstore_core.net.interfaces import Interface
 
-from .actor import guarded_endpoint
+from .actor import guarded_endpoint, monarch_place, outlast_pauses
 from .processes import StoreProcesses
 from .volume.actor import VolumeSpec
 
@@ -43,10 +44,12 @@ class Supervisor(Actor):
         settings: Settings,
         timeout: float,
         volumes: list[tuple[HostMesh, VolumeSpec]],
-        tcp: tuple[str, int] | None,
+        interface: Interface | None,
+        port: int,
     ) -> Address:
-        endpoint = Endpoint(host.domain(), sockets.new_unix_name(), tcp)
-        store = StoreProcesses(Address(name, os.urandom(32), endpoint, timeout), settings)
+        tcp = (interface.advertise, port) if interface else None
+        wanted = Endpoint(host.domain(), sockets.new_unix_name(), tcp, tls.is_on())
+        store = StoreProcesses(Address(name, os.urandom(32), wanted, timeout), settings, interface)
         async with self._claiming(store):
             await store.start(volumes)
         return store.address
@@ -67,6 +70,8 @@ class Supervisor(Actor):
                 f"store {name!r} is already running; await ts.shutdown({name!r}) first, "
                 "or pass another store_name"
             )
+        if monarch_place()[0] == "ipc":
+            outlast_pauses()
         self._stores[name] = store
         try:
             yield

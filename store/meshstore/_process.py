@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from meshstore_core.errors import InvalidValueError
+from meshstore_core.net.interfaces import monarch_place
 
 _MONARCH = "monarch._src.actor.actor_mesh"
 
@@ -75,9 +76,7 @@ def monarch_scheme() -> str | None:
     if (context := monarch_context()) is None:
         return _facts.scheme
     found = context.get(monarch._context) or monarch._client_context.try_get()
-    return next(
-        (s for s in ("tls", "tcp") if f"{s}://" in str(found.actor_instance.proc_id)), "ipc"
-    )
+    return monarch_place(found.actor_instance.actor_id.addr)[0]
 
 
 def open_monarch(scheme: str, ip: str) -> None:

@@ -2,40 +2,57 @@
 
 import errno
 import gc
+import os
+import socket
 
 from monarch.actor import Actor
-from msgspec.structs import replace
 
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Address, Endpoint, Settings
+from meshstore_core.net.interfaces import Interface, cannot_listen
 
-from ..actor import guarded_endpoint, monarch_interface
+from ..actor import guarded_endpoint, own_interface
 from .service import ControllerService
 
 
 class Controller(Actor):
     @guarded_endpoint
     async def start(
-        self, address: Address, settings: Settings, journal: list[str], restarts: int
-    ) -> Endpoint:
+        self,
+        address: Address,
+        given: Interface | None,
+        port: int,
+        settings: Settings,
+        journal: list[str],
+        restarts: int,
+    ) -> tuple[Endpoint, int]:
+        """Returns where it listens, and its pid. `port` is 0 for any of the interface's."""
         # The catalog is many small objects and makes almost no cycles.
         gc.set_threshold(100_000, 20, 20)
-        wanted = address.controller
-        if wanted.tcp is None and (interface := monarch_interface()[1]):
-            wanted = replace(wanted, tcp=(interface, 0))
-        self._service = ControllerService(address, settings, journal)
+        interface = own_interface(given, address)
+        self._service = service = ControllerService(address, settings, journal)
         if settings.metrics_port is not None:
             try:
-                ip = wanted.tcp[0] if wanted.tcp else "127.0.0.1"
-                self._service.serve_metrics(ip, settings.metrics_port, restarts)
+                ip = interface.bind if interface else "127.0.0.1"
+                service.serve_metrics(ip, settings.metrics_port, restarts)
             except OSError as error:
                 if not restarts:  # a store that is running matters more than its metrics
                     raise InvalidValueError(
                         f"metrics_port={settings.metrics_port}: {error}"
                     ) from None
+        # The port comes first: a controller that answers on its own host is taken to be well.
+        listening = interface and _listen(interface, port, may_move=not restarts)
+        endpoint = await service.start(address.controller.unix)
+        if interface and listening:
+            endpoint = service.server.open_to_hosts(listening, interface.advertise)
+        return endpoint, os.getpid()
+
+
+def _listen(interface: Interface, port: int, may_move: bool) -> socket.socket:
+    if port:
         try:
-            return await self._service.start(wanted)
+            return interface.listen(port)
         except OSError as error:
-            if restarts or error.errno != errno.EADDRINUSE or wanted.tcp is None:
-                raise
-        return await self._service.start(replace(wanted, tcp=(wanted.tcp[0], 0)))
+            if not may_move or error.errno != errno.EADDRINUSE:
+                raise cannot_listen(interface.bind, port, error) from None
+    return interface.listen_on_free_port()

@@ -64,8 +64,8 @@ class ControllerService:
         self.clients: dict[str, _Client] = {}  # by session
         self.observe: Callable[[str, float], None] | None = None
 
-    async def start(self, wanted: Endpoint) -> Endpoint:
-        endpoint = await self.server.listen(wanted.unix, wanted.tcp)
+    async def start(self, unix: str) -> Endpoint:
+        endpoint = await self.server.listen(unix)
         self.fleet.start()
         if self.settings.replicas > 1:
             placement, replicas = self.catalog.placement, self.settings.replicas

@@ -16,8 +16,9 @@ from meshstore_core import host
 from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Rows, Span
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
+from meshstore_core.net.interfaces import Interface
 
-from ..actor import guarded_endpoint, monarch_interface
+from ..actor import guarded_endpoint, monarch_place, own_interface
 from ..fencing import fence
 from .service import VolumeService
 
@@ -28,7 +29,7 @@ class VolumeSpec(Struct, frozen=True):
     rank: int
     name: str | None
     volumes_on_host: int
-    bind: str | None = None
+    interface: Interface | None = None  # None leaves it to the volume's host
 
 
 class Volume(Actor):
@@ -36,6 +37,7 @@ class Volume(Actor):
     async def start(
         self, own: "Volume", spec: VolumeSpec, settings: Settings, address: Address
     ) -> VolumeInfo:
+        interface = own_interface(spec.interface, address)
         capacity = settings.capacity or host.default_capacity(spec.volumes_on_host)
         self._service = VolumeService(
             spec.rank,
@@ -45,17 +47,22 @@ class Volume(Actor):
             address.timeout,
         )
         self._rdma_memory: defaultdict[int, list[memoryview]] = defaultdict(list)
-        scheme, interface = monarch_interface()
+        endpoint, controller = await self._service.start(None), address.controller
+        if interface is not None:
+            is_beside = controller.domain == endpoint.domain
+            spared = controller.tcp[1] if controller.tcp and is_beside else 0
+            listening = interface.listen_on_free_port(spared)
+            endpoint = self._service.server.open_to_hosts(listening, interface.advertise)
         self._service.peers.own = described = VolumeInfo(
             id=self._service.peers.own_id,
             rank=spec.rank,
             name=str(spec.rank) if spec.name is None else spec.name,
             host=socket.gethostname(),
             pid=os.getpid(),
-            endpoint=await self._service.start(spec.bind or interface),
+            endpoint=endpoint,
             arena_bytes=self._service.pool.arena.size,
             actor=b"",
-            monarch_scheme=scheme,
+            monarch_scheme=monarch_place()[0],
         )
         self._service.reference = pickle.dumps(own)
         return replace(described, actor=self._service.reference)
@@ -85,8 +92,8 @@ class Volume(Actor):
             copy_now(Span.of(payload), self._service.writable(lease, rows, len(payload)))
 
     @guarded_endpoint
-    async def fence(self, predecessor: Endpoint, secret: bytes) -> bool:
-        return await fence(predecessor, secret)
+    async def fence(self, predecessor: Endpoint, secret: bytes, pid: int) -> bool:
+        return await fence(predecessor, secret, pid)
 
     @contextlib.contextmanager
     def _registered(self, size: int) -> Iterator[memoryview]:

@@ -81,7 +81,7 @@ async def initialize(
     from meshstore_actors import launch
 
     volumes = await launch.place(count, mesh, custom_volume_id(strategy), None)
-    await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes, None)))
+    await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes)))
 
 
 async def connect(
@@ -115,7 +115,7 @@ async def connect(
     if address is None:
         joined = Joined.by_name(store_name)
     else:
-        joined = Joined.by_address(store_name, os.fspath(address))
+        joined = Joined.by_address(os.fspath(address), store_name)
     await bridge.run(stores.join(joined))
 
 

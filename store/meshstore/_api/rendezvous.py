@@ -2,26 +2,44 @@
 
 import asyncio
 import os
-import socket
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from meshstore_core.errors import DeadlineError, StoreError, UnavailableError
+from meshstore_core.errors import DeadlineError, InvalidValueError, StoreError, UnavailableError
 from meshstore_core.net import sockets
 
-from ..spmd import SPMDEnv
+from ..spmd import SPMDEnv, _number, _text
 
 POLL_SECONDS = 0.02
 
 Result = TypeVar("Result")
 
 _meetings: Counter[str] = Counter()
+
+# What srun calls torchrun's variables.
+_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
+
+
+def launched_as() -> tuple[SPMDEnv, int | None]:
+    """This process's place, as its launcher tells it.
+
+    srun does not say how many ranks a node has. The place is then that of a rank alone on its
+    node, and comes with the local rank from which `Rendezvous.count_node` makes the true one.
+    """
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return SPMDEnv.from_env(), None
+    rank, local_rank, size = (
+        _number(slurms if name not in os.environ and slurms in os.environ else name)
+        for name, slurms in _SLURM.items()
+    )
+    return SPMDEnv(rank, 0, size, 1, _text("MASTER_ADDR"), _number("MASTER_PORT")), local_rank
 
 
 class Rendezvous:
@@ -92,6 +110,21 @@ class Rendezvous:
             await asyncio.sleep(POLL_SECONDS)
         return found
 
+    async def count_node(self, local_rank: int) -> SPMDEnv:
+        """For every rank to call, where the launcher has not said how many share a node."""
+        env, node = self._env, f"ranks from/{self._env.rank - local_rank}"
+        self.count(node)
+        self.count("counted")
+        await self.until(lambda: self.count("counted", 0) == env.world_size, "all ranks")
+        try:
+            self._env = replace(env, local_rank=local_rank, local_world_size=self.count(node, 0))
+        except InvalidValueError:
+            raise InvalidValueError(
+                f"rank {env.rank} has local rank {local_rank}, but each node's ranks must be "
+                "numbered in a row; under srun, pass --distribution=block"
+            ) from None
+        return self._env
+
     async def node_rank(self) -> int:
         """For each node's first rank to call. Nodes may differ in size, so each tells the next."""
         env = self._env
@@ -100,13 +133,21 @@ class Rendezvous:
         return int(own)
 
     async def own_ip(self) -> str:
-        """This node's address on the way to the master. The master may know itself as loopback."""
+        """For each node's first rank to call: an address of its own that the others can reach.
+
+        `MASTER_ADDR` may be a name that is loopback on the master itself, so the master learns its
+        address from another node. It may also be a service or NAT address, which no node has. The
+        master then takes the one on its way to that other node.
+        """
         env = self._env
-        if env.rank == 0:
-            return await self.until(lambda: self.peek("master"), "another node")
-        master = str(socket.getaddrinfo(env.master_addr, env.master_port)[0][4][0])
-        self.post("master", master)
-        return sockets.route_to(master, env.master_port)
+        if env.rank:
+            own, master = sockets.route_to(env.master_addr, env.master_port)
+            self.post("route", f"{own} {master}")
+            return own
+        other, master = (await self.until(lambda: self.peek("route"), "another node")).split()
+        if sockets.is_own_address(master):
+            return master
+        return sockets.route_to(other, env.master_port)[0]
 
     def _too_late(self, what: str) -> DeadlineError:
         return DeadlineError(

@@ -1,6 +1,6 @@
 """Checks on the ways to start a store: `initialize`, `initialize_spmd` and `meshstore serve`."""
 
-import os
+import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -8,6 +8,7 @@ import cloudpickle
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Settings
+from meshstore_core.net import tls
 
 from .._arguments import check_count, check_port, check_seconds, parse_size
 from .._process import can_use_monarch
@@ -66,9 +67,14 @@ def check_can_start() -> None:
         raise UnavailableError("a forked process cannot start a store; do it in the parent")
 
 
-def check_certificates() -> None:
-    """Monarch starts without them, and calls then go unanswered."""
-    for name in ("HYPERACTOR_TLS_CA", "HYPERACTOR_TLS_CERT", "HYPERACTOR_TLS_KEY"):
-        given = os.environ.get(name) or "/etc/hyperactor/tls"  # where Monarch looks by default
-        if "-----BEGIN" not in given and not os.access(given, os.R_OK):
-            raise InvalidValueError(f"Monarch's tls needs {name} to name a readable PEM file")
+def check_monarch_scheme(scheme: str) -> None:
+    """Before Monarch is opened to the network."""
+    if scheme == "tls":
+        tls.contexts()  # Monarch starts without certificates, and calls then go unanswered
+    elif scheme == "tcp" and tls.is_on():
+        warnings.warn(
+            "this process has TLS certificates, but Monarch is opened over tcp, where anyone who "
+            "reaches it can run code; use tls",
+            RuntimeWarning,
+            2,
+        )

@@ -15,6 +15,7 @@ from meshstore_core import addresses
 from meshstore_core.errors import InvalidValueError, StoreError
 from meshstore_core.exiting import has_main_ended
 from meshstore_core.messages.records import Address
+from meshstore_core.net import interfaces
 from meshstore_core.workers import in_thread
 
 from .._arguments import DEFAULT_STORE, check_port, check_seconds, check_store_name
@@ -25,10 +26,10 @@ from ..spmd import SPMDEnv
 from ..strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
 from ..transport import TransportType
 from .lifecycle import farewells, stopping, until_stopped
-from .rendezvous import Rendezvous
+from .rendezvous import Rendezvous, launched_as
 from .settings import (
     check_can_start,
-    check_certificates,
+    check_monarch_scheme,
     checked_settings,
     checked_timeout,
     custom_volume_id,
@@ -55,7 +56,7 @@ async def initialize_spmd(
     timeout: float = 60.0,
     metrics_port: int | None = None,
 ) -> None:
-    """Start a store from every rank of a torchrun job. Every rank must later call `shutdown`.
+    """Start a store from every rank of a torchrun or srun job. Each must later call `shutdown`.
 
     There is a volume for each rank, or with `HostStrategy` for each node. `transport` is Monarch's
     own, and only `MonarchRPC` and `MonarchRDMA` between nodes need "tcp" or "tls". On several
@@ -64,12 +65,11 @@ async def initialize_spmd(
     store_name = check_store_name(store_name)
     if store_name in farewells:
         raise InvalidValueError(f"store {store_name!r} is already running; ts.shutdown it first")
-    env = env or SPMDEnv.from_env()
+    env, local_rank = (env, None) if env else launched_as()
     strategy = LocalRankStrategy() if strategy is None else strategy
     settings = checked_settings(strategy, capacity, reserve, replicas, metrics_port)
     timeout, port = checked_timeout(timeout), check_port("monarch_port", monarch_port)
-    is_spread = env.world_size > env.local_world_size
-    _check_transport(transport, strategy, is_spread)
+    _check_transport(transport, strategy, local_rank is None and _is_spread(env))
     if isinstance(rendezvous_timeout, timedelta):
         rendezvous_timeout = rendezvous_timeout.total_seconds()
     seconds = check_seconds("rendezvous_timeout", rendezvous_timeout)
@@ -78,21 +78,29 @@ async def initialize_spmd(
     meeting = await asyncio.shield(in_thread(Rendezvous, env, store_name, seconds))
     has_started = False
     try:
-        if is_spread and transport == "tls":
-            check_certificates()
+        if local_rank is not None:
+            env = await meeting.count_node(local_rank)
+            _check_transport(transport, strategy, _is_spread(env))
+        if _is_spread(env):
+            check_monarch_scheme(transport)
         if env.local_rank == 0:
             check_can_start()
             from meshstore_actors import launch
 
             node = await meeting.node_rank()
-            ip = await meeting.own_ip() if is_spread else None
-            if ip and transport != "ipc":
-                open_monarch(transport, ip)
+            ip = await meeting.own_ip() if _is_spread(env) else None
+            interface = interfaces.from_environment(ip)
+            if ip and interface and transport != "ipc":
+                open_monarch(
+                    transport, ip if interfaces.is_wildcard(interface.bind) else interface.bind
+                )
+                launch.outlast_pauses()
             count = _volumes_on_node(strategy, env)
-            volumes = await launch.place(count, None, custom_volume_id(strategy), ip)
+            volumes = await launch.place(count, None, custom_volume_id(strategy), interface)
             if env.rank == 0:
-                tcp = (ip, port) if ip else None
-                started = await launch.start(store_name, settings, timeout, volumes, tcp)
+                started = await launch.start(
+                    store_name, settings, timeout, volumes, interface, port
+                )
                 has_started = True
                 meeting.post("address", addresses.to_text(started))
             elif volumes:
@@ -192,6 +200,10 @@ async def _quietly(leaving: Awaitable[None], store_name: str) -> None:
         await leaving
     except StoreError as error:
         logger.warning("store %r was not shut down by all ranks together: %s", store_name, error)
+
+
+def _is_spread(env: SPMDEnv) -> bool:
+    return env.world_size > env.local_world_size
 
 
 def _volumes_on_node(strategy: TorchStoreStrategy, env: SPMDEnv) -> int:

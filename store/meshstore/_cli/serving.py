@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import signal
-import socket
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -12,11 +10,12 @@ from typing import Annotated
 import typer
 
 from meshstore_core import addresses
-from meshstore_core.errors import InvalidValueError
-from meshstore_core.net import sockets
+from meshstore_core.net import interfaces, open_files, sockets
+from meshstore_core.net.interfaces import FLAGS, VARIABLES, Interface
 
-from .._api.settings import check_certificates, checked_settings, checked_timeout
+from .._api.settings import check_monarch_scheme, checked_settings, checked_timeout
 from .._arguments import DEFAULT_STORE, check_key, check_store_name
+from .._client.joined import Joined
 from .._process import open_monarch
 from ..strategy import LocalRankStrategy
 from ..transport import TransportType
@@ -36,15 +35,36 @@ Monarch = Annotated[
     Scheme,
     typer.Option(help="Open Monarch itself to the network, as MonarchRPC and MonarchRDMA need."),
 ]
+Advertise = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST",
+        envvar=VARIABLES.advertise,
+        help="What other hosts dial, if not the --bind address.",
+    ),
+]
+Ports = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FIRST-LAST",
+        envvar=VARIABLES.ports,
+        help="Listen only on these, one for each process. By default, on any.",
+    ),
+]
 
 
 def serve(
     name: Annotated[str, typer.Option(help="The store's name.")] = DEFAULT_STORE,
     volumes: Volumes = 1,
     bind: Annotated[
-        str | None, typer.Option(metavar="IP", help="Let other hosts in, at this host's address.")
+        str | None,
+        typer.Option(
+            metavar="IP", envvar=VARIABLES.bind, help="Let other hosts in, at this address."
+        ),
     ] = None,
+    advertise: Advertise = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The controller's; 0 is any.")] = 0,
+    ports: Ports = None,
     address_file: Annotated[
         Path | None, typer.Option(help="Also write the address, with its secret, here.")
     ] = None,
@@ -66,20 +86,22 @@ def serve(
         copy = address_file and checked_address_file(address_file)
         if port and bind is None:
             raise typer.BadParameter("a port needs --bind", param_hint="--port")
-        ip = None if bind is None else _own_address(bind)
-        if ip and port:
-            _check_free(ip, port)
-        _open_monarch(monarch, ip)
+        interface = interfaces.checked_interface(bind, advertise, ports, None, FLAGS)
+        if interface and port:
+            interfaces.check_free(interface, port)
+        _prepare(monarch, interface)
     if name in (each.name for each in addresses.running()):
         complain(f"another store here is named {name!r}, so only its address will find this one")
     if replicas > volumes:
         complain(f"until workers join, {count(volumes, 'volume')} cannot hold {replicas} copies")
     from meshstore_actors import launch
 
+    launch.outlast_pauses()
+
     async def run() -> None:
         stopped = _until_signalled()
-        placed = await launch.place(volumes, None, None, ip)
-        address = await launch.start(name, settings, seconds, placed, (ip, port) if ip else None)
+        placed = await launch.place(volumes, None, None, interface)
+        address = await launch.start(name, settings, seconds, placed, interface, port)
         cleanup = contextlib.ExitStack()
         try:
             if copy is not None:
@@ -101,39 +123,61 @@ def worker(
     ],
     volumes: Volumes = 1,
     bind: Annotated[
-        str | None, typer.Option(metavar="IP", help="By default, the one on the way to the store.")
+        str | None,
+        typer.Option(
+            metavar="IP", envvar=VARIABLES.bind, help="By default, the one on the way to the store."
+        ),
     ] = None,
+    advertise: Advertise = None,
+    ports: Ports = None,
     monarch: Monarch = Scheme.ipc,
 ) -> None:
-    """Add this host's memory to a store. Runs until interrupted, or until the store stops."""
-    store = addresses.parse(address)
-    addresses.check_protocol(store)
-    tcp = store.controller.tcp
+    """Add this host's memory to a store. Runs until interrupted, or until the store stops.
+
+    It joins a store that restarts at once, if it was given an address file which that writes too.
+    """
+    joined = Joined.by_address(address)
+    addresses.check_protocol(joined.address)
+    tcp = joined.address.controller.tcp
     with checking_flags():
-        ip = _own_address(bind) if bind else sockets.route_to(*tcp) if tcp else None
-        _open_monarch(monarch, ip)
+        default = sockets.route_to(*tcp)[0] if tcp and not bind else None
+        interface = interfaces.checked_interface(bind, advertise, ports, default, FLAGS)
+        _prepare(monarch, interface)
     from meshstore_actors import launch
 
+    launch.outlast_pauses()
+
     async def run() -> None:
-        stopped = _until_signalled()
-        await launch.extend(store, await launch.place(volumes, None, None, ip), None)
-        try:
-            say(f"Joined store {store.name!r} with {count(volumes, 'volume')}.")
-            ends = [stopped.wait(), launch.outlive(store)]
-            await asyncio.wait(map(asyncio.create_task, ends), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            await launch.stop(store.name)
+        stopping = asyncio.create_task(_until_signalled().wait())
+        while not stopping.done():
+            store = joined.address
+            await launch.extend(store, await launch.place(volumes, None, None, interface), None)
+            try:
+                say(f"Joined store {store.name!r} with {count(volumes, 'volume')}.")
+                outliving = asyncio.create_task(launch.outlive(store, joined.move_on))
+                await asyncio.wait([stopping, outliving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await launch.stop(store.name)
+            if not (outliving.done() and outliving.result()):
+                return
 
     asyncio.run(run())
 
 
-def _open_monarch(scheme: Scheme, ip: str | None) -> None:
-    if scheme is not Scheme.ipc:
-        if ip is None:
-            raise typer.BadParameter(f"{scheme} needs --bind", param_hint="--monarch")
-        if scheme is Scheme.tls:
-            check_certificates()
-        open_monarch(scheme.value, ip)
+def _prepare(scheme: Scheme, interface: Interface | None) -> None:
+    """Set this process up to be a driver."""
+    open_files.raise_limit()
+    if scheme is Scheme.ipc:
+        return
+    if interface is None:
+        raise typer.BadParameter(f"{scheme} needs --bind", param_hint="--monarch")
+    if interfaces.is_wildcard(interface.bind):
+        raise typer.BadParameter(
+            "Monarch tells others the address that it listens on, so --bind must name one",
+            param_hint="--monarch",
+        )
+    check_monarch_scheme(scheme.value)
+    open_monarch(scheme.value, interface.bind)
 
 
 def _until_signalled() -> asyncio.Event:
@@ -141,21 +185,3 @@ def _until_signalled() -> asyncio.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     return stopped
-
-
-def _own_address(bind: str) -> str:
-    try:
-        ip = str(socket.getaddrinfo(bind, 0, type=socket.SOCK_STREAM)[0][4][0])
-    except (OSError, UnicodeError) as error:
-        raise InvalidValueError(f"--bind {bind} is no address: {error}") from None
-    if ipaddress.ip_address(ip).is_unspecified:
-        raise InvalidValueError("--bind is also what other hosts dial, so name this host's address")
-    _check_free(ip, 0)
-    return ip
-
-
-def _check_free(ip: str, port: int) -> None:
-    try:
-        socket.create_server((ip, port), family=sockets.family(ip)).close()
-    except OSError as error:
-        raise InvalidValueError(f"cannot listen on {ip}:{port}: {error.strerror}") from None

@@ -55,10 +55,10 @@ class Joined:
         return joined
 
     @classmethod
-    def by_address(cls, name: str, given: str) -> "Joined":
-        """From an address's text, or the path of a file with it."""
+    def by_address(cls, given: str, name: str | None = None) -> "Joined":
+        """From an address's text, or the path of a file with it. By default it keeps its name."""
         found, file = addresses.parse(given), addresses.file_named_by(given)
-        joined = cls(replace(found, name=name))
+        joined = cls(replace(found, name=name or found.name))
         if file is not None and joined._is_on_this_host and file == addresses.file_of(found):
             # The file that a store makes for itself has another path at each start.
             joined._name = found.name
@@ -89,9 +89,7 @@ class Joined:
         name, seconds = self.address.name, self.address.timeout
         if not self.can_follow:
             raise UnavailableError(f"store {name!r} has stopped; ts.connect to its successor")
-        if (found := await self._successor()) is not None:
-            addresses.check_protocol(found)
-            self._take(replace(found, name=name))
+        if await self.move_on():
             return True
         now = asyncio.get_running_loop().time()
         self._missed_at = self._missed_at or now
@@ -102,6 +100,14 @@ class Joined:
                 "Start it again as it was started before, or ts.connect to another."
             )
         return False
+
+    async def move_on(self) -> bool:
+        """For a store that cannot be reached: take its successor, if there is one by now."""
+        if (found := await self._successor()) is None:
+            return False
+        addresses.check_protocol(found)
+        self._take(replace(found, name=self.address.name))
+        return True
 
     def _take(self, address: Address) -> None:
         self.address = address

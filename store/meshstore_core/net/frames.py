@@ -1,7 +1,9 @@
 """The wire: a handshake, then frames of a header, a msgpack message and a raw payload.
 
-Each side proves that it has the store's secret before it is sent a frame. A payload is received
-straight into memory that the receiver chooses once it has read the message.
+Each side proves that it has the store's secret before it is sent a frame. The proofs also cover the
+name of the process that is meant: a volume's replacement may have its port, and has other bytes
+under the same extents. A payload is received straight into memory that the receiver chooses once
+it has read the message.
 """
 
 import asyncio
@@ -35,10 +37,11 @@ class MalformedError(Exception):
 class Framed(asyncio.BufferedProtocol):
     """Feeds a socket's bytes to `parse`, which reads as if it blocked."""
 
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, server_name: str) -> None:
         self.closed = False
         self.congested = False
         self._secret = secret
+        self._server_name = server_name.encode()
         self._ahead = memoryview(bytearray(_READ_AHEAD))
         self._unread = self._ahead[:0]
         self._wanted: memoryview | None = None
@@ -48,7 +51,9 @@ class Framed(asyncio.BufferedProtocol):
         raise NotImplementedError
 
     def proof(self, role: bytes, nonces: bytes) -> bytes:
-        return hmac.digest(self._secret, _PROOF_PREFIX + role + nonces, "sha256")
+        return hmac.digest(
+            self._secret, _PROOF_PREFIX + role + nonces + self._server_name, "sha256"
+        )
 
     def read(self, size: int) -> Generator[memoryview, None, memoryview]:
         # A mapping takes memory as the bytes arrive, not when a peer announces them.
@@ -152,10 +157,10 @@ def serve_handshake(wire: Framed) -> Generator[memoryview, None, None]:
     wire.transport.write(wire.proof(b"server", nonces))
 
 
-def dial_handshake(wire: Framed, done: Callable[[], None]) -> Generator[memoryview, None, None]:
+def dial_handshake(wire: Framed, greeted: Callable[[], None]) -> Generator[memoryview, None, None]:
     ours = os.urandom(NONCE)
     nonces = bytes((yield from wire.read(NONCE))) + ours
+    greeted()
     wire.transport.write(ours + wire.proof(b"client", nonces))
     if not hmac.compare_digest((yield from wire.read(PROOF)), wire.proof(b"server", nonces)):
         raise MalformedError
-    done()

@@ -3,16 +3,17 @@
 import asyncio
 import os
 import socket
+import ssl
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import DecodeError, msgpack
 
 from .. import host
-from ..errors import DeadlineError, UnavailableError, error_from_data
+from ..errors import DeadlineError, InvalidValueError, UnavailableError, error_from_data
 from ..messages.records import Endpoint
 from ..messages.requests import Reply, Request, reply_decoder
-from . import sockets
+from . import sockets, tls
 from .frames import Framed, MalformedError, Parser, dial_handshake
 
 _encode = msgpack.Encoder().encode
@@ -25,12 +26,22 @@ class BrokenLinkError(UnavailableError):
     is_refusal = False  # the host answered, and nothing of this store listens there
 
 
+class _StrangerError(ConnectionError):
+    """What listens there is another store, or another process of this one."""
+
+
+_TURNED_AWAY = (
+    "it closed the connection at once; it may be at its hard limit of open files (ulimit -Hn), be "
+    "stopping, or be another user's"
+)
+
 open_links: dict[int, "Link"] = {}  # by descriptor, for a forked child to give up
 
 
 class Link(Framed):
-    def __init__(self, peer: str, secret: bytes, timeout: float) -> None:
-        super().__init__(secret)
+    def __init__(self, peer: str, endpoint: Endpoint, secret: bytes, timeout: float) -> None:
+        super().__init__(secret, endpoint.unix)
+        self._was_greeted = False
         self.peer = peer
         self.timeout = timeout
         self.on_close: list[Callable[[], None]] = []
@@ -45,34 +56,65 @@ class Link(Framed):
 
     @classmethod
     async def open(cls, peer: str, endpoint: Endpoint, secret: bytes, timeout: float) -> "Link":
-        link, loop = cls(peer, secret, timeout), asyncio.get_running_loop()
+        """Connect, and have each end prove itself. Raises `BrokenLinkError`, with the reason."""
+        link, is_near = cls(peer, endpoint, secret, timeout), endpoint.domain == host.domain()
         try:
             async with asyncio.timeout(timeout):
-                if endpoint.domain == host.domain():
-                    await loop.create_unix_connection(
-                        lambda: link, sock=sockets.dial(endpoint.unix)
-                    )
-                elif endpoint.tcp is not None:
-                    async with asyncio.timeout(sockets.LINK_LOST_SECONDS / 2):
-                        await loop.create_connection(lambda: link, *endpoint.tcp)
+                if is_near:
+                    dialed = sockets.dial(endpoint.unix)
+                    await link._loop.create_unix_connection(lambda: link, sock=dialed)
                 else:
-                    raise OSError(
-                        "it listens on its own host only; start it with --bind or over tcp"
-                    )
+                    await link._dial_host(endpoint)
                 if not await link._ready:
-                    raise ConnectionResetError(
-                        "it closed the connection; is the address that of this store?"
-                    )
+                    raise link._why_closed(endpoint.is_tls and not is_near)
         except BaseException as error:
             if hasattr(link, "transport"):
                 link.close()
-            if isinstance(error, OSError):
+            if isinstance(error, OSError | InvalidValueError):
                 reason = str(error) or "no answer"
                 broken = BrokenLinkError(f"cannot reach {peer}: {reason}")
-                broken.is_refusal = isinstance(error, ConnectionRefusedError)
+                # A port passes to other processes. The name of a Unix socket never does.
+                broken.is_refusal = isinstance(error, ConnectionRefusedError) or (
+                    isinstance(error, _StrangerError) and not is_near
+                )
                 raise broken from None
             raise
         return link
+
+    async def _dial_host(self, endpoint: Endpoint) -> None:
+        if endpoint.tcp is None:
+            raise OSError("it listens on its own host only; start it with --bind or over tcp")
+        if endpoint.is_tls and not tls.is_on():
+            raise OSError(f"it uses TLS, and this process has no certificate; set {tls.VARIABLES}")
+        if tls.is_on() and not endpoint.is_tls:
+            raise OSError(
+                "it does not use TLS, and a process with certificates sends nothing in the clear; "
+                f"give the store {tls.VARIABLES} too, or unset them here"
+            )
+        context = tls.contexts().dialing if endpoint.is_tls else None
+        name = endpoint.tcp[0] if context else None
+        dialed = await sockets.dial_host(*endpoint.tcp)
+        try:
+            await self._loop.create_connection(
+                lambda: self, sock=dialed, ssl=context, server_hostname=name
+            )
+        except ssl.SSLCertVerificationError as error:
+            raise OSError(f"its TLS certificate is refused here: {tls.reason(error)}") from None
+        except ssl.SSLError as error:
+            raise OSError(f"the TLS handshake failed: {tls.reason(error)}") from None
+        except (ConnectionResetError, BrokenPipeError):
+            raise OSError(_TURNED_AWAY) from None
+
+    def _why_closed(self, is_tls: bool) -> OSError:
+        """A server tells a stranger nothing, but how far the handshake got says enough."""
+        if self._was_greeted:
+            return _StrangerError("it closed the connection; is the address that of this store?")
+        if is_tls:  # in TLS 1.3 the client has finished before the server checks it
+            return OSError(
+                "it refused this process's TLS certificate, which must be current, allow client "
+                "authentication, and come from the store's HYPERACTOR_TLS_CA"
+            )
+        return OSError(_TURNED_AWAY)
 
     async def call(
         self,
@@ -136,7 +178,8 @@ class Link(Framed):
         open_links[self._fd] = self
         if connection.family != socket.AF_UNIX:
             sockets.watch_link(connection)
-        yield from dial_handshake(self, lambda: self._set_ready(True))
+        yield from dial_handshake(self, self._note_greeting)
+        self._set_ready(True)
         while True:
             call, is_error, message, payload_size = yield from self.read_frame()
             future, into = self._calls.get(call, (None, None))
@@ -168,6 +211,9 @@ class Link(Framed):
                 future.set_exception(self.broken())
         while self.on_close:
             self.on_close.pop()()
+
+    def _note_greeting(self) -> None:
+        self._was_greeted = True
 
     def _set_ready(self, is_ready: bool) -> None:
         if not self._ready.done():

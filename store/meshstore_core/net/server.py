@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import ssl
 from collections.abc import Callable, Coroutine
 from inspect import iscoroutine
 from typing import Any, NamedTuple, Protocol
@@ -12,15 +13,16 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import DecodeError, msgpack
 
 from .. import host
-from ..errors import StoreError, error_to_data
+from ..errors import InvalidValueError, StoreError, error_to_data
 from ..messages.records import Endpoint
-from . import sockets
+from . import sockets, tls
 from .frames import HANDSHAKE_SECONDS, Framed, MalformedError, Parser, serve_handshake
+from .interfaces import BACKLOG
+from .listener import Listener
 
 logger = logging.getLogger(__name__)
 
 SEND_BUFFER = 1 << 20  # beyond this, a slow reader's further requests wait in its socket
-BACKLOG = 4096
 
 _encode = msgpack.Encoder().encode
 
@@ -48,32 +50,47 @@ class Server:
         self.decode = msgpack.Decoder(requests).decode
         self.new_handler = new_handler
         self.secret = secret
-        self.connections: set[_Connection] = set()
-        self._listeners: list[asyncio.Server] = []
+        self.name = ""
+        self._listeners: list[Listener] = []
+        self._tls: ssl.SSLContext | None = None
 
-    async def listen(self, unix: str, tcp: tuple[str, int] | None) -> Endpoint:
-        loop = asyncio.get_running_loop()
-        if tcp is not None:
-            listener = await loop.create_server(lambda: _Connection(self), *tcp, backlog=BACKLOG)
-            self._listeners.append(listener)
-            tcp = listener.sockets[0].getsockname()[:2]
+    async def listen(self, unix: str, tcp: object = None) -> Endpoint:
+        """For processes on this host. `unix` is also what handshakes know this server by."""
         local = socket.socket(socket.AF_UNIX)
         local.bind(sockets.abstract(unix))
-        self._listeners.append(
-            await loop.create_unix_server(lambda: _Connection(self), sock=local, backlog=BACKLOG)
-        )
-        return Endpoint(host.domain(), unix, tcp)
+        local.listen(BACKLOG)
+        self.name = unix
+        self._listeners.append(Listener(local, self._admit))
+        return Endpoint(host.domain(), unix)
 
-    def close(self) -> None:
-        for listener in self._listeners:
-            listener.close()
-        for connection in list(self.connections):
-            connection.close()
+    def open_to_hosts(self, listening: socket.socket, advertised: str) -> Endpoint:
+        """After `listen`: serve on a TCP socket too, by TLS if this process has certificates."""
+        self._tls = tls.contexts().serving if tls.is_on() else None
+        self._listeners.append(Listener(listening, self._admit))
+        port = listening.getsockname()[1]
+        return Endpoint(host.domain(), self.name, (advertised, port), self._tls is not None)
+
+    async def _admit(self, accepted: socket.socket) -> None:
+        context = None
+        if self._tls is not None and accepted.family != socket.AF_UNIX:
+            with contextlib.suppress(InvalidValueError):  # the files are being replaced
+                self._tls = tls.contexts().serving
+            context = self._tls
+        loop, connection = asyncio.get_running_loop(), _Connection(self)
+        try:
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(HANDSHAKE_SECONDS):
+                    await loop.connect_accepted_socket(lambda: connection, accepted, ssl=context)
+                    await connection.is_settled.wait()
+        finally:
+            if not connection.is_settled.is_set() and hasattr(connection, "transport"):
+                connection.close()
 
 
 class _Connection(Framed):
     def __init__(self, server: Server) -> None:
-        super().__init__(server.secret)
+        super().__init__(server.secret, server.name)
+        self.is_settled = asyncio.Event()  # it has proved itself, or has closed
         self._server = server
         self._handler: Handler | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,13 +101,9 @@ class _Connection(Framed):
             sockets.watch_link(connection)
         elif not sockets.is_own_user(connection):
             raise MalformedError
-        self._server.connections.add(self)
         self.transport.set_write_buffer_limits(SEND_BUFFER)
-        silence = asyncio.get_running_loop().call_later(HANDSHAKE_SECONDS, self.close)
-        try:
-            yield from serve_handshake(self)
-        finally:
-            silence.cancel()
+        yield from serve_handshake(self)
+        self.is_settled.set()
         self._handler = handler = self._server.new_handler()
         while True:
             while self.congested:
@@ -122,7 +135,7 @@ class _Connection(Framed):
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        self._server.connections.discard(self)
+        self.is_settled.set()
         for task in self._tasks:
             task.cancel()
         if self._handler is not None:

@@ -1,11 +1,14 @@
 """Socket options and addresses. Unix sockets are abstract, so a killed store leaves no file."""
 
+import asyncio
 import os
 import socket
 import struct
 from typing import Protocol
 
 from ..errors import UnavailableError
+from ..workers import in_thread
+from .open_files import new_socket
 
 # A peer's kernel answers keepalives for a frozen process but not for a lost host or link.
 LINK_LOST_SECONDS = 10
@@ -28,9 +31,8 @@ def abstract(name: str) -> str:
 
 def dial(name: str) -> socket.socket:
     """Connect to a local service, at once or not at all. uvloop cannot dial an abstract name."""
-    connection = socket.socket(socket.AF_UNIX)
+    connection = new_socket(socket.AF_UNIX)
     try:
-        connection.setblocking(False)
         connection.connect(abstract(name))
     except OSError:
         connection.close()
@@ -38,18 +40,59 @@ def dial(name: str) -> socket.socket:
     return connection
 
 
+async def dial_host(host: str, port: int) -> socket.socket:
+    """Connect to the first of a host's addresses that answers."""
+    loop = asyncio.get_running_loop()
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:  # a name, and looking that up may block
+        found = await in_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
+    failures: list[OSError] = []
+    for kind, *_, address in found:
+        connection = new_socket(kind)
+        try:
+            async with asyncio.timeout(LINK_LOST_SECONDS / 2):
+                await loop.sock_connect(connection, address)
+        except BaseException as error:
+            loop.remove_writer(connection)  # or uvloop would put the close off
+            connection.close()
+            if not isinstance(error, OSError):
+                raise
+            failures.append(error)
+        else:
+            return connection
+    # A refusal says that nothing listens there, which holds only if every address says so.
+    raise min(failures, key=lambda error: isinstance(error, ConnectionRefusedError))
+
+
 def family(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
-def route_to(ip: str, port: int) -> str:
-    """This host's address on the way to another."""
-    with socket.socket(family(ip), socket.SOCK_DGRAM) as probe:
+def route_to(host: str, port: int) -> tuple[str, str]:
+    """This host's address on the way to another, and the address of that other."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    except (OSError, UnicodeError) as error:
+        raise UnavailableError(f"cannot find the address of {host}: {error}") from None
+    for kind, *_, address in found:  # a name may have one of each family
         try:
-            probe.connect((ip, port))  # picks a route, and sends nothing
+            with socket.socket(kind, socket.SOCK_DGRAM) as probe:
+                probe.connect(address)  # picks a route, and sends nothing
+                return str(probe.getsockname()[0]), str(address[0])
         except OSError as error:
-            raise UnavailableError(f"this host has no route to {ip}: {error.strerror}") from None
-        return str(probe.getsockname()[0])
+            reason = error.strerror
+    raise UnavailableError(f"this host has no route to {host}: {reason}")
+
+
+def is_own_address(host: str) -> bool:
+    try:
+        kind, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(kind, socket.SOCK_DGRAM) as probe:
+            probe.bind(address)
+    except OSError:
+        return False
+    return True
 
 
 def memory_socket(name: str) -> str:
@@ -58,6 +101,7 @@ def memory_socket(name: str) -> str:
 
 
 def peer_pid(connection: Options) -> int:
+    """Under gVisor this may be the caller's own."""
     return _credentials(connection)[0]
 
 
