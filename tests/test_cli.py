@@ -57,7 +57,9 @@ async def test_ls_and_stat_show_versions_layouts_and_who_is_missing(any_store, k
         ]
     }
     found = await command("stat", f"{key}.whole", "--store", any_store, "--json")
+    shards = [{"rank": rank, "volume": rank % 2, "nbytes": 16, "replicas": []} for rank in range(4)]
     assert found == {
+        "shards": shards,
         "key": f"{key}.whole",
         "kind": "tensor",
         "version": 1,
@@ -69,6 +71,8 @@ async def test_ls_and_stat_show_versions_layouts_and_who_is_missing(any_store, k
         "pending": [{"version": 2, "writers": [0], "missing": [1, 2, 3], "nbytes": 16}],
         "entries": [{"name": "", "dtype": "float32", "shape": [8, 2], "layout": "4:S0"}],
     }
+    shown = await command("stat", f"{key}.whole", "--version", 1, "--store", any_store)
+    assert ["3", "1", "16", "bytes"] in map(str.split, shown.splitlines())
     assert "waits for ranks 0, 2-3" in await command("stat", f"{key}.half", "--store", any_store)
     await command("rm", f"{key}.half", "--store", any_store)
 

@@ -47,10 +47,14 @@ def ls(
 
 
 def stat(
-    key: Key, store: StoreName = None, address: StoreAddress = None, as_json: Json = False
+    key: Key,
+    version: Annotated[int | None, typer.Option(min=0, help="By default the newest.")] = None,
+    store: StoreName = None,
+    address: StoreAddress = None,
+    as_json: Json = False,
 ) -> None:
-    """Show a key's versions and layouts, and which ranks are missing."""
-    found = on_store(store, address, lambda name: api.stat(key, store_name=name))
+    """Show a key's versions, layouts and shards, and which ranks are missing."""
+    found = on_store(store, address, lambda name: api.stat(key, version=version, store_name=name))
     if as_json:
         entries = [_described(*each) for each in found.entries.items()]
         summary = msgspec.to_builtins(replace(found, entries={}))
@@ -69,6 +73,7 @@ def stat(
             f"Version {pending.version} is pending: it has {size(pending.nbytes)} from "
             f"{_named('rank', pending.writers)}, and waits for {waiting}."
         )
+    _show_shards(found.shards)
     rows = [
         (name, entry.dtype_name, list(entry.shape), entry.layout)
         if entry
@@ -158,6 +163,23 @@ def load(
 
     number = on_store(store, address, run)
     _report(as_json, key, number, path, f"Loaded {path} as version {number} of {key}")
+
+
+def _show_shards(shards: list[api.ShardStat]) -> None:
+    rows = [
+        (
+            shard.rank,
+            "-" if shard.volume is None else shard.volume,
+            size(shard.nbytes),
+            ", ".join(map(str, shard.replicas)),
+        )
+        for shard in shards[:MAX_ENTRIES_SHOWN]
+    ]
+    if rows:
+        say("")
+        print_table([">Rank", ">Volume", ">Size", "Copies in"], rows)
+    if len(shards) > len(rows):
+        say(f"and {len(shards) - len(rows):,} more, which --json lists")
 
 
 def _described(name: str, entry: api.EntryStat | None) -> dict[str, object]:
