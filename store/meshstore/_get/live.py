@@ -219,11 +219,16 @@ class Live:
         return self.target.state_dict()
 
 
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in group.items() if name not in ("params", "param_names")}
+
+
 class LiveOptimizer(Live):
     """A new optimizer has no state, so the stored state is laid out as its parameters are.
 
     `optimizer.state_dict()` numbers the parameters, and DCP's `get_state_dict` names them. Names
-    are looked up in `modules`, the others in the same destination.
+    are looked up in `modules`, the others in the same destination. Where pipeline stages saved it
+    by a `Checkpointer`, `param_groups` is a dict with the groups of them all.
     """
 
     is_matched_by_name = True
@@ -232,13 +237,17 @@ class LiveOptimizer(Live):
         super().__init__(what, target)
         self._modules = modules
         self._keys: list[list[Any]] | None = None  # what each parameter is stored under
+        self._groups: list[dict[str, Any]] | None = None  # if they were picked from a dict
 
     async def destination(self, stored: Stored) -> Any:
         root, listed = stored.find(()), stored.find(("param_groups",))
         if root is None or listed is None:
             return self.state
         states = {str(at[-1]): at for at in stored.children((*root, "state"))}
-        groups = [group["params"] for group in await stored.value(listed)]
+        found = await stored.value(listed)
+        if isinstance(found, dict):
+            found = self._groups = self._own_groups(list(found.values()))
+        groups = [group["params"] for group in found]
         self._keys = self._by_name(groups, states) or self._by_position(groups)
         destination: dict[Any, Any] = {at[-1]: Take(at) for at in stored.children(root)}
         destination["state"] = {}
@@ -257,9 +266,45 @@ class LiveOptimizer(Live):
     def load(self, state: Any, unread: list[Path], judge: Verdict | None = None) -> None:
         if self._keys is not None:
             state.setdefault("state", {})
+            state["param_groups"] = self._groups or state["param_groups"]
             for group, keys in zip(state["param_groups"], self._keys, strict=True):
+                if group["params"] != keys:
+                    group.pop("param_names", None)  # torch then keeps the optimizer's own
                 group["params"] = keys
         self.target.load_state_dict(state)
+
+    def _own_groups(self, stored: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """For each of its groups, the settings of the stored ones that have its parameters."""
+        names, picked = self._names(), []
+        group_of = {name: at for at, group in enumerate(stored) for name in group["params"]}
+        for group in self.target.param_groups:
+            own = (name for each in group["params"] for name in names[id(each)])
+            found = [stored[at] for at in sorted({group_of[n] for n in own if n in group_of})]
+            if group["params"] and not found:
+                raise InvalidValueError(
+                    f"{self.what}: no stored group has the names of one of its groups' parameters. "
+                    "Put their module in the same destination."
+                )
+            settings = [_settings(each) for each in found or [group]]
+            if any(repr(each) != repr(settings[0]) for each in settings):
+                raise InvalidValueError(
+                    f"{self.what}: one of its groups has parameters that were saved with different "
+                    f"settings, {settings!r:.400}. Group them as they were."
+                )
+            picked.append({**settings[0], "params": [n for each in found for n in each["params"]]})
+        return picked
+
+    def _names(self) -> defaultdict[int, list[str]]:
+        """What each parameter may be called, by its id."""
+        names: defaultdict[int, list[str]] = defaultdict(list)
+        groups = self.target.param_groups
+        for name, parameter in chain(
+            *(zip(g.get("param_names", ()), g["params"], strict=False) for g in groups),
+            *(module.named_parameters(remove_duplicate=False) for module in self._modules),
+        ):
+            plain = unwrapped_name(name)
+            names[id(parameter)] += plain, plain.removeprefix("module.")
+        return names
 
     def _by_position(self, groups: list[list[Any]]) -> list[list[Any]]:
         stored, own = list(map(len, groups)), [len(g["params"]) for g in self.target.param_groups]
@@ -276,15 +321,7 @@ class LiveOptimizer(Live):
         if not all(isinstance(key, str) for key in listed) or len(groups) != len(own_groups):
             return None
         stored = {unwrapped_name(key): key for key in (*listed, *states)}
-        names: defaultdict[int, list[str]] = defaultdict(list)
-        for name, parameter in chain(
-            *(zip(g.get("param_names", ()), g["params"], strict=False) for g in own_groups),
-            *(module.named_parameters(remove_duplicate=False) for module in self._modules),
-        ):
-            names[id(parameter)] += (
-                unwrapped_name(name),
-                unwrapped_name(name).removeprefix("module."),
-            )
+        names = self._names()
         found = [
             [next((stored[n] for n in names[id(p)] if n in stored), None) for p in group["params"]]
             for group in own_groups

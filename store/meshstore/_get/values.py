@@ -50,11 +50,16 @@ class Want(Struct, gc=False):
 
 
 async def get_values(
-    store_name: str, wants: list[Want], version: int | None, view: bool = False
+    store_name: str,
+    wants: list[Want],
+    version: int | None,
+    view: bool = False,
+    snapshot: Snapshot | None = None,
 ) -> list[Any]:
+    """A `snapshot` that is given stands in for the store, as a checkpoint's does."""
     keys = [want.key for want in wants]
     with NamingErrors(keys), profiler_range("meshstore::get"):
-        get = _Get(store_name, keys, wants, check_version(version), view)
+        get = _Get(store_name, keys, wants, check_version(version), view, snapshot)
         if all(want.shares and _is_outside_mesh(want.shares) for want in wants):
             return [want.tensor for want in wants]
         if get.has_containers:
@@ -67,8 +72,15 @@ async def get_values(
 
 class _Get:
     def __init__(
-        self, store_name: str, keys: list[str], wants: list[Want], version: int | None, view: bool
+        self,
+        store_name: str,
+        keys: list[str],
+        wants: list[Want],
+        version: int | None,
+        view: bool,
+        snapshot: Snapshot | None,
     ) -> None:
+        self._snapshot = snapshot
         self._arguments = store_name, keys, version
         self._wants = wants
         self._view = view
@@ -78,8 +90,9 @@ class _Get:
         self.has_containers = any(want.container for want in filled)
         self._streams: Streams | None = None
         self._fingerprint = self._repeat = None
-        if len(wants) == 1 and wants[0].container and (outline := wants[0].container.outline()):
-            self._fingerprint = repeats.fingerprint(outline, wants[0].container.tensors)
+        container = wants[0].container if len(wants) == 1 and snapshot is None else None
+        if container and (outline := container.outline()):
+            self._fingerprint = repeats.fingerprint(outline, container.tensors)
             self._repeat = self._fingerprint and repeats.recall(self._fingerprint)
         if not self._repeat:
             self._unwrap()
@@ -87,7 +100,7 @@ class _Get:
     async def run(self) -> list[Any]:
         has_written = False
         while True:
-            snapshot = Snapshot(*self._arguments)
+            snapshot = self._snapshot or Snapshot(*self._arguments)
             try:
                 if not (self._repeat and self._fingerprint):
                     return await self._attempt(snapshot)
