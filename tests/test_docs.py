@@ -2,13 +2,12 @@
 lists the whole public surface."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-import meshstore as ts
+import meshstore.sync as ts
+from forked import Script
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,8 +21,8 @@ PROGRAMS = [
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_each_program_runs(program, tmp_path):
     (tmp_path / "program.py").write_text(program)
-    done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    script = Script("program.py", log=tmp_path / "log", cwd=tmp_path)
+    assert script.wait() == 0, script.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -68,7 +68,18 @@ def surface():
     for module in (import_module("meshstore" + name) for name in MODULES):
         for name in module.__all__:
             lines |= {f"{module.__name__}.{name}", *describe(name, getattr(module, name))}
-    return lines
+    return lines | set(blocking_surface())
+
+
+def blocking_surface():
+    """The rest of `meshstore.sync` is checked to equal `meshstore`, in test_sync.py."""
+    module = import_module("meshstore.sync")
+    for name in set(module.__all__) - set(ts.__all__):
+        value = getattr(module, name)
+        yield from (f"meshstore.sync.{name}", *describe(name, value))
+        for method, function in inspect.getmembers(value, inspect.isfunction):
+            if isinstance(value, type) and not method.startswith("_"):
+                yield from parameters(f"{name}.{method}", function)
 
 
 def test_nothing_that_was_released_has_changed():

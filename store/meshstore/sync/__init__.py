@@ -54,6 +54,8 @@ from meshstore import __version__ as __version__
 from meshstore import spmd as spmd
 
 from ._blocking import blocking, blocking_context, connected
+from ._checkpointer.checkpointer import Checkpointer
+from ._checkpointer.state import PerRank
 from ._follower import Follower
 from ._weights import weights
 
@@ -86,6 +88,7 @@ __all__ = [
     "DEFAULT_TORCHSTORE_NAME",
     "CheckpointError",
     "CheckpointNotFoundError",
+    "Checkpointer",
     "ClientType",
     "Concat",
     "ConflictError",
@@ -104,6 +107,7 @@ __all__ = [
     "NotFoundError",
     "Pad",
     "PendingStat",
+    "PerRank",
     "Plan",
     "RankRole",
     "ShardStat",

@@ -1,0 +1,267 @@
+"""`Checkpointer` on gloo ranks that are Monarch actors: meshes, stages, and shared failures."""
+
+import warnings
+from collections import OrderedDict
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._pytree import tree_map_only
+
+import meshstore
+import meshstore.sync as ts
+
+
+@pytest.fixture
+async def job(ranks):
+    async with ranks.gloo():
+        yield ranks
+
+
+@pytest.fixture(params=["memory", "disk"])
+def between(request, any_store):
+    """What happens to the store between a save and a restore."""
+
+    async def forget():
+        if request.param == "disk":
+            keys = await meshstore.keys(store_name=any_store)
+            await meshstore.delete_batch(keys, store_name=any_store)
+
+    return forget
+
+
+def whole(value):
+    return tree_map_only(DTensor, DTensor.full_tensor, value)
+
+
+def by_name(model, optimizer):
+    """As torch sees them: each parameter with its state and its rate."""
+    rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
+    found = {n: [p, optimizer.state.get(p, {}), rates[p]] for n, p in model.named_parameters()}
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, whole(found))
+
+
+def step(model, optimizer):
+    for name, parameter in model.named_parameters():
+        parameter.grad = None if "bias" in name else parameter.detach().sin()
+    optimizer.step()
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+async def on_mesh(folder, store, how):
+    """Saves under FSDP2 on ranks 0 and 1, or restores in another way."""
+    pair = dist.new_group([0, 1])
+    if how == "save" and dist.get_rank() == 2:
+        return None
+    torch.manual_seed(len(how))
+    model = nn.Sequential(nn.Linear(5, 9), nn.Linear(9, 7))
+    if how == "save":
+        fully_shard(model, mesh=DeviceMesh.from_group(pair, "cpu"))
+    elif how == "tensor parallel":
+        plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+        parallelize_module(model, DeviceMesh("cpu", [0, 1, 2]), plan)
+    optimizer = torch.optim.AdamW(model.parameters())
+    wrapped = nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
+    state = {
+        "model": wrapped,
+        "optimizer": optimizer,
+        "data": ts.PerRank(f"{how} {dist.get_rank()}"),
+    }
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        ts.Checkpointer(folder, store_name=store, group=pair if how == "save" else None) as steps,
+    ):
+        if how == "save":
+            step(model, optimizer)
+            steps.save(1, state)
+        else:
+            assert steps.restore(state) == 1
+    step(model, optimizer)
+    return by_name(model, optimizer), state["data"].value, [str(each.message) for each in seen]
+
+
+async def test_an_optimizer_resumes_on_another_mesh_though_some_parameters_have_no_state(
+    job, tmp_path, any_store, between
+):
+    (expected, _, told), *_ = await job.all(on_mesh, tmp_path, any_store, "save")
+    assert told == [] and expected["0.bias"][1] == {} != expected["0.weight"][1]
+    await between()
+    for how in ("tensor parallel", "ddp"):
+        results = await job.all(on_mesh, tmp_path, any_store, how)
+        assert [data for _, data, _ in results] == ["save 0", "save 1", f"{how} 2"]
+        for found, _, [warning] in results:
+            assert_same(found, expected)
+            assert "['data'], ranks [2] got nothing" in warning
+
+
+class Wrapper:
+    """A `Stateful` of the user's own around a stage, as training frameworks have."""
+
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+    def state_dict(self): ...
+
+    def load_state_dict(self, state): ...
+
+
+async def as_stage(folder, store, splits, is_saving):
+    group = dist.new_group(range(len(splits)))
+    if dist.get_rank() >= len(splits):
+        return {}, []
+    torch.manual_seed(dist.get_rank() + 10 * is_saving)
+    own = splits[dist.get_rank()]
+    model, average = (nn.Sequential(OrderedDict((n, nn.Linear(3, 3)) for n in own)) for _ in "12")
+    groups = [
+        {"params": model.get_submodule(n).parameters(), "lr": ord(n) / 1000 * is_saving}
+        for n in own
+    ]
+    optimizer = torch.optim.AdamW(groups)
+    state = {"model": model, "optimizer": optimizer, "average": Wrapper(average), "step": 1}
+    state["random"] = ts.PerRank(torch.default_generator)
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        ts.Checkpointer(folder, store_name=store, group=group) as steps,
+    ):
+        if is_saving:
+            if own != "d":  # one stage has no state at all
+                step(model, optimizer)
+            steps.save(1, state)
+        else:
+            steps.restore(state)
+    averages = {f"average {name}": each for name, each in average.state_dict().items()}
+    return by_name(model, optimizer) | averages, [str(each.message) for each in seen]
+
+
+async def test_pipeline_stages_resume_with_other_cuts(job, tmp_path, any_store, between):
+    def united(results):
+        return {name: each for found, _ in results for name, each in found.items()}
+
+    saved = await job.all(as_stage, tmp_path, any_store, ["ab", "c", "d"], True)
+    assert [told for _, told in saved] == [[]] * 3
+    await between()
+    for splits in (["a", "bcd"], ["abcd"], ["d", "a", "bc"]):
+        results = await job.all(as_stage, tmp_path, any_store, splits, False)
+        assert_same(united(results), united(saved))
+        unused = f"what ranks {list(range(len(splits), 3))} saved went unused"
+        assert [unused in text for text in results[0][1]] == [True] * (len(splits) < 3)
+
+
+async def save_unmarked(folder, store):
+    rank = dist.get_rank()
+    alone = [DeviceMesh("cpu", [each]) for each in range(3)][rank]
+    state = {
+        "same": torch.ones(50_000),
+        "one element": torch.arange(50_000).index_fill(0, torch.tensor(12_347), rank),
+        "position": rank,
+        "stage": DTensor.from_local(torch.full((2,), rank), alone, [Shard(0)]),
+        "marked": ts.PerRank(torch.tensor(rank)),
+        "later": torch.zeros(50_000),
+    }
+    told = []
+    with ts.Checkpointer(folder, store_name=store) as steps:
+        for number in range(3):
+            with warnings.catch_warnings(record=True, action="always") as seen:
+                steps.save(number, state)
+            steps.wait()
+            told.append([str(each.message).split(": ")[1].split(" differ")[0] for each in seen])
+            state["later"] += rank
+    return told
+
+
+async def test_what_differs_between_ranks_unmarked_gets_one_warning(job, tmp_path, any_store):
+    expected = [["['one element', 'position', 'stage']"], ["['later']"], []]
+    assert await job.all(save_unmarked, tmp_path, any_store) == [expected] * 3
+
+
+async def save_replicas(folder, store):
+    state = {
+        "weights": {"w": torch.arange(100_000.0)},
+        "pair": (torch.ones(2), {"t": torch.ones(1)}),
+    }
+    with ts.Checkpointer(folder, store_name=store) as steps:
+        steps.save(1, state)
+        blank = tree_map_only(torch.Tensor, torch.zeros_like, state)
+        steps.restore(blank)
+    assert_same(blank, state)
+
+
+async def test_replicas_take_the_room_of_one(job, tmp_path, any_store):
+    await job.all(save_replicas, tmp_path, any_store)
+    assert 400_000 < (await meshstore.usage(store_name=any_store)).used_bytes < 500_000
+
+
+class Broken:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        if dist.get_rank() == 2:
+            raise OverflowError("only here")
+
+
+async def fail_in_turn(folder, store):
+    """Each failure starts on one rank. Returns what this one heard."""
+    rank, heard = dist.get_rank(), []
+
+    def attempt(call, *args):
+        with pytest.raises(Exception) as caught:
+            call(*args)
+        heard.append(str(caught.value))
+
+    state = {"w": torch.ones(2), "broken": Broken()}
+    with ts.Checkpointer(folder, store_name=store) as steps:
+        attempt(steps.save, 1 + (rank == 2), state)
+        attempt(steps.save, 1, {"w": torch.ones(2, device="meta" if rank == 1 else "cpu")})
+        steps.save(2, state)
+        attempt(steps.wait)
+        steps.save(3, state)
+        steps.wait()
+        ts.delete_batch(ts.keys(store_name=store), store_name=store)
+        attempt(steps.restore, {"w": torch.ones(3 if rank == 1 else 2)})
+        attempt(steps.restore, state)
+        assert steps.restore({"w": torch.ones(2)}) == 3
+    return heard
+
+
+async def test_a_failure_on_one_rank_is_raised_on_all(job, tmp_path, any_store):
+    (tmp_path / "step-2").write_text("in the way")
+    causes = ["the same step", "meta", "step 2 could not be written", "has shape (2,)", "only here"]
+    for heard in await job.all(fail_in_turn, tmp_path, any_store):
+        assert [cause for cause, text in zip(causes, heard, strict=True) if cause not in text] == []
+
+
+async def through_stores(folder, small_store):
+    """Saves through a store that the actors start, and restores through one that is too small."""
+    mesh = DeviceMesh("cpu", [0, 1, 2])
+    table = torch.randn(3001, 3000, generator=torch.Generator().manual_seed(0))
+    rows, columns = (
+        distribute_tensor(each, mesh, [Shard(dim)], src_data_rank=None)
+        for dim, each in enumerate([table, torch.zeros_like(table)])
+    )
+    with ts.Checkpointer(folder) as steps:
+        steps.save(1, {"table": rows})
+    with ts.Checkpointer(folder, store_name=small_store) as steps:
+        steps.restore({"table": columns})
+    assert_same(columns.to_local(), table.chunk(3, dim=1)[dist.get_rank()])
+
+
+async def test_actors_start_a_store_and_restore_one_tensor_of_four_times_the_capacity(
+    job, tmp_path, new_store
+):
+    small = await new_store(2, capacity="4MiB")
+    await job.all(through_stores, tmp_path, small)
+    assert (
+        sum(each.written_bytes for each in (await meshstore.usage(store_name=small)).volumes) < 37e6
+    )
+    with pytest.raises(ts.UnavailableError) as caught:
+        await meshstore.keys(store_name="no such store")
+    assert "checkpoints-" not in str(caught.value)  # it lists those that run
