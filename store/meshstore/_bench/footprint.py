@@ -28,6 +28,18 @@ def pss_megabytes(pids: Iterable[int]) -> float:
     return _megabytes(pids, "smaps_rollup", "Pss:")
 
 
+def private_bytes(pids: Iterable[int]) -> float:
+    """Resident memory that is neither a file's nor shared."""
+    return 1e6 * _megabytes(pids, "status", "RssAnon:")
+
+
+def private_and_shared_bytes(pids: Iterable[int]) -> float:
+    """With all the shared memory on this host, which the volumes' arenas are part of."""
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    shared = next(int(line.split()[1]) for line in lines if line.startswith("Shmem:"))
+    return private_bytes(pids) + 1024 * shared
+
+
 def _megabytes(pids: Iterable[int], file: str, field: str) -> float:
     kibibytes = 0
     for pid in pids:

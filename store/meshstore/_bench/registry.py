@@ -22,6 +22,7 @@ GROUPS = (
     "peers",
     "network",
     "checkpoint",
+    "training",
     "startup",
 )
 

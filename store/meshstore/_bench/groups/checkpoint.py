@@ -17,7 +17,8 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 
-from ..footprint import descendants
+from ..footprint import descendants, private_bytes
+from ..page_cache import level
 from ..rows import Reference, Result, Row, Skipped
 from ..setup import Setup, Store
 from ..timing import Stopwatch
@@ -62,7 +63,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
 
 
 async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
-    _level(folder, source)
+    level(folder, source)
     with Stopwatch() as disk, open(folder / "raw", "wb") as file:
         file.write(source.numpy().data)
         file.flush()
@@ -70,10 +71,10 @@ async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
     # DCP would write all of a view's storage, or copy the view first.
     state = {name: tensor.clone() for name, tensor in _state_dict(source).items()}
     writer = FileSystemWriter(folder / "dcp", sync_files=True)
-    _level(folder, source)
+    level(folder, source)
     theirs = _time_dcp(partial(dcp_save, state, storage_writer=writer, no_dist=True))
     await store.put_state_dict(state, "state")
-    _level(folder, source)
+    level(folder, source)
     with Stopwatch() as ours:
         await store.save("state", folder / "ours")
     return {"store": ours.seconds, "DCP": theirs, "disk": disk.seconds}
@@ -81,15 +82,15 @@ async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
 
 async def _load(store: Store, expected: torch.Tensor, folder: Path) -> Seconds:
     arrived = torch.zeros_like(expected)
-    _level(folder, expected)
+    level(folder, expected)
     with Stopwatch() as disk, open(folder / "raw", "rb") as file:
         file.readinto(arrived.numpy().data)
     check(arrived, expected, "a raw file")
     state = _state_dict(arrived.zero_())
-    _level(folder, expected)
+    level(folder, expected)
     theirs = _time_dcp(partial(dcp_load, state, checkpoint_id=folder / "dcp", no_dist=True))
     check(arrived, expected, "DCP's checkpoint")
-    _level(folder, expected)
+    level(folder, expected)
     with Stopwatch() as ours:
         await store.load(folder / "ours", "state")
     await store.get_state_dict("state", _state_dict(arrived.zero_()))
@@ -108,28 +109,15 @@ def _time_dcp(call: Callable[[], object]) -> float:
     return watch.seconds
 
 
-def _level(folder: Path, filler: torch.Tensor) -> None:
-    """Start each contender alike: no file cached, and the page cache's next pages just used.
-
-    A virtual machine may hand idle pages back to its host, and whoever touches them next pays
-    several times the cost of the write.
-    """
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    (folder / "filler").write_bytes(filler.numpy().data)
-    (folder / "filler").unlink()
-
-
 async def _peak_megabytes(
     store: Store, pids: set[int], call: Callable[[], Awaitable[object]]
 ) -> float:
     """The rise of these processes' own memory, and of the arenas' beyond what they store."""
-    before, samples, ended = await store.usage(), [_anonymous_bytes(pids)], threading.Event()
+    before, samples, ended = await store.usage(), [private_bytes(pids)], threading.Event()
 
     def watch() -> None:
         while not ended.wait(0.002):
-            samples.append(_anonymous_bytes(pids))
+            samples.append(private_bytes(pids))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -138,11 +126,6 @@ async def _peak_megabytes(
     finally:
         ended.set()
         watcher.join()
-    rise, after = max(*samples, _anonymous_bytes(pids)) - samples[0], await store.usage()
+    rise, after = max(*samples, private_bytes(pids)) - samples[0], await store.usage()
     spare = (after.reserved_bytes - before.reserved_bytes) - (after.used_bytes - before.used_bytes)
     return float(rise + max(spare, 0)) / 1e6
-
-
-def _anonymous_bytes(pids: set[int]) -> int:
-    lines = (line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("RssAnon:"))
