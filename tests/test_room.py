@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+from mmap import MADV_REMOVE
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from meshstore_actors.catalog.placement import Placement
 from meshstore_actors.controller import repair
 from meshstore_actors.volume.arena import SLACK, Arena
 from meshstore_actors.volume.pool import HEADROOM, Pool
-from meshstore_core import host
+from meshstore_core import host, memory
 from meshstore_core.memory import PAGE, SMALL_PAGE
 from meshstore_core.messages.records import Endpoint, Location, Stored, VolumeInfo
 from ranks import eventually
@@ -113,6 +114,26 @@ async def test_gaps_smaller_than_a_page_are_named_in_the_refusal(contents):
     with pytest.raises(ts.StoreFullError, match="small gaps"):
         await contents.put([56 * MIB])
     contents.check()
+
+
+async def test_memory_that_the_system_does_not_take_back_still_counts(contents, monkeypatch):
+    """As under gVisor, whose madvise refuses MADV_REMOVE."""
+    pool, madvise = contents.pool, memory._libc.madvise
+    with monkeypatch.context() as gvisor:
+        gvisor.setattr(
+            memory._libc, "madvise", lambda *call: -1 if call[2] == MADV_REMOVE else madvise(*call)
+        )
+        first, _ = await contents.put([60 * MIB, 30 * MIB])
+        pool.arena.discard([first])
+        del contents.offsets[first]
+        with pytest.raises(ts.StoreFullError, match="gVisor"):
+            await contents.put([64 * MIB])
+        contents.check()
+        await contents.put([60 * MIB])
+        contents.delete(random.Random(0), 1)
+        await pool.start()
+        pool.close()
+        assert backed(pool.file.fd) == pool.arena.resident == 90 * MIB
 
 
 async def test_unused_memory_is_returned_before_the_host_is_called_full(contents, monkeypatch):

@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 
 PAGE = 2 << 20  # memory is faulted in and returned in huge pages
 SMALL_PAGE = mmap.PAGESIZE  # except between scattered values, when room is short
@@ -61,6 +62,7 @@ class SharedFile:
         self._mapping = Mapping(self.fd, 0, size)
         whole = (ctypes.c_ubyte * size).from_address(self._mapping.address)
         self.bytes = memoryview(whole).cast("B")
+        self.before_give_back: Callable[[list[Range]], None] = lambda ranges: None
 
     def fault_in(self, ranges: list[Range]) -> bool:
         """Back `ranges` with memory, keeping what they hold. Slow: call it off the event loop.
@@ -83,10 +85,18 @@ class SharedFile:
                     are_huge = False
         return are_huge
 
-    def give_back(self, ranges: list[Range]) -> None:
-        """Return `ranges` to the system, in every process that maps them."""
-        for offset, size in ranges:
-            _libc.madvise(self._mapping.address + offset, size, mmap.MADV_REMOVE)
+    def give_back(self, ranges: list[Range]) -> list[Range]:
+        """Return `ranges` to the system, in every process that maps them.
+
+        The result is those that the system would not take, as gVisor takes none.
+        """
+        self.before_give_back(ranges)
+        address = self._mapping.address
+        return [
+            (offset, size)
+            for offset, size in ranges
+            if _libc.madvise(address + offset, size, mmap.MADV_REMOVE)
+        ]
 
 
 def scratch(size: int) -> memoryview:

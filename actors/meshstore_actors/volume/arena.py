@@ -132,6 +132,14 @@ class Arena:
             "longer need."
         )
 
+    def stuck(self, wanted: int) -> StoreFullError:
+        """As `scattered`, where the memory under those gaps cannot be returned."""
+        return StoreFullError(
+            f"no room for {wanted:,} bytes: what is free of its capacity of {self.capacity:,} lies "
+            "between stored values, and its system does not take that memory back (MADV_REMOVE "
+            "fails, as under gVisor). Raise capacity=, or delete keys that you no longer need."
+        )
+
     def warm(self, ranges: Iterable[Range]) -> list[Range]:
         """Count the pages under `ranges` as resident, and return those that were not."""
         cold = []

@@ -82,13 +82,13 @@ class Pool:
         finally:
             self._faulting -= 1
             # Another put may have needed the unused parts of these pages in the meantime.
-            self.file.give_back(self._parts(cold, is_resident=False))
+            self._give_back(self._parts(cold, is_resident=False))
 
     def close(self) -> None:
         """Return all memory that no view still holds."""
         self._trimmer.cancel()
         self.arena.free(list(self.arena.extents))
-        self.file.give_back(self.arena.cool(0))
+        self._give_back(self.arena.cool(0))
 
     def _afford(self, cold: list[Range], nbytes: int = 0) -> list[Range]:
         """Return unused memory until the capacity and the host allow for `cold`, or raise.
@@ -99,9 +99,9 @@ class Pool:
         if not cold:
             return cold
         arena, limit = self.arena, self.arena.capacity + SLACK
-        self._shrink(limit)
+        was_taken = self._shrink(limit)
         if arena.resident > limit:
-            raise arena.scattered(nbytes)
+            raise arena.scattered(nbytes) if was_taken else arena.stuck(nbytes)
         wanted = sum(size for _, size in cold)
         lacking = wanted - self._available(wanted)
         if 0 < lacking <= arena.resident - max(arena.used, wanted):
@@ -117,11 +117,19 @@ class Pool:
             )
         return cold
 
-    def _shrink(self, target: int) -> None:
-        self.file.give_back(self.arena.cool(target))
-        if self.arena.resident > target:
-            # More than needed, so that the next small puts need not search the holes again.
-            self.file.give_back(self.arena.sweep(target - SLACK // 2))
+    def _shrink(self, target: int) -> bool:
+        if not self._give_back(self.arena.cool(target)):
+            return False
+        # More than needed, so that the next small puts need not search the holes again.
+        is_over = self.arena.resident > target
+        return self._give_back(self.arena.sweep(target - SLACK // 2) if is_over else [])
+
+    def _give_back(self, idle: list[Range]) -> bool:
+        """Return pages that no longer count as resident. False if some stay, and count again."""
+        kept = self.file.give_back(idle)
+        for each in kept:
+            self.arena.residency.mark(*each, is_resident=True)
+        return not kept
 
     def _available(self, wanted: int) -> int:
         # The host's figure does not yet show pages that earlier puts are still faulting in.
@@ -135,8 +143,7 @@ class Pool:
     async def _trim_forever(self) -> None:
         while True:
             await asyncio.sleep(1)
-            while not self._faulting and (idle := self._idle_pages()):
-                self.file.give_back(idle)
+            while not self._faulting and (idle := self._idle_pages()) and self._give_back(idle):
                 await asyncio.sleep(0)
             self._peaks.append(self.arena.used)
 
