@@ -5,7 +5,7 @@ end to end in an extent of this volume. Readers with the same plan share their e
 is filled in the cheapest way that there is:
 
 1. from the same batch of the previous version, and the origin's list of changes;
-2. from another host's cache;
+2. from another host's cache, for as long as that host answers;
 3. from the entries here that overlap it, and from the origin for the rest.
 
 An extent never changes, so an entry is never stale. It stays until its origin drops one of its
@@ -14,6 +14,7 @@ extents, or this volume needs the room.
 
 import asyncio
 import contextlib
+import time
 
 from meshstore_core import memory
 from meshstore_core.copying.engine import copy
@@ -23,7 +24,7 @@ from meshstore_core.messages.records import VolumeInfo
 from meshstore_core.messages.to_volume import Alive, Compare, Locate, Mirror
 from meshstore_core.net.batches import Range, packed
 from meshstore_core.net.leases import Lease
-from meshstore_core.workers import in_thread
+from meshstore_core.workers import in_thread, together
 
 from .deltas import apply_changes
 from .holds import Held
@@ -33,6 +34,10 @@ from .pool import Pool
 
 SWEEP_SECONDS = 1.0
 COMPARED_BYTES = 4 << 20  # at a time
+# The origin has the same bytes, so another host's cache is not worth the store's whole timeout.
+PROBE_SECONDS = 0.25
+SILENT_SECONDS = 2.0
+AVOID_SECONDS = 30.0
 
 
 class _Entry:
@@ -55,6 +60,7 @@ class HostCache:
         # By origin and extent: the entries that use it, and between which of its bytes.
         self._users: dict[tuple[int, int], dict[_Entry, Range]] = {}
         self._sweepers: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}  # by origin
+        self._avoided: dict[int, float] = {}  # suppliers that fell silent, and until when
 
     def mirror(self, request: Mirror) -> tuple[Held, asyncio.Task[None]]:
         """The extent that has the batch once the task is done."""
@@ -177,16 +183,39 @@ class HostCache:
     async def _borrow(
         self, supplier: VolumeInfo, origin: VolumeInfo, entry: _Entry, into: Span
     ) -> bool:
-        """From another host's cache, if it still has the batch."""
-        with contextlib.suppress(StoreError):
+        """From another host's cache, if it still has the batch and is not frozen or cut off."""
+        if time.monotonic() < self._avoided.get(supplier.id, 0):
+            return False
+        copied = asyncio.Event()
+
+        async def fetch() -> None:
             lease, extents = Lease(await self._peers.link(supplier)), list(entry.batch.extents)
             try:
                 await lease.link.call(Mirror(lease.id, origin, extents, entry.rows, False))
                 await self._peers.read(lease, contiguous(into.nbytes).rows(0, into.nbytes), into)
-                return True
             finally:
                 lease.release()
-        return False
+            copied.set()
+
+        with contextlib.suppress(StoreError, TimeoutError):
+            await together(fetch(), self._watch(supplier, copied))
+        return copied.is_set()
+
+    async def _watch(self, supplier: VolumeInfo, copied: asyncio.Event) -> None:
+        """Raises once the supplier is silent. One that waits for its own supplier still answers."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(copied.wait(), PROBE_SECONDS)
+            if copied.is_set():
+                return
+            try:
+                async with asyncio.timeout(SILENT_SECONDS):
+                    await (await self._peers.link(supplier)).call(Alive([]))
+            except (StoreError, TimeoutError):
+                now = time.monotonic()
+                self._avoided = {at: until for at, until in self._avoided.items() if until > now}
+                self._avoided[supplier.id] = now + AVOID_SECONDS
+                raise
 
     async def _patch(self, lease: Lease, base: _Entry, into: Span) -> None:
         """From the same batch of the previous version, and the origin's changes to it."""
