@@ -1,8 +1,10 @@
 """The shards behind the parameters that FSDP2 has gathered."""
 
-import sys
+from typing import Any
 
 import torch
+
+from .private import module_states
 
 
 def gathered_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -10,14 +12,15 @@ def gathered_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:
 
     After a forward pass, `named_parameters()` hands out the former. The next reshard drops it.
     """
-    states = sys.modules.get("torch.distributed._composable_state")
-    found = (
-        (reference() for reference in list(states._module_state_mapping.values())) if states else ()
-    )
     return [
         (each.unsharded_param, each.sharded_param)
-        for state in found
-        for group in getattr(state, "_fsdp_param_groups", ())
-        if group.is_unsharded
+        for reference in list(module_states.values())
+        for group in _groups(reference())
+        if getattr(group, "is_unsharded", False)
         for each in group.fsdp_params
     ]
+
+
+def _groups(state: Any) -> Any:
+    """In older releases of torch, a module has one group of parameters at most."""
+    return getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]

@@ -16,14 +16,15 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 import xxhash
-from torch._C._distributed_c10d import Store
-from torch.distributed.distributed_c10d import _get_default_store
 
 from meshstore_core.errors import UnavailableError
+
+from .private import default_store as _get_default_store
 
 _GLOO_ADDRESS_KEY = "cpu//0/0"
 _identities: WeakKeyDictionary[dist.ProcessGroup, tuple[str, int]] = WeakKeyDictionary()
@@ -39,6 +40,8 @@ def process_group_identity() -> tuple[str, int] | None:
     global _current
     group = dist.group.WORLD
     if group is None and _current is None:
+        return None
+    if group is not None and _get_default_store is None and "fake" not in dist.get_backend():
         return None
     with _identities_lock:
         if group is not None and group not in _identities:
@@ -61,7 +64,7 @@ def _job_token(rank: int) -> str:
             key += "/" + xxhash.xxh3_64_hexdigest(store.get(_GLOO_ADDRESS_KEY))
         while True:
             ours = f"{uuid.uuid4().hex}@{time.time():.3f}"
-            token = store.compare_set(key, stale, ours).decode()
+            token: str = store.compare_set(key, stale, ours).decode()
             is_first_claim = store.add(f"meshstore/claims/{token}/{rank}", 1) == 1
             if is_first_claim and (is_gloo or _is_of_this_launch(store, token, token == ours)):
                 return token
@@ -73,7 +76,7 @@ def _job_token(rank: int) -> str:
         ) from error
 
 
-def _is_of_this_launch(store: Store, token: str, is_ours: bool) -> bool:
+def _is_of_this_launch(store: Any, token: str, is_ours: bool) -> bool:
     """False if torchrun has started this node's workers anew since the token was posted."""
     env = os.environ
     count = env.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -4,31 +4,31 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from . import private
 
 _NO_MODES = nullcontext()
 
 
 def plain_torch() -> AbstractContextManager[None]:
     """Hide torch ops from this thread's modes. Never await inside: other tasks would lose them."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+    if private.dispatch_modes() or private.function_modes():
         return _without_modes()
     return _NO_MODES
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:
     """Free unless a profiler is running."""
-    is_on = torch.autograd.profiler._is_profiler_enabled
+    is_on = private.SEES_PROFILER and torch.autograd.profiler._is_profiler_enabled
     return torch.profiler.record_function(name) if is_on else _NO_MODES
 
 
 @contextmanager
 def _without_modes() -> Iterator[None]:
-    count = torch._C._len_torch_function_stack()
-    function_modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    function_modes = [private.pop_function_mode() for _ in range(private.function_modes())]
     try:
-        with _disable_current_modes():
+        with private.without_dispatch_modes():
             yield
     finally:
         for mode in reversed(function_modes):
-            torch._C._push_on_torch_function_stack(mode)
+            private.push_function_mode(mode)

@@ -6,15 +6,11 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import chain, combinations
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed._local_tensor import LocalTensor, enabled_local_tensor_mode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.limits import MAX_TENSOR_DIMS
@@ -31,6 +27,16 @@ from meshstore_core.regions import (
 
 from . import wrappers
 from .modes import plain_torch
+from .private import (
+    READS_DTENSORS,
+    AsyncCollectiveTensor,
+    FakeTensor,
+    KnownDTensor,
+    LocalTensor,
+    StridedShard,
+    local_tensor_mode,
+    without_subclass_functions,
+)
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -64,7 +70,7 @@ class Unwrapper:
 
     def shares(self, tensor: torch.Tensor) -> list[Local]:
         """One, unless the tensor describes its own chunks, as a `ShardedTensor` does."""
-        data = tensor._local_tensor if type(tensor) is DTensor else tensor
+        data = tensor._local_tensor if type(tensor) is KnownDTensor else tensor
         if type(data) in PLAIN_TYPES or not describes_chunks(tensor):
             return [self.local(tensor)]
         shape, chunks = _chunks(tensor)
@@ -78,7 +84,7 @@ class Unwrapper:
         return shares or [Local(nothing, Layout(shape, box=((),) * len(shape)), (), None)]
 
     def local(self, tensor: torch.Tensor) -> Local:
-        if type(tensor) in PLAIN_TYPES or not isinstance(tensor, DTensor):
+        if type(tensor) in PLAIN_TYPES or not isinstance(tensor, KnownDTensor):
             data = self._data(tensor)
             return Local(data, _whole_layout(data.shape), (), None)
         spec = tensor._spec
@@ -128,7 +134,7 @@ class Unwrapper:
         except (KeyError, TypeError):  # whatever has no hash is refused on the next line
             layout = dtensor_layout(tensor)
         if self._rank is None:
-            coordinate = spec.mesh._coordinate_on_dim  # LocalTensorMode patches get_coordinate
+            coordinate = _coordinate(spec.mesh)
         else:
             ranks = mesh_ranks(spec.mesh, self._rank)
             coordinate = dict(zip(ranks, layout.coordinates(), strict=True)).get(self._rank)
@@ -167,18 +173,18 @@ class Unwrapper:
                     f"the LocalTensor has ranks {sorted(tensor._local_tensors)} and no data for "
                     f"rank {self._rank}; pass it in a call of its own"
                 )
-            return tensor._local_tensors[self._rank]
-        with plain_torch(), torch._C.DisableTorchFunctionSubclass():
+            return cast(torch.Tensor, tensor._local_tensors[self._rank])
+        with plain_torch(), without_subclass_functions():
             if isinstance(tensor, AsyncCollectiveTensor):
                 tensor.trigger_wait()
-                return tensor.elem
+                return cast(torch.Tensor, tensor.elem)
             is_dense = tensor.layout is torch.strided and not tensor.is_nested
             if not is_dense or torch.nn.parameter.is_lazy(tensor):
                 raise _unsupported(tensor)
             if not wrappers.is_wrapper(tensor):
                 return tensor.as_subclass(torch.Tensor)
             is_real = (tensor.is_cpu or tensor.is_cuda) and not isinstance(tensor, FakeTensor)
-            if not is_real or isinstance(tensor, DTensor):
+            if not is_real or is_dtensor(tensor):
                 raise _unsupported(tensor)
             return wrappers.tagged_tensor(tensor)
 
@@ -190,22 +196,29 @@ def plain_shares(
 
     None unless each value is a plain tensor or a DTensor over one.
     """
-    tensors = [each._local_tensor if type(each) is DTensor else each for each in values]
-    if not set(map(type, tensors)).issubset(PLAIN_TYPES) or enabled_local_tensor_mode():
+    tensors = [each._local_tensor if type(each) is KnownDTensor else each for each in values]
+    if not set(map(type, tensors)).issubset(PLAIN_TYPES) or local_tensor_mode():
         return None
-    specs = [each._spec for each in values if type(each) is DTensor]
+    specs = [each._spec for each in values if type(each) is KnownDTensor]
     fields = map(attrgetter("placements", "shard_order", "tensor_meta"), specs)
     return tensors, list(chain.from_iterable(fields)), [spec.mesh for spec in specs]
 
 
+def local_data(tensor: Any) -> Any:
+    """A DTensor's local tensor, or any other tensor itself."""
+    return tensor._local_tensor if isinstance(tensor, KnownDTensor) else tensor
+
+
 def describes_chunks(tensor: Any) -> bool:
-    data = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    return _is_sharded_tensor(data) or hasattr(data, "__create_chunk_list__")
+    data = local_data(tensor)  # a DTensor's own description is wrong for some placements
+    return _is_sharded_tensor(data) or (
+        hasattr(data, "__create_chunk_list__") and not is_dtensor(data)
+    )
 
 
 def _is_sharded_tensor(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed._shard.sharded_tensor.api")
-    return module is not None and isinstance(tensor, module.ShardedTensor)
+    return isinstance(tensor, getattr(module, "ShardedTensor", ()))
 
 
 def _chunks(tensor: Any) -> tuple[Shape, list[tuple[Shape, torch.Tensor]]]:
@@ -247,7 +260,7 @@ def is_dtensor(value: object) -> bool:
 
 def storage_address(tensor: torch.Tensor) -> int:
     """Equal for tensors that are views of one another."""
-    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    local = local_data(tensor)
     is_plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
     return local.untyped_storage().data_ptr() if is_plain else id(local)
 
@@ -258,10 +271,10 @@ def simulated_ranks(tensors: Iterable[torch.Tensor]) -> Sequence[int | None]:
     for tensor in tensors:
         if type(tensor) in PLAIN_TYPES:
             continue
-        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        local = local_data(tensor)
         if type(local) not in PLAIN_TYPES and isinstance(local, LocalTensor):
             ranks.update(local._local_tensors)
-        elif local is not tensor and (mode := enabled_local_tensor_mode()):
+        elif local is not tensor and (mode := local_tensor_mode()):
             ranks.update(mode.ranks)
     return sorted(ranks) if ranks else [None]
 
@@ -271,14 +284,26 @@ def mesh_ranks(mesh: DeviceMesh, rank: int | None = None) -> list[int]:
 
     Under LocalTensorMode one sliced mesh stands for all its siblings: `rank` picks among them.
     """
-    siblings = _sibling_ranks(mesh._layout, mesh._flatten_rank_map)
-    rank = mesh._rank if rank is None else rank
+    try:
+        siblings = _sibling_ranks(mesh._layout, mesh._flatten_rank_map)
+        rank = mesh._rank if rank is None else rank
+    except AttributeError:  # the public way is slower, and knows only this rank's own mesh
+        with plain_torch():
+            return mesh.mesh.flatten().tolist()
     return list(next((ranks for ranks in siblings if rank in ranks), siblings[0]))
+
+
+def _coordinate(mesh: DeviceMesh) -> Coordinate | None:
+    try:
+        found = mesh._coordinate_on_dim  # LocalTensorMode patches the public method
+    except AttributeError:
+        found = mesh.get_coordinate()
+    return None if found is None else tuple(found)
 
 
 def dtensor_layout(tensor: torch.Tensor) -> Layout:
     """The layout of a DTensor or a plain tensor, from metadata alone."""
-    if tensor.is_nested:
+    if tensor.is_nested or (is_dtensor(tensor) and not READS_DTENSORS):
         raise _unsupported(tensor)
     if not all(type(size) is int for size in tensor.shape):
         raise InvalidValueError(
@@ -286,7 +311,7 @@ def dtensor_layout(tensor: torch.Tensor) -> Layout:
             "give it fixed sizes, as with shape= and stride= in DTensor.from_local"
         )
     whole = _whole_layout(tensor.shape)
-    if not isinstance(tensor, DTensor):
+    if not isinstance(tensor, KnownDTensor):
         return whole
     spec = tensor._spec
     order = None  # torch leaves it out where the split factors stand for it
@@ -301,7 +326,7 @@ def read_placements(placements: Sequence[Any]) -> list[Placement]:
     for placement in placements:
         if type(placement) is Shard:
             read.append(Split(placement.dim))
-        elif type(placement) is _StridedShard:
+        elif type(placement) is StridedShard:
             read.append(Split(placement.dim, int(placement.split_factor)))
         elif type(placement) is Partial:
             read.append(placement.reduce_op)
@@ -341,7 +366,12 @@ def _storage_needed(tensor: torch.Tensor) -> int:
 
 
 def _unsupported(tensor: torch.Tensor) -> InvalidTypeError:
-    if isinstance(tensor, FakeTensor):
+    if is_dtensor(tensor) and not READS_DTENSORS:
+        cause = (
+            f"this release of meshstore cannot read the DTensors of torch {torch.__version__} "
+            "(`meshstore doctor` says why); upgrade it, or pass to_local() with a TensorSlice"
+        )
+    elif isinstance(tensor, FakeTensor):
         cause = "a FakeTensor has no data; pass a real tensor, or use plan() for a dry run"
     elif tensor.is_meta:
         cause = "a meta tensor has no data; allocate it (to_empty), or use plan() for a dry run"
@@ -364,7 +394,7 @@ def _unsupported(tensor: torch.Tensor) -> InvalidTypeError:
 
 
 def _wrong_local_shape(tensor: DTensor, data: torch.Tensor, shape: Shape) -> InvalidValueError:
-    if any(type(placement) is _StridedShard for placement in tensor.placements):
+    if any(type(placement) is StridedShard for placement in tensor.placements):
         fix = "torch splits an uneven _StridedShard in two ways: use plain Shards or even sizes"
     else:
         fix = "pass shape= and stride= to from_local, or use a TensorSlice for ragged shards"

@@ -18,9 +18,13 @@ import xxhash
 
 from meshstore_core.regions import Region, local_shape, shared_runs
 
+from .private import PYTHON_KEY, dispatch_keys
+
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+    if dispatch_keys is None or PYTHON_KEY is None:
+        return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return bool(dispatch_keys(tensor).has(PYTHON_KEY))
 
 
 def tagged_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:

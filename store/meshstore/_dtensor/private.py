@@ -1,0 +1,123 @@
+"""Torch's private APIs, looked up by name.
+
+Any release of torch may move one, and meshstore has no upper limit on torch. So a name that is
+missing must neither stop `import meshstore` nor give wrong values. Each is listed here with the
+feature that needs it, and with a stand-in under which that feature is refused or does nothing.
+`meshstore doctor` prints what is missing.
+
+Private attributes of objects, such as a mesh's, are read by the other modules of this package.
+"""
+
+import contextlib
+import io
+from importlib import import_module
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed.tensor
+
+missing: dict[str, str] = {}  # by name: the feature that is off without it
+
+
+class _Absent:
+    """Stands in for a class. Nothing is an instance of it."""
+
+
+def _find(name: str, feature: str, otherwise: Any = None) -> Any:
+    module, _, attribute = name.partition(":")
+    try:
+        return attrgetter(attribute)(import_module(module))
+    except (ImportError, AttributeError):
+        missing[name] = feature
+        return otherwise
+
+
+def _has_fields(kind: str, feature: str, *fields: str) -> bool:
+    found = _find(kind, feature, _Absent)
+    known = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
+    absent = [f"{kind}.{field}" for field in fields if field not in known]
+    missing.update(dict.fromkeys(absent, feature))
+    return not absent
+
+
+# Without `shard_order`, equal placements can mean different rows. So no DTensor is guessed at.
+READS_DTENSORS = _has_fields(
+    "torch.distributed.tensor:DTensor", "DTensors", "_local_tensor", "_spec"
+) & _has_fields(
+    "torch.distributed.tensor._dtensor_spec:DTensorSpec",
+    "DTensors",
+    *("mesh", "placements", "shard_order", "tensor_meta"),
+)
+# A DTensor that we can look into. Any other is refused as a tensor with no plain data.
+if TYPE_CHECKING or READS_DTENSORS:  # noqa: SIM108
+    KnownDTensor = torch.distributed.tensor.DTensor
+else:
+    KnownDTensor = _Absent
+
+# Without its class, such a placement is refused like any that we do not know.
+StridedShard = _find(
+    "torch.distributed.tensor.placement_types:_StridedShard", "strided shards", _Absent
+)
+
+# Without their classes these are wrappers like any other, which give their values by `copy_`.
+FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", "advice on fake tensors", _Absent)
+AsyncCollectiveTensor = _find(
+    "torch.distributed._functional_collectives:AsyncCollectiveTensor",
+    "reading a collective's result in place",
+    _Absent,
+)
+
+LocalTensor = _find("torch.distributed._local_tensor:LocalTensor", "LocalTensorMode", _Absent)
+local_tensor_mode = _find(
+    "torch.distributed._local_tensor:enabled_local_tensor_mode", "LocalTensorMode", lambda: None
+)
+
+_MODES = "hiding from torch's modes"
+dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _MODES, lambda: 0)
+without_dispatch_modes = _find(
+    "torch.utils._python_dispatch:_disable_current_modes", _MODES, contextlib.nullcontext
+)
+pop_function_mode = _find("torch._C:_pop_torch_function_stack", _MODES)
+push_function_mode = _find("torch._C:_push_on_torch_function_stack", _MODES)
+function_modes = _find("torch._C:_len_torch_function_stack", _MODES)
+if None in (pop_function_mode, push_function_mode, function_modes):
+    function_modes = int  # which gives 0
+without_subclass_functions = _find(
+    "torch._C:DisableTorchFunctionSubclass",
+    "bypassing a subclass's __torch_function__",
+    contextlib.nullcontext,
+)
+
+dispatch_keys = _find("torch._C:_dispatch_keys", "torch's own test for a wrapper subclass")
+PYTHON_KEY = _find("torch._C:DispatchKey.Python", "torch's own test for a wrapper subclass")
+
+SEES_PROFILER = (
+    _find("torch.autograd.profiler:_is_profiler_enabled", "ranges in the profiler") is not None
+)
+
+# Without it a process group is no job, so a sharded put asks for `version=`.
+default_store = _find(
+    "torch.distributed.distributed_c10d:_get_default_store", "counting a process group's puts"
+)
+
+module_states = _find(
+    "torch.distributed._composable_state:_module_state_mapping",
+    "filling the shards behind parameters that FSDP2 has gathered",
+    {},
+)
+
+# The function that a pickled tensor names for its storage, as its module and name.
+STORAGE_LOADER = "torch.storage", "_load_from_bytes"
+_find(":".join(STORAGE_LOADER), "reading an object's CUDA tensors with no GPU")
+
+
+def load_storage(data: bytes) -> Any:
+    """As `STORAGE_LOADER`, but a storage of a GPU that this process lacks stays on the CPU."""
+
+    def place(storage: Any, location: str) -> Any:
+        kind, _, index = location.partition(":")
+        is_lacking = kind == "cuda" and int(index or 0) >= torch.cuda.device_count()
+        return storage if is_lacking else None  # None leaves it to torch
+
+    return torch.load(io.BytesIO(data), place, weights_only=False)
