@@ -255,7 +255,6 @@ def test_a_slow_disk_holds_the_loop_back_with_one_warning(opened, slow_disk, any
 
     def release():
         time.sleep(0.2)
-        used.append(len(ts.keys(store_name=any_store)))
         slow_disk.set()
 
     with opened() as checkpoints:
@@ -265,9 +264,9 @@ def test_a_slow_disk_holds_the_loop_back_with_one_warning(opened, slow_disk, any
         with pytest.warns(RuntimeWarning, match="more slowly") as seen:
             for step in range(3, 9):
                 checkpoints.save(step, state_at(step))
-                used.append(len(ts.keys(pattern="*/[0-9]*/[0-9]*", store_name=any_store)))
+                used.append(len(ts.keys(pattern="checkpoints/*/[0-9]*", store_name=any_store)))
                 assert slow_disk.is_set()
-    assert len(seen) == 1 and max(used) <= 2
+    assert len(seen) == 1 and max(used) == 2
     assert checkpoints.steps() == list(range(1, 9))
 
 
@@ -287,10 +286,11 @@ def test_a_failed_write_is_raised_once_and_costs_no_old_step(opened, folder, cal
 
 
 async def test_a_small_store_saves_one_step_at_a_time_and_restores_four_times_its_size(
-    opened, folder, new_store, tmp_path
+    opened, new_store, slow_disk
 ):
     small = await new_store(2, capacity="4MiB")
     state = {"large": torch.randn(3001, 1500), "small": list(torch.randn(30, 130_000)), "step": 1}
+    slow_disk.set()
     with opened() as checkpoints:
         checkpoints.save(1, state)
     blank = {"large": torch.zeros(1500, 3001).T, "small": list(torch.zeros(30, 130_000)), "step": 0}
@@ -300,7 +300,9 @@ async def test_a_small_store_saves_one_step_at_a_time_and_restores_four_times_it
         assert ts.usage(store_name=small).used_bytes == 0
         with pytest.raises(ts.StoreFullError, match="step-2 does not fit"):
             checkpoints.save(2, state)
+        slow_disk.clear()
         checkpoints.save(2, {"w": torch.zeros(700_000)})
+        threading.Timer(1, slow_disk.set).start()
         with pytest.warns(RuntimeWarning, match="no room for two steps"):
             checkpoints.save(3, {"w": torch.ones(700_000)})
     assert checkpoints.steps() == [1, 2, 3]

@@ -34,7 +34,7 @@ from ..setup import Setup
 from ..timing import Interval, first_start_to_last_end
 
 RANKS = 2
-WARM_UPS = 2  # the store takes turns between two sets of pages
+WARM_UPS = 2
 
 
 class _Rank(Actor):

@@ -3,8 +3,8 @@
 Each save is put under a new key, `checkpoints/<folder's hash>/<n>`, with the step as its version.
 A thread then drops the earlier keys, has the volumes write this one, and deletes old steps. The
 next put waits until that thread has dropped them, so the store never holds more than two steps.
-The newest stays in memory. That keeps its pages warm for later saves, and lets a restarted job
-resume from a standing store.
+The newest stays in memory, so that a restarted job can resume from a standing store. If it is
+durable by the next save, it goes just before that put, which then reuses its warm pages.
 
 Memory must not bring back a step that a user has removed from the folder. So the key
 `checkpoints/<folder's hash>/folder` remembers which step was last seen there. If the folder has
@@ -29,7 +29,7 @@ from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread
 
 from ..._api.checkpoints import save_step
-from ..._api.keys import delete_batch
+from ..._api.keys import delete_batch, usage
 from ..._api.tensors import get, put
 from ..._checkpoint import series
 from ..._checkpoint.opening import open_checkpoint
@@ -95,6 +95,7 @@ class Run:
         self._count: int | None = None  # of keys; None until the first save
         self._steps: set[int] = set()  # durable or on their way, as far as this job knows
         self._writes: list[_Write] = []
+        self._newest: _Write | None = None  # of the last step that this job has put
         self._has_cleared = False
 
     def folder(self, step: int) -> Location:
@@ -117,6 +118,8 @@ class Run:
         if self._writes:
             self._writes[-1].has_room.wait()
         self._raise_failure(f" Step {step} was not saved either.")
+        if self._newest is not None and self._newest.is_durable:
+            bridge.block(self._drop_steps(below=None))
         if is_behind:
             notices["slow"] = (
                 f"{self._root} is written more slowly than steps are saved, so step {step} waited "
@@ -135,8 +138,8 @@ class Run:
         self.wait(f" Step {step} was not saved either.")
         bridge.block(self._drop_steps(below=None))
         notice = (
-            f"the store has no room for two steps of {self._root}, so each save waits until the "
-            "last one is written. Give the store more capacity."
+            f"the store has no room for two steps of {self._root}, so step {step} waited until "
+            "the last one was written. Give the store more capacity."
         )
         return self._new_key(), {"small": notice}
 
@@ -147,6 +150,7 @@ class Run:
     def write_behind(self, saved: Candidate) -> None:
         self._steps.add(saved.step)
         self._start(saved, is_own=True)
+        self._newest = self._writes[-1]
 
     def write_if_needed(self, restored: Candidate) -> None:
         """A job that was killed may have left its last step only in memory."""
@@ -238,7 +242,9 @@ class Run:
     async def _drop_steps(self, below: int | None) -> None:
         keys = [row.key for row in await self._rows() if _number(row.key)]
         dropped = [key for key in keys if below is None or _number(key) < below]
-        await delete_batch(dropped, store_name=self._store_name)
+        if dropped:
+            await delete_batch(dropped, store_name=self._store_name)
+            await usage(store_name=self._store_name)  # once it answers, the volumes have the room
 
     async def _note_seen(self, step: int, key: str) -> None:
         seen = _Seen(step, await in_thread(self._fingerprint, step), key)
