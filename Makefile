@@ -1,17 +1,29 @@
 PYTHON ?= python3
+TORCH ?= latest
+TORCH_PYTHON ?= $(PYTHON)
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 READY := .venv/.ready
 KERNEL := store/meshstore_core/copying/_kernel.c
 COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo test test-sanitized test-vllm lint bench soak constraints
+.PHONY: demo test test-nixl test-sanitized test-torch test-vllm lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+
+# The tests that `make test` runs on each of the other transports, on NIXL over UCX's TCP.
+test-nixl: $(READY)
+	MESHSTORE_TEST_TRANSPORTS=NIXL $(BIN)/python -m pytest $(PARALLEL) -k NIXL \
+		--ignore tests/test_nixl.py $(ARGS)
+
+# On another release of torch, in an environment of its own: make test-torch TORCH=2.11
+test-torch: $(READY)
+	PYTHON=$(TORCH_PYTHON) .ci/test-torch $(TORCH) $(PARALLEL) $(ARGS)
 
 # The kernel's tests, on a copy of its package that is built with the sanitizers.
 test-sanitized: $(READY)

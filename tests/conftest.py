@@ -20,7 +20,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
 )
 
-TRANSPORTS = ["SharedMemory", "Stream", "MonarchRDMA", "MonarchRPC"]
+# UCX keeps to TCP on loopback, as it would otherwise copy between the processes of one host.
+os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS="tcp")
+
+TRANSPORTS = os.environ.get("MESHSTORE_TEST_TRANSPORTS", "").split() or [
+    "SharedMemory",
+    "Stream",
+    "MonarchRDMA",
+    "MonarchRPC",
+]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,7 +69,10 @@ def emptied_after_use(name):
 @pytest.fixture(params=TRANSPORTS)
 def store(request, shared_stores):
     """The name of a store with two volumes, once for each transport."""
-    yield from emptied_after_use(shared_stores(request.param))
+    yield from emptied_after_use(name := shared_stores(request.param))
+    # A fallback to Stream would let a broken transport pass every test.
+    volumes = asyncio.run(ts.usage(store_name=name)).volumes
+    assert {volume.transport for volume in volumes} == {request.param}
 
 
 @pytest.fixture

@@ -54,9 +54,10 @@ class Side(NamedTuple):
         if not self.partial_dims:
             return placed
         local, mesh = placed.to_local(), placed.device_mesh
-        return DTensor.from_local(
-            local, mesh, self.placements, shape=term.shape, stride=term.stride()
-        )
+        # Torch's own, as `from_local` fails on some negative dims.
+        pairs = zip(self.placements, placed.placements, strict=True)
+        placements = [ours if ours.is_partial() else theirs for ours, theirs in pairs]
+        return DTensor.from_local(local, mesh, placements, shape=term.shape, stride=term.stride())
 
 
 @st.composite

@@ -10,6 +10,7 @@ import torch
 
 from meshstore_core.errors import InvalidTypeError
 
+from .._dtensor.private import STORAGE_LOADER, load_storage
 from .._dtensor.tensors import is_dtensor
 
 _PLAIN = (int, float, str, bool, bytes, type(None))
@@ -31,6 +32,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == STORAGE_LOADER:
+            return load_storage
         # A pickle names the private module that defined a class of ours when it was made. That
         # may be another one in this release, but the public name stays.
         public = sys.modules["meshstore"]
