@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 
+import monarch.config
 import pytest
 import torch
 
@@ -144,6 +145,11 @@ async def test_a_jobs_store_takes_its_addresses_from_the_environment(key):
             assert f"no port from {ports[0]} to {ports[1]} is free" in job.stdout.readline()
         finally:
             job.communicate("\n")
+
+
+def test_monarch_is_told_to_outlast_a_stopped_driver(any_store):
+    """`benchmarks/stopped_driver.py` stops real ones, which takes minutes."""
+    assert monarch.config.get_global_config()["mesh_orphan_timeout"] == "1year"
 
 
 FROZEN = """

@@ -76,6 +76,6 @@ def outlast_pauses() -> None:
     Monarch takes a minute's silence for a driver's death. The setting holds for the whole job, so
     this is for jobs whose processes are all the driver's children, which end with it in any case.
     """
-    is_chosen = "mesh_orphan_timeout" in config.get_runtime_config()
-    if not is_chosen and "HYPERACTOR_MESH_ORPHAN_TIMEOUT" not in os.environ:
-        config.configure(mesh_orphan_timeout="365days")
+    # A value in Monarch's environment variable takes precedence over this one in any case.
+    if config.get_global_config()["mesh_orphan_timeout"] == "1m":
+        config.configure(mesh_orphan_timeout="1year")

@@ -16,8 +16,9 @@ from . import open_files
 logger = logging.getLogger("meshstore")
 
 MAX_UNPROVED = 256
-STUCK_SECONDS = 1.0
 PAUSE_SECONDS = 0.01
+# Counted in pauses, not seconds, so that a stall of this process's own blames nobody.
+STUCK_PAUSES = 100
 SPARE_FILES = 32  # for the process's own use, once clients have taken all the others
 
 
@@ -30,7 +31,7 @@ class Listener:
         self._admit = admit
         self._loop = asyncio.get_running_loop()
         self._unproved: set[asyncio.Task[None]] = set()
-        self._last_accept = 0.0
+        self._pauses = 0  # since the last connection was accepted
         self._file_limit = open_files.raise_limit()
         self._has_warned = False
         listening.setblocking(False)
@@ -39,7 +40,7 @@ class Listener:
     def _accept(self) -> None:
         for _ in range(MAX_UNPROVED):
             if len(self._unproved) >= MAX_UNPROVED:
-                if self._loop.time() - self._last_accept > STUCK_SECONDS:
+                if self._pauses > STUCK_PAUSES:
                     # Not one has got through, so these are no crowd. They make way for the next.
                     for task in self._unproved:
                         task.cancel()
@@ -53,7 +54,7 @@ class Listener:
             if connection.fileno() >= self._file_limit - SPARE_FILES:
                 self._turn_away(connection)
                 continue
-            self._last_accept = self._loop.time()
+            self._pauses = 0
             task = self._loop.create_task(self._admit(connection))
             self._unproved.add(task)
             task.add_done_callback(self._unproved.discard)
@@ -69,6 +70,7 @@ class Listener:
             )
 
     def _pause(self) -> None:
+        self._pauses += 1
         self._loop.remove_reader(self._socket)
         self._loop.call_later(PAUSE_SECONDS, self._resume)
 
