@@ -97,7 +97,7 @@ class Staging:
         sweep(target, of_any_name=True)
         self.folder = _new_sibling(target)
         with locked(target.parent):  # so that no sweep finds it before it is claimed
-            if finish_removal(LocalPath(target)):
+            if target.is_dir() and finish_removal(LocalPath(target), os.listdir(target)):
                 self._is_claimed = True
             self._check_target()
             self.folder.mkdir()
@@ -150,7 +150,7 @@ class Staging:
             return
         if not target.is_dir():
             raise not_ours(LocalPath(target))
-        check_replaceable(LocalPath(target), self._is_claimed)
+        check_replaceable(LocalPath(target), os.listdir(target), self._is_claimed)
         if os.path.ismount(target) or target == Path.cwd():
             raise CheckpointError(
                 f"{target} is a mount point or the working directory, which a save cannot swap. "

@@ -214,7 +214,7 @@ class _Round:
         self._load = load
         self._copies = copies
         self._progress = progress
-        self._unable: set[tuple[int, Location]] = set()  # volumes, and files that they cannot read
+        self._unable: set[int] = set()  # ranks whose volume could not read a file
 
     async def run(self) -> None:
         checkpoint = self._load.checkpoint
@@ -239,10 +239,10 @@ class _Round:
     async def _read(self, batch: list[Read]) -> None:
         rank, file = batch[0].rank, batch[0].proof.source.chunk.file
         copy, pieces, checksums = self._copies[rank], [read.piece for read in batch], None
-        if (rank, file) not in self._unable:
+        if rank not in self._unable:
             checksums = await self._read_there(copy, file, pieces)
         if checksums is None:
-            self._unable.add((rank, file))
+            self._unable.add(rank)
             checksums = await self._read_here(copy, file, pieces)
         for (_, piece, proof), checksum in zip(batch, checksums, strict=True):
             if piece.check:

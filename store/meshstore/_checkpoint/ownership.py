@@ -7,6 +7,7 @@ kill never leaves a committed checkpoint that lacks a file, and whoever finds th
 
 import json
 import re
+from collections.abc import Collection
 
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
@@ -20,18 +21,17 @@ REMOVING = ".meshstore-removing"
 _ANY_SERIES = re.compile(r"model-.*-of-.*\.safetensors")
 
 
-def check_replaceable(folder: Location, is_claimed: bool) -> None:
-    """Raise unless the folder is empty, ours, or waiting for a model's weights.
+def check_replaceable(folder: Location, names: Collection[str], is_claimed: bool) -> None:
+    """Raise unless the folder, which has these names in it, is empty, ours, or waiting for weights.
 
-    That is a folder with a `config.json`, or the like, and no weights. One that `is_claimed`, as
-    a `Checkpointer` claims its steps, needs no such file.
+    One that waits has a `config.json`, or the like, and no weights. One that `is_claimed`, as a
+    `Checkpointer` claims its steps, needs no such file.
     """
-    names = [name for name in folder.children() if not (folder.is_remote and save_id(name))]
     if MANIFEST in names:
         # A damaged checkpoint counts; a user's own file of the manifest's name does not.
-        if not any(map(_ANY_SERIES.fullmatch, folder.children())) and listed_files(folder) is None:
+        if not any(map(_ANY_SERIES.fullmatch, names)) and listed_files(folder) is None:
             raise not_ours(folder)
-    elif names:
+    elif not all(map(save_id, names)) or (names and not folder.is_remote):
         is_meant = is_claimed or any(name.endswith("config.json") for name in names)
         if not is_meant or unread(folder, []):
             raise not_ours(folder)
@@ -55,12 +55,12 @@ def begin_removal(folder: Location) -> None:
     (folder / MANIFEST).delete()
 
 
-def finish_removal(folder: Location, *, keep_marker: bool = False) -> bool:
-    """Delete what a removal has yet to. Returns whether one was under way."""
-    marker, names = folder / REMOVING, folder.children() if folder.is_dir() else {}
+def finish_removal(folder: Location, names: Collection[str], *, keep_marker: bool = False) -> bool:
+    """Delete what a removal has yet to, among a folder's names. Returns whether one had begun."""
+    marker = folder / REMOVING
     if REMOVING not in names:
         return False
-    if MANIFEST in names:  # it was killed before it had begun
+    if MANIFEST in names:  # it was killed before its manifest went
         marker.delete()
         return False
     listed = parse_json(read_all(marker, MAX_INDEX_BYTES), marker)

@@ -14,6 +14,7 @@ import contextlib
 import errno
 import logging
 import os
+from collections.abc import Collection
 
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
@@ -38,12 +39,12 @@ class Staging:
         self._target = target
         self._files: list[Location] = []
         self._may_have_committed = False
-        if (info := target.info()) is not None and info.kind != "folder":
+        if not (names := target.children()) and target.object_info() is not None:
             raise not_ours(target)
-        is_claimed |= finish_removal(target)
+        if finish_removal(target, names):
+            is_claimed, names = True, target.children()
+        check_replaceable(target, names, is_claimed)
         self._before = (target / MANIFEST).object_info()
-        check_replaceable(target, is_claimed)
-        names = target.children()
         # On a disk these would be renamed, to end in ".stale".
         for name in "model.safetensors", *([] if MANIFEST in names else [INDEX]):
             if name in names:
@@ -77,7 +78,8 @@ class Staging:
         stale = {*replaced, *filter(save_id, present)} - manifest.files.keys()
         try:
             _delete([target / name for name in stale])
-            if not self._is_committed(encoded):  # a later save's index may have come before ours
+            # A later save has files of its own here, and its index may have come before ours.
+            if set(map(save_id, target.children())) - {None, self.save_id}:
                 _mend_index(target, read_manifest(target / MANIFEST))
         except (OSError, CheckpointError) as error:
             logger.warning("%s is saved, but earlier files are left in it: %s", target, error)
@@ -120,9 +122,8 @@ class Staging:
         )
 
 
-def sweep(folder: Location) -> None:
-    """Clear what killed saves left in a folder. No other process may be saving to it."""
-    names = folder.children()
+def sweep(folder: Location, names: Collection[str]) -> None:
+    """Clear what killed saves left among a folder's names. No other process may be saving to it."""
     saves = {save_id(name) for name in names if OUR_DATA.fullmatch(name)}
     if not any(saves) or (len(saves) == 1 and MANIFEST in names and INDEX in names):
         return
@@ -137,7 +138,7 @@ def sweep(folder: Location) -> None:
     else:
         kept = set(manifest.files)
         _mend_index(folder, manifest)
-    _delete([folder / n for n in names.keys() - kept if save_id(n) and save_id(n) not in running])
+    _delete([folder / n for n in set(names) - kept if save_id(n) and save_id(n) not in running])
 
 
 def _mend_index(folder: Location, manifest: Manifest) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, zip_longest
+from itertools import chain, filterfalse, zip_longest
 
 import torch
 from msgspec.structs import replace
@@ -88,12 +88,13 @@ class _Save:
         writers = self._writers()
 
         async def write_files(files: list[File]) -> None:
-            remaining, left_over = iter(files), []
+            left_over = list(filter(self._takes_torch, files))
+            remaining = filterfalse(self._takes_torch, files)
 
             async def work(volume: VolumeInfo) -> None:
                 for file in remaining:
                     if not await self._export(volume, file):
-                        left_over.append(file)
+                        return left_over.append(file)  # the other volumes may fare better
 
             await together(*map(work, writers))
             for file in (*left_over, *remaining):
@@ -110,11 +111,13 @@ class _Save:
                 by_host[volume.endpoint.domain].append(volume)
         return [volume for volume in chain(*zip_longest(*by_host.values())) if volume]
 
+    def _takes_torch(self, file: File) -> bool:
+        """To cast a tensor, or to reduce a Partial one."""
+        entries = map(self._entries.get, file.tensors.values())
+        return any(each is None or each.alike.group.layout.partial for each in entries)
+
     async def _export(self, volume: VolumeInfo, file: File) -> bool:
         """Have a volume write a file. One host writes each, as NFS may tear a shared page."""
-        for tensor in file.tensors.values():
-            if tensor not in self._entries or self._entries[tensor].alike.group.layout.partial:
-                return False  # casting and reducing take torch
         connection, path = self._snapshot.connection, file.path
         number, remaining, done = int.from_bytes(os.urandom(7)), file.batches(), 0
 

@@ -5,7 +5,7 @@ raises `DiskError`.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.cloud import CloudPath
@@ -55,9 +55,11 @@ def remove(checkpoint: Location) -> None:
                 return
             directory.sweep(path, of_any_name=False)  # or a displaced one would take its place
         with _alone(checkpoint):
-            if (checkpoint / MANIFEST).exists():
+            names = set(checkpoint.children()) if checkpoint.is_dir() else set()
+            if MANIFEST in names:
                 begin_removal(checkpoint)
-            _finish(checkpoint)
+                names = names - {MANIFEST} | {REMOVING}
+            _finish(checkpoint, names)
 
 
 def clear_leftovers(root: Location, wanted: Wanted) -> None:
@@ -74,9 +76,10 @@ def clear_leftovers(root: Location, wanted: Wanted) -> None:
                 return
             directory.sweep(folder.path, of_any_name=False)
         with _alone(folder):
-            _finish(folder)
+            names = folder.children() if folder.is_remote or folder.is_dir() else {}
+            _finish(folder, names)
         if folder.is_remote:
-            prefix.sweep(folder)
+            prefix.sweep(folder, names)
 
     with disk_errors("clear", root):
         for_each(root, clear, _folders(root, wanted))
@@ -98,8 +101,8 @@ def _alone(folder: Location) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def _finish(folder: Location) -> None:
-    if finish_removal(folder, keep_marker=True):
+def _finish(folder: Location, names: Collection[str]) -> None:
+    if finish_removal(folder, names, keep_marker=True):
         if isinstance(folder, LocalPath) and list(folder.children()) == [REMOVING]:
             # With its marker, or a kill could leave an empty folder that nobody knows as ours.
             with contextlib.suppress(OSError):

@@ -65,7 +65,7 @@ class CloudPath(Location):
         return self._bucket.settings
 
     def info(self) -> Info | None:
-        found = self.object_info() if self._key else None
+        found = self.object_info()
         # Some tools mark a folder with an empty object. And only a listing tells a missing bucket.
         if (found is None or not found.size) and (self.children() or not self._key):
             return Info("folder")
@@ -73,9 +73,10 @@ class CloudPath(Location):
 
     def object_info(self) -> Info | None:
         """As `info`, in one request, where a folder of this name is of no interest."""
-        with contextlib.suppress(FileNotFoundError), self._bucket.errors():
-            found = self._bucket.client.head(self._key)
-            return Info("file", found["size"], found["e_tag"] or "")
+        if self._key:
+            with contextlib.suppress(FileNotFoundError), self._bucket.errors():
+                found = self._bucket.client.head(self._key)
+                return Info("file", found["size"], found["e_tag"] or "")
         return None
 
     def children(self) -> dict[str, Info]:

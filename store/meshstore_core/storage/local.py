@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..disk import sync, write_all
 from .location import Info, Location, Writer
+from .uncached import read_uncached
 
 MAX_BUFFERS = 1024  # that one system call takes
 
@@ -57,6 +58,8 @@ class LocalPath(Location):
             if tag is not None and _info(os.fstat(fd)).tag != tag:
                 raise OSError(errno.ESTALE, "it is not the file that the caller opened")
             unfilled, done = [each for each in reversed(buffers) if each], 0
+            if read_uncached(fd, offset, unfilled[::-1]):
+                return sum(map(len, unfilled))
             while unfilled:
                 size = os.preadv(fd, unfilled[: -MAX_BUFFERS - 1 : -1], offset + done)
                 if not size:
