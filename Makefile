@@ -8,13 +8,20 @@ KERNEL := store/meshstore_core/copying/_kernel.c
 COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo test test-nixl test-sanitized test-torch test-vllm lint bench soak constraints
+.PHONY: demo test test-clusters test-nixl test-sanitized test-torch test-vllm lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
 
 test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+
+# Launchers and networks, on namespaces; then the tests of several hosts on IPv6, and with TLS.
+test-clusters: $(READY)
+	$(BIN)/python -m pytest tests/clusters.py $(ARGS)
+	MESHSTORE_TEST_IPV6=1 $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
+		tests/clusters.py tests/test_hosts.py tests/test_torchrun.py tests/test_service_faults.py
+	MESHSTORE_TEST_TLS=1 $(BIN)/python -m pytest tests/test_hosts.py $(ARGS)
 
 # The tests that `make test` runs on each of the other transports, on NIXL over UCX's TCP.
 test-nixl: $(READY)
