@@ -22,6 +22,8 @@ from meshstore_core.messages.to_volume import (
     Allocate,
     Changes,
     Compare,
+    Expose,
+    Exposed,
     Extents,
     Free,
     Hold,
@@ -43,6 +45,7 @@ from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
 from meshstore_core.net.server import Payload, Server
 
 from .cache import HostCache
+from .exposure import Exposure
 from .files import Files
 from .holds import Held
 from .origin import Origin
@@ -63,6 +66,7 @@ class VolumeService:
         self.pool = Pool(capacity, reserve, self._make_room)
         self.peers = Peers(secret, timeout)
         self.origin = Origin(self.pool)
+        self.exposure = Exposure(self.pool)
         self.cache = HostCache(self.pool, self.peers)
         self.server = Server(VolumeRequest, lambda: _Client(self), secret)
         self.reference = b""  # the actor around this service sets it
@@ -93,6 +97,11 @@ class VolumeService:
         size = _checked_size(sum(span.nbytes for span in spans))
         self.sent_bytes += size
         return to_send(spans)
+
+    async def expose(self, lease: int, nbytes: int) -> Exposed:
+        exposed = await self.exposure.expose(self._lease(lease).held.ids, self.peers.own.endpoint)
+        self.sent_bytes += nbytes
+        return exposed
 
     def writable(self, lease: int, rows: Rows, size: int) -> Span:
         held, is_writable = self._lease(lease)
@@ -187,6 +196,8 @@ class _Client:
                 self._release(lease, discard)
             case Read(lease, rows):
                 return Payload(service.read(lease, rows))
+            case Expose(lease, nbytes):
+                return service.expose(lease, nbytes)
             case Write() if self._to_scatter:
                 spans, self._to_scatter = self._to_scatter, None
                 copy_now(*spans)

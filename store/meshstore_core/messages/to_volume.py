@@ -57,6 +57,19 @@ class Read(Request[None]):
     rows: list[Rows]
 
 
+class Exposed(Struct, array_like=True):
+    description: bytes  # NIXL's, of the volume's agent and of these registrations
+    addresses: list[int]  # of each extent, in that agent's process
+    numbers: list[int]  # of each extent's registration
+
+
+class Expose(Request[Exposed]):
+    """Let NIXL read a lease's extents."""
+
+    lease: int
+    nbytes: int = 0  # how many it will read, which the volume cannot see
+
+
 class Write(Request[None]):
     """The request's payload is the selected bytes, end to end."""
 
@@ -145,6 +158,7 @@ VolumeRequest = (
     | Hold
     | Release
     | Read
+    | Expose
     | Write
     | Reference
     | FileRequest

@@ -7,6 +7,8 @@ from torch.distributed.tensor import DTensor
 
 from meshstore_core.storage import Location
 
+from ..._dtensor.private import without_subclass_functions
+from ..._dtensor.tensors import local_data
 from ..._dtensor.wrappers import decode, is_wrapper
 from ..._values.dtypes import dtype_name
 from ..dtypes import ITEMSIZES
@@ -22,8 +24,8 @@ def readable(tensor: torch.Tensor, name: str, file: Location) -> torch.Tensor:
             if size > 1 and not placement.is_replicate():
                 what = f"{name!r:.200}, which is one rank's shard of a DTensor,"
                 raise unsupported(file, what, "Save its full_tensor(), or use dcp.save.")
-        tensor = tensor._local_tensor
-    with torch._C.DisableTorchFunctionSubclass():
+        tensor = local_data(tensor)
+    with without_subclass_functions():
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             kind, advice = "tensor that was saved without data", ""
         elif tensor.is_nested:
