@@ -9,8 +9,6 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from meshstore_core.errors import StoreError, StoreFullError, UnavailableError
 from meshstore_core.messages.records import Location, Stored, VolumeInfo, next_replica
 from meshstore_core.messages.to_volume import Replicate
@@ -130,7 +128,7 @@ async def _copy_batch(
     extents, sizes = [extent for extent, _ in batch], [stored.nbytes for _, stored in batch]
     lease = Lease(link)
     try:
-        request = Replicate(lease.id, replace(source, actor=b""), extents, sizes)
+        request = Replicate(lease.id, source, extents, sizes)
         copying = asyncio.create_task(link.call(request, patience=sum(sizes) / SLOWEST_LINK))
         while not (await asyncio.wait([copying], timeout=RETRY_SECONDS))[0]:
             if fleet.down & {source.id, target.id}:

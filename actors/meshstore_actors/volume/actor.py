@@ -61,7 +61,6 @@ class Volume(Actor):
             pid=os.getpid(),
             endpoint=endpoint,
             arena_bytes=self._service.pool.arena.size,
-            actor=b"",
             monarch_scheme=monarch_place()[0],
         )
         self._service.reference = pickle.dumps(own)

@@ -50,7 +50,7 @@ class VolumeInfo(Struct, frozen=True):
     pid: int
     endpoint: Endpoint
     arena_bytes: int
-    actor: bytes  # the pickled Monarch reference
+    actor: bytes = b""  # the pickled Monarch reference
     monarch_scheme: str = "ipc"
 
 
