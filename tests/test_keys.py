@@ -116,3 +116,30 @@ async def test_stat_lists_every_entry_although_their_names_collide(any_store, ke
     entries = (await ts.stat(key, store_name=any_store)).entries
     shapes = {name: entry and entry.shape for name, entry in entries.items()}
     assert shapes == {"a.b": (1,), "a.b~": (2,), "1": (3,), "1~": None}
+
+
+async def test_stat_says_which_volume_holds_each_ranks_shard(new_store, monkeypatch):
+    for variable in ("RANK", "LOCAL_RANK"):
+        monkeypatch.delenv(variable, raising=False)
+    store = await new_store(2, replicas=2)
+    for rank in range(3):
+        with as_rank(rank, 3):
+            await ts.put("w", place(numbered((5, 16)), (3,), [Shard(0)]), store)
+    assert (await ts.stat("w", store_name=store)).shards == [
+        ts.ShardStat(rank=0, volume=0, nbytes=128, replicas=(1,)),
+        ts.ShardStat(rank=1, volume=1, nbytes=128, replicas=(0,)),
+        ts.ShardStat(rank=2, volume=0, nbytes=64, replicas=(1,)),
+    ]
+
+
+async def test_stat_describes_the_version_that_is_asked_for(any_store, key):
+    for size in (1, 2, 3):
+        await ts.put(key, torch.ones(size), any_store, keep=2)
+    stat = await ts.stat(key, version=2, store_name=any_store)
+    assert (stat.version, stat.versions, stat.shape) == (2, [2, 3], (2,))
+    assert [shard.nbytes for shard in stat.shards] == [8]
+    assert (await ts.stat(key, version=3, store_name=any_store)).shape == (3,)
+    with pytest.raises(KeyError, match=r"has no version 1; it has \[2, 3\]"):
+        await ts.stat(key, version=1, store_name=any_store)
+    with pytest.raises(TypeError, match="version must be an int"):
+        await ts.stat(key, version="2", store_name=any_store)
