@@ -2,7 +2,7 @@
 
 `_dtensor/lazy.py` follows what the loader does to each tensor, and `planner/strided.py` turns the
 view that it copies into regions. They are read here, as any get reads them. One snapshot serves the
-whole block, so the controller is asked at its start and end only.
+whole block, so the controller is asked at its start and end only, as are this host's volumes.
 """
 
 import logging
@@ -16,7 +16,7 @@ import torch
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.strided import View, locate
-from meshstore_core.regions import Shape, local_shape, numel, whole_region
+from meshstore_core.regions import Shape, local_shape, numel, packed_strides, whole_region
 from meshstore_core.schema import Path, entry_name, label, unwrapped_name
 
 from .._arguments import DEFAULT_STORE, check_key, check_version
@@ -26,13 +26,17 @@ from .._dtensor.lazy import LazyTensor
 from .._dtensor.modes import plain_torch
 from .._dtensor.tensors import Unwrapper
 from .._get.aliases import has_repeats
+from .._get.mapped import MappedVersion
 from .._get.names import EntryName, find_entry
 from .._get.snapshot import Held, Read, Snapshot
-from .._transports.staging import Streams
+from .._transports.staging import Streams, is_direct
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.naming import NamingErrors
 
 logger = logging.getLogger("meshstore")
+
+# Up to here, a cast or a copy to a GPU is over before the ring of staging buffers has started.
+SMALL_BYTES = 4 << 20
 
 
 class Weights:
@@ -50,6 +54,7 @@ class Weights:
         self.read_bytes = 0
         self._mark = mark
         self._snapshot: Snapshot | None = snapshot
+        self._mapped: MappedVersion | None = None
         self._held = held
         self._copies: list[weakref.WeakMethod[Callable[[], object]]] = []
         self._counting = threading.Lock()
@@ -78,6 +83,25 @@ class Weights:
         entries = self._held.contents.entries
         return {name: entries[path].alike.group.layout.shape for name, path in self._paths.items()}
 
+    async def _open(self, snapshot: Snapshot) -> None:
+        """On the client's loop."""
+        self._check_not_lost(snapshot)
+        self._mapped = MappedVersion(snapshot, self._held)
+        await self._mapped.open()
+
+    def _check_not_lost(self, snapshot: Snapshot) -> None:
+        """A loader should not find it out halfway through."""
+        if any(part.nbytes and not part.locations for part in self._held.manifest.stored):
+            entries = {self._held.contents.entries[path] for path in self._paths.values()}
+            shapes = ((each, each.alike.group.layout.shape) for each in entries)
+            wanted = [
+                (self._held, each, whole_region(shape), packed_strides(shape))
+                for each, shape in shapes
+                if 0 not in shape
+            ]
+            if wanted:
+                snapshot.plan_once(wanted)
+
     def _read(self, what: str, reads: list[Read]) -> None:
         if self._snapshot is None:
             raise InvalidValueError(
@@ -85,9 +109,26 @@ class Weights:
                 "tensor, take its clone() inside the block."
             )
         with NamingErrors([self._key]):
-            bridge.block(self._snapshot.read(reads, Streams(read.tensor for read in reads)))
+            if not self._read_here(reads):
+                bridge.block(self._snapshot.read(reads, Streams(read.tensor for read in reads)))
         with self._counting:
             self.read_bytes += sum(numel(r.region) * r.entry.alike.group.itemsize for r in reads)
+
+    def _read_here(self, reads: list[Read]) -> bool:
+        """For parts of one target. False unless this thread can do it all, with no round trip."""
+        dtype = stored_dtype(reads[0].entry.alike.group)
+        if self._mapped is None or is_direct(reads[0].tensor, dtype):
+            return self._mapped is not None and self._mapped.read(reads)
+        if sum(read.tensor.numel() for read in reads) * dtype.itemsize > SMALL_BYTES:
+            return False
+        staged = [
+            Read(r.held, r.entry, r.region, torch.empty(r.tensor.shape, dtype=dtype, device="cpu"))
+            for r in reads
+        ]
+        if is_read := self._mapped.read(staged):
+            for read, values in zip(reads, staged, strict=True):
+                read.tensor.copy_(values.tensor)
+        return is_read
 
     def _finish_copies(self) -> None:
         """A cast or a packed copy is its maker's to keep, so those still in use are read now."""
@@ -98,6 +139,8 @@ class Weights:
 
     def _close(self) -> None:
         self._snapshot = None
+        if self._mapped is not None:
+            bridge.post(self._mapped.close)
 
 
 class _StoredTensor:
@@ -175,7 +218,7 @@ def weights(
         The tensors and their views can be read only inside the block; keep a `clone()`.
 
     Raises:
-        NotFoundError: There is no such key, version or entry.
+        NotFoundError: There is no such key, version or entry, or it was lost with a volume.
 
     Example::
 
@@ -195,5 +238,6 @@ def weights(
             root = () if entry is None else find_entry([(held, entry)], key)[1]
             found = Weights(snapshot, held, root, pinned.mark)
             stack.callback(found._close)
+            bridge.block(bridge.run(found._open(snapshot)))
         yield found
         found._finish_copies()
