@@ -4,6 +4,7 @@ An update must go through vLLM's layerwise reload, which takes each layer back t
 format, fills it, and repacks or quantizes it again.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader.reload import layerwise, meta, sanitize
 from vllm.platforms import current_platform
 
@@ -59,10 +64,8 @@ def load(model: Module, model_config: Any, weights: Weights) -> None:
     """Into a model that has just been built."""
     _load_weights(model, weights)
     # A layer that quantizes as it loads may still hold lazy tensors, which end with the block.
-    for layer in model.modules():
-        info = layerwise.get_layerwise_info(layer)
-        if info.can_load() and info.loaded_weights:
-            return layerwise.finalize_layerwise_processing(model, model_config)  # type: ignore[no-any-return]
+    if any(layerwise.get_layerwise_info(layer).loaded_weights for layer in model.modules()):
+        layerwise.finalize_layerwise_processing(model, model_config)
 
 
 def check_can_reload(model: Module) -> None:
@@ -75,7 +78,7 @@ def check_can_reload(model: Module) -> None:
 
 def reload(model: Module, model_config: Any, weights: Weights) -> None:
     """Into a model that is running. If it fails, the model is whole but its weights are mixed."""
-    tied = _tied_embeddings(model)
+    tied = _tied_embeddings(model).values()
     layerwise.initialize_layerwise_reload(model)
     try:
         # The reload would untie these, and either read them twice or leave the head as it was.
@@ -93,16 +96,26 @@ def reload(model: Module, model_config: Any, weights: Weights) -> None:
 
 
 def _load_weights(model: Any, weights: Weights) -> None:
+    # vLLM would skip a tied head itself, but with LoRA on it then thinks the embedding is missing.
+    heads = tuple(
+        f".{name.rpartition('.')[2]}.weight"
+        for name, layer in _tied_embeddings(model).items()
+        if isinstance(layer, ParallelLMHead)
+    )
     with torch.no_grad():
-        model.load_weights(iter(weights))
+        model.load_weights(pair for pair in weights if not f".{pair[0]}".endswith(heads))
 
 
-def _tied_embeddings(model: Module) -> list[Any]:
-    users: dict[int, list[Module]] = {}
-    for layer in model.modules():
-        if isinstance(getattr(layer, "quant_method", None), UnquantizedEmbeddingMethod):
-            users.setdefault(id(layer.weight), []).append(layer)
-    return [layer for layers in users.values() if len(layers) > 1 for layer in layers]
+def _tied_embeddings(model: Module) -> dict[str, Any]:
+    """By name, the unquantized embeddings and heads that share their weight with another."""
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, VocabParallelEmbedding)
+        and isinstance(layer.quant_method, UnquantizedEmbeddingMethod)
+    }
+    users = Counter(id(layer.weight) for layer in layers.values())
+    return {name: layer for name, layer in layers.items() if users[id(layer.weight)] > 1}
 
 
 def _put_back(module: Module, model_config: Any) -> None:
