@@ -13,6 +13,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from meshstore._dtensor.private import FSDP_COUNTS_STRIDED_SHARDS
+
 
 def seeded(examples):
     """Hypothesis settings that try the same examples on every run."""
@@ -53,6 +55,16 @@ def make_mesh(mesh_shape, ranks=None, names=None):
 def place(full, mesh_shape, placements, ranks=None):
     """The current rank's DTensor of `full`, made with no communication."""
     return distribute_tensor(full, make_mesh(mesh_shape, ranks), placements, src_data_rank=None)
+
+
+def can_flatten_inner_shards():
+    """Whether this torch's `view` makes a _StridedShard, as 2.11's does not."""
+    with as_rank(0, 2):
+        try:
+            place(numbered((3, 4)), (2,), [Shard(1)]).view(12)
+        except RuntimeError:
+            return False
+    return True
 
 
 def indices(region):
@@ -99,6 +111,13 @@ def placements(draw, shape, mesh_shape, strided=False):
         if isinstance(placement, _StridedShard):
             factors = [2, 3, 5] if at == len(drawn) - 1 else [5, 7]
             drawn[at] = _StridedShard(placement.dim, split_factor=draw(st.sampled_from(factors)))
+    # Where FSDP2 gives a Shard over a _StridedShard another meaning, the store refuses it.
+    for at, placement in reversed(list(enumerate([] if FSDP_COUNTS_STRIDED_SHARDS else drawn))):
+        if type(placement) is Shard and any(
+            type(later) is _StridedShard and (later.dim - placement.dim) % len(shape) == 0
+            for later in drawn[at + 1 :]
+        ):
+            drawn[at] = Replicate()
     return drawn
 
 

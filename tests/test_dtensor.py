@@ -30,7 +30,7 @@ from meshstore._dtensor.tensors import (
 )
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_core.regions import Layout
-from oracle import as_rank, make_mesh, numbered, place, same_shard, select
+from oracle import as_rank, can_flatten_inner_shards, make_mesh, numbered, place, same_shard, select
 
 
 class Tagged(torch.Tensor):
@@ -309,18 +309,23 @@ def test_a_dead_rendezvous_store_is_a_typed_error(monkeypatch):
         jobs._job_token(0)
 
 
+def test_a_views_strided_shard_is_marked_as_an_interleave():
+    if not can_flatten_inner_shards():
+        pytest.skip("this torch's view makes no _StridedShard")
+    with as_rank(3, 4):
+        assert place(numbered((3, 4)), (4,), [Shard(1)]).view(12)._spec.shard_order is not None
+
+
 def test_the_private_torch_apis_we_rely_on(rank_3_of_4):
     strided = _StridedShard(0, split_factor=2)
     plain = place(numbered((8,)), (2, 2), [Shard(0), Shard(0)])
     ordered = place(numbered((8,)), (2, 2), [strided, Shard(0)])
-    viewed = place(numbered((3, 4)), (4,), [Shard(1)]).view(12)
     mesh = plain.device_mesh
     facts = {
         "DTensor._local_tensor is the shard": lambda: plain._local_tensor.tolist() == [6, 7],
         "_StridedShard is no Shard": lambda: not isinstance(strided, Shard),
         "shard_order lists mesh dims": lambda: plain._spec.shard_order[0].mesh_dims == (0, 1),
         "shard_order is None where factors spell it": lambda: ordered._spec.shard_order is None,
-        "a view's _StridedShard has a shard_order": lambda: viewed._spec.shard_order is not None,
         "DeviceMesh._coordinate_on_dim is the coordinate": lambda: (
             mesh._coordinate_on_dim == (1, 1)
         ),

@@ -12,6 +12,7 @@ import contextlib
 import io
 from importlib import import_module
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,6 +61,19 @@ StridedShard = _find(
     "torch.distributed.tensor.placement_types:_StridedShard", "strided shards", _Absent
 )
 
+
+def _fsdp_counts_strided_shards() -> bool:
+    """Whether FSDP2's split factor counts the `_StridedShard`s below it. In torch 2.11 not."""
+    mesh = SimpleNamespace(size=lambda dim: 2)
+    with contextlib.suppress(Exception):
+        spec = SimpleNamespace(ndim=1, mesh=mesh, placements=(StridedShard(0, split_factor=2),))
+        kind = import_module("torch.distributed.tensor._dtensor_spec").DTensorSpec
+        return bool(kind.num_shards_map.fget(spec) == [2])
+    return False
+
+
+FSDP_COUNTS_STRIDED_SHARDS = _fsdp_counts_strided_shards()
+
 # Without their classes these are wrappers like any other, which give their values by `copy_`.
 FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", "advice on fake tensors", _Absent)
 AsyncCollectiveTensor = _find(
@@ -106,6 +120,13 @@ module_states = _find(
     "filling the shards behind parameters that FSDP2 has gathered",
     {},
 )
+
+_LAZY = "ts.weights"
+no_dispatch = _find("torch.utils._mode_utils:no_dispatch", _LAZY)
+tree_map_only = _find("torch.utils._pytree:tree_map_only", _LAZY)
+no_torch_function = _find("torch._C:_disabled_torch_function_impl", _LAZY)
+make_wrapper = _find("torch:Tensor._make_wrapper_subclass", _LAZY)
+HAS_LAZY_TENSORS = _LAZY not in missing.values()
 
 # The function that a pickled tensor names for its storage, as its module and name.
 STORAGE_LOADER = "torch.storage", "_load_from_bytes"

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import chain, combinations
+from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
@@ -28,6 +29,7 @@ from meshstore_core.regions import (
 from . import wrappers
 from .modes import plain_torch
 from .private import (
+    FSDP_COUNTS_STRIDED_SHARDS,
     READS_DTENSORS,
     AsyncCollectiveTensor,
     FakeTensor,
@@ -317,7 +319,35 @@ def dtensor_layout(tensor: torch.Tensor) -> Layout:
     order = None  # torch leaves it out where the split factors stand for it
     if spec.shard_order is not None:
         order = [mesh_dim for entry in spec.shard_order for mesh_dim in entry.mesh_dims]
-    return placed_layout(whole.shape, spec.mesh.shape, read_placements(spec.placements), order)
+    placements = read_placements(spec.placements)
+    layout = placed_layout(whole.shape, spec.mesh.shape, placements, order)
+    if order is None and not FSDP_COUNTS_STRIDED_SHARDS:
+        _refuse_uncounted_strides(placements, layout)
+    return layout
+
+
+def _refuse_uncounted_strides(placements: list[Placement], layout: Layout) -> None:
+    """For a torch whose FSDP2 overlooks a `_StridedShard` in the weight that it shards.
+
+    Over a fused tensor-parallel weight it gives `(Shard(0), _StridedShard(0))`. That says "halve,
+    then interleave", as it does from `distribute_tensor`, but FSDP2 did it the other way round.
+    The local shapes are equal, and the rows are not.
+    """
+    cuts = [
+        (each.dim % len(layout.shape), each.factor, size)
+        for each, size in zip(placements, layout.mesh_shape, strict=True)
+        if isinstance(each, Split) and size > 1
+    ]
+    for at, (dim, factor, _) in enumerate(cuts):
+        later = [cut[1:] for cut in cuts[at + 1 :] if cut[0] == dim]
+        plain = [size for its_factor, size in later if its_factor == 1]
+        if len(plain) < len(later) and factor == prod(plain):
+            raise InvalidValueError(
+                f"in torch {torch.__version__}, a shard of dim {dim} over a _StridedShard of it, "
+                "as from FSDP2 over a fused tensor-parallel weight, does not say which rows a "
+                "rank holds; have FSDP2 shard another dim (shard_placement_fn), or split the "
+                "fused weight"
+            )
 
 
 def read_placements(placements: Sequence[Any]) -> list[Placement]:
