@@ -3,9 +3,11 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -150,3 +152,49 @@ def test_plain_python_has_no_torchstore():
     line = [sys.executable, "-c", "import meshstore, torchstore"]
     ran = subprocess.run(line, capture_output=True, text=True)
     assert "No module named 'torchstore'" in ran.stderr
+
+
+async def test_both_spellings_of_the_default_name_mean_one_store(key):
+    await ts.initialize(store_name="torchstore")
+    try:
+        with pytest.raises(ts.StoreError, match="already running"):
+            await ts.initialize()
+        assert await ts.put(key, torch.ones(2)) == 1
+        await ts.put_state_dict({"w": torch.ones(2)}, "state", direct_rdma=True)
+        assert await ts.put(key, torch.zeros(2), "torchstore") == 2
+        assert await ts.put_state_dict(None, "state", "torchstore", direct_rdma=True) == 2
+        assert (await ts.client("torchstore").get(key)).tolist() == [0, 0]
+        assert len((await ts.usage()).volumes) == 1
+    finally:
+        await ts.shutdown("torchstore")
+    with pytest.raises(ts.UnavailableError):
+        await ts.exists(key)
+
+
+async def test_spmd_initialize_takes_an_environment_with_its_own_master(monkeypatch, key):
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("MASTER_PORT", "not used")
+    with pytest.raises(ts.InvalidValueError, match="master_port"):
+        ts.spmd.SPMDEnv.from_env(master_addr="127.0.0.1", master_port=70_000)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = ts.spmd.SPMDEnv.from_env(master_addr="127.0.0.1", master_port=port)
+    assert env == ts.spmd.SPMDEnv(0, 0, 1, 1, "127.0.0.1", port)
+    await ts.spmd.initialize(store_name=key, env=env)
+    try:
+        assert await ts.put(key, 1, key) == 1
+    finally:
+        await ts.shutdown(key)
+
+
+def test_the_latency_tracker_logs_each_step_and_the_whole(caplog, monkeypatch):
+    clock = SimpleNamespace(perf_counter=iter([10.0, 10.5, 12.5, 13.0]).__next__)
+    monkeypatch.setattr(ts.logging, "time", clock)
+    with caplog.at_level("DEBUG", "meshstore"):
+        tracker = ts.logging.LatencyTracker("sync")
+        tracker.track_step("put")
+        tracker.track_step("get", torch.empty(10**9, device="meta"))
+        tracker.track_e2e()
+    expected = ["sync:put took 0.500000 s", "sync:get took 2.000000 s (2.00 GB/s)"]
+    assert caplog.messages == [*expected, "sync took 3.000000 s"]

@@ -2,10 +2,17 @@
 
 import os
 from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
 
 from meshstore_core.errors import InvalidValueError
 
-__all__ = ["SPMDEnv"]
+__all__ = ["SPMDEnv", "initialize"]
+
+
+async def initialize(*args: Any, **options: Any) -> None:
+    """TorchStore's other name for `ts.initialize_spmd`, which see."""
+    await import_module("meshstore").initialize_spmd(*args, **options)
 
 
 @dataclass(frozen=True)
@@ -26,14 +33,23 @@ class SPMDEnv:
             )
 
     @classmethod
-    def from_env(cls) -> "SPMDEnv":
+    def from_env(
+        cls, *, master_addr: str | None = None, master_port: int | None = None
+    ) -> "SPMDEnv":
+        """From the launcher's variables. The arguments replace `MASTER_ADDR` and `MASTER_PORT`."""
+        address = _text("MASTER_ADDR") if master_addr is None else master_addr
+        port = _number("MASTER_PORT") if master_port is None else master_port
+        if not isinstance(address, str) or not address:
+            raise InvalidValueError(f"master_addr must be a host name or address, got {address!r}")
+        if type(port) is not int or not 0 <= port <= 65_535:
+            raise InvalidValueError(f"master_port must be a number up to 65535, got {port!r}")
         return cls(
             _number("RANK"),
             _number("LOCAL_RANK"),
             _number("WORLD_SIZE"),
             _number("LOCAL_WORLD_SIZE" if "LOCAL_WORLD_SIZE" in os.environ else "WORLD_SIZE"),
-            _text("MASTER_ADDR"),
-            _number("MASTER_PORT"),
+            address,
+            port,
         )
 
     @property
