@@ -1,17 +1,22 @@
 """`meshstore doctor`."""
 
+import contextlib
+import json
 import os
 import platform
 import resource
+import subprocess
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import typer
 from packaging.requirements import Requirement
+from packaging.version import Version
 
-from meshstore_core import addresses, host
+from meshstore_core import addresses, host, nixl
 from meshstore_core.copying import engine
 from meshstore_core.errors import StoreError
 from meshstore_core.memory import PAGE, SharedFile
@@ -20,6 +25,8 @@ from .output import Json, print_json, print_table, size
 
 MIN_OPEN_FILES = 4096
 MIN_SPARE_BYTES = 1 << 30
+PROBE_SECONDS = 120
+TESTED_TORCH = ((2, 11), (2, 13), (2, 14), (2, 16))
 
 
 class Finding(NamedTuple):
@@ -31,7 +38,14 @@ class Finding(NamedTuple):
 
 def doctor(as_json: Json = False) -> None:
     """Check this machine: versions, transports and memory. Exits 1 if a store could not run."""
-    findings = [*_versions(), _copy_kernel(), *_transports(), *_memory(), _stores()]
+    findings = [
+        *_versions(),
+        *_torch_internals(),
+        _copy_kernel(),
+        *_transports(),
+        *_memory(),
+        _stores(),
+    ]
     if as_json:
         print_json({"findings": [finding._asdict() for finding in findings]})
     else:
@@ -58,8 +72,43 @@ def _versions() -> Iterator[Finding]:
             except metadata.PackageNotFoundError:
                 yield Finding(required.name, "error", "not installed", fix)
             else:
-                is_tested = required.specifier.contains(version, prereleases=True)
-                yield _judge(required.name, is_tested, version, f"It is untested. {fix}")
+                is_allowed = required.specifier.contains(version, prereleases=True)
+                yield _judge(required.name, is_allowed, version, f"It is not supported. {fix}")
+
+
+def _torch_internals() -> Iterator[Finding]:
+    """For a release of torch that is new to us. Importing it to find out takes seconds."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if Version(metadata.version("torch")).release[:2] in TESTED_TORCH:
+            return
+    check = "Torch's internals"
+    try:
+        missing = _ask_a_process("meshstore._dtensor.private", "missing")
+    except ChildProcessError as error:
+        yield Finding(check, "error", str(error), "Install a torch that has torch.distributed")
+        return
+    for name, feature in missing.items():
+        yield Finding(
+            check, "warning", f"no {name}, which turns off {feature}", "Upgrade meshstore"
+        )
+    if not missing:
+        yield Finding(check, "ok", "all that meshstore uses are there")
+
+
+def _ask_a_process(module: str, expression: str) -> Any:
+    """Evaluate something that may crash or print, as native libraries do on the wrong machine."""
+    program = f"import json, {module} as it; print(); print(json.dumps(it.{expression}))"
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", program], capture_output=True, text=True, timeout=PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise ChildProcessError(f"no answer in {PROBE_SECONDS} s") from None
+    answers = [line for line in done.stdout.splitlines() if line.startswith(("{", '"'))]
+    if done.returncode or not answers:
+        last = done.stderr.strip().rpartition("\n")[2]
+        raise ChildProcessError(last or f"exit code {done.returncode}")
+    return json.loads(answers[-1])
 
 
 def _copy_kernel() -> Finding:
@@ -75,6 +124,7 @@ def _transports() -> Iterator[Finding]:
     try:
         file = SharedFile(PAGE)
         has_huge_pages = file.fault_in([(0, PAGE)])
+        kept = file.give_back([(0, PAGE)])
         os.close(file.fd)
     except OSError as error:
         yield Finding("SharedMemory", "error", str(error), "Allow memfd_create and mmap")
@@ -82,9 +132,31 @@ def _transports() -> Iterator[Finding]:
         yield Finding("SharedMemory", "ok", "usable")
         fix = "First puts are slower. They take Linux 6.1, with shmem_enabled not set to deny"
         yield _judge("Huge pages", has_huge_pages, "usable" if has_huge_pages else "none", fix)
+        fix = "A volume keeps all that it has ever used, up to its capacity; set capacity="
+        yield _judge("Freed memory", not kept, "not taken back" if kept else "taken back", fix)
     yield Finding("Stream, MonarchRPC", "ok", "usable")
-    nics = "a NIC is present" if _rdma_devices() else "no NIC, so only through TCP"
-    yield Finding("MonarchRDMA", "ok", nics)
+    devices = _rdma_devices()
+    way = (
+        f"on {', '.join(devices)}" if devices else "over TCP only, as no RDMA device can be opened"
+    )
+    yield _nixl(way)
+    yield Finding("MonarchRDMA", "ok", f"usable {way}", _turn_on("MonarchRDMA"))
+
+
+def _nixl(way: str) -> Finding:
+    if nixl.installed_build() is None:
+        return Finding("NIXL", "ok", "not installed", f"Run: pip install nixl. {_turn_on('NIXL')}")
+    try:
+        build = _ask_a_process(nixl.__name__, "probe()")
+    except ChildProcessError as error:
+        fix = "Stream is used in its place. UCX_LOG_LEVEL=info says more"
+        return Finding("NIXL", "warning", f"installed, but it does not start: {error}", fix)
+    return Finding("NIXL", "ok", f"{build} is usable {way}", _turn_on("NIXL"))
+
+
+def _turn_on(name: str) -> str:
+    strategy = f"ts.LocalRankStrategy(ts.TransportType.{name})"
+    return f"To turn it on: `meshstore serve --transport {name}`, or {strategy}"
 
 
 def _rdma_devices(root: Path = Path("/")) -> list[str]:

@@ -8,8 +8,6 @@ from contextlib import suppress
 from typing import cast
 from weakref import WeakKeyDictionary, proxy
 
-from msgspec.structs import replace
-
 from meshstore_core import host
 from meshstore_core.copying.plan import Selection, Span
 from meshstore_core.errors import StoreError, StoreFullError, UnavailableError
@@ -72,8 +70,8 @@ class Volumes:
         if (cache := self._cache_for(volume)) is not None:
             try:
                 with self.while_up(volume, cache):
-                    transport, origin = await self.transport(cache), replace(volume, actor=b"")
-                    return await read_through(transport, origin, extents, source, target)
+                    transport = await self.transport(cache)
+                    return await read_through(transport, volume, extents, source, target)
             except (StoreFullError, UnavailableError) as error:
                 logger.debug("reading past this host's cache: %s", error)
         with self.while_up(volume):

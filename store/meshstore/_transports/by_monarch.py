@@ -28,9 +28,9 @@ class MonarchRPC(Stream):
 
     pace = Pace(512 << 10, 2)  # Monarch copies a message several times on each side
 
-    def __init__(self, volume: VolumeInfo, link: Link) -> None:
+    def __init__(self, volume: VolumeInfo, link: Link, reference: bytes) -> None:
         super().__init__(volume, link)
-        self.actor = pickle.loads(volume.actor)
+        self.actor = pickle.loads(reference)
 
     async def fetch(self, lease: int, rows: list[Rows], into: memoryview) -> None:
         into[:] = await self.watch(ask(self.actor.read, lease, rows))

@@ -2,15 +2,21 @@
 
 import os
 
-from meshstore_core import host
+from meshstore_core import host, nixl
 from meshstore_core.messages.records import VolumeInfo
 
 from .._process import can_use_monarch
 from ..transport import TransportType
 
+without_rdma: set[int] = set()  # the volumes to which the transport that was named has failed
+
 
 def choose(preferred: TransportType, volume: VolumeInfo) -> TransportType:
     """No RDMA transport has run on RDMA hardware yet, so each is used only where it is named."""
+    if volume.id in without_rdma:
+        return TransportType.Stream
+    if preferred is TransportType.NIXL:
+        return preferred if nixl.can_start() else TransportType.Stream
     if preferred in (TransportType.MonarchRDMA, TransportType.MonarchRPC):
         return preferred if can_use_monarch() else TransportType.Stream  # not after a fork
     if preferred is not TransportType.Stream and volume.endpoint.domain == host.domain():

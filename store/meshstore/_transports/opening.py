@@ -1,14 +1,18 @@
 """Sets up the chosen transport on a connection to a volume."""
 
-from meshstore_core import host
-from meshstore_core.errors import UnavailableError
+from meshstore_core import host, nixl
+from meshstore_core.errors import StoreError, UnavailableError
 from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.to_volume import Reference
 from meshstore_core.net.link import Link
 
 from .._process import monarch_scheme, open_monarch
 from ..transport import TransportType
 from .base import Stream, Transport
 from .by_monarch import MonarchRDMA, MonarchRPC
+from .choice import choose
+from .fallback import WithFallback, give_up
+from .one_sided import OneSided
 from .shared_memory import SharedMemory
 
 
@@ -17,8 +21,32 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
         return await SharedMemory.open(volume, link)
     if kind is TransportType.Stream:
         return Stream(volume, link)
-    _reach_by_monarch(kind, volume, link)
-    return (MonarchRDMA if kind is TransportType.MonarchRDMA else MonarchRPC)(volume, link)
+    if refusal := _refusal(kind, volume):
+        give_up(kind, volume, UnavailableError(refusal))
+        return Stream(volume, link)
+    if kind is TransportType.NIXL:
+        other = await open_transport(choose(TransportType.Unset, volume), volume, link)
+        return WithFallback(kind, OneSided(other))
+    reference = await link.call(Reference())
+    if kind is TransportType.MonarchRPC:
+        _reach_by_monarch(kind, volume, link)
+        return MonarchRPC(volume, link, reference)
+    try:
+        _reach_by_monarch(kind, volume, link)
+        return WithFallback(kind, MonarchRDMA(volume, link, reference))
+    except (StoreError, ImportError) as error:
+        give_up(kind, volume, error)
+        return Stream(volume, link)
+
+
+def _refusal(kind: TransportType, volume: VolumeInfo) -> str | None:
+    """Why a transport that bypasses our own sockets is not to be tried."""
+    is_nixl, endpoint = kind is TransportType.NIXL, volume.endpoint
+    is_encrypted = kind is TransportType.MonarchRPC and volume.monarch_scheme == "tls"
+    # NIXL would open ports that admit anyone, even for a volume on this host.
+    if endpoint.is_tls and not is_encrypted and (is_nixl or endpoint.domain != host.domain()):
+        return f"the store uses TLS, and {kind.name} would send its bytes unencrypted"
+    return nixl.NOT_INSTALLED if is_nixl and nixl.installed_build() is None else None
 
 
 def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> None:
