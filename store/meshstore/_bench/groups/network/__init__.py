@@ -5,6 +5,7 @@ meanwhile, so it waits for the others by blocking.
 """
 
 import json
+import shutil
 import subprocess
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -13,7 +14,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from meshstore_core import nixl
+
 from ... import llama
+from ...certificates import make_certificates
 from ...namespaces import Host, Network
 from ...rows import Reference, Result, Row, Skipped, WrongValuesError
 from ...setup import Setup
@@ -24,6 +28,7 @@ MANY_WRITERS = 256
 MANY_WRITERS_TARGET = 1.25
 ONCE_TARGET = 1.05  # the same bytes, and each reader's own requests
 DELTA_TARGET = 1 / 20
+UCX_OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}
 
 
 async def measure(setup: Setup) -> AsyncIterator[Result]:
@@ -46,9 +51,9 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
 class _Peer:
     """A process that runs the methods of a class in `peer`, one for each line that it is sent."""
 
-    def __init__(self, host: Host, role: str, nbytes: int, folder: Path) -> None:
+    def __init__(self, host: Host, role: str, nbytes: int, folder: Path, **env: str) -> None:
         # Whatever Monarch logs goes away with the folder.
-        env = {"TMPDIR": str(folder), "MONARCH_FILE_LOG": "error"}
+        env |= {"TMPDIR": str(folder), "MONARCH_FILE_LOG": "error"}
         self._process = host.start("-m", __name__, role, nbytes, env=env)
 
     def tell(self, *command: object) -> None:
@@ -75,7 +80,7 @@ class _Run:
         self.readers = [_Peer(self.here, "Reader", setup.nbytes, folder) for _ in range(READERS)]
         self.reader = self.readers[0]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Result]:
         self._start(self.there, "serve", "--bind", self.there.ip, "--address-file", self.address)
         _ask_all([self.writer, *self.readers], "connect", self.address)
         yield from self._other_ways()
@@ -83,12 +88,13 @@ class _Run:
         self.reader.ask("hold_model")
         self.writer.answer()
         yield from self._gets("no volume here")
+        yield from self._beside_stream()
         self._start(self.here, "worker", self.address)
         yield from self._gets("host cache")
         yield from self._deltas()
 
-    def _start(self, host: Host, *command: str) -> None:
-        process = host.start("-m", "meshstore", *command)
+    def _start(self, host: Host, *command: str, **env: str) -> None:
+        process = host.start("-m", "meshstore", *command, env=env)
         self.services.callback(process.wait)
         self.services.callback(process.terminate)
         _next_line(process)  # it is ready
@@ -121,6 +127,47 @@ class _Run:
         target = ONCE_TARGET if route == "host cache" else None
         once = Reference("reader", [one])
         yield Row(f"  on the wire, {READERS} readers", [many], 0, once, target, unit="MB")
+
+    def _beside_stream(self) -> Iterator[Result]:
+        """The same gets from a store with TLS, and from one with NIXL. All cross the same TCP."""
+        stream, size = "Stream", self.setup.size
+        pairs = {stream: (self.writer, self.reader)}
+        if shutil.which("openssl"):
+            certificates = make_certificates(self.folder, self.there.ip, self.here.ip)
+            pairs["Stream with TLS"] = self._another_store("Stream", certificates)
+        else:
+            yield Skipped("Get between hosts by Stream with TLS", "it needs the openssl command")
+        if nixl.installed_build():
+            pairs["NIXL"] = self._another_store("NIXL", UCX_OVER_TCP)
+        else:
+            yield Skipped("Get between hosts by NIXL", "it needs the nixl extra")
+
+        def get(layout: str, writer: _Peer, reader: _Peer) -> float:
+            return self._get(layout, [reader], writer)[0]
+
+        cases = [(name, layout) for name in pairs for layout in ("whole", "sharded")]
+        trials = [partial(get, layout, *pairs[name]) for name, layout in cases]
+        seconds = dict(zip(cases, _in_turn(trials, self.setup.slow_rounds, 2), strict=True))
+        for name, layout in cases:
+            if pairs[name][1].ask("transport") != name.split()[0]:
+                raise WrongValuesError(f"{name} fell back to another transport")
+            workload = f"Get {size} by {name}, measured over TCP"
+            yield Row(
+                workload if layout == "whole" else "  Shard(0) on 4 as 4 column slices",
+                seconds[name, layout],
+                self.setup.nbytes,
+                None if name == stream else Reference(stream, seconds[stream, layout]),
+            )
+
+    def _another_store(self, transport: str, env: dict[str, str]) -> tuple[_Peer, _Peer]:
+        """With a writer and a reader of its own, as TLS and UCX are set for a whole process."""
+        address, nbytes = f"{self.address}-{transport}", self.setup.nbytes
+        writer = _Peer(self.there, "Writer", nbytes, self.folder, **env)
+        reader = _Peer(self.here, "Reader", nbytes, self.folder, **env)
+        flags = f"--bind={self.there.ip}", f"--address-file={address}", f"--name={transport}"
+        self._start(self.there, "serve", *flags, f"--transport={transport}", **env)
+        _ask_all([writer, reader], "connect", address)
+        return writer, reader
 
     def _many_writers(self) -> Row:
         nbytes = llama.size(llama.entries(self.setup.nbytes), llama.TENSOR_PARALLEL)
@@ -161,10 +208,12 @@ class _Run:
         self.reader.ask("check", *nbytes)
         return float(seconds)
 
-    def _get(self, layout: str, readers: list[_Peer]) -> tuple[float, float]:
-        self.version += 1
-        _ask_all([self.writer, *readers], "advance", self.version)
-        self.writer.ask(f"put_{layout}")
+    def _get(
+        self, layout: str, readers: list[_Peer], writer: _Peer | None = None
+    ) -> tuple[float, float]:
+        self.version, writer = self.version + 1, writer or self.writer
+        _ask_all([writer, *readers], "advance", self.version)
+        writer.ask(f"put_{layout}")
         return self._read(readers, f"get_{layout}")
 
     def _read(self, readers: list[_Peer], method: str, *args: object) -> tuple[float, float]:

@@ -43,6 +43,9 @@ class _Side:
     async def connect(self, address: str) -> None:
         await ts.connect(address)
 
+    async def transport(self) -> str:
+        return (await ts.usage()).volumes[0].transport
+
     async def join_gloo(self, path: str, rank: int) -> None:
         # Not the default group, which would make the writer one rank in the store's eyes.
         patience = timedelta(seconds=PATIENCE)
