@@ -12,6 +12,7 @@ import sys
 import monarch.config
 import pytest
 import torch
+from msgspec import msgpack
 
 import meshstore as ts
 from meshstore_actors.fencing import fence
@@ -94,6 +95,11 @@ async def test_a_volumes_successor_has_its_port_and_is_not_taken_for_it(fixed, k
     await ts.put(key, torch.arange(5), key)
     assert (await ts.get(key, store_name=key)).tolist() == [0, 1, 2, 3, 4]
     await ts.shutdown(key)
+
+
+async def test_a_greeting_takes_little_for_each_volume(fixed):
+    [volume] = (await welcome(fixed.address)).volumes
+    assert len(msgpack.encode(volume)) < 400  # a Monarch reference alone takes kilobytes
 
 
 async def test_the_soft_limit_on_open_files_gives_way_at_both_ends(fixed):

@@ -10,7 +10,6 @@ from typing import Any
 
 from monarch.actor import Actor
 from msgspec import Struct
-from msgspec.structs import replace
 
 from meshstore_core import host
 from meshstore_core.copying.engine import copy_now
@@ -64,7 +63,7 @@ class Volume(Actor):
             monarch_scheme=monarch_place()[0],
         )
         self._service.reference = pickle.dumps(own)
-        return replace(described, actor=self._service.reference)
+        return described
 
     @guarded_endpoint
     async def read(self, lease: int, rows: list[Rows]) -> bytes:
