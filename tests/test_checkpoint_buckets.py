@@ -8,6 +8,8 @@ import json
 import logging
 import pickle
 import re
+import os
+import signal
 import sys
 import threading
 import traceback
@@ -232,7 +234,7 @@ def value_at(s3_server, url):
 
 @pytest.mark.filterwarnings("ignore:.*has not brought")
 @pytest.mark.parametrize("old", [None, 1])
-@pytest.mark.parametrize("how", ["killed", "refused"])
+@pytest.mark.parametrize("how", ["killed", "refused"] if MINIO else ["killed"])  # moto is slow
 def test_a_save_that_ends_at_each_write(bucket, s3_server, proxy, save_value, old, how):
     """To the bucket, a killed save is one whose further requests never arrive."""
 
@@ -400,6 +402,53 @@ def test_malformed_urls(bucket, url):
     with pytest.raises(ts.InvalidValueError, match=r"Spell it|is no path") as refusal:
         Location.of(url)
     assert "hush" not in str(refusal.value)
+
+
+class OneObject(Forwarder):
+    """Stands for a server of any cloud, which has one object and refuses to replace it."""
+
+    def do_HEAD(self):
+        known = {"ETag": '"tag"', "x-goog-generation": 7, "Content-Length": 1}
+        self.reply(200, [*known.items(), ("Last-Modified", self.date_time_string())], b"")
+
+    def do_PUT(self):
+        self.rfile.read(1)
+        self.server.requests.append((self.path, self.headers))
+        self.reply(412, [("Content-Length", 0)], b"")
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_a_commit_is_conditional_in_the_other_clouds_too(proxy, scheme):
+    proxy.RequestHandlerClass, endpoint = OneObject, f"http://127.0.0.1:{proxy.server_port}"
+    account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
+    account |= {"gcs_base_url": endpoint, "disable_oauth": True}
+    settings = {
+        "gs": {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account), "GOOGLE_ALLOW_HTTP": "true"},
+        "az": {
+            "AZURE_STORAGE_ACCOUNT_NAME": "tests",
+            "AZURE_STORAGE_ACCOUNT_KEY": "bm90IGEga2V5",
+            "AZURE_STORAGE_ENDPOINT": endpoint,
+        },
+    }
+    file = Location.of(f"{scheme}://bucket/it", settings[scheme])
+    with pytest.raises(OSError, match="it has been replaced"):
+        file.put_unless_changed(b"1", file.object_info())
+    [(path, headers)] = proxy.requests
+    assert path == "/bucket/it"
+    assert headers["x-goog-if-generation-match"] == "7" or headers["If-Match"] == '"tag"'
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_rather_than_left_waiting(bucket):
+    assert committed(Location.of(bucket)) == []
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        try:
+            committed(Location.of(bucket))
+        finally:
+            os._exit(0 if "'spawn' method" in str(sys.exception()) else 1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_location_is_made_of_what_users_pass(bucket, monkeypatch):

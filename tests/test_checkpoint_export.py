@@ -62,8 +62,8 @@ async def test_an_export_opens_in_transformers(any_store, key, tmp_path, command
     assert set(await ts.get_state_dict(key, store_name=any_store)) == set(weights)
 
 
-@pytest.mark.parametrize("theirs", ["model.safetensors", "pytorch_model.bin", "step-1/.metadata"])
-async def test_a_folder_with_a_config_and_weights_is_not_replaced(any_store, key, tmp_path, theirs):
+@pytest.mark.parametrize("theirs", ["model.safetensors", "pytorch_model.bin", "logs/run.txt"])
+async def test_a_config_does_not_open_any_folder_to_a_save(any_store, key, tmp_path, theirs):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / theirs).parent.mkdir(exist_ok=True)
     (tmp_path / theirs).write_text("weights")
@@ -113,6 +113,25 @@ async def test_what_a_cast_leaves_alone_and_what_it_warns_of(any_store, key, tmp
         await ts.save(key, tmp_path, dtype="float16", store_name=any_store)
     expected = kept | {name: tensor.half() for name, tensor in cast.items()}
     assert_identical(in_name_order(by_safetensors(tmp_path)), in_name_order(expected))
+
+
+async def test_an_entry_keeps_the_codes_of_its_wrappers(any_store, key, tmp_path):
+    from torchao.optim.subclass_8bit import OptimState8bit
+
+    saved, found = (OptimState8bit.zeros((2, 256), signed=True) for _ in range(2))
+    # Encoding these values again would use the largest code, and so give other codes.
+    saved.codes.copy_(torch.arange(512).view(2, 256) % 50 + 150)
+    saved.scale.fill_(3)
+    await ts.put_state_dict({"other": ONE, "optimizer": {"exp_avg": saved}}, key, any_store)
+    await ts.save(key, tmp_path / "all", store_name=any_store)
+    await ts.load(tmp_path / "all", key, entry="optimizer", store_name=any_store)
+    await ts.get_state_dict(key, {"exp_avg": found}, store_name=any_store)
+    assert_identical([found.codes, found.scale], [saved.codes, saved.scale])
+
+    await ts.save(key, tmp_path / "plain", store_name=any_store)
+    await ts.save(key, tmp_path / "cast", dtype="bfloat16", store_name=any_store)
+    assert_identical(by_safetensors(tmp_path / "cast"), {"exp_avg": saved.dequantize().bfloat16()})
+    assert len(by_safetensors(tmp_path / "plain")) > 1
 
 
 ONE, TWO = torch.ones(1), torch.full((2,), 2.0)

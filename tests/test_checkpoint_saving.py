@@ -1,6 +1,7 @@
 """From the store to disk and back, with safetensors, torch and transformers as the judges."""
 
 import asyncio
+import base64
 import errno
 import json
 import resource
@@ -121,6 +122,8 @@ async def test_any_layout_gives_the_same_tensors_and_digests(store, key, tmp_pat
     records = json.loads((tmp_path / "meshstore.json").read_text())["tensors"]
     for name, tensor in state.items():
         assert records[name]["digest"] == documented_digest(tensor)
+    blocks = base64.b64decode(records["large"]["blocks"])
+    assert xxhash.xxh3_128_hexdigest(blocks) == records["large"]["digest"] and len(blocks) == 5 * 16
 
     await ts.delete(key, store_name=store)
     assert await ts.load(tmp_path, key, store_name=store, progress=read.append) == 1

@@ -67,7 +67,7 @@ def unread(folder: Location, read: list[Location]) -> list[str]:
     found = []
     for name in names:
         with contextlib.suppress(OSError):  # as for a subfolder of another user's
-            kind, size, _ = children[name]
+            kind, size = children[name].kind, children[name].size
             if kind != "folder":
                 # A rank that had nothing to write leaves an empty file.
                 if holds_state(name) and (size or kind != "file") and not save_id(name):

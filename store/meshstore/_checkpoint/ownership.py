@@ -18,6 +18,7 @@ from .names import OUR_DATA, save_id, unread
 
 REMOVING = ".meshstore-removing"
 
+_MODEL_FILES = {"config.json", "adapter_config.json", "tokenizer_config.json"}
 _ANY_SERIES = re.compile(r"model-.*-of-.*\.safetensors")
 
 
@@ -32,15 +33,21 @@ def check_replaceable(folder: Location, names: Collection[str], is_claimed: bool
         if not any(map(_ANY_SERIES.fullmatch, names)) and listed_files(folder) is None:
             raise not_ours(folder)
     elif not all(map(save_id, names)) or (names and not folder.is_remote):
-        is_meant = is_claimed or any(name.endswith("config.json") for name in names)
-        if not is_meant or unread(folder, []):
+        if not (is_claimed or _is_a_models(folder)) or unread(folder, []):
             raise not_ours(folder)
+
+
+def _is_a_models(folder: Location) -> bool:
+    """Not a project's or a run's, which may have a config.json too, and which a save would swap."""
+    children = folder.children()
+    folders = {name for name, info in children.items() if info.kind == "folder" and name[0] != "."}
+    return not _MODEL_FILES.isdisjoint(children) and folders <= {"additional_chat_templates"}
 
 
 def not_ours(target: Location) -> CheckpointError:
     return CheckpointError(
         f"{target} exists and is not a checkpoint of meshstore's, so a save will not replace it. "
-        "Save to a new or empty directory, or to one that has a config.json and no weights."
+        "Save to a new or empty directory, or to one that has only a model's config.json and its like."
     )
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from ..errors import InvalidValueError
 
-DEFAULT_ATTEMPTS = 13  # for each request; the pauses between them add up to about half a minute
+DEFAULT_ATTEMPTS = 13  # for each request; the random pauses between them add up to about 45 s
 RETRY_SECONDS = 120  # after which a request is not tried again
 
 _PREFIXES = {
@@ -28,12 +28,14 @@ _PREFIXES = {
     "az": ("AZURE_", "IDENTITY_ENDPOINT"),
 }
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|SAS|PASSWORD")
+_STATUS = re.compile(r"status code: (\d+[\w ]*)")
 _SERVERS_WORDS = re.compile(r"<Code>(.*?)</Code>(?:.*?<Message>(.*?)</Message>)?", re.DOTALL)
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
 _REFUSED = re.compile(r"\b40[13] (Unauthorized|Forbidden)|InvalidToken|ExpiredToken")
 _IN_URLS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S+")  # a password, or a signature
 
 _environment_lock = threading.Lock()
+_users: set[int] = set()  # the process that has made requests, which a forked child inherits
 
 
 def own_settings(scheme: str) -> dict[str, str]:
@@ -66,6 +68,13 @@ class Bucket:
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Turns obstore's errors into `OSError`s that hold no secret, not even as their cause."""
+        if _users - {os.getpid()}:  # obstore's threads are gone, so a request would never end
+            raise OSError(
+                errno.ECHILD,
+                "this process was forked from one that had used object storage, whose client does "
+                "not survive that. Start it with the 'spawn' method.",
+            )
+        _users.add(os.getpid())
         try:
             yield
         except Exception as error:
@@ -86,7 +95,7 @@ class Bucket:
             return OSError(errno.ENOENT, words)
         if kind in ("PreconditionError", "AlreadyExistsError"):
             return OSError(errno.ESTALE, "it has been replaced")
-        if kind == "NotSupportedError" or isinstance(error, NotImplementedError) or "501 " in words:
+        if kind in ("NotSupportedError", "NotImplementedError") or "501 Not Implemented" in text:
             return OSError(errno.EOPNOTSUPP, words)
         if kind in ("PermissionDeniedError", "UnauthenticatedError") or _REFUSED.search(text):
             advice = f"Check the keys in the {variables}, and what they may do in this bucket."
@@ -101,9 +110,9 @@ class Bucket:
     def _words(self, error: Exception) -> str:
         """What went wrong. The rest of a server's reply may repeat the request, with its token."""
         text = str(error).partition("\n\nDebug source")[0]
-        if said := _SERVERS_WORDS.search(text):
-            status = re.search(r"status code: (\d+ )", text)
-            text = (status[1] if status else "") + ": ".join(filter(None, said.groups()))
+        status, said = _STATUS.search(text), _SERVERS_WORDS.search(text)
+        if parts := [*(status.groups() if status else ()), *(said.groups() if said else ())]:
+            text = ": ".join(filter(None, parts))
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return " ".join(_IN_URLS.sub("***", text).split())[:400].rstrip(".: ")
@@ -120,16 +129,20 @@ def _client(scheme: str, name: str, items: tuple[tuple[str, str], ...]) -> Any:
     pauses = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10)}
     retries = {
         "max_retries": int(attempts) - 1,
-        "backoff": {**pauses, "base": 2},
+        "backoff": {**pauses, "base": 4},
         "retry_timeout": timedelta(seconds=RETRY_SECONDS),
     }
     # Whoever spells an endpoint with http:// has asked for plain HTTP.
-    is_plain = any("ENDPOINT" in n and v.startswith("http://") for n, v in settings.items())
+    is_plain = any(_is_plain_endpoint(*each) for each in settings.items())
     is_decided = any(n.endswith("ALLOW_HTTP") for n in settings)
     options = {"allow_http": True} if is_plain and not is_decided else None
     kind: Any = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}[scheme]
     with _environment(scheme, settings):
         return kind(name, retry_config=retries, client_options=options)
+
+
+def _is_plain_endpoint(name: str, value: str) -> bool:
+    return "ENDPOINT" in name and not re.search("METADATA|IDENTITY|MSI", name) and value[:7] == "http://"
 
 
 @contextmanager

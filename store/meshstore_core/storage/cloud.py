@@ -76,7 +76,7 @@ class CloudPath(Location):
         if self._key:
             with contextlib.suppress(FileNotFoundError), self._bucket.errors():
                 found = self._bucket.client.head(self._key)
-                return Info("file", found["size"], found["e_tag"] or "")
+                return Info("file", found["size"], found["e_tag"] or "", found["version"])
         return None
 
     def children(self) -> dict[str, Info]:
@@ -121,7 +121,10 @@ class CloudPath(Location):
 
         It fails with EOPNOTSUPP where the server says that it has no such writes.
         """
-        self._put(data, "create" if before is None else {"e_tag": before.tag})
+        if before is None:
+            return self._put(data, "create")
+        generation = {"version": before.generation} if before.generation else {}
+        self._put(data, {"e_tag": before.tag, **generation})
 
     def delete(self) -> None:
         with contextlib.suppress(FileNotFoundError), self._bucket.errors():

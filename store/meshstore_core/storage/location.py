@@ -30,6 +30,7 @@ class Info(NamedTuple):
     kind: Literal["file", "folder", "other"]
     size: int = 0
     tag: str = ""  # changes when a file is written or replaced
+    generation: str | None = None  # what GCS wants in place of the tag, for a conditional write
 
 
 class Writer(Protocol):
