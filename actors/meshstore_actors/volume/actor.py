@@ -46,7 +46,7 @@ class Volume(Actor):
             address.timeout,
         )
         self._rdma_memory: defaultdict[int, list[memoryview]] = defaultdict(list)
-        endpoint, controller = await self._service.start(None), address.controller
+        endpoint, controller = await self._service.start(), address.controller
         if interface is not None:
             is_beside = controller.domain == endpoint.domain
             spared = controller.tcp[1] if controller.tcp and is_beside else 0

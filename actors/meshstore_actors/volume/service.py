@@ -77,7 +77,7 @@ class VolumeService:
         self.sent_bytes = 0
         self.received_bytes = 0
 
-    async def start(self, bind: str | None) -> Endpoint:
+    async def start(self) -> Endpoint:
         await self.pool.start()
         name = sockets.new_unix_name()
         self._memory_listener = socket.socket(socket.AF_UNIX)
@@ -85,7 +85,7 @@ class VolumeService:
         self._memory_listener.bind(sockets.memory_socket(name))
         self._memory_listener.listen(socket.SOMAXCONN)
         asyncio.get_running_loop().add_reader(self._memory_listener, self._share_memory)
-        return await self.server.listen(name, None if bind is None else (bind, 0))
+        return await self.server.listen(name)
 
     def vacate(self) -> None:
         self.origin.drop_bases()

@@ -15,7 +15,6 @@ from itertools import groupby
 from typing import TypeVar
 
 import torch
-from msgspec.structs import replace
 
 from meshstore_core.copying.plan import Selection, Span
 from meshstore_core.digests import BLOCK
@@ -200,7 +199,7 @@ class _Load:
         self._unfilled.clear()
 
     async def _replicate(self, rank: int, first: Copy, replica: Copy) -> None:
-        source = replace(first.transport.volume, actor=b"")
+        source = first.transport.volume
         request = ImportCopy(replica.lease.id, source, first.extents.ids[0])
         seconds = patience(self.checkpoint.files[0], first.extents.sizes[0])
         if (await replica.transport.link.call(request, patience=seconds)).refusal:
@@ -304,7 +303,7 @@ class _Round:
         for parts in by_volume.values():
             source = Selection.of([(n, 1, at, size) for n, (_, at, size, _) in enumerate(parts)])
             target = Selection.of([(0, 1, start, size) for _, _, size, start in parts])
-            volume = replace(parts[0][0].transport.volume, actor=b"")
+            volume = parts[0][0].transport.volume
             extents = [copy.extents.ids[0] for copy, *_ in parts]
             gathers.append(
                 Gather(volume, extents, *(s.rows(0, s.nbytes) for s in (source, target)))

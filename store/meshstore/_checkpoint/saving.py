@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from itertools import chain, filterfalse, zip_longest
 
 import torch
-from msgspec.structs import replace
 
 from meshstore_core.errors import StoreError
 from meshstore_core.messages.files import Batch, BeginFile, EndFile, Export, Gather
@@ -162,7 +161,7 @@ class _Save:
         order, plans = self._snapshot.plan_once(wanted)
         gathers = [
             Gather(
-                replace(self._snapshot.connection.volumes[each.volume], actor=b""),
+                self._snapshot.connection.volumes[each.volume],
                 extents,
                 *(side.rows(0, side.nbytes) for side in each.plan),
             )

@@ -54,7 +54,7 @@ class Server:
         self._listeners: list[Listener] = []
         self._tls: ssl.SSLContext | None = None
 
-    async def listen(self, unix: str, tcp: object = None) -> Endpoint:
+    async def listen(self, unix: str) -> Endpoint:
         """For processes on this host. `unix` is also what handshakes know this server by."""
         local = socket.socket(socket.AF_UNIX)
         local.bind(sockets.abstract(unix))
