@@ -30,11 +30,13 @@ def check_replaceable(folder: Location, names: Collection[str], is_claimed: bool
     """
     if MANIFEST in names:
         # A damaged checkpoint counts; a user's own file of the manifest's name does not.
-        if not any(map(_ANY_SERIES.fullmatch, names)) and listed_files(folder) is None:
-            raise not_ours(folder)
-    elif not all(map(save_id, names)) or (names and not folder.is_remote):
-        if not (is_claimed or _is_a_models(folder)) or unread(folder, []):
-            raise not_ours(folder)
+        is_free = any(map(_ANY_SERIES.fullmatch, names)) or listed_files(folder) is not None
+    elif not names or (folder.is_remote and all(map(save_id, names))):  # as a killed save leaves it
+        is_free = True
+    else:
+        is_free = (is_claimed or _is_a_models(folder)) and not unread(folder, [])
+    if not is_free:
+        raise not_ours(folder)
 
 
 def _is_a_models(folder: Location) -> bool:
@@ -47,7 +49,7 @@ def _is_a_models(folder: Location) -> bool:
 def not_ours(target: Location) -> CheckpointError:
     return CheckpointError(
         f"{target} exists and is not a checkpoint of meshstore's, so a save will not replace it. "
-        "Save to a new or empty directory, or to one that has only a model's config.json and its like."
+        "Save to a new or empty directory, or to a model's with a config.json and no weights."
     )
 
 

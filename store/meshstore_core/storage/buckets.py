@@ -142,7 +142,11 @@ def _client(scheme: str, name: str, items: tuple[tuple[str, str], ...]) -> Any:
 
 
 def _is_plain_endpoint(name: str, value: str) -> bool:
-    return "ENDPOINT" in name and not re.search("METADATA|IDENTITY|MSI", name) and value[:7] == "http://"
+    return (
+        "ENDPOINT" in name
+        and not re.search("METADATA|IDENTITY|MSI", name)
+        and value[:7] == "http://"
+    )
 
 
 @contextmanager
