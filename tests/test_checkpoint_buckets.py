@@ -6,9 +6,9 @@ import http.client
 import itertools
 import json
 import logging
+import os
 import pickle
 import re
-import os
 import signal
 import sys
 import threading

@@ -23,6 +23,7 @@ __all__ = ["loaded"]  # a fixture
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
+FORMAT_2 = Path(__file__).parent / "fixtures" / "format-2"
 BITS = torch.arange(24, dtype=torch.uint8).view(4, 6)
 MICROSCALED = {
     "blocks": BITS.clone().view(torch.float4_e2m1fn_x2),
@@ -116,6 +117,29 @@ async def test_nor_do_they_in_the_files_of_torch(loaded, tmp_path, writer):
         allowed = set(torch.serialization.get_safe_globals())
         assert contents(await loaded(tmp_path / "source")) == contents(containers())
         assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def format_2_state():
+    """What `fixtures/format-2` holds. Change neither."""
+    tied = torch.arange(6.0).view(2, 3)
+    tensors = MICROSCALED | {"pair": MICROSCALED["blocks"][0, 1].clone(), "w": tied, "tie": tied}
+    others = containers() | {"proxy": types.MappingProxyType({1.5: 2})}
+    return {"tensors": tensors, "others": others}
+
+
+async def test_format_2_stays_readable(any_store, key):
+    assert await ts.load(FORMAT_2, key, store_name=any_store, version="saved") == 12
+    found, expected = await ts.get_state_dict(key, store_name=any_store), format_2_state()
+    assert_identical(found["tensors"], expected["tensors"])
+    assert contents(found["others"]) == contents(expected["others"])
+    assert_identical(by_safetensors(FORMAT_2)["tensors.scales"], MICROSCALED["scales"])
+
+
+async def test_format_2_is_what_a_save_writes(any_store, key, tmp_path):
+    await ts.put_state_dict(format_2_state(), key, any_store, version=12)
+    await ts.save(key, tmp_path, store_name=any_store)
+    written, kept = ({f.name: f.read_bytes() for f in d.iterdir()} for d in (tmp_path, FORMAT_2))
+    assert written == kept and format_of(FORMAT_2) == 2
 
 
 async def test_a_module_gets_its_extra_state_back(any_store, key, tmp_path):
