@@ -110,7 +110,7 @@ class Controller:
         self.journal = Journal([f"/proc/self/fd/{fd}" for fd in self.files])
         self.steps = 0
         for rank in range(writers):
-            volume = VolumeInfo(rank, rank, "", "", 0, Endpoint("", ""), 0, b"")
+            volume = VolumeInfo(rank, rank, "", "", 0, Endpoint("", ""), 0)
             self.journal.apply("", Join(volume))
         for rank in range(writers + readers):
             self.journal.apply(str(rank), Hello(str(rank)))

@@ -157,7 +157,7 @@ class World:
 
     def add_volume(self):
         self.arenas[new := self.fresh()] = Arena(1 << 20)
-        self.apply(Join(VolumeInfo(new, 0, "", "", 0, Endpoint("", ""), 0, b"")))
+        self.apply(Join(VolumeInfo(new, 0, "", "", 0, Endpoint("", ""), 0)))
 
     def up(self):
         return [volume for volume in self.arenas if volume not in self.down]

@@ -25,6 +25,7 @@ from meshstore_core.planner.slices import TensorSlice, slice_layout
 from meshstore_core.regions import local_shape, whole_region
 from oracle import (
     as_rank,
+    can_flatten_inner_shards,
     make_mesh,
     mesh_shapes,
     numbered,
@@ -205,6 +206,8 @@ def test_an_uneven_interleave_that_reads_as_a_shard_order_is_refused():
 
 
 def test_the_strided_shard_of_a_view_interleaves():
+    if not can_flatten_inner_shards():
+        pytest.skip("this torch's view makes no _StridedShard")
     full = numbered((3, 4, 2))
     shards = every_rank(2, lambda: place(full, (2,), [Shard(1)]).view(12, 2))
     assert shards[0].layout == parse_layout((12, 2), "2:S0/3")
