@@ -21,14 +21,14 @@ from math import prod
 from typing import Any, Protocol
 
 import torch
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_map_only
 
 from meshstore_core.errors import InvalidTypeError
 from meshstore_core.planner.strided import View
 from meshstore_core.regions import Shape, packed_strides
 
 from .modes import plain_torch
+from .private import make_wrapper, no_dispatch, no_torch_function, tree_map_only
+from .wrappers import is_wrapper
 
 logger = logging.getLogger("meshstore")
 
@@ -96,7 +96,7 @@ class LazyTensor(torch.Tensor):
 
     _lazy: _Storage
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def of(cls, source: Source) -> "LazyTensor":
@@ -155,7 +155,7 @@ def _wrap(storage: _Storage, meta: torch.Tensor) -> LazyTensor:
     # `parameter.data = tensor` does, refuses it. A view must be no inference tensor unless its base
     # is one, so none is.
     with torch.inference_mode(False):
-        tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
+        tensor: LazyTensor = make_wrapper(
             LazyTensor,
             meta.shape,
             meta.stride(),
@@ -180,8 +180,7 @@ def _copy(target: torch.Tensor, tensor: object) -> bool:
     """Do a `copy_` by reading into its target, if that can be done."""
     if not isinstance(tensor, LazyTensor) or tensor._lazy.data is not None:
         return False
-    is_wrapper = torch._C._dispatch_keys(target).has(torch._C.DispatchKey.Python)
-    if is_wrapper or target.layout is not torch.strided or target.is_quantized:
+    if is_wrapper(target) or target.layout is not torch.strided or target.is_quantized:
         return False
     view = _view(tensor if tensor.shape == target.shape else _meta(tensor).expand(target.shape))
     if not target.is_meta:  # engines make a dry run to count elements

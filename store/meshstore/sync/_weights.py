@@ -24,6 +24,7 @@ from .._client import bridge
 from .._client.following import Mark, pin
 from .._dtensor.lazy import LazyTensor
 from .._dtensor.modes import plain_torch
+from .._dtensor.private import HAS_LAZY_TENSORS
 from .._dtensor.tensors import Unwrapper
 from .._get.aliases import has_repeats
 from .._get.mapped import MappedVersion
@@ -227,6 +228,11 @@ def weights(
                 shards[name].copy_(tensor.chunk(world_size)[rank])
     """
     key = check_key(key)
+    if not HAS_LAZY_TENSORS:
+        raise InvalidTypeError(
+            f"this release of meshstore cannot make lazy tensors on torch {torch.__version__} "
+            "(`meshstore doctor` says why); upgrade it, or use get_state_dict"
+        )
     with ExitStack() as stack:
         with NamingErrors([key]):
             pinned = bridge.block(bridge.run(pin(store_name, key, check_version(version))))
