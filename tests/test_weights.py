@@ -256,6 +256,23 @@ def test_ways_to_the_memory_get_the_values(stored):
         assert not parameter.any()
 
 
+def test_an_op_that_writes_without_saying_so_is_seen_by_other_views(stored):
+    """As torch's collectives do."""
+    library = torch.library.Library("meshstore_tests", "FRAGMENT")
+    library.define("wipe_(Tensor[] tensors) -> ()")
+    library.impl("wipe_", lambda tensors: tensors[0].numpy().fill(0), "CPU")
+    with stored() as weights:
+        row = dict(weights)["row"]
+        torch.ops.meshstore_tests.wipe_([row[:2]])
+        assert row[:3].tolist() == [0, 0, STATE["row"][2].item()]
+
+
+def test_a_lazy_tensor_can_be_put(stored, any_store):
+    with stored() as weights:
+        ts.put("cut", dict(weights)["matrix"].t()[2:], any_store)
+    assert torch.equal(ts.get("cut", store_name=any_store), STATE["matrix"].t()[2:])
+
+
 def test_copy_broadcasts_and_refuses_as_torch_does(stored):
     with stored() as weights:
         tensors, target = dict(weights), torch.zeros(3, 24)

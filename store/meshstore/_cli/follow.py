@@ -114,16 +114,20 @@ async def _update(
         raise
     except StoreError as error:
         is_there = await bridge.run(watcher.has(mark))
-        if (
-            is_there
-            and not (await keys.stat(key, version=mark.version, store_name=store_name)).lost
-        ):
+        if is_there and await _is_readable(store_name, key, mark.version):
             left = " The server is left paused." if server.is_torn else ""
             raise StoreError(f"{error}{left}") from None
         warn(f"version {mark.version} of {key} is gone; waiting for another")
         return mark if is_there else None
     say(f"{server.url} has version {mark.version} of {key} ({time.monotonic() - started:.2f} s)")
     return mark
+
+
+async def _is_readable(store_name: str, key: str, version: int) -> bool:
+    try:
+        return not (await keys.stat(key, version=version, store_name=store_name)).lost
+    except StoreError:
+        return False
 
 
 class _Server:
@@ -148,11 +152,11 @@ class _Server:
         found = self._request("/weight_info", seconds=max(self._patience, CHECK_SECONDS))
         if self._version is None or found.get("weight_version") == self._version:
             return True
-        self._version = self._address = None
+        self._version = None
         return False
 
     def update(self, address: str, wanted: dict[str, Any]) -> None:
-        if address != self._address:
+        if address != self._address or self._version is None:
             self._request("/init_weight_transfer_engine", {"init_info": {"address": address}})
             self._address = address
         was_paused = self._request("/is_paused").get("is_paused")  # by a follower that gave up
@@ -174,7 +178,7 @@ class _Server:
 
     def bear_with(self, error: _NoAnswerError) -> None:
         """Raises once the server has been silent for too long."""
-        self._address = None
+        self._version = None
         if self._silent_since is None:
             self._silent_since = time.monotonic()
             warn(f"{error}; trying again for {self._patience:g} s")

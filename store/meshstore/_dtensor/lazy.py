@@ -230,13 +230,16 @@ def _lazy_copy(tensor: LazyTensor, dtype: torch.dtype, order: torch.memory_forma
 
 def _with_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     originals: dict[int, LazyTensor] = {}
+    # Collectives and some extensions write to tensors that their schemas do not mark.
+    is_in_place = op._schema.name.endswith("_") or not op._schema.returns
+    may_write = is_in_place and op.namespace != "aten"
 
     def alias(tensor: LazyTensor) -> torch.Tensor:
         originals[id(real := _alias(tensor, op))] = tensor
         return real
 
     def real(value: object, argument: Any) -> Any:
-        convert = alias if argument.alias_info else lambda tensor: _values(tensor, op)
+        convert = alias if argument.alias_info or may_write else lambda tensor: _values(tensor, op)
         return tree_map_only(LazyTensor, convert, value)
 
     arguments = {argument.name: argument for argument in op._schema.arguments}
