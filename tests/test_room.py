@@ -193,7 +193,7 @@ async def test_repair_goes_on_to_a_volume_with_room(monkeypatch, room, faults, e
     monkeypatch.setattr(repair, "RETRY_SECONDS", 0.001)
     placement = Placement()
     for n in range(4):
-        placement.join(VolumeInfo(n, n, "", "", 0, Endpoint(f"host-{n}", ""), 0, b""))
+        placement.join(VolumeInfo(n, n, "", "", 0, Endpoint(f"host-{n}", ""), 0))
     parts = [Stored(MIB, (Location(0, extent),)) for extent in range(1, 9)]
     for part in parts:
         placement.claim(part)
