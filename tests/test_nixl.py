@@ -31,6 +31,7 @@ from meshstore_actors.volume.pool import Pool
 from meshstore_core import nixl
 from meshstore_core.copying.plan import Selection
 from meshstore_core.messages.records import Endpoint
+from network import Client, hosts
 from oracle import as_rank, numbered, place, seeded
 from ranks import eventually, is_alive
 from victims import exit_code, forked, uses
@@ -328,6 +329,32 @@ async def test_a_forked_child_of_a_reader_uses_stream(nixl_store, key):
         assert await exit_code(child) == 0
     assert (await ts.get(key, store_name=nixl_store)).tolist() == [1, 1]
     assert await transports(nixl_store) == ["NIXL", "NIXL"]
+
+
+async def use_both_volumes(address):
+    logged = []
+    logging.getLogger("meshstore").addFilter(lambda record: logged.append(record.getMessage()))
+    await ts.connect(address)
+    for rank in (0, 1, 1):
+        os.environ["RANK"] = str(rank)
+        await ts.put("key", value(rank))
+        assert torch.equal(await ts.get("key"), value(rank))
+    return await transports(ts.DEFAULT_TORCHSTORE_NAME), logged
+
+
+@needs_nixl
+def test_between_hosts_only_the_volume_that_ucx_cannot_reach_falls_back(tmp_path):
+    address, on_the_network = tmp_path / "address", {"UCX_NET_DEVICES": "eth0"}
+    with hosts(3) as (a, b, c):
+        reader = Client(c, on_the_network)
+        flags = [f"--bind={a.ip}", f"--address-file={address}", "--transport=NIXL"]
+        server = a.start("-m", "meshstore", "serve", *flags, env=on_the_network)
+        assert "is ready" in server.stdout.readline()
+        worker = b.start("-m", "meshstore", "worker", address, env={"UCX_NET_DEVICES": "lo"})
+        assert "Joined" in worker.stdout.readline()
+        used, [warning] = reader(use_both_volumes, address)
+    assert used == ["NIXL", "Stream"]
+    assert "NIXL cannot reach volume 1" in warning
 
 
 def fail(*_):

@@ -26,7 +26,7 @@ from .output import Json, print_json, print_table, size
 MIN_OPEN_FILES = 4096
 MIN_SPARE_BYTES = 1 << 30
 PROBE_SECONDS = 120
-TESTED_TORCH = ((2, 11), (2, 13), (2, 14), (2, 16))
+TESTED_TORCH = ((2, 11), (2, 13), (2, 16))
 
 
 class Finding(NamedTuple):
