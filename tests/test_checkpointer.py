@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -250,6 +251,87 @@ def test_an_exception_leaves_a_write_behind_and_the_next_job_finishes_it(opened,
     assert restored(opened) == (1, 1)
 
 
+def test_memory_gives_way_to_a_step_that_another_job_has_written(
+    opened, folder, slow_disk, tmp_path, any_store, key
+):
+    slow_disk.set()
+    saved(opened, 1)
+    slow_disk.clear()
+    with pytest.raises(ZeroDivisionError), opened() as checkpoints:
+        checkpoints.save(2, state_at(2))
+        raise ZeroDivisionError
+    ts.put_state_dict(state_at(222), key, any_store)
+    ts.save(key, folder / "step-2", store_name=any_store)
+    assert restored(opened) == (2, 222)
+
+
+def test_memory_has_the_newer_of_two_saves_of_one_step(opened, slow_disk, forget):
+    slow_disk.set()
+    saved(opened, 1)
+    slow_disk.clear()
+    with pytest.raises(ZeroDivisionError), opened() as checkpoints:
+        checkpoints.save(1, state_at(11))
+        raise ZeroDivisionError
+    slow_disk.set()
+    assert restored(opened) == (1, 11)
+
+
+def test_a_job_that_restores_leaves_a_live_jobs_write_alone(opened, folder, slow_disk):
+    with opened() as checkpoints:
+        checkpoints.save(1, state_at(1))
+        assert restored(opened) == (1, 1)  # its own write would wait for the disk, too
+        folder.rmdir()
+        with pytest.warns(RuntimeWarning, match="has lost all its steps"):
+            restored(opened)
+        slow_disk.set()
+        checkpoints.wait()
+        with opened() as rival, pytest.warns(RuntimeWarning, match="another job also saves"):
+            rival.save(2, state_at(2))
+
+
+def test_a_step_that_has_lost_its_manifest_is_named(opened, folder, forget):
+    saved(opened, 1, 2)
+    forget()
+    (folder / "step-2" / "meshstore.json").unlink()
+    with pytest.warns(RuntimeWarning, match=r"step-2'\] were passed over"):
+        assert restored(opened) == (1, 1)
+
+
+def test_an_optimizers_groups_keep_their_settings_in_another_order(opened):
+    def new(order, rates):
+        model = nn.Linear(2, 2)
+        groups = [
+            {"params": [p], "lr": lr} for p, lr in zip(model.parameters(), rates, strict=True)
+        ]
+        return {"model": model, "optimizer": torch.optim.SGD(groups[::order])}
+
+    with opened() as checkpoints:
+        checkpoints.save(1, new(1, [0.25, 0.5]))
+        checkpoints.restore(state := new(-1, [1, 1]))
+    assert [group["lr"] for group in state["optimizer"].param_groups] == [0.5, 0.25]
+
+
+def test_arrays_are_filled_and_what_could_not_be_is_refused(opened):
+    class Marking:
+        def state_dict(self):
+            return {"position": ts.PerRank(1)}
+
+        def load_state_dict(self, state): ...
+
+    model, table, counts = nn.Linear(1, 1), torch.zeros(2), np.zeros(2)
+    with opened(allow_pickle=True) as checkpoints:
+        checkpoints.save(1, {"t": {(0, 1): torch.ones(2)}, "n": np.ones(2)})
+        checkpoints.restore({"t": {(0, 1): table}, "n": counts})
+        assert table.tolist() == counts.tolist() == [1, 1]
+        for hidden in (SimpleNamespace(m=model), {0.9: model}, [SimpleNamespace(p=model.bias)]):
+            with pytest.raises(TypeError, match="with a live object or a parameter in it"):
+                checkpoints.save(2, {"t": hidden})
+            with pytest.raises(TypeError, match="with a live object or a parameter in it"):
+                checkpoints.restore({"t": hidden})
+        with pytest.raises(TypeError, match="PerRank inside its state_dict"):
+            checkpoints.save(2, {"app": Marking()})
+
+
 def test_a_slow_disk_holds_the_loop_back_with_one_warning(opened, slow_disk, any_store):
     used = []
 
@@ -320,7 +402,7 @@ def test_a_state_that_differs_from_the_step_is_never_silent(opened, forget, sour
         with pytest.warns(ts.MismatchWarning) as seen:
             checkpoints.restore({"model": model[:1]})
         assert seen[0].message.unexpected == ["model.1.bias", "model.1.weight"]
-        with pytest.raises(ts.MismatchError, match="ema"):
+        with pytest.raises(ts.MismatchError, match=r"lacks \['ema.weight', 'ema.bias'\]. Restore"):
             checkpoints.restore({"model": model, "ema": nn.Linear(2, 2)})
         with pytest.raises(ValueError, match="'data' was saved as PerRank"):
             checkpoints.restore({"data": 0})

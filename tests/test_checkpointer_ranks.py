@@ -2,6 +2,7 @@
 
 import warnings
 from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
@@ -83,6 +84,9 @@ async def on_mesh(folder, store, how):
             step(model, optimizer)
             steps.save(1, state)
         else:
+            if how == "tensor parallel":
+                with pytest.warns(UserWarning, match="an optimizer that has not stepped"):
+                    steps.restore({"model": model, "optimizer": optimizer.state_dict()})
             assert steps.restore(state) == 1
     step(model, optimizer)
     return by_name(model, optimizer), state["data"].value, [str(each.message) for each in seen]
@@ -165,9 +169,12 @@ async def save_unmarked(folder, store):
         "stage": DTensor.from_local(torch.full((2,), rank), alone, [Shard(0)]),
         "marked": ts.PerRank(torch.tensor(rank)),
         "later": torch.zeros(50_000),
+        "pickled": partial(max, rank),
+        "ddp": nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2)),
     }
+    state["ddp"](torch.rand(3, 2) + rank)
     told = []
-    with ts.Checkpointer(folder, store_name=store) as steps:
+    with ts.Checkpointer(folder, store_name=store, allow_pickle=True) as steps:
         for number in range(3):
             with warnings.catch_warnings(record=True, action="always") as seen:
                 steps.save(number, state)
@@ -178,7 +185,7 @@ async def save_unmarked(folder, store):
 
 
 async def test_what_differs_between_ranks_unmarked_gets_one_warning(job, tmp_path, any_store):
-    expected = [["['one element', 'position', 'stage']"], ["['later']"], []]
+    expected = [["['one element', 'position', 'stage', 'pickled']"], ["['later']"], []]
     assert await job.all(save_unmarked, tmp_path, any_store) == [expected] * 3
 
 

@@ -237,7 +237,7 @@ class LiveOptimizer(Live):
         super().__init__(what, target)
         self._modules = modules
         self._keys: list[list[Any]] | None = None  # what each parameter is stored under
-        self._groups: list[dict[str, Any]] | None = None  # if they were picked from a dict
+        self._groups: list[dict[str, Any]] | None = None  # if they were picked by their names
 
     async def destination(self, stored: Stored) -> Any:
         root, listed = stored.find(()), stored.find(("param_groups",))
@@ -245,9 +245,13 @@ class LiveOptimizer(Live):
             return self.state
         states = {str(at[-1]): at for at in stored.children((*root, "state"))}
         found = await stored.value(listed)
-        if isinstance(found, dict):
-            found = self._groups = self._own_groups(list(found.values()))
-        groups = [group["params"] for group in found]
+        self._groups = self._own_groups(list(found.values()) if isinstance(found, dict) else found)
+        if self._groups is None and isinstance(found, dict):
+            raise InvalidValueError(
+                f"{self.what}: no stored group has the names of one of its groups' parameters. "
+                "Put their module in the same destination."
+            )
+        groups = [group["params"] for group in self._groups or found]
         self._keys = self._by_name(groups, states) or self._by_position(groups)
         destination: dict[Any, Any] = {at[-1]: Take(at) for at in stored.children(root)}
         destination["state"] = {}
@@ -273,19 +277,26 @@ class LiveOptimizer(Live):
                 group["params"] = keys
         self.target.load_state_dict(state)
 
-    def _own_groups(self, stored: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """For each of its groups, the settings of the stored ones that have its parameters."""
+    def _own_groups(self, stored: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+        """For each of its groups, the settings of the stored ones that have its parameters.
+
+        None if the names of some group's parameters are in none.
+        """
         names, picked = self._names(), []
-        group_of = {name: at for at, group in enumerate(stored) for name in group["params"]}
-        for group in self.target.param_groups:
+        group_of = {
+            unwrapped_name(name): at
+            for at, group in enumerate(stored)
+            for name in group["params"]
+            if isinstance(name, str)
+        }
+        groups = self.target.param_groups
+        for position, group in enumerate(groups):
             own = (name for each in group["params"] for name in names[id(each)])
             found = [stored[at] for at in sorted({group_of[n] for n in own if n in group_of})]
-            if group["params"] and not found:
-                raise InvalidValueError(
-                    f"{self.what}: no stored group has the names of one of its groups' parameters. "
-                    "Put their module in the same destination."
-                )
-            settings = [_settings(each) for each in found or [group]]
+            if not found and (group["params"] or not group_of):
+                return None
+            empty = stored[position] if len(stored) == len(groups) else group
+            settings = [_settings(each) for each in found or [empty]]
             if any(repr(each) != repr(settings[0]) for each in settings):
                 raise InvalidValueError(
                     f"{self.what}: one of its groups has parameters that were saved with different "

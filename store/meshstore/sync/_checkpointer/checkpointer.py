@@ -15,6 +15,7 @@ that key to `step-N`, on a thread, while the loop goes on. A restore is an ordin
 import logging
 import os
 from collections.abc import Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -33,7 +34,9 @@ from meshstore_core.storage import Location
 from ..._api.state_dicts import put_state_dict
 from ..._arguments import DEFAULT_STORE, check_count, check_store_name
 from ..._checkpoint.files import DamagedError, ReplacedError
+from ..._checkpoint.manifest import MANIFEST
 from ..._client import bridge
+from ..._get.mismatch import listed
 from ..._values.naming import warn_caller
 from .._ranks import Ranks
 from .hosting import Hosting
@@ -216,7 +219,7 @@ class Checkpointer:
                 failed[found] = error
                 continue
             for candidate, cause in failed.items():
-                if not candidate.key or candidate.step != found.step:
+                if candidate.step > found.step or not candidate.key:
                     self._run.damaged.add(candidate.step)
                     passed = f"step {candidate.step} was passed over for step {found.step}"
                     troubles.append(RuntimeWarning(f"{passed}: {cause}"))
@@ -225,10 +228,13 @@ class Checkpointer:
             if not ranks.rank:
                 source = "the store's memory" if found.key else self._run.folder(found.step)
                 logger.info("restored step %d from %s", found.step, source)
-                self._run.write_if_needed(found)
+            ranks.first(partial(self._run.write_if_needed, found))
             for warning in troubles:
                 warn_caller(warning)
+            if step is None:
+                self._warn_of_strays(found.step)
             return found.step
+        self._warn_of_strays(None)
         return self._without_a_step(step, failed)
 
     def wait(self) -> None:
@@ -277,6 +283,16 @@ class Checkpointer:
 
     def _check_same(self, name: str, value: object) -> None:
         _raise_unless_same(name, tuple(self._ranks.gather(value)))
+
+    def _warn_of_strays(self, above: int | None) -> None:
+        if strays := self._ranks.first(lambda: self._run.strays(above)):
+            warn_caller(
+                RuntimeWarning(
+                    f"{listed(strays, 4)} were passed over: they hold weights but no {MANIFEST}, "
+                    "so they are incomplete copies or another tool's. Move them away before those "
+                    "steps are saved. `meshstore convert` makes a step of another tool's."
+                )
+            )
 
     def _without_a_step(self, step: int | None, failed: dict[Candidate, Exception]) -> int | None:
         # To start afresh beside damaged steps would lose a run that may yet be mended.

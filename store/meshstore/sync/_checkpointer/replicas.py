@@ -64,9 +64,11 @@ class Replicas:
                 if path[:-1] in marked:
                     marked.add(path)
                 if kind is Kind.OBJECT:
-                    data = self._as_written(what, path, value)
-                    if data is not None and path not in marked and path[-1] != METADATA:
+                    data = to_json(value, f"{what}: entry {entry_name(path)!r}", self._allow_pickle)
+                    if path not in marked and path[-1] != METADATA:
                         fingerprints[path] = _digest(data)
+                elif path in form.broadcast:
+                    plain[path] = 0
                 elif kind is None and self._ranks.size > 1 and path not in marked:
                     if (tensor := self._comparable(value)) is not None:
                         fingerprints[path] = self._fingerprint(tensor)
@@ -114,16 +116,6 @@ class Replicas:
                     "give pipeline stages' parameters different names."
                 )
             )
-
-    def _as_written(self, what: str, path: Path, value: object) -> object:
-        """None for a pickle, as equal values may pickle differently."""
-        name = f"{what}: entry {entry_name(path)!r}"
-        try:
-            return [to_json(value, name, allow_pickle=False)]
-        except ValueError:
-            if not self._allow_pickle:
-                raise
-        return None
 
     def _comparable(self, tensor: Any) -> torch.Tensor | None:
         """A plain tensor, or the first shard of a DTensor that ranks off its mesh may also have."""

@@ -10,6 +10,7 @@ Ranks need not read equally often: one that has finished keeps answering until a
 that is still in memory is read from there, with no such rounds.
 """
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshstore_core.errors import MismatchWarning, StoreFullError
+from meshstore_core.errors import MismatchError, MismatchWarning, StoreFullError
 from meshstore_core.messages.records import Manifest, Source
 from meshstore_core.planner.contents import Contents, Found
 from meshstore_core.regions import Layout
@@ -85,7 +86,18 @@ def restore_step(
                 snapshot = _InStorage(what, ranks, store_name, outline, key, loader)
             return await _fill(what, ranks, snapshot, state)
 
-    return bridge.block(restore())
+    try:
+        return bridge.block(restore())
+    except MismatchError as error:  # its own advice is for `get_state_dict`
+        tops = tuple(f"{name}." for name in state)
+        error.unexpected = [name for name in error.unexpected if name.startswith(tops)]
+        others = f" It has {listed(error.unexpected, 8)} instead." if error.unexpected else ""
+        error.args = (
+            f"{what} lacks {listed(error.missing, 8)}.{others} Restore without the entries that "
+            "are new, and add them to the state after. For names that have changed, ts.load the "
+            "step and call ts.get_state_dict with mapping=.",
+        )
+        raise
 
 
 async def _fill(
@@ -94,11 +106,13 @@ async def _fill(
     contents = snapshot.contents
     with ranks.reporting():
         target = Target(what, state, ranks.rank, contents)
+        states = {at: live.state_dict() for at, live in target.statefuls.items() if ranks.size > 1}
+        troubles = target.unsharded_optimizers(states)
         own = {
             at + node.path
-            for at, live in target.statefuls.items()
-            if ranks.size > 1 and not _is_below(at, target.per_rank)
-            for node in flatten_state(what, live.state_dict())
+            for at, each in states.items()
+            if not _is_below(at, target.per_rank)
+            for node in flatten_state(what, each)
         }
     # A `Stateful` is handed whatever was stored for it, but not another pipeline stage's part.
     snapshot.hide(snapshot.united(own) - own)
@@ -118,10 +132,14 @@ async def _fill(
     leaves = (path for path in contents.leaves(()) if path[0] in state)
     meant = [p for p in leaves if not _is_below(p, target.per_rank) and _has_data(contents, p)]
     unused = snapshot.united(meant) - snapshot.united(snapshot.paths_read())
-    return [*_unused(what, unused), *_unmatched_ranks(what, ranks.gather(target.per_rank))]
+    return [
+        *troubles,
+        *_unused(what, unused),
+        *_unmatched_ranks(what, ranks.gather(target.per_rank)),
+    ]
 
 
-class _StepSnapshot(Snapshot):
+class _StepSnapshot(Snapshot, ABC):
     """A step's outline, for the get to match with. Subclasses say where the bytes come from."""
 
     version = 0
@@ -182,8 +200,8 @@ class _StepSnapshot(Snapshot):
             await self._serve(_Wishes([], None, pickles))
         return [pickles[entry] for _, entry in wanted]
 
-    async def _serve(self, wishes: "_Wishes") -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def _serve(self, wishes: "_Wishes") -> None: ...
 
     async def _take(self, source: Snapshot, batch: Batch | None, wishes: "_Wishes") -> None:
         """Read what a key has of the wishes. With no `batch` it has everything."""

@@ -6,9 +6,12 @@ next put waits until that thread has dropped them, so the store never holds more
 The newest stays in memory, so that a restarted job can resume from a standing store. If it is
 durable by the next save, it goes just before that put, which then reuses its warm pages.
 
-Memory must not bring back a step that a user has removed from the folder. So the key
-`checkpoints/<folder's hash>/folder` remembers which step was last seen there. If the folder has
-other steps and not that one, or another job has replaced it, memory is ignored.
+Two more keys lie beside those:
+
+- `folder` says which step was last seen in the folder. Memory must not bring back a step that a
+  user has removed there, or that another job has replaced.
+- `saver-*` has a version that the saving job pins, and which therefore goes when that job dies. A
+  restore finishes a dead job's last write, and leaves a live job's alone.
 """
 
 import asyncio
@@ -26,14 +29,20 @@ import xxhash
 
 from meshstore_core.errors import CheckpointError, NotFoundError, StoreError
 from meshstore_core.storage import Location
+from meshstore_core.storage.local import LocalPath
 from meshstore_core.workers import in_thread
 
 from ..._api.checkpoints import save_step
-from ..._api.keys import delete_batch, usage
+from ..._api.keys import delete_batch, stat, usage
 from ..._api.tensors import get, put
 from ..._checkpoint import series
+from ..._checkpoint.files import disk_errors
+from ..._checkpoint.manifest import MANIFEST
+from ..._checkpoint.names import holds_state
 from ..._checkpoint.opening import open_checkpoint
-from ..._client import bridge, queries
+from ..._checkpoint.ownership import REMOVING
+from ..._checkpoint.plain_values import NeedsPickleError
+from ..._client import bridge, following, queries
 
 logger = logging.getLogger("meshstore")
 
@@ -92,6 +101,8 @@ class Run:
         self._retention, self._allow_pickle = retention, allow_pickle
         self._prefix = f"checkpoints/{xxhash.xxh3_64_hexdigest(os.fsencode(str(root)))}"
         self._seen_key = f"{self._prefix}/folder"
+        self._saver_key = f"{self._prefix}/saver-{os.urandom(4).hex()}"
+        self._saver: following.Pinned | None = None
         self._count: int | None = None  # of keys; None until the first save
         self._steps: set[int] = set()  # durable or on their way, as far as this job knows
         self._writes: list[_Write] = []
@@ -112,7 +123,15 @@ class Run:
         notices = {}
         if self._count is None:
             self.wait()
+            if bridge.block(self._has_saver()):
+                notices["rival"] = (
+                    f"another job also saves to {self._root}, so each may replace or delete the "
+                    "other's steps. Give each its own folder, or make them one process group."
+                )
             self._count = bridge.block(self._take_over())
+        if step in self._steps:  # Note the one to be replaced, so that memory may stand in for it.
+            self.wait(f" Step {step} was not saved either.")
+            bridge.block(self._note_seen(step, ""))
         is_behind = any(not write.has_ended.is_set() for write in self._writes[:-1])
         started = time.monotonic()
         if self._writes:
@@ -154,7 +173,7 @@ class Run:
 
     def write_if_needed(self, restored: Candidate) -> None:
         """A job that was killed may have left its last step only in memory."""
-        if not restored.is_durable:
+        if not restored.is_durable and not bridge.block(self._has_saver()):
             self._start(restored, is_own=False)
 
     def wait(self, consequence: str = "") -> None:
@@ -164,6 +183,8 @@ class Run:
 
     def abandon(self) -> None:
         """Stop writing, without waiting long for a slow disk."""
+        if self._saver is not None:
+            self._saver.release_now()
         running = [write for write in self._writes if not write.has_ended.is_set()]
         for write in running:
             write.cancel()
@@ -197,7 +218,7 @@ class Run:
             raise error
 
     async def _write(self, write: "_Write", key: str, is_own: bool) -> None:
-        """Unless `is_own`, the job that put the key may be alive, so nothing of its is touched."""
+        """Unless `is_own`, this job may only restore, so it deletes nothing."""
         step, store_name = write.step, self._store_name
         if is_own:
             await self._drop_steps(below=_number(key))
@@ -213,10 +234,16 @@ class Run:
                 allow_pickle=self._allow_pickle,
                 store_name=store_name,
             )
-        except StoreError:
-            if is_own or await bridge.run(queries.exists(store_name, key)):
+        except StoreError as error:
+            if is_own:
                 raise
-            return  # its own job has written it, and gone on
+            # Another job may have been quicker. Or this one may not read the pickles in it.
+            is_gone = not await bridge.run(queries.exists(store_name, key))
+            is_done = is_gone or step in await in_thread(durable_steps, self._root)
+            if not is_done and not isinstance(error, NeedsPickleError):
+                raise
+            logger.info("step %d was not written from memory: %s", step, error)
+            return
         write.is_durable = True
         self.damaged.discard(step)
         await self._note_seen(step, key)
@@ -237,7 +264,20 @@ class Run:
         await delete_batch([key for key in keys if key not in useful], store_name=self._store_name)
         if steps and not useful:
             await self._note_seen(steps[-1], "")
+        if isinstance(self._root, LocalPath):  # so that memory can tell if it has been deleted
+            with disk_errors("make", self._root):
+                self._root.path.mkdir(parents=True, exist_ok=True)
+        number = await put(self._saver_key, None, self._store_name)
+        self._saver = await bridge.run(following.pin(self._store_name, self._saver_key, number))
+        await put(self._saver_key, None, self._store_name)
         return max(map(_number, keys), default=0)
+
+    async def _has_saver(self) -> bool:
+        for key in (row.key for row in await self._rows() if "/saver-" in row.key):
+            with contextlib.suppress(NotFoundError):
+                if len((await stat(key, store_name=self._store_name)).versions) > 1:
+                    return True
+        return False
 
     async def _drop_steps(self, below: int | None) -> None:
         keys = [row.key for row in await self._rows() if _number(row.key)]
@@ -261,29 +301,47 @@ class Run:
         fitting = (each for each in found if step in (None, each.step) and each[:2] not in tried)
         return max(fitting, key=lambda each: (each.step, _number(each.key)), default=None)
 
+    def strays(self, above: int | None) -> list[str]:
+        """Higher steps' folders that have weights and no manifest, which no save of ours leaves."""
+        if self._root.is_remote:  # there a killed save does
+            return []
+        with disk_errors("list", self._root):
+            names = set(filter(_is_step, self._root.children()))
+            names -= set(series.committed(self._root, _is_step))
+            folders = (self._root / n for n in names if above is None or int(n[5:]) > above)
+            contents = {str(each): each.children() for each in folders if each.is_dir()}
+        return sorted(
+            folder
+            for folder, files in contents.items()
+            if any(map(holds_state, files)) and not {REMOVING, MANIFEST} & files.keys()
+        )
+
     async def _in_memory(self, steps: list[int]) -> list[Candidate]:
-        rows = [row for row in await self._rows() if _number(row.key)]
-        seen, doubt = None, ""
+        if not (rows := [row for row in await self._rows() if _number(row.key)]):
+            return []
+        seen, doubt = _Seen(-1, None, ""), ""
         with contextlib.suppress(NotFoundError):
-            seen = _Seen(*await get(self._seen_key, store_name=self._store_name)) if rows else None
-        if seen and seen.step in steps:
+            seen = _Seen(*await get(self._seen_key, store_name=self._store_name))
+        if seen.step in steps:
             now = await in_thread(self._fingerprint, seen.step)
             if now not in (None, seen.fingerprint):
                 return []
-            seen = seen if now else None  # damaged, so worth writing again
-        elif seen and steps:
+            seen = seen if now else seen._replace(key="")  # damaged, so worth writing again
+        elif seen.step >= 0 and steps:
             return []
-        elif seen:  # A fresh start, or a lost disk? Only going on loses nothing.
-            seen, doubt = (
-                None,
+        elif seen.step >= 0 or not (self._root.is_remote or self._root.exists()):
+            # A fresh start, or a lost disk? Only going on loses nothing.
+            seen = seen._replace(key="")
+            doubt = (
                 f"{self._root} has lost all its steps, but the store still had one in memory, and "
                 "that was restored. To start afresh, use another folder, or delete the keys under "
-                f"{self._prefix!r} too.",
+                f"{self._prefix!r} too."
             )
         return [
-            Candidate(row.version, row.key, seen is not None and seen.key == row.key, doubt)
+            Candidate(row.version, row.key, row.key == seen.key, doubt)
             for row in rows
-            if row.version is not None
+            # One that has appeared in the folder unseen is the same, or else it is newer.
+            if row.version is not None and (row.version == seen.step or row.version not in steps)
         ]
 
     async def _rows(self) -> list[Any]:

@@ -8,6 +8,7 @@ its own: `{"data": PerRank(x)}` on rank 1 of 4 is `{"data": {"__ranks__": 4, "ra
 import random
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping
+from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -90,6 +91,29 @@ def _children(value: object) -> list[tuple[Any, Any]]:
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
+def _opens(path: Path, value: object) -> bool:
+    """Whether a value that is not live itself is a container of live objects or of tensors.
+
+    It raises for one that hides a live object, as a restore would replace it and fill nothing.
+    """
+    children = _children(value)
+    if children and all(type(name) in (str, int) for name, _ in children):
+        return any(isinstance(each, torch.Tensor) or _hides_live(each) for each in walk(value))
+    if not isinstance(value, torch.Tensor) and any(map(_hides_live, walk(value))):
+        raise InvalidTypeError(
+            f"{entry_name(path)!r} is a {type(value).__name__} with a live object or a parameter "
+            "in it. Hold those in lists, tuples, or dicts whose keys are str or int."
+        )
+    return False
+
+
+def _hides_live(value: object) -> bool:
+    """Whether it is a live object or a parameter, or has one as an attribute."""
+    is_bare = isinstance(value, torch.Tensor | type | ModuleType) or _is_special(value)
+    inside = [value] if is_bare else walk(getattr(value, "__dict__", None))
+    return any(_is_special(each) or isinstance(each, nn.Parameter) for each in inside)
+
+
 def _like(container: object, children: dict[Any, Any]) -> Any:
     if isinstance(container, Mapping):
         return children
@@ -103,10 +127,11 @@ class StoredForm(NamedTuple):
     state_dict: dict[Any, Any]
     per_rank: list[Path]
     optimizers: dict[Path, dict[str, Any]]  # those that go by name
+    broadcast: set[Path]  # DDP's buffers, which differ until it next sends rank 0's to all
 
 
 def stored_form(state: Mapping[Any, Any], rank: int, size: int) -> StoredForm:
-    form, modules = StoredForm({}, [], {}), _modules(state)
+    form, modules = StoredForm({}, [], {}, set()), _modules(state)
 
     def convert(path: Path, value: Any) -> Any:
         if isinstance(value, PerRank):
@@ -119,14 +144,21 @@ def stored_form(state: Mapping[Any, Any], rank: int, size: int) -> StoredForm:
                 )
             return {RANKS: size, f"rank{rank}": own}
         if (live := _live(value)) is None:
-            if not any(map(_is_special, walk(value))):
+            if not _opens(path, value):
                 return value
             return _like(value, {n: convert((*path, n), each) for n, each in _children(value)})
         if isinstance(live, nn.Module):
+            if any(getattr(each, "broadcast_buffers", False) for each in value.modules()):
+                form.broadcast.update((*path, unwrapped_name(n)) for n, _ in live.named_buffers())
             return _module_form(live)
         own = live.state_dict()
         if isinstance(live, torch.optim.Optimizer) and (named := _by_name(live, own, modules)):
             form.optimizers[path] = own = named
+        if any(isinstance(each, PerRank) for each in walk(own)):
+            raise InvalidTypeError(
+                f"{entry_name(path)!r} has a PerRank inside its state_dict(), where it marks "
+                "nothing. Make that value an entry of the state itself."
+            )
         return own
 
     form.state_dict.update({name: convert((name,), value) for name, value in state.items()})
@@ -203,6 +235,24 @@ class Target:
         """Put the plain values that the get has read into the user's own containers."""
         self._adopted((), self._state, filled)
 
+    def unsharded_optimizers(self, states: dict[Path, Any]) -> list[Warning]:
+        """Only a live optimizer shows how state that it does not have yet is to be sharded."""
+        if not any(is_dtensor(p) for each in _modules(self._state) for p in each.parameters()):
+            return []
+        found = states | {(name,): each for name, each in self._state.items() if not _live(each)}
+        return [
+            UserWarning(
+                f"{self._what}: {entry_name(path)!r} has the state dict of an optimizer that has "
+                "not stepped, so its state comes back as whole tensors and not as shards. Put the "
+                "optimizer itself in the state, or use DCP's get_state_dict."
+            )
+            for path, own in found.items()
+            if any(
+                isinstance(e, dict) and "param_groups" in e and e.get("state") == {}
+                for e in walk(own)
+            )
+        ]
+
     def _convert(self, path: Path, value: Any) -> Any:
         is_marked = isinstance(value, PerRank)
         if is_marked != (path in self._marked) and path in self._contents.entries:
@@ -229,12 +279,9 @@ class Target:
         return value if isinstance(value, torch.Tensor) else None
 
     def _is_opened(self, path: Path, value: object) -> bool:
-        if not path or not (children := _children(value)):
-            return not path
-        if not all(type(name) in (str, int) for name, _ in children):
-            return False
-        inside = (isinstance(each, torch.Tensor) or _is_special(each) for each in walk(value))
-        return path in self._above_marked or any(inside)
+        return (
+            not path or _opens(path, value) or bool(path in self._above_marked and _children(value))
+        )
 
     def _adopted(self, path: Path, own: Any, filled: Any) -> Any:
         if isinstance(own, PerRank):
@@ -261,12 +308,25 @@ class Target:
 
 def _refilled(own: Any, new: Any) -> Any:
     """A stored value in the container that it replaces, which the user may hold elsewhere too."""
-    if type(own) is type(new) is list:
+    if type(own) is not type(new):
+        return new
+    if isinstance(own, list):
         own[:] = new
-    elif isinstance(own, dict) and type(own) is type(new):
+    elif isinstance(own, dict):
+        # Only arrays are filled: two entries may hold one list, and must not end up equal.
+        arrays = {n: e for n, e in own.items() if isinstance(e, np.ndarray | torch.Tensor)}
+        entries = {name: _refilled(arrays.get(name), each) for name, each in new.items()}
         own.clear()
-        for name, each in new.items():
+        for name, each in entries.items():
             own[name] = each
+    elif (
+        isinstance(own, np.ndarray)
+        and (own.shape, own.dtype) == (new.shape, new.dtype)
+        and own.flags.writeable
+    ):
+        own[...] = new
+    elif isinstance(own, torch.Tensor) and (own.shape, own.dtype) == (new.shape, new.dtype):
+        own.detach().copy_(new)
     else:
         return new
     return own
