@@ -1,4 +1,5 @@
 PYTHON ?= python3
+MINIO ?= minio
 TORCH ?= latest
 TORCH_PYTHON ?= $(PYTHON)
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -8,7 +9,7 @@ KERNEL := store/meshstore_core/copying/_kernel.c
 COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo test test-clusters test-nixl test-sanitized test-torch test-vllm lint bench soak constraints
+.PHONY: demo test test-clusters test-minio test-nixl test-sanitized test-torch test-vllm lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -27,6 +28,12 @@ test-clusters: $(READY)
 test-nixl: $(READY)
 	MESHSTORE_TEST_TRANSPORTS=NIXL $(BIN)/python -m pytest $(PARALLEL) -k NIXL \
 		--ignore tests/test_nixl.py $(ARGS)
+
+# The tests of object storage, against a real MinIO in place of moto.
+test-minio: $(READY)
+	MESHSTORE_TEST_MINIO=$(MINIO) $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
+		tests/test_checkpoint_buckets.py tests/test_checkpoint_series.py \
+		tests/test_killed_training.py -k "not (killed_run and not s3)"
 
 # On another release of torch, in an environment of its own: make test-torch TORCH=2.11
 test-torch: $(READY)
