@@ -50,7 +50,6 @@ class VolumeInfo(Struct, frozen=True):
     pid: int
     endpoint: Endpoint
     arena_bytes: int
-    actor: bytes = b""  # the pickled Monarch reference
     monarch_scheme: str = "ipc"
 
 
