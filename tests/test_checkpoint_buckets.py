@@ -291,17 +291,26 @@ async def test_passing_errors_are_retried(any_store, key, bucket, proxy, s3_serv
 
 @pytest.mark.parametrize("fault", [LOSE_REPLY, DROP, 501])
 def test_a_commit_that_is_not_answered_or_not_conditional(
-    bucket, s3_server, proxy, save_value, fault
+    bucket, s3_server, proxy, save_value, fault, monkeypatch
 ):
     def once(request):
         if request.method == "PUT" and "if-match" in request.headers:
             commits.append(request)
             return fault if fault == 501 or len(commits) == 1 else None
 
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     save_value(1, bucket)
     commits, proxy.fault = [], once
     save_value(2, bucket)
     assert commits and value_at(s3_server, bucket) == (2, 2) and len(s3_server.sizes(bucket)) == 3
+
+
+def test_conditional_writes_can_be_turned_off(bucket, s3_server, proxy, save_value, monkeypatch):
+    monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
+    for value in 1, 2:
+        save_value(value, bucket)
+    assert value_at(s3_server, bucket) == (2, 2)
+    assert not any("if-none-match" in each.headers for each in proxy.requests)
 
 
 @pytest.mark.parametrize("old", [None, 1])

@@ -11,7 +11,7 @@ import mmap
 import os
 from collections.abc import Sequence
 
-from ..copying.engine import copy_now
+from ..copying.engine import BEST_METHOD, copy_now
 from ..copying.plan import Buffers, Selection, Span
 from ..memory import PAGE, scratch
 
@@ -51,9 +51,8 @@ def _read(fd: int, offset: int, target: Span) -> bool:
         first, last = max(start, offset), min(start + PAGE, stop)
         if start + os.preadv(fd, [buffer[: last - start + -last % ALIGNMENT]], start) < last:
             return False
-        copy_now(
-            source.part(first - start, last - start), target.part(first - offset, last - offset)
-        )
+        arrived = source.part(first - start, last - start)
+        copy_now(arrived, target.part(first - offset, last - offset), BEST_METHOD)
     return True
 
 
