@@ -44,6 +44,7 @@ logger = logging.getLogger("meshstore")
 Task = TypeVar("Task")
 
 BATCH_BYTES = 2 * BLOCK
+DISK_BATCH_BYTES = 8 * BLOCK  # for a volume, as each request costs as much as reading 4 MiB
 MAX_BATCH_TASKS = 1024
 BATCHES_IN_FLIGHT = 4  # for each volume; four times as many from object storage
 CALLERS_BATCHES = 4  # that the caller holds at a time
@@ -221,10 +222,12 @@ class _Round:
         by_rank: dict[int, list[Read]] = {}
         for read in plan.reads:
             by_rank.setdefault(read.rank, []).append(read)
-        in_flight = BATCHES_IN_FLIGHT * (4 if checkpoint.files[0].is_remote else 1)
+        limit, in_flight = DISK_BATCH_BYTES, BATCHES_IN_FLIGHT
+        if checkpoint.files[0].is_remote:
+            limit, in_flight = BATCH_BYTES, 4 * BATCHES_IN_FLIGHT
         decoded = _batches(plan.decoded, lambda each: each[0].nbytes)
         await together(
-            *(_each(self._read, _by_file(reads), in_flight) for reads in by_rank.values()),
+            *(_each(self._read, _by_file(reads, limit), in_flight) for reads in by_rank.values()),
             _each(self._decode, decoded, CALLERS_BATCHES),
         )
         try:
@@ -242,7 +245,9 @@ class _Round:
             checksums = await self._read_there(copy, file, pieces)
         if checksums is None:
             self._unable.add(rank)
-            checksums = await self._read_here(copy, file, pieces)
+            checksums = []
+            for some in _batches(pieces, lambda piece: piece.size):
+                checksums += await self._read_here(copy, file, some)
         for (_, piece, proof), checksum in zip(batch, checksums, strict=True):
             if piece.check:
                 proof.found.append((piece.offset - proof.raw.offset, piece.size, checksum))
@@ -256,7 +261,9 @@ class _Round:
         assert stamp is not None
         request = Import(copy.lease.id, str(file), self._load.settings, stamp.tag, pieces)
         try:
-            reply = await copy.transport.link.call(request, patience=patience(file, BATCH_BYTES))
+            reply = await copy.transport.link.call(
+                request, patience=patience(file, BATCHES_IN_FLIGHT * DISK_BATCH_BYTES)
+            )
         except UnicodeError:  # no message can hold this path
             return None
         if reply.refusal:
@@ -327,7 +334,7 @@ async def _each(work: Callable[[Task], Awaitable[None]], tasks: Iterator[Task], 
     await together(*(worker() for _ in range(count)))
 
 
-def _by_file(reads: list[Read]) -> Iterator[list[Read]]:
+def _by_file(reads: list[Read], limit: int) -> Iterator[list[Read]]:
     """Batches, each of one file and in its order."""
 
     def file_of(read: Read) -> str:
@@ -335,16 +342,18 @@ def _by_file(reads: list[Read]) -> Iterator[list[Read]]:
 
     reads.sort(key=lambda read: (file_of(read), read.piece.offset))
     for _, of_one_file in groupby(reads, file_of):
-        yield from _batches(of_one_file, lambda read: read.piece.size)
+        yield from _batches(of_one_file, lambda read: read.piece.size, limit)
 
 
-def _batches(tasks: Iterable[Task], size_of: Callable[[Task], int]) -> Iterator[list[Task]]:
+def _batches(
+    tasks: Iterable[Task], size_of: Callable[[Task], int], limit: int = BATCH_BYTES
+) -> Iterator[list[Task]]:
     batch: list[Task] = []
-    room = BATCH_BYTES
+    room = limit
     for task in tasks:
         if batch and (size_of(task) > room or len(batch) == MAX_BATCH_TASKS):
             yield batch
-            batch, room = [], BATCH_BYTES
+            batch, room = [], limit
         batch.append(task)
         room -= size_of(task)
     if batch:

@@ -17,6 +17,7 @@ from ..memory import PAGE, scratch
 
 MIN_BYTES = 1 << 20
 ALIGNMENT = 4096
+BUFFER_BYTES = 2 * PAGE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
@@ -45,10 +46,10 @@ def read_uncached(fd: int, offset: int, buffers: Sequence[memoryview]) -> bool:
 
 
 def _read(fd: int, offset: int, target: Span) -> bool:
-    buffer, stop = scratch(PAGE), offset + target.nbytes
+    buffer, stop = scratch(BUFFER_BYTES), offset + target.nbytes
     source = Span.of(buffer)
-    for start in range(offset - offset % ALIGNMENT, stop, PAGE):
-        first, last = max(start, offset), min(start + PAGE, stop)
+    for start in range(offset - offset % ALIGNMENT, stop, BUFFER_BYTES):
+        first, last = max(start, offset), min(start + BUFFER_BYTES, stop)
         if start + os.preadv(fd, [buffer[: last - start + -last % ALIGNMENT]], start) < last:
             return False
         arrived = source.part(first - start, last - start)
