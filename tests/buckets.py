@@ -64,6 +64,10 @@ class Server:
         self.client = boto3.client(
             "s3", "us-east-1", None, False, None, self.endpoint, KEY_ID, SECRET
         )
+        while True:  # MinIO listens before it is ready
+            with contextlib.suppress(self.client.exceptions.ClientError):
+                return self.client.list_buckets()
+            time.sleep(0.05)
 
     def stop(self):
         self._process.kill()
