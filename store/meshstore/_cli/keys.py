@@ -53,7 +53,7 @@ def stat(
     address: StoreAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Show a key's versions, layouts and shards, and which ranks are missing."""
+    """Show a key's versions, layouts, shards and missing ranks."""
     found = on_store(store, address, lambda name: api.stat(key, version=version, store_name=name))
     if as_json:
         entries = [_described(*each) for each in found.entries.items()]
