@@ -1,5 +1,7 @@
 """Torch as the oracle: fill a tensor with its own flat indices and let torch place it."""
 
+import io
+import pickle
 import sys
 from contextlib import contextmanager
 from math import prod
@@ -65,6 +67,15 @@ def can_flatten_inner_shards():
         except RuntimeError:
             return False
     return True
+
+
+def loads_old_format_safely():
+    """Whether this torch takes `weights_only=True` for a file that is no zip, as 2.16 does not."""
+    torch.save(0, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    try:
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == 0
+    except pickle.UnpicklingError:
+        return False
 
 
 def indices(region):
