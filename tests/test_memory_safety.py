@@ -101,7 +101,7 @@ async def test_a_lease_outlasts_its_release_while_a_copy_runs(any_store, monkeyp
         transport = await transport_of(any_store)
         lease = Lease(transport.link)
         extents = await transport.link.call(Allocate(lease.id, [NBYTES]))
-        return lease, Span(source.selection, lease.memory(transport._arena, extents))
+        return lease, Span(source.selection, lease.memory(transport.arena, extents))
 
     lease, target = await bridge.run(lease_memory())
     copying = asyncio.create_task(asyncio.to_thread(engine.copy_now, source, target))

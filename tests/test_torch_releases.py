@@ -172,6 +172,13 @@ async def test_a_cuda_tensor_inside_an_object_arrives_on_a_host_with_no_gpu(
     assert torch.equal(got.tokens, numbered((2, 3), torch.bfloat16))
 
 
+async def test_a_dtype_that_this_torch_lacks_is_named(any_store, key, monkeypatch):
+    await ts.put(key, torch.zeros(2, dtype=torch.float8_e5m2), any_store)
+    monkeypatch.delattr(torch, "float8_e5m2")
+    with pytest.raises(ts.InvalidTypeError, match="stored as float8_e5m2, which torch"):
+        await ts.get(key, store_name=any_store)
+
+
 def weights():
     return {
         "embedding": numbered((9, 6)),

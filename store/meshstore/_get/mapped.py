@@ -91,7 +91,7 @@ class MappedVersion:
         lease = Lease(transport.link)
         try:
             wanted = Hold(lease.id, [self._locations[part].extent for part in parts])
-            memory = lease.memory(transport._arena, await lease.link.call(wanted))
+            memory = lease.memory(transport.arena, await lease.link.call(wanted))
         except BaseException:
             lease.release()
             raise

@@ -24,17 +24,17 @@ class SharedMemory(Transport):
         super().__init__(volume, link)
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
-        self._arena = Mapping(fd, 0, volume.arena_bytes)
+        self.arena = Mapping(fd, 0, volume.arena_bytes)
 
     @classmethod
     async def open(cls, volume: VolumeInfo, link: Link) -> "SharedMemory":
         return cls(volume, link, await in_thread(_receive_memory, volume, link.timeout))
 
     async def read(self, lease: Lease, extents: Extents, source: Selection, target: Span) -> None:
-        await self._copy(Span(source, lease.memory(self._arena, extents)), target)
+        await self._copy(Span(source, lease.memory(self.arena, extents)), target)
 
     async def write(self, lease: Lease, extents: Extents, source: Span, target: Selection) -> None:
-        await self._copy(source, Span(target, lease.memory(self._arena, extents)))
+        await self._copy(source, Span(target, lease.memory(self.arena, extents)))
 
     async def _copy(self, source: Span, target: Span) -> None:
         await copy(source, target, method_for(source.nbytes), torch.get_num_threads())

@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 
+from meshstore_core.errors import InvalidTypeError
 from meshstore_core.schema import Group
 
 _FOLDS = {
@@ -18,7 +19,12 @@ _FOLDS = {
 
 
 def stored_dtype(group: Group) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, group.dtype)
+    dtype = getattr(torch, group.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidTypeError(
+            f"a tensor was stored as {group.dtype}, which torch {torch.__version__} lacks; upgrade "
+            "torch here, or have its writer put a view of it as uint8"
+        )
     return dtype
 
 
