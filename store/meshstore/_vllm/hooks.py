@@ -111,11 +111,13 @@ class StoreTransfer(WeightTransferEngine):  # type: ignore[misc]
             try:
                 wanted = _on_all_ranks(lambda: self.parse_update_info(update_info))
                 if any(each != wanted[0] for each in wanted):
-                    raise InvalidValueError(f"the engine's ranks were asked for {wanted}.")
+                    raise InvalidValueError(f"the engine's ranks were asked for {wanted}")
                 with _agreed(wanted[0]) as weights:
                     _on_all_ranks(lambda: self._check(weights))
                     outcome = "The weights are now a mix of two versions: update again before use."
-                    _on_all_ranks(lambda: layers.reload(self.model, self.model_config, weights))
+                    _on_all_ranks(
+                        lambda: layers.reload(self.model, self.model_config, weights, self.device)
+                    )
                     _report(wanted[0].key, weights)
             except Exception as error:
                 kind = type(error) if isinstance(error, StoreError) else StoreError
@@ -143,19 +145,17 @@ class StoreTransfer(WeightTransferEngine):  # type: ignore[misc]
         try:
             yield
         except Exception as error:
-            worker, world = self._worker(), get_world_group()
-            is_last = world.rank_in_group % self.parallel_config.world_size == (
-                self.parallel_config.world_size - 1
-            )
-            if (
-                is_last
-                or worker is None
-                or self.parallel_config.distributed_executor_backend != "mp"
-            ):
+            worker, config = self._worker(), self.parallel_config
+            is_last = (get_world_group().rank_in_group + 1) % config.world_size == 0
+            if is_last or worker is None or config.distributed_executor_backend != "mp":
                 raise
             logger.error("%s", error)
-            worker._weight_update_active = False  # as it does itself, on seeing an error
-            self.reset_weight_update_target()
+            # What the worker would do on seeing the error. Later releases have a method for it.
+            if hasattr(worker, "_end_weight_update"):
+                worker._end_weight_update(refresh=False)
+            else:
+                worker._weight_update_active = False
+                self.reset_weight_update_target()
 
     def _worker(self) -> Any:
         """The worker that is calling, to which vLLM gives a backend no reference."""

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.model_loader import reload as reloading
 from vllm.model_executor.model_loader.reload import layerwise, meta, sanitize
 from vllm.platforms import current_platform
 
@@ -69,6 +70,9 @@ def load(model: Module, model_config: Any, weights: Weights) -> None:
 
 
 def check_can_reload(model: Module) -> None:
+    for layer in model.modules():
+        if hasattr(layer, "validate_weight_reload"):
+            layer.validate_weight_reload()  # type: ignore[operator]
     if current_platform.is_cpu() and any(hasattr(each, "w13_weight") for each in model.modules()):
         raise InvalidValueError(
             "vLLM's CPU backend does not repack experts after a reload, and would give wrong "
@@ -76,8 +80,19 @@ def check_can_reload(model: Module) -> None:
         )
 
 
-def reload(model: Module, model_config: Any, weights: Weights) -> None:
-    """Into a model that is running. If it fails, the model is whole but its weights are mixed."""
+def reload(model: Module, model_config: Any, weights: Weights, device: torch.device) -> None:
+    """Into a model that is running. If it fails, its weights are mixed until one succeeds."""
+    # Later releases of vLLM may settle at the start to refill a model's tensors where they are.
+    if hasattr(reloading, "start_reload") and reloading.direct.reloads_directly(model):
+        reloading.start_reload(model)
+        _load_weights(model, weights)
+        reloading.finish_reload(model, model_config, device)
+    else:
+        _reload_layerwise(model, model_config, weights)
+    torch.accelerator.synchronize()
+
+
+def _reload_layerwise(model: Module, model_config: Any, weights: Weights) -> None:
     tied = _tied_embeddings(model).values()
     layerwise.initialize_layerwise_reload(model)
     try:
@@ -92,7 +107,6 @@ def reload(model: Module, model_config: Any, weights: Weights) -> None:
     except BaseException:
         _put_back(model, model_config)
         raise
-    torch.accelerator.synchronize()
 
 
 def _load_weights(model: Any, weights: Weights) -> None:
@@ -125,7 +139,7 @@ def _put_back(module: Module, model_config: Any) -> None:
         if info.can_load():
             info.load_numel = info.load_numel_total = 0
             info.loaded_weights.clear()
-    layerwise.finalize_layerwise_reload(module, model_config)
+    layerwise.finalize_layerwise_processing(module, model_config)
     for parameter in module.parameters():
         _unwrap_loader(parameter)
 
@@ -154,11 +168,15 @@ def _stand_ins(model: Module) -> Iterator[None]:
     try:
         for layer, parameters, buffers in saved:
             built_parameters, built_buffers = layerwise.get_layerwise_info(layer).restore_metadata
-            # Repacking may add parameters that no checkpoint has. vLLM keeps no record of biases.
+            # Repacking may add parameters that no checkpoint has. But vLLM keeps no record of
+            # biases, nor of the layers that it loads in place.
+            is_in_place = type(layer).__name__ in meta.SKIP_MODULES or getattr(
+                layer, "_skip_layerwise_reload", False
+            )
             kept = {
                 name: each
                 for name, each in parameters.items()
-                if name in built_parameters or name in meta.SKIP_TENSORS or each is None
+                if is_in_place or each is None or name in (*built_parameters, *meta.SKIP_TENSORS)
             }
             vars(layer)["_parameters"] = stand_ins(layer, kept, built_parameters)
             vars(layer)["_buffers"] = stand_ins(layer, buffers, built_buffers)
