@@ -54,6 +54,33 @@ def test_it_follows_a_rollback_to_any_number(any_store, key, number):
     assert follower.update(model, timeout=0) is None
 
 
+def test_it_waits_while_a_rollback_has_given_a_number_to_two_versions(any_store, key, monkeypatch):
+    follower, model, get = (
+        ts.Follower(key, store_name=any_store),
+        state(0),
+        _follower.get_state_dict,
+    )
+
+    def roll_back(value, version=5):
+        ts.delete(key, store_name=any_store)
+        ts.put_state_dict(state(value), key, any_store, version=version)
+
+    async def read_between_two_rollbacks(*args, **options):
+        monkeypatch.undo()
+        roll_back(3)
+        try:
+            await get(*args, **options)
+        finally:
+            roll_back(4, version=1)
+
+    ts.put_state_dict(state(1), key, any_store, version=5)
+    with ts.pin(key, store_name=any_store):  # as by another job
+        roll_back(2)
+        assert follower.update(model, timeout=0) is None and holds(model, 0)
+    monkeypatch.setattr(_follower, "get_state_dict", read_between_two_rollbacks)
+    assert follower.update(model, timeout=0) == 1 and holds(model, 4)
+
+
 def test_a_mismatch_changes_nothing_and_can_be_put_right(any_store, key):
     follower, model = ts.Follower(key, store_name=any_store), {"bias": torch.zeros(3)}
     ts.put_state_dict(state(1), key, any_store)
@@ -177,6 +204,11 @@ PLACEMENTS = [Shard(0), Shard(1), Replicate(), _StridedShard(0, split_factor=2)]
 
 
 async def reshard_through_actor(actor, key):
+    gathers_strided = True
+    try:
+        place(numbered((12, 5)), (3,), PLACEMENTS[3:]).full_tensor()
+    except ValueError:  # torch 2.11
+        gathers_strided = False
     for version, source in enumerate([*PLACEMENTS[:2], PLACEMENTS[3], Partial()], 1):
         full = numbered((12, 5)) * 3 * version
         if source.is_partial():
@@ -189,7 +221,8 @@ async def reshard_through_actor(actor, key):
             like = place(torch.zeros_like(full), (3,), [target])
             found = await actor.get.call_one(key, like)
             assert torch.equal(found.to_local(), place(full, (3,), [target]).to_local())
-            assert torch.equal(found.full_tensor(), full)
+            if type(target) is not _StridedShard or gathers_strided:
+                assert torch.equal(found.full_tensor(), full)
         torch.distributed.barrier()
 
 

@@ -113,11 +113,13 @@ async def _update(
     except _NoAnswerError:
         raise
     except StoreError as error:
-        is_there = await bridge.run(watcher.has(mark))
+        # After a rollback, a number means two versions until the older one's last pin goes.
+        is_there = "is ambiguous, as" not in str(error) and await bridge.run(watcher.has(mark))
         if is_there and await _is_readable(store_name, key, mark.version):
             left = " The server is left paused." if server.is_torn else ""
             raise StoreError(f"{error}{left}") from None
-        warn(f"version {mark.version} of {key} is gone; waiting for another")
+        warn(f"version {mark.version} of {key} cannot be read; looking again")
+        await asyncio.sleep(RETRY_SECONDS)
         return mark if is_there else None
     say(f"{server.url} has version {mark.version} of {key} ({time.monotonic() - started:.2f} s)")
     return mark

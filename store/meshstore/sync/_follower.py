@@ -10,8 +10,11 @@ ranks were just told:
 3. Every rank reads it.
 
 If step 2 or 3 fails anywhere, rank 0 asks whether the store still has the version. If it has, the
-fault is the caller's to hear of. If not, there is a new round. The invariant: `update` returns only
-while every rank's model holds one whole version, or has never been written to.
+fault is the caller's to hear of. If not, there is a new round. There is one too while a rollback
+has given the number to two versions, which lasts until the older one's last pin goes.
+
+The invariant: `update` returns only while every rank's model holds one whole version, or has never
+been written to.
 """
 
 import logging
@@ -24,6 +27,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from meshstore_core.errors import (
+    ConflictError,
     DataLostError,
     InvalidTypeError,
     MismatchError,
@@ -35,7 +39,7 @@ from meshstore_core.schema import label
 from .._api.state_dicts import get_state_dict
 from .._arguments import DEFAULT_STORE, check_key, check_seconds
 from .._client import bridge
-from .._client.following import Mark, Watcher, pin
+from .._client.following import RETRY_SECONDS, Mark, Watcher, pin
 from .._get.matching import Strictness
 from .._get.names import NameMapping
 from .._values.naming import NamingErrors
@@ -45,6 +49,7 @@ from ._ranks import Ranks
 logger = logging.getLogger("meshstore")
 
 ROUND_SECONDS = 5.0
+QUICK_TRIES = 4  # of versions that go as they are read; further tries pause, and heed the timeout
 
 
 class _Outcome(NamedTuple):
@@ -52,6 +57,7 @@ class _Outcome(NamedTuple):
 
     has_failed: bool
     is_lost: bool
+    is_ambiguous: bool
     may_have_written: bool
 
 
@@ -119,7 +125,7 @@ class Follower:
                 read, and no other version came in time. Do not use the model until an `update`
                 has returned a number.
         """
-        ranks, started = Ranks(self._group), time.monotonic()
+        ranks, started, tries = Ranks(self._group), time.monotonic(), 0
 
         def look() -> tuple[Mark | None, bool]:
             _check_model(model)
@@ -127,6 +133,10 @@ class Follower:
             left = max(0.0, started + limit - time.monotonic())
             if ranks.rank:
                 return None, False
+            if tries >= QUICK_TRIES:
+                if not left:
+                    return None, True
+                time.sleep(min(left, RETRY_SECONDS))
             waiting = self._watcher.pin_next(self._seen, min(left, ROUND_SECONDS))
             if (pinned := bridge.block(bridge.run(waiting))) is None:
                 return None, left <= ROUND_SECONDS
@@ -144,6 +154,9 @@ class Follower:
                 mark, is_late = ranks.each(look)[0]
                 if mark is not None and self._load(ranks, mark, read, pins):
                     return mark.version
+            if mark is not None and (tries := tries + 1) == 1:
+                what = label(self._key)
+                logger.warning("%s: version %d cannot be read; looking again", what, mark.version)
             if is_late and self._is_torn:
                 raise UnavailableError(
                     f"{label(self._key)}: an update failed halfway, and no other version has come. "
@@ -178,21 +191,21 @@ class Follower:
             work()
         except Exception as error:
             failure = error
-        is_lost = isinstance(failure, DataLostError)
-        outcomes = ranks.gather(_Outcome(failure is not None, is_lost, _may_have_written(failure)))
+        is_lost, is_ambiguous = (isinstance(failure, e) for e in (DataLostError, ConflictError))
+        outcome = _Outcome(failure is not None, is_lost, is_ambiguous, _may_have_written(failure))
+        outcomes = ranks.gather(outcome)
         if not any(each.has_failed for each in outcomes):
             return True
         if not any(each.may_have_written for each in outcomes):
             self._version, self._seen, self._is_torn = before
         if any(each.is_lost for each in outcomes):
             self._seen = mark
+        elif any(each.is_ambiguous for each in outcomes):
+            return False
         elif ranks.first(lambda: bridge.block(bridge.run(self._watcher.has(mark)))):
             with ranks.together():
                 if failure is not None:
                     raise failure
-        logger.warning(
-            "%s: version %d is gone; waiting for another", label(self._key), mark.version
-        )
         return False
 
 
@@ -204,5 +217,5 @@ def _check_model(model: object) -> None:
 
 def _may_have_written(failure: Exception | None) -> bool:
     """A get makes its checks first, and says so if it fails after them."""
-    is_checked = isinstance(failure, MismatchError | DataLostError)
+    is_checked = isinstance(failure, MismatchError | DataLostError | ConflictError)
     return not is_checked or "destination is undefined" in str(failure)
