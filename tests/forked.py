@@ -1,91 +1,127 @@
-"""Runs scripts in processes forked from one that has imported torch, which saves seconds each."""
+"""Python processes that are forked from one which has imported torch. That saves seconds each.
+
+Use a real `subprocess` where a test is about what a new interpreter imports.
+"""
 
 import atexit
+import ctypes
 import functools
-import json
 import os
+import pickle
 import runpy
-import signal
+import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
+_asking = threading.Lock()
 
-class Script:
-    """A running script. Its standard output and error go to the file `log`."""
 
-    def __init__(self, path, *args, log, env=None, cwd=None):
-        self.log = Path(log)
-        self.log.touch()
-        argv = [str(each) for each in (path, *args)]
-        self.pid = _ask(
-            "start", argv, {**os.environ, **(env or {})}, str(log), str(cwd or Path.cwd())
-        )
-        self.code = None
+class Python(subprocess.Popen):
+    """As `Popen([sys.executable, *args])` for a script, in a session of its own.
 
-    def poll(self):
-        if self.code is None:
-            self.code = _ask("poll", self.pid)
-        return self.code
+    `netns` names a network namespace for it to run in.
+    """
 
-    def wait(self, seconds=200):
-        deadline = time.monotonic() + seconds
-        while self.poll() is None:
-            if time.monotonic() > deadline:
-                self.kill()
-                raise TimeoutError(self.output)
-            time.sleep(0.02)
-        return self.code
+    def __init__(self, *args, env=None, netns=None, **options):
+        self._netns = netns
+        super().__init__([str(each) for each in args], env=os.environ | (env or {}), **options)
 
-    def kill(self, number=signal.SIGKILL):
-        if self.poll() is None:
-            os.kill(self.pid, number)
+    def _execute_child(self, args, _exe, _pre, _close, _pass, cwd, env, _a, _b, _shell, *pipes):
+        theirs = pipes[0], pipes[3], pipes[5]
+        fds = [standard if fd == -1 else fd for standard, fd in enumerate(theirs)]
+        self.pid = _ask(("start", args, dict(env), os.fspath(cwd or Path.cwd()), self._netns), fds)
+        self._child_created = True
+        self._close_pipe_fds(*pipes[:6])
+
+    def _try_wait(self, flags):
+        while not (found := _ask(("poll", self.pid)))[0] and not flags:
+            time.sleep(0.01)
+        return found
+
+    def _internal_poll(self, _deadstate=None):
+        if self.returncode is None and _deadstate is None:
+            pid, status = self._try_wait(os.WNOHANG)
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+    def __del__(self):
+        pass  # the server reaps it
+
+
+class Script(Python):
+    """One whose standard output and error go to the file `log`."""
+
+    def __init__(self, *args, log, **options):
+        self._log = Path(log)
+        with self._log.open("w") as file:
+            super().__init__(*args, stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options)
+
+    def wait(self, timeout=200):
+        try:
+            return super().wait(timeout)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise TimeoutError(self.output) from None
 
     @property
     def output(self):
-        return self.log.read_text()
+        return self._log.read_text()
 
 
-def _ask(*request):
-    server = _server()
-    print(json.dumps(request), file=server.stdin, flush=True)
-    return json.loads(server.stdout.readline())
+def _ask(request, fds=()):
+    with _asking:
+        socket.send_fds(_server(), [pickle.dumps(request)], fds)
+        return pickle.loads(_server().recv(4096))
 
 
 @functools.cache
 def _server():
-    pipe = subprocess.PIPE
-    server = subprocess.Popen([sys.executable, __file__], stdin=pipe, stdout=pipe, text=True)
-    atexit.register(server.communicate)
-    return server
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        command = [sys.executable, __file__, str(theirs.fileno())]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+    atexit.register(lambda: (process.kill(), process.wait()))
+    return ours
 
 
-def _serve():
-    """Returns only in a child, with the script that it is to run."""
+def _serve(connection):
+    """Returns only in a child, with what that is to run."""
     import torch._dynamo  # as the first optimizer does
     import torch.distributed.fsdp  # noqa: F401
 
-    for line in sys.stdin:
-        verb, *details = json.loads(line)
+    while (message := socket.recv_fds(connection, 1 << 20, 3))[0]:
+        verb, *details = pickle.loads(message[0])
         if verb == "poll":
-            pid, status = os.waitpid(details[0], os.WNOHANG)
-            answer = os.waitstatus_to_exitcode(status) if pid else None
+            answer = os.waitpid(details[0], os.WNOHANG)
         elif not (answer := os.fork()):
+            for standard, fd in enumerate(message[1]):
+                os.dup2(fd, standard)
+        for fd in message[1]:
+            os.close(fd)
+        if answer == 0:
+            connection.close()
             return details
-        print(json.dumps(answer), flush=True)
+        connection.send(pickle.dumps(answer))
     os._exit(0)
 
 
 if __name__ == "__main__":
-    import tempfile
-
-    sys.argv, environment, log, folder = _serve()
+    sys.argv, environment, folder, netns = _serve(socket.socket(fileno=int(sys.argv[1])))
+    os.setsid()
+    if netns is not None:
+        with open(f"/run/netns/{netns}") as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
     os.environ.clear()
     os.environ.update(environment)
-    tempfile.tempdir = None
     os.chdir(folder)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 1)
-    os.dup2(1, 2)
+    tempfile.tempdir = None
+    # The old ones remember what the server's descriptors could do, such as seek.
+    sys.stdin, sys.stdout, sys.stderr = (
+        open(fd, mode, 1, closefd=False)  # noqa: SIM115
+        for fd, mode in enumerate("rww")
+    )
     runpy.run_path(sys.argv[0], run_name="__main__")

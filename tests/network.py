@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from forked import Python
 from meshstore._bench.certificates import make_certificates
 from meshstore._bench.namespaces import Network, ip
 
@@ -25,7 +26,10 @@ class Client:
     """A process on a host that awaits a test module's functions: `client(function, *args)`."""
 
     def __init__(self, host, env=None):
-        self.process = host.start("-c", "import network; network.answer()", env=env, text=False)
+        env = {"GLOO_SOCKET_IFNAME": "eth0", **getattr(host, "certificates", {}), **(env or {})}
+        pipe = subprocess.PIPE
+        self.process = Python(__file__, env=env, netns=host.name, stdin=pipe, stdout=pipe)
+        host._network.processes.append(self.process)
 
     def __call__(self, function, *args):
         return self.send(function, *args).result()
@@ -95,4 +99,8 @@ def _certify(all_hosts, folder):
         return original(*args, env=certificates | (env or {}), **options)
 
     for host in all_hosts:
-        host.start = partial(start, host.start)
+        host.start, host.certificates = partial(start, host.start), certificates
+
+
+if __name__ == "__main__":
+    answer()
