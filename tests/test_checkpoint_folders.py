@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import meshstore as ts
+from oracle import loads_old_format_safely
 from test_checkpoint_readers import read, with_header
 from test_checkpoint_saving import assert_identical
 from test_checkpoint_sources import INDEX, WEIGHTS, command, in_name_order, loaded, write_series
@@ -205,6 +206,8 @@ UNREADABLE = {
 @pytest.mark.filterwarnings("ignore")  # of torch's deprecated formats
 @pytest.mark.parametrize("name", UNREADABLE)
 def test_a_valid_file_is_never_called_damaged(tmp_path, name):
+    if name == "script.pt" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch cannot write TorchScript")
     cause, make = UNREADABLE[name]
     make(tmp_path / name)
     with pytest.raises(ts.CheckpointError, match=f"{name}.*{cause}") as refusal:
@@ -215,6 +218,8 @@ def test_a_valid_file_is_never_called_damaged(tmp_path, name):
 @pytest.mark.parametrize("is_zip", [True, False])
 @pytest.mark.parametrize("length", [0, 10, 60, -5])
 def test_a_truncated_torch_save_is_damaged(tmp_path, is_zip, length):
+    if (is_zip, length) == (False, -5) and not loads_old_format_safely():
+        pytest.skip("this torch refuses the old format before it reads a tensor")
     torch.save(WEIGHTS, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
     (tmp_path / "a.pt").write_bytes((tmp_path / "a.pt").read_bytes()[:length])
     with pytest.raises(ts.CheckpointError, match=r"a\.pt is damaged"):

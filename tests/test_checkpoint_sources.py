@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 
 import meshstore as ts
 from meshstore._cli.app import main
-from oracle import numbered, place
+from oracle import loads_old_format_safely, numbered, place
 from test_checkpoint_saving import FORMAT_1, assert_identical, by_safetensors, flip_bit
 
 INDEX = "model.safetensors.index.json"
@@ -113,9 +113,13 @@ async def test_torch_save_views_and_ties(loaded, tmp_path, is_zip):
     state = views | {"parameter": torch.nn.Parameter(-base)}
     torch.save(state, file, _use_new_zipfile_serialization=is_zip)
     expected = {name: each.detach().resolve_conj().contiguous() for name, each in state.items()}
-    assert_identical(await loaded(file), expected)
+    if needs_pickle := not is_zip and not loads_old_format_safely():
+        with pytest.raises(ts.CheckpointError, match=r"old format.*allow_pickle"):
+            await loaded(file)
+    assert_identical(await loaded(file, allow_pickle=needs_pickle), expected)
 
 
+@pytest.mark.skipif(not loads_old_format_safely(), reason="this torch needs a full pickle for it")
 async def test_arrays_that_numpy_1_pickled(loaded, tmp_path):
     state, file = {"rng": np.random.get_state(), "best": np.float64(0.5)}, tmp_path / "rng.pth"
     torch.save(state, file, _use_new_zipfile_serialization=False)
@@ -243,7 +247,8 @@ def test_verify_says_whether_it_had_checksums_to_go_by(command, tmp_path, has_cr
     finally:
         torch.serialization.set_crc32_options(True)
     for name, expected in {"zip": has_crcs, "old": False, "dcp": has_crcs}.items():
-        found = json.loads(command("verify", tmp_path / name, "--json")[1])
+        trust = ["--allow-pickle"] * (name == "old" and not loads_old_format_safely())
+        found = json.loads(command("verify", tmp_path / name, "--json", *trust)[1])
         assert (found["ok"], found["has_checksums"]) == (True, expected)
 
 

@@ -95,7 +95,23 @@ async def test_flat_names_from_a_file_fill_a_nested_destination(any_store, key, 
     await eventually(only_the_newest_is_left)
 
 
-async def test_what_cannot_be_exact_is_refused(any_store, key):
+def why_load_cannot_begin(reader, caplog):
+    """From the exception, unless this torch drops a reader's errors."""
+
+    class Failing(StoreReader):
+        def read_metadata(self):
+            raise ValueError("passed on")
+
+    told = []
+    for each in (Failing("any"), reader):
+        caplog.clear()
+        with pytest.raises(dcp.CheckpointException) as caught:
+            dcp.load({"w": 0}, storage_reader=each)
+        told.append(str(caught.value))
+    return told[1] if "passed on" in told[0] else caplog.text
+
+
+async def test_what_cannot_be_exact_is_refused(any_store, key, caplog):
     class Halving(dcp.DefaultSavePlanner):
         def transform_object(self, write_item, value):
             return value.half()
@@ -106,16 +122,14 @@ async def test_what_cannot_be_exact_is_refused(any_store, key):
         dcp.save({"w": WHOLE}, storage_writer=writer, planner=Halving())
     with pytest.raises(ts.InvalidValueError, match="use_collectives"):
         dcp.save({"w": WHOLE}, storage_writer=writer, use_collectives=False)
-    with pytest.raises(dcp.CheckpointException, match=key):
-        dcp.load({"w": 0}, storage_reader=reader)
+    assert key in why_load_cannot_begin(reader, caplog)
     dcp.save({"w": 1}, storage_writer=writer)
     with pytest.raises(dcp.CheckpointException, match="is at version 5"):
         dcp.save({"w": 2}, storage_writer=writer)
     with pytest.raises(dcp.CheckpointException, match="destination is a tensor"):
         dcp.load({"w": torch.zeros(1)}, storage_reader=reader)
     await ts.put(key, WHOLE, store_name=any_store)
-    with pytest.raises(dcp.CheckpointException, match="not a state dict"):
-        dcp.load({"w": 0}, storage_reader=reader)
+    assert "not a state dict" in why_load_cannot_begin(reader, caplog)
 
 
 def placed(whole, placement):

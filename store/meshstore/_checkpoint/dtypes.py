@@ -29,6 +29,7 @@ _AS_BYTES = {
     "complex32": 4,
     "bcomplex32": 4,
     "complex128": 16,
+    "float8_e5m3fnu": 1,
     "float8_e8m0fnu": 1,
     "float4_e2m1fn_x2": 1,
     "bits16": 2,

@@ -1,5 +1,6 @@
 """`dcp.load` from a key."""
 
+import logging
 import os
 import weakref
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from meshstore_core.errors import InvalidTypeError, NotFoundError
+from meshstore_core.errors import InvalidTypeError, NotFoundError, StoreError
 from meshstore_core.schema import Kind, Path, label
 
 from .._api.state_dicts import get_state_dict
@@ -72,7 +73,12 @@ class StoreReader(StorageReader):
 
     # With a parameter named kwargs, DCP would try again after an error, and without collectives.
     def read_metadata(self, *args: Any, **options: Any) -> Metadata:
-        self._outline = bridge.block(self._pin_and_outline())
+        try:
+            self._outline = bridge.block(self._pin_and_outline())
+        except StoreError as error:
+            # Torch 2.11's `dcp.load` drops the error, and says only that "metadata is None".
+            logging.getLogger("meshstore").error("dcp.load cannot begin: %s", error)
+            raise
         described = {name: _describe(value) for name, value in self._outline.leaves.items()}
         return Metadata(described, planner_data=self._outline.mappings)
 

@@ -216,6 +216,11 @@ def _explained(
                 f"{file} holds a {found[1]}, which only a full pickle can load, and that could run "
                 f"any code. {_TRUST}"
             )
+        if "not in the zipfile format" in str(error):
+            return NeedsPickleError(
+                f"{file} is in torch.save's old format, which torch {torch.__version__} loads only "
+                f"as a full pickle, and that could run any code. {_TRUST}"
+            )
         if has_crc:
             return NeedsPickleError(
                 f"{file} takes a full pickle, which could run any code. {_TRUST}"
