@@ -76,5 +76,5 @@ constraints: $(READY)
 $(READY): pyproject.toml setup.py constraints.txt $(KERNEL)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
-	$(BIN)/python -m compileall -q store actors
+	$(BIN)/python -m compileall -q store actors benchmarks
 	touch $@

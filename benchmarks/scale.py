@@ -25,10 +25,10 @@ from meshstore_core.copying.plan import BUFFERS, Buffers, Span
 from meshstore_core.memory import scratch
 from meshstore_core.messages.records import (
     Endpoint,
-    Location,
-    Manifest,
+    ExtentRef,
     MeshRanks,
-    Stored,
+    StoredBytes,
+    VersionInfo,
     VolumeInfo,
     Writer,
 )
@@ -38,14 +38,14 @@ from meshstore_core.messages.to_controller import (
     ControllerRequest,
     Done,
     Hello,
-    Item,
     Join,
     Lookup,
     Put,
+    PutItem,
 )
 from meshstore_core.messages.to_volume import Free
 from meshstore_core.planner.contents import Contents
-from meshstore_core.planner.reads import Read, Route, plan_reads
+from meshstore_core.planner.reads import RegionRead, Route, plan_reads
 from meshstore_core.regions import (
     Layout,
     Step,
@@ -117,7 +117,7 @@ class Controller:
 
     def put(self, rank):
         meshes = (MeshRanks((self.writers,), 0, (1,)),)
-        item = Item("model", self.schema.digest, ((rank,),), meshes)
+        item = PutItem("model", self.schema.digest, ((rank,),), meshes)
         put = Put(Writer("job", rank), [item], ((self.writers,),))
         put.definitions = [self.schema.encoded] if (self.steps, rank) == (1, 0) else []
         return put
@@ -126,7 +126,7 @@ class Controller:
         self.steps += 1
         found = [(str(rank), Begin(self.steps, self.put(rank))) for rank in range(self.writers)]
         for rank in range(self.writers):
-            stored = [Stored(1, (Location(rank, self.steps),))]
+            stored = [StoredBytes(1, (ExtentRef(rank, self.steps),))]
             found.append((str(rank), Commit(self.steps, stored, None, [self.steps - 1])))
         for request in (
             Lookup(self.steps, ["model"], None),
@@ -168,7 +168,7 @@ class SliceController(Controller):
 
     def put(self, rank):
         schema = self.put_schema(rank)
-        put = Put(Writer("job", rank), [Item("model", schema.digest)], ((),))
+        put = Put(Writer("job", rank), [PutItem("model", schema.digest)], ((),))
         put.definitions = [schema.encoded] if self.steps == 1 else []
         return put
 
@@ -206,12 +206,12 @@ class Reader:
     """Plans as a get does, from the manifest and the schema that the controller sends."""
 
     def __init__(self, regions, encoded_manifest, encoded_schemas):
-        manifest = msgpack.decode(encoded_manifest, type=Manifest)
+        manifest = msgpack.decode(encoded_manifest, type=VersionInfo)
         schemas = {each.digest: each for each in map(Schema.decode, encoded_schemas)}
         self.contents = contents = Contents(manifest.sources, schemas)
         places = tuple((0, stored.locations[0].volume) for stored in manifest.stored)
         self.reads = [
-            Read(0, contents.entries[path], region, packed_strides(local_shape(region)))
+            RegionRead(0, contents.entries[path], region, packed_strides(local_shape(region)))
             for path, region in regions.items()
         ]
         self.plan = plan_reads([Route(contents, places, 0)], self.reads)

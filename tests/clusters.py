@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._bench.certificates import make_certificates
+from meshstore_bench.certificates import make_certificates
 from network import Client, hosts, monarch_url
 from oracle import as_rank
 from ranks import eventually

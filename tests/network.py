@@ -18,8 +18,8 @@ from pathlib import Path
 import pytest
 
 from forked import Python
-from meshstore._bench.certificates import make_certificates
-from meshstore._bench.namespaces import Network, ip
+from meshstore_bench.certificates import make_certificates
+from meshstore_bench.namespaces import Network, ip
 
 
 class Client:

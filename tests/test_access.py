@@ -22,11 +22,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 import meshstore as ts
-from meshstore._bench.certificates import make_certificates
+from meshstore_bench.certificates import make_certificates
 from meshstore_core import addresses
 from meshstore_core.copying.plan import Selection
-from meshstore_core.messages.to_controller import Exists, Hello, Usage
-from meshstore_core.messages.to_volume import Allocate, Hold, Read, Write
+from meshstore_core.messages.to_controller import Exists, GetUsage, Hello
+from meshstore_core.messages.to_volume import Allocate, Hold, ReadBytes, WriteBytes
 from meshstore_core.net import sockets
 from meshstore_core.net.link import Link
 from standing import Standing
@@ -238,7 +238,7 @@ async def test_silent_peers_are_dropped_while_others_are_served(opened, key):
         struct.pack("<QBII", 1, 0, 4, 0) + b"\x80\x05N.",
         struct.pack("<QBII", 1, 0, 5000, 0) + b"\x91" * 5000,
         frame(["Unheard"]),
-        frame(Write(1, selected(1))),
+        frame(WriteBytes(1, selected(1))),
     ],
     ids=["long message", "long payload", "empty", "pickle", "deep", "unknown", "not its extent"],
 )
@@ -252,10 +252,10 @@ def test_a_malformed_frame_drops_its_sender(opened, data):
 def test_noise_leaves_the_store_serving(opened):
     chance = random.Random(0)
     requests = [
-        Read(1, [selected(8, 2, 16)]),
+        ReadBytes(1, [selected(8, 2, 16)]),
         Hold(2, [1]),
         Exists("kept"),
-        Usage(),
+        GetUsage(),
     ]
     for _ in range(300):
         data = bytearray(frame(chance.choice(requests)))
@@ -278,7 +278,7 @@ async def test_a_reader_that_stops_reading_holds_up_nobody(opened, key):
     with admitted(opened.volume.endpoint, opened.address.secret) as peer:
         peer.sendall(frame(Allocate(1, [4 * width])))
         reply(peer)
-        read = frame(Read(1, [selected(width, 2, 2 * width)]))
+        read = frame(ReadBytes(1, [selected(width, 2, 2 * width)]))
         peer.sendall(read)
         first, before = reply(peer), private_bytes(opened.volume.pid)
         assert len(first[1]) == 2 * width

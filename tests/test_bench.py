@@ -8,11 +8,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from meshstore._bench.command import bench
-from meshstore._bench.registry import GROUPS, measure_group
-from meshstore._bench.rows import Reference, Row, WrongValuesError
-from meshstore._bench.setup import MIB, Setup
-from meshstore._bench.timing import Yardstick, interleave
+from meshstore_bench.command import bench
+from meshstore_bench.registry import GROUPS, measure_group
+from meshstore_bench.rows import Reference, Row, WrongValuesError
+from meshstore_bench.setup import MIB, Setup
+from meshstore_bench.timing import Yardstick, interleave
 
 # bf16 at width 48: 28 layers of matrices and norms, then the embedding, the head and a norm.
 STATE_DICT_BYTES = 2 * (28 * (15 * 48**2 + 2 * 48 + 2 * 6) + 2 * 32 * 48**2 + 48)

@@ -1,6 +1,6 @@
 """The catalog against what docs/promises.md says, under seeded random traffic and faults.
 
-The model is the users' side of the story, and knows nothing of lanes, cohorts or pending versions.
+The model is the users' view, and knows nothing of sequences, name groups or pending versions.
 Each rank knows which step it is really at, and writes that into real arenas. After every event the
 model reads what a reader would get, and asks three things:
 
@@ -22,15 +22,15 @@ from msgspec import msgpack
 
 from meshstore import ConflictError, NotFoundError, StoreError
 from meshstore._client import stores
-from meshstore._put import origins
+from meshstore._put import commit
 from meshstore_actors.catalog.state import Close, Copied, Event, Fence, Lose, Silence, State
 from meshstore_actors.volume.arena import Arena
 from meshstore_core.errors import VolumeLostError
 from meshstore_core.messages.records import (
     Endpoint,
-    Location,
+    ExtentRef,
     MeshRanks,
-    Stored,
+    StoredBytes,
     VolumeInfo,
     Writer,
 )
@@ -41,12 +41,12 @@ from meshstore_core.messages.to_controller import (
     Delete,
     EndJob,
     Hello,
-    Item,
     Join,
     Lookup,
     MakeRoom,
     Pin,
     Put,
+    PutItem,
     Unpin,
 )
 from meshstore_core.regions import Layout, Step, box_region
@@ -166,7 +166,7 @@ class World:
         return at.volume, self.arenas[at.volume].find(at.extent).offset
 
     def write(self, part, volumes):
-        places = [Location(each, self.arenas[each].allocate([NBYTES])[0]) for each in volumes]
+        places = [ExtentRef(each, self.arenas[each].allocate([NBYTES])[0]) for each in volumes]
         self.memory.update(dict.fromkeys(map(self.address, places), part))
         part.places += places
         return places
@@ -242,10 +242,10 @@ class World:
         has_extra = job.has_extra and rank.rank == 0
         schema, coordinates, cells = job.share(rank.rank, has_extra)
         meshes = (MeshRanks(job.mesh, 0, (2, 1)[-len(job.mesh) :]),) if job.mesh else ()
-        items = [Item(name, schema.digest, coordinates, meshes) for name in job.keys]
-        lane = () if job.writers else (job.mesh,)
-        request = Put(rank.writer, items, lane, version, job.keep, job.writers, [schema.encoded])
-        request.origins = origins.of(self.store_name, self.secret, request)
+        items = [PutItem(name, schema.digest, coordinates, meshes) for name in job.keys]
+        meshes = () if job.writers else (job.mesh,)
+        request = Put(rank.writer, items, meshes, version, job.keep, job.writers, [schema.encoded])
+        request.origins = commit.origins_of(self.store_name, self.secret, request)
         put = Thing(rank=rank, step=step, version=version, ticket=self.fresh(), era=self.era)
         put.has_extra, put.parts, put.has_failed = has_extra, [], False
         try:
@@ -254,7 +254,7 @@ class World:
             self.check_refusal(put, str(error))
             return self.abort(put)
         assert version is not None or not rank.has_failed
-        origins.note_begun(self.store_name, self.secret, request, numbered)
+        commit.note_begun(self.store_name, self.secret, request, numbered)
         put.numbers, put.wanted = numbered.versions, numbered.wanted
         told = [self.numbers.get((name, job, step)) for name in job.keys]
         if job.is_apart and told[0] and told != put.numbers:
@@ -296,7 +296,7 @@ class World:
 
     def commit(self, put):
         parts = iter(put.parts)
-        stored = [Stored(NBYTES, tuple(next(parts).places)) if w else None for w in put.wanted]
+        stored = [StoredBytes(NBYTES, tuple(next(parts).places)) if w else None for w in put.wanted]
         try:
             for _ in range(2):  # as after a broken connection
                 assert self.apply(Commit(put.ticket, stored), put.rank.session) == put.numbers
@@ -318,7 +318,7 @@ class World:
             self.apply(Abort(put.ticket, rank.writer, list(rank.job.keys), True), rank.session)
         if put.era == self.era:
             rank.has_failed = put.has_failed = True
-            origins.note_failed(self.store_name, self.secret, rank.writer, list(rank.job.keys))
+            commit.note_failed(self.store_name, self.secret, rank.writer, list(rank.job.keys))
         if put in self.puts:
             self.puts.remove(put)
         for part in put.parts:
@@ -385,10 +385,10 @@ class World:
         part = Thing(key=name, job=job, step=0, rank=0, cells=range(SIZE), places=[])
         part.has_extra = False
         if self.find_room([part]):
-            put = Put(Writer("other", 0), [Item(name, WHOLE.digest)], keep=keep)
+            put = Put(Writer("other", 0), [PutItem(name, WHOLE.digest)], keep=keep)
             put.definitions = [WHOLE.encoded]
             number = self.numbers[name, job, 0] = self.next_number(name)
-            commit = Commit(self.fresh(), [Stored(NBYTES, tuple(part.places))], put)
+            commit = Commit(self.fresh(), [StoredBytes(NBYTES, tuple(part.places))], put)
             assert self.apply(commit, "other") == [number]
             self.release(part.places)
             self.accepted[name, job, 0].append(part)
@@ -602,7 +602,7 @@ class World:
             elif dead_jobs_may_hold or self.is_alive(job):
                 allowed += parts
         in_use = {
-            Location(id_, each) for id_, arena in self.arenas.items() for each in arena.extents
+            ExtentRef(id_, each) for id_, arena in self.arenas.items() for each in arena.extents
         }
         must, may = (
             {at for p in parts for at in self.left(p.places)} for parts in (needed, allowed)

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import meshstore as ts
-from meshstore._checkpoint import directory, offline
+from meshstore._checkpoint import disk_save, offline
 from meshstore._checkpoint.opening import open_checkpoint
 
 PRELUDE = """
@@ -30,7 +30,7 @@ def save(target):
 
 KILL_AT_EACH_STEP = """
 if sys.argv[2] == "rename":
-    directory._exchange = lambda *paths: False
+    disk_save._exchange = lambda *paths: False
 
 def fatal(call):
     def counted(*args, **options):
@@ -48,7 +48,7 @@ for step in itertools.count():
         calls = itertools.count()
         for name in "mkdir pwrite fsync link rename unlink rmdir".split():
             setattr(os, name, fatal(getattr(os, name)))
-        directory._exchange = fatal(directory._exchange)
+        disk_save._exchange = fatal(disk_save._exchange)
         save(target)
         os._exit(0)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -98,7 +98,7 @@ def root(tmp_path):
 def test_a_save_killed_at_each_step(root, way, monkeypatch):
     subprocess.run([sys.executable, "-c", PRELUDE + KILL_AT_EACH_STEP, root, way], check=True)
     if way == "rename":
-        monkeypatch.setattr(directory, "_exchange", lambda *paths: False)
+        monkeypatch.setattr(disk_save, "_exchange", lambda *paths: False)
     values = []
     for case in sorted((root / "cases").iterdir()):
         target = case / "saved"
@@ -116,9 +116,9 @@ def test_a_save_killed_at_each_step(root, way, monkeypatch):
 
 
 def test_a_displaced_checkpoint_outlives_a_mkdir(root, monkeypatch):
-    monkeypatch.setattr(directory, "_exchange", lambda *paths: False)
+    monkeypatch.setattr(disk_save, "_exchange", lambda *paths: False)
     target = root / "old"
-    target.rename(directory.displaced(target))
+    target.rename(disk_save.displaced(target))
     target.mkdir()
     assert held_value(target) == 1
     convert(root / "new.safetensors", target)

@@ -25,7 +25,7 @@ from safetensors.torch import save_file
 
 import meshstore as ts
 from buckets import KEY_ID, MINIO, SECRET, bucket, free_port, s3_server
-from meshstore._checkpoint import offline, prefix, writing
+from meshstore._checkpoint import bucket_save, offline, writing
 from meshstore._checkpoint.files import DamagedError
 from meshstore._checkpoint.opening import open_checkpoint
 from meshstore._checkpoint.series import clear_leftovers, committed
@@ -332,13 +332,13 @@ def test_a_save_whose_files_were_cleared_does_not_commit(
     bucket, s3_server, save_value, monkeypatch
 ):
     def cleared_first(self, *args):
-        prefix._running.clear()  # as another process sees it
+        bucket_save._running.clear()  # as another process sees it
         clear_leftovers(Location.of(bucket), bool)
         commit(self, *args)
 
     save_value(1, f"{bucket}/it")
-    commit = prefix.Staging.commit
-    monkeypatch.setattr(prefix.Staging, "commit", cleared_first)
+    commit = bucket_save.BucketSave.commit
+    monkeypatch.setattr(bucket_save.BucketSave, "commit", cleared_first)
     with pytest.raises(ts.CheckpointError, match="or cleared it"):
         save_value(2, f"{bucket}/it")
     assert value_at(s3_server, f"{bucket}/it") == (1, 1)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import meshstore as ts
 from meshstore._api import checkpoints
-from meshstore._checkpoint import directory, manifest, offline
+from meshstore._checkpoint import disk_save, manifest, offline
 from meshstore._checkpoint.opening import open_checkpoint
 from test_checkpoint_atomicity import convert
 from test_checkpoint_saving import assert_identical
@@ -123,7 +123,7 @@ async def test_loads_while_saves_go_on(any_store, key, tmp_path, save, monkeypat
             save(step := step + 1, tmp_path / "latest")
 
     if way == "rename":
-        monkeypatch.setattr(directory, "_exchange", lambda *paths: False)
+        monkeypatch.setattr(disk_save, "_exchange", lambda *paths: False)
     await asyncio.to_thread(save, 1, tmp_path / "latest")
     stop, steps = threading.Event(), []
     saving = asyncio.create_task(asyncio.to_thread(keep_saving))
@@ -152,7 +152,7 @@ def test_a_checkpoint_lets_go_of_its_files(tmp_path, save):
 
 def killed_save(target):
     """A kill leaves the files, and drops the lock."""
-    staging = directory.Staging(target)
+    staging = disk_save.DiskSave(target)
     staging.write("model-00001-of-00001.safetensors", b"half")
     os.close(staging._claim)
     return staging.folder
@@ -160,7 +160,7 @@ def killed_save(target):
 
 def test_a_save_clears_what_killed_saves_of_other_names_left(tmp_path, save):
     run = tmp_path / "run"
-    running = directory.Staging(run / "step-150")
+    running = disk_save.DiskSave(run / "step-150")
     killed_save(run / "step-100")
     (run / ".step-50.meshstore-new-0123456789ab").mkdir()  # as the first release names it
     (run / ".notes").mkdir()
@@ -173,13 +173,13 @@ def test_a_save_clears_what_killed_saves_of_other_names_left(tmp_path, save):
 def test_a_save_whose_lock_is_unseen_is_left_until_idle(tmp_path, save, monkeypatch, why):
     with monkeypatch.context() as patch:
         if why == "another host":
-            patch.setattr(directory, "_this_host", lambda: "elsewhere")
+            patch.setattr(disk_save, "_this_host", lambda: "elsewhere")
         partial = killed_save(tmp_path / "run" / "step-100")
     if why == "no locks":
-        monkeypatch.setattr(directory, "_try_lock", lambda fd: None)
+        monkeypatch.setattr(disk_save, "_try_lock", lambda fd: None)
     save(2, tmp_path / "run" / "step-200")
     assert partial.exists()
-    monkeypatch.setattr(directory, "IDLE_SECONDS", -1)
+    monkeypatch.setattr(disk_save, "IDLE_SECONDS", -1)
     save(2, tmp_path / "run" / "step-200")
     assert os.listdir(tmp_path / "run") == ["step-200"]
 
@@ -188,8 +188,8 @@ def test_a_displaced_checkpoint_is_cleared_only_if_it_was_replaced(tmp_path, sav
     only_copy, replaced = tmp_path / "run" / "best", tmp_path / "run" / "latest"
     for target in only_copy, replaced:
         save(1, target)
-    only_copy.rename(directory.displaced(only_copy))
-    shutil.copytree(replaced, directory.displaced(replaced))
-    monkeypatch.setattr(directory, "IDLE_SECONDS", -1)
+    only_copy.rename(disk_save.displaced(only_copy))
+    shutil.copytree(replaced, disk_save.displaced(replaced))
+    monkeypatch.setattr(disk_save, "IDLE_SECONDS", -1)
     save(2, tmp_path / "run" / "step-200")
     assert set(os.listdir(tmp_path / "run")) == {".best.meshstore-old", "latest", "step-200"}

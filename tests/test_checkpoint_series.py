@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 import meshstore as ts
 from buckets import bucket, s3_server
 from meshstore._api.checkpoints import save_step
-from meshstore._checkpoint import directory, offline, prefix
+from meshstore._checkpoint import bucket_save, disk_save, offline
 from meshstore._checkpoint.files import DamagedError
 from meshstore._checkpoint.opening import open_checkpoint
 from meshstore._checkpoint.series import clear_leftovers, committed, remove
@@ -55,9 +55,9 @@ def add(file):
 def leave_half_written(target):
     if not target.is_remote:
         return killed_save(target.path)
-    staging = prefix.Staging(target, False)
+    staging = bucket_save.BucketSave(target, False)
     staging.new_file(1, 2).put(b"half")
-    prefix._running.remove(staging.save_id)
+    bucket_save._running.remove(staging.save_id)
 
 
 def test_only_what_was_committed_is_listed(root, save, files):
@@ -72,7 +72,7 @@ def test_only_what_was_committed_is_listed(root, save, files):
     kept = files()
     for name in "step-2", "step-1":
         if not root.is_remote:  # or this save would clear the last one
-            staging = directory._new_sibling(root.path / name)
+            staging = disk_save._new_sibling(root.path / name)
             add(Location.of(staging / "model-00001-of-00001.safetensors"))
         else:
             leave_half_written(root / name)
@@ -85,7 +85,9 @@ def test_only_what_was_committed_is_listed(root, save, files):
 
 def test_a_running_save_is_not_cleared(root, files):
     target = root / "step-1"
-    staging = prefix.Staging(target, False) if root.is_remote else directory.Staging(target.path)
+    staging = (
+        bucket_save.BucketSave(target, False) if root.is_remote else disk_save.DiskSave(target.path)
+    )
     staging.new_file(1, 1).put(b"half")
     clear_leftovers(root, is_step)
     assert len(files()) == 1
@@ -159,8 +161,8 @@ def test_displaced_checkpoints_and_links(tmp_path, save):
     run, root = tmp_path / "run", Location.of(tmp_path / "run")
     for target in run / "step-1", run / "step-2", tmp_path / "elsewhere":
         save(target)
-    (run / "step-1").rename(directory.displaced(run / "step-1"))
-    shutil.copytree(run / "step-2", directory.displaced(run / "step-2"))
+    (run / "step-1").rename(disk_save.displaced(run / "step-1"))
+    shutil.copytree(run / "step-2", disk_save.displaced(run / "step-2"))
     (run / "step-3").symlink_to(tmp_path / "elsewhere")
     assert committed(root) == ["step-1", "step-2", "step-3"]
     for name in committed(root):

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import meshstore as ts
-from meshstore._api import rendezvous
+from meshstore._api import torchrun
 from meshstore._dtensor import jobs
 from ranks import own_rank
 
@@ -61,11 +61,11 @@ async def meet(port, name, run):
     """Does what a restarted worker would. Returns what rank 0 posted."""
     rank = own_rank()
     env = ts.spmd.SPMDEnv(rank, 0, 3, 1, "127.0.0.1", port)
-    rendezvous._meetings.clear()
+    torchrun._meetings.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
         patch.setenv("TORCHELASTIC_RESTART_COUNT", str(run * (rank == 1)))
-        meeting = await asyncio.to_thread(rendezvous.Rendezvous, env, name, 30)
+        meeting = await asyncio.to_thread(torchrun.Rendezvous, env, name, 30)
     if rank == 0:
         meeting.post("address", f"of run {run}")
     return await meeting.until(lambda: meeting.peek("address"), "rank 0")
@@ -92,8 +92,8 @@ async def count_under_srun(port, name, local_ranks):
             patch.delenv(variable, raising=False)
         for variable, value in variables.items():
             patch.setenv(variable, str(value))
-        env, local_rank = rendezvous.launched_as()
-        meeting = await asyncio.to_thread(rendezvous.Rendezvous, env, name, 30)
+        env, local_rank = torchrun.launched_as()
+        meeting = await asyncio.to_thread(torchrun.Rendezvous, env, name, 30)
     try:
         return (await meeting.count_node(local_rank)).local_world_size
     except ts.InvalidValueError as error:
@@ -118,11 +118,11 @@ def test_a_rank_that_is_alone_takes_nothing_from_a_dead_run(monkeypatch, key):
         def __getitem__(self, _):
             return 1
 
-    monkeypatch.setattr(rendezvous, "_meetings", FirstMeeting())
+    monkeypatch.setattr(torchrun, "_meetings", FirstMeeting())
 
     def arrive(rank, seconds=30):
         env = ts.spmd.SPMDEnv(rank, 0, 2, 1, "127.0.0.1", agent.port)
-        return rendezvous.Rendezvous(env, key, seconds)
+        return torchrun.Rendezvous(env, key, seconds)
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(arrive, range(2)))

@@ -15,9 +15,15 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore_actors.volume.deltas import apply_changes, find_changes
-from meshstore_actors.volume.origin import Origin
-from meshstore_actors.volume.overlaps import MIN_SHARED_WIDTH, Batch, Overlaps, gaps
+from meshstore_actors.volume.host_cache import (
+    MIN_SHARED_WIDTH,
+    CachedBatch,
+    Origin,
+    Overlaps,
+    apply_changes,
+    find_changes,
+    gaps,
+)
 from meshstore_actors.volume.pool import Pool
 from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Selection, Span
@@ -342,7 +348,7 @@ def test_overlapping_batches_share_just_their_common_bytes(data):
         listed = np.concatenate(listed)
         start, stop = data.draw(st.integers(0, 99)), len(listed) - data.draw(st.integers(0, 99))
         cut = Selection.of(rows).rows(start, stop)
-        return Batch.of(0, extents, cut), cut, listed[start:stop]
+        return CachedBatch.of(0, extents, cut), cut, listed[start:stop]
 
     (*held, old), (*wanted, new) = draw_batch(), draw_batch()
     plan, ranges = Overlaps().shared(*held, *wanted)

@@ -8,8 +8,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import meshstore as ts
 from meshstore._values import tree
 from meshstore_actors.catalog import catalog
-from meshstore_core.messages.records import Stored, Writer
-from meshstore_core.messages.to_controller import Item, Put
+from meshstore_core.messages.records import StoredBytes, Writer
+from meshstore_core.messages.to_controller import Put, PutItem
 from meshstore_core.schema import Entry, Kind, Schema
 from oracle import as_rank, make_mesh, numbered, place
 
@@ -96,9 +96,9 @@ def test_a_store_full_of_keys_takes_overwrites_and_no_new_ones(monkeypatch):
     store, schema = catalog.Catalog(), Schema([Entry((), Kind.DICT, 0)], [])
 
     def put(*keys):
-        items = [Item(key, schema.digest) for key in keys]
+        items = [PutItem(key, schema.digest) for key in keys]
         request = Put(Writer("job", 0), items, definitions=[schema.encoded])
-        return store.put_whole(request, [Stored(0, ()) for _ in keys])
+        return store.put_whole(request, [StoredBytes(0, ()) for _ in keys])
 
     put("a", "b", "c")
     with pytest.raises(ts.StoreFullError, match=r"'d'.*at most 3 keys.*Delete"):

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.testing import assert_close
 
 import meshstore as ts
-from meshstore._get import repeats, snapshot
-from meshstore._get.filling import Filling
+from meshstore._get import get, snapshot
+from meshstore._get.reads import ReadCollector
 from oracle import as_rank, make_mesh, numbered, place
 
 pytestmark = pytest.mark.filterwarnings("error:key ")
@@ -225,11 +225,11 @@ async def test_a_repeated_get_notices_any_change_of_its_destination(
         state["d"] = place(torch.zeros(4, 4), (2,), [Shard(0)])
         await step(1)
         with monkeypatch.context() as patch:
-            patch.setattr(Filling, "into", None)  # so the second get must be a repeat
+            patch.setattr(ReadCollector, "into", None)  # so the second get must be a repeat
             assert (await step(2))[1] == (numbered((4, 4)) + 22).tolist()
         change(state)
         found = await step(3)
-        monkeypatch.setattr(repeats, "recall", lambda now: None)
+        monkeypatch.setattr(get, "recall", lambda now: None)
         assert found == await outcome()
 
 

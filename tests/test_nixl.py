@@ -22,10 +22,10 @@ from torch.distributed.tensor import Shard
 
 import meshstore as ts
 from meshstore._cli import doctor
-from meshstore._transports import by_monarch, fallback, one_sided, opening
+from meshstore._transports import by_monarch, one_sided, opening
 from meshstore._transports.base import Stream
 from meshstore._transports.shared_memory import SharedMemory
-from meshstore_actors.volume import exposure
+from meshstore_actors.volume import nixl_reads
 from meshstore_actors.volume.nixl_process import Answer
 from meshstore_actors.volume.pool import Pool
 from meshstore_core import nixl
@@ -50,7 +50,7 @@ def value(step):
 @pytest.fixture(autouse=True)
 def warnings(caplog, monkeypatch):
     """Those that the store has logged in this test."""
-    monkeypatch.setattr(fallback, "_warned", set())
+    monkeypatch.setattr(opening, "_warned", set())
     return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
 
 
@@ -202,7 +202,7 @@ async def test_no_registration_outlives_its_pages_or_its_place():
             assert registered.issuperset(order.describe)
             return Answer()
 
-    exposed = exposure.Exposure(pool)
+    exposed = nixl_reads.NixlReads(pool)
     exposed._child = Child()
 
     async def put(*sizes):
@@ -380,7 +380,7 @@ async def test_stream_takes_over_with_one_warning(
     shared_stores, key, monkeypatch, warnings, transport, target, fault, reason
 ):
     monkeypatch.setattr("meshstore._transports.choice.without_rdma", failed := set())
-    monkeypatch.setattr(fallback, "without_rdma", failed)
+    monkeypatch.setattr(opening, "without_rdma", failed)
     monkeypatch.setattr(target, fault)
     await ts.connect(await ts.address(store_name=shared_stores(transport)), store_name=key)
     try:
@@ -400,7 +400,7 @@ async def test_a_volume_under_tls_starts_no_nixl():
     pool = Pool(MIB, 0, lambda _: False)
     ids, _ = pool.allocate([64])
     with pytest.raises(ts.UnavailableError, match="TLS"):
-        await exposure.Exposure(pool).expose(ids, Endpoint("", "", is_tls=True))
+        await nixl_reads.NixlReads(pool).expose(ids, Endpoint("", "", is_tls=True))
     os.close(pool.file.fd)
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshstore_actors.catalog.catalog import Catalog
-from meshstore_actors.catalog.overlaps import OverlapIndex
-from meshstore_core.messages.records import Stored, Writer
-from meshstore_core.messages.to_controller import Item, Put
+from meshstore_actors.catalog.coverage import OverlapIndex
+from meshstore_core.messages.records import StoredBytes, Writer
+from meshstore_core.messages.to_controller import Put, PutItem
 from meshstore_core.regions import Layout, box_region
 from meshstore_core.schema import Entry, Group, Schema, Tile
 from oracle import indices, seeded
@@ -64,9 +64,9 @@ def calls_in_a_step(boxes, size):
         for rank, box in enumerate(boxes * 2):
             layout = Layout((size, size), (1 + rank // len(boxes),), box=box_region(*box))
             schema = Schema([Entry((), 0, 0)], [Group("uint8", 1, layout, None, 1)])
-            put = Put(Writer("job", rank), [Item("key", schema.digest)], ((),), 1)
+            put = Put(Writer("job", rank), [PutItem("key", schema.digest)], ((),), 1)
             put.definitions = [schema.encoded]
-            catalog.commit(catalog.begin(put, "session"), [Stored(0, ())])
+            catalog.commit(catalog.begin(put, "session"), [StoredBytes(0, ())])
     finally:
         sys.setprofile(None)
     assert len(catalog.find("key", 1).parts) == len(boxes)

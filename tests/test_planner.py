@@ -19,8 +19,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from meshstore._dtensor.tensors import Unwrapper, mesh_ranks
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.notation import parse_layout
-from meshstore_core.planner.partial import destination_fill, source_reduction
 from meshstore_core.planner.pieces import find_pieces
+from meshstore_core.planner.placements import destination_fill, source_reduction
 from meshstore_core.planner.slices import TensorSlice, slice_layout
 from meshstore_core.regions import local_shape, whole_region
 from oracle import (

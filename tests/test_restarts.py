@@ -8,7 +8,7 @@ import torch
 
 import meshstore as ts
 from meshstore._client import stores
-from meshstore._put import identity
+from meshstore._put import put
 from meshstore._transports.shared_memory import SharedMemory
 from meshstore_core import addresses
 from ranks import eventually
@@ -21,7 +21,7 @@ def put_half(monkeypatch):
 
     async def start(store, key, rank, step):
         box = ts.TensorSlice((2 * rank,), (rank,), (4,), (2,), (2,))
-        monkeypatch.setattr(identity, "process_group_identity", lambda: ("job", rank))
+        monkeypatch.setattr(put, "process_group_identity", lambda: ("job", rank))
         value = torch.full((2,), float(step))
         task = asyncio.create_task(ts.put(key, value, store, tensor_slice_spec=box))
         await asyncio.sleep(0)  # by now it knows its rank

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore_actors.catalog.placement import Placement
+from meshstore_actors.catalog.extents import ExtentTable
 from meshstore_actors.controller import repair
 from meshstore_actors.volume.arena import SLACK, Arena
 from meshstore_actors.volume.pool import HEADROOM, Pool
 from meshstore_core import host, memory
 from meshstore_core.memory import PAGE, SMALL_PAGE
-from meshstore_core.messages.records import Endpoint, Location, Stored, VolumeInfo
+from meshstore_core.messages.records import Endpoint, ExtentRef, StoredBytes, VolumeInfo
 from ranks import eventually
 from victims import uses
 
@@ -191,10 +191,10 @@ class Target:
 )
 async def test_repair_goes_on_to_a_volume_with_room(monkeypatch, room, faults, expected):
     monkeypatch.setattr(repair, "RETRY_SECONDS", 0.001)
-    placement = Placement()
+    placement = ExtentTable()
     for n in range(4):
         placement.join(VolumeInfo(n, n, "", "", 0, Endpoint(f"host-{n}", ""), 0))
-    parts = [Stored(MIB, (Location(0, extent),)) for extent in range(1, 9)]
+    parts = [StoredBytes(MIB, (ExtentRef(0, extent),)) for extent in range(1, 9)]
     for part in parts:
         placement.claim(part)
     links = {n + 1: Target(room[n] * MIB, faults[n]) for n in range(3)}

@@ -13,9 +13,9 @@ from torch.distributed.tensor import Replicate, Shard
 
 import meshstore as ts
 from meshstore._client import bridge, following, stores
-from meshstore._put import identity
-from meshstore_core.messages.records import Stored, Writer
-from meshstore_core.messages.to_controller import Commit, Item, Put
+from meshstore._put import put
+from meshstore_core.messages.records import StoredBytes, Writer
+from meshstore_core.messages.to_controller import Commit, Put, PutItem
 from meshstore_core.schema import Entry, Kind, Schema
 from oracle import as_rank, place
 from ranks import eventually
@@ -187,7 +187,7 @@ def run_as(monkeypatch):
     """Gives the played ranks a job's name, as all fake groups have the same."""
 
     def rename(job):
-        monkeypatch.setattr(identity, "process_group_identity", lambda: (job, dist.get_rank()))
+        monkeypatch.setattr(put, "process_group_identity", lambda: (job, dist.get_rank()))
 
     return rename
 
@@ -334,12 +334,12 @@ async def test_an_event_that_fails_halfway_leaves_no_trace(new_store):
     store = await new_store(1)
     await ts.put("kept", "good", store)
     schema = Schema([Entry((), Kind.DICT, 0)], [])
-    items = [Item(name, schema.digest) for name in ("kept", "other")]
+    items = [PutItem(name, schema.digest) for name in ("kept", "other")]
     put = Put(Writer("job", 0), items, definitions=[schema.encoded])
 
     async def commit():
         # No client sends this: the first value is published, and the second fails an assertion.
-        await (await stores.connection_to(store)).call(Commit(0, [Stored(0, ()), None], put))
+        await (await stores.connection_to(store)).call(Commit(0, [StoredBytes(0, ()), None], put))
 
     with pytest.raises(ts.StoreError, match="internal error"):
         await bridge.run(commit())

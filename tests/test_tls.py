@@ -11,9 +11,9 @@ import torch
 from msgspec.structs import replace
 
 import meshstore as ts
-from meshstore._bench.certificates import make_certificates
+from meshstore_bench.certificates import make_certificates
 from meshstore_core import addresses, host
-from meshstore_core.net import interfaces, listener, sockets
+from meshstore_core.net import interfaces, server, sockets
 from ranks import eventually
 from standing import Standing
 
@@ -157,15 +157,15 @@ async def test_connections_that_prove_nothing_are_bounded_and_make_way(secure, c
         return counts[-1]
 
     tcp = secure.address.controller.tcp
-    silent = [socket.create_connection(tcp, 60) for _ in range(listener.MAX_UNPROVED + 100)]
+    silent = [socket.create_connection(tcp, 60) for _ in range(server.MAX_UNPROVED + 100)]
     try:
-        await eventually(lambda: count() >= listener.MAX_UNPROVED - 5)
+        await eventually(lambda: count() >= server.MAX_UNPROVED - 5)
         joining = asyncio.create_task(connect(ours))
         while not joining.done():
             count()
             await asyncio.wait([joining], timeout=0.05)
         await joining
-        assert max(counts) <= listener.MAX_UNPROVED + 5
+        assert max(counts) <= server.MAX_UNPROVED + 5
         assert not await ts.exists(key, key)
     finally:
         for each in silent:

@@ -13,10 +13,10 @@ from unittest.mock import Mock
 import pytest
 from msgspec import msgpack
 
-from meshstore_actors.volume.holds import Held
+from meshstore_actors.volume.pool import HeldExtents
 from meshstore_actors.volume.service import VolumeService
 from meshstore_core.copying.plan import Rows
-from meshstore_core.messages.to_volume import Read, Write
+from meshstore_core.messages.to_volume import ReadBytes, WriteBytes
 from meshstore_core.net.server import _Connection
 
 SECRET = b"s" * 32
@@ -85,7 +85,7 @@ class Bench:
         self.memory[:] = self.original
         peer = Peer(self.volume)
         for extent in self.ids:  # each under a lease of the same number
-            held = Held.take(self.volume.pool, [extent])
+            held = HeldExtents.take(self.volume.pool, [extent])
             peer.wire._handler._grant(extent, held, is_writable=extent == self.own)
         return peer
 
@@ -152,7 +152,7 @@ async def test_a_read_gives_its_spans_bytes_or_an_error(bench):
     chance, peer, served = random.Random(1), bench.peer(), 0
     for _ in range(1500):
         span = any_span(chance, [*bench.ids, 99])
-        peer.feed(frame(Read(span.extent, [span.rows()])))
+        peer.feed(frame(ReadBytes(span.extent, [span.rows()])))
         [(_, is_error, message, payload)] = peer.replies()
         starts = rows_of(span) if span.extent in bench.ids else None
         if starts is None:
@@ -173,7 +173,7 @@ async def test_a_write_changes_its_span_or_nothing(bench):
         if starts and any(b - a < span.width for a, b in itertools.pairwise(sorted(starts))):
             continue  # runs that overlap may land in any order
         payload = chance.randbytes(min(size, SIZE + 1) + (chance.random() < 0.1))
-        peer.feed(frame(Write(span.extent, span.rows()), payload))
+        peer.feed(frame(WriteBytes(span.extent, span.rows()), payload))
         expected = bytearray(bench.original)
         is_allowed = bool(span.extent == bench.own and len(payload) == size and starts)
         for run, at in enumerate(starts if is_allowed else ()):
@@ -190,9 +190,11 @@ def conversation(bench, chance, longest):
     for call in range(1, 9, 2):
         width = chance.choice([1, 100, longest])
         span = Span(bench.own, chance.randint(0, SIZE - width), width)
-        frames.append(frame(Write(bench.own, span.rows()), chance.randbytes(width), call))
+        frames.append(frame(WriteBytes(bench.own, span.rows()), chance.randbytes(width), call))
         frames.append(
-            frame(Read(bench.own, [span.rows(), Span(0, 3, 5, (2,), (9,)).rows()]), call=call + 1)
+            frame(
+                ReadBytes(bench.own, [span.rows(), Span(0, 3, 5, (2,), (9,)).rows()]), call=call + 1
+            )
         )
     return b"".join(frames)
 

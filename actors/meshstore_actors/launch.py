@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from meshstore_core.errors import DeadlineError, InvalidTypeError, StoreError
 from meshstore_core.messages.records import Address, Settings
 from meshstore_core.messages.requests import ask
-from meshstore_core.messages.to_controller import Enlist
+from meshstore_core.messages.to_controller import ReserveRanks
 from meshstore_core.net.interfaces import Interface
 from meshstore_core.net.link import BrokenLinkError, Link
 
@@ -74,7 +74,7 @@ async def extend(address: Address, volumes: Placed, first_rank: int | None) -> N
     """Add volumes to another job's store. `stop` takes them away again."""
     link = await Link.open("the store", address.controller, address.secret, address.timeout)
     try:
-        settings, first_rank = await link.call(Enlist(len(volumes), first_rank))
+        settings, first_rank = await link.call(ReserveRanks(len(volumes), first_rank))
     finally:
         link.close()
     ranked = [(on, replace(spec, rank=spec.rank + first_rank)) for on, spec in volumes]

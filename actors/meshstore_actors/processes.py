@@ -21,7 +21,7 @@ from meshstore_core.errors import StoreError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.requests import Request, ask
 from meshstore_core.messages.to_controller import Exists, Join
-from meshstore_core.messages.to_volume import Alive, Vacate
+from meshstore_core.messages.to_volume import Alive, ReturnMemory
 from meshstore_core.net.interfaces import Interface
 from meshstore_core.net.link import Link
 
@@ -166,7 +166,7 @@ class StoreProcesses:
                 await asyncio.wait_for(fence(endpoint, self.address.secret, pid), STOP_SECONDS)
         if isinstance(found, VolumeInfo):
             with contextlib.suppress(StoreError):
-                await self._call(found.endpoint, SUSPECT_SECONDS, Vacate())
+                await self._call(found.endpoint, SUSPECT_SECONDS, ReturnMemory())
         await process.stop()
 
     def _retire(self, process: _Process) -> None:

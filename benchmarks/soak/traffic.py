@@ -23,7 +23,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import meshstore as ts
-from meshstore._put import identity
+from meshstore._put import put
 
 WRITERS = READERS = 2
 # Writer n rewrites key n for ever. The rest are written once, so only repair keeps them alive.
@@ -145,7 +145,7 @@ def in_job(job, rank, mesh_shape):
     dist.init_process_group("fake", rank=rank, world_size=prod(mesh_shape))
     _clear_sharding_prop_cache()
     try:
-        with patch.object(identity, "process_group_identity", lambda: (job, rank)):
+        with patch.object(put, "process_group_identity", lambda: (job, rank)):
             yield DeviceMesh("cpu", torch.arange(prod(mesh_shape)).reshape(mesh_shape))
     finally:
         dist.destroy_process_group()

@@ -24,8 +24,8 @@ from meshstore_core.planner.mapping import Concat, Pad, Slice, Stack
 from meshstore_core.planner.reshard import Plan, Transfer
 
 from . import spmd as spmd
+from ._api.clients import ClientType, RankRole, client, reset_client
 from ._api.following import pin, wait
-from ._api.handle import ClientType, RankRole, client, reset_client
 from ._api.keys import (
     EntryStat,
     ShardStat,

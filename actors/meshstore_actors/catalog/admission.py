@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshstore_core.errors import ConflictError, StoreFullError
 from meshstore_core.limits import MAX_PENDING_VERSIONS
-from meshstore_core.messages.to_controller import Item, Put
+from meshstore_core.messages.to_controller import Put, PutItem
 from meshstore_core.schema import Kind, Schema, label
 
 from .coverage import late_entry
@@ -18,7 +18,7 @@ class Slot(NamedTuple):
 
     key: Key
     number: int
-    item: Item
+    item: PutItem
     schema: Schema
 
 
@@ -27,7 +27,7 @@ def admit(keys: Mapping[str, Key], put: Put, slots: list[Slot]) -> list[bool]:
     if None in slots[0].item.coordinates and not put.writers and all(map(_is_outside_mesh, slots)):
         return [False] * len(slots)  # counted all the same: the next mesh may hold this rank
     wanted = [_is_wanted(keys, put, slot) for slot in slots]
-    if put.lane is not None and any(wanted) and not all(wanted):
+    if put.meshes is not None and any(wanted) and not all(wanted):
         _check_late_batch(put, slots, wanted)
     return wanted
 
@@ -35,7 +35,7 @@ def admit(keys: Mapping[str, Key], put: Put, slots: list[Slot]) -> list[bool]:
 def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
     """Whether the value still has a version to join. A late replica has none."""
     key, number, item, schema = slot
-    if key.life and keys.get(key.name) is not key:
+    if key.generation and keys.get(key.name) is not key:
         return False  # deleted since it began
     if number <= key.newest:
         job = key.jobs.get(put.writer.job)
@@ -56,7 +56,7 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
             "another job, as their writers had left. Go on with a higher version= on every rank."
         )
     waiting = [found for job_name, found in key.pending if job_name == put.writer.job]
-    if put.lane is not None and len(waiting) >= MAX_PENDING_VERSIONS:
+    if put.meshes is not None and len(waiting) >= MAX_PENDING_VERSIONS:
         oldest = key.pending[put.writer.job, min(waiting)].stat()
         raise StoreFullError(
             f"{label(key.name)} already has {len(waiting)} pending versions; version "

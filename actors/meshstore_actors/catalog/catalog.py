@@ -22,14 +22,14 @@ from typing import NamedTuple
 
 from meshstore_core.errors import ConflictError, StoreFullError, VolumeLostError
 from meshstore_core.limits import MAX_KEYS, MAX_PENDING_VERSIONS
-from meshstore_core.messages.records import Source, Stored, Writer
-from meshstore_core.messages.to_controller import Item, Numbered, Put
+from meshstore_core.messages.records import PartInfo, StoredBytes, Writer
+from meshstore_core.messages.to_controller import Numbered, Put, PutItem
 from meshstore_core.schema import Schema, label
 
 from .admission import Slot, admit
 from .coverage import Published
+from .extents import ExtentTable
 from .numbering import MAX_JOBS, Job
-from .placement import Placement
 from .schemas import SchemaTable
 from .versions import Key, Part, Pending, Version, is_ready, link_batch, no_such_key
 
@@ -37,7 +37,7 @@ MAX_DELETED = 16_384  # keys whose last versions are remembered, for readers tha
 
 
 class Deleted(NamedTuple):
-    """What became of a key's earlier lives."""
+    """What became of a key's earlier generations."""
 
     kept: range  # from the oldest to the newest version that it had when it was last deleted
     reached: int  # its highest version in any of them
@@ -53,12 +53,12 @@ class Ticket(NamedTuple):
 class Catalog:
     def __init__(self) -> None:
         self.schemas = SchemaTable()
-        self.placement = Placement()
+        self.placement = ExtentTable()
         self.keys: dict[str, Key] = {}
         self.deleted: OrderedDict[str, Deleted] = OrderedDict()
         self.published = 0
         self.failures = 0
-        self._lives = 0
+        self._generations = 0
         self._members: dict[str, set[str]] = {}  # the open sessions of each live job
         self._pending: dict[Pending, None] = {}  # of all keys
         self._changed: list[str] = []
@@ -82,11 +82,11 @@ class Catalog:
         self._members.setdefault(name, set()).add(session)
         for index, (key, number, _, _) in enumerate(slots):
             numbered.versions.append(number)
-            numbered.lives.append(key.life or self._register(key).life)
+            numbered.generations.append(key.generation or self._register(key).generation)
             self._job(key, name).begin(put, number, _origin(put, index) if put.origins else 0)
         return Ticket(session, put, slots, numbered)
 
-    def commit(self, ticket: Ticket, stored: list[Stored | None]) -> None:
+    def commit(self, ticket: Ticket, stored: list[StoredBytes | None]) -> None:
         session, put, slots, _ = ticket
         wanted = admit(self.keys, put, slots)
         self._check_stored(put, stored)
@@ -98,10 +98,12 @@ class Catalog:
                 joined.append(self._join(session, put, slot, written))
             else:
                 self.placement.free(written.locations)
-        for batch in [link_batch(joined)] if put.lane is not None else [[each] for each in joined]:
+        for batch in (
+            [link_batch(joined)] if put.meshes is not None else [[each] for each in joined]
+        ):
             self._publish_if_ready(batch)
 
-    def put_whole(self, put: Put, stored: list[Stored | None]) -> list[int]:
+    def put_whole(self, put: Put, stored: list[StoredBytes | None]) -> list[int]:
         """Values that are versions by themselves: no other part can bear on them."""
         schemas = self._schemas(put)
         self._check_stored(put, stored)
@@ -237,7 +239,7 @@ class Catalog:
     def unpin(self, version: Version) -> None:
         version.pins -= 1
         key = self.keys.get(version.key)
-        if key is not None and key.life == version.life:
+        if key is not None and key.generation == version.generation:
             self._trim(key)
         elif not version.pins:
             self._pinned_after_delete[version.key].remove(version)
@@ -269,7 +271,7 @@ class Catalog:
         known = self.schemas.define_all(put.definitions, {item.schema for item in put.items})
         return [known[item.schema] for item in put.items]
 
-    def _check_stored(self, put: Put, stored: list[Stored | None]) -> None:
+    def _check_stored(self, put: Put, stored: list[StoredBytes | None]) -> None:
         placement = self.placement
         for item, written in zip(put.items, stored, strict=True):
             if written is not None and written.nbytes:
@@ -295,9 +297,9 @@ class Catalog:
     # Transitions
 
     def _register(self, key: Key) -> Key:
-        if not key.life:
-            self._lives += 1
-            key.life = self._lives
+        if not key.generation:
+            self._generations += 1
+            key.generation = self._generations
             self.keys[key.name] = key
         return key
 
@@ -309,11 +311,11 @@ class Catalog:
                 del key.jobs[each]
         return key.job(name)
 
-    def _part(self, put: Put, item: Item, schema: Schema, stored: Stored) -> Part:
+    def _part(self, put: Put, item: PutItem, schema: Schema, stored: StoredBytes) -> Part:
         self.placement.claim(stored)
-        return Part(Source(put.writer.rank, schema.digest, item.coordinates), schema, stored)
+        return Part(PartInfo(put.writer.rank, schema.digest, item.coordinates), schema, stored)
 
-    def _join(self, session: str, put: Put, slot: Slot, stored: Stored) -> Pending:
+    def _join(self, session: str, put: Put, slot: Slot, stored: StoredBytes) -> Pending:
         key, number, item, schema = slot
         job = put.writer.job
         pending = key.pending.get((job, number))
@@ -342,13 +344,13 @@ class Catalog:
         pending.parts = {}  # they are the version's now
         self._drop_pending(pending)
         key.job(pending.job).publish(number, Published(pending.coverage.schemas))
-        roster = pending.coverage.roster
-        is_stale = len(roster.members) > 2 * len(pending.coverage.schemas) + 16
-        key.roster = None if is_stale else roster
+        name_groups = pending.coverage.name_groups
+        is_stale = len(name_groups.members) > 2 * len(pending.coverage.schemas) + 16
+        key.name_groups = None if is_stale else name_groups
         self._publish(key, pending.job, number, tuple(parts), pending.keep)
 
     def _publish(self, key: Key, by: str, number: int, parts: tuple[Part, ...], keep: int) -> None:
-        key.versions.append(Version(key.name, key.life, number, parts))
+        key.versions.append(Version(key.name, key.generation, number, parts))
         key.keep = keep
         self.published += 1
         if key.jobs:

@@ -1,33 +1,33 @@
 """Whether the parts of a version agree with each other and cover every element.
 
-Work is done per cohort, not per entry: a cohort is the names that every schema treats alike. A
+Work is done per group, not per entry: a group is the names that every schema treats alike. A
 model has a few dozen, so a step costs O(ranks) once its schemas have been seen. That holds too
 where each rank has a schema of its own, as writers of `TensorSlice`s do: nothing here compares a
 part with every other.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, reduce
 from math import prod
+from operator import or_
 
 from meshstore_core.errors import ConflictError
 from meshstore_core.messages.records import MeshRanks
-from meshstore_core.regions import Layout, Region
+from meshstore_core.regions import Layout, Region, Runs
 from meshstore_core.schema import Coordinates, Kind, Path, Schema, Tile, label
-
-from .overlaps import OverlapIndex
 
 MAX_NAMED_RANKS = 65_536
 
 
-class Roster:
-    """Sorts the names of some schemas into cohorts. The versions of a key share one."""
+class NameGroups:
+    """Sorts the names of some schemas into groups. The versions of a key share one."""
 
     def __init__(self) -> None:
         self.splits = 0
-        # Each cohort's kinds in a schema: one, or one for each chunk where a rank brings several.
+        # Each group's kinds in a schema: one, or one for each chunk where a rank brings several.
         self.members: dict[Schema, dict[int, tuple[int, ...]]] = {}
-        self._cohort_of: dict[Path, int] = {}
+        self._group_of: dict[Path, int] = {}
         self._sizes: list[int] = []
 
     def admit(self, schema: Schema) -> dict[int, tuple[int, ...]]:
@@ -38,22 +38,22 @@ class Roster:
             kinds_of[path] = (*kinds_of.get(path, ()), kind)
         alike: dict[tuple[int | None, tuple[int, ...]], list[Path]] = {}
         for path, kinds in kinds_of.items():
-            alike.setdefault((self._cohort_of.get(path), kinds), []).append(path)
+            alike.setdefault((self._group_of.get(path), kinds), []).append(path)
         members = {}
-        for (cohort, kinds), paths in alike.items():
-            if cohort is None or len(paths) < self._sizes[cohort]:
-                cohort = self._split_off(cohort, paths)
-            members[cohort] = kinds
+        for (group, kinds), paths in alike.items():
+            if group is None or len(paths) < self._sizes[group]:
+                group = self._split_off(group, paths)
+            members[group] = kinds
         self.members[schema] = members
         return members
 
-    def example(self, cohort: int) -> Path:
-        return next(path for path, found in self._cohort_of.items() if found == cohort)
+    def example(self, group: int) -> Path:
+        return next(path for path, found in self._group_of.items() if found == group)
 
     def _split_off(self, old: int | None, paths: list[Path]) -> int:
         new = len(self._sizes)
         self._sizes.append(len(paths))
-        self._cohort_of.update(dict.fromkeys(paths, new))
+        self._group_of.update(dict.fromkeys(paths, new))
         if old is not None:
             self._sizes[old] -= len(paths)
             self.splits += 1
@@ -64,7 +64,7 @@ class Roster:
 
 
 class _Cover:
-    """The distinct regions that have arrived for one cohort."""
+    """The distinct regions that have arrived for one group."""
 
     __slots__ = ("index", "kind", "layout", "schema", "signature", "tiles")
 
@@ -79,8 +79,8 @@ class _Cover:
 
 
 class Coverage:
-    def __init__(self, key: str, roster: Roster) -> None:
-        self.roster = roster
+    def __init__(self, key: str, name_groups: NameGroups) -> None:
+        self.name_groups = name_groups
         self.schemas: dict[Schema, tuple[MeshRanks, ...]] = {}
         self._key = key
         self._parts: list[tuple[Schema, Coordinates]] = []
@@ -95,12 +95,12 @@ class Coverage:
         if schema in self.schemas and not self._mixed:
             return
         tiles = schema.packing(coordinates).tiles
-        for cohort, kind in self._members(schema):
-            cover = self._covers.get(cohort)
+        for group, kind in self._members(schema):
+            cover = self._covers.get(group)
             if cover is None:
                 continue
             if schema.signature(kind) != cover.signature:
-                path = self.roster.example(cohort)
+                path = self.name_groups.example(group)
                 raise _disagreement(self._key, path, schema, cover.schema)
             if kind < 0 or cover.layout == schema.groups[kind].layout:
                 continue
@@ -110,7 +110,7 @@ class Coverage:
             if cover.index is None:
                 cover.index = OverlapIndex(len(tile.region), cover.tiles.values())
             if (region := cover.index.find(tile)) is not None:
-                path = self.roster.example(cohort)
+                path = self.name_groups.example(group)
                 raise _overlap(self._key, path, tile.region, f"another rank's {region}")
 
     def add(self, schema: Schema, coordinates: Coordinates, meshes: tuple[MeshRanks, ...]) -> None:
@@ -121,7 +121,7 @@ class Coverage:
 
     def of_only(self, parts: Iterable[tuple[Schema, Coordinates]]) -> "Coverage":
         """What some of the parts cover by themselves."""
-        some = Coverage(self._key, self.roster)
+        some = Coverage(self._key, self.name_groups)
         for schema, coordinates in parts:
             some.add(schema, coordinates, self.schemas[schema])
         return some
@@ -129,7 +129,7 @@ class Coverage:
     def has_entries_of(self, whole: "Coverage") -> bool:
         """For what `whole.of_only` gave: whether no entry came with the other parts alone."""
         for coverage in (self, whole):
-            if coverage._splits != self.roster.splits:
+            if coverage._splits != self.name_groups.splits:
                 coverage._recount()
         return len(self._covers) == len(whole._covers)
 
@@ -153,19 +153,19 @@ class Coverage:
         return ranks
 
     def _members(self, schema: Schema) -> list[tuple[int, int]]:
-        members = self.roster.admit(schema)
-        if self._splits != self.roster.splits:
+        members = self.name_groups.admit(schema)
+        if self._splits != self.name_groups.splits:
             self._recount()
         return _pairs(members)
 
     def _recount(self) -> None:
-        self._splits = self.roster.splits
+        self._splits = self.name_groups.splits
         self._covers: dict[int, _Cover] = {}
         self._counted: set[Schema] = set()
         self._missing = 0
         self._mixed = False
         for schema, coordinates in self._parts:
-            self._count(schema, coordinates, _pairs(self.roster.members[schema]))
+            self._count(schema, coordinates, _pairs(self.name_groups.members[schema]))
 
     def _count(
         self, schema: Schema, coordinates: Coordinates, members: list[tuple[int, int]]
@@ -174,9 +174,9 @@ class Coverage:
             self._counted.add(schema)
             self._expect(schema, members)
         tiles = schema.packing(coordinates).tiles
-        for cohort, kind in members:
+        for group, kind in members:
             if kind >= 0 and (tile := tiles[kind]):
-                cover = self._covers[cohort]
+                cover = self._covers[group]
                 if tile.mark not in cover.tiles:
                     cover.tiles[tile.mark] = tile
                     self._missing -= tile.numel
@@ -184,10 +184,10 @@ class Coverage:
                         cover.index.add(tile)
 
     def _expect(self, schema: Schema, members: list[tuple[int, int]]) -> None:
-        for cohort, kind in members:
-            cover = self._covers.get(cohort)
+        for group, kind in members:
+            cover = self._covers.get(group)
             if cover is None:
-                self._covers[cohort] = cover = _Cover(schema, kind)
+                self._covers[group] = cover = _Cover(schema, kind)
                 if cover.layout is not None:
                     self._missing += prod(cover.layout.shape) * cover.layout.terms
             elif cover.layout is not None and cover.layout != schema.groups[kind].layout:
@@ -196,7 +196,7 @@ class Coverage:
 
 
 def _pairs(members: dict[int, tuple[int, ...]]) -> list[tuple[int, int]]:
-    return [(cohort, kind) for cohort, kinds in members.items() for kind in kinds]
+    return [(group, kind) for group, kinds in members.items() for kind in kinds]
 
 
 def first_ranks(count: int) -> range:
@@ -285,3 +285,75 @@ def _overlap(key: str, path: Path, region: Region, theirs: str) -> ConflictError
         f"{label(key, path)}: this rank's region {region} overlaps {theirs} in part. "
         "Shards of one version must be equal or disjoint."
     )
+
+
+# Finds which of many regions a new one overlaps, without comparing it with each.
+#
+# Two regions overlap if they share an index in every dim. So each dim is cut wherever a region
+# starts or stops, and each piece notes the regions that lie on it, as the bits of an int:
+#
+#     rows     0 [a b] 4 [c] 8          a = rows 0:4, columns 0:2
+#     columns  0 [a c] 2 [b c] 6        b = rows 0:4, columns 2:6
+#                                       c = rows 4:8, columns 0:6
+#
+# Rows 1:3 meet {a, b} and columns 3:5 meet {b, c}, so that box overlaps b. A shard of a grid lies
+# on
+# one piece of each dim, and a ragged one on a few.
+
+
+class _Dim:
+    __slots__ = ("_masks", "_starts")
+
+    def __init__(self) -> None:
+        self._starts = [0]  # of each piece; the last has no end
+        self._masks = [0]
+
+    def meeting(self, runs: Runs) -> int:
+        starts, mask = self._starts, 0
+        for start, stop in runs:
+            pieces = self._masks[bisect_right(starts, start) - 1 : bisect_left(starts, stop)]
+            mask = reduce(or_, pieces, mask)
+        return mask
+
+    def add(self, runs: Runs, bit: int) -> None:
+        masks = self._masks
+        for start, stop in runs:
+            for piece in range(self._cut(start), self._cut(stop)):
+                masks[piece] |= bit
+
+    def _cut(self, index: int) -> int:
+        """The piece that starts at `index`, made by splitting one if need be."""
+        piece = bisect_left(self._starts, index)
+        if piece == len(self._starts) or self._starts[piece] != index:
+            self._starts.insert(piece, index)
+            self._masks.insert(piece, self._masks[piece - 1])
+        return piece
+
+
+class OverlapIndex:
+    """The tiles of one tensor. Those of different Partial terms never overlap."""
+
+    __slots__ = ("_dims", "_regions", "_terms")
+
+    def __init__(self, ndim: int, tiles: Iterable[Tile]) -> None:
+        self._dims = [_Dim() for _ in range(ndim)]
+        self._terms: dict[int, int] = {}
+        self._regions: list[Region] = []
+        for tile in tiles:
+            self.add(tile)
+
+    def add(self, tile: Tile) -> None:
+        bit = 1 << len(self._regions)
+        self._regions.append(tile.region)
+        self._terms[tile.term] = self._terms.get(tile.term, 0) | bit
+        for dim, runs in zip(self._dims, tile.region, strict=True):
+            dim.add(runs, bit)
+
+    def find(self, tile: Tile) -> Region | None:
+        """A region that shares an element with `tile`, if there is one."""
+        mask = self._terms.get(tile.term, 0)
+        for dim, runs in zip(self._dims, tile.region, strict=True):
+            mask &= dim.meeting(runs)
+            if not mask:
+                break
+        return self._regions[mask.bit_length() - 1] if mask else None

@@ -1,8 +1,9 @@
 """Which version a put belongs to.
 
-A part with no `version=` is its rank's n-th put in a lane (a job and a mesh shape). The first
-rank to get that far draws a number for the lane; each other rank takes the lane's first number
-above the last one it took. Jobs share no lane, so an earlier run never joins a later one.
+A part with no `version=` is its rank's n-th put in a sequence (a job and a mesh shape). The first
+rank to get that far draws a number for the sequence; each other rank takes the sequence's first
+number
+above the last one it took. Jobs share no sequence, so an earlier run never joins a later one.
 
 Counts start afresh in a new store, while the ranks that outlived the old one may be a step apart.
 So each brings its *origin*, where it stood there, and takes only numbers that were drawn by a rank
@@ -23,7 +24,7 @@ MAX_JOBS = 64  # beyond these, a key forgets the dead ones
 MAX_LAG = 1024  # how many versions a replica may trail its job by
 CHECKED_LAG = 32  # how many versions' schemas are kept for checking late parts
 
-Lane = tuple[Shape, ...]
+Meshes = tuple[Shape, ...]
 
 
 class _Progress:
@@ -33,13 +34,13 @@ class _Progress:
 
     def __init__(self) -> None:
         self.newest = -1
-        self.floor = -1  # its last explicit version, from which every lane counts on
-        self.cursors: dict[Lane, int] = {}
+        self.floor = -1  # its last explicit version, from which every sequence counts on
+        self.cursors: dict[Meshes, int] = {}
         self.failed = False
-        self.origins: dict[Lane, int] | None = None
+        self.origins: dict[Meshes, int] | None = None
 
 
-class _Lane:
+class _Sequence:
     __slots__ = ("forgotten", "is_strict", "numbers", "origins")
 
     def __init__(self) -> None:
@@ -55,8 +56,8 @@ class Job:
     __slots__ = (
         "_begun",
         "_given_up",
-        "_lanes",
         "_published",
+        "_sequences",
         "_writers",
         "has_origins",
         "highest",
@@ -67,7 +68,7 @@ class Job:
         self.has_origins = False  # whether any of its ranks has put the key in an earlier store
         self._given_up: tuple[int, ...] = ()
         self._writers: dict[Writer, _Progress] = {}
-        self._lanes: dict[Lane, _Lane] = {}
+        self._sequences: dict[Meshes, _Sequence] = {}
         self._begun: dict[int, None] = {}
         self._published: dict[int, Published] = {}
 
@@ -79,31 +80,31 @@ class Job:
             if put.version <= progress.newest or (put.version <= newest and not is_late_replica):
                 raise reused(key, put.version, max(newest, progress.newest))
             return put.version
-        assert put.lane is not None
+        assert put.meshes is not None
         if progress.failed:
             raise ConflictError(_after_failure(key, put.writer))
-        lane = self._lanes.get(put.lane)
-        if lane is None:
+        sequence = self._sequences.get(put.meshes)
+        if sequence is None:
             return None
-        cursor = max(progress.cursors.get(put.lane, -1), progress.floor)
-        if cursor < lane.forgotten:
+        cursor = max(progress.cursors.get(put.meshes, -1), progress.floor)
+        if cursor < sequence.forgotten:
             raise ConflictError(
                 f"{label(key)}: rank {put.writer.rank} is over {MAX_LAG} puts behind its job. "
                 "Pass version= on every rank."
             )
-        index = bisect_right(lane.numbers, cursor)
-        return lane.numbers[index] if index < len(lane.numbers) else None
+        index = bisect_right(sequence.numbers, cursor)
+        return sequence.numbers[index] if index < len(sequence.numbers) else None
 
     def check_origin(self, key: str, put: Put, number: int | None, origin: int) -> str:
         """Raise, or return a warning, if a part may be of another step than `number`'s others."""
-        lane = None if put.lane is None else self._lanes.get(put.lane)
+        sequence = None if put.meshes is None else self._sequences.get(put.meshes)
         if origin == AFTER_FAILURE and put.version is None:
             problem = _after_failure(key, put.writer)
         elif (
-            lane is not None
+            sequence is not None
             and number is not None
-            and lane.origins.get(number, 0) != (origin or self._origin(put))
-            and number in lane.numbers
+            and sequence.origins.get(number, 0) != (origin or self._origin(put))
+            and number in sequence.numbers
         ):
             problem = (
                 f"{label(key)}: the store was restarted when rank {put.writer.rank} was at another "
@@ -112,7 +113,7 @@ class Job:
             )
         else:
             return ""
-        if (put.origins and put.origins.is_strict) or (lane and lane.is_strict):
+        if (put.origins and put.origins.is_strict) or (sequence and sequence.is_strict):
             raise ConflictError(problem)
         return problem
 
@@ -124,34 +125,39 @@ class Job:
             self.highest = max(self.highest, number)
             if len(self._begun) > MAX_LAG:
                 del self._begun[next(iter(self._begun))]
-        if put.lane is None:
+        if put.meshes is None:
             return
         if put.version is not None:
             progress.floor, progress.failed, progress.origins = number, False, None
             return
-        progress.cursors[put.lane] = number
+        progress.cursors[put.meshes] = number
         if origin:
             self.has_origins = True
-        lane = self._lanes.get(put.lane) or self._lanes.setdefault(put.lane, _Lane())
-        if not lane.numbers or number > lane.numbers[-1]:
-            lane.numbers.append(number)
+        sequence = self._sequences.get(put.meshes) or self._sequences.setdefault(
+            put.meshes, _Sequence()
+        )
+        if not sequence.numbers or number > sequence.numbers[-1]:
+            sequence.numbers.append(number)
             if origin := origin or self._origin(put):
-                lane.origins[number] = origin
-            if len(lane.numbers) > MAX_LAG:
-                lane.forgotten = lane.numbers.pop(0)
-                lane.origins.pop(lane.forgotten, None)
+                sequence.origins[number] = origin
+            if len(sequence.numbers) > MAX_LAG:
+                sequence.forgotten = sequence.numbers.pop(0)
+                sequence.origins.pop(sequence.forgotten, None)
         if self.has_origins:  # a rank that was only warned now counts as in step
-            progress.origins = {**(progress.origins or {}), put.lane: lane.origins.get(number, 0)}
-            lane.is_strict |= bool(put.origins and put.origins.is_strict)
+            progress.origins = {
+                **(progress.origins or {}),
+                put.meshes: sequence.origins.get(number, 0),
+            }
+            sequence.is_strict |= bool(put.origins and put.origins.is_strict)
 
     def refuse(self, put: Put, origin: int) -> None:
         """A rank sends its origin once, and it still holds when the rank tries again."""
         progress = self._progress(put.writer)
         progress.failed = True
-        if origin and put.origins and put.lane is not None:
+        if origin and put.origins and put.meshes is not None:
             self.has_origins = True
-            progress.origins = {**(progress.origins or {}), put.lane: origin}
-            self._lanes.setdefault(put.lane, _Lane()).is_strict |= put.origins.is_strict
+            progress.origins = {**(progress.origins or {}), put.meshes: origin}
+            self._sequences.setdefault(put.meshes, _Sequence()).is_strict |= put.origins.is_strict
 
     def fail(self, writer: Writer, number: int | None, is_part: bool) -> None:
         progress = self._progress(writer)
@@ -190,9 +196,9 @@ class Job:
 
     def _origin(self, put: Put) -> int:
         progress = self._writers.get(put.writer)
-        if progress is None or progress.origins is None or put.lane is None:
+        if progress is None or progress.origins is None or put.meshes is None:
             return 0
-        return progress.origins.get(put.lane, 0)
+        return progress.origins.get(put.meshes, 0)
 
     def _progress(self, writer: Writer) -> _Progress:
         return self._writers.get(writer) or self._writers.setdefault(writer, _Progress())

@@ -39,7 +39,7 @@ class Session:
                 self._puts[request.ticket] = self._catalog.begin(put, self._name)
             except StoreError as error:
                 # The rank's next put may arrive ahead of the Abort, and must not take this place.
-                if put.lane is not None and not isinstance(error, UnknownSchemaError):
+                if put.meshes is not None and not isinstance(error, UnknownSchemaError):
                     self._catalog.refuse(put)
                 raise
             self._jobs.add(put.writer.job)
@@ -122,5 +122,5 @@ class Session:
         self._catalog.failures += 1
         for slot in ticket.slots:
             self._catalog.fail(
-                ticket.put.writer, slot.key, slot.number, ticket.put.lane is not None
+                ticket.put.writer, slot.key, slot.number, ticket.put.meshes is not None
             )

@@ -3,7 +3,7 @@
 Replaying the events rebuilds it exactly. Reads are no events: they only put off a free.
 """
 
-from meshstore_core.messages.records import Location
+from meshstore_core.messages.records import ExtentRef
 from meshstore_core.messages.requests import Request
 from meshstore_core.messages.to_controller import (
     Abort,
@@ -11,11 +11,11 @@ from meshstore_core.messages.to_controller import (
     Commit,
     Delete,
     EndJob,
-    Enlist,
     Hello,
     Join,
     MakeRoom,
     Pin,
+    ReserveRanks,
     Unpin,
 )
 
@@ -46,10 +46,12 @@ class Fence(Request[None]):
 class Copied(Request[None]):
     """Pairs of a location and a new copy of it."""
 
-    pairs: list[tuple[Location, Location]]
+    pairs: list[tuple[ExtentRef, ExtentRef]]
 
 
-_ByClients = Hello | Begin | Commit | Abort | EndJob | MakeRoom | Delete | Pin | Unpin | Enlist
+_ByClients = (
+    Hello | Begin | Commit | Abort | EndJob | MakeRoom | Delete | Pin | Unpin | ReserveRanks
+)
 Event = _ByClients | Join | Close | Lose | Silence | Fence | Copied
 
 
@@ -72,7 +74,7 @@ class State:
                 return self.sessions[session].delete(event)
             case Pin():
                 version = self.sessions[session].pin(event)
-                return version.life, version.number
+                return version.generation, version.number
             case Unpin(ticket):
                 self.sessions[session].unpin(ticket)
             case Hello():
@@ -84,7 +86,7 @@ class State:
             case MakeRoom():
                 sessions = self.sessions.values()
                 self.catalog.make_room([put for each in sessions for put in each.puts])
-            case Enlist(count, first_rank):
+            case ReserveRanks(count, first_rank):
                 first = self._enlisted if first_rank is None else first_rank
                 self._enlisted = max(self._enlisted, first + count)
                 return first

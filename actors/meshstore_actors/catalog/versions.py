@@ -7,26 +7,26 @@ from msgspec import Struct, msgpack
 from meshstore_core.errors import NotFoundError
 from meshstore_core.messages.records import (
     KeyRow,
-    Manifest,
     MeshRanks,
+    PartInfo,
     PendingStat,
-    Source,
-    Stored,
+    StoredBytes,
+    VersionInfo,
     Writer,
 )
 from meshstore_core.schema import Schema, label
 
-from .coverage import Coverage, Roster, first_ranks
+from .coverage import Coverage, NameGroups, first_ranks
+from .extents import ExtentTable
 from .numbering import Job
-from .placement import Placement
 
 _encode = msgpack.Encoder().encode
 
 
 class Part(Struct, eq=False, gc=False):
-    source: Source
+    source: PartInfo
     schema: Schema
-    stored: Stored
+    stored: StoredBytes
 
     @property
     def is_lost(self) -> bool:
@@ -35,7 +35,7 @@ class Part(Struct, eq=False, gc=False):
 
 class Version(Struct, eq=False, gc=False):
     key: str
-    life: int
+    generation: int
     number: int
     parts: tuple[Part, ...]
     pins: int = 0  # `ts.pin`: the version stays and can be asked for
@@ -49,7 +49,7 @@ class Version(Struct, eq=False, gc=False):
             return self.encoded[1]
         sources = tuple([part.source for part in self.parts])
         stored = tuple([part.stored for part in self.parts])
-        encoded = _encode(Manifest(self.key, self.life, self.number, sources, stored))
+        encoded = _encode(VersionInfo(self.key, self.generation, self.number, sources, stored))
         if len(sources) > 1:
             self.encoded = placement, encoded
         return encoded
@@ -58,7 +58,7 @@ class Version(Struct, eq=False, gc=False):
         """Whether some of its elements are only in parts that are lost."""
         if not any(part.is_lost for part in self.parts):
             return False
-        whole = Coverage(self.key, Roster())
+        whole = Coverage(self.key, NameGroups())
         for part in self.parts:
             whole.add(part.schema, part.source.coordinates, ())
         left = _covered_by(whole, (part for part in self.parts if not part.is_lost))
@@ -100,7 +100,7 @@ class Pending:
             self._counted.add(part.schema, part.source.coordinates, meshes)
         self.parts[writer] = part
 
-    def recount(self, placement: Placement) -> list[Writer]:
+    def recount(self, placement: ExtentTable) -> list[Writer]:
         """After a volume has changed its state. Returns the writers whose parts are now lost."""
         held = self.parts | self.unreachable
         lost = [writer for writer, part in held.items() if part.is_lost]
@@ -132,16 +132,25 @@ def _covered_by(whole: Coverage, parts: Iterable[Part]) -> Coverage:
 
 
 class Key:
-    __slots__ = ("_lost", "jobs", "keep", "life", "name", "pending", "roster", "versions")
+    __slots__ = (
+        "_lost",
+        "generation",
+        "jobs",
+        "keep",
+        "name",
+        "name_groups",
+        "pending",
+        "versions",
+    )
 
-    def __init__(self, name: str, life: int) -> None:
+    def __init__(self, name: str, generation: int) -> None:
         self.name = name
-        self.life = life
+        self.generation = generation
         self.keep = 1
         self.versions: list[Version] = []  # ascending
         self.pending: dict[tuple[str, int], Pending] = {}
         self.jobs: dict[str, Job] = {}  # least recently used first
-        self.roster: Roster | None = None
+        self.name_groups: NameGroups | None = None
         self._lost: tuple[int, list[Version]] | None = None  # as of so many lost volumes
 
     @property
@@ -175,9 +184,9 @@ class Key:
         return next((found for found in reversed(self.versions) if found.number == number), None)
 
     def new_coverage(self, first: Schema) -> Coverage:
-        if self.roster is None or first not in self.roster.members:
-            self.roster = Roster()
-        return Coverage(self.name, self.roster)
+        if self.name_groups is None or first not in self.name_groups.members:
+            self.name_groups = NameGroups()
+        return Coverage(self.name, self.name_groups)
 
     def not_found(self, number: int | None) -> NotFoundError:
         waiting = [pending for pending in self.pending.values() if number in (None, pending.number)]

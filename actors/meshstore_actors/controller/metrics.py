@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from meshstore_core.messages.records import VolumeUsage
 
 from ..catalog.catalog import Catalog
-from .fleet import Fleet
+from .monitor import VolumeMonitor
 
 SCRAPE_SECONDS = 10.0
 
@@ -30,7 +30,7 @@ _VOLUME_COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, catalog: Catalog, fleet: Fleet, restarts: int) -> None:
+    def __init__(self, catalog: Catalog, fleet: VolumeMonitor, restarts: int) -> None:
         self._catalog = catalog
         self._fleet = fleet
         self._restarts = restarts

@@ -10,13 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from meshstore_core.errors import StoreError, StoreFullError, UnavailableError
-from meshstore_core.messages.records import Location, Stored, VolumeInfo, next_replica
+from meshstore_core.messages.records import ExtentRef, StoredBytes, VolumeInfo, next_replica
 from meshstore_core.messages.to_volume import Replicate
 from meshstore_core.net.leases import Lease
 
-from ..catalog.placement import Placement
+from ..catalog.extents import ExtentTable
 from ..catalog.state import Copied, Event
-from .fleet import Fleet
+from .monitor import VolumeMonitor
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +27,12 @@ SLOWEST_LINK = 10e6  # bytes a second
 TRIES = 3  # a fault may pass, and the next best volume may be on a host that has a copy already
 
 
-_Job = tuple[int, Stored]  # the extent to copy, and the part that it holds
+_Job = tuple[int, StoredBytes]  # the extent to copy, and the part that it holds
 _Route = tuple[tuple[int, ...], int]  # the volumes with a copy, its source first, and the target
 
 
 async def repair_forever(
-    fleet: Fleet, placement: Placement, replicas: int, apply: Callable[[Event], None]
+    fleet: VolumeMonitor, placement: ExtentTable, replicas: int, apply: Callable[[Event], None]
 ) -> None:
     failures: Counter[_Route] = Counter()
 
@@ -60,7 +60,7 @@ async def repair_forever(
 
 
 async def _find_jobs(
-    placement: Placement, volumes: dict[int, VolumeInfo], wanted: int, failures: Counter[_Route]
+    placement: ExtentTable, volumes: dict[int, VolumeInfo], wanted: int, failures: Counter[_Route]
 ) -> dict[_Route, list[_Job]]:
     jobs = defaultdict(list)
     targets: dict[tuple[int, ...], int] = {}
@@ -87,8 +87,8 @@ def _choose_target(
 
 
 async def _copy(
-    fleet: Fleet,
-    placement: Placement,
+    fleet: VolumeMonitor,
+    placement: ExtentTable,
     source: VolumeInfo,
     target: VolumeInfo,
     jobs: list[_Job],
@@ -102,7 +102,7 @@ async def _copy(
         batch, total = list[_Job](), 0
         while jobs and total < BATCH_BYTES and len(batch) < most:
             extent, stored = jobs.pop()
-            if placement.holds(Location(source.id, extent)):
+            if placement.holds(ExtentRef(source.id, extent)):
                 batch.append((extent, stored))
                 total += stored.nbytes
         try:
@@ -116,7 +116,7 @@ async def _copy(
 
 
 async def _copy_batch(
-    fleet: Fleet,
+    fleet: VolumeMonitor,
     source: VolumeInfo,
     target: VolumeInfo,
     batch: list[_Job],
@@ -135,6 +135,6 @@ async def _copy_batch(
                 copying.cancel()
                 raise UnavailableError("one of them is down")
         pairs = zip(extents, copying.result(), strict=True)
-        apply(Copied([(Location(source.id, a), Location(target.id, b)) for a, b in pairs if b]))
+        apply(Copied([(ExtentRef(source.id, a), ExtentRef(target.id, b)) for a, b in pairs if b]))
     finally:
         lease.release()

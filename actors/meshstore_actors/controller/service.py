@@ -1,13 +1,14 @@
 """Answers the controller's requests: applies each to the state, then acts on what it changed."""
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections.abc import Callable
 
 from msgspec import Raw, msgpack
 
-from meshstore_core.errors import UnavailableError
+from meshstore_core.errors import NotFoundError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.to_controller import (
     Abort,
@@ -17,33 +18,34 @@ from meshstore_core.messages.to_controller import (
     Delete,
     Done,
     EndJob,
-    Enlist,
     Exists,
+    GetStatus,
+    GetUsage,
     Hello,
     Join,
     Keys,
     Listing,
+    ListVolumes,
     Lookup,
     MakeRoom,
     Pin,
+    ReserveRanks,
     Schemas,
-    Stat,
     Status,
     Unpin,
-    Usage,
-    Volumes,
     Wait,
+    Waited,
     Welcome,
 )
 from meshstore_core.net.frames import MalformedError
 from meshstore_core.net.server import Server
+from meshstore_core.schema import label
 
 from ..catalog.state import Close, Event
 from ..catalog.versions import no_such_key
-from .fleet import Fleet
 from .journal import Journal
+from .monitor import VolumeMonitor
 from .repair import repair_forever
-from .waiters import Waiters
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +61,9 @@ class ControllerService:
         self.journal = Journal(journal)
         self.catalog = self.journal.state.catalog
         self.waiters = Waiters(self.journal)
-        self.fleet = Fleet(address, self.catalog.placement, self.apply)
-        self.server = Server(ControllerRequest, lambda: _Client(self), address.secret)
-        self.clients: dict[str, _Client] = {}  # by session
+        self.fleet = VolumeMonitor(address, self.catalog.placement, self.apply)
+        self.server = Server(ControllerRequest, lambda: _ControllerHandler(self), address.secret)
+        self.clients: dict[str, _ControllerHandler] = {}  # by session
         self.observe: Callable[[str, float], None] | None = None
 
     async def start(self, unix: str) -> Endpoint:
@@ -119,7 +121,7 @@ class ControllerService:
             self.apply(Close(), session)
 
 
-class _Client:
+class _ControllerHandler:
     def __init__(self, service: ControllerService) -> None:
         self._service = service
         self._catalog = service.catalog
@@ -127,7 +129,7 @@ class _Client:
         self._name = ""  # of its session
 
     def receive(self, request: ControllerRequest, size: int) -> list[memoryview]:
-        # Without a session these would fail in the state, which costs the controller its life.
+        # Without a session these would fail in the state, which costs the controller its process.
         if size or (not self._name and isinstance(request, _OF_A_SESSION)):
             raise MalformedError
         return []
@@ -180,16 +182,16 @@ class _Client:
                 return catalog.names(prefix, pattern)
             case Listing(prefix, pattern):
                 return [catalog.keys[name].row() for name in catalog.names(prefix, pattern, True)]
-            case Stat():
+            case GetStatus():
                 return self._status(request)
-            case Usage():
+            case GetUsage():
                 return service.fleet.usage()
-            case Volumes(known):
+            case ListVolumes(known):
                 in_use = sum(catalog.placement.volumes) - sum(service.fleet.down)
                 return None if known == in_use else service.fleet.up()
             case Hello():
                 return self._welcome(request)
-            case Enlist():
+            case ReserveRanks():
                 return service.settings, service.journal.apply("", request, encoded)
             case Join(volume, replaces):
                 return service.join(volume, replaces)
@@ -213,7 +215,7 @@ class _Client:
                     fleet.changed.set()
                 return  # the values of one put all went to the same volumes
 
-    def _status(self, request: Stat) -> Status:
+    def _status(self, request: GetStatus) -> Status:
         key = self._catalog.keys.get(request.key)
         if key is None or not (key.versions or key.pending):
             raise no_such_key(request.key)
@@ -224,3 +226,58 @@ class _Client:
             newest = version.manifest(self._catalog.placement.revision)
         pending = sorted((each.stat() for each in key.pending.values()), key=lambda s: s.version)
         return Status([version.number for version in key.versions], pending, Raw(newest))
+
+
+# Parked `ts.wait` calls.
+
+
+class Waiters:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._parked: dict[str, set[asyncio.Event]] = {}
+
+    def wake(self, keys: list[str]) -> None:
+        if self._parked:
+            for key in keys:
+                for event in self._parked.get(key, ()):
+                    event.set()
+
+    async def wait(self, request: Wait) -> Waited:
+        changed = asyncio.Event()
+        parked = self._parked.setdefault(request.key, set())
+        parked.add(changed)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(request.seconds):
+                    while not self._is_over(request):
+                        await changed.wait()
+                        changed.clear()
+        finally:
+            parked.discard(changed)
+            if not parked:
+                del self._parked[request.key]
+        self._is_over(request)  # the key may have been deleted just as the time ran out
+        return self._answer(request)
+
+    def _is_over(self, request: Wait) -> bool:
+        key = self._journal.state.catalog.keys.get(request.key)
+        if request.generation is not None and (key is None or key.generation != request.generation):
+            raise NotFoundError(
+                f"{label(request.key)} was deleted, so its versions start afresh and "
+                f"after={request.after} means nothing now. Wait again with after=None."
+            )
+        newest, after = key.newest if key else -1, -1 if request.after is None else request.after
+        if key and (newest > after or request.after is not None):
+            request.generation = key.generation
+        return newest > after or (request.unless_below and newest < after)
+
+    def _answer(self, request: Wait) -> Waited:
+        catalog = self._journal.state.catalog
+        key, deleted = catalog.keys.get(request.key), catalog.deleted.get(request.key)
+        answer = Waited(request.generation, key.newest if key and key.versions else None)
+        if deleted is not None and request.after is not None:
+            answer.was_deleted_at = (
+                request.after in deleted.kept or request.after == deleted.reached
+            )
+            answer.reached = deleted.reached
+        return answer

@@ -17,10 +17,10 @@ from meshstore_core.digests import block_hashes
 from meshstore_core.errors import InvalidValueError, NotFoundError, StoreError
 from meshstore_core.memory import scratch
 from meshstore_core.messages.files import (
-    Batch,
     BeginFile,
     EndFile,
     Export,
+    FileBatch,
     FileRequest,
     Gather,
     HashBatch,
@@ -35,9 +35,8 @@ from meshstore_core.storage.sharing import unseal
 from meshstore_core.storage.writing import OrderedWriter
 from meshstore_core.workers import in_thread, together
 
-from .holds import Held
 from .peers import Peers
-from .pool import Pool
+from .pool import HeldExtents, Pool
 
 MAX_BATCH_BYTES = 32 << 20
 # Reads at once for one caller: half of the threads, so that a slow disk cannot hold up all copies.
@@ -122,7 +121,7 @@ class Files:
         if min(sizes, default=0) <= 0 or sum(sizes) > MAX_BATCH_BYTES:
             raise InvalidValueError(f"an import is at most {MAX_BATCH_BYTES} bytes, and not empty")
         # A hold of its own, as the caller may let go while a thread is still reading.
-        with Held.take(self._pool, self._writable(request.lease)) as held:
+        with HeldExtents.take(self._pool, self._writable(request.lease)) as held:
             extent = held.describe()
             memory = self._pool.file.bytes[extent.offsets[0] :][: extent.sizes[0]]
             async with self._reads:
@@ -145,7 +144,7 @@ class Files:
         return checksums
 
     async def _import_copy(self, request: ImportCopy) -> Imported:
-        with Held.take(self._pool, self._writable(request.lease)) as held:
+        with HeldExtents.take(self._pool, self._writable(request.lease)) as held:
             whole = held.first_bytes(held.describe().sizes[0])
             try:
                 async with self._peers.holding(request.source, [request.extent]) as lease:
@@ -154,14 +153,14 @@ class Files:
                 return Imported([], str(error))
         return Imported([])
 
-    async def _hash(self, batch: Batch) -> list[list[bytes]]:
+    async def _hash(self, batch: FileBatch) -> list[list[bytes]]:
         async with self._gathered(batch) as data:
             return await in_thread(_hashes, batch.sections, data)
 
     # Both
 
     @asynccontextmanager
-    async def _gathered(self, batch: Batch) -> AsyncIterator[memoryview]:
+    async def _gathered(self, batch: FileBatch) -> AsyncIterator[memoryview]:
         nbytes, peers = sum(batch.sections), self._peers
         gathered = sum(each.target.stop - each.target.start for each in batch.gathers)
         if not nbytes == gathered <= MAX_BATCH_BYTES:
@@ -175,7 +174,7 @@ class Files:
                 await peers.read(lease, each.source, target)
 
         here = [each for each in batch.gathers if each.volume.id == peers.own_id]
-        with Held.take(self._pool, here[0].extents if here else []) as own:
+        with HeldExtents.take(self._pool, here[0].extents if here else []) as own:
             data = None
             if here and len(batch.gathers) == len(batch.windows) == 1:
                 data = here[0].source.span(own.buffers).window()  # it may already lie so

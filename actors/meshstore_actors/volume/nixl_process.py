@@ -1,4 +1,4 @@
-"""The process in which a volume's NIXL agent runs. `exposure.py` starts it, and says why.
+"""The process in which a volume's NIXL agent runs. `nixl_reads.py` starts it, and says why.
 
 It maps the volume's memory, does what the volume orders, and ends when the volume does. The bytes
 themselves are sent by the network card or by UCX's own thread.

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from meshstore_core.copying.plan import Rows, Selection, Span
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.to_volume import Hold, Read
+from meshstore_core.messages.to_volume import Hold, ReadBytes
 from meshstore_core.net.batches import Range, pull
 from meshstore_core.net.leases import Lease
 from meshstore_core.net.link import Link
@@ -47,7 +47,7 @@ class Peers:
         """Fill `target`, or some ranges of it, from a peer's leased extents."""
 
         async def fetch(rows: list[Rows], into: memoryview) -> None:
-            await lease.link.call(Read(lease.id, rows), into=into)
+            await lease.link.call(ReadBytes(lease.id, rows), into=into)
             self.received_bytes += len(into)
 
         selection = Selection(source.cells, source.columns)

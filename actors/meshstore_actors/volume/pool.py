@@ -5,10 +5,13 @@ import asyncio
 import os
 from collections import deque
 from collections.abc import Callable
+from functools import cached_property
 
 from meshstore_core import host
+from meshstore_core.copying.plan import Buffers, Span, contiguous
 from meshstore_core.errors import InvalidValueError, StoreFullError
 from meshstore_core.memory import PAGE, Range, SharedFile
+from meshstore_core.messages.to_volume import Extents
 from meshstore_core.workers import run_in_threads
 
 from .arena import SLACK, Arena
@@ -151,3 +154,41 @@ class Pool:
         # Twice what is stored stays warm: the next version of it will need as much again.
         target = max(self._reserve, 2 * self.arena.used, *self._peaks)
         return self.arena.cool(max(target + PAGE - 1, self.arena.resident - GIVE_BACK_BYTES))
+
+
+# Extents that something is using, as the buffers of a copy plan.
+
+
+class HeldExtents:
+    """Extents on which the caller has one hold each. `with` ends those holds."""
+
+    def __init__(self, pool: Pool, ids: list[int]) -> None:
+        self.ids = ids
+        self._pool = pool
+
+    @classmethod
+    def take(cls, pool: Pool, ids: list[int]) -> "HeldExtents":
+        pool.arena.hold(ids)
+        return cls(pool, ids)
+
+    def describe(self) -> Extents:
+        extents = list(map(self._pool.arena.extents.__getitem__, self.ids))
+        return Extents(self.ids, [each.offset for each in extents], [each.size for each in extents])
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        found = self.describe()
+        return Buffers.within(self._pool.file.bytes, zip(found.offsets, found.sizes, strict=True))
+
+    def first_bytes(self, nbytes: int) -> Span:
+        """Of the first extent."""
+        return Span(contiguous(nbytes), self.buffers)
+
+    def release(self) -> None:
+        self._pool.arena.release(self.ids)
+
+    def __enter__(self) -> "HeldExtents":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -26,35 +26,33 @@ from meshstore_core.messages.to_volume import (
     Exposed,
     Extents,
     Free,
+    GetActor,
+    Heartbeat,
     Hold,
     Locate,
     Mirror,
     Ping,
-    Pulse,
-    Read,
-    Reference,
+    ReadBytes,
     Release,
     Replicate,
-    Vacate,
+    ReturnMemory,
     VolumeRequest,
-    Write,
+    WriteBytes,
 )
 from meshstore_core.net import sockets
 from meshstore_core.net.batches import to_send
 from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
 from meshstore_core.net.server import Payload, Server
 
-from .cache import HostCache
-from .exposure import Exposure
 from .files import Files
-from .holds import Held
-from .origin import Origin
+from .host_cache import HostCache, Origin
+from .nixl_reads import NixlReads
 from .peers import Peers
-from .pool import Pool
+from .pool import HeldExtents, Pool
 
 
 class _Lease(NamedTuple):
-    held: Held
+    held: HeldExtents
     is_writable: bool
 
 
@@ -66,9 +64,9 @@ class VolumeService:
         self.pool = Pool(capacity, reserve, self._make_room)
         self.peers = Peers(secret, timeout)
         self.origin = Origin(self.pool)
-        self.exposure = Exposure(self.pool)
+        self.exposure = NixlReads(self.pool)
         self.cache = HostCache(self.pool, self.peers)
-        self.server = Server(VolumeRequest, lambda: _Client(self), secret)
+        self.server = Server(VolumeRequest, lambda: _VolumeHandler(self), secret)
         self.reference = b""  # the actor around this service sets it
         self.leases: dict[int, _Lease] = {}
         self.unclaimed: list[int] = []
@@ -113,7 +111,7 @@ class VolumeService:
         self.received_bytes += size
         return span
 
-    def pulse(self, audit: bool) -> Pulse:
+    def pulse(self, audit: bool) -> Heartbeat:
         arena = self.pool.arena
         if audit:
             writing = {
@@ -135,7 +133,7 @@ class VolumeService:
             self.sent_bytes,
             self.received_bytes + self.peers.received_bytes,
         )
-        return Pulse(usage, [each for each in unclaimed if not arena.extents[each].freed])
+        return Heartbeat(usage, [each for each in unclaimed if not arena.extents[each].freed])
 
     async def changes(self, lease: int, rows: Rows) -> Changes | None:
         _checked_size(rows.stop - rows.start)
@@ -157,7 +155,7 @@ class VolumeService:
                 socket.send_fds(connection, [b"m"], [self.pool.file.fd])
 
 
-class _Client:
+class _VolumeHandler:
     def __init__(self, service: VolumeService) -> None:
         self._service = service
         self._pool = service.pool
@@ -166,7 +164,7 @@ class _Client:
         self._to_scatter: tuple[Span, Span] | None = None  # a payload, and where its bytes go
 
     def receive(self, request: VolumeRequest, size: int) -> list[memoryview]:
-        if not isinstance(request, Write):
+        if not isinstance(request, WriteBytes):
             if size:
                 raise MalformedError
             return []
@@ -190,18 +188,18 @@ class _Client:
                 return self._when_warm(cold, held.describe()) if cold else held.describe()
             case Hold(lease, ids):
                 self._check_unused(lease)
-                return self._grant(lease, Held.take(self._pool, ids)).describe()
+                return self._grant(lease, HeldExtents.take(self._pool, ids)).describe()
             case Release(lease, discard, read_bytes):
                 service.read_bytes += read_bytes
                 self._release(lease, discard)
-            case Read(lease, rows):
+            case ReadBytes(lease, rows):
                 return Payload(service.read(lease, rows))
             case Expose(lease, nbytes):
                 return service.expose(lease, nbytes)
-            case Write() if self._to_scatter:
+            case WriteBytes() if self._to_scatter:
                 spans, self._to_scatter = self._to_scatter, None
                 copy_now(*spans)
-            case Reference():
+            case GetActor():
                 return service.reference
             case Mirror(lease):
                 self._check_unused(lease)
@@ -221,7 +219,7 @@ class _Client:
             case Replicate():
                 held, cold = self._allocate(request.lease, request.sizes)
                 return self._replicate(request, held.ids, cold)
-            case Vacate():
+            case ReturnMemory():
                 service.vacate()
             case _ if isinstance(request, FileRequest):
                 return self._files.handle(request)
@@ -241,20 +239,20 @@ class _Client:
         if lease in self._service.leases:
             raise InvalidValueError(f"lease {lease} is in use")
 
-    def _grant(self, lease: int, held: Held, is_writable: bool = False) -> Held:
+    def _grant(self, lease: int, held: HeldExtents, is_writable: bool = False) -> HeldExtents:
         self._service.leases[lease] = _Lease(held, is_writable)
         self._leases.add(lease)
         return held
 
-    def _allocate(self, lease: int, sizes: list[int]) -> tuple[Held, list[Range]]:
+    def _allocate(self, lease: int, sizes: list[int]) -> tuple[HeldExtents, list[Range]]:
         self._check_unused(lease)
         ids, cold = self._pool.allocate(sizes)
-        return self._grant(lease, Held(self._pool, ids), is_writable=True), cold
+        return self._grant(lease, HeldExtents(self._pool, ids), is_writable=True), cold
 
     async def _replicate(self, request: Replicate, ids: list[int], cold: list[Range]) -> list[int]:
         peers = self._service.peers
         # A hold of its own, as the controller may let go while bytes are still arriving.
-        with Held.take(self._pool, ids) as held:
+        with HeldExtents.take(self._pool, ids) as held:
             await self._pool.fault_in(cold)
             alive = set(await (await peers.link(request.source)).call(Alive(request.extents)))
             wanted = [at for at, extent in enumerate(request.extents) if extent in alive]

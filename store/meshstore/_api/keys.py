@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from meshstore_core.messages.records import Manifest, PendingStat, VolumeUsage
+from meshstore_core.messages.records import PendingStat, VersionInfo, VolumeUsage
 from meshstore_core.planner.notation import layout_text
 from meshstore_core.schema import CODES, METADATA, Kind, Path, Schema, entry_name
 
@@ -157,7 +157,7 @@ async def _delete(store_name: str, keys: list[str], missing_ok: bool) -> None:
         await bridge.run(queries.delete(store_name, keys, missing_ok))
 
 
-def _shards(manifest: Manifest, volume_ranks: dict[int, int]) -> list[ShardStat]:
+def _shards(manifest: VersionInfo, volume_ranks: dict[int, int]) -> list[ShardStat]:
     shards = []
     for source, stored in zip(manifest.sources, manifest.stored, strict=True):
         ranks = [volume_ranks[at.volume] for at in stored.locations if at.volume in volume_ranks]

@@ -24,7 +24,7 @@ from .._client import bridge, stores
 from .._client.joined import Joined
 from .._process import has_monarch_ended, monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
-from .handle import ClientType, registered
+from .clients import ClientType, registered
 from .settings import (
     check_can_start,
     checked_settings,
@@ -33,8 +33,8 @@ from .settings import (
 )
 
 # How `shutdown` stops a store that `initialize_spmd` started.
-farewells: dict[str, Callable[[], Awaitable[None]]] = {}
-os.register_at_fork(after_in_child=farewells.clear)
+shutdown_hooks: dict[str, Callable[[], Awaitable[None]]] = {}
+os.register_at_fork(after_in_child=shutdown_hooks.clear)
 
 # The threads that stop such stores where `shutdown` did not wait for the other ranks.
 stopping: dict[str, threading.Thread] = {}
@@ -134,8 +134,8 @@ async def shutdown(store_name: str = DEFAULT_STORE) -> None:
     store_name = check_store_name(store_name)
     was_joined = await bridge.run(_leave(store_name))
     registered.pop(store_name, None)
-    if farewell := farewells.pop(store_name, None):
-        await farewell()
+    if hook := shutdown_hooks.pop(store_name, None):
+        await hook()
     elif _is_stopping(store_name):
         return  # other ranks may still be reading
     elif not was_joined and not has_monarch_ended() and (context := monarch_context()) is not None:

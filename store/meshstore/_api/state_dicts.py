@@ -10,12 +10,12 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key, check_store_name
+from .._get.get import GetRequest, get_values
 from .._get.matching import Destination, Strictness
 from .._get.names import EntryName, NameMapping
-from .._get.values import Want, get_values
-from .._put.values import PutOptions, put_values
+from .._put.put import PutOptions, put_values
 from .._values.tree import Stateful
-from .handle import registered
+from .clients import registered
 
 
 async def put_state_dict(
@@ -94,7 +94,7 @@ async def get_state_dict(
     key = check_key(key)
     if mapping is not None and user_state_dict is None:
         raise InvalidValueError(f"{label(key)}: mapping= names a destination's entries; pass one")
-    want = Want(key, is_state_dict=True)
+    want = GetRequest(key, is_state_dict=True)
     # As in TorchStore, an empty dict is no destination.
     is_empty = isinstance(user_state_dict, Mapping) and not len(user_state_dict.keys())
     if user_state_dict is not None and not is_empty:
@@ -117,4 +117,6 @@ async def view(
 
     Writing to it never changes the store. Its bytes are held until its last tensor dies.
     """
-    yield (await get_values(store_name, [Want(check_key(key), entry=entry)], version, view=True))[0]
+    yield (
+        await get_values(store_name, [GetRequest(check_key(key), entry=entry)], version, view=True)
+    )[0]

@@ -11,8 +11,8 @@ from meshstore_core.messages.records import Writer
 from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key, check_store_name
-from .._dtensor.senders import sender_rank
-from .._put.values import PutOptions, put_values
+from .._dtensor.tensors import sender_rank
+from .._put.put import PutOptions, put_values
 from .._values.tree import walk
 from .tensors import get
 

@@ -11,10 +11,10 @@ from meshstore_core.planner.slices import TensorSlice, slice_layout
 from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
+from .._get.get import GetRequest, get_values
 from .._get.matching import Destination
 from .._get.names import EntryName
-from .._get.values import Want, get_values
-from .._put.values import PutOptions, put_values
+from .._put.put import PutOptions, put_values
 from .._values.tree import is_stateful, walk
 
 
@@ -91,14 +91,14 @@ async def get_batch(
     return dict(zip(names, await get_values(store_name, wants, version), strict=True))
 
 
-def _want(key: str, destination: object) -> Want:
+def _want(key: str, destination: object) -> GetRequest:
     if destination is None or isinstance(destination, torch.Tensor):
-        return Want(key, destination)
+        return GetRequest(key, destination)
     is_container = type(destination) in (list, tuple, dict, OrderedDict) or is_stateful(destination)
     if is_container and any(
         isinstance(e, torch.Tensor) or is_stateful(e) for e in walk(destination)
     ):
-        return Want(key, container=Destination(key, destination, is_state_dict=False))
+        return GetRequest(key, container=Destination(key, destination, is_state_dict=False))
     hint = "; pass store_name by keyword" if isinstance(destination, str) else ""
     raise InvalidTypeError(
         f"{label(key)}: the destination must be a tensor, a DTensor or None, "

@@ -10,7 +10,7 @@ from meshstore_core.schema import CODES, entry_name
 from meshstore_core.workers import in_thread
 
 from .files import some
-from .model import Item, Tensor
+from .model import CheckpointEntry, SavedTensor
 from .writing import Fill, Section
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -37,24 +37,28 @@ def check_dtype(dtype: object) -> str | None:
     return name
 
 
-class Cast:
+class ExportCast:
     """`items` are the entries as they will be written. With no dtype, nothing changes.
 
     Integers stay as they are. So do scalars, such as a step count, which bfloat16 would round, and
     quantized weights with their scales.
     """
 
-    def __init__(self, items: list[Item], dtype: str | None) -> None:
+    def __init__(self, items: list[CheckpointEntry], dtype: str | None) -> None:
         self.items = items
         self._dtype = dtype
-        self._sources: dict[Tensor, tuple[Tensor, str]] = {}  # and its name, by the cast tensor
-        self._hashes: dict[tuple[Tensor, int], list[bytes]] = {}  # of the sources, by first block
+        self._sources: dict[
+            SavedTensor, tuple[SavedTensor, str]
+        ] = {}  # and its name, by the cast tensor
+        self._hashes: dict[
+            tuple[SavedTensor, int], list[bytes]
+        ] = {}  # of the sources, by first block
         self._overflowed: dict[str, None] = {}
         if dtype is not None:
             self.items = self._cast_items(items, dtype)
 
     @property
-    def tensors(self) -> set[Tensor]:
+    def tensors(self) -> set[SavedTensor]:
         return {item.value for item in self.items if item.kind is None}
 
     def filling(self, fill: Fill) -> Fill:
@@ -69,7 +73,7 @@ class Cast:
 
     def check_sources(self) -> None:
         """After the last fill: raise unless the bytes that were cast are those that were saved."""
-        hashes: dict[Tensor, list[bytes]] = {}
+        hashes: dict[SavedTensor, list[bytes]] = {}
         for source, block in sorted(self._hashes, key=lambda each: each[1]):
             hashes.setdefault(source, []).extend(self._hashes[source, block])
         for source, name in self._sources.values():
@@ -83,21 +87,21 @@ class Cast:
                 stacklevel=4,
             )
 
-    def _cast_items(self, items: list[Item], dtype: str) -> list[Item]:
+    def _cast_items(self, items: list[CheckpointEntry], dtype: str) -> list[CheckpointEntry]:
         tensors = [(entry_name(p), t) for p, kind, t in items if kind is None and CODES not in p]
         quantized = {n.rpartition(".")[0] for n, t in tensors if t.dtype.startswith(_CODE_DTYPES)}
-        cast: dict[Tensor, Tensor] = {}
+        cast: dict[SavedTensor, SavedTensor] = {}
         for name, tensor in tensors:
             layer, _, last = name.rpartition(".")
             is_scale = "scale" in last and layer in quantized
             is_other_float = tensor.dtype in FLOATS and tensor.dtype != dtype
             if is_other_float and tensor.shape and not is_scale and tensor not in cast:
-                cast[tensor] = Tensor(dtype, tensor.shape)
+                cast[tensor] = SavedTensor(dtype, tensor.shape)
                 self._sources[cast[tensor]] = tensor, name
         # A wrapper's codes stand for its values before the cast.
         stale = {repr(path) for path, kind, value in items if kind is None and value in cast}
         return [
-            Item(path, kind, cast.get(value, value) if kind is None else value)
+            CheckpointEntry(path, kind, cast.get(value, value) if kind is None else value)
             for path, kind, value in items
             if not (len(path) > 1 and path[0] == CODES and path[1] in stale)
         ]

@@ -32,7 +32,7 @@ from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.regions import Layout, Shape, Step, distance, local_shape, numel, packed_strides
 from meshstore_core.schema import Coordinates, Entry, Group, Kind, Schema, entry_name
 
-from .model import Checkpoint, Chunk, Raw, Tensor
+from .model import Checkpoint, Chunk, Raw, SavedTensor
 from .plain_values import to_pickle
 
 MIN_CUT_BYTES = 1 << 20
@@ -63,11 +63,11 @@ class Share(NamedTuple):
 
 
 @dataclass(eq=False)
-class Source:
+class NeededChunk:
     """A chunk that the load needs, and the shares of it, in the order of its rows."""
 
     name: str
-    tensor: Tensor  # whole, as the checkpoint has it
+    tensor: SavedTensor  # whole, as the checkpoint has it
     chunk: Chunk
     shares: list[Share]
 
@@ -80,7 +80,7 @@ class Source:
 class Proof:
     """The checksums that came back for one source, each after its start in the chunk and size."""
 
-    source: Source
+    source: NeededChunk
     raw: Raw
     found: list[tuple[int, int, bytes]] = field(default_factory=list)
 
@@ -100,7 +100,7 @@ class Proof:
             raise tensor.changed(self.source.name, self.source.chunk)
 
 
-class Read(NamedTuple):
+class FileRead(NamedTuple):
     rank: int
     piece: Piece
     proof: Proof
@@ -114,13 +114,13 @@ class SharedBlock(NamedTuple):
     parts: list[tuple[int, int, int]]  # each a rank, an offset in its extent, and a size
 
 
-class Placement:
+class LoadLayout:
     """The checkpoint as the parts of a put. Mesh `n` is volume `n` alone, and the last is all."""
 
     def __init__(self, checkpoint: Checkpoint, volumes: int, allow_pickle: bool) -> None:
         self.volumes = volumes
         self.meshes = (*(MeshRanks((), n) for n in range(volumes)), MeshRanks((volumes,), 0, (1,)))
-        self._groups: dict[tuple[str, Layout, int], list[Tensor]] = {}
+        self._groups: dict[tuple[str, Layout, int], list[SavedTensor]] = {}
         self.schema, self.objects = self._describe(checkpoint, allow_pickle)
         tensors = (item for item in reversed(checkpoint.items) if item.kind is None)
         self.sources = list(self._sources({item.value: entry_name(item.path) for item in tensors}))
@@ -145,7 +145,7 @@ class Placement:
         ]
         return Schema(entries, groups), bytearray(msgpack.encode(pickles) if pickles else b"")
 
-    def _place(self, tensors: list[Tensor]) -> dict[Tensor, tuple[int, int]]:
+    def _place(self, tensors: list[SavedTensor]) -> dict[SavedTensor, tuple[int, int]]:
         """Each tensor's group and slot."""
         count = self.volumes
         large = max(sum(each.nbytes for each in tensors) // (4 * count), MIN_CUT_BYTES)
@@ -162,7 +162,7 @@ class Placement:
         groups = enumerate(self._groups.values())
         return {each: (group, slot) for group, found in groups for slot, each in enumerate(found)}
 
-    def _sources(self, names: Mapping[Tensor, str]) -> Iterator[Source]:
+    def _sources(self, names: Mapping[SavedTensor, str]) -> Iterator[NeededChunk]:
         packings = [self.schema.packing(self.coordinates(n)).tiles for n in range(self.volumes)]
         for group, tensors in enumerate(self._groups.values()):
             tiles = [(rank, tile) for rank, each in enumerate(packings) if (tile := each[group])]
@@ -179,17 +179,17 @@ class Placement:
                         if share := _share(whole, chunk, rank, rows, offset):
                             shares.append(share)
                     if shares:
-                        yield Source(names[tensor], whole, chunk, shares)
+                        yield NeededChunk(names[tensor], whole, chunk, shares)
 
 
-class Reads:
+class FileReads:
     """What fills some volumes' extents, given where each source lies raw, if it does."""
 
-    def __init__(self, sources: Mapping[Source, Raw | None], ranks: Collection[int]) -> None:
-        self.reads: list[Read] = []
+    def __init__(self, sources: Mapping[NeededChunk, Raw | None], ranks: Collection[int]) -> None:
+        self.reads: list[FileRead] = []
         self.shared: list[SharedBlock] = []
         self.proofs: list[Proof] = []
-        self.decoded: list[tuple[Source, list[Share]]] = []  # by the caller, which has torch
+        self.decoded: list[tuple[NeededChunk, list[Share]]] = []  # by the caller, which has torch
         for source, raw in sources.items():
             if not (shares := [share for share in source.shares if share.rank in ranks]):
                 continue
@@ -244,11 +244,11 @@ class Reads:
         if first < last:
             piece.skipped, piece.kept = first - start, last - first
             piece.target = share.target(first, last)
-        self.reads.append(Read(share.rank, piece, proof))
+        self.reads.append(FileRead(share.rank, piece, proof))
 
 
 def _share(
-    tensor: Tensor, chunk: Chunk, rank: int, rows: tuple[int, int], offset: int
+    tensor: SavedTensor, chunk: Chunk, rank: int, rows: tuple[int, int], offset: int
 ) -> Share | None:
     """Of a volume that holds these rows of the tensor, at this offset in its extent."""
     (top, bottom), *inner = [runs[0] for runs in chunk.region] or [(0, 1)]
@@ -268,6 +268,6 @@ def _in_blocks(start: int, stop: int) -> Iterator[tuple[int, int]]:
     return ((at, min(at + BLOCK, stop)) for at in range(start, stop, BLOCK))
 
 
-def _place_in_files(tensor: Tensor) -> tuple[str, int]:
+def _place_in_files(tensor: SavedTensor) -> tuple[str, int]:
     chunks = (tensor.part_of[0] if tensor.part_of else tensor).chunks
     return (str(chunks[0].file), chunks[0].offset) if chunks else ("", 0)

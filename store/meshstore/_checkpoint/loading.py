@@ -20,9 +20,9 @@ from meshstore_core.copying.plan import Selection, Span
 from meshstore_core.digests import BLOCK
 from meshstore_core.errors import CheckpointError, DiskError, StoreError
 from meshstore_core.memory import scratch
-from meshstore_core.messages.files import Batch, Gather, HashBatch, Import, ImportCopy, Piece
+from meshstore_core.messages.files import FileBatch, Gather, HashBatch, Import, ImportCopy, Piece
 from meshstore_core.messages.records import Writer
-from meshstore_core.messages.to_controller import Abort, Item, Put
+from meshstore_core.messages.to_controller import Abort, Put, PutItem
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.reading import end_to_end, placing, read_pieces
@@ -35,7 +35,7 @@ from .._client.stores import connection_to
 from .._put import commit as client
 from .._put.upload import Copy, Outgoing, Shard
 from .files import disk_errors
-from .load_plan import Placement, Read, Reads, Share, SharedBlock, Source
+from .load_plan import FileRead, FileReads, LoadLayout, NeededChunk, Share, SharedBlock
 from .model import Checkpoint, Raw, Rows, span_of
 from .writing import Progress
 
@@ -73,7 +73,7 @@ async def load_checkpoint(
     async def run() -> int:
         connection = await connection_to(store_name)
         volumes = max(len(connection.volumes), 1)
-        placement = await in_thread(Placement, checkpoint, volumes, allow_pickle)
+        placement = await in_thread(LoadLayout, checkpoint, volumes, allow_pickle)
         sources = await _located(placement.sources, checkpoint.files[0])
         load = _Load(checkpoint, sources, connection.address.secret, progress)
         job, numbers, parts = f"load-{os.urandom(8).hex()}", [], load.parts(placement, key)
@@ -101,7 +101,7 @@ async def load_checkpoint(
         raise
 
 
-async def _located(sources: list[Source], where: Location) -> dict[Source, Raw | None]:
+async def _located(sources: list[NeededChunk], where: Location) -> dict[NeededChunk, Raw | None]:
     found = {each: None if each.chunk.load else Raw(each.chunk.offset) for each in sources}
     unknown = [(each, each.chunk.locate) for each in sources if each.chunk.locate]
     for at in range(0, len(unknown), 256):  # so that it can be cancelled
@@ -121,7 +121,7 @@ class _Load:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        sources: dict[Source, Raw | None],
+        sources: dict[NeededChunk, Raw | None],
         secret: bytes,
         progress: Progress,
     ) -> None:
@@ -134,7 +134,7 @@ class _Load:
         self._waiting: dict[int, Copy] = {}
         self._next: asyncio.Future[asyncio.Task[None]] = asyncio.Future()
 
-    def parts(self, placement: Placement, key: str) -> dict[int, Outgoing]:
+    def parts(self, placement: LoadLayout, key: str) -> dict[int, Outgoing]:
         """By volume."""
         schema, objects, parts = placement.schema, placement.objects, {}
         for rank in range(placement.volumes):
@@ -145,7 +145,7 @@ class _Load:
                 shards.append(Shard(nbytes, torch.uint8, blob))
                 nbytes += len(objects)
             if nbytes or not rank:
-                item = Item(key, schema.digest, coordinates, placement.meshes)
+                item = PutItem(key, schema.digest, coordinates, placement.meshes)
                 parts[rank] = Outgoing(
                     item, schema, shards, nbytes, partial(self._feed, rank), rank
                 )
@@ -218,8 +218,8 @@ class _Round:
 
     async def run(self) -> None:
         checkpoint = self._load.checkpoint
-        plan = await in_thread(Reads, self._load.sources, self._copies.keys())
-        by_rank: dict[int, list[Read]] = {}
+        plan = await in_thread(FileReads, self._load.sources, self._copies.keys())
+        by_rank: dict[int, list[FileRead]] = {}
         for read in plan.reads:
             by_rank.setdefault(read.rank, []).append(read)
         limit, in_flight = DISK_BATCH_BYTES, BATCHES_IN_FLIGHT
@@ -238,7 +238,7 @@ class _Round:
         await in_thread(plan.check)
         await in_thread(checkpoint.check_unchanged)
 
-    async def _read(self, batch: list[Read]) -> None:
+    async def _read(self, batch: list[FileRead]) -> None:
         rank, file = batch[0].rank, batch[0].proof.source.chunk.file
         copy, pieces, checksums = self._copies[rank], [read.piece for read in batch], None
         if rank not in self._unable:
@@ -282,7 +282,7 @@ class _Round:
                 await _write(copy, Span(source, Span.of(memory).buffers), target)
         return checksums
 
-    async def _decode(self, batch: list[tuple[Source, list[Share]]]) -> None:
+    async def _decode(self, batch: list[tuple[NeededChunk, list[Share]]]) -> None:
         async with self._load.callers_turn:
             loads = [source.chunk.load for source, _ in batch]
             arrays: list[Rows] = await in_thread(
@@ -316,7 +316,7 @@ class _Round:
                 Gather(volume, extents, *(s.rows(0, s.nbytes) for s in (source, target)))
             )
         link = self._copies[shared.parts[0][0]].transport.link
-        [[found]] = await link.call(HashBatch(Batch([nbytes], [(0, nbytes)], gathers)))
+        [[found]] = await link.call(HashBatch(FileBatch([nbytes], [(0, nbytes)], gathers)))
         shared.proof.found.append((shared.start, nbytes, found))
 
 
@@ -334,10 +334,10 @@ async def _each(work: Callable[[Task], Awaitable[None]], tasks: Iterator[Task], 
     await together(*(worker() for _ in range(count)))
 
 
-def _by_file(reads: list[Read], limit: int) -> Iterator[list[Read]]:
+def _by_file(reads: list[FileRead], limit: int) -> Iterator[list[FileRead]]:
     """Batches, each of one file and in its order."""
 
-    def file_of(read: Read) -> str:
+    def file_of(read: FileRead) -> str:
         return str(read.proof.source.chunk.file)
 
     reads.sort(key=lambda read: (file_of(read), read.piece.offset))

@@ -24,7 +24,7 @@ from .files import (
     parse_json,
     read_all,
 )
-from .model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape
+from .model import Checkpoint, CheckpointEntry, Chunk, SavedTensor, check_tree, checked_shape
 from .safetensors_file import Header, read_header
 
 FORMAT = 2  # the newest
@@ -64,8 +64,8 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     @classmethod
     def of(
         cls,
-        items: list[Item],
-        names: dict[Tensor, str],
+        items: list[CheckpointEntry],
+        names: dict[SavedTensor, str],
         files: dict[str, FileRecord],
         tensors: dict[str, TensorRecord],
     ) -> "Manifest":
@@ -115,7 +115,11 @@ def read_ours(folder: Location) -> Checkpoint:
             kind == "tensor" and not (type(value) is str and value in tensors)
         ):
             raise damaged(file, f"its entry {path!r:.200} is of no known kind")
-        items.append(Item(tuple(path), _KINDS[kind], tensors[value] if kind == "tensor" else value))
+        items.append(
+            CheckpointEntry(
+                tuple(path), _KINDS[kind], tensors[value] if kind == "tensor" else value
+            )
+        )
     check_tree(items, file)
     files = [file, folder / INDEX, *weights.values()]
     checkpoint = Checkpoint(f"meshstore {manifest.format}", items, files, has_digests=True)
@@ -141,7 +145,7 @@ def listed_files(folder: Location) -> set[str] | None:
         return None
 
 
-def _oldest_format(items: list[Item]) -> int:
+def _oldest_format(items: list[CheckpointEntry]) -> int:
     """What needs nothing of format 2 is written as format 1, which every release reads."""
     for _, kind, value in items:
         if kind is None:
@@ -189,7 +193,9 @@ def _header(file: Location, record: FileRecord) -> Header:
     return header
 
 
-def _tensor(name: str, manifest: Manifest, headers: dict[str, Header], file: Location) -> Tensor:
+def _tensor(
+    name: str, manifest: Manifest, headers: dict[str, Header], file: Location
+) -> SavedTensor:
     record = manifest.tensors[name]
     shape = checked_shape(record.shape, name, file)
     found = headers[record.file].tensors.get(name) if record.file in headers else None
@@ -199,7 +205,7 @@ def _tensor(name: str, manifest: Manifest, headers: dict[str, Header], file: Loc
         and (found.dtype, found.shape) == as_written(record.dtype, shape, manifest.format)
     ):
         chunk = Chunk(whole_region(shape), found.chunks[0].file, found.chunks[0].offset)
-        tensor = Tensor(record.dtype, shape, [chunk], record.digest)
+        tensor = SavedTensor(record.dtype, shape, [chunk], record.digest)
         if record.blocks:
             hashes = [record.blocks[at : at + 16] for at in range(0, len(record.blocks), 16)]
             if len(hashes) != -(-tensor.nbytes // BLOCK) or tensor_digest(hashes) != record.digest:

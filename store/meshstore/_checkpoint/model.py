@@ -51,7 +51,7 @@ class Chunk:
 
 
 @dataclass(eq=False)
-class Tensor:
+class SavedTensor:
     """Tied entries share one."""
 
     dtype: str
@@ -60,7 +60,7 @@ class Tensor:
     digest: str | None = None
     has_crc: bool = False  # known for sure only once it has been read
     block_hashes: list[bytes] | None = None  # those behind the digest, where they are known
-    part_of: "tuple[Tensor, int] | None" = None  # it is this tensor's rows from this one on
+    part_of: "tuple[SavedTensor, int] | None" = None  # it is this tensor's rows from this one on
 
     @property
     def itemsize(self) -> int:
@@ -148,16 +148,16 @@ class Tensor:
             raise damaged(listed_in, f"the shards of {name!r} overlap, as if from two saves")
 
 
-class Item(NamedTuple):
+class CheckpointEntry(NamedTuple):
     path: Path
     kind: Kind | None  # None for a tensor
-    value: Any  # a `Tensor`, an object in the JSON form of `plain_values`, or None
+    value: Any  # a `SavedTensor`, an object in the JSON form of `plain_values`, or None
 
 
 @dataclass
 class Checkpoint:
     format: str
-    items: list[Item]  # the root first, and parents before children
+    items: list[CheckpointEntry]  # the root first, and parents before children
     files: list[Location]
     has_digests: bool = False
     warnings: list[str] = field(default_factory=list)  # what was left out, or had to be chosen
@@ -165,14 +165,14 @@ class Checkpoint:
     version: int | None = None  # of the key that it was saved from
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[SavedTensor]:
         return list(dict.fromkeys(item.value for item in self.items if item.kind is None))
 
     @property
     def has_checksums(self) -> bool:
         return all(tensor.digest is not None or tensor.has_crc for tensor in self.tensors)
 
-    def leaves(self) -> Iterator[Item]:
+    def leaves(self) -> Iterator[CheckpointEntry]:
         return (item for item in self.items if item.kind in (None, Kind.OBJECT))
 
     def check_unchanged(self) -> None:
@@ -213,7 +213,7 @@ def checked_shape(shape: object, name: str, file: Location) -> Shape:
     return tuple(shape)
 
 
-def check_tree(items: list[Item], file: Location) -> None:
+def check_tree(items: list[CheckpointEntry], file: Location) -> None:
     """Raise unless the items are one nested value that the store can hold."""
     if not items or items[0].path:
         raise damaged(file, "it lists no value")

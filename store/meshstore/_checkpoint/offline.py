@@ -10,15 +10,23 @@ from meshstore_core.schema import METADATA, Kind, entry_name
 from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread
 
-from .casting import Cast
-from .model import Checkpoint, Item, Reader, Tensor
-from .writing import BATCH_BYTES, File, Options, Progress, Section, write_checkpoint, write_file
+from .casting import ExportCast
+from .model import Checkpoint, CheckpointEntry, Reader, SavedTensor
+from .writing import (
+    BATCH_BYTES,
+    File,
+    Progress,
+    Section,
+    WriteOptions,
+    write_checkpoint,
+    write_file,
+)
 
 
-def read_digests(checkpoint: Checkpoint, progress: Progress) -> dict[Tensor, str]:
+def read_digests(checkpoint: Checkpoint, progress: Progress) -> dict[SavedTensor, str]:
     """Read every byte. Raises where a tensor's digest is not the one that was saved."""
     buffer = np.empty(BATCH_BYTES, np.uint8).data
-    digests: dict[Tensor, str] = {}
+    digests: dict[SavedTensor, str] = {}
     with checkpoint.reading():
         for path, kind, tensor in checkpoint.items:
             if kind is not None or tensor in digests:
@@ -42,9 +50,9 @@ async def convert(
     dtype: str | None = None,
     is_export: bool = False,
 ) -> None:
-    """Write an opened checkpoint as a save would. `is_export` is as in `Options`."""
-    cast = Cast(source.items, dtype)
-    current: dict[Tensor, Reader] = {}
+    """Write an opened checkpoint as a save would. `is_export` is as in `WriteOptions`."""
+    cast = ExportCast(source.items, dtype)
+    current: dict[SavedTensor, Reader] = {}
     one_at_a_time = asyncio.Lock()
 
     def read(batch: list[tuple[Section, memoryview]]) -> None:
@@ -64,7 +72,7 @@ async def convert(
         cast.check_sources()
         source.check_unchanged()
 
-    options = Options(source.version, is_export)
+    options = WriteOptions(source.version, is_export)
     with source.reading():
         await write_checkpoint(Location.of(target), cast.items, write_files, options)
     cast.warn_of_overflows(str(target))
@@ -95,12 +103,12 @@ def differences(
             yield name[0], "the values differ" + "".join(f"; it is damaged in {s}" for s in broken)
 
 
-def describe(item: Item) -> str:
+def describe(item: CheckpointEntry) -> str:
     return "an object" if item.kind else f"{item.value.dtype} {list(item.value.shape)}"
 
 
-def _by_name(checkpoint: Checkpoint) -> dict[tuple[str, int], Item]:
-    found: dict[tuple[str, int], Item] = {}
+def _by_name(checkpoint: Checkpoint) -> dict[tuple[str, int], CheckpointEntry]:
+    found: dict[tuple[str, int], CheckpointEntry] = {}
     for item in checkpoint.leaves():
         if item.path[-1:] != (METADATA,):
             name, repeat = entry_name(item.path), 0

@@ -11,8 +11,8 @@ from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
 from meshstore_core.storage import Info, Location
 from meshstore_core.storage.local import LocalPath
 
-from . import names as known
-from .directory import displaced, is_vacant
+from . import file_names as known
+from .disk_save import displaced, is_vacant
 from .expansion import FREE_TENSOR_BYTES, Allowance
 from .files import (
     ReplacedError,

@@ -12,17 +12,17 @@ from meshstore_core.regions import whole_region
 from meshstore_core.storage import Location
 
 from .dtypes import BY_SPELLING, NOT_IN_TORCH, in_header
-from .file_types import check_file_type
 from .files import (
     MAX_INDEX_BYTES,
     DamagedError,
+    check_file_type,
     damaged,
     file_size,
     parse_json,
     read_range,
     unsupported,
 )
-from .model import Chunk, Tensor, checked_shape
+from .model import Chunk, SavedTensor, checked_shape
 
 METADATA_NAME = "__metadata__"
 OUR_MARK = "meshstore"
@@ -30,7 +30,7 @@ OUR_MARK = "meshstore"
 
 @dataclass
 class Header:
-    tensors: dict[str, Tensor]
+    tensors: dict[str, SavedTensor]
     metadata: dict[str, object]
     digest: str
     file_size: int
@@ -40,7 +40,7 @@ def header_digest(header: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(header)
 
 
-def encode_header(tensors: dict[str, Tensor]) -> bytes:
+def encode_header(tensors: dict[str, SavedTensor]) -> bytes:
     """For these tensors, end to end in this order."""
     fields: dict[str, object] = {METADATA_NAME: {"format": "pt", OUR_MARK: "1"}}
     offset = 0
@@ -80,7 +80,7 @@ def read_header(file: Location) -> Header:
     return Header(tensors, metadata, header_digest(prefix + text), size)
 
 
-def _tensor(name: str, field: object, file: Location, data_start: int) -> Tensor:
+def _tensor(name: str, field: object, file: Location, data_start: int) -> SavedTensor:
     if not isinstance(field, dict) or not isinstance(field.get("dtype"), str):
         raise damaged(file, f"{name!r:.200} is no tensor")
     if field["dtype"] in NOT_IN_TORCH:
@@ -96,7 +96,7 @@ def _tensor(name: str, field: object, file: Location, data_start: int) -> Tensor
             what = f"the odd number of 4-bit floats in a row of {name!r:.200}"
             raise unsupported(file, what, "torch holds them in pairs.")
         shape = (*shape[:-1], shape[-1] // 2)
-    tensor = Tensor(BY_SPELLING[field["dtype"]], shape)
+    tensor = SavedTensor(BY_SPELLING[field["dtype"]], shape)
     match field.get("data_offsets"):
         case [int(start), int(stop)] if start >= 0 and stop - start == tensor.nbytes:
             tensor.chunks.append(Chunk(whole_region(shape), file, data_start + start))

@@ -9,7 +9,7 @@ from itertools import chain, filterfalse, zip_longest
 import torch
 
 from meshstore_core.errors import StoreError
-from meshstore_core.messages.files import Batch, BeginFile, EndFile, Export, Gather
+from meshstore_core.messages.files import BeginFile, EndFile, Export, FileBatch, Gather
 from meshstore_core.messages.records import VolumeInfo
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.flat import flat_boxes
@@ -22,21 +22,21 @@ from meshstore_core.workers import in_thread, together
 from .._client import bridge
 from .._client.volumes import volumes_of
 from .._dtensor.modes import plain_torch
-from .._get.snapshot import Held, Read, Snapshot
+from .._get.snapshot import HeldVersion, Snapshot, TensorRead
 from .._values import objects
 from .._values.dtypes import stored_dtype
-from .casting import Cast
-from .model import Item, Tensor
+from .casting import ExportCast
+from .model import CheckpointEntry, SavedTensor
 from .plain_values import to_json
 from .selecting import EntryName, subtree
-from .writing import File, Options, Progress, Section, write_checkpoint, write_file
+from .writing import File, Progress, Section, WriteOptions, write_checkpoint, write_file
 
 logger = logging.getLogger("meshstore")
 
 
 async def save_version(
     snapshot: Snapshot,
-    held: Held,
+    held: HeldVersion,
     target: Location,
     progress: Progress,
     *,
@@ -45,15 +45,15 @@ async def save_version(
     dtype: str | None = None,
     is_claimed: bool = False,
 ) -> None:
-    """Write a version that the snapshot holds. `is_claimed` is as in `Options`."""
-    key, tensors, items = held.manifest.key, dict[Found, Tensor](), list[Item]()
+    """Write a version that the snapshot holds. `is_claimed` is as in `WriteOptions`."""
+    key, tensors, items = held.manifest.key, dict[Found, SavedTensor](), list[CheckpointEntry]()
     for path, found in held.contents.entries.items():
         if found.alike.kind < 0:
-            items.append(Item(path, Kind(found.alike.kind), (path, found)))
+            items.append(CheckpointEntry(path, Kind(found.alike.kind), (path, found)))
             continue
         if found not in tensors:
-            tensors[found] = Tensor(found.alike.group.dtype, found.alike.group.layout.shape)
-        items.append(Item(path, None, tensors[found]))
+            tensors[found] = SavedTensor(found.alike.group.dtype, found.alike.group.layout.shape)
+        items.append(CheckpointEntry(path, None, tensors[found]))
     if entry is not None:
         items = subtree(items, entry, label(key))
     # Only now are objects read, so one outside the entry cannot stand in the way.
@@ -66,9 +66,13 @@ async def save_version(
             values[path] = to_json(objects.loads(pickled, what), what, allow_pickle)
     for at, (path, kind, value) in enumerate(items):
         if kind is not None:
-            items[at] = Item(path, kind, values[value[0]] if kind is Kind.OBJECT else None)
-    cast = Cast(items, dtype)
-    options = Options(held.manifest.version, entry is not None or dtype is not None, is_claimed)
+            items[at] = CheckpointEntry(
+                path, kind, values[value[0]] if kind is Kind.OBJECT else None
+            )
+    cast = ExportCast(items, dtype)
+    options = WriteOptions(
+        held.manifest.version, entry is not None or dtype is not None, is_claimed
+    )
     save = _Save(snapshot, held, {tensor: found for found, tensor in tensors.items()}, progress)
     await bridge.run(save.run(target, cast, options))
     cast.warn_of_overflows(label(key))
@@ -76,14 +80,18 @@ async def save_version(
 
 class _Save:
     def __init__(
-        self, snapshot: Snapshot, held: Held, entries: dict[Tensor, Found], progress: Progress
+        self,
+        snapshot: Snapshot,
+        held: HeldVersion,
+        entries: dict[SavedTensor, Found],
+        progress: Progress,
     ) -> None:
         self._snapshot = snapshot
         self._held = held
         self._entries = entries
         self._progress = progress
 
-    async def run(self, target: Location, cast: Cast, options: Options) -> None:
+    async def run(self, target: Location, cast: ExportCast, options: WriteOptions) -> None:
         writers = self._writers()
 
         async def write_files(files: list[File]) -> None:
@@ -150,7 +158,7 @@ class _Save:
             return False
         return True
 
-    def _batch(self, batch: list[Section]) -> Batch:
+    def _batch(self, batch: list[Section]) -> FileBatch:
         """The batch is planned like any get, with a buffer for each of its boxes."""
         wanted, windows = [], []
         for section in batch:
@@ -168,7 +176,7 @@ class _Save:
             for each, extents in plans
         ]
         sizes = [section.nbytes for section in batch]
-        return Batch(sizes, [windows[at] for at in order], gathers)
+        return FileBatch(sizes, [windows[at] for at in order], gathers)
 
     async def _fill(self, batch: list[tuple[Section, memoryview]]) -> None:
         reads = []
@@ -177,7 +185,7 @@ class _Save:
             dtype = stored_dtype(entry.alike.group)
             for region, offset, size in _boxes(section):
                 flat = torch.frombuffer(window[offset:][:size], dtype=dtype)
-                reads.append(Read(self._held, entry, region, flat.view(local_shape(region))))
+                reads.append(TensorRead(self._held, entry, region, flat.view(local_shape(region))))
         await self._snapshot.read(reads)
 
 

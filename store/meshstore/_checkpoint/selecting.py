@@ -7,7 +7,7 @@ from meshstore_core.errors import InvalidTypeError, InvalidValueError, NotFoundE
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
 
 from .files import some
-from .model import Checkpoint, Item, Tensor
+from .model import Checkpoint, CheckpointEntry, SavedTensor
 
 EntryName = str | int | Sequence[str | int]  # a dotted name, or a path
 
@@ -36,7 +36,7 @@ def select(checkpoint: Checkpoint, wanted: Mapping[Path, range | None]) -> Check
     kept = {path[:depth] for path in (*whole, *wanted, ()) for depth in range(len(path) + 1)}
     kept |= {(*path, METADATA) for path in kept} & by_path.keys()
     with_gaps = {path[:-1] for path in by_path.keys() - kept}
-    items, parts = [], dict[tuple[Tensor, range], Tensor]()
+    items, parts = [], dict[tuple[SavedTensor, range], SavedTensor]()
     for path, kind, value in checkpoint.items:
         if path not in kept:
             continue
@@ -45,11 +45,11 @@ def select(checkpoint: Checkpoint, wanted: Mapping[Path, range | None]) -> Check
             value = parts.setdefault((value, rows), part)
         elif kind in (Kind.LIST, Kind.TUPLE) and path in with_gaps:
             kind = Kind.DICT
-        items.append(Item(path, kind, value))
+        items.append(CheckpointEntry(path, kind, value))
     return replace(checkpoint, items=items)
 
 
-def subtree(items: list[Item], entry: EntryName, what: str) -> list[Item]:
+def subtree(items: list[CheckpointEntry], entry: EntryName, what: str) -> list[CheckpointEntry]:
     """One entry and all below it, as a value of its own. `what` names the whole, for errors.
 
     A dotted name may also be the start of flat names: "model" finds "model.bias", as "bias".
@@ -57,7 +57,7 @@ def subtree(items: list[Item], entry: EntryName, what: str) -> list[Item]:
     moved = _moved([item.path for item in items if item.path[:1] != (CODES,)], entry, what)
     found = [item._replace(path=moved[item.path]) for item in items if item.path in moved]
     if found[0].path:
-        found.insert(0, Item((), Kind.DICT, None))
+        found.insert(0, CheckpointEntry((), Kind.DICT, None))
     # A wrapper's codes lie at the top of the value, under the path of its tensor.
     renamed = {repr(old): repr(new) for old, new in moved.items()}
     codes = [
@@ -66,7 +66,7 @@ def subtree(items: list[Item], entry: EntryName, what: str) -> list[Item]:
         if len(item.path) > 1 and item.path[0] == CODES and item.path[1] in renamed
     ]
     if codes and found[0].kind in (Kind.DICT, Kind.ORDERED_DICT):
-        found += Item((CODES,), Kind.DICT, None), *codes
+        found += CheckpointEntry((CODES,), Kind.DICT, None), *codes
     return found
 
 
@@ -115,11 +115,11 @@ def _as_path(entry: object) -> Path:
     return tuple(path)
 
 
-def _rows(item: Item, rows: range) -> Tensor:
-    tensor: Tensor = item.value
+def _rows(item: CheckpointEntry, rows: range) -> SavedTensor:
+    tensor: SavedTensor = item.value
     has_rows = item.kind is None and tensor.shape and rows.step == 1
     if not has_rows or not 0 <= rows.start <= rows.stop <= tensor.shape[0]:
         raise InvalidValueError(f"entry {entry_name(item.path)!r} has no rows {rows}")
     source, first = tensor.part_of or (tensor, 0)
     shape = (len(rows), *tensor.shape[1:])
-    return Tensor(tensor.dtype, shape, part_of=(source, first + rows.start))
+    return SavedTensor(tensor.dtype, shape, part_of=(source, first + rows.start))

@@ -11,10 +11,10 @@ from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.cloud import CloudPath
 from meshstore_core.storage.local import LocalPath
 
-from . import directory, prefix
+from . import bucket_save, disk_save
+from .file_names import REMOVING, begin_removal, finish_removal
 from .files import disk_errors
 from .manifest import MANIFEST
-from .ownership import REMOVING, begin_removal, finish_removal
 
 Wanted = Callable[[str], object]  # says whether a child's name is of interest
 
@@ -29,9 +29,9 @@ def committed(root: Location, wanted: Wanted = bool) -> list[str]:
         assert isinstance(manifest, LocalPath)
         # A swap on NFS moves it aside and its successor in, so look again after looking aside.
         target = manifest.path.parent
-        is_aside = (directory.displaced(target) / MANIFEST).exists
+        is_aside = (disk_save.displaced(target) / MANIFEST).exists
         return (
-            manifest.exists() or (is_aside() and directory.is_vacant(target)) or manifest.exists()
+            manifest.exists() or (is_aside() and disk_save.is_vacant(target)) or manifest.exists()
         )
 
     with disk_errors("list", root):
@@ -53,7 +53,7 @@ def remove(checkpoint: Location) -> None:
                 return checkpoint.delete() if (path / MANIFEST).exists() else None
             if not path.parent.is_dir():
                 return
-            directory.sweep(path, of_any_name=False)  # or a displaced one would take its place
+            disk_save.sweep(path, of_any_name=False)  # or a displaced one would take its place
         with _alone(checkpoint):
             names = set(checkpoint.children()) if checkpoint.is_dir() else set()
             if MANIFEST in names:
@@ -74,12 +74,12 @@ def clear_leftovers(root: Location, wanted: Wanted) -> None:
         if isinstance(folder, LocalPath):
             if folder.path.is_symlink():
                 return
-            directory.sweep(folder.path, of_any_name=False)
+            disk_save.sweep(folder.path, of_any_name=False)
         with _alone(folder):
             names = folder.children() if folder.is_remote or folder.is_dir() else {}
             _finish(folder, names)
         if folder.is_remote:
-            prefix.sweep(folder, names)
+            bucket_save.sweep(folder, names)
 
     with disk_errors("clear", root):
         for_each(root, clear, _folders(root, wanted))
@@ -89,15 +89,15 @@ def _folders(root: Location, wanted: Wanted) -> list[str]:
     children = root.children()
     names = {name for name, info in children.items() if info.kind == "folder"}
     if children and isinstance(root, LocalPath):
-        names = {name for name in names if not directory.is_sibling(name)}
-        names |= directory.with_siblings(children)
+        names = {name for name in names if not disk_save.is_sibling(name)}
+        names |= disk_save.with_siblings(children)
     return sorted(filter(wanted, names))
 
 
 def _alone(folder: Location) -> contextlib.AbstractContextManager[None]:
     """Keeps a save from swapping the folder meanwhile, as far as its storage has locks."""
     if isinstance(folder, LocalPath):
-        return directory.locked(folder.path.parent)
+        return disk_save.locked(folder.path.parent)
     return contextlib.nullcontext()
 
 
@@ -106,5 +106,5 @@ def _finish(folder: Location, names: Collection[str]) -> None:
         if isinstance(folder, LocalPath) and list(folder.children()) == [REMOVING]:
             # With its marker, or a kill could leave an empty folder that nobody knows as ours.
             with contextlib.suppress(OSError):
-                directory.discard(folder.path, folder.path)
+                disk_save.discard(folder.path, folder.path)
         (folder / REMOVING).delete()

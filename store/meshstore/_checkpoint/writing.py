@@ -16,11 +16,11 @@ from meshstore_core.storage.local import LocalPath
 from meshstore_core.storage.writing import OrderedWriter
 from meshstore_core.workers import in_thread, together
 
-from . import directory, prefix
+from . import bucket_save, disk_save
 from .dtypes import ITEMSIZES
 from .files import MAX_JSON_BYTES, disk_errors
 from .manifest import FileRecord, Manifest, TensorRecord
-from .model import Item, Tensor
+from .model import CheckpointEntry, SavedTensor
 from .safetensors_file import METADATA_NAME, encode_header, header_digest
 
 BATCH_BYTES = 4 * BLOCK
@@ -30,10 +30,10 @@ MAX_FILE_BYTES = 5 * 10**9
 MAX_FILE_TENSORS = 20_000  # keeps a header far below safetensors' limit
 
 Progress = Callable[[int], object]  # told of each further number of bytes done
-_Staging = directory.Staging | prefix.Staging
+_Staging = disk_save.DiskSave | bucket_save.BucketSave
 
 
-class Options(NamedTuple):
+class WriteOptions(NamedTuple):
     version: int | None = None  # of the key, for the manifest
     is_export: bool = False  # for other tools: tensors' names lose what torch's wrappers add
     is_claimed: bool = False  # as in `ownership.check_replaceable`
@@ -42,7 +42,7 @@ class Options(NamedTuple):
 class Section(NamedTuple):
     """Whole digest blocks of one tensor, and where they go in its file."""
 
-    tensor: Tensor
+    tensor: SavedTensor
     start: int
     nbytes: int
     offset: int
@@ -51,10 +51,10 @@ class Section(NamedTuple):
 @dataclass
 class File:
     path: Location
-    tensors: dict[str, Tensor]
+    tensors: dict[str, SavedTensor]
     header: bytes
     renew: Callable[[], None]  # call it before writing the file a second time
-    hashes: dict[tuple[Tensor, int], list[bytes]] = field(default_factory=dict)  # by section
+    hashes: dict[tuple[SavedTensor, int], list[bytes]] = field(default_factory=dict)  # by section
 
     @property
     def size(self) -> int:
@@ -79,7 +79,7 @@ class File:
         for section, each in zip(batch, hashes, strict=True):
             self.hashes[section.tensor, section.start] = each
 
-    def block_hashes(self, tensor: Tensor) -> list[bytes]:
+    def block_hashes(self, tensor: SavedTensor) -> list[bytes]:
         starts = range(0, tensor.nbytes, BATCH_BYTES)
         return [each for start in starts for each in self.hashes[tensor, start]]
 
@@ -89,9 +89,9 @@ Fill = Callable[[list[tuple[Section, memoryview]]], Awaitable[None]]
 
 async def write_checkpoint(
     target: Location,
-    items: list[Item],
+    items: list[CheckpointEntry],
     write_files: Callable[[list[File]], Awaitable[None]],
-    options: Options,
+    options: WriteOptions,
     writers: int = 1,
 ) -> None:
     """Write a checkpoint atomically. `write_files` fills its data files, and makes them durable.
@@ -135,14 +135,14 @@ async def write_file(file: File, fill: Fill, progress: Progress) -> None:
 
 def _staging(target: Location, is_claimed: bool) -> _Staging:
     if isinstance(target, CloudPath):
-        return prefix.Staging(target, is_claimed)
+        return bucket_save.BucketSave(target, is_claimed)
     assert isinstance(target, LocalPath)
-    return directory.Staging(target.path, is_claimed)
+    return disk_save.DiskSave(target.path, is_claimed)
 
 
-def _tensor_names(items: list[Item], is_export: bool) -> dict[Tensor, str]:
+def _tensor_names(items: list[CheckpointEntry], is_export: bool) -> dict[SavedTensor, str]:
     """Dotted names, made distinct where two paths spell the same. A tie goes by its first."""
-    names: dict[Tensor, str] = {}
+    names: dict[SavedTensor, str] = {}
     taken = {METADATA_NAME}
     for path, kind, tensor in items:
         if kind is None and tensor not in names:
@@ -157,10 +157,10 @@ def _tensor_names(items: list[Item], is_export: bool) -> dict[Tensor, str]:
     return names
 
 
-def _lay_out(names: dict[Tensor, str], staging: _Staging, writers: int) -> list[File]:
+def _lay_out(names: dict[SavedTensor, str], staging: _Staging, writers: int) -> list[File]:
     total = sum(tensor.nbytes for tensor in names)
     goal = min(max(total // writers, MIN_FILE_BYTES), MAX_FILE_BYTES)
-    groups: list[list[Tensor]] = [[]]
+    groups: list[list[SavedTensor]] = [[]]
     size = 0
     for tensor in names:
         if (size and size + tensor.nbytes // 2 > goal) or len(groups[-1]) == MAX_FILE_TENSORS:
@@ -179,8 +179,8 @@ def _lay_out(names: dict[Tensor, str], staging: _Staging, writers: int) -> list[
 
 def _finish(
     staging: _Staging,
-    items: list[Item],
-    names: dict[Tensor, str],
+    items: list[CheckpointEntry],
+    names: dict[SavedTensor, str],
     files: list[File],
     version: int | None,
 ) -> None:

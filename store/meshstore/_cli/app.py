@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
+from meshstore_bench.command import bench
 from meshstore_core.errors import StoreError
 
 from .. import __version__
-from .._bench.command import bench
 from . import checkpoints, doctor, follow, keys, plan, run, serving, top
-from .errors import report
-from .output import complain
+from .output import complain, report
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -13,11 +13,21 @@ from meshstore_core.schema import METADATA, entry_name
 from meshstore_core.storage import Location
 
 from .._checkpoint import offline
-from .._checkpoint.casting import Cast, check_dtype
+from .._checkpoint.casting import ExportCast, check_dtype
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.opening import open_checkpoint
-from .errors import checking_flags, report, warn
-from .output import Json, count, print_json, print_table, progress_bar, say, size
+from .output import (
+    Json,
+    checking_flags,
+    count,
+    print_json,
+    print_table,
+    progress_bar,
+    report,
+    say,
+    size,
+    warn,
+)
 
 CheckpointPath = Annotated[
     str,
@@ -97,7 +107,7 @@ def convert(
         dtype = check_dtype(dtype)
     target, checkpoint = Location.of(dest), open_checkpoint(source, allow_pickle, entry)
     is_export = entry is not None or dtype is not None
-    nbytes = sum(tensor.nbytes for tensor in Cast(checkpoint.items, dtype).tensors)
+    nbytes = sum(tensor.nbytes for tensor in ExportCast(checkpoint.items, dtype).tensors)
     with progress_bar("converting", nbytes) as progress:
         asyncio.run(offline.convert(checkpoint, target, progress, dtype, is_export))
     if as_json:

@@ -26,8 +26,7 @@ from .._client import bridge
 from .._client.following import Mark, Watcher
 from .._vllm import UNCHANGED
 from .connecting import StoreAddress, StoreName, on_store
-from .errors import checking_flags, warn
-from .output import say
+from .output import checking_flags, say, warn
 
 CHECK_SECONDS = 2.0  # between looks at whether the server has restarted
 RETRY_SECONDS = 0.5

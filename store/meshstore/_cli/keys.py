@@ -14,8 +14,7 @@ from .._checkpoint.casting import check_dtype
 from .._client import bridge, queries
 from .checkpoints import AllowPickle, CheckpointPath, Destination, Dtype, Entry, plain_warnings
 from .connecting import StoreAddress, StoreName, on_store
-from .errors import checking_flags
-from .output import Json, print_json, print_table, progress_bar, say, size
+from .output import Json, checking_flags, print_json, print_table, progress_bar, say, size
 
 MAX_ENTRIES_SHOWN = 40
 

@@ -12,6 +12,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColu
 from rich.table import Table
 from rich.text import Text
 
+from meshstore_core.errors import InvalidValueError, StoreError
+
 MAX_LAID_OUT_ROWS = 1000
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -77,3 +79,37 @@ def progress_bar(action: str, total: int | None) -> Iterator[Callable[[int], obj
     with Progress(*columns, console=errors, disable=not errors.is_terminal) as bar:
         task = bar.add_task(action, total=total)
         yield lambda nbytes: bar.advance(task, nbytes)
+
+
+# Errors in the command line's own words and exit codes.
+
+
+_ADVICE = {
+    "allow_pickle=True": "--allow-pickle",
+    "ts.keys()": "`meshstore ls`",
+    "ts.stat": "`meshstore stat`",
+    "await ts.wait(key)": "wait for them",
+}
+
+
+def report(error: StoreError) -> None:
+    complain(_reworded(str(error)))
+
+
+def warn(text: str) -> None:
+    complain(f"warning: {_reworded(text)}")
+
+
+def _reworded(text: str) -> str:
+    for in_python, here in _ADVICE.items():
+        text = text.replace(in_python, here)
+    return text
+
+
+@contextmanager
+def checking_flags() -> Iterator[None]:
+    """What the library refuses here is a wrong command line."""
+    try:
+        yield
+    except InvalidValueError as error:
+        raise typer.BadParameter(printable(str(error))) from None

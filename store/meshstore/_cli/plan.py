@@ -14,8 +14,7 @@ from meshstore_core.regions import numel
 from .._checkpoint.dtypes import ITEMSIZES
 from .._checkpoint.files import disk_errors
 from . import picture
-from .errors import checking_flags
-from .output import Json, console, print_json, say, size
+from .output import Json, checking_flags, console, print_json, say, size
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import signal
+import tempfile
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +12,9 @@ from typing import Annotated
 import typer
 
 from meshstore_core import addresses
-from meshstore_core.net import interfaces, open_files, sockets
+from meshstore_core.errors import InvalidValueError
+from meshstore_core.messages.records import Address
+from meshstore_core.net import interfaces, sockets
 from meshstore_core.net.interfaces import FLAGS, VARIABLES, Interface
 
 from .._api.settings import check_monarch_scheme, checked_settings, checked_timeout
@@ -19,9 +23,7 @@ from .._client.joined import Joined
 from .._process import open_monarch
 from ..strategy import LocalRankStrategy
 from ..transport import TransportType
-from .address_file import checked_address_file, remove_secret, write_secret
-from .errors import checking_flags
-from .output import complain, count, say
+from .output import checking_flags, complain, count, say
 
 
 class Scheme(StrEnum):
@@ -166,7 +168,7 @@ def worker(
 
 def _prepare(scheme: Scheme, interface: Interface | None) -> None:
     """Set this process up to be a driver."""
-    open_files.raise_limit()
+    sockets.raise_limit()
     if scheme is Scheme.ipc:
         return
     if interface is None:
@@ -185,3 +187,40 @@ def _until_signalled() -> asyncio.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     return stopped
+
+
+# `serve --address-file`: a copy of the address, which holds the store's secret.
+
+
+def checked_address_file(given: Path) -> Path:
+    """Only an earlier address is ever replaced."""
+    path = Path(os.path.expanduser(given))
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+        if path.exists() and not (path.is_file() and _start_of(path) in ("", addresses.SCHEME)):
+            raise InvalidValueError(f"{path} exists and is no address file; name another")
+    except OSError as error:
+        raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def _start_of(path: Path) -> str:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(addresses.SCHEME))
+
+
+def write_secret(path: Path, address: Address) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            fd, draft = tempfile.mkstemp(dir=folder)  # this user's alone
+            with open(fd, "w") as file:
+                file.write(addresses.to_text(address) + "\n")
+            os.replace(draft, path)
+    except OSError as error:
+        raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
+
+
+def remove_secret(path: Path, address: Address) -> None:
+    with contextlib.suppress(OSError, InvalidValueError):
+        if addresses.parse(str(path)) == address:  # a successor may have put its own there
+            path.unlink()

@@ -11,7 +11,7 @@ from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import DeadlineError, UnavailableError
 from meshstore_core.messages.records import Address, Settings, VolumeInfo
 from meshstore_core.messages.requests import Reply, Request
-from meshstore_core.messages.to_controller import Commit, Delete, Hello, Schemas, Volumes
+from meshstore_core.messages.to_controller import Commit, Delete, Hello, ListVolumes, Schemas
 from meshstore_core.net.link import BrokenLinkError, Link
 from meshstore_core.schema import Schema
 
@@ -44,9 +44,10 @@ class Connection:
         self.sent_schemas: set[bytes] = set()
         self.jobs: set[str] = set()  # that the controller takes this process to be working for
         self.open_tickets: set[int] = set()  # of pins and puts, which a new controller must keep
-        # The life of a key in which a wait or pin gave this process a version's number, so that
+        # The generation of a key in which a wait or pin gave this process a version's number, so
+        # that
         # `wait(after=...)` notices a delete that came between two waits.
-        self.lives: dict[tuple[str, int], int] = {}
+        self.generations: dict[tuple[str, int], int] = {}
         self._is_current = is_current
         self._session = os.urandom(8).hex()
         self._sessions_lost = 0
@@ -131,7 +132,7 @@ class Connection:
         return asyncio.get_running_loop().time() + self.address.timeout
 
     async def refresh_volumes(self) -> None:
-        if (found := await self.call(Volumes(sum(self.volumes)))) is not None:
+        if (found := await self.call(ListVolumes(sum(self.volumes)))) is not None:
             self.volumes = {volume.id: volume for volume in found}
 
     async def freshen_volumes(self) -> None:

@@ -64,7 +64,7 @@ async def _wait(
 ) -> int:
     loop = asyncio.get_running_loop()
     last = -1 if after is None else after
-    request = Wait(key, after, connection.lives.get((key, last)), 0.0, unless_below=True)
+    request = Wait(key, after, connection.generations.get((key, last)), 0.0, unless_below=True)
     newest, has_warned = None, False
     try:
         while True:
@@ -72,9 +72,9 @@ async def _wait(
             # The controller's answer normally comes first; this bounds a wait on a frozen one.
             async with asyncio.timeout_at(None if timeout is None else deadline + REPLY_SECONDS):
                 found = await connection.call(request, patience=request.seconds)
-            request.life, newest = found.life, found.newest
+            request.generation, newest = found.generation, found.newest
             if newest is not None and newest > last:
-                return _remember(connection, key, found.life, newest)
+                return _remember(connection, key, found.generation, newest)
             if request.unless_below and (-1 if newest is None else newest) < last:
                 _check_not_stale(connection, key, last, found)
                 is_doubtful = 0 < last <= found.reached
@@ -86,8 +86,8 @@ async def _wait(
             request.unless_below = False
             if loop.time() >= deadline:
                 raise TimeoutError
-    except NotFoundError:  # told once; the caller may go on in the new life
-        connection.lives.pop((key, last), None)
+    except NotFoundError:  # told once; the caller may go on in the new generation
+        connection.generations.pop((key, last), None)
         _note(connection, key, last, False)
         raise
     except DeadlineError:
@@ -120,7 +120,7 @@ def check_pins(connection: Connection, keys: list[str], version: int) -> None:
 
 
 def _check_not_stale(connection: Connection, key: str, after: int, found: Waited) -> None:
-    """For a key that is below `after`: raise if that number belongs to an earlier life."""
+    """For a key that is below `after`: raise if that number belongs to an earlier generation."""
     name, secret = connection.address.name, connection.address.secret
     is_stale = _seen.get((name, key, after))
     if is_stale is None:  # the caller has it from another process, or means a step to come
@@ -147,7 +147,7 @@ class Mark(NamedTuple):
     """Tells a version from one of the same number before a delete, or in an earlier store."""
 
     store: bytes  # a hash, so that ranks can compare it without sending the secret
-    life: int
+    generation: int
     version: int
 
 
@@ -172,10 +172,10 @@ class Pinned:
     async def _pin(self, connection: Connection) -> int:
         self._connection = connection
         connection.open_tickets.add(self._request.ticket)
-        life, version = await connection.call(self._request)
+        generation, version = await connection.call(self._request)
         _pins[self] = connection.address, self._request.key, version
-        self.mark = Mark(_store_mark(connection.address.secret), life, version)
-        return _remember(connection, self._request.key, life, version)
+        self.mark = Mark(_store_mark(connection.address.secret), generation, version)
+        return _remember(connection, self._request.key, generation, version)
 
     async def release(self) -> None:
         if (connection := self._connection) is not None and os.getpid() == self._owner:
@@ -253,18 +253,18 @@ class Watcher:
         connection = await connection_to(self._store_name)
         request = Wait(self._key, None, None, seconds)
         if seen is not None and seen.store == _store_mark(connection.address.secret):
-            request.after, request.life = seen.version, seen.life
+            request.after, request.generation = seen.version, seen.generation
         newest = (await connection.call(request, patience=seconds)).newest
         if newest is None or newest == request.after:
             return None
         return await pin(self._store_name, self._key, None)
 
 
-def _remember(connection: Connection, key: str, life: int | None, version: int) -> int:
-    if life is not None:
-        connection.lives[key, version] = life
-        if len(connection.lives) > MAX_REMEMBERED:
-            del connection.lives[next(iter(connection.lives))]
+def _remember(connection: Connection, key: str, generation: int | None, version: int) -> int:
+    if generation is not None:
+        connection.generations[key, version] = generation
+        if len(connection.generations) > MAX_REMEMBERED:
+            del connection.generations[next(iter(connection.generations))]
     _note(connection, key, version, True)
     return version
 

@@ -7,18 +7,18 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshstore_core.errors import NotFoundError
-from meshstore_core.messages.records import KeyRow, Manifest, VolumeUsage
+from meshstore_core.messages.records import KeyRow, VersionInfo, VolumeUsage
 from meshstore_core.messages.requests import Reply, Request
 from meshstore_core.messages.to_controller import (
     Delete,
     Done,
     Exists,
+    GetStatus,
+    GetUsage,
     Keys,
     Listing,
     Lookup,
-    Stat,
     Status,
-    Usage,
 )
 from meshstore_core.schema import Schema
 
@@ -28,13 +28,13 @@ from .connection import Connection, new_ticket
 from .following import note_versions
 from .stores import connection_to, on_store
 
-_decode_newest = msgpack.Decoder(Manifest | None).decode
+_decode_newest = msgpack.Decoder(VersionInfo | None).decode
 
 
 @dataclass(frozen=True)
 class KeyStatus:
     status: Status
-    newest: Manifest | None  # or the version that was asked for
+    newest: VersionInfo | None  # or the version that was asked for
     schemas: list[Schema]  # of that version, lowest rank first
     volume_ranks: dict[int, int]  # by id, of the volumes that are up
 
@@ -64,7 +64,7 @@ async def key_status(store_name: str, key: str, version: int | None = None) -> K
 async def _key_status(connection: Connection, key: str, version: int | None) -> KeyStatus:
     tickets = [new_ticket()]
     try:
-        status = await connection.call(Stat(tickets[0], key))
+        status = await connection.call(GetStatus(tickets[0], key))
         found = _decode_newest(status.newest)
         if version is not None and (found is None or found.version != version):
             tickets.append(new_ticket())
@@ -85,7 +85,7 @@ async def volume_usage(store_name: str) -> list[VolumeUsage]:
 
 
 async def _volume_usage(connection: Connection) -> list[VolumeUsage]:
-    found = await connection.call(Usage())
+    found = await connection.call(GetUsage())
     await connection.refresh_volumes()
     preferred = TransportType(connection.settings.transport)
     kinds = {volume.rank: choose(preferred, volume).name for volume in connection.volumes.values()}

@@ -28,7 +28,7 @@ logger = logging.getLogger("meshstore")
 WATCH_SECONDS = 0.5
 
 
-class Volumes:
+class VolumeConnections:
     def __init__(self, connection: Connection) -> None:
         self.domain = host.domain()
         self.delta_bases: dict[tuple[str, int, int], tuple[bytes, int]] = {}
@@ -175,10 +175,10 @@ class _WhileUp:
             raise BrokenLinkError(f"volume {first.rank} on {first.host} is down") from None
 
 
-_by_connection: WeakKeyDictionary[Connection, Volumes] = WeakKeyDictionary()
+_by_connection: WeakKeyDictionary[Connection, VolumeConnections] = WeakKeyDictionary()
 
 
-def volumes_of(connection: Connection) -> Volumes:
+def volumes_of(connection: Connection) -> VolumeConnections:
     if connection not in _by_connection:
-        _by_connection[connection] = Volumes(connection)
+        _by_connection[connection] = VolumeConnections(connection)
     return _by_connection[connection]

@@ -44,7 +44,7 @@ _NEED_NO_ELEMENTS = {
 }
 
 
-class Source(Protocol):
+class LazySource(Protocol):
     """A stored tensor."""
 
     name: str
@@ -62,7 +62,7 @@ class _Storage:
     """Elements in a row: a source's own, or a packed copy of some views of them, cast."""
 
     def __init__(
-        self, source: Source, views: tuple[View, ...] = (), casts: tuple[torch.dtype, ...] = ()
+        self, source: LazySource, views: tuple[View, ...] = (), casts: tuple[torch.dtype, ...] = ()
     ) -> None:
         self.source = source
         self.views = views
@@ -99,7 +99,7 @@ class LazyTensor(torch.Tensor):
     __torch_function__ = no_torch_function
 
     @classmethod
-    def of(cls, source: Source) -> "LazyTensor":
+    def of(cls, source: LazySource) -> "LazyTensor":
         with plain_torch():
             storage = _Storage(source)
             return _wrap(storage, storage.meta.view(source.shape))

@@ -1,9 +1,13 @@
 """Keeps the store's own ops from torch's modes, and shows its calls to the profiler."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import prod
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import private
 
@@ -32,3 +36,34 @@ def _without_modes() -> Iterator[None]:
     finally:
         for mode in reversed(function_modes):
             private.push_function_mode(mode)
+
+
+# Counts the elements that some code writes to tensors on the meta device.
+
+
+aten = torch.ops.aten
+
+# Not `mul_` and the like, which would make nothing of uninitialized elements.
+_OVERWRITES = {aten.copy_, aten.fill_, aten.zero_, aten.index_put_, aten.index_copy_}
+
+
+class WriteCounter(TorchDispatchMode):
+    """A `with` block. A view that is written twice counts once, but views that overlap add up."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # Torch keeps one Python object for each storage, so its views all find the same entry.
+        self._views: defaultdict[torch.UntypedStorage, set[tuple[Any, ...]]] = defaultdict(set)
+
+    def count(self, tensor: torch.Tensor) -> int:
+        """How many elements of the tensor's storage were written."""
+        return sum(prod(shape) for shape, *_ in self._views[tensor.untyped_storage()])
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        target = args[0] if op.overloadpacket in _OVERWRITES else None
+        if target is not None and target.is_meta:
+            view = tuple(target.shape), target.stride(), target.storage_offset()
+            self._views[target.untyped_storage()].add(view)
+        return op(*args, **(kwargs or {}))

@@ -37,6 +37,7 @@ from .private import (
     LocalTensor,
     StridedShard,
     local_tensor_mode,
+    module_states,
     without_subclass_functions,
 )
 
@@ -432,3 +433,33 @@ def _wrong_local_shape(tensor: DTensor, data: torch.Tensor, shape: Shape) -> Inv
         f"the local tensor has shape {tuple(data.shape)}, but {tensor.placements} of shape "
         f"{tuple(tensor.shape)} gives this rank {shape}; {fix}"
     )
+
+
+# DTensors that another process has sent.
+
+
+def sender_rank(tensor: torch.Tensor) -> int | None:
+    """The global rank of the process that made a DTensor's mesh. None for any other tensor."""
+    return tensor._spec.mesh._rank if isinstance(tensor, DTensor) else None
+
+
+# The shards behind the parameters that FSDP2 has gathered.
+
+
+def gathered_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter that FSDP2 now holds unsharded, and the DTensor that it was gathered from.
+
+    After a forward pass, `named_parameters()` hands out the former. The next reshard drops it.
+    """
+    return [
+        (each.unsharded_param, each.sharded_param)
+        for reference in list(module_states.values())
+        for group in _groups(reference())
+        if getattr(group, "is_unsharded", False)
+        for each in group.fsdp_params
+    ]
+
+
+def _groups(state: Any) -> Any:
+    """In older releases of torch, a module has one group of parameters at most."""
+    return getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]

@@ -1,1 +1,1 @@
-"""The get path. Start in `values.py`."""
+"""The get path. Start in `get.py`."""

@@ -23,7 +23,7 @@ from meshstore_core.planner import reads as planner
 from .._client.volumes import volumes_of
 from .._transports.shared_memory import SharedMemory
 from .._values.shares import memory_of
-from .snapshot import CACHED_BYTES, Held, Read, Snapshot
+from .snapshot import CACHED_BYTES, HeldVersion, Snapshot, TensorRead
 
 _plans = BoundedCache[object, planner.ReadPlan](CACHED_BYTES)
 
@@ -41,7 +41,7 @@ class _Leased:
 class MappedVersion:
     """Make, `open` and `close` it on the client's loop. `read` works from any thread."""
 
-    def __init__(self, snapshot: Snapshot, held: Held) -> None:
+    def __init__(self, snapshot: Snapshot, held: HeldVersion) -> None:
         self._snapshot = snapshot
         self._owner = os.getpid()  # a forked child shares the sockets, but not the leases
         self._route, self._locations = snapshot.route(held)
@@ -67,7 +67,7 @@ class MappedVersion:
             _, leased = self._volumes.popitem()
             leased.lease.release(read_bytes=leased.read_bytes)
 
-    def read(self, reads: list[Read]) -> bool:
+    def read(self, reads: list[TensorRead]) -> bool:
         """Fill CPU tensors of the stored dtype. If False, `Snapshot.read` must do it instead."""
         is_partial = any(read.entry.alike.group.layout.partial for read in reads)
         if not self._volumes or is_partial or os.getpid() != self._owner:
@@ -98,11 +98,13 @@ class MappedVersion:
         places = {part: memory.places[16 * at : 16 * (at + 1)] for at, part in enumerate(parts)}
         return _Leased(lease, memory, places)
 
-    def _plan(self, reads: list[Read]) -> planner.ReadPlan:
+    def _plan(self, reads: list[TensorRead]) -> planner.ReadPlan:
         wanted = [(read.entry, read.region, read.tensor.stride()) for read in reads]
         # Numbers, so that the cache keeps no version's contents alive.
         key = self._route.places, *[(e.alike.number, e.slot, *rest) for e, *rest in wanted]
         if (plan := _plans.get(key)) is None:
-            plan = planner.plan_reads([self._route], [planner.Read(0, *each) for each in wanted])
+            plan = planner.plan_reads(
+                [self._route], [planner.RegionRead(0, *each) for each in wanted]
+            )
             _plans.put(key, plan, plan.nbytes)
         return plan

@@ -26,9 +26,15 @@ from meshstore_core.planner.mapping import Recipe, stored_names
 from meshstore_core.regions import Shape
 from meshstore_core.schema import METADATA, Kind, Path, entry_name, label, unwrapped_name
 
-from .._dtensor.fsdp import gathered_parameters
 from .._dtensor.modes import plain_torch
-from .._dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, is_dtensor, storage_address
+from .._dtensor.tensors import (
+    PLAIN_TYPES,
+    Local,
+    Unwrapper,
+    gathered_parameters,
+    is_dtensor,
+    storage_address,
+)
 from .._transports.staging import Streams
 from .._values.shares import unwrap
 from .._values.tree import (
@@ -40,12 +46,9 @@ from .._values.tree import (
     replace_leaves,
     walk,
 )
-from .aliases import check_writable, memory_key
-from .filling import Filling, Result
-from .live import Live, LiveOptimizer, Stored, Take, Verdict
-from .mismatch import Mismatch
 from .modules import LiveModule
 from .names import (
+    Mismatch,
     NameMapping,
     check_mapping,
     find_entry,
@@ -54,7 +57,9 @@ from .names import (
     recipe_for,
     unknown_names,
 )
-from .snapshot import Held
+from .reads import ReadCollector, Result, check_writable, memory_key
+from .snapshot import HeldVersion
+from .stateful import Live, LiveOptimizer, StoredSubtree, Take, Verdict
 
 Strictness = bool | Literal["destination"]
 
@@ -141,7 +146,7 @@ class Destination:
             each for each in self._live_tensors() if type(each) in PLAIN_TYPES or is_dtensor(each)
         )
 
-    async def prepare(self, filling: Filling, held: Held, root: Path) -> None:
+    async def prepare(self, filling: ReadCollector, held: HeldVersion, root: Path) -> None:
         """Have each live object say how it wants what this version holds for it."""
         if not self._lives:
             return
@@ -151,7 +156,9 @@ class Destination:
             if live is None:
                 self._nodes.append(node)
                 continue
-            stored = Stored(filling.snapshot, held, root, node.path, self._mapping, live.state)
+            stored = StoredSubtree(
+                filling.snapshot, held, root, node.path, self._mapping, live.state
+            )
             if stored.is_one_value:
                 self._nodes.append(node)
                 continue
@@ -167,7 +174,7 @@ class Destination:
             self._unwrap(added)
         filling.streams.include(Streams(self.on_devices()))
 
-    def bind(self, filling: Filling, held: Held, root: Path) -> Result:
+    def bind(self, filling: ReadCollector, held: HeldVersion, root: Path) -> Result:
         match = _Match(self._key, filling, held, root, self._nodes, self._shares, self._moved)
         match.run(self._mapping, self._strict, self._lives)
         self.has_only_tensors = not (match.taken or self._lives)
@@ -257,8 +264,8 @@ class _Match:
     def __init__(
         self,
         key: str,
-        filling: Filling,
-        held: Held,
+        filling: ReadCollector,
+        held: HeldVersion,
         root: Path,
         nodes: list[Node],
         shares: dict[Path, list[Local]],

@@ -25,8 +25,8 @@ from meshstore_core.schema import METADATA, Path, entry_name, unwrapped_name
 
 from .._dtensor.tensors import PLAIN_TYPES, storage_address
 from .._values.tree import module_state
-from .aliases import memory_key
-from .live import Live, Stored, Take, Verdict, temporary
+from .reads import memory_key
+from .stateful import Live, StoredSubtree, Take, Verdict, temporary
 
 _EXTRA_STATE = "_extra_state"
 
@@ -46,7 +46,7 @@ class LiveModule(Live):
     def _state_dict(self) -> Any:
         return module_state(self.target)
 
-    async def destination(self, stored: Stored) -> Any:
+    async def destination(self, stored: StoredSubtree) -> Any:
         self._survey()
         state, self.doubtful = copy.copy(self.state), set()  # a copy keeps `_metadata`
         extras = [name for name in state if str(name).endswith(_EXTRA_STATE)]
@@ -144,7 +144,11 @@ class LiveModule(Live):
             )
 
     async def _consult_hooks(
-        self, state: Any, stored: Stored, sources: dict[str, list[Path]], single: dict[str, Path]
+        self,
+        state: Any,
+        stored: StoredSubtree,
+        sources: dict[str, list[Path]],
+        single: dict[str, Path],
     ) -> None:
         """Change `state` to suit the names and shapes that differ below a load hook."""
         hooked = [n for n, each in state.items() if isinstance(each, torch.Tensor)]
@@ -182,7 +186,9 @@ class LiveModule(Live):
                 del state[name]
             self._must_load = True
 
-    def _left_over(self, stored: Stored, names: list[str], used: set[Path]) -> dict[str, Path]:
+    def _left_over(
+        self, stored: StoredSubtree, names: list[str], used: set[Path]
+    ) -> dict[str, Path]:
         """Stored entries that no name reads, below a hook, by the names that they have here."""
         own_prefixes = {stored.name_for(prefix): prefix for prefix in self._hooked}
         for name in names:  # a mapping shows where a module is stored by what it does to a name

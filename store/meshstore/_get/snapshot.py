@@ -15,12 +15,12 @@ from meshstore_core import host
 from meshstore_core.caches import BoundedCache
 from meshstore_core.copying.plan import Buffers, Span
 from meshstore_core.errors import DataLostError, NotFoundError, StoreError, UnknownSchemaError
-from meshstore_core.messages.records import Location, Manifest, Source
+from meshstore_core.messages.records import ExtentRef, PartInfo, VersionInfo
 from meshstore_core.messages.to_controller import Done, Lookup
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.planner import reads as planner
 from meshstore_core.planner.contents import Contents, Found
-from meshstore_core.planner.partial import source_reduction
+from meshstore_core.planner.placements import source_reduction
 from meshstore_core.planner.reads import ReadPlan, Route, VolumePlan
 from meshstore_core.regions import Region, Shape, packed_strides, subregion
 from meshstore_core.schema import label
@@ -46,7 +46,7 @@ _Plans = tuple[list[int], list[tuple[VolumePlan, list[int]]]]
 
 _volume = attrgetter("volume")
 _decode_objects = msgpack.Decoder(list[bytes]).decode
-_contents = BoundedCache[tuple[Source, ...], Contents](CACHED_BYTES)
+_contents = BoundedCache[tuple[PartInfo, ...], Contents](CACHED_BYTES)
 _plans = BoundedCache[object, ReadPlan](CACHED_BYTES)
 # Hosts differ in their pick of replicas; the ranks of one agree, and so share their host's cache.
 _SPREAD = xxhash.xxh32_intdigest(host.domain().encode())
@@ -56,17 +56,17 @@ class OvertakenError(NotFoundError):
     """The hold on a version was lost with a connection, and the version is gone."""
 
 
-class Held(Struct, eq=False, gc=False):
+class HeldVersion(Struct, eq=False, gc=False):
     """One version of one key."""
 
-    manifest: Manifest
+    manifest: VersionInfo
     contents: Contents
 
 
-class Read(Struct, gc=False):
+class TensorRead(Struct, gc=False):
     """Fill `tensor` with a region of a stored tensor."""
 
-    held: Held
+    held: HeldVersion
     entry: Found
     region: Region
     tensor: torch.Tensor
@@ -77,16 +77,18 @@ class _Geometry(Struct, frozen=True, cache_hash=True, gc=False):
 
 
 # A region of a stored tensor, and the strides of the buffer that is to take it.
-Wanted = tuple[Held, Found, Region, Shape]
+Wanted = tuple[HeldVersion, Found, Region, Shape]
 
 
 class Prepared:
     """Reads as numbers and addresses, with no tensor or version in them."""
 
-    def __init__(self, wanted: Sequence[Wanted], numbers: dict[Held, int], places: bytes) -> None:
+    def __init__(
+        self, wanted: Sequence[Wanted], numbers: dict[HeldVersion, int], places: bytes
+    ) -> None:
         """Numbers the versions in `numbers`. `places` are the buffers', in the order wanted."""
         self.reads = [
-            planner.Read(numbers.setdefault(held, len(numbers)), entry, region, strides)
+            planner.RegionRead(numbers.setdefault(held, len(numbers)), entry, region, strides)
             for held, entry, region, strides in wanted
         ]
         facts = attrgetter("version", "entry.alike.number", "entry.slot", "region", "strides")
@@ -101,7 +103,7 @@ class Snapshot:
     """`async with` holds the keys' versions. `read` and `read_objects` work from any loop."""
 
     def __init__(self, store_name: str, keys: list[str], version: int | None) -> None:
-        self.candidates: list[list[Held]] = []  # for each key, what it may name
+        self.candidates: list[list[HeldVersion]] = []  # for each key, what it may name
         self.has_written = False
         self.last_direct: Prepared | None = None  # if that was all that the last `read` had
         self._started = time.monotonic()
@@ -131,16 +133,18 @@ class Snapshot:
         assert self._connection is not None
         return self._connection
 
-    async def read(self, reads: list[Read], streams: Streams | None = None) -> None:
+    async def read(self, reads: list[TensorRead], streams: Streams | None = None) -> None:
         """`streams` is needed where a tensor is on a GPU."""
         if reads:
             await bridge.run(self._read(reads, streams or Streams(())))
 
-    async def read_again(self, reads: Prepared, held: Held, tensors: list[torch.Tensor]) -> None:
+    async def read_again(
+        self, reads: Prepared, held: HeldVersion, tensors: list[torch.Tensor]
+    ) -> None:
         """Run the reads of an earlier get, whose memory is that of these tensors."""
         await bridge.run(self._fetch(reads, [held], tensors, is_destination=True))
 
-    async def read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
+    async def read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
         """The pickles of object entries."""
         return await bridge.run(self._read_objects(wanted)) if wanted else []
 
@@ -162,28 +166,30 @@ class Snapshot:
             for each in unknown:
                 new = Contents(each, schemas)
                 contents[each] = _contents.put(each, new, new.nbytes)
-        self.candidates = [[Held(one, contents[one.sources]) for one in each] for each in manifests]
+        self.candidates = [
+            [HeldVersion(one, contents[one.sources]) for one in each] for each in manifests
+        ]
 
     async def _refresh(self) -> None:
         await self.connection.refresh_volumes()
         manifests = await self.connection.call(self._lookup)
         for before, now in zip(self.candidates, manifests, strict=True):
-            current = {(each.key, each.life, each.version): each for each in now}
+            current = {(each.key, each.generation, each.version): each for each in now}
             for held in before:
                 old = held.manifest
-                if (old.key, old.life, old.version) not in current:
+                if (old.key, old.generation, old.version) not in current:
                     raise OvertakenError(
                         f"{label(old.key)}: version {old.version} was dropped while the connection "
                         "to the store was down. Hold it with ts.pin, or put with a larger keep=."
                     )
-                held.manifest = current[old.key, old.life, old.version]
+                held.manifest = current[old.key, old.generation, old.version]
 
     # Reading
 
-    async def _read(self, reads: list[Read], streams: Streams) -> None:
-        direct: list[Read] = []
-        staged: list[Read] = []
-        partial: list[Read] = []
+    async def _read(self, reads: list[TensorRead], streams: Streams) -> None:
+        direct: list[TensorRead] = []
+        staged: list[TensorRead] = []
+        partial: list[TensorRead] = []
         for read in reads:
             group = read.entry.alike.group
             if group.layout.partial:
@@ -201,47 +207,47 @@ class Snapshot:
             await self._reduce(read, streams)
 
     async def _fill(
-        self, reads: list[Read], term: int = 0, is_destination: bool = False
+        self, reads: list[TensorRead], term: int = 0, is_destination: bool = False
     ) -> Prepared:
-        versions, memory = dict[Held, int](), memory_of([read.tensor for read in reads])
+        versions, memory = dict[HeldVersion, int](), memory_of([read.tensor for read in reads])
         prepared = Prepared(_wanted(reads), versions, memory.places)
         await self._fetch(prepared, list(versions), memory, term, is_destination)
         return prepared
 
-    async def _fill_staged(self, reads: list[Read], streams: Streams) -> None:
+    async def _fill_staged(self, reads: list[TensorRead], streams: Streams) -> None:
         async def move(batch: list[Box], buffers: Buffers) -> None:
             wanted = []
             for box in batch:
                 read = reads[box.tensor]
                 region = subregion(read.region, box.corner, box.shape)
                 wanted.append((read.held, read.entry, region, packed_strides(box.shape)))
-            versions: dict[Held, int] = {}
+            versions: dict[HeldVersion, int] = {}
             await self._fetch(Prepared(wanted, versions, buffers.places), list(versions), buffers)
             self.has_written = True
 
         tensors = [(read.tensor, stored_dtype(read.entry.alike.group)) for read in reads]
         await stage(tensors, move, streams, into_tensors=True)
 
-    async def _reduce(self, read: Read, streams: Streams) -> None:
+    async def _reduce(self, read: TensorRead, streams: Streams) -> None:
         """Fold the terms in their own dtype and order, so that every reader gets the same bits."""
         group, tensor = read.entry.alike.group, read.tensor
         op, divisor = source_reduction(group.layout)
         total, term = (torch.empty(tensor.shape, dtype=stored_dtype(group)) for _ in range(2))
         for index in range(group.layout.terms):
             await self._fill(
-                [Read(read.held, read.entry, read.region, term if index else total)], index
+                [TensorRead(read.held, read.entry, read.region, term if index else total)], index
             )
             if index:
                 await in_thread(fold, op, total, term)
         self.has_written = True
         await in_thread(lambda: streams.assign(tensor, divide(total, divisor)))
 
-    async def _read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
+    async def _read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
         reads = {}
         for held, part in {(held, entry.alike.first_part) for held, entry in wanted}:
             (entry, start), stop = held.contents.pickles(part), held.manifest.stored[part].nbytes
             blob = torch.empty(stop - start, dtype=torch.uint8)
-            reads[held, part] = Read(held, entry, (((start, stop),),), blob)
+            reads[held, part] = TensorRead(held, entry, (((start, stop),),), blob)
         await self._fill(list(reads.values()))
         pickles = {key: _decode_objects(read.tensor.numpy().data) for key, read in reads.items()}
         return [pickles[held, entry.alike.first_part][entry.slot] for held, entry in wanted]
@@ -249,7 +255,7 @@ class Snapshot:
     async def _fetch(
         self,
         reads: Prepared,
-        versions: list[Held],
+        versions: list[HeldVersion],
         owner: object,
         term: int = 0,
         is_destination: bool = False,
@@ -285,10 +291,10 @@ class Snapshot:
     # Planning, on the client's loop only
 
     def plan_once(self, wanted: Sequence[Wanted]) -> _Plans:
-        versions: dict[Held, int] = {}
+        versions: dict[HeldVersion, int] = {}
         return self._plan(Prepared(wanted, versions, b""), list(versions), 0)
 
-    def _plan(self, reads: Prepared, versions: list[Held], term: int) -> _Plans:
+    def _plan(self, reads: Prepared, versions: list[HeldVersion], term: int) -> _Plans:
         locations = list(map(self._nearest, versions))
         volumes = [tuple(map(_volume, each)) for each in locations]
         keys = list(zip([held.contents for held in versions], volumes, strict=True))
@@ -305,21 +311,21 @@ class Snapshot:
             for each in plan.volumes
         ]
 
-    def route(self, held: Held) -> tuple[Route, list[Location]]:
+    def route(self, held: HeldVersion) -> tuple[Route, list[ExtentRef]]:
         locations = self._nearest(held)
         return self._route(held.contents, tuple(map(_volume, locations))), locations
 
-    def _nearest(self, held: Held) -> list[Location]:
+    def _nearest(self, held: HeldVersion) -> list[ExtentRef]:
         """The nearest copy of each of a version's parts."""
         return [
             each.locations[0] if len(each.locations) == 1 else self._pick(each.locations)
             for each in held.manifest.stored
         ]
 
-    def _pick(self, copies: tuple[Location, ...]) -> Location:
+    def _pick(self, copies: tuple[ExtentRef, ...]) -> ExtentRef:
         least = min((self._cost(at.volume) for at in copies), default=0)
         nearest = [at for at in copies if self._cost(at.volume) == least]
-        return nearest[_SPREAD % len(nearest)] if nearest else Location(_LOST, 0)
+        return nearest[_SPREAD % len(nearest)] if nearest else ExtentRef(_LOST, 0)
 
     def _route(self, contents: Contents, volumes: tuple[int, ...]) -> Route:
         places = {volume: self._place(volume) for volume in set(volumes)}
@@ -339,15 +345,15 @@ class Snapshot:
         return _NEAR if found.endpoint.domain == host.domain() else _FAR
 
 
-def _wanted(reads: list[Read]) -> list[Wanted]:
+def _wanted(reads: list[TensorRead]) -> list[Wanted]:
     return [(read.held, read.entry, read.region, read.tensor.stride()) for read in reads]
 
 
-def _has_lost_parts(held: Held) -> bool:
+def _has_lost_parts(held: HeldVersion) -> bool:
     return any(stored.nbytes and not stored.locations for stored in held.manifest.stored)
 
 
-def _unreadable(held: Held, volume: int) -> StoreError:
+def _unreadable(held: HeldVersion, volume: int) -> StoreError:
     what = label(held.manifest.key)
     if volume == _DOWN:
         return BrokenLinkError(f"{what}: no volume that holds it can be reached")

@@ -14,24 +14,24 @@ from numpy.typing import NDArray
 
 from meshstore_core.errors import NotFoundError
 from meshstore_core.memory import Mapping
-from meshstore_core.messages.records import Location
+from meshstore_core.messages.records import ExtentRef
 from meshstore_core.messages.to_volume import Hold
 from meshstore_core.net.leases import Lease
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.planner.contents import Found
 
 from .._client import bridge, forks
-from .._client.volumes import Volumes, volumes_of
+from .._client.volumes import VolumeConnections, volumes_of
 from .._transports.shared_memory import SharedMemory
 from .._values.dtypes import stored_dtype
-from .snapshot import Held, Snapshot
+from .snapshot import HeldVersion, Snapshot
 
 
 async def view_tensors(
-    snapshot: Snapshot, held: Held, entries: set[Found]
+    snapshot: Snapshot, held: HeldVersion, entries: set[Found]
 ) -> dict[Found, torch.Tensor]:
     """Views of those entries that lie whole, in one piece, in memory that this process shares."""
-    extents: dict[Location, NDArray[np.uint8] | None] = {}
+    extents: dict[ExtentRef, NDArray[np.uint8] | None] = {}
     views, (route, locations) = {}, snapshot.route(held)
     for entry in entries:
         group, shards = entry.alike.group, entry.alike.shards[0]
@@ -49,7 +49,7 @@ async def view_tensors(
     return views
 
 
-async def _map(snapshot: Snapshot, location: Location, size: int) -> NDArray[np.uint8] | None:
+async def _map(snapshot: Snapshot, location: ExtentRef, size: int) -> NDArray[np.uint8] | None:
     volumes = volumes_of(snapshot.connection)
     volume = snapshot.connection.volumes.get(location.volume)
     if volume is None or volume.endpoint.domain != volumes.domain:
@@ -75,11 +75,11 @@ async def _map(snapshot: Snapshot, location: Location, size: int) -> NDArray[np.
     return np.asarray(mapping)
 
 
-def _on_unmapped(owner: int, volumes: Volumes, lease: Lease) -> None:
+def _on_unmapped(owner: int, volumes: VolumeConnections, lease: Lease) -> None:
     if os.getpid() == owner:  # a forked child shares the socket, but the lease is its parent's
         bridge.post(_release, volumes, lease)
 
 
-def _release(volumes: Volumes, lease: Lease) -> None:
+def _release(volumes: VolumeConnections, lease: Lease) -> None:
     lease.release()
     volumes.close_view(lease.link)

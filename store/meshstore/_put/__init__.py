@@ -1,1 +1,1 @@
-"""The put path. Start in `values.py`."""
+"""The put path. Start in `put.py`."""

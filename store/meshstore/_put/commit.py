@@ -3,7 +3,10 @@
 import asyncio
 import time
 import warnings
+from collections import OrderedDict
 from typing import NamedTuple
+
+import xxhash
 
 from meshstore_core.errors import (
     DeadlineError,
@@ -13,16 +16,27 @@ from meshstore_core.errors import (
     UnknownSchemaError,
     VolumeLostError,
 )
+from meshstore_core.messages.records import Writer
 from meshstore_core.messages.requests import Reply, Request
-from meshstore_core.messages.to_controller import Abort, Begin, Commit, EndJob, MakeRoom, Put
+from meshstore_core.messages.to_controller import (
+    AFTER_FAILURE,
+    Abort,
+    Begin,
+    Commit,
+    EndJob,
+    MakeRoom,
+    Numbered,
+    Origins,
+    Put,
+)
 from meshstore_core.net.link import BrokenLinkError
+from meshstore_core.regions import Shape
 
 from .._arguments import check_store_name, is_key
-from .._client import bridge
+from .._client import bridge, stores
 from .._client.connection import RETRY_SECONDS, Connection, RestartError
 from .._client.stores import begin_order, connection_to, find
 from .._dtensor.jobs import ended_jobs
-from . import origins
 from .upload import Outgoing, Upload
 
 ABORT_SECONDS = 2.0
@@ -35,13 +49,13 @@ class _Begun(NamedTuple):
 
     connection: Connection
     wanted: list[bool]
-    notes: origins.Notes
+    notes: "Notes"
 
 
 async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]) -> list[int]:
     """May be awaited from any loop, like `abort`."""
     begun: list[asyncio.Task[_Begun]] = []
-    if request.lane is not None or request.version is not None:
+    if request.meshes is not None or request.version is not None:
         # A task of its own: a cancelled part must still be counted, or the next takes its place.
         bridge.post(lambda: begun.append(bridge.spawn(_begin(store_name, ticket, request, values))))
         if bridge.is_here():  # `run` would start at once, ahead of that post
@@ -68,7 +82,7 @@ async def _begin(
     """`cut_short` is the same put in a store that has stopped."""
     store_name = check_store_name(store_name)
     async with begin_order[store_name]:
-        if cut_short is not None and not origins.take_back(cut_short.notes):
+        if cut_short is not None and not take_back(cut_short.notes):
             raise UnavailableError(
                 f"store {store_name!r} stopped during this put, and a later put of the same key "
                 "has overtaken it. Pass a higher version= on every rank."
@@ -83,9 +97,9 @@ async def _begin(
                     continue
                 # Now, as the rank's next put may find a store before its abort does.
                 is_unheard = not connection or isinstance(error, UnavailableError | DeadlineError)
-                if request.lane is not None and is_unheard:
+                if request.meshes is not None and is_unheard:
                     keys = [item.key for item in request.items]
-                    origins.note_failed(store_name, b"", request.writer, keys)
+                    note_failed(store_name, b"", request.writer, keys)
                 raise
 
 
@@ -95,11 +109,9 @@ async def _number(
     store_name, secret = connection.address.name, connection.address.secret
     _report_ended_jobs(connection)
     connection.jobs.add(request.writer.job)
-    request.origins = origins.of(store_name, secret, request)
+    request.origins = origins_of(store_name, secret, request)
     numbered = await _call_with_schemas(connection, Begin(ticket, request), request, values)
-    notes = (
-        [] if request.lane is None else origins.note_begun(store_name, secret, request, numbered)
-    )
+    notes = [] if request.meshes is None else note_begun(store_name, secret, request, numbered)
     if numbered.warning:
         warnings.warn(numbered.warning, RuntimeWarning, 1)
     return _Begun(connection, numbered.wanted, notes)
@@ -185,9 +197,9 @@ async def _commit(connection: Connection, commit: Commit, values: list[Outgoing]
         versions = await connection.call(commit)
     else:
         versions = await _call_with_schemas(connection, commit, commit.put, values)
-    if connection.lives:  # these numbers are now known in the key's present life
+    if connection.generations:  # these numbers are now known in the key's present generation
         for value, version in zip(values, versions, strict=True):
-            connection.lives.pop((value.item.key, version), None)
+            connection.generations.pop((value.item.key, version), None)
     return versions
 
 
@@ -198,10 +210,10 @@ async def _abort(store_name: str, notice: Abort) -> None:
             connection = await find(store_name)
         except StoreError:  # no store runs, so only its successor needs to know
             if notice.is_part:
-                origins.note_failed(store_name, b"", notice.writer, notice.keys)
+                note_failed(store_name, b"", notice.writer, notice.keys)
             return
         if notice.is_part:
-            origins.note_failed(store_name, connection.address.secret, notice.writer, notice.keys)
+            note_failed(store_name, connection.address.secret, notice.writer, notice.keys)
         await connection.notify(notice, ABORT_SECONDS)
 
 
@@ -223,3 +235,87 @@ async def _call_with_schemas(
     except UnknownSchemaError:
         put.definitions = list(schemas.values())
         return await connection.call(request)
+
+
+# Where this process's ranks stand in each key, for the store that may succeed this one.
+#
+# Parts without `version=` are matched by count, and only the store counts. If it restarts after
+# rank 0 has put step 2 and before rank 1 has, its successor would pair rank 0's step 3 with rank
+# 1's
+# step 2. So a rank's first part in a new store says which version it last began in the old one, and
+# the store matches only ranks that say the same. A part that the restart cut short is taken back,
+# and put again in the new store.
+#
+# Everything here runs on the client's loop.
+
+
+MAX_REMEMBERED = 65_536  # pairs of a rank and a key; those put longest ago are forgotten
+
+
+class _Step(NamedTuple):
+    secret: bytes  # of the store that counted it
+    generation: int
+    version: int  # or AFTER_FAILURE
+
+    def origin(self) -> int:
+        if self.version == AFTER_FAILURE:
+            return AFTER_FAILURE
+        return xxhash.xxh3_64_intdigest(repr(self).encode()) >> 1 | 1
+
+
+# By meshes. An explicit version or a failure holds for all meshes, and is under None.
+_Steps = dict[tuple[Shape, ...] | None, _Step]
+_Name = tuple[str, Writer, str]  # of a store, a rank and a key
+_steps: OrderedDict[_Name, _Steps] = OrderedDict()
+
+Notes = list[tuple[_Name, _Steps, _Steps]]  # what one part changed: from what, and to what
+
+
+def origins_of(store_name: str, secret: bytes, put: Put) -> Origins | None:
+    """None unless `put` is the rank's first part of some key in this store."""
+    if put.meshes is None:
+        return None
+    found = []
+    for item in put.items:
+        steps = _steps.get((store_name, put.writer, item.key))
+        step = steps and (steps.get(put.meshes) or steps.get(None))
+        found.append(step.origin() if step and step.secret != secret else 0)
+    return Origins(found, stores.is_foreign(store_name)) if any(found) else None
+
+
+def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> Notes:
+    if not put.writer.job:
+        return []  # its parts always carry a version
+    meshes = put.meshes if put.version is None else None
+    return [
+        _note((store_name, put.writer, item.key), meshes, _Step(secret, generation, version))
+        for item, generation, version in zip(
+            put.items, numbered.generations, numbered.versions, strict=True
+        )
+    ]
+
+
+def take_back(notes: Notes) -> bool:
+    """Stand where the rank stood before a part. False if it has put or failed on a key since."""
+    if any(_steps.get(name) is not after for name, _, after in notes):
+        return False
+    for name, before, _ in notes:
+        _steps[name] = before
+    return True
+
+
+def note_failed(store_name: str, secret: bytes, writer: Writer, keys: list[str]) -> None:
+    """`secret` is that of the store which is being told, or empty if there is none."""
+    if writer.job and stores.was_found(store_name):  # before the first store, no rank can have put
+        for key in keys:
+            _note((store_name, writer, key), None, _Step(secret, 0, AFTER_FAILURE))
+
+
+def _note(
+    name: _Name, meshes: tuple[Shape, ...] | None, step: _Step
+) -> tuple[_Name, _Steps, _Steps]:
+    before = _steps.pop(name, {})
+    after = _steps[name] = {None: step} if meshes is None else {**before, meshes: step}
+    if len(_steps) > MAX_REMEMBERED:
+        _steps.popitem(last=False)
+    return name, before, after

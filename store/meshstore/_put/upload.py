@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from meshstore_core.copying.plan import Buffers, Selection, Span, block
 from meshstore_core.errors import StoreFullError
-from meshstore_core.messages.records import Location, Stored, VolumeInfo
-from meshstore_core.messages.to_controller import Item, Usage
+from meshstore_core.messages.records import ExtentRef, StoredBytes, VolumeInfo
+from meshstore_core.messages.to_controller import GetUsage, PutItem
 from meshstore_core.messages.to_volume import Allocate, Extents
 from meshstore_core.net.leases import Lease
 from meshstore_core.regions import distance, packed_strides
@@ -41,7 +41,7 @@ class Shard(Struct, gc=False):
 class Outgoing(Struct, gc=False):
     """This rank's share of one value."""
 
-    item: Item
+    item: PutItem
     schema: Schema
     shards: list[Shard]
     nbytes: int
@@ -72,11 +72,11 @@ class Upload:
         self._leases: list[Lease] = []
         self._copies: dict[int, Copy] = {}  # by volume
 
-    async def write(self) -> list[Stored | None]:
+    async def write(self) -> list[StoredBytes | None]:
         """Where each value's bytes now are, held until `release`; None for one not wanted."""
         written = iter(await self._write_values() if self._values else ())
         return [
-            Stored(value.nbytes, next(written) if value.nbytes else ()) if is_wanted else None
+            StoredBytes(value.nbytes, next(written) if value.nbytes else ()) if is_wanted else None
             for value, is_wanted in zip(self._offered, self._wanted, strict=True)
         ]
 
@@ -85,7 +85,7 @@ class Upload:
         while self._leases:
             self._leases.pop().release(discard=discard)
 
-    async def _write_values(self) -> list[tuple[Location, ...]]:
+    async def _write_values(self) -> list[tuple[ExtentRef, ...]]:
         await self._connection.freshen_volumes()
         volumes = list(self._connection.volumes.values())
         targets = self._volumes.for_writing(volumes, self._values[0].volume)
@@ -97,7 +97,7 @@ class Upload:
         extents = {volume.id: self._copies[volume.id].extents.ids for volume in targets}
         if self._values[0].delta:
             self._remember_bases(extents)
-        copies = [[Location(volume, each) for each in ids] for volume, ids in extents.items()]
+        copies = [[ExtentRef(volume, each) for each in ids] for volume, ids in extents.items()]
         return list(zip(*copies, strict=True))
 
     async def _write_shards(self, by_value: dict[int, list[Shard]]) -> None:
@@ -148,7 +148,7 @@ class Upload:
         try:
             extents = await transport.link.call(request, patience=patience)
         except StoreFullError:
-            await self._connection.call(Usage())  # lets frees that are on their way arrive
+            await self._connection.call(GetUsage())  # lets frees that are on their way arrive
             try:
                 extents = await transport.link.call(request, patience=patience)
             except StoreFullError as error:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from meshstore_core.copying.plan import Rows, Selection, Span, contiguous
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.to_volume import Extents, Hold, Read, Write
+from meshstore_core.messages.to_volume import Extents, Hold, ReadBytes, WriteBytes
 from meshstore_core.net.batches import SOCKET_PACE, pull, push
 from meshstore_core.net.leases import Lease
 from meshstore_core.net.link import Link
@@ -53,7 +53,7 @@ class Stream(Transport):
         await push(lambda *batch: self.send(lease.id, *batch), source, target, self.pace)
 
     async def fetch(self, lease: int, rows: list[Rows], into: memoryview) -> None:
-        await self.link.call(Read(lease, rows), into=into)
+        await self.link.call(ReadBytes(lease, rows), into=into)
 
     async def send(self, lease: int, rows: Rows, payload: memoryview) -> None:
-        await self.link.call(Write(lease, rows), [payload])
+        await self.link.call(WriteBytes(lease, rows), [payload])

@@ -26,8 +26,8 @@ from meshstore_core.errors import InvalidValueError, StoreError
 from meshstore_core.regions import Shape
 from meshstore_core.schema import label
 
-from .._dtensor.writes import WriteCounter
-from .._get.mismatch import listed
+from .._dtensor.modes import WriteCounter
+from .._get.names import listed
 from ..sync._weights import Weights
 
 # The names and shapes that last passed each model's rehearsal.

@@ -28,7 +28,7 @@ from .._arguments import DEFAULT_STORE, check_key, check_version
 from .._client import bridge
 from .._client.following import Pinned
 from .._dtensor.tensors import is_dtensor
-from .._get.filling import Filling
+from .._get.reads import ReadCollector
 from .._get.snapshot import Snapshot
 from .._transports.staging import Streams
 from .._values.dtypes import stored_dtype
@@ -122,7 +122,7 @@ class StoreReader(StorageReader):
                 raise InvalidTypeError(
                     f"{label(self._key)} holds {root.description}, not a state dict; use ts.get"
                 )
-            filling, nodes = Filling(snapshot, Streams(())), []
+            filling, nodes = ReadCollector(snapshot, Streams(())), []
             for path in held.contents.below(()):
                 alike = held.contents.entries[path].alike
                 if alike.kind >= 0:

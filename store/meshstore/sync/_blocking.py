@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
-from .._api import handle
+from .._api import clients
 from .._client import bridge, stores
 
 Arguments = ParamSpec("Arguments")
@@ -42,10 +42,10 @@ def blocking_context(
     return call
 
 
-class Client:
+class BlockingClient:
     """The put, get and key functions, for one store."""
 
-    def __init__(self, client: handle.Client) -> None:
+    def __init__(self, client: clients.Client) -> None:
         self._client = client
         self.store_name = client.store_name
 
@@ -55,14 +55,14 @@ class Client:
         return blocking(getattr(self._client, name))
 
 
-def connected(function: Callable[Arguments, handle.Client]) -> Callable[Arguments, Client]:
+def connected(function: Callable[Arguments, clients.Client]) -> Callable[Arguments, BlockingClient]:
     """For `client`, whose result the async API awaits to connect."""
 
     @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Client:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> BlockingClient:
         client = function(*args, **kwargs)
         bridge.block(bridge.run(stores.connection_to(client.store_name)))
-        return Client(client)
+        return BlockingClient(client)
 
     call.__module__ = "meshstore.sync"
     return call

@@ -26,10 +26,10 @@ from .._dtensor.lazy import LazyTensor
 from .._dtensor.modes import plain_torch
 from .._dtensor.private import HAS_LAZY_TENSORS
 from .._dtensor.tensors import Unwrapper
-from .._get.aliases import has_repeats
 from .._get.mapped import MappedVersion
 from .._get.names import EntryName, find_entry
-from .._get.snapshot import Held, Read, Snapshot
+from .._get.reads import has_repeats
+from .._get.snapshot import HeldVersion, Snapshot, TensorRead
 from .._transports.staging import Streams, is_direct
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.naming import NamingErrors
@@ -50,7 +50,7 @@ class Weights:
         read_bytes: How many stored bytes have been read so far.
     """
 
-    def __init__(self, snapshot: Snapshot, held: Held, root: Path, mark: Mark) -> None:
+    def __init__(self, snapshot: Snapshot, held: HeldVersion, root: Path, mark: Mark) -> None:
         self.version = mark.version
         self.read_bytes = 0
         self._mark = mark
@@ -103,7 +103,7 @@ class Weights:
             if wanted:
                 snapshot.plan_once(wanted)
 
-    def _read(self, what: str, reads: list[Read]) -> None:
+    def _read(self, what: str, reads: list[TensorRead]) -> None:
         if self._snapshot is None:
             raise InvalidValueError(
                 f"{what} cannot be read, as its `with ts.weights` block has ended. To keep a "
@@ -115,7 +115,7 @@ class Weights:
         with self._counting:
             self.read_bytes += sum(numel(r.region) * r.entry.alike.group.itemsize for r in reads)
 
-    def _read_here(self, reads: list[Read]) -> bool:
+    def _read_here(self, reads: list[TensorRead]) -> bool:
         """For parts of one target. False unless this thread can do it all, with no round trip."""
         dtype = stored_dtype(reads[0].entry.alike.group)
         if self._mapped is None or is_direct(reads[0].tensor, dtype):
@@ -123,7 +123,9 @@ class Weights:
         if sum(read.tensor.numel() for read in reads) * dtype.itemsize > SMALL_BYTES:
             return False
         staged = [
-            Read(r.held, r.entry, r.region, torch.empty(r.tensor.shape, dtype=dtype, device="cpu"))
+            TensorRead(
+                r.held, r.entry, r.region, torch.empty(r.tensor.shape, dtype=dtype, device="cpu")
+            )
             for r in reads
         ]
         if is_read := self._mapped.read(staged):
@@ -147,7 +149,7 @@ class Weights:
 class _StoredTensor:
     """The `Source` of a lazy tensor."""
 
-    def __init__(self, weights: Weights, held: Held, path: Path) -> None:
+    def __init__(self, weights: Weights, held: HeldVersion, path: Path) -> None:
         self._weights, self._held = weights, held
         self._entry: Found = held.contents.entries[path]
         self.name = label(held.manifest.key, path)
@@ -172,7 +174,7 @@ class _StoredTensor:
         start, reads = int(target.storage_offset()), []
         for region, strides, offset in parts:
             part = target.as_strided(local_shape(region), strides, start + offset)
-            reads.append(Read(self._held, self._entry, region, part))
+            reads.append(TensorRead(self._held, self._entry, region, part))
         self._weights._read(self.name, reads)
 
     def _can_fill(self, target: torch.Tensor) -> bool:
@@ -183,7 +185,7 @@ class _StoredTensor:
     def _cut_from_whole(self, views: tuple[View, ...]) -> torch.Tensor:
         logger.debug("%s is read whole, as the elements wanted are scattered", self.name)
         values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        whole = Read(self._held, self._entry, whole_region(self.shape), values)
+        whole = TensorRead(self._held, self._entry, whole_region(self.shape), values)
         self._weights._read(self.name, [whole])
         for shape, strides, offset in views:
             values = values.contiguous()

@@ -99,7 +99,7 @@ class Selection:
         return Rows(cells, self.columns, start - before, stop - before)
 
 
-class Plan(NamedTuple):
+class CopyPlan(NamedTuple):
     source: Selection
     target: Selection
 

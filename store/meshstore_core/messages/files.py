@@ -22,7 +22,7 @@ class Gather(Struct, array_like=True):
     target: Rows
 
 
-class Batch(Struct, array_like=True):
+class FileBatch(Struct, array_like=True):
     """Some stored bytes, end to end.
 
     The gathers fill it; their target buffers are its `windows`, each an offset and a size. Its
@@ -52,7 +52,7 @@ class Export(Request[list[list[bytes]]]):
 
     file: int
     offset: int
-    batch: Batch
+    batch: FileBatch
 
 
 class EndFile(Request[None]):
@@ -106,7 +106,7 @@ class ImportCopy(Request[Imported]):
 class HashBatch(Request[list[list[bytes]]]):
     """Each section's block hashes. A load checks a block that volumes share with this."""
 
-    batch: Batch
+    batch: FileBatch
 
 
 FileRequest = BeginFile | Export | EndFile | Import | ImportCopy | HashBatch

@@ -61,16 +61,16 @@ def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeI
     return others[chosen[0].rank % len(others)]
 
 
-class Location(Struct, frozen=True, array_like=True, gc=False):
+class ExtentRef(Struct, frozen=True, array_like=True, gc=False):
     volume: int
     extent: int
 
 
-class Stored(Struct, array_like=True, gc=False):
+class StoredBytes(Struct, array_like=True, gc=False):
     """The bytes of one part. With `nbytes` and no locations, they are lost."""
 
     nbytes: int
-    locations: tuple[Location, ...]
+    locations: tuple[ExtentRef, ...]
 
 
 class Writer(Struct, frozen=True, array_like=True, gc=False):
@@ -93,7 +93,7 @@ class MeshRanks(Struct, frozen=True, array_like=True):
         return self.first + distance(coordinate, self.strides)
 
 
-class Source(Struct, frozen=True, array_like=True, gc=False):
+class PartInfo(Struct, frozen=True, array_like=True, gc=False):
     """Who brought a part, and what it holds."""
 
     rank: int
@@ -101,14 +101,14 @@ class Source(Struct, frozen=True, array_like=True, gc=False):
     coordinates: Coordinates
 
 
-class Manifest(Struct, array_like=True, gc=False):
+class VersionInfo(Struct, array_like=True, gc=False):
     """One version: its parts by ascending rank, and where the bytes of each are."""
 
     key: str
-    life: int  # changes when the key is deleted
+    generation: int  # changes when the key is deleted
     version: int
-    sources: tuple[Source, ...]
-    stored: tuple[Stored, ...]
+    sources: tuple[PartInfo, ...]
+    stored: tuple[StoredBytes, ...]
 
 
 class PendingStat(Struct, frozen=True):

@@ -12,11 +12,11 @@ from ..regions import Shape
 from ..schema import Coordinates
 from .records import (
     KeyRow,
-    Manifest,
     MeshRanks,
     PendingStat,
     Settings,
-    Stored,
+    StoredBytes,
+    VersionInfo,
     VolumeInfo,
     VolumeUsage,
     Writer,
@@ -24,7 +24,7 @@ from .records import (
 from .requests import Request
 
 
-class Item(Struct, array_like=True, gc=False):
+class PutItem(Struct, array_like=True, gc=False):
     key: str
     schema: bytes
     coordinates: Coordinates = ()
@@ -46,11 +46,11 @@ class Origins(Struct, array_like=True):
 
 
 class Put(Struct, array_like=True):
-    """One call's values. `lane` says what its number is counted by; a whole value has none."""
+    """One call's values. `meshes` says what its number is counted by; a whole value has none."""
 
     writer: Writer
-    items: list[Item]
-    lane: tuple[Shape, ...] | None = None
+    items: list[PutItem]
+    meshes: tuple[Shape, ...] | None = None
     version: int | None = None
     keep: int = 1
     writers: int | None = None
@@ -61,7 +61,7 @@ class Put(Struct, array_like=True):
 class Numbered(Struct, array_like=True):
     versions: list[int]
     wanted: list[bool]  # False for a late replica, whose bytes need not be written
-    lives: list[int]
+    generations: list[int]
     warning: str = ""
 
 
@@ -72,7 +72,7 @@ class Welcome(Struct):
 
 
 class Status(Struct):
-    """All about one key. `newest` is an encoded `Manifest`, or None."""
+    """All about one key. `newest` is an encoded `VersionInfo`, or None."""
 
     versions: list[int]
     pending: list[PendingStat]
@@ -94,7 +94,7 @@ class Commit(Request[list[int]]):
     """Add written bytes to their versions. A whole value with no `version=` needs no `Begin`."""
 
     ticket: int
-    stored: list[Stored | None]
+    stored: list[StoredBytes | None]
     put: Put | None = None
     answered: Sequence[int] = ()  # earlier tickets, whose replies may be forgotten
     seconds: float = 0.0  # since the put began, for the metrics
@@ -128,8 +128,8 @@ class Delete(Request[list[int]]):
     answered: Sequence[int] = ()
 
 
-class Lookup(Request[list[list[Manifest]]]):
-    """Hold versions for reading until `Done`; the reply has `Manifest`s for each key.
+class Lookup(Request[list[list[VersionInfo]]]):
+    """Hold versions for reading until `Done`; the reply has `VersionInfo`s for each key.
 
     A key gets its own, or else that of each key which it could name an entry of.
     """
@@ -145,7 +145,7 @@ class Done(Request[None]):
 
 
 class Pin(Request[tuple[int, int]]):
-    """Keep a version until `Unpin`. Returns the key's life and the version."""
+    """Keep a version until `Unpin`. Returns the key's generation and the version."""
 
     ticket: int
     key: str
@@ -157,7 +157,7 @@ class Unpin(Request[None]):
 
 
 class Waited(Struct, array_like=True):
-    life: int | None
+    generation: int | None
     newest: int | None  # not above `after` if the time ran out
     # For a key that is below `after`: whether it was at that very version when it was deleted, and
     # the highest version that it reached before any delete.
@@ -170,7 +170,7 @@ class Wait(Request[Waited]):
 
     key: str
     after: int | None
-    life: int | None
+    generation: int | None
     seconds: float
     unless_below: bool = False  # answer at once if the key has not even reached `after`
 
@@ -193,22 +193,22 @@ class Listing(Request[list[KeyRow]]):
     pattern: str | None
 
 
-class Stat(Request[Status]):
+class GetStatus(Request[Status]):
     ticket: int
     key: str
 
 
-class Usage(Request[list[VolumeUsage]]):
+class GetUsage(Request[list[VolumeUsage]]):
     pass
 
 
-class Volumes(Request[list[VolumeInfo] | None]):
+class ListVolumes(Request[list[VolumeInfo] | None]):
     """The volumes in use, or None if their ids add up to `known`."""
 
     known: int
 
 
-class Enlist(Request[tuple[Settings, int]]):
+class ReserveRanks(Request[tuple[Settings, int]]):
     """Ranks for further volumes. Returns the store's settings and the first of them."""
 
     count: int
@@ -237,9 +237,9 @@ ControllerRequest = (
     | Exists
     | Keys
     | Listing
-    | Stat
-    | Usage
-    | Volumes
-    | Enlist
+    | GetStatus
+    | GetUsage
+    | ListVolumes
+    | ReserveRanks
     | Join
 )

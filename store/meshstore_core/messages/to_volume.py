@@ -21,7 +21,7 @@ class Extents(Struct, array_like=True):
     sizes: list[int]
 
 
-class Pulse(Struct):
+class Heartbeat(Struct):
     usage: VolumeUsage
     unclaimed: list[int]  # extents whose writers have left since the last pulse
 
@@ -50,7 +50,7 @@ class Release(Request[None]):
     read_bytes: int = 0  # a volume cannot see what is read from its memory
 
 
-class Read(Request[None]):
+class ReadBytes(Request[None]):
     """The reply's payload is the selected bytes, end to end."""
 
     lease: int
@@ -70,14 +70,14 @@ class Expose(Request[Exposed]):
     nbytes: int = 0  # how many it will read, which the volume cannot see
 
 
-class Write(Request[None]):
+class WriteBytes(Request[None]):
     """The request's payload is the selected bytes, end to end."""
 
     lease: int
     rows: Rows
 
 
-class Reference(Request[bytes]):
+class GetActor(Request[bytes]):
     """The volume's pickled Monarch actor. It is large, and only Monarch's transports need it."""
 
 
@@ -136,7 +136,7 @@ class Free(Request[None]):
     extents: list[int]
 
 
-class Ping(Request[Pulse]):
+class Ping(Request[Heartbeat]):
     audit: bool = False  # report every extent that no writer holds, as frees may have been missed
 
 
@@ -149,7 +149,7 @@ class Replicate(Request[list[int]]):
     sizes: list[int]
 
 
-class Vacate(Request[None]):
+class ReturnMemory(Request[None]):
     """The store is stopping: return all memory that no view holds."""
 
 
@@ -157,10 +157,10 @@ VolumeRequest = (
     Allocate
     | Hold
     | Release
-    | Read
+    | ReadBytes
     | Expose
-    | Write
-    | Reference
+    | WriteBytes
+    | GetActor
     | FileRequest
     | Mirror
     | Locate
@@ -169,5 +169,5 @@ VolumeRequest = (
     | Free
     | Ping
     | Replicate
-    | Vacate
+    | ReturnMemory
 )

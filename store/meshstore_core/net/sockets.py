@@ -1,20 +1,22 @@
 """Socket options and addresses. Unix sockets are abstract, so a killed store leaves no file."""
 
 import asyncio
+import contextlib
+import errno
 import os
+import resource
 import socket
 import struct
 from typing import Protocol
 
 from ..errors import UnavailableError
 from ..workers import in_thread
-from .open_files import new_socket
 
 # A peer's kernel answers keepalives for a frozen process but not for a lost host or link.
 LINK_LOST_SECONDS = 10
 
 
-class Options(Protocol):
+class SocketLike(Protocol):
     @property
     def family(self) -> int: ...
     def getsockopt(self, level: int, option: int, size: int, /) -> bytes: ...
@@ -100,20 +102,20 @@ def memory_socket(name: str) -> str:
     return abstract(name + "-memory")
 
 
-def peer_pid(connection: Options) -> int:
+def peer_pid(connection: SocketLike) -> int:
     """Under gVisor this may be the caller's own."""
     return _credentials(connection)[0]
 
 
-def is_own_user(connection: Options) -> bool:
+def is_own_user(connection: SocketLike) -> bool:
     return _credentials(connection)[1] == os.geteuid()
 
 
-def _credentials(connection: Options) -> tuple[int, ...]:
+def _credentials(connection: SocketLike) -> tuple[int, ...]:
     return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
-def watch_link(connection: Options) -> None:
+def watch_link(connection: SocketLike) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
@@ -122,3 +124,41 @@ def watch_link(connection: Options) -> None:
         (socket.TCP_USER_TIMEOUT, LINK_LOST_SECONDS * 1000),
     ):
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+# The limit on open files, which a socket for each client or volume soon reaches.
+#
+# The usual soft limit of 1,024 is there for programs that use `select`. Any process may raise it to
+# the hard limit, which is commonly half a million.
+
+
+MAX_LIMIT = 1 << 20  # containers may allow a billion, and some programs close each one in turn
+
+
+def raise_limit() -> int:
+    """As far as this process may. Returns the limit that now holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := min(hard, MAX_LIMIT) if hard >= 0 else MAX_LIMIT):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return _limit()
+
+
+def new_socket(family: socket.AddressFamily) -> socket.socket:
+    """A non-blocking one. The process may be the user's, so its limit stays unless it is near."""
+    try:
+        new = socket.socket(family)
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise_limit()
+        new = socket.socket(family)
+    if new.fileno() > _limit() // 2:  # descriptors are given out from the lowest up
+        raise_limit()
+    new.setblocking(False)
+    return new
+
+
+def _limit() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return soft if soft >= 0 else MAX_LIMIT

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ..limits import MAX_VERSION
-from ..messages.records import Source
+from ..messages.records import PartInfo
 from ..regions import Layout, Region
 from ..schema import CODES, METADATA, Entry, Group, Kind, Path, Schema, entry_name, unwrapped_name
 
@@ -87,7 +87,7 @@ class Found(Struct, frozen=True, gc=False):
 
 
 class Contents:
-    def __init__(self, sources: tuple[Source, ...], schemas: dict[bytes, Schema]) -> None:
+    def __init__(self, sources: tuple[PartInfo, ...], schemas: dict[bytes, Schema]) -> None:
         self.sources = sources
         parts: dict[bytes, list[int]] = {}
         for index, source in enumerate(sources):

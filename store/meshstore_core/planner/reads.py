@@ -23,7 +23,7 @@ import numpy as np
 from msgspec import Struct
 
 from ..copying.arrays import Ints, expand, selection, stacked, table
-from ..copying.plan import BUFFER, Plan
+from ..copying.plan import BUFFER, CopyPlan
 from ..regions import Region, Shape
 from .contents import Contents, EntryGroup, Found, Holder
 from .pieces import find_pieces
@@ -43,7 +43,7 @@ class Route(Struct, frozen=True, cache_hash=True, gc=False):
         return holders[self.spread % len(holders)]
 
 
-class Read(Struct, gc=False):
+class RegionRead(Struct, gc=False):
     """A region of a stored tensor, and the strides, in elements, of the buffer that it fills."""
 
     version: int  # an index into the routes
@@ -55,7 +55,7 @@ class Read(Struct, gc=False):
 class VolumePlan(NamedTuple):
     volume: int
     parts: list[tuple[int, int]]  # for each source buffer, the version and the part in it
-    plan: Plan
+    plan: CopyPlan
 
 
 class ReadPlan(NamedTuple):
@@ -77,7 +77,7 @@ class _Alike(NamedTuple):
     series: list[tuple[int, int, int, int, int]]  # version, first slot, step, first buffer, count
 
 
-def plan_reads(routes: Sequence[Route], reads: Sequence[Read], term: int = 0) -> ReadPlan:
+def plan_reads(routes: Sequence[Route], reads: Sequence[RegionRead], term: int = 0) -> ReadPlan:
     """Plan some reads, of one `term` where the sources are Partial.
 
     There is at least one read, and none of an empty region. The plan has no address or extent in
@@ -102,7 +102,7 @@ def plan_reads(routes: Sequence[Route], reads: Sequence[Read], term: int = 0) ->
     return ReadPlan(order, _by_volume(np.concatenate(origins), stacked(sources), stacked(targets)))
 
 
-def _series(reads: list[Read], first_buffer: int) -> Iterator[tuple[int, int, int, int, int]]:
+def _series(reads: list[RegionRead], first_buffer: int) -> Iterator[tuple[int, int, int, int, int]]:
     start = 0
     while start < len(reads):
         version, slot = reads[start].version, reads[start].entry.slot
@@ -163,6 +163,6 @@ def _by_volume(origins: Ints, sources: Ints, targets: Ints) -> list[VolumePlan]:
         firsts = is_new_extent[start:stop]
         sources[start:stop, BUFFER] = np.cumsum(firsts) - 1
         parts = [(version, part) for _, version, part in origins[start:stop][firsts].tolist()]
-        plan = Plan(selection(sources[start:stop]), selection(targets[start:stop]))
+        plan = CopyPlan(selection(sources[start:stop]), selection(targets[start:stop]))
         plans.append(VolumePlan(int(origins[start, 0]), parts, plan))
     return plans

@@ -17,7 +17,7 @@ from ..regions import (
     numel,
     shared_runs,
 )
-from .partial import destination_fill
+from .placements import destination_fill
 
 MAX_PLAN_RANKS = 65_536
 _ROWS_SHOWN = 64

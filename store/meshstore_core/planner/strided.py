@@ -38,7 +38,7 @@ class View(NamedTuple):
     offset: int
 
 
-class Part(NamedTuple):
+class ViewRegion(NamedTuple):
     """A region of the stored tensor, and where its local tensor lies in the target."""
 
     region: Region
@@ -65,7 +65,7 @@ class _TooScatteredError(Exception):
 
 
 @lru_cache(maxsize=4096)
-def locate(stored: Shape, views: tuple[View, ...], strides: Shape) -> list[Part] | None:
+def locate(stored: Shape, views: tuple[View, ...], strides: Shape) -> list[ViewRegion] | None:
     """The reads that fill a target with the last of a chain of views, and with nothing else.
 
     Args:
@@ -174,9 +174,9 @@ def _some(block: _Block, at: int, start: int, stop: int) -> _Block:
     )
 
 
-def _parts(shape: Shape, blocks: list[_Block]) -> list[Part]:
+def _parts(shape: Shape, blocks: list[_Block]) -> list[ViewRegion]:
     """From blocks that have no carries."""
-    parts, pieces = list[Part](), 0
+    parts, pieces = list[ViewRegion](), 0
     while blocks:
         block = blocks.pop()
         found = _axes_by_dim(shape, block)
@@ -191,7 +191,7 @@ def _parts(shape: Shape, blocks: list[_Block]) -> list[Part]:
             raise _TooScatteredError
         region = tuple(map(_runs, _digits(block.source, shape), found))
         strides = tuple(axes[0].target if axes else 1 for axes in found)
-        parts.append(Part(region, strides, block.target))
+        parts.append(ViewRegion(region, strides, block.target))
     return parts
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import InvalidValueError
 from .buckets import Bucket, own_settings
-from .location import Info, Location, Writer
+from .location import FileWriter, Info, Location
 
 PART_BYTES = 8 << 20
 MAX_PARTS = 9000  # S3 takes 10,000
@@ -110,7 +110,7 @@ class CloudPath(Location):
                 raise
         return done
 
-    def writer(self, size: int) -> Writer:
+    def writer(self, size: int) -> FileWriter:
         return _Upload(self._bucket, self._key, size)
 
     def put(self, data: bytes) -> None:

@@ -33,7 +33,7 @@ class Info(NamedTuple):
     generation: str | None = None  # what GCS wants in place of the tag, for a conditional write
 
 
-class Writer(Protocol):
+class FileWriter(Protocol):
     """Writes one file from start to end. It ends with `finish` or with `abort`."""
 
     def write(self, data: memoryview) -> None:
@@ -138,7 +138,7 @@ class Location(ABC):
         """
 
     @abstractmethod
-    def writer(self, size: int) -> Writer:
+    def writer(self, size: int) -> FileWriter:
         """For a file of this size.
 
         On a disk the file must exist, empty. That shows a volume that it sees the caller's disk.

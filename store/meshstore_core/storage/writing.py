@@ -5,7 +5,7 @@ import errno
 from collections.abc import Callable
 
 from ..workers import in_thread
-from .location import Location, Writer
+from .location import FileWriter, Location
 
 
 class OrderedWriter:
@@ -14,7 +14,7 @@ class OrderedWriter:
     def __init__(self, file: Location, size: int) -> None:
         self._file = file
         self._size = size
-        self._writer: Writer | None = None
+        self._writer: FileWriter | None = None
         self._written = 0
         self._error: OSError | None = None
         self._turn = asyncio.Condition()
@@ -45,7 +45,7 @@ class OrderedWriter:
             if writer is not None:
                 await in_thread(writer.abort)
 
-    async def _call(self, work: Callable[[Writer], None]) -> None:
+    async def _call(self, work: Callable[[FileWriter], None]) -> None:
         def call() -> None:
             self._writer = self._writer or self._file.writer(self._size)
             work(self._writer)

@@ -4,30 +4,50 @@ A save with `use_collectives=False` leaves one metadata file for each rank in pl
 all. Each lists that rank's chunks, and its own copy of whatever is not sharded.
 """
 
-from functools import partial
+import io
+import pickle
+import struct
+import zipfile
+from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import torch
 import xxhash
 
+from meshstore_core.errors import DiskError
 from meshstore_core.limits import MAX_ENTRIES
-from meshstore_core.regions import Shape, local_shape
+from meshstore_core.regions import Shape, local_shape, packed_strides
 from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
 from meshstore_core.storage import Location, for_each
 
 from ..._values.dtypes import dtype_name
-from ..expansion import FREE_OBJECT_BYTES, Allowance
-from ..files import MissingFileError, damaged, file_size, some, unsupported
-from ..model import Checkpoint, Chunk, Item, Rows, Tensor, check_tree, too_large
-from ..names import DCP_DATA, DCP_METADATA, DCP_RANK_METADATA, MEGATRON_COMMON, megatron_backend
+from ..dtypes import ITEMSIZES
+from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
+from ..file_names import (
+    DCP_DATA,
+    DCP_METADATA,
+    DCP_RANK_METADATA,
+    MEGATRON_COMMON,
+    megatron_backend,
+)
+from ..files import MissingFileError, damaged, file_size, read_range, some, unsupported
+from ..model import (
+    Checkpoint,
+    CheckpointEntry,
+    Chunk,
+    Raw,
+    Rows,
+    SavedTensor,
+    check_tree,
+    too_large,
+)
 from ..plain_values import NeedsPickleError
 from ..selecting import EntryName, may_hold
 from .dcp_metadata import ListedTensor, Metadata, Record, read_metadata
-from .dcp_records import locate
 from .megatron import common_entries
-from .tensors import readable, rows_of
-from .torch_save import safe_load, value_items
+from .torch_save import readable, rows_of, safe_load, value_items
 
 
 def read_dcp(
@@ -47,14 +67,14 @@ def read_dcp(
         file_sizes[common] = file_size(common)
     allowance = Allowance(sum(file_sizes.values()), FREE_OBJECT_BYTES)
 
-    leaves: dict[EntryPath, list[Item]] = {}
+    leaves: dict[EntryPath, list[CheckpointEntry]] = {}
     left_out: list[str] = []
     records = [each for each in entries.values() if isinstance(each, Record)]
     fetched = dict(zip(records, for_each(folder, Record.read, records), strict=True))
     for path, listed in entries.items():
         if isinstance(listed, ListedTensor):
             tensor = _tensor(entry_name(path), listed, listed_in, allow_pickle)
-            leaves[path] = [Item(path, None, tensor)]
+            leaves[path] = [CheckpointEntry(path, None, tensor)]
             continue
         try:
             value, has_crc = safe_load(fetched[listed], listed.file, allow_pickle)
@@ -133,8 +153,10 @@ def _merged(
     return entries, list(map(entry_name, differing))
 
 
-def _tensor(name: str, listed: ListedTensor, listed_in: Location, allow_pickle: bool) -> Tensor:
-    tensor = Tensor(listed.dtype, listed.shape, has_crc=True)
+def _tensor(
+    name: str, listed: ListedTensor, listed_in: Location, allow_pickle: bool
+) -> SavedTensor:
+    tensor = SavedTensor(listed.dtype, listed.shape, has_crc=True)
     for box, record in listed.chunks.items():
         load = partial(_load_chunk, record, name, tensor, local_shape(box), allow_pickle)
         find = partial(locate, record, listed.dtype, local_shape(box))
@@ -144,7 +166,7 @@ def _tensor(name: str, listed: ListedTensor, listed_in: Location, allow_pickle: 
 
 
 def _load_chunk(
-    record: Record, name: str, tensor: Tensor, shape: Shape, allow_pickle: bool
+    record: Record, name: str, tensor: SavedTensor, shape: Shape, allow_pickle: bool
 ) -> Rows:
     data = record.read()
     if data[4:10] == b'\0\0\0\0{"':
@@ -163,13 +185,15 @@ def _load_chunk(
     raise damaged(record.file, why)
 
 
-def _nested(leaves: dict[EntryPath, list[Item]], file: Location) -> list[Item]:
+def _nested(
+    leaves: dict[EntryPath, list[CheckpointEntry]], file: Location
+) -> list[CheckpointEntry]:
     """DCP keeps each leaf's path, in which an int indexes a list. A skipped index becomes None.
 
     The keys of dicts stay the text that DCP made of them. Only a get's destination can tell
     whether "2" was an int.
     """
-    items = [Item((), Kind.DICT, None)]
+    items = [CheckpointEntry((), Kind.DICT, None)]
     children: dict[EntryPath, dict[str | int, None]] = {}
     for path in leaves:
         for depth, name in enumerate(path):
@@ -186,10 +210,14 @@ def _nested(leaves: dict[EntryPath, list[Item]], file: Location) -> list[Item]:
         for name in names:
             path = (*parent, name)
             if path in children:
-                items.append(Item(path, Kind.LIST if _is_list(children[path]) else Kind.DICT, None))
+                items.append(
+                    CheckpointEntry(
+                        path, Kind.LIST if _is_list(children[path]) else Kind.DICT, None
+                    )
+                )
                 add_children(path)
             else:
-                items.extend(leaves.get(path) or [Item(path, Kind.OBJECT, None)])
+                items.extend(leaves.get(path) or [CheckpointEntry(path, Kind.OBJECT, None)])
 
     add_children(())
     return items
@@ -197,3 +225,125 @@ def _nested(leaves: dict[EntryPath, list[Item]], file: Location) -> list[Item]:
 
 def _is_list(names: dict[str | int, None]) -> bool:
     return all(type(name) is int and name >= 0 for name in names)
+
+
+# Finds a tensor's elements inside one of DCP's records, so that a volume can read them itself.
+#
+# A record is what `torch.save` writes: a zip archive with a short pickle, and the tensor's storage
+# as it lay in memory. This reads only the two ends of the archive. It accepts the one plain case, a
+# dense row-major tensor of the listed dtype and shape. Anything else, damage included, is left for
+# `torch.load` to read or to refuse.
+
+
+END_BYTES = 2048  # at each end of a record: they hold all but the elements
+MIN_RECORD_BYTES = 8 * END_BYTES  # a smaller one costs no more to read whole
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # its mark, and the lengths of the two fields after it
+_STORAGES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+    "ComplexFloatStorage": "complex64",
+    "ComplexDoubleStorage": "complex128",
+}
+
+
+def locate(record: Record, dtype: str, shape: Shape) -> Raw | None:
+    """Where the record's elements lie in its file, if it is the plain case."""
+    if record.length < MIN_RECORD_BYTES:
+        return None
+    try:
+        return _locate(record, dtype, shape)
+    except DiskError:
+        raise
+    except Exception:
+        return None
+
+
+def _locate(record: Record, dtype: str, shape: Shape) -> Raw | None:
+    stream = _Ends(record)
+    with zipfile.ZipFile(stream) as archive:
+        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if any(each.compress_type != zipfile.ZIP_STORED for each in members.values()):
+            return None
+        if not (has_crc := any(each.CRC for each in members.values())):
+            del members["data.pkl"].CRC, members["byteorder"].CRC  # or zipfile would check them
+        if archive.read(members["byteorder"]) != b"little":
+            return None
+        key = _storage_key(archive.read(members["data.pkl"]), dtype, shape, record.file)
+    data = members[f"data/{key}"]
+    stream.seek(data.header_offset)
+    mark, *lengths = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+    start, nbytes = stream.tell() + sum(lengths), prod(shape) * ITEMSIZES[dtype]
+    if mark != b"PK\x03\x04" or data.file_size != nbytes or start + nbytes > record.length:
+        return None
+    return Raw(record.offset + start, data.CRC if has_crc else None)
+
+
+@lru_cache(maxsize=1024)  # all layers' records have the same few pickles
+def _storage_key(pickled: bytes, dtype: str, shape: Shape, file: Location) -> str:
+    """The name of the tensor's storage in the archive. Raises unless it is the plain case."""
+    check_pickle(io.BytesIO(pickled), len(pickled), file)
+    match _TensorUnpickler(io.BytesIO(pickled)).load():
+        # A further argument would mark the tensor as conjugated or negated.
+        case "v2", ("storage", storage, str(key), _, _), 0, size, strides, _, _:
+            found = _STORAGES[storage]
+        case "v3", ("storage", "UntypedStorage", str(key), _, _), 0, size, strides, _, _, found:
+            pass
+        case _:
+            raise ValueError("it is no plain tensor")
+    dims = zip(shape, strides, packed_strides(shape), strict=True)
+    if (found, size) != (dtype, shape) or any(n > 1 and has != wants for n, has, wants in dims):
+        raise ValueError("it is not the listed tensor, row-major")
+    return key
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    """Gives the arguments that would rebuild a tensor. It knows no other global, and runs none."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return lambda *arguments: (name[-2:], *arguments)
+        if (module, name) == ("collections", "OrderedDict"):
+            return lambda: None
+        if module in ("torch", "torch.storage"):
+            return name
+        raise pickle.UnpicklingError(name)
+
+    def persistent_load(self, saved: Any) -> Any:
+        return saved
+
+
+class _Ends(io.RawIOBase):
+    """A record as a stream of which only the two ends can be read. It takes two requests."""
+
+    def __init__(self, record: Record) -> None:
+        self._length = record.length
+        self._position = 0
+        self._ends = {
+            start: read_range(record.file, record.offset + start, END_BYTES)
+            for start in (0, record.length - END_BYTES)
+        }
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._length)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        first = self._position
+        last = self._length if size < 0 else min(first + size, self._length)
+        for start, data in self._ends.items():
+            if start <= first <= last <= start + END_BYTES:
+                self._position = last
+                return data[first - start : last - start]
+        raise ValueError("the archive has more than a tensor in it")

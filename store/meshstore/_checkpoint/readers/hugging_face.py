@@ -10,7 +10,7 @@ from meshstore_core.storage import Location, for_each
 
 from ..files import MAX_INDEX_BYTES, MissingFileError, damaged, member, parse_json, read_all, some
 from ..manifest import MANIFEST
-from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape
+from ..model import Checkpoint, CheckpointEntry, Chunk, SavedTensor, check_tree, checked_shape
 from ..safetensors_file import OUR_MARK, Header, read_header
 
 _SHARDING = "DCP_SHARDING_INFO"
@@ -33,7 +33,7 @@ def read_indexed(
     weight_map = read_weight_map(index)
     listed = list(dict.fromkeys(weight_map.values()))
     files = dict(zip(listed, map(_by_name, for_each(index, read_file, listed)), strict=True))
-    items = [Item((), Kind.DICT, None)]
+    items = [CheckpointEntry((), Kind.DICT, None)]
     for name, file in weight_map.items():
         if name not in files[file]:
             raise damaged(file, f"it lacks {name!r:.200}, which {index.name} places there")
@@ -81,7 +81,7 @@ def read_unindexed(folder: Location, files: list[Location]) -> Checkpoint:
         files = [
             folder / f"{found[1]}{n:0{len(found[2])}}-of-{found[3]}{found[4]}" for n in numbers
         ]
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, SavedTensor] = {}
     for file in files:
         for name, tensor in _others_header(file).tensors.items():
             if tensors.setdefault(name, tensor) is not tensor:
@@ -94,14 +94,14 @@ def _read_sharded(folder: Location, files: list[Location]) -> Checkpoint:
     ranks = {int(found[1]) for file in files if (found := _RANK_FILE.match(file.name))}
     if gap := next((n for n in range(1, len(ranks) + 1) if n not in ranks), None):
         raise MissingFileError(f"{folder}/shard-{gap:05}-*.safetensors is missing")
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, SavedTensor] = {}
     for file, header in zip(files, for_each(folder, read_header, files), strict=True):
         places = parse_json(str(header.metadata.get(_SHARDING)), file)
         for name, shard in header.tensors.items():
             place = places.get(name) if isinstance(places, dict) else None
             offsets = place.get("saved_offsets") if isinstance(place, dict) else None
             offsets = checked_shape(offsets, name, file)
-            whole = tensors.setdefault(name, Tensor(shard.dtype, (0,) * len(shard.shape)))
+            whole = tensors.setdefault(name, SavedTensor(shard.dtype, (0,) * len(shard.shape)))
             if (
                 not len(offsets) == len(shard.shape) == len(whole.shape)
                 or shard.dtype != whole.dtype
@@ -117,9 +117,9 @@ def _read_sharded(folder: Location, files: list[Location]) -> Checkpoint:
     return _flat("sharded safetensors", tensors, files)
 
 
-def _by_name(checkpoint: Checkpoint) -> dict[object, list[Item]]:
+def _by_name(checkpoint: Checkpoint) -> dict[object, list[CheckpointEntry]]:
     """Each entry at the top of a file, with all that is below it."""
-    found: dict[object, list[Item]] = {}
+    found: dict[object, list[CheckpointEntry]] = {}
     for item in checkpoint.items[1:]:
         found.setdefault(item.path[0], []).append(item)
     return found
@@ -135,7 +135,10 @@ def _others_header(file: Location) -> Header:
     return header
 
 
-def _flat(format_name: str, tensors: dict[str, Tensor], files: list[Location]) -> Checkpoint:
-    items = [Item((), Kind.DICT, None), *(Item((name,), None, t) for name, t in tensors.items())]
+def _flat(format_name: str, tensors: dict[str, SavedTensor], files: list[Location]) -> Checkpoint:
+    items = [
+        CheckpointEntry((), Kind.DICT, None),
+        *(CheckpointEntry((name,), None, t) for name, t in tensors.items()),
+    ]
     check_tree(items, files[0])
     return Checkpoint(format_name, items, files)

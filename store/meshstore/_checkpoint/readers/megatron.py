@@ -15,7 +15,7 @@ from meshstore_core.storage import Location
 
 from ..expansion import ITEM_BYTES, Allowance
 from ..files import on_disk, some
-from ..model import Item
+from ..model import CheckpointEntry
 from ..plain_values import NeedsPickleError
 from .safe_globals import unknown_globals
 from .torch_save import safe_load, value_items
@@ -28,7 +28,7 @@ def common_entries(
     allowance: Allowance,
     needs_pickle: list[str],
     warnings: list[str],
-) -> dict[EntryPath, list[Item]]:
+) -> dict[EntryPath, list[CheckpointEntry]]:
     """What the file adds to the `sharded` entries.
 
     The names of what it cannot add go to `needs_pickle`, and any other trouble to `warnings`.
@@ -46,7 +46,7 @@ def common_entries(
         return {}
     taken = set(sharded)
     parents = {path[:depth] for path in taken for depth in range(1, len(path))}
-    entries: dict[EntryPath, list[Item]] = {}
+    entries: dict[EntryPath, list[CheckpointEntry]] = {}
     clashes: list[str] = []
 
     def add(path: EntryPath, value: Any) -> None:

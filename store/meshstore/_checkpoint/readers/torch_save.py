@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from meshstore_core.errors import CheckpointError, InvalidValueError, StoreError
 from meshstore_core.regions import whole_region
@@ -17,16 +19,26 @@ from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
 from meshstore_core.storage import Location
 
-from ..._dtensor.wrappers import is_wrapper
+from ..._dtensor.private import without_subclass_functions
+from ..._dtensor.tensors import local_data
+from ..._dtensor.wrappers import decode, is_wrapper
 from ..._values.dtypes import dtype_name
 from ..._values.tree import Node, flatten, flatten_state
+from ..dtypes import ITEMSIZES
 from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
-from ..file_types import check_file_type
-from ..files import damaged, disk_errors, on_disk, unsupported
-from ..model import Checkpoint, Chunk, Item, Tensor, check_tree, checked_shape, too_large
-from ..plain_values import NeedsPickleError, spelled_size, to_json
+from ..files import check_file_type, damaged, disk_errors, on_disk, unsupported
+from ..model import (
+    Checkpoint,
+    CheckpointEntry,
+    Chunk,
+    Rows,
+    SavedTensor,
+    check_tree,
+    checked_shape,
+    too_large,
+)
+from ..plain_values import NeedsPickleError, as_rows, spelled_size, to_json
 from .safe_globals import load_ordinary
-from .tensors import readable, rows_of
 
 _ZIP_START = b"PK\x03\x04"
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -93,11 +105,11 @@ def safe_load(
 
 def value_items(
     root: EntryPath, value: object, file: Location, allow_pickle: bool, allowance: Allowance
-) -> list[Item]:
+) -> list[CheckpointEntry]:
     """A loaded value's entries, below `root`, as a put of it would make them."""
     allowance.check(_size(value, count_tensors=False), file)
-    items: list[Item] = []
-    tied: dict[object, Tensor] = {}
+    items: list[CheckpointEntry] = []
+    tied: dict[object, SavedTensor] = {}
     for path, kind, leaf in _nodes(root, value, file):
         name, data = entry_name(path), None
         if kind is None:
@@ -107,7 +119,7 @@ def value_items(
         elif kind is Kind.OBJECT:
             allowance.spend(_size(leaf, count_tensors=True), file)
             data = to_json(leaf, f"{file}: entry {name!r}", allow_pickle)
-        items.append(Item(path, kind, data))
+        items.append(CheckpointEntry(path, kind, data))
     return items
 
 
@@ -139,10 +151,10 @@ def _identity(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), view
 
 
-def _held(tensor: torch.Tensor, name: str, file: Location) -> Tensor:
+def _held(tensor: torch.Tensor, name: str, file: Location) -> SavedTensor:
     shape = checked_shape(tuple(tensor.shape), name, file)
     chunk = Chunk(whole_region(shape), file, load=partial(rows_of, tensor, name, file))
-    return Tensor(dtype_name(tensor.dtype), shape, [chunk])
+    return SavedTensor(dtype_name(tensor.dtype), shape, [chunk])
 
 
 def _check_zip(stream: IO[bytes], size: int, file: Location, is_trusted: bool) -> bool:
@@ -230,3 +242,55 @@ def _explained(
                 f"{file} is damaged, or takes a full pickle, which could run any code. {_TRUST}"
             )
     return damaged(file, f"torch cannot load it ({type(error).__name__})")
+
+
+# The values of a tensor that `torch.load` gave, whatever its class.
+
+
+def readable(tensor: torch.Tensor, name: str, file: Location) -> torch.Tensor:
+    """A plain tensor or a wrapper, for `rows_of`. Raises if it has no dense values to read."""
+    if isinstance(tensor, DTensor):
+        for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+            if size > 1 and not placement.is_replicate():
+                what = f"{name!r:.200}, which is one rank's shard of a DTensor,"
+                raise unsupported(file, what, "Save its full_tensor(), or use dcp.save.")
+        tensor = local_data(tensor)
+    with without_subclass_functions():
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            kind, advice = "tensor that was saved without data", ""
+        elif tensor.is_nested:
+            kind, advice = "nested tensor", "Save the list from its unbind()."
+        elif tensor.layout is not torch.strided:
+            kind, advice = f"tensor of layout {tensor.layout}", "Save its to_dense()."
+        elif dtype_name(tensor.dtype) not in ITEMSIZES:
+            kind, advice = f"tensor of {tensor.dtype}", "Save its dequantize() or int_repr()."
+        else:
+            return tensor if is_wrapper(tensor) else tensor.as_subclass(torch.Tensor)
+    raise unsupported(file, f"{name!r:.200}, a {kind},", advice)
+
+
+def rows_of(tensor: torch.Tensor, name: str, file: Location) -> Rows:
+    """The elements of a `readable` tensor, as `dcp.load` would copy them to a plain one."""
+    rows: Rows = as_rows(_unwrap(tensor, name, file) if is_wrapper(tensor) else tensor)
+    return rows
+
+
+def _unwrap(wrapper: torch.Tensor, name: str, file: Location) -> torch.Tensor:
+    kind = f"{type(wrapper).__module__}.{type(wrapper).__qualname__}"
+    refusal = unsupported(
+        file,
+        f"{name!r:.200}, a {kind} that does not copy its values to a plain tensor,",
+        "Load it with torch into the model that saved it.",
+    )
+    try:
+        values = decode(wrapper)
+    except Exception as error:
+        raise refusal from error
+    inner = (each for each in vars(wrapper).values() if isinstance(each, torch.Tensor))
+    if not any((each.dtype, each.shape) == (wrapper.dtype, wrapper.shape) for each in inner):
+        warnings.warn(
+            f"{file.parent}: tensors of {kind} load as the {wrapper.dtype} values that they stand "
+            "for, without their codes and scales. Quantizing those again may round differently.",
+            stacklevel=1,
+        )
+    return values

@@ -36,7 +36,7 @@ from ..._arguments import DEFAULT_STORE, check_count, check_store_name
 from ..._checkpoint.files import DamagedError, ReplacedError
 from ..._checkpoint.manifest import MANIFEST
 from ..._client import bridge
-from ..._get.mismatch import listed
+from ..._get.names import listed
 from ..._values.naming import warn_caller
 from .._ranks import Ranks
 from .hosting import Hosting

@@ -19,7 +19,7 @@ from meshstore_core.schema import METADATA, Kind, Path, entry_name
 from ..._checkpoint.plain_values import as_rows, to_json
 from ..._dtensor.modes import plain_torch
 from ..._dtensor.tensors import PLAIN_TYPES, is_dtensor
-from ..._get.mismatch import listed
+from ..._get.names import listed
 from ..._values.naming import warn_caller
 from ..._values.tree import Node, flatten, unflatten
 from .._ranks import Ranks

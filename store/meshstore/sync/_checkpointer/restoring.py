@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshstore_core.errors import MismatchError, MismatchWarning, StoreFullError
-from meshstore_core.messages.records import Manifest, Source
+from meshstore_core.messages.records import PartInfo, VersionInfo
 from meshstore_core.planner.contents import Contents, Found
 from meshstore_core.regions import Layout
 from meshstore_core.schema import Entry, Group, Path, Schema, entry_name
@@ -28,14 +28,14 @@ from meshstore_core.workers import in_thread
 from ..._api.keys import delete_batch, usage
 from ..._api.tensors import get, put
 from ..._checkpoint.loading import load_checkpoint
-from ..._checkpoint.model import Checkpoint, Tensor
+from ..._checkpoint.model import Checkpoint, SavedTensor
 from ..._checkpoint.opening import open_checkpoint
 from ..._checkpoint.selecting import select
 from ..._client import bridge
+from ..._get.get import GetRequest, get_values
 from ..._get.matching import Destination
-from ..._get.mismatch import listed
-from ..._get.snapshot import Held, Read, Snapshot
-from ..._get.values import Want, get_values
+from ..._get.names import listed
+from ..._get.snapshot import HeldVersion, Snapshot, TensorRead
 from ..._transports.staging import Streams
 from ..._values.tree import flatten_state
 from .._ranks import Ranks
@@ -122,7 +122,7 @@ async def _fill(
         )
     ranks.gather(None)
     with ranks.together():
-        want = Want(what, container=destination, is_state_dict=True)
+        want = GetRequest(what, container=destination, is_state_dict=True)
         try:
             [filled] = await get_values("", [want], snapshot.version, snapshot=snapshot)
         except Exception as error:
@@ -149,7 +149,7 @@ class _StepSnapshot(Snapshot, ABC):
         what: str,
         ranks: Ranks,
         store_name: str,
-        sources: tuple[Source, ...],
+        sources: tuple[PartInfo, ...],
         schemas: list[Schema],
     ) -> None:
         super().__init__(store_name, [], None)
@@ -168,7 +168,9 @@ class _StepSnapshot(Snapshot, ABC):
             del self._visible.entries[path]
         # Tied entries are equal, so any of their paths will do.
         self._path_of = {entry: path for path, entry in self._visible.entries.items()}
-        self.candidates = [[Held(Manifest(self._what, 0, self.version, (), ()), self._visible)]]
+        self.candidates = [
+            [HeldVersion(VersionInfo(self._what, 0, self.version, (), ()), self._visible)]
+        ]
 
     def united(self, paths: Iterable[Path]) -> set[Path]:
         """A collective: those of the step's entries that any rank passes."""
@@ -188,12 +190,12 @@ class _StepSnapshot(Snapshot, ABC):
     async def finish(self, error: Exception | None) -> None:
         """Say that this rank reads no more, and why."""
 
-    async def read(self, reads: list[Read], streams: Streams | None = None) -> None:
+    async def read(self, reads: list[TensorRead], streams: Streams | None = None) -> None:
         self._read_entries.update(read.entry for read in reads)
         if reads:
             await self._serve(_Wishes(reads, streams, {}))
 
-    async def read_objects(self, wanted: list[tuple[Held, Found]]) -> list[bytes]:
+    async def read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
         self._read_entries.update(entry for _, entry in wanted)
         pickles = {entry: b"" for _, entry in wanted}
         if wanted:
@@ -206,12 +208,12 @@ class _StepSnapshot(Snapshot, ABC):
     async def _take(self, source: Snapshot, batch: Batch | None, wishes: "_Wishes") -> None:
         """Read what a key has of the wishes. With no `batch` it has everything."""
         [[held]] = source.candidates
-        reads, objects = list[Read](), {}
+        reads, objects = list[TensorRead](), {}
         for read in wishes.reads:
             if (path := self._path_of[read.entry]) in (batch or self._numbers):
                 rows = batch[path] if batch else None
                 reads += _within(
-                    Read(held, held.contents.entries[path], read.region, read.tensor), rows
+                    TensorRead(held, held.contents.entries[path], read.region, read.tensor), rows
                 )
         for entry in wishes.pickles:
             if (path := self._path_of[entry]) in (batch or self._numbers):
@@ -236,7 +238,7 @@ class _StepSnapshot(Snapshot, ABC):
 class _Wishes(NamedTuple):
     """One call of the get's: tensors to fill, or objects whose pickles it wants."""
 
-    reads: list[Read]
+    reads: list[TensorRead]
     streams: Streams | None
     pickles: dict[Found, bytes]
 
@@ -262,7 +264,7 @@ class _InStorage(_StepSnapshot):
         key: str,
         loader: "_Loader | None",
     ) -> None:
-        super().__init__(what, ranks, store_name, (Source(0, outline.digest, ()),), [outline])
+        super().__init__(what, ranks, store_name, (PartInfo(0, outline.digest, ()),), [outline])
         self._key, self._loader = key, loader
         self._has_finished = False
 
@@ -343,7 +345,7 @@ class _Loader:
     def _cut(self, queue: deque[tuple[Path, int]]) -> tuple[Batch, int]:
         """Take a batch off the queue: whole entries, or rows of one that exceeds the budget."""
         batch: Batch = {}
-        nbytes, seen = 0, set[Tensor]()
+        nbytes, seen = 0, set[SavedTensor]()
         while queue:
             path, first = queue[0]
             tensor = self._tensors.get(path)
@@ -366,7 +368,7 @@ class _Loader:
 
 def _outline(checkpoint: Checkpoint) -> Schema:
     """Its names, shapes and dtypes, as if one rank had put it."""
-    groups: dict[tuple[str, int, Layout], dict[Tensor, int]] = {}
+    groups: dict[tuple[str, int, Layout], dict[SavedTensor, int]] = {}
     numbers: dict[tuple[str, int, Layout], int] = {}
     entries = []
     for at, (path, kind, value) in enumerate(checkpoint.items):
@@ -383,7 +385,7 @@ def _outline(checkpoint: Checkpoint) -> Schema:
     return Schema(entries, [Group(*alike, None, len(slots)) for alike, slots in groups.items()])
 
 
-def _within(read: Read, rows: range | None) -> Iterator[Read]:
+def _within(read: TensorRead, rows: range | None) -> Iterator[TensorRead]:
     """The part of a read that lies in some rows, as reads from a tensor of just those."""
     if rows is None:
         yield read
@@ -394,7 +396,7 @@ def _within(read: Read, rows: range | None) -> Iterator[Read]:
         if first < last:
             region = ((first - rows.start, last - rows.start),), *read.region[1:]
             tensor = read.tensor.detach().narrow(0, done + first - start, last - first)
-            yield Read(read.held, read.entry, region, tensor)
+            yield TensorRead(read.held, read.entry, region, tensor)
         done += stop - start
 
 

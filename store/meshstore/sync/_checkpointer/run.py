@@ -36,11 +36,10 @@ from ..._api.checkpoints import save_step
 from ..._api.keys import delete_batch, stat, usage
 from ..._api.tensors import get, put
 from ..._checkpoint import series
+from ..._checkpoint.file_names import REMOVING, holds_state
 from ..._checkpoint.files import disk_errors
 from ..._checkpoint.manifest import MANIFEST
-from ..._checkpoint.names import holds_state
 from ..._checkpoint.opening import open_checkpoint
-from ..._checkpoint.ownership import REMOVING
 from ..._checkpoint.plain_values import NeedsPickleError
 from ..._client import bridge, following, queries
 

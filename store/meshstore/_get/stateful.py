@@ -21,10 +21,9 @@ from .._dtensor.tensors import PLAIN_TYPES, is_dtensor
 from .._transports.staging import Streams
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.tree import holds_tensor
-from .aliases import has_repeats
-from .filling import Filling
 from .names import NameMapping, mapped_container, paths_named, recipe_for
-from .snapshot import Held, Snapshot
+from .reads import ReadCollector, has_repeats
+from .snapshot import HeldVersion, Snapshot
 
 
 class Take(NamedTuple):
@@ -41,13 +40,13 @@ class Verdict(NamedTuple):
     apply: Callable[[Iterable[Path], list[Path]], None]
 
 
-class Stored:
+class StoredSubtree:
     """What a version holds for the live object at one path of the destination."""
 
     def __init__(
         self,
         snapshot: Snapshot,
-        held: Held,
+        held: HeldVersion,
         root: Path,
         at: Path,
         mapping: NameMapping | None,
@@ -120,7 +119,7 @@ class Stored:
 
     async def value(self, source: Path) -> Any:
         """Read a small entry now."""
-        filling = Filling(self._snapshot, Streams(()))
+        filling = ReadCollector(self._snapshot, Streams(()))
         result, has_written = filling.new_value(self._held, source), self._snapshot.has_written
         filling.settle()
         await filling.run()
@@ -201,7 +200,7 @@ class Live:
         self.doubtful: set[Path] = set()  # entries that may be missing, as only `load` will show
         self.warnings: list[Warning] = []
 
-    async def destination(self, stored: Stored) -> Any:
+    async def destination(self, stored: StoredSubtree) -> Any:
         if (source := stored.find(())) is None:
             return self.state
         # A schedule's tensors are its optimizer's rates, some of them under several names.
@@ -239,7 +238,7 @@ class LiveOptimizer(Live):
         self._keys: list[list[Any]] | None = None  # what each parameter is stored under
         self._groups: list[dict[str, Any]] | None = None  # if they were picked by their names
 
-    async def destination(self, stored: Stored) -> Any:
+    async def destination(self, stored: StoredSubtree) -> Any:
         root, listed = stored.find(()), stored.find(("param_groups",))
         if root is None or listed is None:
             return self.state
@@ -351,7 +350,9 @@ class LiveOptimizer(Live):
         )
         return None
 
-    def _state_of(self, parameter: torch.Tensor, stored: Stored, source: Path) -> dict[str, Any]:
+    def _state_of(
+        self, parameter: torch.Tensor, stored: StoredSubtree, source: Path
+    ) -> dict[str, Any]:
         """Tensors to fill in place, for the state that is stored at `source`."""
         outlines = {at: stored.outline(at) for at in stored.children(source)}
         wanted = {at: each for at, each in outlines.items() if each is not None and each.ndim}

@@ -9,23 +9,23 @@ import torch
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Writer
 from meshstore_core.messages.to_controller import Abort, Put
-from meshstore_core.planner.slices import TensorSlice, slice_layout
-from meshstore_core.regions import Shape
+from meshstore_core.planner.slices import TensorSlice, slice_layout, slice_rank
+from meshstore_core.regions import Shape, box_region
 from meshstore_core.schema import label
 
 from .._arguments import check_count, check_key, check_store_name, check_version, is_key
 from .._client import bridge
 from .._client.connection import new_ticket
 from .._client.queries import default_writers, newest_version
+from .._dtensor.jobs import process_group_identity
 from .._dtensor.modes import plain_torch, profiler_range
 from .._dtensor.tensors import describes_chunks, is_dtensor, simulated_ranks
+from .._process import mesh_place, process_token
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors
 from .._values.tree import walk
 from . import commit as client
-from .casting import Cast
-from .describe import Describer, entries_of
-from .identity import job_writer, lone_writer
+from .describe import Describer, TransferCast, entries_of
 from .upload import Outgoing
 
 
@@ -88,7 +88,7 @@ def _describe(
         check_key(key)
     spec, dtype = options.slice_spec, options.transfer_dtype
     box = None if spec is None else slice_layout(spec, label(next(iter(values))))
-    cast = None if dtype is None else Cast(dtype, options.preserve_dtype_keys)
+    cast = None if dtype is None else TransferCast(dtype, options.preserve_dtype_keys)
     trees = {
         key: entries_of(key, value, is_state_dict=options.is_state_dict)
         for key, value in values.items()
@@ -115,21 +115,21 @@ def _requests(
     writers = None if options.writers is None else check_count("writers", options.writers)
     puts = []
     for rank, outgoing in shares.items():
-        lane = _lane(outgoing, writers)
-        if lane is None and not (outgoing := _inside_mesh(outgoing)):
+        meshes = _meshes(outgoing, writers)
+        if meshes is None and not (outgoing := _inside_mesh(outgoing)):
             continue
         with plain_torch():
             writer = (options.writer or job_writer(rank)) or lone_writer(
-                label(outgoing[0].item.key), lane is not None, version, options.slice_spec
+                label(outgoing[0].item.key), meshes is not None, version, options.slice_spec
             )
         items = [value.item for value in outgoing]
-        puts.append((Put(writer, items, lane, version, keep, writers), outgoing))
-        if lane is None:  # a whole value is the same on every simulated rank
+        puts.append((Put(writer, items, meshes, version, keep, writers), outgoing))
+        if meshes is None:  # a whole value is the same on every simulated rank
             break
     return puts
 
 
-def _lane(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | None:
+def _meshes(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | None:
     if writers is not None:
         return ()
     schemas = {value.schema for value in values}
@@ -160,7 +160,7 @@ async def _report_failure(
     """Tell the controller, or this rank's next put would count as the step that just failed."""
     keys = [key for key in values if is_key(key)]
     if puts:
-        is_part = puts[0][0].lane is not None
+        is_part = puts[0][0].meshes is not None
         writers = (
             [put.writer for put, _ in puts] if is_part or puts[0][0].version is not None else []
         )
@@ -182,3 +182,29 @@ def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list
     if options.writer is not None:
         return [options.writer]
     return [writer for rank in simulated_ranks(tensors) if (writer := job_writer(rank))]
+
+
+# Who is putting: a rank of a process group, a rank of a proc mesh, or a process on its own.
+
+
+def job_writer(simulated_rank: int | None) -> Writer | None:
+    found = process_group_identity() or mesh_place()
+    if found is None:
+        return None
+    job, rank = found
+    return Writer(job, rank if simulated_rank is None else simulated_rank)
+
+
+def lone_writer(what: str, is_part: bool, version: int | None, spec: TensorSlice | None) -> Writer:
+    """Outside any job only `version=` ties parts together, and one process may bring several."""
+    if not is_part:
+        return Writer(process_token(), 0)
+    if version is None:
+        raise InvalidValueError(
+            f"{what}: this process is in no process group and no Monarch proc mesh, so its parts "
+            "cannot be matched with others' by count. Pass version=."
+        )
+    if spec is None:
+        return Writer("", 0, process_token())
+    box = box_region(spec.offsets, spec.local_shape)
+    return Writer("", slice_rank(spec) or 0, f"{process_token()}{box}")

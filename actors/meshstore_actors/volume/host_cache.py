@@ -15,22 +15,125 @@ extents, or this volume needs the room.
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import xxhash
+from msgspec import msgpack
 
 from meshstore_core import memory
+from meshstore_core.caches import BoundedCache
 from meshstore_core.copying.engine import copy
-from meshstore_core.copying.plan import Rows, Selection, Span, contiguous
+from meshstore_core.copying.plan import CopyPlan, Rows, Selection, Span, contiguous
 from meshstore_core.errors import NotFoundError, StoreError
 from meshstore_core.messages.records import VolumeInfo
-from meshstore_core.messages.to_volume import Alive, Compare, Locate, Mirror
+from meshstore_core.messages.to_volume import Alive, Changes, Compare, Locate, Located, Mirror
 from meshstore_core.net.batches import Range, packed
 from meshstore_core.net.leases import Lease
 from meshstore_core.workers import in_thread, together
 
-from .deltas import apply_changes
-from .holds import Held
-from .overlaps import Batch, Overlap, Overlaps, gaps
 from .peers import Peers
-from .pool import Pool
+from .pool import HeldExtents, Pool
+
+# Which bytes two batches of the host cache have in common.
+#
+# The answers depend on the batches' rows and not on their extents, so they are worked out in the
+# first step of a run and remembered for the others.
+
+
+MIN_SHARED_WIDTH = 256  # a narrower run takes longer to look for than to fetch again
+REMEMBERED_BYTES = 32 << 20
+
+_OFFSET_BITS = 44  # a buffer's number and an offset in it, as one number
+
+_Bounds = dict[int, tuple[int, int]]  # by buffer: the first byte used, and past the last
+
+
+class CachedBatch(NamedTuple):
+    """Some bytes of another volume's extents."""
+
+    volume: int
+    extents: tuple[int, ...]
+    digest: bytes  # of the rows
+
+    @classmethod
+    def of(cls, volume: int, extents: Iterable[int], rows: Rows) -> "CachedBatch":
+        return cls(volume, tuple(extents), xxhash.xxh3_128_digest(msgpack.encode(rows)))
+
+
+class Overlap(NamedTuple):
+    plan: CopyPlan  # from one batch's packed bytes to the other's
+    ranges: list[Range]  # that it fills
+
+
+class Overlaps:
+    def __init__(self) -> None:
+        self._bounds = BoundedCache[bytes, _Bounds](REMEMBERED_BYTES)
+        self._shared = BoundedCache[tuple[object, ...], Overlap](REMEMBERED_BYTES)
+
+    def bounds(self, batch: CachedBatch, rows: Rows) -> _Bounds:
+        """Batches can overlap only where these do."""
+        found = self._bounds.get(batch.digest)
+        if found is None:
+            found = _bounds(rows)
+            self._bounds.put(batch.digest, found, 300 + 200 * len(found))
+        return found
+
+    def shared(
+        self, held: CachedBatch, held_rows: Rows, wanted: CachedBatch, wanted_rows: Rows
+    ) -> Overlap:
+        """What a batch that the cache holds can give to one that is wanted."""
+        numbers = {extent: number for number, extent in enumerate(wanted.extents)}
+        buffers = [numbers.get(extent, -1) for extent in held.extents]
+        key = held.digest, wanted.digest, *buffers
+        found = self._shared.get(key)
+        if found is None:
+            found = _shared(held_rows, buffers, wanted_rows)
+            self._shared.put(key, found, 1500 + 8 * len(key) + 250 * len(found.ranges))
+        return found
+
+
+def gaps(filled: Iterable[Range], nbytes: int) -> list[Range]:
+    found, reached = [], 0
+    for start, stop in [*sorted(filled), (nbytes, nbytes)]:
+        if start > reached:
+            found.append((reached, start))
+        reached = max(reached, stop)
+    return found
+
+
+def _bounds(rows: Rows) -> _Bounds:
+    import numpy as np
+
+    from meshstore_core.copying.arrays import wide_runs
+
+    runs = wide_runs(rows, MIN_SHARED_WIDTH)
+    first = np.flatnonzero(np.diff(runs.buffer, prepend=-1))  # a plan's rows go by extent
+    low = np.minimum.reduceat(runs.offset, first).tolist()
+    high = np.maximum.reduceat(runs.offset + runs.length, first).tolist()
+    return dict(zip(runs.buffer[first].tolist(), zip(low, high, strict=True), strict=True))
+
+
+def _shared(held_rows: Rows, buffers: list[int], wanted_rows: Rows) -> Overlap:
+    import numpy as np
+
+    from meshstore_core.copying.arrays import intersect, selection, table, wide_runs
+
+    held, wanted = (wide_runs(rows, MIN_SHARED_WIDTH) for rows in (held_rows, wanted_rows))
+    start = (np.array(buffers)[held.buffer] << _OFFSET_BITS) + held.offset
+    order = np.argsort(start)
+    start, stop = start[order], (start + held.length)[order]
+    # A batch may hold some bytes twice, as for tied tensors. One of the copies will do.
+    is_first = start >= np.concatenate(([0], np.maximum.accumulate(stop)))[:-1].clip(0)
+    order, start, stop = order[is_first], start[is_first], stop[is_first]
+
+    own = (wanted.buffer << _OFFSET_BITS) + wanted.offset
+    ours, theirs, begin, length = intersect(own, own + wanted.length, start, stop)
+    source = held.position[order[theirs]] + begin - start[theirs]
+    target = wanted.position[ours] + begin - own[ours]
+    plan = CopyPlan(*(selection(table(0, 1, offset, length)) for offset in (source, target)))
+    return Overlap(plan, list(zip(target.tolist(), (target + length).tolist(), strict=True)))
+
 
 SWEEP_SECONDS = 1.0
 COMPARED_BYTES = 4 << 20  # at a time
@@ -41,7 +144,7 @@ AVOID_SECONDS = 30.0
 
 
 class _Entry:
-    def __init__(self, batch: Batch, rows: Rows, extent: int) -> None:
+    def __init__(self, batch: CachedBatch, rows: Rows, extent: int) -> None:
         self.batch = batch
         self.rows = rows
         self.extent = extent
@@ -56,22 +159,22 @@ class HostCache:
         self._pool = pool
         self._peers = peers
         self._overlaps = Overlaps()
-        self._entries: dict[Batch, _Entry] = {}  # least recently used first
+        self._entries: dict[CachedBatch, _Entry] = {}  # least recently used first
         # By origin and extent: the entries that use it, and between which of its bytes.
         self._users: dict[tuple[int, int], dict[_Entry, Range]] = {}
         self._sweepers: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}  # by origin
         self._avoided: dict[int, float] = {}  # suppliers that fell silent, and until when
 
-    def mirror(self, request: Mirror) -> tuple[Held, asyncio.Task[None]]:
+    def mirror(self, request: Mirror) -> tuple[HeldExtents, asyncio.Task[None]]:
         """The extent that has the batch once the task is done."""
-        batch = Batch.of(request.origin.id, request.extents, request.rows)
+        batch = CachedBatch.of(request.origin.id, request.extents, request.rows)
         entry = self._entries.get(batch)
         # An entry that waits for others here must not be waited for by other hosts, in a ring.
         if not request.may_fetch and (entry is None or entry.overlaps):
             raise NotFoundError("the batch is not in this cache")
         entry = entry or self._new_entry(request, batch)
         self._entries[batch] = self._entries.pop(batch)
-        return Held.take(self._pool, [entry.extent]), entry.filled
+        return HeldExtents.take(self._pool, [entry.extent]), entry.filled
 
     def extents(self) -> set[int]:
         return {entry.extent for entry in self._entries.values()}
@@ -84,7 +187,7 @@ class HostCache:
                 self._drop(entry)
         return self.nbytes < before
 
-    def _new_entry(self, request: Mirror, batch: Batch) -> _Entry:
+    def _new_entry(self, request: Mirror, batch: CachedBatch) -> _Entry:
         origin, rows = request.origin, request.rows
         bounds = {
             (origin.id, batch.extents[buffer]): used
@@ -149,7 +252,7 @@ class HostCache:
 
     async def _fill(self, entry: _Entry, origin: VolumeInfo, cold: list[memory.Range]) -> None:
         batch, extents = entry.batch, list(entry.batch.extents)
-        with Held(self._pool, [entry.extent]) as held:
+        with HeldExtents(self._pool, [entry.extent]) as held:
             try:
                 if cold:
                     await self._pool.fault_in(cold)
@@ -175,7 +278,7 @@ class HostCache:
         for other, (plan, ranges) in entry.overlaps:
             await asyncio.wait([other.filled])
             if self._entries.get(other.batch) is other:  # it neither failed nor was dropped
-                with Held.take(self._pool, [other.extent]) as held:
+                with HeldExtents.take(self._pool, [other.extent]) as held:
                     await copy(Span(plan.source, held.buffers), Span(plan.target, into.buffers))
                 filled += ranges
         return filled
@@ -219,7 +322,7 @@ class HostCache:
 
     async def _patch(self, lease: Lease, base: _Entry, into: Span) -> None:
         """From the same batch of the previous version, and the origin's changes to it."""
-        with Held.take(self._pool, [base.extent]) as held:
+        with HeldExtents.take(self._pool, [base.extent]) as held:
             await copy(held.first_bytes(into.nbytes), into)
         source = Selection(base.rows.cells, base.rows.columns)
         for start in range(0, into.nbytes, COMPARED_BYTES):
@@ -229,3 +332,97 @@ class HostCache:
             self._peers.received_bytes += changes.nbytes if changes else 0
             if changes is None or not await in_thread(apply_changes, packed([part]), changes):
                 await self._peers.read(lease, rows, part)
+
+
+# What a volume does for the host caches that copy its extents.
+
+
+MIN_SHARED_BYTES = 64 << 10  # fewer are not worth the extra hop
+
+
+class Origin:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._bases: dict[int, int] = {}  # for an extent put with `delta`, the one before it
+        # By a batch's first extent, then by the batch: the hosts in the order that they came.
+        self._copiers: dict[int, dict[tuple[bytes | int, ...], list[VolumeInfo]]] = {}
+
+    def keep_base(self, extent: int, base: int) -> None:
+        if base in self._pool.arena.extents:
+            self._pool.arena.hold([base])
+            self._bases[extent] = base
+
+    def forget(self, extents: list[int]) -> None:
+        if self._bases or self._copiers:
+            for extent in extents:
+                self._copiers.pop(extent, None)
+                if extent in self._bases:
+                    self._pool.arena.release([self._bases.pop(extent)])
+
+    def drop_bases(self) -> bool:
+        """To make room. Readers then fetch whole tensors."""
+        bases, self._bases = self._bases, {}
+        self._pool.arena.release(bases.values())
+        return bool(bases)
+
+    def locate(self, request: Locate) -> Located:
+        """The n-th host to want a batch takes it from host n // 2, and only the first from here."""
+        first, supplier = request.extents[0], None
+        if request.nbytes >= MIN_SHARED_BYTES and not self._pool.arena.find(first).freed:
+            batches = self._copiers.setdefault(first, {})
+            earlier = batches.setdefault((request.digest, *request.extents), [])
+            # One that asks again may be the supplier of its own suppliers, who wait for it.
+            if request.asker not in earlier:
+                earlier.append(request.asker)
+                supplier = earlier[len(earlier) // 2 - 1] if len(earlier) > 1 else None
+        return Located(self._bases_of(request.extents), supplier)
+
+    async def changes(self, extents: list[int], rows: Rows) -> Changes | None:
+        """None where there is no base to compare with, or too much has changed."""
+        if (bases := self._bases_of(extents)) is None:
+            return None
+        with (
+            HeldExtents.take(self._pool, bases) as old,
+            HeldExtents.take(self._pool, extents) as new,
+        ):
+            return await in_thread(_compare, rows.span(old.buffers), rows.span(new.buffers))
+
+    def _bases_of(self, extents: list[int]) -> list[int] | None:
+        bases = [self._bases.get(extent, 0) for extent in extents]
+        return bases if all(bases) else None
+
+
+def _compare(old: Span, new: Span) -> Changes | None:
+    return find_changes(packed([old]), packed([new]))
+
+
+# The changes between two versions' bytes, as the positions and values of 2-byte words.
+#
+# That is 6 bytes for each changed bf16 element, so with 1% changed a 33rd of the whole.
+
+
+MAX_CHANGED_SHARE = 0.2  # beyond this, the changes are not much smaller than the bytes
+
+
+def find_changes(old: memoryview, new: memoryview) -> Changes | None:
+    import numpy
+
+    words = len(new) // 2
+    before, after = (numpy.frombuffer(each, "<u2", words) for each in (old, new))
+    positions = numpy.flatnonzero(before != after)
+    if len(positions) > MAX_CHANGED_SHARE * words:
+        return None
+    values = after[positions].tobytes() + bytes(new[2 * words :])  # and an odd last byte
+    return Changes(positions.astype("<u4").tobytes(), values, xxhash.xxh3_128_digest(new))
+
+
+def apply_changes(data: memoryview, changes: Changes) -> bool:
+    """Whether `data` is now the new version's bytes, by their digest."""
+    import numpy
+
+    words = len(data) // 2
+    positions = numpy.frombuffer(changes.positions, "<u4")
+    values = numpy.frombuffer(changes.values, "<u2", len(positions))
+    numpy.frombuffer(data, "<u2", words)[positions] = values
+    data[2 * words :] = changes.values[2 * len(positions) :]
+    return xxhash.xxh3_128_digest(data) == changes.digest

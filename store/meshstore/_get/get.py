@@ -3,20 +3,24 @@
 1. Unwrap each destination to this rank's plain tensors and their layouts.
 2. Hold the keys' versions (`snapshot.py`).
 3. Match each destination with what is stored (`matching.py` for a state dict), and collect the
-   reads (`filling.py`). Whatever can be wrong with the call shows here, before any write.
-4. Run the reads as one copy plan, and hand live objects their state (`live.py`).
+   reads (`reads.py`). Whatever can be wrong with the call shows here, before any write.
+4. Run the reads as one copy plan, and hand live objects their state (`stateful.py`).
 
-A get that is just like an earlier one skips steps 1 and 3 (`repeats.py`).
+A get that is just like an earlier one skips steps 1 and 3 (`get.py`).
 """
 
+import weakref
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
 
+from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import InvalidTypeError, NotFoundError, StoreError
+from meshstore_core.planner.contents import Contents
 from meshstore_core.regions import Layout
 from meshstore_core.schema import Kind, Path, label
 
@@ -24,20 +28,17 @@ from .._arguments import check_version
 from .._client import bridge
 from .._client.connection import RestartError
 from .._dtensor.modes import plain_torch, profiler_range
-from .._dtensor.tensors import Local, Unwrapper, simulated_ranks
+from .._dtensor.tensors import Local, Unwrapper, gathered_parameters, plain_shares, simulated_ranks
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors, warn_caller
 from .._values.shares import with_box
-from . import repeats
-from .filling import Filling
 from .matching import Destination, shares_to_fill
-from .mismatch import listed
-from .names import EntryName, find_entry
-from .repeats import Fingerprint, Repeat
-from .snapshot import Held, OvertakenError, Snapshot
+from .names import EntryName, find_entry, listed
+from .reads import ReadCollector
+from .snapshot import CACHED_BYTES, HeldVersion, OvertakenError, Prepared, Snapshot
 
 
-class Want(Struct, gc=False):
+class GetRequest(Struct, gc=False):
     """One key of a get, and where its value is to go: a tensor, a container, or neither."""
 
     key: str
@@ -51,7 +52,7 @@ class Want(Struct, gc=False):
 
 async def get_values(
     store_name: str,
-    wants: list[Want],
+    wants: list[GetRequest],
     version: int | None,
     view: bool = False,
     snapshot: Snapshot | None = None,
@@ -75,7 +76,7 @@ class _Get:
         self,
         store_name: str,
         keys: list[str],
-        wants: list[Want],
+        wants: list[GetRequest],
         version: int | None,
         view: bool,
         snapshot: Snapshot | None,
@@ -92,8 +93,8 @@ class _Get:
         self._fingerprint = self._repeat = None
         container = wants[0].container if len(wants) == 1 and snapshot is None else None
         if container and (outline := container.outline()):
-            self._fingerprint = repeats.fingerprint(outline, container.tensors)
-            self._repeat = self._fingerprint and repeats.recall(self._fingerprint)
+            self._fingerprint = fingerprint(outline, container.tensors)
+            self._repeat = self._fingerprint and recall(self._fingerprint)
         if not self._repeat:
             self._unwrap()
 
@@ -142,7 +143,7 @@ class _Get:
     async def _attempt(self, snapshot: Snapshot) -> list[Any]:
         async with snapshot:
             places = list(map(_locate, self._wants, snapshot.candidates))
-            filling = Filling(snapshot, self._streams or self._unwrap())
+            filling = ReadCollector(snapshot, self._streams or self._unwrap())
             if self._view:
                 await filling.use_views(*places[0])
             for want, place in zip(self._wants, places, strict=True) if self.has_containers else ():
@@ -158,10 +159,12 @@ class _Get:
         container, reads = self._wants[0].container, snapshot.last_direct
         is_repeatable = container and container.has_only_tensors and filling.has_one_pass
         if self._fingerprint and reads and is_repeatable and not self._has_warned:
-            repeats.remember(self._fingerprint, places[0][0].contents, places[0][1], reads)
+            remember(self._fingerprint, places[0][0].contents, places[0][1], reads)
         return values
 
-    async def _try_to_repeat(self, snapshot: Snapshot, repeat: Repeat, now: Fingerprint) -> bool:
+    async def _try_to_repeat(
+        self, snapshot: Snapshot, repeat: "Repeat", now: "Fingerprint"
+    ) -> bool:
         async with snapshot:
             held, root = _locate(self._wants[0], snapshot.candidates[0])
             if repeat.contents is not held.contents or repeat.root != root:
@@ -170,7 +173,7 @@ class _Get:
             await snapshot.read_again(repeat.reads, held, now.tensors)
             return True
 
-    def _note_troubles(self, filling: Filling) -> None:
+    def _note_troubles(self, filling: ReadCollector) -> None:
         for want in self._filled:
             if want.container:
                 self._warnings += want.container.take_warnings()
@@ -192,7 +195,7 @@ class _Later(Struct, gc=False):
         return self.result()
 
 
-def _on_devices(want: Want) -> Iterable[torch.Tensor]:
+def _on_devices(want: GetRequest) -> Iterable[torch.Tensor]:
     return want.container.on_devices() if want.container else [s.tensor for s in want.shares or ()]
 
 
@@ -200,7 +203,7 @@ def _is_outside_mesh(shares: list[Local]) -> bool:
     return all(share.coordinate is None for share in shares)
 
 
-def _locate(want: Want, candidates: list[Held]) -> tuple[Held, Path]:
+def _locate(want: GetRequest, candidates: list[HeldVersion]) -> tuple[HeldVersion, Path]:
     """The version and the entry that the key, and `entry=`, name."""
     first = candidates[0]
     if first.manifest.key == want.key:
@@ -220,7 +223,7 @@ def _locate(want: Want, candidates: list[Held]) -> tuple[Held, Path]:
     return found
 
 
-def _bind(want: Want, held: Held, root: Path, filling: Filling) -> object:
+def _bind(want: GetRequest, held: HeldVersion, root: Path, filling: ReadCollector) -> object:
     if want.shares is not None:
         for share in want.shares:
             filling.into(held, root, share, (want.key,))
@@ -230,3 +233,79 @@ def _bind(want: Want, held: Held, root: Path, filling: Filling) -> object:
     if want.box is None and held.contents.entries[root].alike.kind < 0:
         return _Later(filling.new_value(held, root))
     return filling.new_tensor(held, root, want.box)
+
+
+# Lets a get that repeats an earlier one go straight to its copy.
+#
+# A generator gets the same names into the same tensors at every step. Unwrapping and matching them
+# takes Python some tens of microseconds each, which for tensors of under a megabyte is as long as
+# the
+# copy. So a get whose reads all went straight into the caller's memory leaves them here, under a
+# fingerprint of everything that its checks looked at. A later get with an equal fingerprint, of a
+# version with the same contents, would pass those checks and make those reads.
+#
+# Nothing here keeps a tensor alive. The addresses are safe to write to because they are part of the
+# fingerprint, which was just taken from tensors that the caller holds.
+
+
+_FACTS = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+    attrgetter("shape", "dtype", "is_cpu"),
+)
+
+
+class _Key(Struct, frozen=True, cache_hash=True, gc=False):
+    call: tuple[object, ...]
+    addresses: tuple[object, ...]
+
+
+class Fingerprint(NamedTuple):
+    key: _Key
+    facts: list[object]  # the rest, which is compared but need not be hashed
+    tensors: list[torch.Tensor]  # this rank's plain ones
+    specs: list[Any]  # objects whose ids are among the facts
+    meshes: list[Any]
+
+
+class Repeat(NamedTuple):
+    contents: Contents
+    root: Path
+    reads: Prepared
+    facts: list[object]
+    specs: list[Any]  # kept, so that no other object can have their ids
+    meshes: list["weakref.ref[Any]"]
+
+
+_repeats = BoundedCache[_Key, Repeat](CACHED_BYTES)
+
+
+def fingerprint(call: tuple[object, ...], values: list[torch.Tensor]) -> Fingerprint | None:
+    """`call` is all about the get but its tensors. None if any tensor needs more than a look."""
+    if (found := plain_shares(values)) is None or gathered_parameters():
+        return None
+    tensors, specs, meshes = found
+    try:
+        addresses, *facts = (tuple(map(fact, tensors)) for fact in _FACTS)
+        held = [tensor.untyped_storage().nbytes() for tensor in tensors]
+    except RuntimeError:  # sparse, say; the usual checks will name it
+        return None
+    ids = list(map(id, chain(specs, meshes)))
+    kinds = list(map(type, values))
+    return Fingerprint(_Key(call, addresses), [facts, held, ids, kinds], tensors, specs, meshes)
+
+
+def recall(now: Fingerprint) -> Repeat | None:
+    found = _repeats.get(now.key)
+    is_same = (
+        found and found.facts == now.facts and all(mesh() is not None for mesh in found.meshes)
+    )
+    return found if is_same else None
+
+
+def remember(now: Fingerprint, contents: Contents, root: Path, reads: Prepared) -> None:
+    meshes = list(map(weakref.ref, {id(mesh): mesh for mesh in now.meshes}.values()))
+    repeat = Repeat(contents, root, reads, now.facts, now.specs, meshes)
+    _repeats.put(now.key, repeat, contents.nbytes + 1000 * len(now.tensors))

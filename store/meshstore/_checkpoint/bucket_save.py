@@ -20,10 +20,9 @@ from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.cloud import CloudPath
 
+from .file_names import OUR_DATA, check_replaceable, data_files, finish_removal, not_ours, save_id
 from .files import MAX_JSON_BYTES, MissingFileError, read_all
 from .manifest import INDEX, MANIFEST, Manifest, read_manifest
-from .names import OUR_DATA, save_id
-from .ownership import check_replaceable, data_files, finish_removal, not_ours
 
 logger = logging.getLogger("meshstore")
 
@@ -32,7 +31,7 @@ COMMIT_ATTEMPTS = 3  # obstore does not repeat a conditional write whose reply w
 _running: set[str] = set()  # the ids of this process's saves
 
 
-class Staging:
+class BucketSave:
     """A save in progress, in object storage. `is_claimed` is as in `check_replaceable`."""
 
     def __init__(self, target: CloudPath, is_claimed: bool) -> None:

@@ -23,7 +23,8 @@ from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import async_save
 from torch.distributed.device_mesh import init_device_mesh
 
-from ...sync import Checkpointer
+from meshstore.sync import Checkpointer
+
 from .. import llama
 from ..footprint import descendants, private_and_shared_bytes
 from ..page_cache import level

@@ -14,7 +14,7 @@ from meshstore_core.messages.records import Address, VolumeInfo, VolumeUsage
 from meshstore_core.messages.to_volume import Free, Ping
 from meshstore_core.net.link import BrokenLinkError, Link
 
-from ..catalog.placement import Placement
+from ..catalog.extents import ExtentTable
 from ..catalog.state import Event, Fence, Lose, Silence
 
 PULSE_SECONDS = 0.5
@@ -23,9 +23,9 @@ DOWN_AFTER_PULSES = 6
 REMOTE_REFUSALS = 30  # from another host, a few may be a firewall's
 
 
-class Fleet:
+class VolumeMonitor:
     def __init__(
-        self, address: Address, placement: Placement, apply: Callable[[Event], None]
+        self, address: Address, placement: ExtentTable, apply: Callable[[Event], None]
     ) -> None:
         self.down = placement.down  # changed by events only, as versions wait on it
         self.changed = asyncio.Event()  # set when copies may need rebuilding

@@ -27,8 +27,8 @@ from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location
 from meshstore_core.storage.local import LocalPath
 
+from .file_names import check_replaceable, finish_removal, not_ours
 from .manifest import INDEX, MANIFEST, Manifest, listed_files
-from .ownership import check_replaceable, finish_removal, not_ours
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -85,7 +85,7 @@ def discard(folder: Path, target: Path) -> None:
     shutil.rmtree(folder.rename(_new_sibling(target)))
 
 
-class Staging:
+class DiskSave:
     """A save in progress, on a mounted disk. `is_claimed` is as in `check_replaceable`."""
 
     save_id = None  # the folder's name keeps saves apart

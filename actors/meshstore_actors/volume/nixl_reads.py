@@ -31,9 +31,8 @@ from meshstore_core.messages.records import Endpoint
 from meshstore_core.messages.to_volume import Exposed
 
 from . import nixl_process
-from .holds import Held
 from .nixl_process import LENGTH_BYTES, Answer, Order, Region, framed
-from .pool import Pool
+from .pool import HeldExtents, Pool
 
 ANSWER_SECONDS = 60.0  # to start NIXL, and to pin the pages of a large extent
 
@@ -43,7 +42,7 @@ CHILD_ENVIRONMENT = {
 }
 
 
-class Exposure:
+class NixlReads:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._child: _Child | None = None
@@ -56,11 +55,11 @@ class Exposure:
         if own.is_tls:
             raise UnavailableError("the store uses TLS, and NIXL encrypts nothing")
         # The reader may leave meanwhile, but an order must be followed by reading its answer.
-        task = asyncio.create_task(self._expose(Held.take(self._pool, extents), own))
+        task = asyncio.create_task(self._expose(HeldExtents.take(self._pool, extents), own))
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(task)
 
-    async def _expose(self, held: Held, own: Endpoint) -> Exposed:
+    async def _expose(self, held: HeldExtents, own: Endpoint) -> Exposed:
         with held:
             async with self._turn:
                 try:
@@ -71,7 +70,7 @@ class Exposure:
                     why = "it ended" if isinstance(error, EOFError) else str(error) or "no answer"
                     raise UnavailableError(f"the volume's NIXL process failed: {why}") from None
 
-    async def _register(self, held: Held, own: Endpoint) -> Exposed:
+    async def _register(self, held: HeldExtents, own: Endpoint) -> Exposed:
         if self._child is None or self._child.process.poll() is not None:
             self._stop()
             self._child = await _Child.start(self._pool, nixl.is_loopback(own))

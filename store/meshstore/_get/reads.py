@@ -1,15 +1,19 @@
 """Collects and checks the reads of one get, so that nothing is written until all are known good."""
 
 from collections.abc import Callable
+from operator import add, gt
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from msgspec import Struct
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.memory import PAGE, prefer_huge_pages
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.mapping import Cut, Name, Recipe, resolve
-from meshstore_core.planner.partial import destination_fill
+from meshstore_core.planner.placements import destination_fill
 from meshstore_core.regions import Layout, Region, intersects, local_shape, numel, whole_region
 from meshstore_core.schema import CODES, Kind, Path, entry_name, label
 from meshstore_core.workers import in_thread
@@ -21,10 +25,104 @@ from .._dtensor.tensors import PLAIN_TYPES, Local
 from .._transports.staging import Streams
 from .._values import objects
 from .._values.dtypes import can_cast, is_quantized, stored_dtype
+from .._values.shares import reach
 from .._values.tree import Node, unflatten
-from .aliases import Claim, memory_key, separate
-from .snapshot import Held, Read, Snapshot
+from .snapshot import HeldVersion, Snapshot, TensorRead
 from .views import view_tensors
+
+# Destinations that share memory: tied weights, views of one buffer, and `expand`ed tensors.
+
+
+MAX_COMPARED = 64  # earlier views that each is compared with, where all interleave in one buffer
+
+
+class Claim(Struct, gc=False):
+    """A destination's tensor, and the reads that fill it."""
+
+    tensor: torch.Tensor
+    path: Path
+    reads: list[TensorRead]
+
+
+def memory_key(tensor: torch.Tensor) -> object:
+    """Equal for tensors that are the very same elements."""
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def separate(claims: list[Claim]) -> tuple[list[list[TensorRead]], list[Claim]]:
+    """The reads in passes, such that the last claim on any memory wins, as in `load_state_dict`.
+
+    Also returns the claims that lose some elements to another stored tensor.
+    """
+    starts = [claim.tensor.data_ptr() for claim in claims]
+    stops = list(map(add, starts, [reach(claim.tensor) for claim in claims]))
+    if not any(map(gt, sorted(stops), sorted(starts)[1:])):
+        return [[read for claim in claims for read in claim.reads]], []
+
+    last = {memory_key(claim.tensor): index for index, claim in enumerate(claims)}
+    losers = {
+        index
+        for index, claim in enumerate(claims)
+        if _sources(claim) != _sources(claims[last[memory_key(claim.tensor)]])
+    }
+    before: dict[int, list[int]] = {index: [] for index in sorted(last.values())}
+    nearby: list[int] = []
+    for index in sorted(before, key=starts.__getitem__):
+        nearby = [other for other in nearby[-MAX_COMPARED:] if stops[other] > starts[index]]
+        for other in nearby:
+            if _overlap(claims[index].tensor, claims[other].tensor):
+                before[max(index, other)].append(min(index, other))
+                losers.add(min(index, other))
+        nearby.append(index)
+    passes: dict[int, list[TensorRead]] = {0: []}
+    number: dict[int, int] = {}
+    for index, earlier in before.items():
+        number[index] = max((number[other] + 1 for other in earlier), default=0)
+        passes.setdefault(number[index], []).extend(claims[index].reads)
+    return list(passes.values()), [claims[index] for index in sorted(losers)]
+
+
+def check_writable(tensor: torch.Tensor, key: str, path: Path) -> None:
+    """For a tensor that is not contiguous."""
+    if has_repeats(tensor):
+        raise InvalidValueError(
+            f"{label(key, path)}: elements of the destination share memory, as after expand(); "
+            "pass its clone()"
+        )
+
+
+def has_repeats(tensor: torch.Tensor) -> bool:
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < span:
+                return True
+            span += stride * (size - 1)
+    return False
+
+
+def _sources(claim: Claim) -> list[object]:
+    return [(read.held, read.entry, read.region) for read in claim.reads]
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Column views of one buffer interleave and share nothing. NumPy tells, by addresses alone."""
+    try:
+        return np.shares_memory(_outline(first), _outline(second), 100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _outline(tensor: torch.Tensor) -> np.ndarray:
+    interface = {
+        "version": 3,
+        "typestr": f"|V{tensor.itemsize}",
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
 
 Result = Callable[[], Any]  # gives a value once the filling has run
 
@@ -45,23 +143,23 @@ class _Encoded(NamedTuple):
     codes: list[tuple[dict[str, torch.Tensor], Region]]
 
 
-class Filling:
+class ReadCollector:
     """`warn` takes a kind of trouble, which is told once, and the name of an entry that has it."""
 
     def __init__(self, snapshot: Snapshot, streams: Streams) -> None:
         self.snapshot = snapshot
         self.streams = streams
         self.troubles: dict[str, list[str]] = {}
-        self._reads: list[Read] = []  # into new tensors
+        self._reads: list[TensorRead] = []  # into new tensors
         self._claims: list[Claim] = []  # the caller's tensors
-        self._passes: list[list[Read]] = []
+        self._passes: list[list[TensorRead]] = []
         self._constants: list[tuple[torch.Tensor, int]] = []
         self._encoded: list[_Encoded] = []
         self._overwritten: list[tuple[Claim, torch.Tensor]] = []  # with what each should hold
-        self._fresh: dict[tuple[Held, Found], torch.Tensor] = {}
+        self._fresh: dict[tuple[HeldVersion, Found], torch.Tensor] = {}
         self._empty: set[Layout] = set()  # of filled DTensors that have nothing on this rank
         self._claimed: tuple[int, set[object]] = 0, set()
-        self._pickled: list[tuple[Held, Path]] = []
+        self._pickled: list[tuple[HeldVersion, Path]] = []
         self._objects: list[object] = []
 
     def warn(self, trouble: str, path: Path) -> None:
@@ -69,7 +167,7 @@ class Filling:
 
     # New values
 
-    def new_value(self, held: Held, root: Path) -> Result:
+    def new_value(self, held: HeldVersion, root: Path) -> Result:
         """A new copy of all that is at `root`."""
         nodes = []
         for path in held.contents.below(root):
@@ -81,7 +179,7 @@ class Filling:
                 nodes.append(Node(path, Kind(kind), value))
         return lambda: unflatten(Node(p, kind, self.resolve(value)) for p, kind, value in nodes)
 
-    def new_tensor(self, held: Held, path: Path, box: Layout | None = None) -> torch.Tensor:
+    def new_tensor(self, held: HeldVersion, path: Path, box: Layout | None = None) -> torch.Tensor:
         entry = held.contents.entries[path]
         if box is not None:
             check_tensor(held, path, box.shape)
@@ -93,14 +191,14 @@ class Filling:
             self._fresh[held, entry] = self._allocate(held, entry, region)
         return self._fresh[held, entry]
 
-    def new_object(self, held: Held, path: Path) -> Pickled:
+    def new_object(self, held: HeldVersion, path: Path) -> Pickled:
         self._pickled.append((held, path))
         return Pickled(len(self._pickled) - 1)
 
     def resolve(self, value: object) -> object:
         return self._objects[value.position] if type(value) is Pickled else value
 
-    async def use_views(self, held: Held, root: Path) -> None:
+    async def use_views(self, held: HeldVersion, root: Path) -> None:
         """Let `new_tensor` give views of the store's memory for the entries that allow one."""
         found = (held.contents.entries[path] for path in held.contents.below(root))
         tensors = {entry for entry in found if entry.alike.kind >= 0}
@@ -109,7 +207,7 @@ class Filling:
 
     # The caller's tensors
 
-    def into(self, held: Held, source: Path, local: Local, path: Path) -> None:
+    def into(self, held: HeldVersion, source: Path, local: Local, path: Path) -> None:
         """Fill a rank's share of the destination at `path` from the stored tensor at `source`."""
         tensor, layout, coordinate, _ = local
         entry = held.contents.entries[source]
@@ -127,12 +225,12 @@ class Filling:
         else:
             region = layout.region(coordinate)
         if all(region):
-            self._claims.append(Claim(tensor, path, [Read(held, entry, region, tensor)]))
+            self._claims.append(Claim(tensor, path, [TensorRead(held, entry, region, tensor)]))
         elif local.mesh is not None:
             self._empty.add(layout)
 
     def into_by_recipe(
-        self, held: Held, recipe: Recipe, sources: dict[Name, Path], local: Local, path: Path
+        self, held: HeldVersion, recipe: Recipe, sources: dict[Name, Path], local: Local, path: Path
     ) -> None:
         """As `into`, from a recipe whose names mean these stored tensors."""
         what, dtype = label(held.manifest.key, path), local.tensor.dtype
@@ -153,7 +251,7 @@ class Filling:
                 if name is None:
                     self._constants.append((_narrowed(tensor, cuts), 0))
                 else:
-                    reads.append(Read(held, entries[name], wanted, _narrowed(tensor, cuts)))
+                    reads.append(TensorRead(held, entries[name], wanted, _narrowed(tensor, cuts)))
             self._claims.append(Claim(tensor, path, reads))
 
     def fills(self, local: Local) -> bool:
@@ -176,7 +274,7 @@ class Filling:
             # Many checkpoints hold tied weights twice. Only the values show whether they differ.
             if len(claim.reads) == 1 and (read := claim.reads[0]).tensor is claim.tensor:
                 meant = torch.empty(claim.tensor.shape, dtype=claim.tensor.dtype, device=_CPU)
-                self._reads.append(Read(read.held, read.entry, read.region, meant))
+                self._reads.append(TensorRead(read.held, read.entry, read.region, meant))
                 self._overwritten.append((claim, meant))
             else:
                 self.warn(_ALIASED, claim.path)
@@ -213,7 +311,7 @@ class Filling:
                 self.warn(_ALIASED, claim.path)
 
     def _check(
-        self, held: Held, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
+        self, held: HeldVersion, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
     ) -> Found:
         entry = check_tensor(held, source, shape, dtype)
         stored = stored_dtype(entry.alike.group)
@@ -224,7 +322,7 @@ class Filling:
         return entry
 
     def _target(
-        self, held: Held, source: Path | None, local: Local
+        self, held: HeldVersion, source: Path | None, local: Local
     ) -> tuple[torch.Tensor, Region] | None:
         """The plain tensor to read into, and its region. None if there is nothing to read."""
         tensor, layout, coordinate, mesh = local
@@ -245,17 +343,17 @@ class Filling:
         self._constants.append((tensor, constant))
         return None
 
-    def _allocate(self, held: Held, entry: Found, region: Region) -> torch.Tensor:
+    def _allocate(self, held: HeldVersion, entry: Found, region: Region) -> torch.Tensor:
         dtype = stored_dtype(entry.alike.group)
         tensor = torch.empty(local_shape(region), dtype=dtype, device=_CPU)
         if (nbytes := tensor.nbytes) >= 2 * PAGE:
             prefer_huge_pages(tensor.data_ptr(), nbytes)
         if nbytes:
-            self._reads.append(Read(held, entry, region, tensor))
+            self._reads.append(TensorRead(held, entry, region, tensor))
         return tensor
 
     def _codes(
-        self, held: Held, source: Path, wrapper: torch.Tensor, region: Region
+        self, held: HeldVersion, source: Path, wrapper: torch.Tensor, region: Region
     ) -> list[tuple[dict[str, torch.Tensor], Region]]:
         """The stored codes that cover a wrapper's region, if they are of its own encoding."""
         children, own = held.contents.children, wrappers.codes_of(wrapper)
@@ -318,7 +416,7 @@ _REENCODED = (
 )
 
 
-def _has_scale(held: Held, source: Path) -> bool:
+def _has_scale(held: HeldVersion, source: Path) -> bool:
     return entry_name(source).rpartition(".")[0] in held.contents.scaled_layers
 
 
@@ -335,7 +433,7 @@ def _narrowed(tensor: torch.Tensor, cuts: tuple[Cut, ...]) -> torch.Tensor:
 
 
 def check_tensor(
-    held: Held, path: Path, shape: tuple[int, ...] | None, dtype: torch.dtype | None = None
+    held: HeldVersion, path: Path, shape: tuple[int, ...] | None, dtype: torch.dtype | None = None
 ) -> Found:
     """The entry at `path`, if it can fill a destination of this global shape and dtype."""
     entry, what = held.contents.entries[path], label(held.manifest.key, path)

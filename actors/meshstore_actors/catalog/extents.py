@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable
 
-from meshstore_core.messages.records import Location, Stored, VolumeInfo
+from meshstore_core.messages.records import ExtentRef, StoredBytes, VolumeInfo
 
 MAX_FENCED = 100_000
 
 
-class Placement:
+class ExtentTable:
     def __init__(self) -> None:
         self.volumes: dict[int, VolumeInfo] = {}
         self.down: set[int] = set()  # silent: they keep their bytes, but nobody can read them
         self.losses = 0
         self.revision = 0  # rises whenever stored bytes gain or lose a location
-        self._extents: dict[int, dict[int, Stored]] = {}
-        self._fenced: dict[Location, None] = {}
+        self._extents: dict[int, dict[int, StoredBytes]] = {}
+        self._fenced: dict[ExtentRef, None] = {}
         self._freed: dict[int, list[int]] = {}
 
     def join(self, volume: VolumeInfo) -> None:
@@ -30,7 +30,7 @@ class Placement:
             stored.locations = tuple(at for at in stored.locations if at.volume != volume)
         self.revision += 1
 
-    def add_copy(self, original: Location, copy: Location) -> None:
+    def add_copy(self, original: ExtentRef, copy: ExtentRef) -> None:
         if not self.holds(original):  # dropped while it was being copied
             self.free([copy])
         elif copy.volume in self.volumes and copy not in self._fenced:
@@ -39,13 +39,13 @@ class Placement:
             self.claim(stored)
             self.revision += 1
 
-    def holds(self, location: Location) -> bool:
+    def holds(self, location: ExtentRef) -> bool:
         return location.extent in self._extents.get(location.volume, ())
 
-    def extents_in(self, volume: int) -> list[tuple[int, Stored]]:
+    def extents_in(self, volume: int) -> list[tuple[int, StoredBytes]]:
         return list(self._extents.get(volume, {}).items())
 
-    def usable(self, stored: Stored) -> tuple[Location, ...]:
+    def usable(self, stored: StoredBytes) -> tuple[ExtentRef, ...]:
         return tuple(
             [
                 location
@@ -54,14 +54,14 @@ class Placement:
             ]
         )
 
-    def is_reachable(self, stored: Stored) -> bool:
+    def is_reachable(self, stored: StoredBytes) -> bool:
         return not stored.nbytes or any(at.volume not in self.down for at in stored.locations)
 
-    def claim(self, stored: Stored) -> None:
+    def claim(self, stored: StoredBytes) -> None:
         for at in stored.locations:
             self._extents[at.volume][at.extent] = stored
 
-    def free(self, locations: Iterable[Location]) -> None:
+    def free(self, locations: Iterable[ExtentRef]) -> None:
         for at in locations:
             if at.volume in self.volumes:
                 self._extents[at.volume].pop(at.extent, None)
@@ -73,7 +73,7 @@ class Placement:
 
     def fence(self, volume: int, extents: list[int]) -> None:
         """Free orphans, and refuse a commit of them that may still be on its way."""
-        locations = [Location(volume, extent) for extent in extents]
+        locations = [ExtentRef(volume, extent) for extent in extents]
         self.free(locations)
         self._fenced.update(dict.fromkeys(locations))
         if len(self._fenced) > 2 * MAX_FENCED:
