@@ -9,7 +9,8 @@ KERNEL := store/meshstore_core/copying/_kernel.c
 COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo test test-clusters test-minio test-nixl test-sanitized test-torch test-vllm lint bench soak constraints
+.PHONY: demo docs test test-unit test-clusters test-minio test-nixl test-sanitized test-torch test-vllm \
+	lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -17,23 +18,30 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
+# The tests that start no process.
+test-unit: $(READY)
+	$(BIN)/python -m pytest $(PARALLEL) tests/unit $(ARGS)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
 # Launchers and networks, on namespaces; then the tests of several hosts on IPv6, and with TLS.
 test-clusters: $(READY)
-	$(BIN)/python -m pytest tests/clusters.py $(ARGS)
+	$(BIN)/python -m pytest tests/hosts/clusters.py $(ARGS)
 	MESHSTORE_TEST_IPV6=1 $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
-		tests/clusters.py tests/test_hosts.py tests/test_torchrun.py tests/test_service_faults.py
-	MESHSTORE_TEST_TLS=1 $(BIN)/python -m pytest tests/test_hosts.py $(ARGS)
+		tests/hosts/clusters.py tests/hosts/test_hosts.py tests/hosts/test_torchrun.py tests/faults/test_service_faults.py
+	MESHSTORE_TEST_TLS=1 $(BIN)/python -m pytest tests/hosts/test_hosts.py $(ARGS)
 
 # The tests that `make test` runs on each of the other transports, on NIXL over UCX's TCP.
 test-nixl: $(READY)
 	MESHSTORE_TEST_TRANSPORTS=NIXL $(BIN)/python -m pytest $(PARALLEL) -k NIXL \
-		--ignore tests/test_nixl.py $(ARGS)
+		--ignore tests/hosts/test_nixl.py $(ARGS)
 
 # The tests of object storage, against a real MinIO in place of moto.
 test-minio: $(READY)
 	MESHSTORE_TEST_MINIO=$(MINIO) $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
-		tests/test_checkpoint_buckets.py tests/test_checkpoint_series.py \
-		tests/test_killed_training.py -k "not (killed_run and not s3)"
+		tests/store/test_checkpoint_buckets.py tests/store/test_checkpoint_series.py \
+		tests/faults/test_killed_training.py -k "not (killed_run and not s3)"
 
 # On another release of torch, in an environment of its own: make test-torch TORCH=2.11
 test-torch: $(READY)
@@ -45,7 +53,7 @@ test-sanitized: $(READY)
 	$(COMPILE) -O1 -g -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all \
 		$(KERNEL) -o build/sanitized/meshstore_core/copying/_kernel.abi3.so
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONPATH=build/sanitized $(BIN)/python -m pytest --noconftest --capture=sys tests/test_kernel.py
+		PYTHONPATH=build/sanitized $(BIN)/python -m pytest --noconftest --capture=sys tests/unit/test_kernel.py
 
 # Against a real vLLM, in an environment of its own. It takes about 15 minutes.
 test-vllm: .venv-vllm/.ready

@@ -5,20 +5,21 @@ import os
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import meshstore as ts
 from meshstore._client import bridge
 from meshstore._client.queries import listing
-from ranks import spawn_ranks
+from support.ranks import spawn_ranks
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("MONARCH_FILE_LOG", "error")
 # Actor processes import the test modules that define their classes.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
-)
+TESTS = Path(__file__).parent
+FOLDERS = [str(TESTS / name) for name in ("", "unit", "store", "faults", "hosts")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
 
 # UCX keeps to TCP on loopback, as it would otherwise copy between the processes of one host.
 os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS="tcp")

@@ -1,0 +1,345 @@
+"""The service's processes are killed, frozen and cut off. Slow scenarios run side by side."""
+
+import asyncio
+import contextlib
+import os
+import re
+import struct
+import tempfile
+import time
+from pathlib import Path
+from signal import SIGKILL, SIGSTOP
+
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+
+import meshstore as ts
+from meshstore_core import addresses
+from meshstore_core.net import sockets
+from support.network import Client, hosts
+from support.oracle import as_rank, numbered, place
+from support.standing import Standing
+
+COUNT = 1 << 16
+NBYTES = 4 * COUNT
+
+
+def value(step):
+    return numbered((COUNT,)) + step
+
+
+async def check(store, key, step, **options):
+    assert torch.equal(await ts.get(key, store_name=store, **options), value(step))
+
+
+async def put_half(store, key, half, step):
+    box = ts.TensorSlice((half * COUNT // 2,), (half,), (COUNT,), (COUNT // 2,), (2,))
+    await ts.put(key, value(step).chunk(2)[half], store, tensor_slice_spec=box, version=step)
+
+
+async def volumes_when(store, condition):
+    deadline = time.monotonic() + 90
+    while not condition(volumes := (await ts.usage(store_name=store)).volumes):
+        assert time.monotonic() < deadline, volumes
+        await asyncio.sleep(0.1)
+    return volumes
+
+
+async def settled(store, count, nbytes, without=None):
+    def is_settled(volumes):
+        return (
+            len(volumes) == count
+            and without not in [volume.pid for volume in volumes]
+            and sum(volume.used_bytes for volume in volumes) == nbytes
+        )
+
+    return await volumes_when(store, is_settled)
+
+
+def parents():
+    """Of every live process."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent = path.read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                found[int(path.parent.name)] = int(parent)
+    return found
+
+
+def tree_of(root):
+    tree, known = [root], parents()
+    for member in tree:
+        tree += [pid for pid, parent in known.items() if parent == member]
+    return tree
+
+
+def kill_together(pids):
+    for signal in (SIGSTOP, SIGKILL):  # so that none tidies up after another
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal)
+
+
+async def side_by_side(*scenarios):
+    async with asyncio.TaskGroup() as group:
+        for scenario in scenarios:
+            group.create_task(scenario)
+
+
+# A volume
+
+
+async def lose_the_only_copy(store, signal):
+    await ts.put("weights", value(1), store)
+    [victim] = await settled(store, 1, NBYTES)
+    os.kill(victim.pid, signal)
+    await settled(store, 1, 0, without=victim.pid)
+    assert victim.pid not in parents()
+    with pytest.raises(ts.DataLostError, match="'weights'"):
+        await ts.get("weights", store_name=store)
+    await ts.put("weights", value(2), store)
+    await check(store, "weights", 2)
+
+
+async def lose_each_copy_in_turn(store, signal):
+    await ts.put("whole", value(1), store)
+    await put_half(store, "halves", 0, 1)
+    for victim in await settled(store, 2, 3 * NBYTES):
+        os.kill(victim.pid, signal)
+        await check(store, "whole", 1)
+        await settled(store, 2, 3 * NBYTES, without=victim.pid)
+        assert victim.pid not in parents()
+        await asyncio.sleep(0.5)  # a copy's room is counted before its bytes have arrived
+    await check(store, "whole", 1)
+    await put_half(store, "halves", 1, 1)
+    await check(store, "halves", 1)
+
+
+async def test_a_killed_or_frozen_volume_is_replaced(new_store):
+    async def run(scenario, replicas, signal):
+        store = f"{signal.name}-{replicas}"
+        await new_store(replicas, replicas=replicas, store_name=store)
+        await scenario(store, signal)
+
+    await side_by_side(
+        *(run(lose_the_only_copy, 1, signal) for signal in (SIGKILL, SIGSTOP)),
+        *(run(lose_each_copy_in_turn, 2, signal) for signal in (SIGKILL, SIGSTOP)),
+    )
+
+
+# The controller
+
+
+async def controller_pid(store):
+    address = addresses.parse(await ts.address(store_name=store))
+    with sockets.dial(address.controller.unix) as connection:
+        return sockets.peer_pid(connection)
+
+
+def live_journal(pid):
+    """Its generation and its path."""
+    found = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "journal-of-meshstore" in os.readlink(path):
+                with path.open("rb") as file:
+                    found.append((int.from_bytes(file.read(8), "little"), path))
+    return max(found)
+
+
+async def kill(store, pid):
+    os.kill(pid, SIGKILL)
+
+
+async def freeze(store, pid):
+    """A signal stops threads one by one, and the last may still answer a call."""
+    os.kill(pid, SIGSTOP)
+    for thread in Path(f"/proc/{pid}/task").glob("*/stat"):
+        with contextlib.suppress(OSError):
+            while thread.read_text().rpartition(")")[2].split()[0] != "T":
+                await asyncio.sleep(0.001)
+
+
+async def kill_in_mid_record(store, pid):
+    await freeze(store, pid)
+    with live_journal(pid)[1].open("ab") as file:
+        file.write(struct.pack("<HI", 4, 1 << 20) + b"name" + b"\xc1" * (1 << 19))
+    os.kill(pid, SIGKILL)
+
+
+async def kill_after_compaction(store, pid):
+    generation = live_journal(pid)[0]
+    filler = {f"{index:0200}": index for index in range(2000)}
+    while live_journal(pid)[0] == generation:
+        await ts.put_batch(filler, store_name=store)
+        await ts.delete_batch(list(filler), store_name=store)
+    os.kill(pid, SIGKILL)
+
+
+async def test_the_controller_comes_back_with_all_that_it_acknowledged(new_store):
+    store = await new_store(1)
+
+    async def put_shard(rank, step):
+        with as_rank(rank, 2):
+            return await ts.put("sharded", place(value(step), (2,), [Shard(0)]), store)
+
+    await put_shard(0, 1)
+    await put_shard(1, 1)
+    # Each fault also tries the journal that the one before it left.
+    faults = [kill_in_mid_record, kill, kill_after_compaction, freeze]
+    for step, fault in enumerate(faults, 2):
+        await ts.put("deleted", value(step), store)
+        await ts.delete("deleted", store_name=store)
+        await ts.put("pinned", value(-step), store)
+        assert await put_shard(0, step) == step
+        async with ts.pin("pinned", store_name=store) as pinned:
+            await ts.put("pinned", value(step), store)
+            waiter = asyncio.create_task(ts.wait("sharded", after=step - 1, store_name=store))
+            pid = await controller_pid(store)
+            await ts.keys(store_name=store)
+            await fault(store, pid)
+
+            assert await ts.keys(store_name=store) == ["pinned", "sharded"]
+            assert pid not in parents()
+            await check(store, "pinned", -step, version=pinned)
+            await check(store, "pinned", step)
+            await check(store, "sharded", step - 1)
+            [pending] = (await ts.stat("sharded", store_name=store)).pending
+            assert (pending.version, pending.missing) == (step, (1,))
+            assert not waiter.done()
+            assert await put_shard(1, step) == await waiter == step
+            await check(store, "sharded", step)
+        await settled(store, 1, 2 * NBYTES)
+
+
+async def test_puts_in_flight_land_once_when_the_controller_is_killed(new_store):
+    store, stop = await new_store(1), asyncio.Event()
+
+    async def write(key):
+        step = 0
+        while not stop.is_set():
+            step += 1
+            assert await ts.put(key, value(step), store) == step
+            await check(store, key, step)
+
+    async def disturb():
+        for _ in range(3):
+            await asyncio.sleep(0.2)
+            await kill(store, pid := await controller_pid(store))
+            while pid in parents():
+                await asyncio.sleep(0.01)
+            await ts.keys(store_name=store)
+        stop.set()
+
+    await side_by_side(disturb(), *map(write, "abcd"))
+    await settled(store, 1, 4 * NBYTES)
+
+
+# Hosts and links
+
+
+async def connect(files):
+    for store, file in files.items():
+        await ts.connect(file, store_name=store)
+
+
+async def put_in_both(key, step):
+    for store in ("single", "double"):
+        await ts.put(key, value(step), store)
+
+
+async def without_the_other_host(key, step):
+    async def fail():
+        with pytest.raises((ts.UnavailableError, ts.DeadlineError, ts.DataLostError)):
+            await check("single", key, step)
+
+    await side_by_side(fail(), check("double", key, step))
+    await put_in_both("meanwhile", step)
+    for store in ("single", "double"):
+        await check(store, "meanwhile", step)
+
+
+async def without_the_controller():
+    with pytest.raises((ts.UnavailableError, ts.DeadlineError)):
+        await ts.exists("before", "single")
+
+
+def test_a_link_is_cut_and_mended_and_then_its_host_is_lost(tmp_path):
+    files = {store: tmp_path / store for store in ("single", "double")}
+    with hosts(2) as (a, b):
+        on_a, on_b = Client(a), Client(b)
+        serve = ["-m", "meshstore", "serve", f"--bind={a.ip}", "--capacity=64MiB", "--timeout=6"]
+        servers = [
+            a.start(*serve, f"--address-file={file}", f"--replicas={replicas}", *volumes)
+            for file, replicas, volumes in zip(
+                files.values(), (1, 2), ([], ["--volumes=2"]), strict=True
+            )
+        ]
+        assert all("is ready" in server.stdout.readline() for server in servers)
+        workers = [b.start("-m", "meshstore", "worker", file) for file in files.values()]
+        assert all("Joined" in worker.stdout.readline() for worker in workers)
+        on_a(connect, files)
+        on_b(connect, files)
+        on_b(put_in_both, "before", 1)
+
+        b.cut()
+        on_b.send(without_the_controller)
+        on_a(without_the_other_host, "before", 1)
+        on_b.result()
+        b.mend()
+        on_a(settled, "single", 2, 2 * NBYTES)
+        for store in files:
+            on_a(check, store, "before", 1)
+            on_b(check, store, "meanwhile", 1)
+
+        on_b(put_in_both, "after", 2)
+        b.cut()
+        kill_together([pid for worker in workers for pid in tree_of(worker.pid)])
+        on_a(without_the_other_host, "after", 2)
+        on_a(settled, "double", 2, 6 * NBYTES)
+
+
+# The driver
+
+
+async def kill_a_store(victims):
+    """Returns the socket files that are left."""
+    # Not pytest's folder, whose path is too long for a socket.
+    with tempfile.TemporaryDirectory() as folder, Standing(env={"TMPDIR": folder}) as standing:
+        store = Path(folder).name
+        await ts.connect((await asyncio.to_thread(standing.ready)).text, store_name=store)
+        await ts.put("weights", value(1), store)
+        [volume] = await settled(store, 1, NBYTES)
+        await ts.shutdown(store)
+        tree = tree_of(standing.process.pid)
+        assert volume.pid in tree
+        maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in tree)
+        kill_together(tree[victims])
+        deadline = time.monotonic() + 60
+        while (left := parents().keys() & tree) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        kill_together(left)
+        assert not left
+        assert not [path for path in re.findall(r"/dev/shm/\S+", maps) if os.path.exists(path)]
+        return [path for path in Path(folder).rglob("*") if path.is_socket()]
+
+
+async def test_a_killed_driver_or_process_tree_leaves_nothing():
+    left = await asyncio.gather(kill_a_store(slice(1)), kill_a_store(slice(None)))
+    assert all(path.parent.name.startswith(".tmp") for paths in left for path in paths)
+    if any(left):
+        pytest.xfail("Monarch leaves a socket file for each of its processes that is killed")
+
+
+async def test_a_store_that_is_shut_down_while_it_starts_does_not_come_back(any_store, caplog):
+    before = set(tree_of(os.getpid()))
+    starting = asyncio.create_task(ts.initialize(2, store_name="brief"))
+    while set(tree_of(os.getpid())) <= before:
+        await asyncio.sleep(0.01)
+    await ts.shutdown("brief")
+    await asyncio.gather(starting, return_exceptions=True)
+    await asyncio.sleep(1)  # for a restart to show
+    assert "restarting" not in caplog.text
+    assert set(tree_of(os.getpid())) <= before

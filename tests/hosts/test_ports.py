@@ -1,0 +1,187 @@
+"""What an operator sets on a host: its addresses, its ports, and its limit on open files."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+
+import monarch.config
+import pytest
+import torch
+from msgspec import msgpack
+
+import meshstore as ts
+from meshstore_actors.fencing import fence
+from meshstore_core import addresses, host
+from meshstore_core.messages.records import Endpoint
+from meshstore_core.messages.to_controller import Hello
+from meshstore_core.net import sockets
+from meshstore_core.net.link import BrokenLinkError, Link
+from support.ranks import eventually
+from support.standing import Standing
+
+
+def free_ports(count):
+    """In a row, below those that the kernel gives to clients."""
+    for first in range(20_000 + os.getpid() % 1000 * 10, 32_000, count):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return list(range(first, first + count))
+    raise AssertionError("no ports are free")
+
+
+def file_limit(soft, hard):
+    return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+@contextlib.contextmanager
+def soft_limit(files):
+    """For this process, and those that it starts meanwhile."""
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if before[1] < 10_000:
+        pytest.skip("needs a hard limit of 10,000 open files")
+    file_limit(files, before[1])()
+    try:
+        yield
+    finally:
+        file_limit(*before)()
+
+
+@pytest.fixture(scope="module")
+def fixed():
+    ports = free_ports(2)
+    flags = ["--bind=127.0.0.1", "--advertise=localhost", f"--ports={ports[0]}-{ports[1]}"]
+    limit = file_limit(1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    with Standing("--name=fixed", *flags, f"--port={ports[0]}", preexec_fn=limit) as store:
+        store.ports = ports
+        yield store.ready()
+
+
+async def open_link(address, endpoint=None):
+    return await Link.open("it", endpoint or address.controller, address.secret, 60)
+
+
+async def welcome(address):
+    link = await open_link(address)
+    try:
+        return await link.call(Hello(os.urandom(4).hex()))
+    finally:
+        link.close()
+
+
+async def test_a_volumes_successor_has_its_port_and_is_not_taken_for_it(fixed, key, monkeypatch):
+    [old] = (await welcome(fixed.address)).volumes
+    assert [fixed.address.controller.tcp, old.endpoint.tcp] == [
+        ("localhost", port) for port in fixed.ports
+    ]
+    os.kill(old.pid, signal.SIGKILL)
+
+    async def is_replaced():
+        return [each.id != old.id for each in (await welcome(fixed.address)).volumes] == [True]
+
+    await eventually(is_replaced)
+    [new] = (await welcome(fixed.address)).volumes
+    assert new.endpoint.tcp == old.endpoint.tcp
+    monkeypatch.setattr(host, "domain", lambda: "another host")
+    with pytest.raises(BrokenLinkError) as caught:
+        await open_link(fixed.address, old.endpoint)
+    assert caught.value.is_refusal
+    await ts.connect(fixed.text, store_name=key)
+    await ts.put(key, torch.arange(5), key)
+    assert (await ts.get(key, store_name=key)).tolist() == [0, 1, 2, 3, 4]
+    await ts.shutdown(key)
+
+
+async def test_a_greeting_takes_little_for_each_volume(fixed):
+    [volume] = (await welcome(fixed.address)).volumes
+    assert len(msgpack.encode(volume)) < 400  # a Monarch reference alone takes kilobytes
+
+
+async def test_the_soft_limit_on_open_files_gives_way_at_both_ends(fixed):
+    [volume], links = (await welcome(fixed.address)).volumes, []
+    with soft_limit(1024):
+        try:
+            for endpoint in (fixed.address.controller, volume.endpoint):
+                links += await asyncio.gather(
+                    *(open_link(fixed.address, endpoint) for _ in range(1100))
+                )
+            assert not any(link.closed for link in links)
+        finally:
+            for link in links:
+                link.close()
+
+
+async def test_a_store_at_its_hard_limit_says_so_and_serves_on(key):
+    with Standing("--name", key, preexec_fn=file_limit(200, 200)) as store:
+        await ts.connect(store.ready().text, store_name=key)
+        links = []
+        with pytest.raises(ts.UnavailableError, match="hard limit of open files"):
+            for _ in range(200):
+                links.append(await open_link(store.address))
+        assert await ts.put(key, torch.ones(3), key) == 1
+        for link in links:
+            link.close()
+        await ts.shutdown(key)
+
+
+async def test_a_jobs_store_takes_its_addresses_from_the_environment(key):
+    """In a job of its own, whose processes all inherit that environment."""
+    program = (
+        "import asyncio, meshstore as ts\n"
+        "asyncio.run(ts.initialize())\n"
+        "print(asyncio.run(ts.address()), flush=True)\n"
+        "try: asyncio.run(ts.initialize(store_name='second'))\n"
+        "except ts.InvalidValueError as error: print(error, flush=True)\n"
+        "input()"
+    )
+    ports = free_ports(2)
+    env = {"MESHSTORE_BIND": "127.0.0.1", "MESHSTORE_PORTS": f"{ports[0]}-{ports[1]}"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], env=os.environ | env, **pipes) as job:
+        try:
+            address = addresses.parse(job.stdout.readline())
+            [volume] = (await welcome(address)).volumes
+            found = {address.controller.tcp, volume.endpoint.tcp}
+            assert found == {("127.0.0.1", port) for port in ports}
+            assert f"no port from {ports[0]} to {ports[1]} is free" in job.stdout.readline()
+        finally:
+            job.communicate("\n")
+
+
+def test_monarch_is_told_to_outlast_a_stopped_driver(any_store):
+    """`benchmarks/stopped_driver.py` stops real ones, which takes minutes."""
+    assert monarch.config.get_global_config()["mesh_orphan_timeout"] == "1year"
+
+
+FROZEN = """
+import signal, socket, sys
+listener = socket.socket(socket.AF_UNIX)
+listener.bind("\\0" + sys.argv[1])
+listener.listen(4096)
+signal.raise_signal(signal.SIGSTOP)
+"""
+
+
+async def test_fencing_kills_the_suspect_where_the_kernel_names_the_asker(monkeypatch):
+    """As gVisor's `SO_PEERCRED` may."""
+    endpoint, kill, killed = Endpoint(host.domain(), sockets.new_unix_name()), os.kill, set()
+
+    def kill_others(pid, number):
+        assert pid != os.getpid()
+        killed.add(pid)
+        kill(pid, number)
+
+    monkeypatch.setattr(sockets, "peer_pid", lambda _: os.getpid())
+    monkeypatch.setattr(os, "kill", kill_others)
+    with subprocess.Popen([sys.executable, "-c", FROZEN, endpoint.unix]) as suspect:
+        try:
+            os.waitid(os.P_PID, suspect.pid, os.WSTOPPED)
+            assert await asyncio.wait_for(fence(endpoint, b"secret", suspect.pid), 20)
+            assert killed == {suspect.pid}
+        finally:
+            suspect.kill()

@@ -1,0 +1,357 @@
+"""Who reads which bytes in a load, as the kernel counts them; and loads of part of a checkpoint."""
+
+import asyncio
+import json
+import os
+import signal
+import zlib
+from argparse import Namespace
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from test_checkpoint_atomicity import convert
+from test_checkpoint_readers import with_checksum
+from test_checkpoint_saving import MIB, assert_identical, flip_bit
+from test_checkpoint_sources import in_name_order
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+import meshstore as ts
+from meshstore._checkpoint import loading
+from meshstore._checkpoint.files import DamagedError
+from meshstore._checkpoint.loading import load_checkpoint
+from meshstore._checkpoint.opening import open_checkpoint
+from meshstore._checkpoint.selecting import select
+from meshstore_core.digests import Check, checksum, joined_crc
+from meshstore_core.messages.files import HashBatch, Import, ImportCopy, Imported
+from meshstore_core.net.link import Link
+from meshstore_core.storage import Location
+from support.oracle import seeded
+from support.ranks import eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+SLACK = 300_000  # for headers and messages
+
+
+@pytest.fixture(scope="module")
+def four():
+    """The name of a store with four volumes."""
+    asyncio.run(ts.initialize(4, store_name="four-volumes"))
+    yield "four-volumes"
+    asyncio.run(ts.shutdown("four-volumes"))
+
+
+def noise(*shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(sum(shape))
+    bits = torch.randint(
+        256, (*shape[:-1], shape[-1] * dtype.itemsize), generator=generator, dtype=torch.uint8
+    )
+    return bits.view(dtype)
+
+
+@asynccontextmanager
+async def reads(store):
+    """The bytes that this process, and each volume, take from files within the block."""
+
+    def read_by(pid):
+        return int(Path(f"/proc/{pid}/io").read_text().split()[1])
+
+    async def now():
+        volumes = (await ts.usage(store_name=store)).volumes
+        return [read_by("self"), *(read_by(each.pid) - each.received_bytes for each in volumes)]
+
+    before, found = await now(), SimpleNamespace()
+    yield found
+    found.caller, *found.volumes = (b - a for a, b in zip(before, await now(), strict=True))
+
+
+class InColumns(dcp.DefaultSavePlanner):
+    """Has DCP write each matrix as a 3 x 2 grid of chunks, as six ranks would."""
+
+    def create_local_plan(self):
+        plan, items = super().create_local_plan(), []
+        for item in plan.items:
+            whole = item.tensor_data
+            rows, columns = (
+                torch.arange(n).chunk(k) for n, k in zip(whole.size, (3, 2), strict=True)
+            )
+            for box in ((r, c) for r in rows for c in columns):
+                corner, size = (torch.Size(map(f, box)) for f in (lambda at: int(at[0]), len))
+                data = TensorWriteData(
+                    ChunkStorageMetadata(corner, size), whole.properties, whole.size
+                )
+                items.append(
+                    WriteItem(
+                        MetadataIndex(item.index.fqn, corner), WriteItemType.SHARD, tensor_data=data
+                    )
+                )
+        return dcp.SavePlan(items, planner_data=plan.planner_data)
+
+    def resolve_data(self, item):
+        chunk = item.tensor_data.chunk
+        box = tuple(slice(at, at + n) for at, n in zip(chunk.offsets, chunk.sizes, strict=True))
+        return self.state_dict[item.index.fqn][box].contiguous()
+
+
+def write(kind, state, folder):
+    if kind.startswith("DCP"):
+        planner = InColumns() if kind == "DCP grid" else None
+        dcp.save(state, checkpoint_id=folder / "it", no_dist=True, planner=planner)
+        return folder / "it"
+    save_file(state, folder / "model.safetensors")
+    if kind == "safetensors":
+        return folder
+    convert(folder / "model.safetensors", folder / "it")
+    if kind == "ours, first release":
+        fields = json.loads((folder / "it" / "meshstore.json").read_text())
+        del fields["checksum"]
+        for record in fields["tensors"].values():
+            record.pop("blocks", None)
+        (folder / "it" / "meshstore.json").write_text(with_checksum(fields))
+    return folder / "it"
+
+
+def data_file(folder):
+    [file] = [*folder.glob("*.distcp"), *folder.glob("*.safetensors")]
+    return file
+
+
+@pytest.fixture(scope="module")
+def state():
+    """32 MiB. No cut of the large one falls on the end of a digest block."""
+    return {
+        "a.large": noise(2501, 2503),
+        **{f"b.{n}": noise(501 + n, 1024, dtype=torch.bfloat16) for n in range(7)},
+        "c.small": noise(400, 1000, dtype=torch.float8_e4m3fn),
+    }
+
+
+@pytest.fixture(
+    scope="module", params=["ours", "ours, first release", "safetensors", "DCP", "DCP grid"]
+)
+def saved(request, state, tmp_path_factory):
+    folder = write(request.param, state, tmp_path_factory.mktemp("saved"))
+    return SimpleNamespace(kind=request.param, folder=folder)
+
+
+async def test_volumes_read_each_byte_once_and_the_caller_none(four, key, saved, state):
+    nbytes = sum(tensor.nbytes for tensor in state.values())
+    await ts.load(saved.folder, key, store_name=four, entry="c")  # for what it imports
+    async with reads(four) as read:
+        await ts.load(saved.folder, key, store_name=four)
+    assert read.caller < SLACK
+    assert nbytes <= sum(read.volumes) < nbytes + SLACK
+    assert max(read.volumes) < 0.3 * nbytes
+    assert_identical(in_name_order(await ts.get_state_dict(key, store_name=four)), state)
+
+    async with reads(four) as read:
+        await ts.load(saved.folder, key, store_name=four, entry="b")
+    wanted = {name[2:]: tensor for name, tensor in state.items() if name.startswith("b.")}
+    assert read.caller + sum(read.volumes) < sum(t.nbytes for t in wanted.values()) + SLACK
+    assert_identical(in_name_order(await ts.get_state_dict(key, store_name=four)), wanted)
+    await ts.delete(key, store_name=four)
+
+
+async def test_some_rows(four, key, saved, state):
+    checkpoint, large = open_checkpoint(saved.folder, False), state["a.large"]
+    for turn, rows in enumerate([range(700, 1301), range(2500, 2501), range(3, 3), range(0, 110)]):
+        part = select(checkpoint, {("a.large",): rows, ("c.small",): None})
+        async with reads(four) as read:
+            await load_checkpoint(part, four, key)
+        expected = {"a.large": large[rows.start : rows.stop], "c.small": state["c.small"]}
+        assert_identical(in_name_order(await ts.get_state_dict(key, store_name=four)), expected)
+        # The first release kept no block hashes, so the first load works them out.
+        if saved.kind == "ours" or (saved.kind == "ours, first release" and turn):
+            blocks = 5 if turn in (0, 3) else 1
+            assert sum(read.volumes) < blocks * 4 * MIB + MIB
+    await ts.delete(key, store_name=four)
+
+
+async def test_every_byte_that_is_used_is_checked(four, key, saved, state):
+    if saved.kind == "safetensors":
+        assert not open_checkpoint(saved.folder, False).has_checksums
+        return
+    file, large = data_file(saved.folder), state["a.large"]
+    content = file.read_bytes()
+    # In a block of one volume, in both halves of one that two share, and the very last.
+    for row, column in (3, 0), (625, 2000), (626, 7), (2500, 2499):
+        at = content.index(large[row, column : column + 4].numpy().tobytes()) + 15
+        flip_bit(file, at)
+        try:
+            checkpoint = open_checkpoint(saved.folder, False)
+            for part in checkpoint, select(checkpoint, {("a.large",): range(row, row + 1)}):
+                with pytest.raises(DamagedError, match=rf"{file.name} is damaged.*a\.large"):
+                    await load_checkpoint(part, four, key)
+            assert not await ts.exists(key, four)
+            await load_checkpoint(select(checkpoint, {("b.0",): None}), four, f"{key}-other")
+        finally:
+            flip_bit(file, at)
+    await ts.delete(f"{key}-other", store_name=four)
+
+
+def refusing(monkeypatch, *kinds):
+    """Volumes act as if they could not reach the files, or each other."""
+    call = Link.call
+
+    async def refused(self, request, *args, **options):
+        if isinstance(request, Import) and Import in kinds:
+            request.path = "/nowhere/on/this/host"
+        elif isinstance(request, ImportCopy) and ImportCopy in kinds:
+            return Imported([], "no route")
+        elif isinstance(request, HashBatch) and HashBatch in kinds:
+            raise ts.UnavailableError("no route")
+        return await call(self, request, *args, **options)
+
+    monkeypatch.setattr(Link, "call", refused)
+
+
+@pytest.mark.parametrize("kind", ["ours", "DCP grid"])
+async def test_the_caller_reads_for_volumes_that_cannot(store, key, tmp_path, monkeypatch, kind):
+    state = {"w": noise(1201, 1001)}
+    folder, done = await asyncio.to_thread(write, kind, state, tmp_path), []
+    refusing(monkeypatch, Import, HashBatch)
+    await ts.load(folder, key, store_name=store, progress=done.append)
+    assert_identical(await ts.get_state_dict(key, store_name=store), state)
+    assert sum(done) == state["w"].nbytes
+    flip_bit(data_file(folder), 2 * MIB)
+    with pytest.raises(DamagedError):
+        await ts.load(folder, key, store_name=store)
+
+
+async def test_replicas_and_a_volume_that_dies(new_store, key, state, tmp_path, monkeypatch):
+    async def has_all_volumes():
+        return len((await ts.usage(store_name=store)).volumes) == 3
+
+    async def assert_loaded_without(rank):
+        await eventually(has_all_volumes)
+        os.kill((await ts.usage(store_name=store)).volumes[rank].pid, signal.SIGKILL)
+        assert_identical(in_name_order(await ts.get_state_dict(key, store_name=store)), state)
+
+    store, folder = (
+        await new_store(3, replicas=2),
+        await asyncio.to_thread(write, "ours", state, tmp_path),
+    )
+    nbytes, victim = sum(tensor.nbytes for tensor in state.values()), []
+    await ts.load(folder, key, store_name=store, entry="c")
+    async with reads(store) as read:
+        await ts.load(folder, key, store_name=store)
+    assert nbytes <= sum(read.volumes) < nbytes + SLACK
+    await assert_loaded_without(0)
+
+    await eventually(has_all_volumes)
+    read_there, done = loading._Round._read_there, []
+
+    async def fatal(self, copy, *args):
+        if not victim:
+            victim.append(copy.transport.volume.pid)
+            os.kill(victim[0], signal.SIGKILL)
+        return await read_there(self, copy, *args)
+
+    monkeypatch.setattr(loading._Round, "_read_there", fatal)
+    refusing(monkeypatch, ImportCopy)
+    await ts.load(folder, key, store_name=store, progress=done.append)
+    assert victim and sum(done) == nbytes
+    await assert_loaded_without(1)
+
+
+async def test_a_cancelled_load_leaves_nothing(four, key, state, tmp_path, monkeypatch):
+    folder, loop = (
+        await asyncio.to_thread(write, "ours", state, tmp_path),
+        asyncio.get_running_loop(),
+    )
+
+    def cancel(nbytes):
+        loop.call_soon_threadsafe(load.cancel)
+
+    async def never(*args):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(loading._Round, "_hash_shared", never)
+    load = asyncio.create_task(ts.load(folder, key, store_name=four, progress=cancel))
+    with pytest.raises(asyncio.CancelledError):
+        await load
+    assert not await ts.exists(key, four)
+    monkeypatch.undo()
+    await ts.load(folder, key, store_name=four)
+    assert_identical(in_name_order(await ts.get_state_dict(key, store_name=four)), state)
+
+
+async def test_records_that_only_torch_can_read(four, key, tmp_path):
+    base = noise(1024, 1024)
+    state = {"transposed": base.T, "conjugate": torch.complex(*[torch.rand(99, 99)] * 2).conj()}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    await ts.load(tmp_path, "x", store_name=four, entry="conjugate")
+    async with reads(four) as read:
+        await ts.load(tmp_path, key, store_name=four)
+    assert read.caller + sum(read.volumes) < base.nbytes + SLACK
+    expected = {name: each.resolve_conj().contiguous() for name, each in state.items()}
+    found = await ts.get_state_dict(key, store_name=four)
+    assert_identical(in_name_order(found), in_name_order(expected))
+
+
+async def test_select_keeps_paths_ties_and_objects(any_store, key, tmp_path):
+    tied = noise(6, 2)
+    state = {"a": [tied, noise(2), {"n": 1}], "b": (tied, 2), "c": {"tie": tied, "step": 3}}
+    await ts.put_state_dict(state, key, any_store)
+    await ts.save(key, tmp_path, store_name=any_store)
+    checkpoint = open_checkpoint(tmp_path, False)
+    rows = range(2, 5)
+    part = select(checkpoint, {("a", 0): rows, ("a", 2): None, ("b",): None, ("c", "tie"): rows})
+    assert len(part.tensors) == 2
+    await load_checkpoint(part, any_store, key)
+    expected = {"a": {0: tied[2:5], 2: {"n": 1}}, "b": (tied, 2), "c": {"tie": tied[2:5]}}
+    assert_identical(await ts.get_state_dict(key, store_name=any_store), expected)
+    for wanted in {("d",): None}, {("a", 0): range(7)}, {("c", "step"): range(1)}:
+        with pytest.raises(ts.StoreError, match="has no"):
+            select(checkpoint, wanted)
+
+
+async def test_an_entry_of_dcp_needs_no_pickle_for_the_rest(any_store, key, tmp_path):
+    state = {"model": {"w": noise(3)}, "args": Namespace(lr=1)}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    await ts.load(tmp_path, key, store_name=any_store, entry="model")
+    assert_identical(await ts.get_state_dict(key, store_name=any_store), state["model"])
+
+
+async def test_a_checkpoint_remembers_its_version(any_store, key, tmp_path):
+    await ts.put_state_dict({"w": noise(3)}, key, any_store, version=40)
+    await ts.save(key, tmp_path / "ours", store_name=any_store)
+    await asyncio.to_thread(convert, tmp_path / "ours", tmp_path / "copy")
+    assert await ts.load(tmp_path / "copy", f"{key}-a", store_name=any_store) == 1
+    assert await ts.load(tmp_path / "copy", f"{key}-b", store_name=any_store, version="saved") == 40
+    with pytest.raises(ts.CheckpointError, match="does not say which version"):
+        await ts.load(data_file(tmp_path / "ours"), key, store_name=any_store, version="saved")
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_ranges_of_a_file_whether_or_not_it_is_cached(tmp_path, is_cached):
+    content, file = os.urandom(5 * MIB + 3), Location.of(tmp_path / "file")
+    file.put(content)
+    for offset, sizes in [
+        (0, [len(content)]),
+        (4097, [3, 2 * MIB, 0, MIB + 1]),
+        (MIB - 1, [1000] * 3000),
+        (4 * MIB, [MIB, 99]),
+    ]:
+        if not is_cached:
+            with open(file, "rb") as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        buffers, expected = list(map(bytearray, sizes)), content[offset : offset + sum(sizes)]
+        assert file.read_into(offset, list(map(memoryview, buffers))) == len(expected)
+        is_same = b"".join(buffers)[: len(expected)] == expected
+        assert is_same
+
+
+@seeded(50)
+@given(st.lists(st.binary(max_size=70), max_size=5))
+def test_crcs_join_as_zlib_would_take_them(parts):
+    found = joined_crc((checksum(Check.CRC, memoryview(part)), len(part)) for part in parts)
+    assert found == zlib.crc32(b"".join(parts))

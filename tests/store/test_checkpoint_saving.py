@@ -1,0 +1,288 @@
+"""From the store to disk and back, with safetensors, torch and transformers as the judges."""
+
+import asyncio
+import base64
+import errno
+import json
+import resource
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import xxhash
+from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import meshstore as ts
+from meshstore._checkpoint import writing
+from meshstore._client.connection import Connection
+from meshstore_core.messages.to_controller import Begin
+from support.oracle import as_rank, make_mesh, numbered, place
+from support.ranks import eventually
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+MIB = 1 << 20
+LAYOUTS = {
+    "rows": ((3,), [Shard(0)]),
+    "columns": ((3,), [Shard(1)]),
+    "both": ((2, 2), [Shard(1), Shard(0)]),
+    "strided": ((2,), [_StridedShard(0, split_factor=3)]),
+    "replicated columns": ((2, 2), [Replicate(), Shard(1)]),
+    "partial": ((2,), [Partial()]),
+}
+
+
+def raw(tensor):
+    return tensor.reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def assert_identical(actual, expected):
+    """In type, order and bits."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        is_same = raw(actual) == raw(expected)
+        assert is_same
+    elif isinstance(expected, np.ndarray):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    elif isinstance(expected, dict):
+        assert_identical(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_identical(*pair)
+    else:
+        assert repr(actual) == repr(expected)
+
+
+def by_safetensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def documented_digest(tensor):
+    data = raw(tensor)
+    blocks = (data[at : at + 4 * MIB] for at in range(0, len(data), 4 * MIB))
+    return xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, blocks)))
+
+
+def flip_bit(file, at):
+    data = bytearray(file.read_bytes())
+    data[at] ^= 1
+    file.write_bytes(data)
+
+
+@contextmanager
+def small_files_only(*pids):
+    """Writes past 1 MiB fail, in these processes; 0 is this one."""
+    before = {pid: resource.prlimit(pid, resource.RLIMIT_FSIZE) for pid in pids}
+    try:
+        for pid in pids:
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (MIB, before[pid][1]))
+        yield
+    finally:
+        for pid in pids:
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, before[pid])
+
+
+async def put_sharded(state, key, store, layout):
+    mesh_shape, placements = LAYOUTS[layout]
+    world = int(np.prod(mesh_shape))
+    for rank in range(world):
+        with as_rank(rank, world):
+            if layout == "partial":
+                mesh = make_mesh(mesh_shape)
+                terms = {name: t - 1 if rank else torch.ones_like(t) for name, t in state.items()}
+                part = {name: DTensor.from_local(t, mesh, placements) for name, t in terms.items()}
+            else:
+                part = {name: place(t, mesh_shape, placements) for name, t in state.items()}
+            await ts.put_state_dict(part, key, store)
+
+
+async def round_trip(value, key, store, path, **options):
+    await ts.put(key, value, store)
+    await ts.save(key, path, store_name=store, **options)
+    await ts.load(path, f"{key}-back", store_name=store, **options)
+    return await ts.get(f"{key}-back", store_name=store)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+async def test_any_layout_gives_the_same_tensors_and_digests(store, key, tmp_path, layout):
+    # The large one spans two lots and five digest blocks, and no row ends with a block.
+    state = {"large": numbered((1506, 3001)), "small": numbered((6, 5, 3), torch.bfloat16)}
+    await put_sharded(state, key, store, layout)
+    assert all(volume.used_bytes for volume in (await ts.usage(store_name=store)).volumes)
+    written, read = [], []
+    assert await ts.save(key, tmp_path, store_name=store, progress=written.append) == 1
+    assert_identical(by_safetensors(tmp_path), state)
+    records = json.loads((tmp_path / "meshstore.json").read_text())["tensors"]
+    for name, tensor in state.items():
+        assert records[name]["digest"] == documented_digest(tensor)
+    blocks = base64.b64decode(records["large"]["blocks"])
+    assert xxhash.xxh3_128_hexdigest(blocks) == records["large"]["digest"] and len(blocks) == 5 * 16
+
+    await ts.delete(key, store_name=store)
+    assert await ts.load(tmp_path, key, store_name=store, progress=read.append) == 1
+    assert sum(written) == sum(read) == sum(tensor.nbytes for tensor in state.values())
+    assert all(v.used_bytes > 8 * MIB for v in (await ts.usage(store_name=store)).volumes)
+    with as_rank(3, 5):
+        shard = place(torch.zeros(1506, 3001), (5,), [Shard(1)])
+        await ts.get(key, shard, store_name=store, entry="large")
+        assert torch.equal(shard.to_local(), state["large"].chunk(5, 1)[3])
+    assert_identical(await ts.get_state_dict(key, store_name=store), state)
+
+
+async def test_volumes_write_and_the_caller_takes_over(new_store, key, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "MIN_FILE_BYTES", MIB)
+    store, target = await new_store(2), tmp_path / "saved"
+    state = {name: numbered((900, 701)) + at for at, name in enumerate("abcd")}
+    await put_sharded(state, key, store, "columns")
+    volumes = [volume.pid for volume in (await ts.usage(store_name=store)).volumes]
+    for unable in [0], volumes, volumes[:1]:
+        done = []
+        with small_files_only(*unable):
+            await ts.save(key, target, store_name=store, progress=done.append)
+        assert len(list(target.glob("*.safetensors"))) == 2
+        assert_identical(by_safetensors(target), state)
+        assert sum(done) == 4 * state["a"].nbytes
+
+    await ts.put(key, torch.ones(MIB), store)
+    with small_files_only(0, *volumes), pytest.raises(ts.DiskError, match="saved") as refusal:
+        await ts.save(key, target, store_name=store)
+    assert refusal.value.errno == errno.EFBIG
+    assert list(tmp_path.iterdir()) == [target]
+    await ts.load(target, key, store_name=store)
+    assert_identical(await ts.get_state_dict(key, store_name=store), state)
+
+
+async def test_puts_go_on_during_a_save(any_store, key, tmp_path):
+    first, started, resume = numbered((10 * MIB,)), threading.Event(), threading.Event()
+    await ts.put_state_dict({"w": first}, key, any_store)
+    lay_out = writing._lay_out
+
+    def held_up(*args):
+        started.set()
+        resume.wait(30)
+        return lay_out(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writing, "_lay_out", held_up)
+        saving = asyncio.create_task(ts.save(key, tmp_path, store_name=any_store))
+        await eventually(started.is_set)
+        for step in range(2, 5):
+            assert await ts.put_state_dict({"w": -first}, key, any_store) == step
+        assert not saving.done()
+        resume.set()
+        while not saving.done():
+            await ts.put_state_dict({"w": -first}, key, any_store)
+    assert await saving == 1
+    assert_identical(by_safetensors(tmp_path), {"w": first})
+
+
+async def test_torch_and_transformers_read_ours(any_store, key, tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=50, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    model, tokens, ours = LlamaForCausalLM(config).eval(), torch.arange(9)[None], tmp_path / "ours"
+    model.save_pretrained(tmp_path / "theirs", max_shard_size="5KB")
+    await ts.load(tmp_path / "theirs", "theirs", store_name=any_store)
+    loaded = LlamaForCausalLM(config).eval()
+    await ts.get_state_dict("theirs", loaded, store_name=any_store)
+
+    await ts.put_state_dict(loaded.state_dict(), key, any_store)
+    await ts.save(key, ours, store_name=any_store)
+    config.save_pretrained(ours)
+    await ts.save(key, ours, store_name=any_store)
+    again = LlamaForCausalLM.from_pretrained(ours)
+    assert again.lm_head.weight is again.model.embed_tokens.weight
+    assert torch.equal(again(tokens).logits, model(tokens).logits)
+
+    expected = {name: each.detach() for name, each in model.named_parameters()}
+    assert by_safetensors(ours).keys() == expected.keys()  # a tie is written once
+    found = {name: torch.zeros_like(each) for name, each in expected.items()}
+    dcp.load(found, storage_reader=dcp.HuggingFaceStorageReader(str(ours)), no_dist=True)
+    assert_identical(found, expected)
+
+
+@pytest.mark.parametrize("name", ["model-00001-of-00001.safetensors", "index", "manifest"])
+@pytest.mark.parametrize("harm", ["missing", "truncated", "early bit", "late bit"])
+async def test_a_failed_load_names_the_file_and_changes_nothing(
+    any_store, key, tmp_path, name, harm
+):
+    async def used():
+        return (await ts.usage(store_name=any_store)).used_bytes
+
+    async def is_freed():
+        return await used() <= before
+
+    state = {"w": numbered((700, 1000))}
+    await ts.put_state_dict(state, key, any_store)
+    await ts.save(key, tmp_path, store_name=any_store)
+    name = {"index": "model.safetensors.index.json", "manifest": "meshstore.json"}.get(name, name)
+    file, before = tmp_path / name, await used()
+    good = file.read_bytes()
+    if harm == "missing":
+        file.unlink()
+    elif harm == "truncated":
+        file.write_bytes(good[:-3])
+    else:
+        flip_bit(file, 40 if harm == "early bit" else -12)
+    for target in key, "fresh":
+        with pytest.raises(ts.CheckpointError, match=name):
+            await ts.load(tmp_path, target, store_name=any_store)
+    await eventually(is_freed)
+    found = await ts.stat(key, store_name=any_store)
+    assert (found.versions, found.pending) == ([1], [])
+    assert await ts.keys(store_name=any_store) == [key]
+    assert_identical(await ts.get_state_dict(key, store_name=any_store), state)
+
+    file.write_bytes(good)
+    assert await ts.load(tmp_path, key, store_name=any_store) > 1
+
+
+async def test_stale_files_are_never_mixed_in(any_store, key, tmp_path):
+    state = {"w": torch.ones(3)}
+    await round_trip({"old": torch.ones(1)}, key, any_store, tmp_path)
+    await round_trip(state, key, any_store, tmp_path)
+    for name in "model.safetensors", "model-00002-of-00002.safetensors":
+        save_file({"w": torch.zeros(3), "stale": torch.zeros(1)}, tmp_path / name)
+    await ts.load(tmp_path, key, store_name=any_store)
+    assert_identical(await ts.get_state_dict(key, store_name=any_store), state)
+    await ts.save(key, tmp_path, store_name=any_store)
+    assert_identical(by_safetensors(tmp_path), state)
+    assert (tmp_path / "model.safetensors.stale").exists()
+
+
+@pytest.mark.parametrize(("saved", "wanted"), [(4, 2), (2, 4)])
+async def test_per_rank_entries_are_reported(any_store, key, tmp_path, saved, wanted):
+    for rank in range(saved):
+        with as_rank(rank, saved):
+            part = {"loader": {f"rank_{rank}": torch.tensor(rank)}, "saved_only": 1}
+            await ts.put_state_dict(part, key, any_store, writers=saved)
+    await ts.save(key, tmp_path, store_name=any_store)
+    await ts.load(tmp_path, "back", store_name=any_store)
+    loader = {f"rank_{rank}": torch.tensor(-1) for rank in range(wanted)}
+    with pytest.raises(ts.StoreError) as refusal:
+        await ts.get_state_dict("back", {"loader": loader, "wanted_only": 0}, store_name=any_store)
+    for name in "loader.rank_2", "loader.rank_3", "saved_only", "wanted_only":
+        assert name in str(refusal.value)
+
+
+async def test_a_load_commits_only_after_its_begin_is_answered(
+    any_store, key, tmp_path, monkeypatch
+):
+    call = Connection.call
+
+    async def with_slow_begins(self, request, *args):
+        if isinstance(request, Begin):
+            await asyncio.sleep(0.2)
+        return await call(self, request, *args)
+
+    monkeypatch.setattr(Connection, "call", with_slow_begins)
+    state = {"w": torch.arange(4.0)}
+    assert_identical(await round_trip(state, key, any_store, tmp_path), state)

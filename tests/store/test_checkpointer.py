@@ -1,0 +1,453 @@
+"""`Checkpointer` in one process: steps, retention, failures, and what a state may hold."""
+
+import asyncio
+import copy
+import random
+import shutil
+import threading
+import time
+import warnings
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import meshstore.sync as ts
+from meshstore.sync._checkpointer import run
+from support.forked import Script
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def opened(folder, any_store):
+    return partial(ts.Checkpointer, folder, store_name=any_store)
+
+
+@pytest.fixture
+def forget(any_store):
+    """Empties the store's memory, as a new job's would be."""
+    return lambda: ts.delete_batch(ts.keys(store_name=any_store), store_name=any_store)
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Writes wait until this event is set."""
+    gate, save_step = threading.Event(), run.save_step
+
+    async def held(*args, **options):
+        while not gate.is_set():
+            await asyncio.sleep(0.005)
+        return await save_step(*args, **options)
+
+    monkeypatch.setattr(run, "save_step", held)
+    yield gate
+    gate.set()
+
+
+def state_at(step):
+    return {"w": torch.full((100,), float(step)), "step": step}
+
+
+def saved(opened, *steps, **options):
+    with opened(**options) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, state_at(step))
+            checkpoints.wait()
+        return checkpoints.steps()
+
+
+def restored(opened, step=None):
+    state = state_at(-1)
+    with opened() as checkpoints:
+        step = checkpoints.restore(state, step)
+    assert state["w"].tolist() == [state["step"]] * 100
+    return step, state["step"]
+
+
+def flip_a_bit(step_folder):
+    file = next(step_folder.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+
+
+def trainer(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 9, bias=False))
+    model[2].weight = model[0].weight
+    model.unused = nn.Parameter(torch.randn(3))
+    groups = [
+        {"params": model[1].parameters(), "lr": 0.3},
+        {"params": [model[0].weight, model.unused]},
+    ]
+    optimizer = torch.optim.AdamW(groups)
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5]),
+        "random": [
+            torch.Generator().manual_seed(seed),
+            random.Random(seed),
+            np.random.default_rng(seed),
+        ],
+        "log": {"losses": [], "seen": Counter()},
+    }
+
+
+def train(state, steps):
+    for _ in range(steps):
+        by_torch, by_python, by_numpy = state["random"]
+        tokens = torch.randint(9, (5,), generator=by_torch)
+        loss = state["model"](tokens).square().mean() * by_python.random() * by_numpy.random()
+        loss.backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        state["schedule"].step()
+        state["log"]["losses"].append({"loss": loss.item()})
+        state["log"]["seen"].update(tokens.tolist())
+    return copy.deepcopy(state["log"])
+
+
+@pytest.mark.parametrize("source", ["memory", "disk"])
+def test_live_objects_and_plain_values_go_on_exactly_as_they_would_have(opened, forget, source):
+    state = trainer(0)
+    train(state, 3)
+    with opened() as checkpoints:
+        assert checkpoints.restore(state) is None
+        checkpoints.save(3, state)
+        expected = train(state, 4)  # while it is being written
+    if source == "disk":
+        forget()
+    state = trainer(1)
+    log = state["log"]
+    with opened() as checkpoints:
+        assert checkpoints.restore(state) == 3
+    assert state["log"] is log and state["model"].unused not in state["optimizer"].state
+    assert train(state, 4) == expected
+
+
+def test_a_step_is_an_ordinary_checkpoint_with_the_models_own_names(opened, folder, any_store, key):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
+    expected = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model(torch.ones(2)).backward()
+    model[1] = torch.compile(model[1], backend="eager")
+    with opened() as checkpoints:
+        checkpoints.save(
+            8, {"model": torch.compile(model, backend="eager"), "optimizer": optimizer}
+        )
+    found = {}
+    for file in (folder / "step-8").glob("*.safetensors"):
+        found |= load_file(file)
+    torch.testing.assert_close(found, {f"model.{name}": each for name, each in expected.items()})
+    ts.load(folder / "step-8", key, store_name=any_store)
+    [group] = ts.get(key, entry="optimizer.param_groups", store_name=any_store)
+    assert group["params"] == list(expected)
+
+
+def test_an_optimizer_with_parameters_that_have_no_names_goes_by_order(opened, forget):
+    def new():
+        actor, critic, scale = nn.Linear(2, 2), nn.Linear(2, 2), nn.Parameter(torch.randn(1))
+        optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters(), scale])
+        return {"actor": actor, "critic": critic, "scale": scale, "optimizer": optimizer}
+
+    state, other = new(), new()
+    (state["critic"](state["actor"](torch.ones(2))) * state["scale"]).sum().backward()
+    state["optimizer"].step()
+    with opened() as checkpoints:
+        checkpoints.save(1, state)
+        checkpoints.wait()
+        forget()
+        checkpoints.restore(other)
+    assert torch.equal(other["scale"], state["scale"])
+    found, expected = (each["optimizer"].state_dict()["state"] for each in (other, state))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_old_steps_go_and_nothing_else_in_the_folder_does(opened, folder):
+    (folder / "step-1").mkdir(parents=True)  # these are the user's own
+    (folder / "step-1" / "notes.txt").write_text("mine")
+    (folder / "step-02").mkdir()
+    (folder / "log.txt").write_text("mine")
+    assert saved(opened, 2, 5, 6, 10, 11, 12, keep=2, keep_every=5) == [5, 10, 11, 12]
+    names = {"step-1", "step-02", "log.txt", "step-5", "step-10", "step-11", "step-12"}
+    assert {each.name for each in folder.iterdir()} == names
+    assert restored(opened) == (12, 12)
+    assert restored(opened, 5) == (5, 5)
+    with pytest.raises(ts.CheckpointNotFoundError, match=r"no step 6; it has \[5, 10, 11, 12\]"):
+        restored(opened, 6)
+
+
+@pytest.mark.parametrize("source", ["memory", "disk"])
+def test_a_step_can_be_saved_again_after_a_rollback(opened, forget, source):
+    saved(opened, 1, 2, 3)
+    with opened(keep=2) as checkpoints:
+        assert checkpoints.restore(state_at(0), 1) == 1
+        with pytest.warns(RuntimeWarning, match="has steps above 2, up to 3"):
+            checkpoints.save(2, state_at(20))
+    assert checkpoints.steps() == [1, 2, 3]
+    if source == "disk":
+        forget()
+    assert [restored(opened, 2), restored(opened)] == [(2, 20), (3, 3)]
+
+
+def test_a_damaged_step_is_passed_over_aloud_and_pushes_no_good_one_out(opened, folder, forget):
+    saved(opened, 1, 2, 3)
+    forget()
+    flip_a_bit(folder / "step-3")
+    next((folder / "step-2").glob("*.safetensors")).unlink()
+    with pytest.raises(ts.CheckpointError, match="step-3"):
+        restored(opened, 3)
+    with opened(keep=2) as checkpoints:
+        with pytest.warns(RuntimeWarning, match="step [23] was passed over for step 1") as seen:
+            assert checkpoints.restore(state := state_at(0)) == state["step"] == 1
+        assert len(seen) == 2
+        checkpoints.save(4, state_at(4))
+    assert checkpoints.steps() == [1, 2, 3, 4]
+
+
+def test_a_run_whose_steps_are_all_damaged_does_not_start_afresh(opened, folder, forget):
+    saved(opened, 1)
+    forget()
+    flip_a_bit(folder / "step-1")
+    with pytest.raises(ts.CheckpointError, match=r"every step in .* is damaged"):
+        restored(opened)
+
+
+def test_memory_serves_a_step_that_the_disk_has_damaged(opened, folder):
+    saved(opened, 1)
+    flip_a_bit(folder / "step-1")
+    assert restored(opened) == (1, 1)
+
+
+def test_memory_does_not_bring_back_a_step_that_was_removed_or_replaced(opened, folder, tmp_path):
+    saved(opened, 1, 2)
+    shutil.move(folder / "step-2", tmp_path)
+    assert restored(opened) == (1, 1)
+    shutil.copytree(folder / "step-1", folder / "step-2")
+    assert restored(opened) == (2, 1)
+    shutil.rmtree(folder)
+    with pytest.warns(RuntimeWarning, match="has lost all its steps"):
+        assert restored(opened) == (2, 2)
+
+
+def test_an_exception_leaves_a_write_behind_and_the_next_job_finishes_it(opened, slow_disk, forget):
+    with pytest.raises(ZeroDivisionError), opened() as checkpoints:
+        checkpoints.save(1, state_at(1))
+        raise ZeroDivisionError
+    assert checkpoints.steps() == []
+    slow_disk.set()
+    assert restored(opened) == (1, 1)
+    forget()
+    assert restored(opened) == (1, 1)
+
+
+def test_memory_gives_way_to_a_step_that_another_job_has_written(
+    opened, folder, slow_disk, tmp_path, any_store, key
+):
+    slow_disk.set()
+    saved(opened, 1)
+    slow_disk.clear()
+    with pytest.raises(ZeroDivisionError), opened() as checkpoints:
+        checkpoints.save(2, state_at(2))
+        raise ZeroDivisionError
+    ts.put_state_dict(state_at(222), key, any_store)
+    ts.save(key, folder / "step-2", store_name=any_store)
+    assert restored(opened) == (2, 222)
+
+
+def test_memory_has_the_newer_of_two_saves_of_one_step(opened, slow_disk, forget):
+    slow_disk.set()
+    saved(opened, 1)
+    slow_disk.clear()
+    with pytest.raises(ZeroDivisionError), opened() as checkpoints:
+        checkpoints.save(1, state_at(11))
+        raise ZeroDivisionError
+    slow_disk.set()
+    assert restored(opened) == (1, 11)
+
+
+def test_a_job_that_restores_leaves_a_live_jobs_write_alone(opened, folder, slow_disk):
+    with opened() as checkpoints:
+        checkpoints.save(1, state_at(1))
+        assert restored(opened) == (1, 1)  # its own write would wait for the disk, too
+        folder.rmdir()
+        with pytest.warns(RuntimeWarning, match="has lost all its steps"):
+            restored(opened)
+        slow_disk.set()
+        checkpoints.wait()
+        with opened() as rival, pytest.warns(RuntimeWarning, match="another job also saves"):
+            rival.save(2, state_at(2))
+
+
+def test_a_step_that_has_lost_its_manifest_is_named(opened, folder, forget):
+    saved(opened, 1, 2)
+    forget()
+    (folder / "step-2" / "meshstore.json").unlink()
+    with pytest.warns(RuntimeWarning, match=r"step-2'\] were passed over"):
+        assert restored(opened) == (1, 1)
+
+
+def test_an_optimizers_groups_keep_their_settings_in_another_order(opened):
+    def new(order, rates):
+        model = nn.Linear(2, 2)
+        groups = [
+            {"params": [p], "lr": lr} for p, lr in zip(model.parameters(), rates, strict=True)
+        ]
+        return {"model": model, "optimizer": torch.optim.SGD(groups[::order])}
+
+    with opened() as checkpoints:
+        checkpoints.save(1, new(1, [0.25, 0.5]))
+        checkpoints.restore(state := new(-1, [1, 1]))
+    assert [group["lr"] for group in state["optimizer"].param_groups] == [0.5, 0.25]
+
+
+def test_arrays_are_filled_and_what_could_not_be_is_refused(opened):
+    class Marking:
+        def state_dict(self):
+            return {"position": ts.PerRank(1)}
+
+        def load_state_dict(self, state): ...
+
+    model, table, counts = nn.Linear(1, 1), torch.zeros(2), np.zeros(2)
+    with opened(allow_pickle=True) as checkpoints:
+        checkpoints.save(1, {"t": {(0, 1): torch.ones(2)}, "n": np.ones(2)})
+        checkpoints.restore({"t": {(0, 1): table}, "n": counts})
+        assert table.tolist() == counts.tolist() == [1, 1]
+        for hidden in (SimpleNamespace(m=model), {0.9: model}, [SimpleNamespace(p=model.bias)]):
+            with pytest.raises(TypeError, match="with a live object or a parameter in it"):
+                checkpoints.save(2, {"t": hidden})
+            with pytest.raises(TypeError, match="with a live object or a parameter in it"):
+                checkpoints.restore({"t": hidden})
+        with pytest.raises(TypeError, match="PerRank inside its state_dict"):
+            checkpoints.save(2, {"app": Marking()})
+
+
+def test_a_slow_disk_holds_the_loop_back_with_one_warning(opened, slow_disk, any_store):
+    used = []
+
+    def release():
+        time.sleep(0.2)
+        slow_disk.set()
+
+    with opened() as checkpoints:
+        checkpoints.save(1, state_at(1))
+        checkpoints.save(2, state_at(2))
+        threading.Thread(target=release).start()
+        with pytest.warns(RuntimeWarning, match="more slowly") as seen:
+            for step in range(3, 9):
+                checkpoints.save(step, state_at(step))
+                used.append(len(ts.keys(pattern="checkpoints/*/[0-9]*", store_name=any_store)))
+                assert slow_disk.is_set()
+    assert len(seen) == 1 and max(used) == 2
+    assert checkpoints.steps() == list(range(1, 9))
+
+
+@pytest.mark.parametrize("call", ["save", "wait", "restore", "close"])
+def test_a_failed_write_is_raised_once_and_costs_no_old_step(opened, folder, call):
+    arguments = {"save": (3, state_at(3)), "restore": (state_at(0),)}.get(call, ())
+    saved(opened, 1)
+    (folder / "step-2").write_text("in the way")
+    with opened(keep=1) as checkpoints:
+        checkpoints.save(2, state_at(2))
+        for thread in threading.enumerate():
+            if thread.name == "meshstore-checkpoint":
+                thread.join()
+        with pytest.raises(ts.StoreError, match="step 2 could not be written"):
+            getattr(checkpoints, call)(*arguments)
+    assert checkpoints.steps() == [1]
+
+
+async def test_a_small_store_saves_one_step_at_a_time_and_restores_four_times_its_size(
+    opened, new_store, slow_disk
+):
+    small = await new_store(2, capacity="4MiB")
+    state = {"large": torch.randn(3001, 1500), "small": list(torch.randn(30, 130_000)), "step": 1}
+    slow_disk.set()
+    with opened() as checkpoints:
+        checkpoints.save(1, state)
+    blank = {"large": torch.zeros(1500, 3001).T, "small": list(torch.zeros(30, 130_000)), "step": 0}
+    with opened(store_name=small) as checkpoints:
+        assert checkpoints.restore(blank) == 1
+        torch.testing.assert_close(blank, state, rtol=0, atol=0)
+        assert ts.usage(store_name=small).used_bytes == 0
+        with pytest.raises(ts.StoreFullError, match="step-2 does not fit"):
+            checkpoints.save(2, state)
+        slow_disk.clear()
+        checkpoints.save(2, {"w": torch.zeros(700_000)})
+        threading.Timer(1, slow_disk.set).start()
+        with pytest.warns(RuntimeWarning, match="no room for two steps"):
+            checkpoints.save(3, {"w": torch.ones(700_000)})
+    assert checkpoints.steps() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("source", ["memory", "disk"])
+def test_a_state_that_differs_from_the_step_is_never_silent(opened, forget, source):
+    with opened() as checkpoints:
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        checkpoints.save(1, {"model": model, "data": ts.PerRank(7), "step": 1})
+        checkpoints.wait()
+        if source == "disk":
+            forget()
+        assert checkpoints.restore(state := {"step": 0}) == state["step"] == 1
+        with pytest.warns(ts.MismatchWarning) as seen:
+            checkpoints.restore({"model": model[:1]})
+        assert seen[0].message.unexpected == ["model.1.bias", "model.1.weight"]
+        with pytest.raises(ts.MismatchError, match=r"lacks \['ema.weight', 'ema.bias'\]. Restore"):
+            checkpoints.restore({"model": model, "ema": nn.Linear(2, 2)})
+        with pytest.raises(ValueError, match="'data' was saved as PerRank"):
+            checkpoints.restore({"data": 0})
+        with pytest.raises(ValueError, match="'step' was saved without PerRank"):
+            checkpoints.restore({"step": ts.PerRank(0)})
+        checkpoints.restore({"data": (data := ts.PerRank(None))})
+        assert data.value == 7
+
+
+def test_a_value_that_needs_a_pickle_is_refused_by_the_save_itself(opened, forget):
+    with opened() as checkpoints, pytest.raises(ts.CheckpointError, match=r"'f'.*allow_pickle"):
+        checkpoints.save(1, {"f": partial(max, 3)})
+    with opened(allow_pickle=True) as checkpoints:
+        checkpoints.save(1, {"f": partial(max, 3), "step": 1})
+        checkpoints.wait()
+        forget()
+        checkpoints.restore(state := {"f": None})
+    assert state["f"](2) == 3
+    with opened() as checkpoints:
+        assert checkpoints.restore({"step": 0}) == 1
+        with pytest.raises(ts.CheckpointError, match="allow_pickle"):
+            checkpoints.restore({"f": None})
+
+
+def test_bad_arguments_are_refused(opened, monkeypatch):
+    with pytest.raises(ValueError, match="keep must be"):
+        opened(keep=0)
+    with opened() as checkpoints:
+        with pytest.raises(TypeError, match="step must be an int"):
+            checkpoints.save(state_at(1), 1)
+        with pytest.raises(TypeError, match="the state must be a dict"):
+            checkpoints.save(1, nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="is closed"):
+        checkpoints.save(1, state_at(1))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="after init_process_group"):
+        opened()
+
+
+def test_a_script_that_just_ends_has_its_last_step_written(opened, folder, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, torch, meshstore.sync as ts\n"
+        "ts.Checkpointer(sys.argv[1]).save(4, {'w': torch.full((100,), 4.0), 'step': 4})\n"
+    )
+    script = Script(tmp_path / "script.py", folder, log=tmp_path / "log")
+    assert script.wait() == 0, script.output
+    with warnings.catch_warnings(action="error"):
+        assert restored(opened) == (4, 4)

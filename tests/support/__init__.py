@@ -1,0 +1,1 @@
+"""What the tests share: oracles, real ranks, servers and hosts. Nothing here is a test."""

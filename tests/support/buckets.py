@@ -1,0 +1,136 @@
+"""An S3 server on loopback, and a fresh bucket in it: import the fixtures by name.
+
+The server is moto, or a real MinIO if MESHSTORE_TEST_MINIO names its program. With no keys, a
+client would ask the cloud's metadata address for some. So a test must take its URLs from `bucket`,
+which sets static keys and the endpoint first.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+MINIO = os.environ.get("MESHSTORE_TEST_MINIO")
+KEY_ID, SECRET = "meshstore-tests", "not-a-real-secret-0123456789"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Server:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.variables = {
+            "AWS_ACCESS_KEY_ID": KEY_ID,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": self.endpoint,
+        }
+        if MINIO:
+            command = [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", folder]
+            command += ["--certs-dir", folder.with_name("minio-certs")]
+        else:
+            command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", self.port]
+        own = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET}
+        quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "AWS_EC2_METADATA_DISABLED": "true"}
+        self._log = folder.with_name("s3-server.log")
+        with open(self._log, "w") as log:
+            self._process = subprocess.Popen(
+                list(map(str, command)),
+                env={**os.environ, **self.variables, **own, **quiet},
+                stdout=log,
+                stderr=log,
+            )
+
+    def connect(self):
+        """`client` is boto3's, which shares no code with ours."""
+        import boto3
+
+        while True:
+            assert self._process.poll() is None, self._log.read_text()
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                break
+            time.sleep(0.05)
+        self.client = boto3.client(
+            "s3", "us-east-1", None, False, None, self.endpoint, KEY_ID, SECRET
+        )
+        while True:  # MinIO listens before it is ready
+            with contextlib.suppress(self.client.exceptions.ClientError):
+                return self.client.list_buckets()
+            time.sleep(0.05)
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def sizes(self, url):
+        """Of all objects below a URL, by their names from there."""
+        name, prefix = _split(url + "/")
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=name, Prefix=prefix)
+        listed = (each for page in pages for each in page.get("Contents", ()))
+        return {each["Key"][len(prefix) :]: each["Size"] for each in listed}
+
+    def read(self, url):
+        name, key = _split(url)
+        return self.client.get_object(Bucket=name, Key=key)["Body"].read()
+
+    def write(self, url, data):
+        name, key = _split(url)
+        self.client.put_object(Bucket=name, Key=key, Body=data)
+
+    def delete(self, url):
+        name, key = _split(url)
+        self.client.delete_object(Bucket=name, Key=key)
+
+    def upload(self, folder, url):
+        for file in filter(Path.is_file, folder.rglob("*")):
+            self.write(f"{url}/{file.relative_to(folder)}", file.read_bytes())
+
+    def download(self, url, folder):
+        for name in self.sizes(url):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self.read(f"{url}/{name}"))
+        return folder
+
+
+def _split(url):
+    name, _, key = url.removeprefix("s3://").partition("/")
+    return name, key
+
+
+_servers = []  # each module that imports the fixture gets a copy of it, and they share one server
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if _servers:
+        yield _servers[0]
+        return
+    _servers.append(server := Server(tmp_path_factory.mktemp("s3")))
+    try:
+        server.connect()
+        yield server
+    finally:
+        _servers.pop().stop()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The URL of an empty bucket. This process, and those that it starts, have its keys."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.variables.items():
+        monkeypatch.setenv(name, value)
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    s3_server.client.create_bucket(Bucket=name)
+    return f"s3://{name}"

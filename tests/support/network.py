@@ -1,0 +1,106 @@
+"""Hosts as network namespaces on one bridge, and commands that run on them.
+
+`MESHSTORE_TEST_IPV6=1` gives the hosts IPv6 addresses only, and `MESHSTORE_TEST_TLS=1` gives each
+process on them a certificate. `make test-clusters` sets each in turn.
+"""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from meshstore_bench.certificates import make_certificates
+from meshstore_bench.namespaces import Network, ip
+from support.forked import Python
+
+
+class Client:
+    """A process on a host that awaits a test module's functions: `client(function, *args)`."""
+
+    def __init__(self, host, env=None):
+        env = {"GLOO_SOCKET_IFNAME": "eth0", **getattr(host, "certificates", {}), **(env or {})}
+        pipe = subprocess.PIPE
+        self.process = Python(__file__, env=env, netns=host.name, stdin=pipe, stdout=pipe)
+        host._network.processes.append(self.process)
+
+    def __call__(self, function, *args):
+        return self.send(function, *args).result()
+
+    def send(self, function, *args):
+        pickle.dump((function, args), self.process.stdin)
+        self.process.stdin.flush()
+        return self
+
+    def result(self):
+        value, failure = pickle.load(self.process.stdout)
+        assert failure is None, failure
+        return value
+
+
+def answer():
+    """A client's main function."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the replies
+    while sys.stdin.buffer.peek(1):
+        function, args = pickle.load(sys.stdin.buffer)
+        try:
+            reply = asyncio.run(function(*args)), None
+        except Exception:
+            reply = None, traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+@contextlib.contextmanager
+def hosts(count):
+    """Skips the test where namespaces cannot be made, except in CI, which must run it."""
+    network = Network(count)
+    try:
+        try:
+            network.build()
+        except (OSError, subprocess.CalledProcessError) as error:
+            if os.environ.get("MESHSTORE_REQUIRE_NETNS"):
+                raise
+            pytest.skip(f"cannot make network namespaces (needs root and iproute2): {error}")
+        if os.environ.get("MESHSTORE_TEST_IPV6"):
+            _move_to_ipv6(network.hosts)
+        with tempfile.TemporaryDirectory() as folder:
+            if os.environ.get("MESHSTORE_TEST_TLS"):
+                _certify(network.hosts, Path(folder))
+            yield network.hosts
+    finally:
+        network.close()
+
+
+def monarch_url(host, port):
+    """Of a host's IP address."""
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def _move_to_ipv6(all_hosts):
+    for number, host in enumerate(all_hosts, 1):
+        host.ip = f"fd77::{number}"
+        ip("-n", host.name, "address", "flush", "dev", "eth0")
+        ip("-n", host.name, "address", "add", f"{host.ip}/64", "dev", "eth0", "nodad")
+
+
+def _certify(all_hosts, folder):
+    certificates = make_certificates(folder, *(host.ip for host in all_hosts))
+
+    def start(original, *args, env=None, **options):
+        return original(*args, env=certificates | (env or {}), **options)
+
+    for host in all_hosts:
+        host.start, host.certificates = partial(start, host.start), certificates
+
+
+if __name__ == "__main__":
+    answer()
