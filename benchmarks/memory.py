@@ -63,7 +63,7 @@ def numbered(rows: int, columns: int) -> torch.Tensor:
     return torch.arange(rows * columns, dtype=torch.int32).view(rows, columns)
 
 
-class Reader(Actor):
+class MeteredReader(Actor):
     """Rank 0 of a mesh, in a fresh process, where no freed memory can hide an allocation."""
 
     @endpoint
@@ -101,7 +101,7 @@ async def measure_get(store_name: str, rows: int, columns: int, ranks: int) -> b
     volume_pid = (await ts.usage(store_name=store_name)).volumes[0].pid
     procs = this_host().spawn_procs({"gpus": 1})
     try:
-        reader = procs.spawn("reader", Reader)
+        reader = procs.spawn("reader", MeteredReader)
         pid = await reader.prepare.call_one(store_name, rows, columns, ranks)
         with PeakMeter(pid) as client, PeakMeter(volume_pid) as volume:
             await reader.get_shard.call_one()

@@ -103,7 +103,7 @@ def reader_regions(shapes):
     return regions
 
 
-class Controller:
+class SimulatedController:
     def __init__(self, schema, writers, readers):
         self.schema, self.writers, self.readers = schema, writers, readers
         self.files = [os.memfd_create("simulated-journal") for _ in range(2)]
@@ -154,7 +154,7 @@ class Controller:
         return manifest
 
 
-class SliceController(Controller):
+class SliceController(SimulatedController):
     """Each writer puts a `TensorSlice` of one matrix, and so has a schema of its own."""
 
     def __init__(self, box_of, writers):
@@ -202,7 +202,7 @@ def slice_step(box_of, writers):
     return f"{statistics.median(steps[1:]) * 1e3:.1f} ms (first {steps[0] * 1e3:.0f})"
 
 
-class Reader:
+class SimulatedReader:
     """Plans as a get does, from the manifest and the schema that the controller sends."""
 
     def __init__(self, regions, encoded_manifest, encoded_schemas):
@@ -250,18 +250,18 @@ def forget_cached_geometry():
 async def simulate(shapes, writers):
     schema, readers = fsdp_schema(shapes, writers), max(writers // 4, 1)
     forget_cached_geometry()
-    controller = Controller(schema, writers, readers)
+    controller = SimulatedController(schema, writers, readers)
     steps = [timed(controller.serve, controller.requests()) for _ in range(STEPS + 1)]
 
     def serve_twice():
-        fresh = Controller(schema, writers, readers)
+        fresh = SimulatedController(schema, writers, readers)
         for _ in range(2):
             fresh.serve(fresh.requests())
         return fresh
 
     wanted = reader_regions(shapes), steps[0][1], [schema.encoded]
     forget_cached_geometry()
-    cold, reader = timed(Reader, *wanted)
+    cold, reader = timed(SimulatedReader, *wanted)
     step = statistics.median(seconds for seconds, _ in steps[1:])
     return [
         f"{writers} to {readers}",
@@ -270,7 +270,7 @@ async def simulate(shapes, writers):
         f"{traced(serve_twice)[0] / 1e6:.1f} MB",
         f"{3 * writers + 2 * readers:,}",
         f"{cold * 1e3:.0f} ms",
-        f"{traced(Reader, *wanted)[1] / 1e6:.0f} MB",
+        f"{traced(SimulatedReader, *wanted)[1] / 1e6:.0f} MB",
         *(f"{each:,}" for each in reader.count()),
     ]
 
@@ -279,8 +279,8 @@ async def run_one_layer(writers):
     """Runs the MoE's plan for one layer, on memory that stands for the writers' extents."""
     shapes = {name: s for name, s in trillion_moe().items() if name.startswith("layers.0.")}
     schema, regions = fsdp_schema(shapes, writers), reader_regions(shapes)
-    controller = Controller(schema, writers, 1)
-    reader = Reader(regions, controller.serve(controller.requests()), [schema.encoded])
+    controller = SimulatedController(schema, writers, 1)
+    reader = SimulatedReader(regions, controller.serve(controller.requests()), [schema.encoded])
     extents = [scratch(schema.packing(((rank,),)).tensor_bytes) for rank in range(writers)]
     tensors = [np.empty(local_shape(read.region), np.uint16) for read in reader.reads]
     ordered = [tensors[index] for index in reader.plan.order]
@@ -318,7 +318,7 @@ def slice_plan(box_of, writers):
     whole = {(): whole_region(box_of(0, writers)[0])}
     manifest = controller.serve(controller.requests())
     forget_cached_geometry()
-    return f"{timed(Reader, whole, manifest, schemas)[0] * 1e3:.0f} ms"
+    return f"{timed(SimulatedReader, whole, manifest, schemas)[0] * 1e3:.0f} ms"
 
 
 async def main():

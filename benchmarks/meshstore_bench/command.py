@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from . import export
-from .registry import GROUPS, measure_group
+from . import report
+from .groups import GROUPS, measure_group
 from .report import print_report
 from .rows import Result, WrongValuesError
 from .setup import MIB, Setup
@@ -59,11 +59,11 @@ def bench(
         progress.print(f"{module}: {error}", style="red", markup=False)
         raise typer.Exit(1) from None
     if as_json:
-        print(json.dumps(export.as_json(setup, results), indent=2))
+        print(json.dumps(report.as_json(setup, results), indent=2))
     else:
         print_report(setup, results, Console())
     if plot is not None:
-        export.plot(setup, results, plot)
+        report.plot(setup, results, plot)
 
 
 async def _measure(setup: Setup, groups: list[str], progress: Console) -> dict[str, list[Result]]:

@@ -1,16 +1,20 @@
-"""The table."""
+"""A run's results as a table, as JSON, and as a plot."""
 
 import os
+import platform
 from collections.abc import Mapping
+from importlib import import_module, metadata
 from math import ceil
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from .rows import Result, Row, Skipped
-from .setup import Setup
+from .setup import Setup, size_text
 
 _VERDICTS = {True: "[green]yes[/]", False: "[red]NO[/]", None: ""}
 _PIPE_WIDTH = 132  # rich would fold a piped table at 80 columns
@@ -64,3 +68,77 @@ def _amount(value: float, unit: str) -> str:
     if unit != "s":
         return f"{value:,.0f} {unit}"
     return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.{2 if value < 0.01 else 1}f} ms"
+
+
+_OURS, _THEIRS, _LOST = "#2b6cb0", "#8a94a0", "#c05621"
+_PEERS = ("Ray", "gloo", "DCP")
+
+
+def as_json(setup: Setup, groups: Mapping[str, list[Result]]) -> dict[str, Any]:
+    machine = {"cores": len(os.sched_getaffinity(0)), "platform": platform.platform()}
+    versions = {name: metadata.version(name) for name in ("meshstore", "torch", "torchmonarch")}
+    rows = [{"group": name, **_fields(row)} for name, results in groups.items() for row in results]
+    return {"module": setup.module, "machine": machine, "versions": versions, "rows": rows}
+
+
+def _fields(row: Result) -> dict[str, Any]:
+    if isinstance(row, Skipped):
+        return {"workload": row.workload, "skipped": row.reason}
+    fields = (
+        "unit",
+        "median",
+        "p99",
+        "nbytes",
+        "gb_per_second",
+        "ratio",
+        "target",
+        "met",
+        "samples",
+    )
+    reference = row.reference and row.reference._asdict()
+    return {
+        "workload": row.workload.strip(),
+        **{f: getattr(row, f) for f in fields},
+        "reference": reference,
+    }
+
+
+def plot(setup: Setup, groups: Mapping[str, list[Result]], path: Path) -> None:
+    rows = [row for results in groups.values() for row in results if isinstance(row, Row)]
+    timed = [row for row in rows if row.reference and row.unit == "s"]
+    curves = [row for row in timed if row.curve]
+    bars = [row for row in timed if row.reference and row.reference.name in _PEERS]
+    bars = bars or [row for row in timed if not row.curve]
+    figure = import_module("matplotlib.figure").Figure(figsize=(12, 4.6), layout="constrained")
+    panels = [(draw, found) for draw, found in ((_curves, curves), (_bars, bars)) if found]
+    for index, (draw, found) in enumerate(panels, 1):
+        axes = figure.add_subplot(1, len(panels), index)
+        axes.spines[["top", "right"]].set_visible(False)
+        draw(axes, found, setup.module)
+    figure.savefig(path, dpi=110)
+
+
+def _curves(axes: Any, rows: list[Row], module: str) -> None:
+    for curve, style in (("put", "o-"), ("get", "s--")):
+        points = [(row.nbytes, row.median * 1e3) for row in rows if row.curve == curve]
+        axes.loglog(*zip(*points, strict=True), style, color=_OURS, label=f"{module} {curve}")
+    copies = {row.nbytes: median(row.reference.samples) * 1e3 for row in rows if row.reference}
+    axes.loglog(list(copies), list(copies.values()), ".-", color=_THEIRS, label="plain copy_")
+    axes.set_xticks(list(copies), [size_text(size) for size in copies])
+    axes.minorticks_off()
+    axes.set(title="Time by size", ylabel="milliseconds (median)")
+    axes.legend(frameon=False)
+
+
+def _bars(axes: Any, rows: list[Row], module: str) -> None:
+    ratios = [row.ratio or 1.0 for row in rows]
+    names = [f"{row.workload.strip()} vs {row.reference.name}" for row in rows if row.reference]
+    colours = [_OURS if ratio <= 1 else _LOST for ratio in ratios]
+    drawn = axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in ratios], padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), names, fontsize=8)
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(min(*ratios, 1) / 2.5, max(*ratios, 1) * 2.5))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(title=f"{module}'s time ÷ the other's", xlabel="below 1 is faster")

@@ -17,7 +17,7 @@ from statistics import median
 import torch
 from drills import BrokenPromiseError, Drills
 from served import FLAGS, VOLUMES, Served, UnhealedError, monarch_alone, serving, until
-from traffic import COUNTS, KEYS, READERS, WRITERS, Client, acknowledged, forking
+from traffic import COUNTS, KEYS, READERS, WRITERS, SoakClient, acknowledged, forking
 
 import meshstore as ts
 
@@ -35,8 +35,8 @@ class Soak:
     def __init__(self, store, monarch, drills, seed):
         self.store, self.monarch, self.drills = store, monarch, drills
         self.random = random.Random(seed)
-        self.clients = [Client(store.address, "writer", n) for n in range(WRITERS)]
-        self.clients += [Client(store.address, "reader", n) for n in range(READERS)]
+        self.clients = [SoakClient(store.address, "writer", n) for n in range(WRITERS)]
+        self.clients += [SoakClient(store.address, "reader", n) for n in range(READERS)]
         self.faults, self.memory, self.false_alarms = Counter(), [], 0
         self.pids = store.pids()
 

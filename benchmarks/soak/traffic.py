@@ -49,7 +49,7 @@ begun = forking.RawArray(ctypes.c_int64, len(KEYS))
 acknowledged = forking.RawArray(ctypes.c_int64, len(KEYS))
 
 
-class Client:
+class SoakClient:
     def __init__(self, address, kind, number):
         self.address, self.kind, self.number = address, kind, number
         self.tally = forking.RawValue(Tally)

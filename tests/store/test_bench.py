@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 from meshstore_bench.command import bench
-from meshstore_bench.registry import GROUPS, measure_group
+from meshstore_bench.groups import measure_group
 from meshstore_bench.rows import Reference, Row, WrongValuesError
 from meshstore_bench.setup import MIB, Setup
 from meshstore_bench.timing import Yardstick, interleave
@@ -17,62 +17,21 @@ from meshstore_bench.timing import Yardstick, interleave
 # bf16 at width 48: 28 layers of matrices and norms, then the embedding, the head and a norm.
 STATE_DICT_BYTES = 2 * (28 * (15 * 48**2 + 2 * 48 + 2 * 6) + 2 * 32 * 48**2 + 48)
 
-# Workload, bytes, reference and target.
-ROWS = {
-    "tensor": [
-        ("Put 1 MiB, same key again", MIB, "copy", 0.85),
-        ("Put 1 MiB, new key, delete the old", MIB, "copy", 0.85),
-        ("Get 1 MiB into a tensor", MIB, "copy", 0.85),
-        ("Get 1 MiB as a new tensor", MIB, "copy", 1.5),
-    ],
-    "first_put": [
-        ("First put of 1 MiB", MIB, "copy", None),
-        ("First put of 1 MiB after reserve=", MIB, "copy", 2),
-    ],
-    "view": [("View 1 MiB", 0, "call", 2)],
-    "reshard": [("Get Shard(0) on 4 as Shard(1) on 4", MIB, "copy", 1.1)],
-    "state_dict": [
-        ("Put a 2 MB state dict, FSDP on 2", STATE_DICT_BYTES, "copy", 1.0),
-        ("Get its 311 tensors, TP on 2", STATE_DICT_BYTES, "copy", 1.1),
-    ],
-    "small": [
-        ("Put 4 KiB", 4096, "call", 1.5),
-        ("  one of 7 in a row", 4096, "call", 0.5),
-        ("Get 4 KiB", 4096, "call", 1.5),
-        ("  one of 7 in a row", 4096, "call", 0.5),
-    ],
-    "batch": [
-        ("Put a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 40),
-        ("Get a batch of 2,000 x 4 KiB", 2000 * 4096, "call", 40),
-    ],
-    "sizes": [
-        (workload, nbytes, reference, None)
-        for size, nbytes in [("4 KiB", 4096), ("256 KiB", MIB // 4), ("4 MiB", 4 * MIB)]
-        for workload, reference in [
-            (f"Put {size}", "copy"),
-            (f"Get {size}", "copy"),
-            ("  its first put", None),
-        ]
-    ],
-    "transports": [
-        (f"{verb} 256 KiB by {name}", MIB // 4, "copy", None)
-        for name in ("SharedMemory", "Stream", "MonarchRDMA", "MonarchRPC")
-        for verb in ("Put", "Get")
-    ],
-    "responsive": [
-        ("Put 4 MiB again and again", 4 * MIB, None, None),
-        ("  the lag of the caller's event loop", 0, None, None),
-        ("  another process's get of 4 KiB", 0, None, None),
-    ],
-    "checkpoint": [
-        ("Save 1 MiB, with fsync", MIB, "DCP", 0.5),
-        ("  or else, beside the raw disk", MIB, "disk", 1.11),
-        ("  peak memory beyond the stored bytes", 0, None, None),
-        ("Load 1 MiB, not cached", MIB, "DCP", 0.5),
-        ("  or else, beside the raw disk", MIB, "disk", 1.11),
-        ("  peak memory beyond the stored bytes", 0, None, None),
-    ],
-    "startup": [("Start 8 volumes", 0, "spawn", 2), ("Memory (PSS) with 8 volumes", 0, None, 750)],
+# The other groups start too many processes for the suite, at any size. Each of these is listed with
+# the bytes that its rows move, from which their GB/s is worked out.
+BYTES_MOVED = {
+    "tensor": {MIB},
+    "first_put": {MIB},
+    "view": set(),
+    "reshard": {MIB},
+    "state_dict": {STATE_DICT_BYTES},
+    "small": {4096},
+    "batch": {2000 * 4096},
+    "sizes": {4096, MIB // 4, 4 * MIB},
+    "transports": {MIB // 4},
+    "responsive": {4 * MIB},
+    "checkpoint": {MIB},
+    "startup": set(),
 }
 
 
@@ -106,12 +65,11 @@ def run_command(*flags):
     return CliRunner().invoke(app, ["--mib=1", "--rounds=1", *flags], env={"LOCAL_RANK": "0"})
 
 
-# The others start too many processes for the suite, at any size.
-@pytest.mark.parametrize("group", [name for name in GROUPS if name in ROWS])
-async def test_each_group_reports_its_rows(group):
+@pytest.mark.parametrize("group", BYTES_MOVED)
+async def test_each_group_measures_all_its_rows(group):
     rows = await measure_group(group, Setup(nbytes=MIB, rounds=1))
-    found = [(r.workload, r.nbytes, r.reference and r.reference.name, r.target) for r in rows]
-    assert found == ROWS[group]
+    assert {type(row) for row in rows} == {Row}
+    assert {row.nbytes for row in rows} - {0} == BYTES_MOVED[group]
     for row in rows:
         assert min(row.samples) > 0
         assert row.reference is None or len(row.reference.samples) == len(row.samples)

@@ -17,8 +17,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 
-from ..footprint import descendants, private_bytes
-from ..page_cache import level
+from ..memory import descendants, private_bytes, reset_page_cache
 from ..rows import Reference, Result, Row, Skipped
 from ..setup import Setup, Store
 from ..timing import Stopwatch
@@ -63,7 +62,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
 
 
 async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
-    level(folder, source)
+    reset_page_cache(folder, source)
     with Stopwatch() as disk, open(folder / "raw", "wb") as file:
         file.write(source.numpy().data)
         file.flush()
@@ -71,10 +70,10 @@ async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
     # DCP would write all of a view's storage, or copy the view first.
     state = {name: tensor.clone() for name, tensor in _state_dict(source).items()}
     writer = FileSystemWriter(folder / "dcp", sync_files=True)
-    level(folder, source)
+    reset_page_cache(folder, source)
     theirs = _time_dcp(partial(dcp_save, state, storage_writer=writer, no_dist=True))
     await store.put_state_dict(state, "state")
-    level(folder, source)
+    reset_page_cache(folder, source)
     with Stopwatch() as ours:
         await store.save("state", folder / "ours")
     return {"store": ours.seconds, "DCP": theirs, "disk": disk.seconds}
@@ -82,15 +81,15 @@ async def _save(store: Store, source: torch.Tensor, folder: Path) -> Seconds:
 
 async def _load(store: Store, expected: torch.Tensor, folder: Path) -> Seconds:
     arrived = torch.zeros_like(expected)
-    level(folder, expected)
+    reset_page_cache(folder, expected)
     with Stopwatch() as disk, open(folder / "raw", "rb") as file:
         file.readinto(arrived.numpy().data)
     check(arrived, expected, "a raw file")
     state = _state_dict(arrived.zero_())
-    level(folder, expected)
+    reset_page_cache(folder, expected)
     theirs = _time_dcp(partial(dcp_load, state, checkpoint_id=folder / "dcp", no_dist=True))
     check(arrived, expected, "DCP's checkpoint")
-    level(folder, expected)
+    reset_page_cache(folder, expected)
     with Stopwatch() as ours:
         await store.load(folder / "ours", "state")
     await store.get_state_dict("state", _state_dict(arrived.zero_()))

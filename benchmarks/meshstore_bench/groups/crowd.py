@@ -16,7 +16,7 @@ from ..values import check, distinct_values
 CLIENTS = 4
 
 
-class _Client(Actor):
+class _BusyClient(Actor):
     def __init__(self, store: Store, nbytes: int) -> None:
         torch.set_num_threads(len(os.sched_getaffinity(0)))
         self.store, self.key = store, f"tensor{current_rank().rank}"
@@ -46,7 +46,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         return first_start_to_last_end(await clients.slice(gpus=0).work.call(CLIENTS))
 
     async with setup.store() as store, spawned(CLIENTS) as procs:
-        clients = procs.spawn("clients", _Client, store, nbytes)
+        clients = procs.spawn("clients", _BusyClient, store, nbytes)
         samples, reference = await interleave(together, Yardstick("alone", alone), setup.rounds)
         await clients.check.call()
     workload = f"{CLIENTS} clients at once put and get {size_text(nbytes)}"

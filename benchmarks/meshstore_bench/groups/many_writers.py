@@ -18,7 +18,7 @@ TARGET = 1.2
 FIRST_GET_TARGET = 8
 
 
-class _Writers(Actor):
+class _FsdpWriters(Actor):
     def __init__(self, entries: llama.Entries, count: int) -> None:
         self.writers = llama.ManyWriters(entries, count)
 
@@ -27,7 +27,7 @@ class _Writers(Actor):
         await self.writers.put_next_step(store)
 
 
-class _Reader(Actor):
+class _TensorParallelReader(Actor):
     def __init__(self, entries: llama.Entries) -> None:
         self.rank = llama.tensor_parallel_rank(entries)
 
@@ -75,8 +75,8 @@ async def _rows(setup: Setup, count: int) -> AsyncIterator[Row]:
         return first_start_to_last_end(await reader.get.call(store))
 
     async with setup.store(VOLUMES) as store, spawned(1) as trainer, spawned(1) as generator:
-        writers = trainer.spawn("writers", _Writers, entries, count)
-        reader = generator.spawn("reader", _Reader, entries)
+        writers = trainer.spawn("writers", _FsdpWriters, entries, count)
+        reader = generator.spawn("reader", _TensorParallelReader, entries)
         samples, reference = await interleave(get, copy_on(reader), setup.rounds)
         workload = f"Get {nbytes / 1e6:,.0f} MB as 1 of 8 TP ranks, from {count} FSDP ranks"
         yield Row(workload, samples, nbytes, reference, TARGET)
@@ -85,7 +85,7 @@ async def _rows(setup: Setup, count: int) -> AsyncIterator[Row]:
         samples, copies = [], []
         for _ in range(setup.slow_rounds):
             async with spawned(1) as newcomer:
-                reader = newcomer.spawn("reader", _Reader, entries)
+                reader = newcomer.spawn("reader", _TensorParallelReader, entries)
                 await reader.expect.call(store, steps)
                 samples.append(first_start_to_last_end(await reader.get.call(store)))
                 copies += [await copy_on(reader).trial() for _ in range(3)][-1:]

@@ -19,7 +19,7 @@ from ..values import check, distinct_values, matrix_shape
 RANKS = 4
 
 
-class _Rank(Actor):
+class _ReshardingRank(Actor):
     def __init__(self, store: Store, rows: int, columns: int) -> None:
         rank = join(RANKS)
         mesh = init_device_mesh("cpu", (RANKS,))
@@ -58,7 +58,7 @@ class _Rank(Actor):
 async def measure(setup: Setup) -> AsyncIterator[Result]:
     rows, columns = matrix_shape(setup.nbytes)
     async with setup.store(RANKS) as store, spawned(RANKS) as procs:
-        ranks = procs.spawn("ranks", _Rank, store, rows, columns)
+        ranks = procs.spawn("ranks", _ReshardingRank, store, rows, columns)
         await ranks.put.call()
         samples, reference = await interleave(
             partial(checked_get, ranks), copy_on(ranks), setup.rounds

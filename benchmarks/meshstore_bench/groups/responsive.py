@@ -16,7 +16,7 @@ from ..values import check, distinct_values
 TICK_SECONDS = 0.001
 
 
-class _Reader(Actor):
+class _SmallReader(Actor):
     @concurrent_endpoint
     async def read_until_stopped(self, store: Store) -> list[tuple[float, float]]:
         self.is_stopped, timed, expected = False, [], distinct_values(4096)
@@ -48,7 +48,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
 
     async with setup.store() as store, spawned(1) as procs:
         await store.put("small", distinct_values(4096))
-        reader = procs.spawn("reader", _Reader)
+        reader = procs.spawn("reader", _SmallReader)
         await reader.warm_up.call_one(store)
         reading = asyncio.ensure_future(reader.read_until_stopped.call_one(store))
         ticking = asyncio.create_task(tick())

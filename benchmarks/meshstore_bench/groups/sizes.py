@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 import torch
 
-from ..footprint import descendants, peak_megabytes
+from ..memory import descendants, peak_megabytes
 from ..rows import Result, Row
 from ..setup import MIB, Setup, size_text
 from ..timing import Stopwatch, interleave

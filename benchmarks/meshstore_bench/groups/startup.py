@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
-from ..footprint import descendants, pss_megabytes
+from ..memory import descendants, pss_megabytes
 from ..procs import empty_spawn
 from ..rows import Result, Row
 from ..setup import Setup

@@ -17,7 +17,7 @@ from ..timing import Interval, first_start_to_last_end, interleave
 RANKS = 2
 
 
-class _Rank(Actor):
+class _ModelRank(Actor):
     def __init__(self, store: Store, entries: llama.Entries, is_fsdp: bool) -> None:
         join(RANKS)
         self.store = store
@@ -72,8 +72,8 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         return seconds
 
     async with setup.store(RANKS) as store, spawned(RANKS) as fsdp, spawned(RANKS) as tp:
-        writers = fsdp.spawn("writers", _Rank, store, entries, True)
-        readers = tp.spawn("readers", _Rank, store, entries, False)
+        writers = fsdp.spawn("writers", _ModelRank, store, entries, True)
+        readers = tp.spawn("readers", _ModelRank, store, entries, False)
         samples, reference = await interleave(put, copy_on(writers), setup.rounds)
         yield Row(put_row, samples, nbytes, reference, target=1.0)
         get = partial(checked_get, readers)

@@ -26,8 +26,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from meshstore.sync import Checkpointer
 
 from .. import llama
-from ..footprint import descendants, private_and_shared_bytes
-from ..page_cache import level
+from ..memory import descendants, private_and_shared_bytes, reset_page_cache
 from ..procs import spawned
 from ..ranks import copy_on, join
 from ..rows import Reference, Result, Row, Skipped
@@ -38,7 +37,7 @@ RANKS = 2
 WARM_UPS = 2
 
 
-class _Rank(Actor):
+class _TrainingRank(Actor):
     def __init__(self, store_name: str, entries: llama.Entries, folder: Path) -> None:
         join(RANKS, str(folder / "rendezvous"))
         self.rank = llama.OneRank(entries, init_device_mesh("cpu", (RANKS,)), is_fsdp=True)
@@ -103,21 +102,21 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
     peaks, filler = {}, torch.zeros(nbytes, dtype=torch.uint8)
 
     async def save(who: str, step: int) -> None:
-        level(folder, filler)
+        reset_page_cache(folder, filler)
         starts, frees, ends = zip(*(await ranks.save.call(who, step)).values(), strict=True)
         times[f"{who} stall"].append(max(frees) - min(starts))
         times[f"{who} durable"].append(max(ends) - min(starts))
 
     async def restore(who: str, step: int, name: str) -> None:
         await ranks.clear.call()
-        level(folder, filler)
+        reset_page_cache(folder, filler)
         times[name].append(first_start_to_last_end(await ranks.restore.call(who, step)))
         await ranks.check.call()
 
     with TemporaryDirectory(prefix="meshstore-bench-") as temporary:
         folder, earlier = Path(temporary), descendants()
         async with setup.store(RANKS) as store, spawned(RANKS) as procs:
-            ranks = procs.spawn("trainers", _Rank, store.name, entries, folder)
+            ranks = procs.spawn("trainers", _TrainingRank, store.name, entries, folder)
             await ranks.step.call()
             for who in ("DCP", "ours"):
                 with _peak(descendants() - earlier) as peaks[who]:

@@ -44,7 +44,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
             yield Skipped(workload, f"network namespaces need root and iproute2 ({why})")
             return
         with ExitStack() as services:
-            for row in _Run(setup, network, Path(folder), services).rows():
+            for row in _NetworkRun(setup, network, Path(folder), services).rows():
                 yield row
 
 
@@ -70,14 +70,16 @@ class _Peer:
         return self.answer()
 
 
-class _Run:
+class _NetworkRun:
     def __init__(self, setup: Setup, network: Network, folder: Path, services: ExitStack) -> None:
         self.setup, self.folder, self.services = setup, folder, services
         self.there, self.here = network.hosts
         self.address = str(folder / "address")
         self.version = 0
-        self.writer = _Peer(self.there, "Writer", setup.nbytes, folder)
-        self.readers = [_Peer(self.here, "Reader", setup.nbytes, folder) for _ in range(READERS)]
+        self.writer = _Peer(self.there, "WriterHost", setup.nbytes, folder)
+        self.readers = [
+            _Peer(self.here, "ReaderHost", setup.nbytes, folder) for _ in range(READERS)
+        ]
         self.reader = self.readers[0]
 
     def rows(self) -> Iterator[Result]:
@@ -162,8 +164,8 @@ class _Run:
     def _another_store(self, transport: str, env: dict[str, str]) -> tuple[_Peer, _Peer]:
         """With a writer and a reader of its own, as TLS and UCX are set for a whole process."""
         address, nbytes = f"{self.address}-{transport}", self.setup.nbytes
-        writer = _Peer(self.there, "Writer", nbytes, self.folder, **env)
-        reader = _Peer(self.here, "Reader", nbytes, self.folder, **env)
+        writer = _Peer(self.there, "WriterHost", nbytes, self.folder, **env)
+        reader = _Peer(self.here, "ReaderHost", nbytes, self.folder, **env)
         flags = f"--bind={self.there.ip}", f"--address-file={address}", f"--name={transport}"
         self._start(self.there, "serve", *flags, f"--transport={transport}", **env)
         _ask_all([writer, reader], "connect", address)

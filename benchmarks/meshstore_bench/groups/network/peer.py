@@ -70,7 +70,7 @@ class _Side:
         return ts.TensorSlice(tuple(offsets), (rank,), shape, tuple(local), (SHARDS,))
 
 
-class Writer(_Side):
+class WriterHost(_Side):
     async def listen(self, ip: str) -> tuple[str, int, str]:
         self.listener = socket.create_server((ip, 0))
         self.socket: socket.socket | None = None
@@ -109,7 +109,7 @@ class Writer(_Side):
         await ts.put_state_dict({"weight": self.values.view(torch.bfloat16)}, key, delta=delta)
 
 
-class Reader(_Side):
+class ReaderHost(_Side):
     """The methods that receive return their seconds."""
 
     def __init__(self, nbytes: int) -> None:
@@ -198,7 +198,7 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 async def obey(role: str, nbytes: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # gloo prints
-    side = {"Writer": Writer, "Reader": Reader}[role](int(nbytes))
+    side = {"WriterHost": WriterHost, "ReaderHost": ReaderHost}[role](int(nbytes))
     for line in sys.stdin:
         method, *args = json.loads(line)
         try:

@@ -36,7 +36,7 @@ LAYOUTS: dict[str, tuple[tuple[int, ...], list[Any]]] = {
 PAIRS = [("4:S0", "4:S1"), ("4:S0", "2x2:R,S1"), ("2x2:S0,S1", "4:S0")]
 
 
-class _Rank(Actor):
+class _GlooRank(Actor):
     def __init__(self, store: Store, shape: tuple[int, int], folder: str) -> None:
         join(RANKS, f"{folder}/ranks")
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")
@@ -88,7 +88,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
     has_room = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 3 * nbytes
     with tempfile.TemporaryDirectory(dir="/dev/shm" if has_room else None) as folder:
         async with setup.store(RANKS) as store, spawned(RANKS) as procs:
-            ranks = procs.spawn("ranks", _Rank, store, shape, folder)
+            ranks = procs.spawn("ranks", _GlooRank, store, shape, folder)
             for source, target in PAIRS:
                 await ranks.prepare.call(source, target)
                 is_one_mesh = LAYOUTS[source][0] == LAYOUTS[target][0]

@@ -1,9 +1,11 @@
-"""The memory of this process's descendants, from /proc."""
+"""The machine's memory: what a store's processes take of it, and the state of the page cache."""
 
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+import torch
 
 
 def descendants() -> set[int]:
@@ -47,3 +49,16 @@ def _megabytes(pids: Iterable[int], file: str, field: str) -> float:
             lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
             kibibytes += sum(int(line.split()[1]) for line in lines if line.startswith(field))
     return kibibytes * 1024 / 1e6
+
+
+def reset_page_cache(folder: Path, filler: torch.Tensor) -> None:
+    """Start each contender alike: no file cached, and the page cache's next pages just used.
+
+    A virtual machine may hand idle pages back to its host, and whoever touches them next pays
+    several times the cost of the write.
+    """
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    (folder / "filler").write_bytes(filler.numpy().data)
+    (folder / "filler").unlink()
