@@ -64,8 +64,13 @@ async def save(
         DiskError: The storage refused, or could not be reached.
 
     Example:
-        >>> await ts.save("training", "s3://bucket/run/step-100")
+        >>> model = torch.nn.Linear(4, 2)
+        >>> await ts.put_state_dict({"model": model.state_dict(), "step": 100}, "training")
+        1
+        >>> await ts.save("training", "run/step-100")  # or "s3://bucket/run/step-100"
+        1
         >>> await ts.save("training", "export", entry="model", dtype=torch.bfloat16)
+        1
     """
     return await _save(key, path, version, entry, dtype, allow_pickle, store_name, progress, False)
 
@@ -159,8 +164,11 @@ async def load(
         DiskError: The storage refused, or could not be reached.
 
     Example:
-        >>> await ts.load("runs/step-100", "training")
-        >>> state = await ts.get_state_dict("training", state)
+        >>> torch.save({"model": {"weight": torch.ones(2)}, "step": 100}, "training.pt")
+        >>> await ts.load("training.pt", "policy", entry="model")
+        1
+        >>> await ts.get_state_dict("policy")
+        {'weight': tensor([1., 1.])}
     """
     key = check_key(key)
     with NamingErrors([key]), profiler_range("meshstore::load"):
