@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 
 class Reference(NamedTuple):
-    """What a row is held against. Its samples alternate with the row's."""
+    """What a row is compared with. Its samples alternate with the row's."""
 
     name: str
     samples: list[float]

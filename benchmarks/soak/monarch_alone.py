@@ -1,7 +1,7 @@
 """A Monarch driver with no meshstore in it, which replaces a process for each line it reads.
 
 Monarch keeps some memory in the driver for every process that it has ever spawned. The soak has
-this one replace as many as the store did, and holds only the difference against the store.
+this one replace as many as the store did, and counts only the difference as a leak.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""A view of a large tensor, which moves no bytes and so is held against a call."""
+"""A view of a large tensor, which moves no bytes and so is compared with a call."""
 
 from collections.abc import AsyncIterator
 from typing import Any
