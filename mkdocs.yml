@@ -1,0 +1,36 @@
+site_name: meshstore
+site_description: A distributed tensor store for PyTorch
+site_dir: build/site
+use_directory_urls: false  # so that build/site/index.html works without a server
+
+theme:
+  name: material
+  font: false  # web fonts would be fetched from Google by each reader
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [store]
+          options:
+            docstring_style: google
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: true
+            merge_init_into_class: true
+            members_order: source
+            separate_signature: true
+            filters: ["!^_"]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
