@@ -1,12 +1,32 @@
-"""The get path. Every get of the API comes through `get_values`, in four steps:
+"""The entry point of every get. `get`, `get_batch`, `get_state_dict` and `view` call `get_values`.
 
-1. Unwrap each destination to this rank's plain tensors and their layouts.
-2. Hold the keys' versions (`snapshot.py`).
-3. Match each destination with what is stored (`matching.py` for a state dict), and collect the
-   reads (`reads.py`). Whatever can be wrong with the call shows here, before any write.
-4. Run the reads as one copy plan, and hand live objects their state (`stateful.py`).
+Each rank takes these steps by itself, with no collective. `_Get._attempt` runs steps 2 to 6.
 
-A get that is just like an earlier one skips steps 1 and 3 (`get.py`).
+1. Unwrap (`_Get._unwrap`). Each destination tensor becomes this rank's local tensor and its layout,
+   which gives the region of the global tensor that the rank wants.
+2. Hold (`Snapshot._open` in `snapshot.py`). The controller returns the version's parts: each one's
+   schema, its writer's mesh coordinates, and its extents. It keeps that version until the get ends,
+   even if newer ones are put.
+3. Match (`_locate`, then `_bind`). Each destination tensor is paired with a stored entry, by
+   `matching.py` for a state dict. `ReadCollector.into` in `reads.py` checks its shape and dtype,
+   and records a read of its region. With no destination, `new_tensor` allocates a CPU tensor for
+   the whole entry. Mismatched names, shapes and dtypes raise here, before anything is written.
+4. Plan (`ReadCollector.run` calls `Snapshot.read`, which calls `_plan`). The planner, in
+   `meshstore_core/planner/reads.py`, intersects the wanted regions with those that the writers put,
+   and makes one copy plan for each volume. All resharding happens here: the store keeps the shards
+   as they were put, and never assembles the global tensor.
+5. Copy (`Snapshot._fetch_from`, then `VolumeConnections.read` in `_client/volumes.py`). The reader
+   leases the extents, and a transport runs the plan: straight from the volume's memory on the same
+   host, and through a socket otherwise (see `_transports`). Tensors on a GPU, or that need a cast,
+   pass through staging buffers.
+6. Finish. The hold is released, and the returned containers are built. Modules, optimizers and the
+   like have their `load_state_dict` called (`stateful.py`).
+
+A generator gets the same names into the same tensors at every step, so such a get is remembered,
+and its repeats skip steps 1 and 3: see `Fingerprint`. Plans are cached too.
+
+Steps 2, 4 and 5 run on the client's own event loop (`_client/bridge.py`), with large copies on
+worker threads. Code that may call the user's hooks runs on the caller's thread.
 """
 
 import weakref
@@ -39,59 +59,66 @@ from .snapshot import CACHED_BYTES, HeldVersion, OvertakenError, Prepared, Snaps
 
 
 class GetRequest(Struct, gc=False):
-    """One key of a get, and where its value is to go: a tensor, a container, or neither."""
+    """One key of a get, and its destination: a tensor, a container, or neither."""
 
     key: str
     tensor: Any = None
     container: Destination | None = None
-    box: Layout | None = None
+    box: Layout | None = None  # from `tensor_slice_spec`
     entry: EntryName | None = None
     is_state_dict: bool = False
-    shares: list[Local] | None = None  # of the tensor, once it is unwrapped
+    shares: list[Local] | None = None  # this rank's data of `tensor`, once it is unwrapped
 
 
 async def get_values(
     store_name: str,
-    wants: list[GetRequest],
+    requests: list[GetRequest],
     version: int | None,
     view: bool = False,
     snapshot: Snapshot | None = None,
 ) -> list[Any]:
-    """A `snapshot` that is given stands in for the store, as a checkpoint's does."""
-    keys = [want.key for want in wants]
+    """Read each request's key, and return the filled destinations or the new values.
+
+    With `view`, new tensors lie in the volumes' memory where possible. A `snapshot` is read in
+    place of the store, which is how a `Checkpointer` restores from files.
+    """
+    keys = [request.key for request in requests]
     with NamingErrors(keys), profiler_range("meshstore::get"):
-        get = _Get(store_name, keys, wants, check_version(version), view, snapshot)
-        if all(want.shares and _is_outside_mesh(want.shares) for want in wants):
-            return [want.tensor for want in wants]
+        get = _Get(store_name, keys, requests, check_version(version), view, snapshot)
+        if all(request.shares and _is_outside_mesh(request.shares) for request in requests):
+            return [request.tensor for request in requests]
         if get.has_containers:
             return await get.run()
-        # Nothing here runs the caller's code, so the client's loop can do it all in one visit.
+        # Without containers no hook of the caller's can run, so the whole get moves to the client's
+        # loop. That saves a change of thread for each step.
         values = await bridge.run(get.run())
-        get.tell_troubles()
+        get.emit_warnings()
         return values
 
 
 class _Get:
+    """The state of one call of `get_values`."""
+
     def __init__(
         self,
         store_name: str,
         keys: list[str],
-        wants: list[GetRequest],
+        requests: list[GetRequest],
         version: int | None,
         view: bool,
         snapshot: Snapshot | None,
     ) -> None:
         self._snapshot = snapshot
-        self._arguments = store_name, keys, version
-        self._wants = wants
+        self._store_name, self._keys, self._version = store_name, keys, version
+        self._wants = requests
         self._view = view
         self._warnings: list[Warning] = []
         self._has_warned = False
-        self._filled = filled = [w for w in wants if w.tensor is not None or w.container]
-        self.has_containers = any(want.container for want in filled)
+        self._filled = filled = [w for w in requests if w.tensor is not None or w.container]
+        self.has_containers = any(request.container for request in filled)
         self._streams: Streams | None = None
         self._fingerprint = self._repeat = None
-        container = wants[0].container if len(wants) == 1 and snapshot is None else None
+        container = requests[0].container if len(requests) == 1 and snapshot is None else None
         if container and (outline := container.outline()):
             self._fingerprint = fingerprint(outline, container.tensors)
             self._repeat = self._fingerprint and recall(self._fingerprint)
@@ -99,65 +126,78 @@ class _Get:
             self._unwrap()
 
     async def run(self) -> list[Any]:
+        """Run the get, and start again if its version vanishes or its store restarts."""
         has_written = False
         while True:
-            snapshot = self._snapshot or Snapshot(*self._arguments)
+            snapshot = self._snapshot or Snapshot(self._store_name, self._keys, self._version)
             try:
                 if not (self._repeat and self._fingerprint):
                     return await self._attempt(snapshot)
                 if await bridge.run(self._try_to_repeat(snapshot, self._repeat, self._fingerprint)):
-                    return [want.container and want.container.value for want in self._wants]
+                    return [
+                        request.container and request.container.value for request in self._wants
+                    ]
                 self._repeat = None
             except StoreError as error:
                 has_written |= snapshot.has_written and bool(self._filled)
-                # Not with `version=`: the same number may be other weights in a new store.
-                if isinstance(error, OvertakenError | RestartError) and self._arguments[2] is None:
+                # A get with `version=` is not retried, as that number may mean other weights in a
+                # new store.
+                if isinstance(error, OvertakenError | RestartError) and self._version is None:
                     continue
                 if has_written:
                     error.args = (
-                        f"{error} (The copy had begun, so the destination is undefined.)",
+                        f"{error} (The copy had begun, so the destination is undefined. Do not use "
+                        "it until a get succeeds.)",
                     )
                 raise
 
-    def tell_troubles(self) -> None:
-        """On the caller's thread."""
+    def emit_warnings(self) -> None:
+        """Emit the collected warnings. Call it on the caller's thread, to name the right line."""
         while self._warnings:
             self._has_warned = True
             warn_caller(self._warnings.pop(0))
 
     def _unwrap(self) -> Streams:
+        """Find this rank's local tensors in the destinations, and record their CUDA streams."""
         filled = self._filled
         tensors = [t for w in filled for t in (w.container.tensors if w.container else [w.tensor])]
         unwrappers = [Unwrapper(rank) for rank in simulated_ranks(tensors)]
         with plain_torch():
-            for want in filled:
-                if want.container:
-                    want.container.unwrap(unwrappers)
+            for request in filled:
+                if request.container:
+                    request.container.unwrap(unwrappers)
                 else:
-                    want.shares = shares_to_fill(unwrappers, want.key, (), want.tensor)
-                    if want.box is not None:
-                        want.shares = [with_box(s, want.box, label(want.key)) for s in want.shares]
+                    request.shares = shares_to_fill(unwrappers, request.key, (), request.tensor)
+                    if request.box is not None:
+                        request.shares = [
+                            with_box(s, request.box, label(request.key)) for s in request.shares
+                        ]
         self._streams = Streams(chain.from_iterable(map(_on_devices, filled)))
         return self._streams
 
     async def _attempt(self, snapshot: Snapshot) -> list[Any]:
+        """Hold the versions, match the destinations with them, and copy."""
         async with snapshot:
             places = list(map(_locate, self._wants, snapshot.candidates))
-            filling = ReadCollector(snapshot, self._streams or self._unwrap())
+            collector = ReadCollector(snapshot, self._streams or self._unwrap())
             if self._view:
-                await filling.use_views(*places[0])
-            for want, place in zip(self._wants, places, strict=True) if self.has_containers else ():
-                if want.container:
-                    await want.container.prepare(filling, *place)
+                await collector.use_views(*places[0])
+            for request, place in (
+                zip(self._wants, places, strict=True) if self.has_containers else ()
+            ):
+                if request.container:
+                    await request.container.prepare(collector, *place)
             with plain_torch():
-                values = [_bind(w, *at, filling) for w, at in zip(self._wants, places, strict=True)]
-                filling.settle()
-            self._note_troubles(filling)
-            await filling.run()
+                values = [
+                    _bind(w, *at, collector) for w, at in zip(self._wants, places, strict=True)
+                ]
+                collector.settle()
+            self._collect_warnings(collector)
+            await collector.run()
         values = [value() if type(value) is _Later else value for value in values]
-        self._note_troubles(filling)
+        self._collect_warnings(collector)
         container, reads = self._wants[0].container, snapshot.last_direct
-        is_repeatable = container and container.has_only_tensors and filling.has_one_pass
+        is_repeatable = container and container.has_only_tensors and collector.has_one_pass
         if self._fingerprint and reads and is_repeatable and not self._has_warned:
             remember(self._fingerprint, places[0][0].contents, places[0][1], reads)
         return values
@@ -165,6 +205,7 @@ class _Get:
     async def _try_to_repeat(
         self, snapshot: Snapshot, repeat: "Repeat", now: "Fingerprint"
     ) -> bool:
+        """Run an earlier get's reads again. Return False if the version is laid out otherwise."""
         async with snapshot:
             held, root = _locate(self._wants[0], snapshot.candidates[0])
             if repeat.contents is not held.contents or repeat.root != root:
@@ -173,21 +214,21 @@ class _Get:
             await snapshot.read_again(repeat.reads, held, now.tensors)
             return True
 
-    def _note_troubles(self, filling: ReadCollector) -> None:
-        for want in self._filled:
-            if want.container:
-                self._warnings += want.container.take_warnings()
-        for trouble, names in filling.troubles.items():
+    def _collect_warnings(self, collector: ReadCollector) -> None:
+        for request in self._filled:
+            if request.container:
+                self._warnings += request.container.take_warnings()
+        for trouble, names in collector.troubles.items():
             names = [name or "the value" for name in dict.fromkeys(names)]
             what = label(self._wants[0].key) if len(self._wants) == 1 else "a batch"
             self._warnings.append(UserWarning(f"{what}: {trouble}: {listed(names, 8)}."))
-        filling.troubles.clear()
+        collector.troubles.clear()
         if self.has_containers:
-            self.tell_troubles()
+            self.emit_warnings()
 
 
 class _Later(Struct, gc=False):
-    """A value that is known once the filling has run."""
+    """A value that can be built only after the reads have run."""
 
     result: Any
 
@@ -195,59 +236,65 @@ class _Later(Struct, gc=False):
         return self.result()
 
 
-def _on_devices(want: GetRequest) -> Iterable[torch.Tensor]:
-    return want.container.on_devices() if want.container else [s.tensor for s in want.shares or ()]
+def _on_devices(request: GetRequest) -> Iterable[torch.Tensor]:
+    return (
+        request.container.on_devices()
+        if request.container
+        else [s.tensor for s in request.shares or ()]
+    )
 
 
 def _is_outside_mesh(shares: list[Local]) -> bool:
     return all(share.coordinate is None for share in shares)
 
 
-def _locate(want: GetRequest, candidates: list[HeldVersion]) -> tuple[HeldVersion, Path]:
-    """The version and the entry that the key, and `entry=`, name."""
+def _locate(request: GetRequest, candidates: list[HeldVersion]) -> tuple[HeldVersion, Path]:
+    """Return the version that a request reads, and the path of the wanted entry in it.
+
+    `candidates` has the key's own version if the key exists. Otherwise a key such as "model/w" may
+    mean the entry "w" of the key "model", and it has the versions of all such shorter keys.
+    """
     first = candidates[0]
-    if first.manifest.key == want.key:
-        if want.entry is None and not want.is_state_dict:
+    if first.manifest.key == request.key:
+        if request.entry is None and not request.is_state_dict:
             return first, ()
-        found = (first, ()) if want.entry is None else find_entry([(first, want.entry)], want.key)
-    elif want.entry is None:
-        options = [(held, want.key[len(held.manifest.key) + 1 :]) for held in candidates]
-        found = find_entry(options, want.key)
+        found = (
+            (first, ())
+            if request.entry is None
+            else find_entry([(first, request.entry)], request.key)
+        )
+    elif request.entry is None:
+        options = [(held, request.key[len(held.manifest.key) + 1 :]) for held in candidates]
+        found = find_entry(options, request.key)
     else:
-        raise NotFoundError(f"{label(want.key)} is not in the store; ts.keys() lists what is.")
+        raise NotFoundError(
+            f"{label(request.key)} is not in the store; ts.keys() lists the keys that are."
+        )
     alike = found[0].contents.entries[found[1]].alike
-    if want.is_state_dict and alike.kind not in (Kind.DICT, Kind.ORDERED_DICT):
+    if request.is_state_dict and alike.kind not in (Kind.DICT, Kind.ORDERED_DICT):
         raise InvalidTypeError(
-            f"{label(want.key)} holds {alike.description}, not a state dict; use ts.get"
+            f"{label(request.key)} holds {alike.description}, not a state dict; use ts.get"
         )
     return found
 
 
-def _bind(want: GetRequest, held: HeldVersion, root: Path, filling: ReadCollector) -> object:
-    if want.shares is not None:
-        for share in want.shares:
-            filling.into(held, root, share, (want.key,))
-        return want.tensor
-    if want.container:
-        return _Later(want.container.bind(filling, held, root))
-    if want.box is None and held.contents.entries[root].alike.kind < 0:
-        return _Later(filling.new_value(held, root))
-    return filling.new_tensor(held, root, want.box)
+def _bind(request: GetRequest, held: HeldVersion, root: Path, collector: ReadCollector) -> object:
+    """Add a request's reads to the collector, and return its value or a `_Later` for it."""
+    if request.shares is not None:
+        for share in request.shares:
+            collector.into(held, root, share, (request.key,))
+        return request.tensor
+    if request.container:
+        return _Later(request.container.bind(collector, held, root))
+    if request.box is None and held.contents.entries[root].alike.kind < 0:
+        return _Later(collector.new_value(held, root))
+    return collector.new_tensor(held, root, request.box)
 
 
-# Lets a get that repeats an earlier one go straight to its copy.
-#
-# A generator gets the same names into the same tensors at every step. Unwrapping and matching them
-# takes Python some tens of microseconds each, which for tensors of under a megabyte is as long as
-# the
-# copy. So a get whose reads all went straight into the caller's memory leaves them here, under a
-# fingerprint of everything that its checks looked at. A later get with an equal fingerprint, of a
-# version with the same contents, would pass those checks and make those reads.
-#
-# Nothing here keeps a tensor alive. The addresses are safe to write to because they are part of the
-# fingerprint, which was just taken from tensors that the caller holds.
+# Repeated gets.
 
 
+# What the checks of a get look at in each local tensor. The address must come first.
 _FACTS = (
     torch.Tensor.data_ptr,
     torch.Tensor.stride,
@@ -263,14 +310,29 @@ class _Key(Struct, frozen=True, cache_hash=True, gc=False):
 
 
 class Fingerprint(NamedTuple):
+    """Everything about a destination that the checks of a get depend on.
+
+    Unwrapping and matching take some tens of microseconds for each tensor, which is as long as the
+    copy for tensors under a megabyte. So a get whose reads all went straight into the caller's
+    memory is remembered under its fingerprint. A later get with an equal fingerprint, of a version
+    with the same `Contents`, would pass the same checks and make the same reads, so it goes
+    straight to them.
+
+    The remembered reads hold raw addresses, and keep no tensor alive. Writing to them is safe
+    because the addresses are part of the fingerprint, which was just taken from tensors that the
+    caller holds.
+    """
+
     key: _Key
-    facts: list[object]  # the rest, which is compared but need not be hashed
-    tensors: list[torch.Tensor]  # this rank's plain ones
+    facts: list[object]  # what is compared but need not be hashed
+    tensors: list[torch.Tensor]  # this rank's local tensors
     specs: list[Any]  # objects whose ids are among the facts
     meshes: list[Any]
 
 
 class Repeat(NamedTuple):
+    """A remembered get: the reads that it made, and the conditions under which they apply."""
+
     contents: Contents
     root: Path
     reads: Prepared
@@ -283,14 +345,17 @@ _repeats = BoundedCache[_Key, Repeat](CACHED_BYTES)
 
 
 def fingerprint(call: tuple[object, ...], values: list[torch.Tensor]) -> Fingerprint | None:
-    """`call` is all about the get but its tensors. None if any tensor needs more than a look."""
+    """Fingerprint a destination, or return None if its tensors need the full checks every time.
+
+    `call` has the get's other arguments, from `Destination.outline`.
+    """
     if (found := plain_shares(values)) is None or gathered_parameters():
         return None
     tensors, specs, meshes = found
     try:
         addresses, *facts = (tuple(map(fact, tensors)) for fact in _FACTS)
         held = [tensor.untyped_storage().nbytes() for tensor in tensors]
-    except RuntimeError:  # sparse, say; the usual checks will name it
+    except RuntimeError:  # as for a sparse tensor, which the full checks then report
         return None
     ids = list(map(id, chain(specs, meshes)))
     kinds = list(map(type, values))
@@ -298,6 +363,7 @@ def fingerprint(call: tuple[object, ...], values: list[torch.Tensor]) -> Fingerp
 
 
 def recall(now: Fingerprint) -> Repeat | None:
+    """Return the remembered get that has this fingerprint, if there is one."""
     found = _repeats.get(now.key)
     is_same = (
         found and found.facts == now.facts and all(mesh() is not None for mesh in found.meshes)

@@ -1,4 +1,24 @@
-"""The put path: number the part, write its bytes into a volume, commit with one message."""
+"""A put's exchange with the controller: number the part, write it, and commit it.
+
+`put` calls `_begin` to learn which version the part joins, and then `_write`, which has `upload.py`
+copy the bytes and sends the commit. It recovers from three faults:
+
+- If a volume is lost, the bytes are written again to the volumes that remain.
+- If a volume is full, the controller is asked once to drop what dead jobs left pending.
+- If the store stops and this process follows it to a successor, the whole put starts again there.
+
+Parts without `version=` are matched by count, so the controller must hear of every part of a rank
+in the order of the calls, including those that fail or are cancelled. `begin_order` keeps that
+order, and `abort` reports the failures.
+
+The count must also survive a restart of the store. Suppose that it restarts after rank 0 has put
+step 2, and before rank 1 has. Its successor counts from the start, and would pair rank 0's step 3
+with rank 1's step 2. So this process remembers the version that each of its ranks last began
+(`_steps`). A rank's first part in a new store carries a hash of that, its *origin*, and the store
+matches only ranks whose origins are equal.
+
+`put` and `abort` may be awaited from any event loop. Everything else runs on the client's loop.
+"""
 
 import asyncio
 import time
@@ -40,31 +60,37 @@ from .._dtensor.jobs import ended_jobs
 from .upload import Outgoing, Upload
 
 ABORT_SECONDS = 2.0
-EAGER_SCHEMA_BYTES = 4096  # a larger schema is sent only if the controller asks, as few ranks must
+# A larger schema is sent only if the controller asks for it, as another rank may have sent it.
+EAGER_SCHEMA_BYTES = 4096
 MAX_SENT_SCHEMAS = 65_536
+MAX_REMEMBERED = 65_536  # pairs of a rank and a key in `_steps`; the oldest are forgotten
 
 
 class _Begun(NamedTuple):
     """A put that a store has numbered."""
 
     connection: Connection
-    wanted: list[bool]
-    notes: "Notes"
+    wanted: list[bool]  # for each value; False for a late replica, whose bytes are not needed
+    notes: "Notes"  # for `take_back`
 
 
 async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]) -> list[int]:
-    """May be awaited from any loop, like `abort`."""
+    """Number, write and commit one rank's values. Return the version of each."""
     begun: list[asyncio.Task[_Begun]] = []
     if request.meshes is not None or request.version is not None:
-        # A task of its own: a cancelled part must still be counted, or the next takes its place.
+        # Numbering is a task of its own, so that a cancelled part is still counted. Otherwise the
+        # rank's next put would take its place.
         bridge.post(lambda: begun.append(bridge.spawn(_begin(store_name, ticket, request, values))))
-        if bridge.is_here():  # `run` would start at once, ahead of that post
+        if bridge.is_here():  # `bridge.run` would start at once, before that task exists
             await asyncio.sleep(0)
     return await bridge.run(_put(store_name, ticket, request, values, begun))
 
 
 async def abort(store_name: str, notices: list[Abort]) -> None:
-    """Notices take their turn among the rank's parts, even if the caller has stopped waiting."""
+    """Report failed puts to the controller, in order with the rank's other parts.
+
+    The notices are still sent if the caller is cancelled or `ABORT_SECONDS` pass.
+    """
     if not is_key(store_name):
         return
     sending: list[asyncio.Task[None]] = []
@@ -79,13 +105,16 @@ async def _begin(
     values: list[Outgoing],
     cut_short: _Begun | None = None,
 ) -> _Begun:
-    """`cut_short` is the same put in a store that has stopped."""
+    """Have the store number a put, after this process's earlier puts.
+
+    `cut_short` is given when the same put had been numbered by a store that has since stopped.
+    """
     store_name = check_store_name(store_name)
     async with begin_order[store_name]:
         if cut_short is not None and not take_back(cut_short.notes):
             raise UnavailableError(
                 f"store {store_name!r} stopped during this put, and a later put of the same key "
-                "has overtaken it. Pass a higher version= on every rank."
+                "has overtaken it. Put the value again on every rank, with a higher version=."
             )
         while True:
             connection = None
@@ -95,7 +124,8 @@ async def _begin(
             except StoreError as error:
                 if _can_start_over(error, values):
                     continue
-                # Now, as the rank's next put may find a store before its abort does.
+                # Record the failure here, as the rank's next put may reach a store before the abort
+                # does.
                 is_unheard = not connection or isinstance(error, UnavailableError | DeadlineError)
                 if request.meshes is not None and is_unheard:
                     keys = [item.key for item in request.items]
@@ -118,17 +148,25 @@ async def _number(
 
 
 def _can_start_over(error: StoreError, values: list[Outgoing]) -> bool:
-    """Not a load: its other parts may be in the old store, and it would seem to have worked."""
+    """Whether the put may be repeated in the successor of a store that has stopped.
+
+    A checkpoint load may not. Its other parts may have gone to the old store, so it would appear to
+    succeed although its version could never be complete.
+    """
     return isinstance(error, RestartError) and all(value.feed is None for value in values)
 
 
 def end_job(connection: Connection, job: str) -> None:
-    """From the client's loop: let what a job left pending give way, though this process lives."""
+    """Tell the controller that a job is over although this process lives on.
+
+    The controller may then drop the versions that the job left pending.
+    """
     connection.jobs.discard(job)
     connection.tell(EndJob(job))
 
 
 def _report_ended_jobs(connection: Connection) -> None:
+    """Call `end_job` for each process group that has been destroyed since it last put."""
     if connection.jobs and connection.is_linked:
         for job in connection.jobs & ended_jobs:
             end_job(connection, job)
@@ -141,7 +179,10 @@ async def _put(
     values: list[Outgoing],
     beginning: list[asyncio.Task[_Begun]],
 ) -> list[int]:
-    """Runs from the start again on the successor of a store that stops under it."""
+    """Write and commit, and start again in the successor if the store stops meanwhile.
+
+    `beginning` holds the task that numbers the put. It is empty for a put that needs none.
+    """
     while True:
         begun = await asyncio.shield(beginning[0]) if beginning else None
         try:
@@ -156,6 +197,7 @@ async def _put(
 async def _write(
     store_name: str, ticket: int, request: Put, values: list[Outgoing], begun: _Begun | None
 ) -> list[int]:
+    """Upload the bytes and commit them, with retries if a volume is lost or full."""
     started = time.monotonic()
     if begun:
         connection, wanted, _ = begun
@@ -172,7 +214,7 @@ async def _write(
                 commit = Commit(ticket, await upload.write(), seconds=time.monotonic() - started)
                 commit.put = None if begun else request
                 return await _commit(connection, commit, values)
-            except (BrokenLinkError, VolumeLostError):  # start over, on the volumes that run
+            except (BrokenLinkError, VolumeLostError):  # retry on the volumes that remain
                 deadline = deadline or connection.deadline()
                 if asyncio.get_running_loop().time() > deadline:
                     raise
@@ -184,7 +226,7 @@ async def _write(
                 await connection.call(MakeRoom())
                 continue
             finally:
-                # Once a commit may be on its way, only the controller can free the bytes.
+                # Once a commit may have been sent, only the controller may free the extents.
                 upload.release(discard=commit is None)
             await asyncio.sleep(RETRY_SECONDS)
             await connection.refresh_volumes()
@@ -197,7 +239,8 @@ async def _commit(connection: Connection, commit: Commit, values: list[Outgoing]
         versions = await connection.call(commit)
     else:
         versions = await _call_with_schemas(connection, commit, commit.put, values)
-    if connection.generations:  # these numbers are now known in the key's present generation
+    # If a wait saw one of these numbers before the key was deleted, that record is out of date.
+    if connection.generations:
         for value, version in zip(values, versions, strict=True):
             connection.generations.pop((value.item.key, version), None)
     return versions
@@ -220,6 +263,7 @@ async def _abort(store_name: str, notice: Abort) -> None:
 async def _call_with_schemas(
     connection: Connection, request: Request[Reply], put: Put, values: list[Outgoing]
 ) -> Reply:
+    """Send a request with its new, small schemas. Send them all if the controller lacks one."""
     schemas = {value.schema.digest: value.schema.encoded for value in values}
     sent = connection.sent_schemas
     if len(sent) > MAX_SENT_SCHEMAS:
@@ -237,42 +281,34 @@ async def _call_with_schemas(
         return await connection.call(request)
 
 
-# Where this process's ranks stand in each key, for the store that may succeed this one.
-#
-# Parts without `version=` are matched by count, and only the store counts. If it restarts after
-# rank 0 has put step 2 and before rank 1 has, its successor would pair rank 0's step 3 with rank
-# 1's
-# step 2. So a rank's first part in a new store says which version it last began in the old one, and
-# the store matches only ranks that say the same. A part that the restart cut short is taken back,
-# and put again in the new store.
-#
-# Everything here runs on the client's loop.
-
-
-MAX_REMEMBERED = 65_536  # pairs of a rank and a key; those put longest ago are forgotten
+# The version that each rank last began of each key, kept for a successor of the store.
 
 
 class _Step(NamedTuple):
+    """The last version that a rank began."""
+
     secret: bytes  # of the store that counted it
     generation: int
     version: int  # or AFTER_FAILURE
 
     def origin(self) -> int:
+        """Return a hash that is equal for ranks at the same step. It is never 0 or negative."""
         if self.version == AFTER_FAILURE:
             return AFTER_FAILURE
         return xxhash.xxh3_64_intdigest(repr(self).encode()) >> 1 | 1
 
 
-# By meshes. An explicit version or a failure holds for all meshes, and is under None.
+# A rank's last step for each set of meshes. A put with `version=`, or a failure, applies to all
+# meshes, and is kept under None.
 _Steps = dict[tuple[Shape, ...] | None, _Step]
 _Name = tuple[str, Writer, str]  # of a store, a rank and a key
 _steps: OrderedDict[_Name, _Steps] = OrderedDict()
 
-Notes = list[tuple[_Name, _Steps, _Steps]]  # what one part changed: from what, and to what
+Notes = list[tuple[_Name, _Steps, _Steps]]  # each record that a part changed, before and after
 
 
 def origins_of(store_name: str, secret: bytes, put: Put) -> Origins | None:
-    """None unless `put` is the rank's first part of some key in this store."""
+    """Return the put's origins, or None if the rank's last steps were not in an earlier store."""
     if put.meshes is None:
         return None
     found = []
@@ -284,8 +320,9 @@ def origins_of(store_name: str, secret: bytes, put: Put) -> Origins | None:
 
 
 def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> Notes:
+    """Record the versions that a part has joined. Return what `take_back` needs to undo that."""
     if not put.writer.job:
-        return []  # its parts always carry a version
+        return []  # the parts of a writer with no job always have `version=`
     meshes = put.meshes if put.version is None else None
     return [
         _note((store_name, put.writer, item.key), meshes, _Step(secret, generation, version))
@@ -296,7 +333,7 @@ def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> 
 
 
 def take_back(notes: Notes) -> bool:
-    """Stand where the rank stood before a part. False if it has put or failed on a key since."""
+    """Undo `note_begun`. Return False, and change nothing, if the rank has put a key since."""
     if any(_steps.get(name) is not after for name, _, after in notes):
         return False
     for name, before, _ in notes:
@@ -305,7 +342,7 @@ def take_back(notes: Notes) -> bool:
 
 
 def note_failed(store_name: str, secret: bytes, writer: Writer, keys: list[str]) -> None:
-    """`secret` is that of the store which is being told, or empty if there is none."""
+    """Record that a rank's part failed. `secret` is that of the running store, or empty if none."""
     if writer.job and stores.was_found(store_name):  # before the first store, no rank can have put
         for key in keys:
             _note((store_name, writer, key), None, _Step(secret, 0, AFTER_FAILURE))

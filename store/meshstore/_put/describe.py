@@ -1,4 +1,18 @@
-"""Describes one rank's share of the values in a put."""
+"""Turns a value into a schema, and into the shards that this rank must copy.
+
+A value is flattened into entries. Tensors that have the same dtype, layout and mesh form a *group*,
+and each has a *slot* in its group. In the rank's extent the groups lie one after another, each with
+its slots evenly spaced, and the pickles of all non-tensor entries come last. Tied tensors share a
+slot, so they are stored once.
+
+For example, take a state dict with two bf16 weights of shape (8, 64), each split by rows over 4
+ranks, and an int. The weights form one group, and a rank holds 2 rows, or 256 bytes, of each. Its
+extent has the first weight's rows at offset 0, the second's at 256, and the pickle at 512. A reader
+computes the same offsets from the schema and the writer's mesh coordinates, so they are never sent.
+
+Nothing here talks to the store. The dtype that `transfer_dtype` gives an entry is chosen here
+(`TransferCast`), but the cast itself happens during the copy.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -26,13 +40,12 @@ from .._values.shares import unwrap, with_box
 from .._values.tree import Node, flatten, flatten_state, is_stateful, module_state
 from .upload import Outgoing, Shard
 
-# `transfer_dtype`: the dtype that each entry of a state dict is stored in.
-
-
-_CODE_DTYPES = (torch.int8, torch.uint8, torch.int32)  # in which quantized weights are packed
+_CODE_DTYPES = (torch.int8, torch.uint8, torch.int32)  # quantized weights are packed into these
 
 
 class TransferCast:
+    """Decides which entries `transfer_dtype` casts, given `preserve_dtype_keys`."""
+
     def __init__(self, dtype: object, preserved: object) -> None:
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise InvalidTypeError(f"transfer_dtype must be a floating torch.dtype, got {dtype!r}")
@@ -46,7 +59,7 @@ class TransferCast:
         self._globs = re.compile("|".join(globs)) if globs else None
 
     def warn_of_losses(self, key: str, nodes: list[Node]) -> None:
-        """Warn where the cast breaks a quantized tensor, or makes one without a scale."""
+        """Warn if the cast rounds a quantized weight's scale, or quantizes without a scale."""
         tensors = {path: value for path, kind, value in nodes if kind is None}
         cast = (
             entry_name(p) for p, each in tensors.items() if self._casts(p, each.dtype, each.ndim)
@@ -67,6 +80,7 @@ class TransferCast:
                     )
 
     def stored_dtype(self, key: str, path: Path, local: Local) -> torch.dtype:
+        """Return the dtype in which the entry at `path` is stored."""
         own = local.tensor.dtype
         if not self._casts(path, own, len(local.layout.shape)):
             return own
@@ -85,7 +99,7 @@ class TransferCast:
         return not is_wider and not (self._names and self._is_preserved(entry_name(path)))
 
     def _is_preserved(self, name: str) -> bool:
-        """By its dotted name or any ending of it in whole parts, or by a glob."""
+        """Whether the dotted name, a suffix of it in whole components, or a glob was listed."""
         parts = name.split(".")
         endings = (".".join(parts[start:]) for start in range(len(parts)))
         return not self._names.isdisjoint(endings) or bool(self._globs and self._globs.match(name))
@@ -95,18 +109,29 @@ _GroupKey = tuple[torch.dtype, Layout, int | None]
 
 
 class Describer:
-    """One for each call and rank."""
+    """Describes the values of one put, as one rank holds them.
+
+    `rank` is the simulated rank under `LocalTensorMode`, and None otherwise.
+    """
 
     def __init__(self, rank: int | None, cast: TransferCast | None = None) -> None:
         self._rank = rank
         self._unwrapper = Unwrapper(rank)
         self._cast = cast
-        self._mesh_ranks: dict[int, MeshRanks] = {}  # by id; the unwrapper keeps the meshes alive
+        # The keys are the ids of meshes, which the unwrapper keeps alive.
+        self._mesh_ranks: dict[int, MeshRanks] = {}
 
     def describe(self, key: str, nodes: list[Node], box: Layout | None = None) -> Outgoing:
+        """Describe one flattened value. `box` is the layout that a `TensorSlice` gave it, if any.
+
+        A single tensor takes a short path with a cached schema. Anything else goes to `_tree`.
+        """
         if nodes[0].kind is not None:
             if box is not None:
-                raise InvalidTypeError(f"{label(key)}: tensor_slice_spec goes with a tensor only")
+                raise InvalidTypeError(
+                    f"{label(key)}: tensor_slice_spec goes with a tensor only, and this value is "
+                    "not one"
+                )
             return self._tree(key, nodes)
         shares = unwrap(self._unwrapper, key, (), nodes[0].value)
         local = shares[0] if box is None else with_box(shares[0], box, label(key))
@@ -127,12 +152,13 @@ class Describer:
         return Outgoing(item, schema, [Shard(0, dtype, tensor)], nbytes)
 
     def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
+        """Describe a container, an object, or a tensor of which this rank has several chunks."""
         entries: list[Entry] = []
         pickles: list[bytes] = []
         meshes: dict[tuple[MeshRanks, Coordinate | None], int] = {}
         groups: dict[_GroupKey, tuple[int, list[torch.Tensor]]] = {}
-        ties: dict[object, int] = {}
-        codes: dict[Path, Node] = {}
+        ties: dict[object, int] = {}  # the slot of each distinct tensor
+        codes: dict[Path, Node] = {}  # hidden entries: see `_dtensor/wrappers.py`
 
         def add_tensor(
             path: Path, value: torch.Tensor, local: Local, cast: TransferCast | None
@@ -202,8 +228,11 @@ class Pickle(NamedTuple):
 
 
 def entries_of(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
-    """A value, flattened. A live object is stored as its state dict where it cannot be
-    pickled, as a sharded module cannot."""
+    """Flatten a value into nodes.
+
+    An object in a state dict is normally pickled. If that fails and the object has a
+    `state_dict()`, as a sharded module does, its state dict is stored in its place.
+    """
     if not is_state_dict:
         return flatten(key, value, is_state_dict=False)
     nodes = []
@@ -226,6 +255,7 @@ def _state_of(value: Any) -> Any:
 
 
 def _decoded(key: str, path: Path, wrapper: torch.Tensor) -> torch.Tensor:
+    """Return the plain values that an encoded wrapper, such as a quantized tensor, stands for."""
     try:
         return wrappers.decode(wrapper)
     except Exception as error:
@@ -236,7 +266,7 @@ def _decoded(key: str, path: Path, wrapper: torch.Tensor) -> torch.Tensor:
 
 
 def _codes(path: Path, local: Local) -> Iterator[Node]:
-    """The hidden entries for a rank's share of an encoded wrapper, parents first."""
+    """Yield the hidden entries that hold an encoded wrapper's inner tensors, parents first."""
     tensor, layout, coordinate, _ = local
     box = None if coordinate is None else wrappers.box_name(layout.region(coordinate))
     if box is not None and not layout.partial and (found := wrappers.codes_of(tensor)):
@@ -246,7 +276,10 @@ def _codes(path: Path, local: Local) -> Iterator[Node]:
 
 
 def _identity(value: torch.Tensor, tensor: torch.Tensor) -> tuple[object, ...]:
-    """Equal for tied tensors. An empty shard has no memory to be known by."""
+    """Return a key that is equal for tied tensors.
+
+    An empty shard has no address to compare, so the caller's tensor object identifies it.
+    """
     if not tensor.numel():
         return (id(value),)
     if type(tensor) not in PLAIN_TYPES:
@@ -256,9 +289,11 @@ def _identity(value: torch.Tensor, tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _blob(key: str, pickles: list[bytes]) -> torch.Tensor:
+    """Pack a value's pickles into one byte tensor, which is stored after its other tensors."""
     if max(map(len, pickles)) >= 2**32:
         raise InvalidValueError(
-            f"{label(key)}: an object's pickle must be under 4 GiB; use tensors"
+            f"{label(key)}: an object's pickle must be under 4 GiB. Store its large data as "
+            "tensors."
         )
     encoded = bytearray()
     msgpack.Encoder().encode_into(pickles, encoded)
@@ -276,6 +311,7 @@ def _tensor_schema(dtype: torch.dtype, layout: Layout, mesh: int | None) -> Sche
 
 @lru_cache(maxsize=256)
 def _compress(shape: Shape, ranks: Shape) -> MeshRanks:
+    """Describe a mesh's ranks by strides if possible, so that a large mesh needs no long list."""
     steps = [prod(shape[dim + 1 :]) % len(ranks) for dim in range(len(shape))]
     strided = MeshRanks(shape, ranks[0], tuple(ranks[step] - ranks[0] for step in steps))
     if tuple(map(strided.rank, Layout((), shape).coordinates())) == ranks:
@@ -284,9 +320,10 @@ def _compress(shape: Shape, ranks: Shape) -> MeshRanks:
 
 
 def _check_partial(key: str, path: Path, layout: Layout, dtype: torch.dtype) -> None:
+    """Refuse a Partial tensor that a reader could not reduce."""
     if layout.partial and not can_reduce(dtype, *source_reduction(layout)):
         op = " and ".join(sorted({op for _, op in layout.partial}))
         raise InvalidTypeError(
-            f"{label(key, path)}: torch cannot reduce {dtype} by {op}, so nobody could read this "
-            "Partial tensor; redistribute or cast it first"
+            f"{label(key, path)}: torch cannot reduce {dtype} by {op}, so this Partial tensor "
+            "could never be read. Redistribute or cast it first."
         )

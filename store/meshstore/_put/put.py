@@ -1,4 +1,31 @@
-"""From a caller's values to the client's put. Every put of the API comes through here."""
+"""The entry point of every put: `put`, `put_batch` and `put_state_dict` all call `put_values`.
+
+Each rank takes these steps by itself. There is no collective, and no rank waits for another.
+
+1. Describe (`_describe`, which calls `Describer.describe` in `describe.py`). Each value is
+   flattened into entries, and each tensor is unwrapped to this rank's local tensor and its layout.
+   The result is an `Outgoing`: the value's schema, and the offset of each local tensor in the
+   extent that it will be copied to.
+2. Build the request (`_requests`). It names the writer, by job and rank, and says whether this is a
+   whole value or a part that the controller must match with other ranks' parts.
+3. Number (`commit._begin`). The controller checks the part, and says which version it joins.
+   Without `version=`, each rank's n-th put of a key joins the same version. A whole value with no
+   `version=` skips this step, and is numbered when it commits.
+4. Write (`Upload.write` in `upload.py`). The strategy picks a volume, which allocates one extent
+   for each value under a lease. One copy plan then moves the tensors there, through shared memory
+   on the same host and through a socket otherwise (see `_transports`). Tensors on a GPU, or that
+   need a cast, pass through staging buffers.
+5. Commit (`commit._commit`). One message tells the controller which extents hold the part. The
+   leases are then released, and the put returns the version's number.
+
+Readers see the version once its parts cover every element and, with `writers=`, that many ranks
+have committed. That may be after this rank's put has returned. If a step fails, `_report_failure`
+tells the controller, so that this rank's later puts still join the right versions.
+
+Steps 1 and 2 run on the caller's thread, and the rest on the client's own event loop
+(`_client/bridge.py`). Tensor bytes never pass through the controller. `_get/get.py` describes the
+way back.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -24,13 +51,15 @@ from .._process import mesh_place, process_token
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors
 from .._values.tree import walk
-from . import commit as client
+from . import commit
 from .describe import Describer, TransferCast, entries_of
 from .upload import Outgoing
 
 
 @dataclass(frozen=True)
 class PutOptions:
+    """The arguments of a put other than its values, as the public functions document them."""
+
     version: int | None
     keep: int
     writers: int | None
@@ -39,18 +68,23 @@ class PutOptions:
     delta: bool = False
     transfer_dtype: object = None
     preserve_dtype_keys: object = ()
-    writer: Writer | None = None  # whose shards these are, if not this process's
+    writer: Writer | None = None  # the rank that these shards came from, if not this process
 
 
 async def put_values(
     store_name: str, values: Mapping[str, object], options: PutOptions
 ) -> list[int]:
-    """Returns each value's version. Under LocalTensorMode, puts once for each simulated rank."""
+    """Put the values under their keys, and return the version that each one joined.
+
+    Under `LocalTensorMode`, where one process simulates many ranks, this puts once for each of
+    them.
+    """
     with NamingErrors(values), profiler_range("meshstore::put"):
         return await _put(check_store_name(store_name), values, options) if values else []
 
 
 def _tensors(values: Mapping[str, object]) -> Iterator[torch.Tensor]:
+    """Yield the tensors in some values, including the parameters of modules."""
     for found in walk(values):
         if isinstance(found, torch.nn.Module):
             yield from found.parameters()
@@ -62,15 +96,16 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
     puts: list[tuple[Put, list[Outgoing]]] = []
     ticket = 0
     try:
-        shares = _describe(values, options)  # before the first await: see `Streams`
+        # This must come before the first await, as it records the caller's CUDA streams.
+        shares = _describe(values, options)
         if options.is_state_dict and options.writers is None:
             options = replace(options, writers=await bridge.run(default_writers(store_name)))
         puts = _requests(shares, options)
-        if not puts:
+        if not puts:  # this rank is outside the mesh, so it has nothing to put
             return [await bridge.run(newest_version(store_name, key)) for key in values]
-        while True:
+        while True:  # `puts` keeps those that are not done, for `_report_failure`
             ticket = new_ticket()
-            versions = await client.put(store_name, ticket, *puts[0])
+            versions = await commit.put(store_name, ticket, *puts[0])
             if len(puts) == 1:
                 return versions
             del puts[0]
@@ -83,7 +118,10 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
 def _describe(
     values: Mapping[str, object], options: PutOptions
 ) -> dict[int | None, list[Outgoing]]:
-    """The values as each rank that this process plays has them."""
+    """Describe the values once for each rank that this process acts as.
+
+    The result has the single key None, unless `LocalTensorMode` simulates several ranks.
+    """
     for key in values:
         check_key(key)
     spec, dtype = options.slice_spec, options.transfer_dtype
@@ -110,6 +148,7 @@ def _describe(
 def _requests(
     shares: dict[int | None, list[Outgoing]], options: PutOptions
 ) -> list[tuple[Put, list[Outgoing]]]:
+    """Build each rank's request to the controller, paired with the values that it describes."""
     version = check_version(options.version)
     keep = check_count("keep", options.keep)
     writers = None if options.writers is None else check_count("writers", options.writers)
@@ -130,6 +169,13 @@ def _requests(
 
 
 def _meshes(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | None:
+    """Return the shapes of the meshes that the values are sharded over.
+
+    The controller counts a rank's puts separately for each such set of meshes. None means that
+    nothing is sharded, so each value is a whole version. With `writers=` the result is empty: the
+    values are parts in any case, and their meshes may differ between ranks, as between pipeline
+    stages.
+    """
     if writers is not None:
         return ()
     schemas = {value.schema for value in values}
@@ -138,15 +184,15 @@ def _meshes(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | 
 
 
 def _inside_mesh(values: list[Outgoing]) -> list[Outgoing]:
-    """Whole values, unless this rank is outside their meshes and so has nothing to put."""
+    """Return unsharded values as they are, or nothing if this rank is outside all their meshes."""
     if all(None not in value.item.coordinates for value in values):
         return values
     if all(value.item.coordinates and not value.nbytes for value in values):
         return []
     outside = next(value.item.key for value in values if None in value.item.coordinates)
     raise InvalidValueError(
-        f"{label(outside)}: this rank is outside the mesh of some entries, so what it has is no "
-        "whole value. Pass writers=N to unite the ranks' entries."
+        f"{label(outside)}: this rank is outside the mesh of some entries, so it does not have the "
+        "whole value. Pass writers=N on each of the N ranks that put, to combine their entries."
     )
 
 
@@ -157,7 +203,11 @@ async def _report_failure(
     values: Mapping[str, object],
     options: PutOptions,
 ) -> None:
-    """Tell the controller, or this rank's next put would count as the step that just failed."""
+    """Tell the controller that this put failed.
+
+    Parts are matched by count. Without this notice, the rank's next put could be matched with the
+    other ranks' parts of the step that just failed.
+    """
     keys = [key for key in values if is_key(key)]
     if puts:
         is_part = puts[0][0].meshes is not None
@@ -168,11 +218,11 @@ async def _report_failure(
         is_part, writers = True, _would_be_writers(values, options)
     if writers and keys:
         notices = [Abort(0 if at else ticket, by, keys, is_part) for at, by in enumerate(writers)]
-        await client.abort(store_name, notices)
+        await commit.abort(store_name, notices)
 
 
 def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list[Writer]:
-    """For a put that could not even be described: its ranks, if it looks like a part."""
+    """For a put that failed before it had a request: return its ranks, if it looks like a part."""
     tensors: list[Any] = list(_tensors(values))
     placements = (p for tensor in tensors if is_dtensor(tensor) for p in tensor.placements)
     is_sharded = any(not placement.is_replicate() for placement in placements)
@@ -184,10 +234,8 @@ def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list
     return [writer for rank in simulated_ranks(tensors) if (writer := job_writer(rank))]
 
 
-# Who is putting: a rank of a process group, a rank of a proc mesh, or a process on its own.
-
-
 def job_writer(simulated_rank: int | None) -> Writer | None:
+    """Identify the writer by its process group, or else its Monarch proc mesh. None in neither."""
     found = process_group_identity() or mesh_place()
     if found is None:
         return None
@@ -196,13 +244,18 @@ def job_writer(simulated_rank: int | None) -> Writer | None:
 
 
 def lone_writer(what: str, is_part: bool, version: int | None, spec: TensorSlice | None) -> Writer:
-    """Outside any job only `version=` ties parts together, and one process may bring several."""
+    """Identify a writer that belongs to no job.
+
+    Its puts cannot be matched with others' by count, so a part needs `version=`. One process may
+    put several slices of one version, so each slice counts as a writer of its own.
+    """
     if not is_part:
         return Writer(process_token(), 0)
     if version is None:
         raise InvalidValueError(
-            f"{what}: this process is in no process group and no Monarch proc mesh, so its parts "
-            "cannot be matched with others' by count. Pass version=."
+            f"{what}: this process is in no process group and no Monarch proc mesh, so the store "
+            "cannot tell which other puts belong to the same version. Pass version=, with the "
+            "same number for every part."
         )
     if spec is None:
         return Writer("", 0, process_token())

@@ -1,4 +1,12 @@
-"""Writes one put's bytes into the volumes that take a copy."""
+"""Copies the bytes of one put into a volume, and into further volumes for its replicas.
+
+`Upload.write` picks the volumes, and has each allocate one extent for each value, under a lease. It
+then builds a copy plan from the tensors to those extents, and each volume's transport runs it. CPU
+tensors of the stored dtype are copied straight from their own memory, whatever their strides. The
+others go through `_transports/staging.py`.
+
+The controller learns of the extents only from the commit, which `commit.py` sends next.
+"""
 
 from collections.abc import Awaitable, Callable
 from itertools import compress
@@ -27,10 +35,11 @@ MAX_DELTA_BASES = 65_536
 
 
 class Shard(Struct, gc=False):
-    """A local tensor, where it goes in its value's extent, and the dtype that it has there.
+    """A local tensor, its byte offset in its value's extent, and the dtype that it is stored in.
 
-    Like all that is made once for each tensor, it is hidden from the cycle collector. Thousands
-    of tracked objects set off full collections, which take 0.2 s in a process with torch.
+    Like every record that is made once for each tensor, it is hidden from the garbage collector
+    (`gc=False`). Thousands of tracked objects would trigger full collections, which take 0.2 s in a
+    process that has imported torch.
     """
 
     offset: int
@@ -39,16 +48,17 @@ class Shard(Struct, gc=False):
 
 
 class Outgoing(Struct, gc=False):
-    """This rank's share of one value."""
+    """One value as this rank puts it: what the controller is told, and the shards to copy."""
 
     item: PutItem
     schema: Schema
     shards: list[Shard]
     nbytes: int
-    # For a load, whose bytes are not at hand: fills the rest of each copy. Alone in its put.
+    # A checkpoint load has no tensors for most of its bytes, so it gives this function to fill the
+    # extents. Such a value must be the only one in its put.
     feed: "Callable[[list[Copy]], Awaitable[None]] | None" = None
-    volume: int | None = None  # a rank among the volumes, in place of the strategy's choice
-    delta: bool = False
+    volume: int | None = None  # the index of a volume to use, in place of the strategy's choice
+    delta: bool = False  # whether other hosts may fetch it as changes to the previous version
     streams: Streams | None = None  # needed where a shard is on a GPU
 
 
@@ -61,6 +71,11 @@ class Copy(NamedTuple):
 
 
 class Upload:
+    """Writes one put's values to the volumes. Call `release` after every `write`.
+
+    `wanted` says, for each value, whether the controller needs its bytes.
+    """
+
     def __init__(
         self, connection: Connection, rank: int, values: list[Outgoing], wanted: list[bool]
     ) -> None:
@@ -73,7 +88,7 @@ class Upload:
         self._copies: dict[int, Copy] = {}  # by volume
 
     async def write(self) -> list[StoredBytes | None]:
-        """Where each value's bytes now are, held until `release`; None for one not wanted."""
+        """Copy the values, and return where each one is stored, or None if it was not wanted."""
         written = iter(await self._write_values() if self._values else ())
         return [
             StoredBytes(value.nbytes, next(written) if value.nbytes else ()) if is_wanted else None
@@ -81,11 +96,13 @@ class Upload:
         ]
 
     def release(self, discard: bool) -> None:
+        """End the leases. With `discard`, the volumes also free the extents."""
         self._copies.clear()
         while self._leases:
             self._leases.pop().release(discard=discard)
 
     async def _write_values(self) -> list[tuple[ExtentRef, ...]]:
+        """Allocate and fill the extents. Return, for each value, its extent in each volume."""
         await self._connection.freshen_volumes()
         volumes = list(self._connection.volumes.values())
         targets = self._volumes.for_writing(volumes, self._values[0].volume)
@@ -101,7 +118,11 @@ class Upload:
         return list(zip(*copies, strict=True))
 
     async def _write_shards(self, by_value: dict[int, list[Shard]]) -> None:
-        """Makes the put's copy plan: each tensor's elements, in order, to one run of an extent."""
+        """Build and run the copy plan, which packs each tensor's elements at its shard's offset.
+
+        A row of either table is a buffer's number, a count of buffers, a byte offset, and then the
+        runs of bytes from there. `meshstore_core/copying/plan.py` has the format.
+        """
         tensors: list[torch.Tensor] = []
         sources, targets, staged = [], [], []
         for extent, shards in by_value.items():
@@ -119,6 +140,8 @@ class Upload:
             await self._write_staged(staged)
 
     async def _write_staged(self, staged: list[tuple[int, Shard]]) -> None:
+        """Copy the shards that are on a GPU or need a cast, one staging buffer at a time."""
+
         async def move(batch: list[Box], buffers: Buffers) -> None:
             targets = []
             for box in batch:
@@ -143,12 +166,14 @@ class Upload:
         request = Allocate(lease.id, [value.nbytes for value in self._values])
         if self._values[0].delta:
             request.bases = [self._base(value, volume) for value in self._values]
-        # Faulting in fresh memory is progress too; no host does it slower than 100 MB/s.
+        # Allow extra time for the volume to fault in new pages, at 100 MB/s or better.
         patience = sum(request.sizes) / 100e6
         try:
             extents = await transport.link.call(request, patience=patience)
         except StoreFullError:
-            await self._connection.call(GetUsage())  # lets frees that are on their way arrive
+            # The controller may be about to free old versions. Those frees reach the volume before
+            # this request is answered.
+            await self._connection.call(GetUsage())
             try:
                 extents = await transport.link.call(request, patience=patience)
             except StoreFullError as error:
@@ -156,7 +181,7 @@ class Upload:
         self._copies[volume.id] = Copy(transport, lease, extents)
 
     def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
-        """The extent of this rank's last put of the key, if it was laid out the same."""
+        """For `delta=True`: the extent of this rank's last put of the key, or 0 if none fits."""
         bases = self._volumes.delta_bases
         digest, extent = bases.get((value.item.key, self._rank, volume.id), (b"", 0))
         return extent if digest == value.schema.digest else 0
