@@ -1,20 +1,26 @@
-"""The README and the guides: their programs run, their links lead somewhere, and the API page
+"""The README and the manual: their programs run, their links lead somewhere, and the API page
 lists the whole public surface."""
 
+import contextlib
 import re
+import socket
 from pathlib import Path
 
 import pytest
 
 import meshstore.sync as ts
 from support.forked import Script
+from support.standing import Standing
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block that starts with a file's name is one of several jobs, and cannot run alone.
+STANDALONE = re.compile(r"```python\n(?!# \w+\.py)(.*?)```", re.S)
+NAMED = re.compile(r"```python\n# (\w+\.py.*?)\n(.*?)```", re.S)
 PROGRAMS = [
     pytest.param(program, id=f"{page.name}-{number}")
     for page in PAGES
-    for number, program in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    for number, program in enumerate(STANDALONE.findall(page.read_text()))
 ]
 
 
@@ -25,10 +31,62 @@ def test_each_program_runs(program, tmp_path):
     assert script.wait() == 0, script.output
 
 
+@contextlib.contextmanager
+def job(folder, name, program, size):
+    """Start `size` ranks as torchrun would. The end of the block waits for them to succeed."""
+    (folder / f"{name}.py").write_text(program)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
+    ranks = [
+        Script(f"{name}.py", log=folder / f"{name}-{at}", cwd=folder, env=env | {"RANK": str(at)})
+        for at in range(size)
+    ]
+    try:
+        yield ranks
+        for rank in ranks:
+            assert rank.wait() == 0, rank.output
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_the_readmes_generator_follows_its_trainer_through_a_resume(tmp_path):
+    blocks = dict(NAMED.findall((ROOT / "README.md").read_text()))
+    set_up, start, loop = blocks["trainer.py"].partition("for step in")
+    # Both runs stop early, with published steps above the last checkpoint.
+    publishing = set_up + start + loop.replace("101", "31")
+    checkpointing = set_up + blocks["trainer.py, in place of its loop"]
+    with Standing("--address-file", tmp_path / "store.txt") as store:
+        store.ready()
+        with job(tmp_path, "generator", blocks["generator.py"], 2) as generators:
+            with job(tmp_path, "publishing", publishing, 2):
+                pass
+            with job(tmp_path, "first", checkpointing.replace("101", "51"), 2):
+                pass
+            with job(tmp_path, "resumed", checkpointing + "print('resumed at', done)", 3) as ranks:
+                pass
+    assert "resumed at 40" in ranks[0].output
+    last, other = (re.findall(r"^100 .*", rank.output, re.M) for rank in generators)
+    assert last and last == other
+    steps = {folder.name for folder in (tmp_path / "runs/demo").iterdir()}
+    assert steps == {"step-60", "step-80", "step-100"}
+
+
+def anchors(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    broken = []
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{name}#{anchor}")
+    assert broken == []
 
 
 def test_the_api_page_lists_every_public_name():
