@@ -27,7 +27,8 @@ def bench(
     ] = ",".join(GROUPS),
     mib: Annotated[int, typer.Option(min=1, help="The large tensor's size.")] = Setup.nbytes // MIB,
     rounds: Annotated[
-        int, typer.Option(min=1, help="Samples for each row. Quick rows take more, slow ones fewer.")
+        int,
+        typer.Option(min=1, help="Samples for each row. Quick rows take more, slow ones fewer."),
     ] = Setup.rounds,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every sample.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw a plot: a .png or an .svg.")] = None,
@@ -36,7 +37,9 @@ def bench(
     groups = [name.strip() for name in only.split(",")]
     if unknown := [name for name in groups if name not in GROUPS]:
         choices = ", ".join(GROUPS)
-        raise typer.BadParameter(f"no group {unknown[0]!r}; the groups are {choices}", param_hint="--only")
+        raise typer.BadParameter(
+            f"no group {unknown[0]!r}; the groups are {choices}", param_hint="--only"
+        )
     try:
         import_module(module)
     except (ImportError, ValueError) as error:
