@@ -4,7 +4,6 @@ import asyncio
 import os
 import tempfile
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,23 +12,17 @@ import meshstore as ts
 from meshstore._client import bridge
 from meshstore._client.queries import listing
 from support.ranks import spawn_ranks
+from support.stores import TRANSPORTS, run_in_new_loop
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("MONARCH_FILE_LOG", "error")
 # Actor processes import the test modules that define their classes.
 TESTS = Path(__file__).parent
-FOLDERS = [str(TESTS / name) for name in ("", "unit", "store", "faults", "hosts")]
+FOLDERS = [str(TESTS / name) for name in ("", "store", "faults", "hosts")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
 
 # UCX keeps to TCP on loopback, as it would otherwise copy between the processes of one host.
 os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS="tcp")
-
-TRANSPORTS = os.environ.get("MESHSTORE_TEST_TRANSPORTS", "").split() or [
-    "SharedMemory",
-    "Stream",
-    "MonarchRDMA",
-    "MonarchRPC",
-]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,8 +41,7 @@ def shared_stores():
         name = f"shared-{transport}"
         if name not in started:
             strategy = ts.LocalRankStrategy(ts.TransportType[transport])
-            with ThreadPoolExecutor(1) as thread:  # a test may ask from its own loop
-                thread.submit(asyncio.run, ts.initialize(2, strategy, name)).result()
+            run_in_new_loop(ts.initialize(2, strategy, name))
             started.add(name)
         return name
 

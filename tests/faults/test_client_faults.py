@@ -13,6 +13,9 @@ from monarch.actor import Actor, concurrent_endpoint
 import meshstore as ts
 from meshstore._transports import by_monarch
 from support.ranks import eventually, spawn_ranks
+from support.stores import (
+    volume_pids,
+)
 from support.victims import PUT_POINTS, exit_code, forked, freeze, frozen, set_trap, uses
 
 N = 1 << 19
@@ -25,10 +28,6 @@ def value(step):
 
 async def holds(store, key, step):
     return torch.equal(await ts.get(key, store_name=store), value(step))
-
-
-async def pids(store):
-    return [volume.pid for volume in (await ts.usage(store_name=store)).volumes]
 
 
 class User(Actor):
@@ -150,14 +149,14 @@ async def in_wait(halt, store, key):
 @pytest.mark.parametrize("reading", [in_get, in_view, in_pin, in_wait])
 async def test_lost_reader_lets_go(any_store, key, halted, reading):
     await ts.put(key, value(1), any_store)
-    before = await pids(any_store)
+    before = await volume_pids(any_store)
     async with halted(reading, any_store, key):
         await ts.put(key, value(2), any_store)
         await uses(any_store, NBYTES if reading is in_wait else 2 * NBYTES)
     await uses(any_store, NBYTES)
     await ts.put(key, value(3), any_store)
     assert await holds(any_store, key, 3)
-    assert await pids(any_store) == before
+    assert await volume_pids(any_store) == before
 
 
 async def frozen_reader(store):
@@ -231,9 +230,9 @@ async def test_actor_and_driver_outlive_a_volume_killed_mid_call(new_store, new_
     store = await new_store(1, ts.LocalRankStrategy(ts.TransportType[transport]))
     actor = new_actor()
     for putting in (put_as_volume_dies, put_to_dead_volume):
-        [volume] = await pids(store)
+        [volume] = await volume_pids(store)
         await actor.run.call_one(putting, store, "key", volume)
-        assert await pids(store) != [volume]
+        assert await volume_pids(store) != [volume]
     await asyncio.sleep(1)  # for Monarch to return what it could not deliver
     assert await actor.run.call_one(holds, store, "key", 2)
     assert await holds(store, "key", 2)
@@ -249,7 +248,7 @@ async def get_from_frozen_volume(halt, store, key, pid):
 async def test_volume_outlives_an_actor_stopped_mid_call(new_store, new_actor, transport, tmp_path):
     store = await new_store(1, ts.LocalRankStrategy(ts.TransportType[transport]))
     await ts.put("key", value(1), store)
-    actor, [volume], marker = new_actor(), await pids(store), tmp_path / "halted"
+    actor, [volume], marker = new_actor(), await volume_pids(store), tmp_path / "halted"
     actor.run.broadcast(halting, get_from_frozen_volume, marker, store, "key", volume)
     await eventually(marker.exists)
     await actor.stop()
@@ -257,4 +256,4 @@ async def test_volume_outlives_an_actor_stopped_mid_call(new_store, new_actor, t
     await asyncio.sleep(1)  # for its replies to find nobody
     assert await holds(store, "key", 1)
     assert await new_actor().run.call_one(holds, store, "key", 1)
-    assert await pids(store) == [volume]
+    assert await volume_pids(store) == [volume]

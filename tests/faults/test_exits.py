@@ -1,13 +1,10 @@
 """Processes that use a store while they exit, and ranks that fail."""
 
-import asyncio
 import json
 import subprocess
 import sys
 import threading
-import weakref
 
-import pytest
 import torch
 
 import meshstore as ts
@@ -123,38 +120,6 @@ async def test_calls_work_where_no_thread_can_be_started(any_store, key, monkeyp
     monkeypatch.setattr(threading.Thread, "start", refuse)
     bridge.block(ts.put(key, torch.arange(COUNT), any_store))
     assert torch.equal(await ts.get(key, store_name=any_store), torch.arange(COUNT))
-
-
-async def test_a_cancelled_call_waits_for_its_threads_and_begins_no_more_tasks():
-    begun, ended, may_end = [], [], threading.Event()
-
-    def work(task):
-        begun.append(task)
-        may_end.wait()
-        ended.append(task)
-
-    running = asyncio.create_task(workers.run_in_threads(work, range(9), 2))
-    while len(begun) < 2:
-        await asyncio.sleep(0)
-    for _ in range(3):
-        running.cancel()
-        await asyncio.sleep(0)
-    was_done = running.done()
-    may_end.set()
-    with pytest.raises(asyncio.CancelledError):
-        await running
-    assert not was_done
-    assert sorted(begun) == sorted(ended) == [0, 1]
-
-
-async def test_a_thread_passes_on_results_and_errors_and_keeps_nothing():
-    tensor = torch.ones(3)
-    kept = weakref.ref(tensor)
-    assert await workers.in_thread(len, tensor) == 3
-    del tensor
-    assert kept() is None
-    with pytest.raises(ZeroDivisionError):
-        await workers.run_in_threads(lambda task: 1 / task, [1, 0, 2], 2)
 
 
 # Three jobs of two ranks, forked from one process so that torch is imported once.

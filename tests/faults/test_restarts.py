@@ -13,6 +13,9 @@ from meshstore._transports.shared_memory import SharedMemory
 from meshstore_core import addresses
 from support.ranks import eventually
 from support.standing import Standing
+from support.stores import (
+    steps_in,
+)
 
 
 @pytest.fixture
@@ -43,10 +46,6 @@ class Gate:
             await copy(transport, *args)
 
         monkeypatch.setattr(SharedMemory, "_copy", gated)
-
-
-async def steps_in(store, key):
-    return (await ts.get(key, store_name=store)).unique().tolist()
 
 
 async def test_calls_in_flight_and_in_the_gap_go_on_and_steps_do_not_mix(
@@ -108,3 +107,33 @@ async def test_calls_in_flight_and_in_the_gap_go_on_and_steps_do_not_mix(
         assert await ts.put("pinned", "new", store) == pinned
         with pytest.raises(KeyError, match="pinned in a store that has stopped"):
             await ts.get("pinned", store_name=store, version=pinned)
+
+
+async def test_a_store_that_stays_away_fails_its_clients_calls_until_it_returns(key, tmp_path):
+    file, filed, fixed = tmp_path / "address", key + "-filed", key + "-fixed"
+    flags = ["--name", key, "--address-file", file, "--timeout", 3]
+    with Standing(*flags) as first:
+        first.ready()
+        await ts.connect(store_name=key)
+        await ts.connect(file, store_name=filed)
+        await ts.connect(first.text, store_name=fixed)
+        waiting = asyncio.create_task(ts.wait("never", store_name=key))
+        await ts.put("old", 1, key)
+    assert not file.exists()
+    calls = ts.keys(store_name=key), ts.keys(store_name=filed), waiting
+    for error in await asyncio.gather(*calls, return_exceptions=True):
+        assert isinstance(error, ts.UnavailableError)
+        assert "for 3 s" in str(error) and "ts.connect" in str(error)
+        assert "initialize" not in str(error)
+    with Standing(*flags) as second:
+        second.ready()
+        assert await ts.put("new", 2, key) == 1
+        assert await ts.keys(store_name=filed) == ["new"]
+        with pytest.raises(ts.UnavailableError, match="successor"):
+            await ts.keys(store_name=fixed)
+        with pytest.raises(ts.UnavailableError):
+            await ts.connect(first.text, store_name=fixed)
+        await ts.connect(file, store_name=fixed)
+        assert await ts.keys(store_name=fixed) == ["new"]
+        for name in (key, filed, fixed):
+            await ts.shutdown(name)

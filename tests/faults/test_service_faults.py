@@ -15,11 +15,13 @@ import torch
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore_core import addresses
-from meshstore_core.net import sockets
-from support.network import Client, hosts
 from support.oracle import as_rank, numbered, place
+from support.processes import kill_together, parents, suspend, tree_of
 from support.standing import Standing
+from support.stores import (
+    controller_pid,
+    settled,
+)
 
 COUNT = 1 << 16
 NBYTES = 4 * COUNT
@@ -36,50 +38,6 @@ async def check(store, key, step, **options):
 async def put_half(store, key, half, step):
     box = ts.TensorSlice((half * COUNT // 2,), (half,), (COUNT,), (COUNT // 2,), (2,))
     await ts.put(key, value(step).chunk(2)[half], store, tensor_slice_spec=box, version=step)
-
-
-async def volumes_when(store, condition):
-    deadline = time.monotonic() + 90
-    while not condition(volumes := (await ts.usage(store_name=store)).volumes):
-        assert time.monotonic() < deadline, volumes
-        await asyncio.sleep(0.1)
-    return volumes
-
-
-async def settled(store, count, nbytes, without=None):
-    def is_settled(volumes):
-        return (
-            len(volumes) == count
-            and without not in [volume.pid for volume in volumes]
-            and sum(volume.used_bytes for volume in volumes) == nbytes
-        )
-
-    return await volumes_when(store, is_settled)
-
-
-def parents():
-    """Of every live process."""
-    found = {}
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, ValueError):
-            state, parent = path.read_text().rpartition(")")[2].split()[:2]
-            if state != "Z":
-                found[int(path.parent.name)] = int(parent)
-    return found
-
-
-def tree_of(root):
-    tree, known = [root], parents()
-    for member in tree:
-        tree += [pid for pid, parent in known.items() if parent == member]
-    return tree
-
-
-def kill_together(pids):
-    for signal in (SIGSTOP, SIGKILL):  # so that none tidies up after another
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal)
 
 
 async def side_by_side(*scenarios):
@@ -132,12 +90,6 @@ async def test_a_killed_or_frozen_volume_is_replaced(new_store):
 # The controller
 
 
-async def controller_pid(store):
-    address = addresses.parse(await ts.address(store_name=store))
-    with sockets.dial(address.controller.unix) as connection:
-        return sockets.peer_pid(connection)
-
-
 def live_journal(pid):
     """Its generation and its path."""
     found = []
@@ -154,16 +106,11 @@ async def kill(store, pid):
 
 
 async def freeze(store, pid):
-    """A signal stops threads one by one, and the last may still answer a call."""
-    os.kill(pid, SIGSTOP)
-    for thread in Path(f"/proc/{pid}/task").glob("*/stat"):
-        with contextlib.suppress(OSError):
-            while thread.read_text().rpartition(")")[2].split()[0] != "T":
-                await asyncio.sleep(0.001)
+    await suspend(pid)
 
 
 async def kill_in_mid_record(store, pid):
-    await freeze(store, pid)
+    await suspend(pid)
     with live_journal(pid)[1].open("ab") as file:
         file.write(struct.pack("<HI", 4, 1 << 20) + b"name" + b"\xc1" * (1 << 19))
     os.kill(pid, SIGKILL)
@@ -235,70 +182,6 @@ async def test_puts_in_flight_land_once_when_the_controller_is_killed(new_store)
 
     await side_by_side(disturb(), *map(write, "abcd"))
     await settled(store, 1, 4 * NBYTES)
-
-
-# Hosts and links
-
-
-async def connect(files):
-    for store, file in files.items():
-        await ts.connect(file, store_name=store)
-
-
-async def put_in_both(key, step):
-    for store in ("single", "double"):
-        await ts.put(key, value(step), store)
-
-
-async def without_the_other_host(key, step):
-    async def fail():
-        with pytest.raises((ts.UnavailableError, ts.DeadlineError, ts.DataLostError)):
-            await check("single", key, step)
-
-    await side_by_side(fail(), check("double", key, step))
-    await put_in_both("meanwhile", step)
-    for store in ("single", "double"):
-        await check(store, "meanwhile", step)
-
-
-async def without_the_controller():
-    with pytest.raises((ts.UnavailableError, ts.DeadlineError)):
-        await ts.exists("before", "single")
-
-
-def test_a_link_is_cut_and_mended_and_then_its_host_is_lost(tmp_path):
-    files = {store: tmp_path / store for store in ("single", "double")}
-    with hosts(2) as (a, b):
-        on_a, on_b = Client(a), Client(b)
-        serve = ["-m", "meshstore", "serve", f"--bind={a.ip}", "--capacity=64MiB", "--timeout=6"]
-        servers = [
-            a.start(*serve, f"--address-file={file}", f"--replicas={replicas}", *volumes)
-            for file, replicas, volumes in zip(
-                files.values(), (1, 2), ([], ["--volumes=2"]), strict=True
-            )
-        ]
-        assert all("is ready" in server.stdout.readline() for server in servers)
-        workers = [b.start("-m", "meshstore", "worker", file) for file in files.values()]
-        assert all("Joined" in worker.stdout.readline() for worker in workers)
-        on_a(connect, files)
-        on_b(connect, files)
-        on_b(put_in_both, "before", 1)
-
-        b.cut()
-        on_b.send(without_the_controller)
-        on_a(without_the_other_host, "before", 1)
-        on_b.result()
-        b.mend()
-        on_a(settled, "single", 2, 2 * NBYTES)
-        for store in files:
-            on_a(check, store, "before", 1)
-            on_b(check, store, "meanwhile", 1)
-
-        on_b(put_in_both, "after", 2)
-        b.cut()
-        kill_together([pid for worker in workers for pid in tree_of(worker.pid)])
-        on_a(without_the_other_host, "after", 2)
-        on_a(settled, "double", 2, 6 * NBYTES)
 
 
 # The driver

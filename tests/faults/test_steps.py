@@ -4,12 +4,10 @@ import asyncio
 import os
 import signal
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
-from test_service_faults import controller_pid, freeze
 from torch.distributed.tensor import Replicate, Shard
 
 import meshstore as ts
@@ -19,8 +17,14 @@ from meshstore_core.messages.records import StoredBytes, Writer
 from meshstore_core.messages.to_controller import Commit, Put, PutItem
 from meshstore_core.schema import Entry, Kind, Schema
 from support.oracle import as_rank, place
+from support.processes import suspend
 from support.ranks import eventually
 from support.standing import Standing
+from support.stores import (
+    controller_pid,
+    run_in_new_loop,
+    steps_in,
+)
 from support.victims import exit_code, forked
 
 MIB = 1 << 20
@@ -37,10 +41,6 @@ async def put_step(store, key, step, **options):
     return version
 
 
-async def steps_in(store, key, **options):
-    return (await ts.get(key, store_name=store, **options)).unique().tolist()
-
-
 async def pending(store, key):
     return (await ts.stat(key, store_name=store)).pending
 
@@ -48,9 +48,7 @@ async def pending(store, key):
 @pytest.fixture(scope="module")
 def small_store():
     """One volume with room for two and a half shards of 4 MiB, and little patience."""
-    with ThreadPoolExecutor(1) as thread:
-        starting = ts.initialize(1, store_name="small", capacity=10 * MIB, timeout=1.5)
-        thread.submit(asyncio.run, starting).result()
+    run_in_new_loop(ts.initialize(1, store_name="small", capacity=10 * MIB, timeout=1.5))
     yield "small"
     asyncio.run(ts.shutdown("small"))
 
@@ -319,7 +317,7 @@ async def test_a_long_wait_above_a_key_with_no_past_warns(any_store, key, monkey
 async def test_a_change_that_the_controller_does_not_answer_has_an_unknown_outcome(small, key):
     await ts.put(f"{key}-other", 0, small)
     pid = await controller_pid(small)
-    await freeze(small, pid)
+    await suspend(pid)
     try:
         # With no bytes to write, the put's first request is its commit.
         changes = ts.put(key, torch.ones(0), small), ts.delete(f"{key}-other", store_name=small)

@@ -6,15 +6,14 @@ import tempfile
 
 import pytest
 import torch
-from test_ports import soft_limit
-from test_service_faults import parents, tree_of
-from test_torchrun import WORKER, get_columns, on_all, put_rows, stored_rows
 
 import meshstore as ts
 from meshstore_bench.certificates import make_certificates
-from support.network import Client, hosts, monarch_url
+from support.network import MONARCH_WORKER, Client, hosts, monarch_url, on_all
 from support.oracle import as_rank
+from support.processes import parents, soft_limit, tree_of
 from support.ranks import eventually
+from support.tables import get_columns, put_rows, stored_rows
 
 NAME = ts.DEFAULT_TORCHSTORE_NAME
 
@@ -194,7 +193,7 @@ def test_an_attached_driver_is_told_what_to_do_and_that_works():
     with hosts(2) as (outside, inside):
         gateways = [monarch_url(inside.ip, port) for port in (26601, 26602)]
         for gateway in gateways:
-            inside.start("-c", WORKER, gateway, stdout=None)
+            inside.start("-c", MONARCH_WORKER, gateway, stdout=None)
         untold, told = Client(outside), Client(outside, {"MESHSTORE_BIND": outside.ip})
         advice = untold(attach_and_start, gateways[0])
         assert "attach()" in advice and "meshstore serve" in advice and "MESHSTORE_BIND" in advice
@@ -212,5 +211,5 @@ async def start_on(own_ip, worker):
 def test_a_host_without_certificates_cannot_serve_a_store_that_has_them(tmp_path):
     with hosts(2) as (own, other):
         worker = monarch_url(other.ip, 26601)
-        other.start("-c", WORKER, worker, stdout=None)
+        other.start("-c", MONARCH_WORKER, worker, stdout=None)
         Client(own, make_certificates(tmp_path, own.ip, other.ip))(start_on, own.ip, worker)

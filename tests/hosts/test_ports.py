@@ -15,12 +15,10 @@ import torch
 from msgspec import msgpack
 
 import meshstore as ts
-from meshstore_actors.fencing import fence
 from meshstore_core import addresses, host
-from meshstore_core.messages.records import Endpoint
 from meshstore_core.messages.to_controller import Hello
-from meshstore_core.net import sockets
 from meshstore_core.net.link import BrokenLinkError, Link
+from support.processes import file_limit, soft_limit
 from support.ranks import eventually
 from support.standing import Standing
 
@@ -33,23 +31,6 @@ def free_ports(count):
                 stack.enter_context(socket.create_server(("127.0.0.1", port)))
             return list(range(first, first + count))
     raise AssertionError("no ports are free")
-
-
-def file_limit(soft, hard):
-    return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
-@contextlib.contextmanager
-def soft_limit(files):
-    """For this process, and those that it starts meanwhile."""
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if before[1] < 10_000:
-        pytest.skip("needs a hard limit of 10,000 open files")
-    file_limit(files, before[1])()
-    try:
-        yield
-    finally:
-        file_limit(*before)()
 
 
 @pytest.fixture(scope="module")
@@ -156,32 +137,3 @@ async def test_a_jobs_store_takes_its_addresses_from_the_environment(key):
 def test_monarch_is_told_to_outlast_a_stopped_driver(any_store):
     """`benchmarks/stopped_driver.py` stops real ones, which takes minutes."""
     assert monarch.config.get_global_config()["mesh_orphan_timeout"] == "1year"
-
-
-FROZEN = """
-import signal, socket, sys
-listener = socket.socket(socket.AF_UNIX)
-listener.bind("\\0" + sys.argv[1])
-listener.listen(4096)
-signal.raise_signal(signal.SIGSTOP)
-"""
-
-
-async def test_fencing_kills_the_suspect_where_the_kernel_names_the_asker(monkeypatch):
-    """As gVisor's `SO_PEERCRED` may."""
-    endpoint, kill, killed = Endpoint(host.domain(), sockets.new_unix_name()), os.kill, set()
-
-    def kill_others(pid, number):
-        assert pid != os.getpid()
-        killed.add(pid)
-        kill(pid, number)
-
-    monkeypatch.setattr(sockets, "peer_pid", lambda _: os.getpid())
-    monkeypatch.setattr(os, "kill", kill_others)
-    with subprocess.Popen([sys.executable, "-c", FROZEN, endpoint.unix]) as suspect:
-        try:
-            os.waitid(os.P_PID, suspect.pid, os.WSTOPPED)
-            assert await asyncio.wait_for(fence(endpoint, b"secret", suspect.pid), 20)
-            assert killed == {suspect.pid}
-        finally:
-            suspect.kill()

@@ -4,41 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import meshstore as ts
-from support.network import Client, hosts, monarch_url
+from support.network import MONARCH_WORKER, Client, hosts, monarch_url, on_all
+from support.tables import get_columns, put_rows, stored_rows
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "torchrun.py"
-WORKER = """
-import sys
-from monarch.actor import run_worker_loop_forever
-run_worker_loop_forever(address=sys.argv[1], ca="trust_all_connections")
-"""
 
 job = {}  # a driver's meshes
-
-
-def table(seed):
-    return torch.randn(1200, 1000, generator=torch.Generator().manual_seed(seed))
-
-
-async def put_rows(name, seed, rank, size):
-    rows = table(seed).chunk(size)[rank]
-    box = ts.TensorSlice((rank * len(rows), 0), (rank,), (1200, 1000), rows.shape, (size,))
-    await ts.put("table", rows, name, tensor_slice_spec=box, version=seed)
-
-
-async def get_columns(name, seed, rank, size):
-    """Returns the transport to each volume."""
-    columns = table(seed).chunk(size, dim=1)[rank]
-    box = ts.TensorSlice((0, rank * -(-1000 // size)), (), (1200, 1000), columns.shape, ())
-    assert torch.equal(await ts.get("table", None, box, name), columns)
-    return [volume.transport for volume in (await ts.usage(store_name=name)).volumes]
-
-
-async def stored_rows(name):
-    return [volume.used_bytes // 4000 for volume in (await ts.usage(store_name=name)).volumes]
 
 
 def test_the_example_reshards_over_two_torchrun_nodes():
@@ -63,12 +36,6 @@ async def start_spmd(name, strategy, env):
 
 async def volume_ranks(name):
     return [volume.rank for volume in (await ts.usage(store_name=name)).volumes]
-
-
-def on_all(clients, function, *args):
-    for rank, client in enumerate(clients):
-        client.send(function, *args, rank, len(clients))
-    return [client.result() for client in clients]
 
 
 def test_nodes_of_unequal_size_reshard_by_monarch_calls():
@@ -136,7 +103,7 @@ def driver():
     with hosts(3) as (own, *others):
         workers = [monarch_url(host.ip, 26601) for host in others]
         for host, address in zip(others, workers, strict=True):
-            host.start("-c", WORKER, address, stdout=None)
+            host.start("-c", MONARCH_WORKER, address, stdout=None)
         client = Client(own)
         client(attach, own.ip, workers)
         yield client

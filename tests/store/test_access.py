@@ -29,6 +29,8 @@ from meshstore_core.messages.to_controller import Exists, GetUsage, Hello
 from meshstore_core.messages.to_volume import Allocate, Hold, ReadBytes, WriteBytes
 from meshstore_core.net import sockets
 from meshstore_core.net.link import Link
+from support.processes import tree_of
+from support.ranks import memory_kib
 from support.standing import Standing
 
 NOBODY = 65534
@@ -114,14 +116,9 @@ def reply(peer):
     return msgpack.decode(receive(peer, message)), receive(peer, payload)
 
 
-def family_of(pid):
-    listed = [each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children")]
-    return [pid, *(p for child in " ".join(listed).split() for p in family_of(int(child)))]
-
-
 def tcp_listeners(store):
     """The addresses, in the kernel's hex, at which the store's processes listen."""
-    pids = family_of(store.process.pid)
+    pids = tree_of(store.process.pid)
     assert store.volume.pid in pids
     files = {os.path.realpath(fd) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
     inodes = set(re.findall(r"socket:\[(\d+)\]", " ".join(files)))
@@ -269,10 +266,6 @@ def test_noise_leaves_the_store_serving(opened):
             assert len(receive(peer, 17)) == 16
 
 
-def private_bytes(pid):
-    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
-
-
 async def test_a_reader_that_stops_reading_holds_up_nobody(opened, key):
     width, reads = 1 << 19, 400  # strided, so that each reply is a copy
     with admitted(opened.volume.endpoint, opened.address.secret) as peer:
@@ -280,21 +273,21 @@ async def test_a_reader_that_stops_reading_holds_up_nobody(opened, key):
         reply(peer)
         read = frame(ReadBytes(1, [selected(width, 2, 2 * width)]))
         peer.sendall(read)
-        first, before = reply(peer), private_bytes(opened.volume.pid)
+        first, before = reply(peer), memory_kib(opened.volume.pid)
         assert len(first[1]) == 2 * width
         peer.sendall(read * reads)
         for _ in range(20):
             assert torch.equal(await ts.get("kept", store_name=key), VALUE)
-        assert private_bytes(opened.volume.pid) - before < 32 << 20
+        assert memory_kib(opened.volume.pid) - before < 32 * 1024
         assert all(reply(peer) == first for _ in range(reads))
 
 
 async def test_a_length_that_is_only_announced_takes_no_memory(opened, key):
-    before = private_bytes(opened.volume.pid)
+    before = memory_kib(opened.volume.pid)
     with admitted(opened.volume.endpoint, opened.address.secret) as peer:
         peer.sendall(struct.pack("<QBII", 1, 0, 1 << 29, 0))
         await ts.get("kept", store_name=key)
-        assert private_bytes(opened.volume.pid) - before < 32 << 20
+        assert memory_kib(opened.volume.pid) - before < 32 * 1024
 
 
 CERTIFIED = """

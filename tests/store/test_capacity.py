@@ -1,5 +1,6 @@
-"""Full volumes, full hosts, and how much memory a container has."""
+"""A store can use all of its capacity, and a put that does not fit says what would help."""
 
+import random
 import subprocess
 import sys
 
@@ -7,11 +8,10 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore_actors.volume.pool import HEADROOM, Pool
-from meshstore_core import host
+from meshstore_actors.volume.arena import SLACK
 from support.victims import uses
 
-MIB = 1 << 20
+KIB, MIB = 1 << 10, 1 << 20
 
 
 def filled(mib, byte):
@@ -32,18 +32,6 @@ async def test_full_volume_says_the_sizes_and_the_fix_and_keeps_its_values(new_s
     await ts.delete("kept", store_name=store)
     await ts.put("new", filled(16, 3), store)
     assert torch.equal(await ts.get("new", store_name=store), filled(16, 3))
-
-
-async def test_puts_at_one_moment_cannot_share_the_hosts_last_memory(monkeypatch):
-    monkeypatch.setattr(host, "available_memory", lambda: HEADROOM + 24 * MIB)
-    pool = Pool(64 * MIB, 0, lambda _: False)
-    _, cold = pool.allocate([16 * MIB])
-    with pytest.raises(ts.StoreFullError, match="its host has"):
-        pool.allocate([16 * MIB])
-    assert pool.arena.used == 16 * MIB
-    await pool.fault_in(cold)  # from here on, the host's own figure includes them
-    pool.allocate([16 * MIB])
-    assert pool.arena.used == 32 * MIB
 
 
 ROUND_TRIP = """
@@ -68,35 +56,33 @@ def test_values_larger_than_dev_shm():
     assert subprocess.run([*small_shm, sys.executable, "-c", ROUND_TRIP]).returncode == 0
 
 
-def v2(folder, limit, used):
-    stat = "anon 1\nshmem 50\nactive_file 10\ninactive_file 20"
-    files = {"max": limit, "current": used, "stat": stat}
-    return {f"{folder}/memory.{name}": text for name, text in files.items()}
+async def test_room_between_scattered_values_takes_a_large_one(new_store):
+    store = await new_store(1, capacity=512 * MIB)
+    values = {str(n): torch.tensor(n, dtype=torch.int32).expand(64 * KIB) for n in range(2048)}
+    await ts.put_batch(values, store)
+    deleted = random.Random(0).sample(sorted(values), 1536)
+    await ts.delete_batch(deleted, store_name=store)
+    await uses(store, 128 * MIB)
+    kept = sorted(values.keys() - deleted)
+    large = torch.arange(75 * MIB, dtype=torch.int32)
+    async with ts.view(kept[0], store_name=store) as viewed:
+        await ts.put("large", large, store)
+        assert torch.equal(viewed, values[kept[0]])
+    assert (await ts.usage(store_name=store)).reserved_bytes <= 512 * MIB + SLACK
+    assert torch.equal(await ts.get("large", store_name=store), large)
+    found = await ts.get_batch(kept, store)
+    assert all(torch.equal(found[name], values[name]) for name in kept)
 
 
-def v1(folder, limit, used):
-    stat = "active_file 1\ntotal_active_file 10\ntotal_inactive_file 20"
-    files = {"limit_in_bytes": limit, "usage_in_bytes": used, "stat": stat}
-    return {f"memory/{folder}/memory.{name}": text for name, text in files.items()}
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/", v2(".", 1000, 300), [(1000, 270)]),
-        ("0::/", v2(".", "max", 300), []),
-        ("0::/pod/box", v2("pod/box", "max", 100) | v2("pod", 900, 400), [(900, 370)]),
-        ("0::/a:b/c", v2("a:b/c", 500, 100) | v2("a:b", 900, 400), [(500, 70), (900, 370)]),
-        ("3:cpu:/x\n2:blkio,memory:/job\n0::/", v1("job", 800, 200), [(800, 170)]),
-        ("2:memory:/named/as/the/host/sees/it", v1(".", 800, 200), [(800, 170)]),
-        ("0::/", {"memory.max": 1000, "memory.current": 300}, [(1000, 300)]),
-        (None, {}, []),
-    ],
-)
-def test_cgroup_limits(tmp_path, membership, files, expected):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    if membership is not None:
-        (tmp_path / "membership").write_text(membership + "\n")
-    assert list(host._cgroup_memory(tmp_path, tmp_path / "membership")) == expected
+async def test_what_could_never_fit_is_not_blamed_on_other_keys(new_store, any_store, tmp_path):
+    store, state = await new_store(1, capacity=64 * MIB), {"w": torch.ones(20 * MIB)}
+    await ts.put_state_dict(state, "state", any_store)
+    await ts.save("state", tmp_path / "saved", store_name=any_store)
+    for call in (
+        lambda: ts.put_state_dict(state, "state", store),
+        lambda: ts.load(tmp_path / "saved", "state", store_name=store),
+    ):
+        with pytest.raises(ts.StoreFullError, match=r"whole capacity.*Raise capacity=") as raised:
+            await call()
+        assert "keep" not in str(raised.value)
+        assert "delete" not in str(raised.value).lower()

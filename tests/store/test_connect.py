@@ -132,36 +132,6 @@ async def test_two_stores_of_one_name(standing, key, tmp_path):
     assert file.read_text() == standing.text
 
 
-async def test_a_store_that_stays_away_fails_its_clients_calls_until_it_returns(key, tmp_path):
-    file, filed, fixed = tmp_path / "address", key + "-filed", key + "-fixed"
-    flags = ["--name", key, "--address-file", file, "--timeout", 3]
-    with Standing(*flags) as first:
-        first.ready()
-        await ts.connect(store_name=key)
-        await ts.connect(file, store_name=filed)
-        await ts.connect(first.text, store_name=fixed)
-        waiting = asyncio.create_task(ts.wait("never", store_name=key))
-        await ts.put("old", 1, key)
-    assert not file.exists()
-    calls = ts.keys(store_name=key), ts.keys(store_name=filed), waiting
-    for error in await asyncio.gather(*calls, return_exceptions=True):
-        assert isinstance(error, ts.UnavailableError)
-        assert "for 3 s" in str(error) and "ts.connect" in str(error)
-        assert "initialize" not in str(error)
-    with Standing(*flags) as second:
-        second.ready()
-        assert await ts.put("new", 2, key) == 1
-        assert await ts.keys(store_name=filed) == ["new"]
-        with pytest.raises(ts.UnavailableError, match="successor"):
-            await ts.keys(store_name=fixed)
-        with pytest.raises(ts.UnavailableError):
-            await ts.connect(first.text, store_name=fixed)
-        await ts.connect(file, store_name=fixed)
-        assert await ts.keys(store_name=fixed) == ["new"]
-        await ts.shutdown(fixed)
-        await ts.shutdown(filed)
-
-
 def refusal(*words):
     result = CliRunner().invoke(app, list(map(str, words)))
     if result.exit_code == typer.BadParameter.exit_code:

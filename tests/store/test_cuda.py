@@ -1,93 +1,16 @@
-"""The GPU path. Its ring runs anywhere, on stand-in streams; the last tests need a GPU."""
+"""Puts and gets of GPU tensors. Most run anywhere, on a stand-in; the last tests need a GPU."""
 
-import threading
-
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Shard
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshstore as ts
 from meshstore._transports import staging
-from support.oracle import as_rank, make_mesh, numbered, place, seeded, shapes
+from support.gpus import BUFFER_BYTES, FakeGPU
+from support.oracle import as_rank, make_mesh, numbered, place
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-BUFFER_BYTES = 4096
-
-
-class LazyStream:
-    """As late as CUDA may be: it runs an op only once somebody waits for it."""
-
-    lock = threading.RLock()
-
-    def __init__(self):
-        self.ops, self.done = [], 0
-
-    def record_event(self):
-        return Event(self, len(self.ops))
-
-    def wait_event(self, event):
-        self.ops.append(event.synchronize)
-
-
-class Event:
-    def __init__(self, stream, count):
-        self.stream, self.count = stream, count
-
-    def synchronize(self):
-        with LazyStream.lock, torch.inference_mode():
-            while self.stream.done < self.count:
-                self.stream.done += 1
-                self.stream.ops[self.stream.done - 1]()
-
-
-class FakeGPU:
-    """Makes the memory of some CPU tensors count as a GPU's, and records what is asked of it."""
-
-    def __init__(self, monkeypatch):
-        self.current, self.side = LazyStream(), LazyStream()
-        self.storages, self.pinned, self.copies = set(), [], 0
-        gpu, empty = self, torch.empty
-
-        class Queueing(TorchDispatchMode):
-            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if func.overloadpacket not in (torch.ops.aten.copy_, torch.ops.aten.fill_):
-                    return func(*args, **kwargs or {})
-                gpu.copies += 1
-                gpu.side.ops.append(lambda: func(*args, **kwargs or {}))
-                return args[0]
-
-        def allocate(*args, pin_memory=False, **options):
-            if options.get("device") == torch.device("cuda", 0):
-                return self.own(empty(*args, **options | {"device": "cpu"}))
-            tensor = empty(*args, **options)
-            self.pinned += [tensor.nbytes] * pin_memory
-            return tensor
-
-        def device(tensor):
-            is_ours = tensor.untyped_storage().data_ptr() in self.storages
-            return torch.device("cuda", 0) if is_ours else torch.device("cpu")
-
-        monkeypatch.setattr(staging, "_device", device)
-        monkeypatch.setattr(staging, "_side_stream", lambda device: self.side)
-        monkeypatch.setattr(staging, "GPU_BUFFER_BYTES", BUFFER_BYTES)
-        monkeypatch.setattr(torch, "empty", allocate)
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.current)
-        monkeypatch.setattr(torch.cuda, "stream", lambda stream: Queueing())
-
-    def own(self, tensor):
-        self.storages.add(tensor.untyped_storage().data_ptr())
-        self.side.ops.append(lambda: tensor)  # keeps it alive, so that its address stays its own
-        return tensor
-
-    def is_idle(self):
-        return self.side.done == len(self.side.ops)
 
 
 @pytest.fixture
@@ -169,31 +92,6 @@ async def test_partial_sources_and_destinations_are_filled_on_the_stream(any_sto
             into = DTensor.from_local(local, make_mesh((2,)), [Partial()])
             await ts.get(key, into, store_name=any_store)
         assert gpu.is_idle() and torch.equal(local, expected)
-
-
-async def test_a_failure_leaves_no_copy_queued(gpu):
-    tensor, batches = gpu.own(torch.zeros(10 * BUFFER_BYTES)), []
-
-    async def move(batch, buffers):
-        batches.append(batch)
-        if len(batches) == 5:
-            raise ts.UnavailableError("the volume is gone")
-
-    with pytest.raises(ts.UnavailableError):
-        streams = staging.Streams([tensor])
-        await staging.stage([(tensor, tensor.dtype)], move, streams, into_tensors=True)
-    assert gpu.copies and gpu.is_idle()
-
-
-@seeded(100)
-@given(shapes(0, 4, 6).filter(all), st.sampled_from([1, 2, 8]), st.integers(8, 400))
-def test_cuts_are_bounded_and_give_each_element_once_in_order(shape, itemsize, limit):
-    whole, parts = np.arange(np.prod(shape, dtype=int)).reshape(shape), []
-    for corner, sizes in staging._cuts(shape, itemsize, limit):
-        parts.append(whole[(*map(slice, corner, np.add(corner, sizes)), ...)])
-        assert parts[-1].shape == sizes
-        assert 0 < parts[-1].size * itemsize <= limit
-    assert np.concatenate(parts, axis=None).tolist() == whole.ravel().tolist()
 
 
 @needs_gpu

@@ -12,14 +12,13 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._arguments import parse_size
 from meshstore._transports.shared_memory import SharedMemory
+from support.processes import parents
 from support.ranks import eventually, is_alive, mapped_arenas
 
 
 def children():
-    lists = Path(f"/proc/{os.getpid()}/task").glob("*/children")
-    return {int(pid) for each in lists for pid in each.read_text().split() if is_alive(pid)}
+    return {pid for pid, parent in parents().items() if parent == os.getpid()}
 
 
 async def test_shutdown_leaves_no_process_and_no_memory(new_store, key):
@@ -121,40 +120,6 @@ libc.__cxa_atexit(libc.sleep, 2, None)  # as torch's destructors take their time
 """
     done = subprocess.run([sys.executable, "-c", program, any_store], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"False\n", b"")
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [
-        ("8GiB", 8 << 30),
-        ("8 gb", 8 * 10**9),
-        (" 1.5 MiB ", 3 << 19),
-        ("512M", 512 * 10**6),
-        ("1,024", 1024),
-        ("64 bytes", 64),
-        (8e9, 8 * 10**9),
-    ],
-)
-def test_sizes_as_people_type_them(text, size):
-    assert parse_size("capacity", text) == size
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"num_storage_volumes": 0},
-        {"strategy": ts.LocalRankStrategy},
-        {"mesh": "hosts"},
-        {"capacity": "lots"},
-        {"capacity": "1,5 GB"},
-        {"reserve": -1},
-        {"replicas": 0},
-        {"timeout": 0},
-    ],
-)
-async def test_bad_settings_are_refused_by_name(options):
-    with pytest.raises((ts.InvalidValueError, ts.InvalidTypeError), match=next(iter(options))):
-        await ts.initialize(store_name="never", **options)
 
 
 async def test_a_get_that_shutdown_overtakes_fails_rather_than_returning_zeros(

@@ -7,10 +7,6 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from meshstore._values import tree
-from meshstore_actors.catalog import catalog
-from meshstore_core.messages.records import StoredBytes, Writer
-from meshstore_core.messages.to_controller import Put, PutItem
-from meshstore_core.schema import Entry, Kind, Schema
 from support.oracle import as_rank, make_mesh, numbered, place
 
 
@@ -89,20 +85,3 @@ async def test_pending_versions(any_store, key):
     await put(0, [17])
     found = await ts.stat(key, store_name=any_store)
     assert [each.version for each in found.pending] == list(range(2, 18))
-
-
-def test_a_store_full_of_keys_takes_overwrites_and_no_new_ones(monkeypatch):
-    monkeypatch.setattr(catalog, "MAX_KEYS", 3)  # the real number takes gigabytes
-    store, schema = catalog.Catalog(), Schema([Entry((), Kind.DICT, 0)], [])
-
-    def put(*keys):
-        items = [PutItem(key, schema.digest) for key in keys]
-        request = Put(Writer("job", 0), items, definitions=[schema.encoded])
-        return store.put_whole(request, [StoredBytes(0, ()) for _ in keys])
-
-    put("a", "b", "c")
-    with pytest.raises(ts.StoreFullError, match=r"'d'.*at most 3 keys.*Delete"):
-        put("a", "d")
-    assert put("a", "b") == [2, 2]
-    store.delete(["c"], missing_ok=False)
-    assert put("d") == [1]

@@ -13,9 +13,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
-from conftest import TRANSPORTS
 from support.oracle import as_rank, make_mesh, numbered, place, same_shard
 from support.ranks import memory_kib
+from support.stores import TRANSPORTS
 
 DTYPES = [
     getattr(torch, name)

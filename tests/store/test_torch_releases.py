@@ -3,23 +3,18 @@
 import ast
 import os
 import pickle
-import re
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor import Replicate, Shard
 
 import meshstore as ts
-from meshstore._dtensor import jobs, private, tensors
-from meshstore._dtensor.tensors import _coordinate, mesh_ranks
-from support.oracle import as_rank, make_mesh, numbered, place
+from meshstore._dtensor import jobs
+from support.oracle import as_rank, numbered, place
 
 OTHER_PYTHON = os.environ.get("MESHSTORE_OTHER_PYTHON")
 
@@ -105,52 +100,6 @@ async def test_a_group_whose_store_is_out_of_reach_needs_version(any_store, key,
         assert await ts.put_state_dict({"w": numbered((2,))}, key, version=4, **part) == 4
     finally:
         dist.destroy_process_group()
-
-
-def test_a_shard_over_an_interleave_is_refused_only_where_fsdp_miscounts(monkeypatch):
-    with as_rank(0, 4):
-        module, mesh = torch.nn.Module(), make_mesh((2, 2), names=("dp", "tp"))
-        fused = _StridedShard(0, split_factor=3)
-        weight = distribute_tensor(numbered((24, 2)), mesh["tp"], [fused], src_data_rank=None)
-        module.weight = torch.nn.Parameter(weight)
-        fully_shard(module, mesh=mesh["dp"])
-        is_counted = type(module.weight.placements[0]) is _StridedShard
-        assert is_counted == private.FSDP_COUNTS_STRIDED_SHARDS
-        monkeypatch.setattr(tensors, "FSDP_COUNTS_STRIDED_SHARDS", False)
-        with pytest.raises(ts.InvalidValueError, match="fused"):
-            ts.plan((24, 2), place(numbered((24, 2)), (2, 2), [Shard(0), fused]), None)
-        for placements in ([Shard(1), fused], [_StridedShard(0, split_factor=2), Shard(0)]):
-            tensors.dtensor_layout(place(numbered((24, 2)), (2, 2), placements))
-
-
-def test_this_release_has_every_private_api():
-    assert private.missing == {}
-
-
-def test_a_mesh_is_read_by_its_public_methods_where_it_must_be():
-    class PublicOnly:
-        def __init__(self, mesh):
-            self.mesh, self.get_coordinate = mesh.mesh, mesh.get_coordinate
-
-    with as_rank(1, 4):
-        mesh = PublicOnly(place(numbered((4,)), (2, 2), [Shard(0)] * 2, [2, 3, 0, 1]).device_mesh)
-        assert (mesh_ranks(mesh), _coordinate(mesh)) == ([2, 3, 0, 1], (1, 1))
-
-
-def test_no_other_package_names_a_private_torch_api():
-    private = re.compile(
-        r"(?<![\"'\w.])torch(\.\w+)*\._[A-Za-z]|from torch\S* import (.*\W)?_[A-Za-z]"
-        r"|\._(local_tensors?|spec)\b"
-    )
-    root = Path(ts.__file__).parent
-    strays = [
-        f"{file.relative_to(root)}: {line.strip()}"
-        for file in root.rglob("*.py")
-        if file.parent.name != "_dtensor"
-        for line in file.read_text().splitlines()
-        if private.search(line)
-    ]
-    assert strays == []
 
 
 @dataclass

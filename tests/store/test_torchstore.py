@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -186,15 +185,3 @@ async def test_spmd_initialize_takes_an_environment_with_its_own_master(monkeypa
         assert await ts.put(key, 1, key) == 1
     finally:
         await ts.shutdown(key)
-
-
-def test_the_latency_tracker_logs_each_step_and_the_whole(caplog, monkeypatch):
-    clock = SimpleNamespace(perf_counter=iter([10.0, 10.5, 12.5, 13.0]).__next__)
-    monkeypatch.setattr(ts.logging, "time", clock)
-    with caplog.at_level("DEBUG", "meshstore"):
-        tracker = ts.logging.LatencyTracker("sync")
-        tracker.track_step("put")
-        tracker.track_step("get", torch.empty(10**9, device="meta"))
-        tracker.track_e2e()
-    expected = ["sync:put took 0.500000 s", "sync:get took 2.000000 s (2.00 GB/s)"]
-    assert caplog.messages == [*expected, "sync took 3.000000 s"]

@@ -10,6 +10,9 @@ from torch.distributed.tensor import Replicate, Shard
 
 import meshstore as ts
 from support.oracle import as_rank, place
+from support.stores import (
+    used_bytes,
+)
 
 
 def shard(step, world=2, size=8, dtype=torch.float32):
@@ -79,10 +82,6 @@ async def cancelled(coroutine, after=0):
     task.cancel()
     await asyncio.wait([task])
     return task.cancelled()
-
-
-async def used_bytes(store):
-    return (await ts.usage(store_name=store)).used_bytes
 
 
 # Numbering

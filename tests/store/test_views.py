@@ -15,6 +15,9 @@ import meshstore as ts
 from meshstore._client import bridge
 from support.oracle import as_rank, numbered, place
 from support.ranks import eventually
+from support.stores import (
+    used_bytes,
+)
 
 SIZE = 1 << 20
 
@@ -23,10 +26,6 @@ def is_shared(tensor):
     with open("/proc/self/maps") as maps:
         ranges = [line.split()[0].split("-") for line in maps if "memfd:meshstore" in line]
     return any(int(start, 16) <= tensor.data_ptr() < int(stop, 16) for start, stop in ranges)
-
-
-async def used_bytes(store):
-    return (await ts.usage(store_name=store)).used_bytes
 
 
 async def churn(store, key):

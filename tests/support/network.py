@@ -21,6 +21,13 @@ from meshstore_bench.certificates import make_certificates
 from meshstore_bench.namespaces import Network, ip
 from support.forked import Python
 
+# A program for `python -c`: a Monarch worker that listens at the address in its argument.
+MONARCH_WORKER = """
+import sys
+from monarch.actor import run_worker_loop_forever
+run_worker_loop_forever(address=sys.argv[1], ca="trust_all_connections")
+"""
+
 
 class Client:
     """A process on a host that awaits a test module's functions: `client(function, *args)`."""
@@ -43,6 +50,13 @@ class Client:
         value, failure = pickle.load(self.process.stdout)
         assert failure is None, failure
         return value
+
+
+def on_all(clients, function, *args):
+    """Call `function(*args, rank, size)` on all clients at once, and return their results."""
+    for rank, client in enumerate(clients):
+        client.send(function, *args, rank, len(clients))
+    return [client.result() for client in clients]
 
 
 def answer():

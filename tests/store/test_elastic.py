@@ -1,48 +1,13 @@
-"""A job's ranks agree that they are one run, although torchrun's store outlives a restart."""
+"""Real ranks meet and agree that they are one job, after a restart by torchrun and under srun."""
 
 import asyncio
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
 
 import meshstore as ts
 from meshstore._api import torchrun
-from meshstore._dtensor import jobs
 from support.ranks import own_rank
-
-
-@pytest.fixture
-def token_of(monkeypatch):
-    """Asks as a rank that has a node to itself, in a group with no gloo, as on GPUs."""
-    store = dist.HashStore()
-    monkeypatch.setattr(jobs, "_get_default_store", lambda: store)
-    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
-
-    def ask(rank, restarts):
-        monkeypatch.setenv("GROUP_RANK", str(rank))
-        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))
-        return jobs._job_token(rank)
-
-    return ask
-
-
-def test_nodes_with_different_restart_counts_are_one_job(token_of):
-    runs = [{token_of(0, 0), token_of(1, restarts)} for restarts in range(3)]
-    assert [len(run) for run in runs] == [1, 1, 1]
-    assert len(set.union(*runs)) == 3
-
-
-@pytest.mark.parametrize("restarts", [(0, 1), (1, 0), (0, 0)])
-def test_a_node_that_never_asked_does_not_take_the_dead_runs_token(token_of, monkeypatch, restarts):
-    started = jobs._process_start()
-    assert started < time.time()
-    with monkeypatch.context() as earlier:
-        earlier.setattr(jobs.time, "time", lambda: started - 1)
-        dead = token_of(0, 0)
-    assert token_of(1, restarts[1]) == token_of(0, restarts[0]) != dead
 
 
 async def put_after_a_restart(store, key):
@@ -108,24 +73,3 @@ async def test_ranks_under_srun_count_their_nodes(ranks, key):
     assert (
         "--distribution=block" in (await ranks.all(count_under_srun, agent.port, key, scattered))[2]
     )
-
-
-def test_a_rank_that_is_alone_takes_nothing_from_a_dead_run(monkeypatch, key):
-    agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-
-    class FirstMeeting(dict):
-        def __getitem__(self, _):
-            return 1
-
-    monkeypatch.setattr(torchrun, "_meetings", FirstMeeting())
-
-    def arrive(rank, seconds=30):
-        env = ts.spmd.SPMDEnv(rank, 0, 2, 1, "127.0.0.1", agent.port)
-        return torchrun.Rendezvous(env, key, seconds)
-
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(arrive, range(2)))
-    for rank, missing in [(1, "rank 0"), (0, "all ranks")]:
-        with pytest.raises(ts.DeadlineError, match=f"waited 0.3 s for {missing}"):
-            arrive(rank, 0.3)

@@ -1,8 +1,6 @@
-"""Unwrapping tensors, hiding from modes, and telling jobs apart."""
+"""Finding a tensor's local data and layout, and hiding the store's own work from torch's modes."""
 
-import os
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
 import pytest
@@ -17,8 +15,6 @@ from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
 
-from meshstore._dtensor import jobs
-from meshstore._dtensor.jobs import process_group_identity
 from meshstore._dtensor.modes import plain_torch
 from meshstore._dtensor.tensors import (
     Unwrapper,
@@ -28,11 +24,10 @@ from meshstore._dtensor.tensors import (
     mesh_ranks,
     simulated_ranks,
 )
-from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.regions import Layout
 from support.oracle import (
     as_rank,
-    can_flatten_inner_shards,
     make_mesh,
     numbered,
     place,
@@ -262,96 +257,3 @@ def test_unwrapping_uses_no_collective(rank_3_of_4):
     with CommDebugMode() as mode:
         Unwrapper().local(tensor)
     assert mode.get_total_counts() == 0
-
-
-def test_the_fake_backend_is_one_job():
-    for rank in range(2):
-        with as_rank(rank, 2):
-            assert process_group_identity() == ("fake", rank)
-    assert process_group_identity() is None
-
-
-@pytest.fixture
-def loopback(monkeypatch):
-    monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "lo")
-
-
-def test_a_new_group_on_an_old_store_is_a_new_job(loopback, tmp_path):
-    store, tokens = dist.FileStore(str(tmp_path / "store")), set()
-    for _ in range(3):
-        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-        try:
-            with ThreadPoolExecutor(4) as threads:
-                seen = set(threads.map(lambda _: process_group_identity(), range(4)))
-            assert store.check([f"0//{jobs._GLOO_ADDRESS_KEY}"]), "gloo moved its address"
-        finally:
-            dist.destroy_process_group()
-        assert len(seen) == 1
-        tokens |= seen
-    assert len(tokens) == 3
-
-
-@pytest.mark.parametrize("sign", ["a second claim", "a restart count", "gloo's address"])
-def test_runs_that_share_a_store_have_their_own_tokens(monkeypatch, sign):
-    store = dist.HashStore()
-    monkeypatch.setattr(jobs, "_get_default_store", lambda: store)
-    first = {jobs._job_token(rank) for rank in (0, 1)}
-    if sign == "a restart count":
-        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "7")
-    elif sign == "gloo's address":
-        store.set(jobs._GLOO_ADDRESS_KEY, "another port")
-    # With either of those two, even a rank that never asked in the first run may ask first.
-    order = (1, 2, 0) if sign == "a second claim" else (2, 0, 1)
-    second = {jobs._job_token(rank) for rank in order}
-    assert len(first) == len(second) == 1
-    assert first != second
-
-
-def test_a_dead_rendezvous_store_is_a_typed_error(monkeypatch):
-    class Dead:
-        def check(self, keys):
-            raise dist.DistNetworkError("connection reset")
-
-    monkeypatch.setattr(jobs, "_get_default_store", Dead)
-    with pytest.raises(UnavailableError, match="rendezvous store"):
-        jobs._job_token(0)
-
-
-def test_a_views_strided_shard_is_marked_as_an_interleave():
-    if not can_flatten_inner_shards():
-        pytest.skip("this torch's view makes no _StridedShard")
-    with as_rank(3, 4):
-        assert place(numbered((3, 4)), (4,), [Shard(1)]).view(12)._spec.shard_order is not None
-
-
-def test_the_private_torch_apis_we_rely_on(rank_3_of_4):
-    strided = _StridedShard(0, split_factor=2)
-    plain = place(numbered((8,)), (2, 2), [Shard(0), Shard(0)])
-    ordered = place(numbered((8,)), (2, 2), [strided, Shard(0)])
-    mesh = plain.device_mesh
-    facts = {
-        "DTensor._local_tensor is the shard": lambda: plain._local_tensor.tolist() == [6, 7],
-        "_StridedShard is no Shard": lambda: not isinstance(strided, Shard),
-        "shard_order lists mesh dims": lambda: plain._spec.shard_order[0].mesh_dims == (0, 1),
-        "shard_order is None where factors spell it": lambda: ordered._spec.shard_order is None,
-        "DeviceMesh._coordinate_on_dim is the coordinate": lambda: (
-            mesh._coordinate_on_dim == (1, 1)
-        ),
-        "DeviceMesh._rank is the global rank": lambda: mesh._rank == 3,
-        "DeviceMesh._flatten_rank_map is a tuple": lambda: mesh._flatten_rank_map == (0, 1, 2, 3),
-        "remap_to_tensor stacks sibling meshes": lambda: (
-            mesh._layout.remap_to_tensor(torch.arange(8)).shape == (2, 2, 2)
-        ),
-        "LocalTensor._local_tensors is by rank": lambda: (
-            list(LocalTensor({5: torch.ones(1)})._local_tensors) == [5]
-        ),
-        "the mode stacks have lengths": lambda: (
-            torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
-        ),
-    }
-    for fact, holds in facts.items():
-        shifted = f"torch {torch.__version__} has shifted; _dtensor assumes that {fact}"
-        try:
-            assert holds(), shifted
-        except (AttributeError, TypeError) as error:
-            pytest.fail(f"{shifted}: {error}")

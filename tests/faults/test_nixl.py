@@ -12,11 +12,8 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 from torch.distributed.tensor import Shard
 
@@ -25,15 +22,14 @@ from meshstore._cli import doctor
 from meshstore._transports import by_monarch, one_sided, opening
 from meshstore._transports.base import Stream
 from meshstore._transports.shared_memory import SharedMemory
-from meshstore_actors.volume import nixl_reads
-from meshstore_actors.volume.nixl_process import Answer
-from meshstore_actors.volume.pool import Pool
 from meshstore_core import nixl
-from meshstore_core.copying.plan import Selection
-from meshstore_core.messages.records import Endpoint
-from support.network import Client, hosts
-from support.oracle import as_rank, numbered, place, seeded
+from support.oracle import as_rank, numbered, place
+from support.processes import parents
 from support.ranks import eventually, is_alive
+from support.stores import (
+    transports,
+    volume_pids,
+)
 from support.victims import exit_code, forked, uses
 
 needs_nixl = pytest.mark.skipif(not nixl.installed_build(), reason="needs the nixl extra")
@@ -70,21 +66,8 @@ async def nixl_store(shared_stores):
     await ts.delete_batch(await ts.keys(store_name=store), store_name=store)
 
 
-async def volume_pids(store):
-    return [volume.pid for volume in (await ts.usage(store_name=store)).volumes]
-
-
-async def transports(store):
-    return [volume.transport for volume in (await ts.usage(store_name=store)).volumes]
-
-
 def nixl_process(volume):
-    children = [
-        int(pid)
-        for task in Path(f"/proc/{volume}/task").iterdir()
-        for pid in (task / "children").read_text().split()
-    ]
-    [child] = filter(is_alive, children)
+    [child] = [pid for pid, parent in parents().items() if parent == volume]
     return child
 
 
@@ -134,33 +117,6 @@ async def test_very_short_runs_are_gathered_by_the_volume(nixl_store, key, monke
     assert (await transports(nixl_store), warnings()) == (["NIXL", "NIXL"], [])
 
 
-@seeded(200)
-@given(st.data())
-def test_descriptors_pair_each_byte_with_its_place(data):
-    def draw_side():
-        """A selection, and the address and number of each of its bytes, by plain loops."""
-        rows, listed = [], []
-        for _ in range(data.draw(st.integers(1, 3))):
-            first, buffers, offset, width, count, gap = (
-                data.draw(st.integers(low, 4)) for low in (0, 1, 0, 1, 1, 0)
-            )
-            rows.append((first, buffers, offset, width, count, width + gap))
-            for buffer in range(first, first + buffers):
-                for at in range(offset, offset + count * (width + gap), width + gap):
-                    listed += [(1000 * buffer + at + byte, -buffer) for byte in range(width)]
-        return Selection.of(rows), listed
-
-    (source, theirs), (target, ours) = draw_side(), draw_side()
-    size = data.draw(st.integers(1, min(len(theirs), len(ours))))
-    a, b = (data.draw(st.integers(0, len(each) - size)) for each in (theirs, ours))
-    buffers = np.array([(1000 * buffer, -buffer) for buffer in range(8)])
-    rows = source.rows(a, a + size), target.rows(b, b + size)
-    tables = one_sided.descriptors(*rows, buffers, buffers)
-    assert tables[0][:, 1].tolist() == tables[1][:, 1].tolist()
-    found = [[(at + n, number) for at, size, number in t for n in range(size)] for t in tables]
-    assert found == [theirs[a : a + size], ours[b : b + size]]
-
-
 @needs_nixl
 async def test_a_read_is_whole_while_the_volume_gives_pages_back(
     nixl_store, key, one_sided_only, monkeypatch
@@ -183,49 +139,6 @@ async def test_a_read_is_whole_while_the_volume_gives_pages_back(
     in_mid_read(monkeypatch, delete_all)
     assert torch.equal(await ts.get(key, store_name=nixl_store), value(1))
     assert torch.equal(await ts.get("other", store_name=nixl_store), value(9))
-
-
-async def test_no_registration_outlives_its_pages_or_its_place():
-    """Over TCP a stale one would do no harm, so this plays the network card."""
-    pool, registered = Pool(64 * MIB, 0, lambda _: False), set()
-
-    class Child:
-        process = SimpleNamespace(poll=lambda: None)
-
-        def tell(self, order):
-            for region in order.drop:
-                registered.remove(region)
-            registered.update(order.add)
-
-        async def ask(self, order):
-            self.tell(order)
-            assert registered.issuperset(order.describe)
-            return Answer()
-
-    exposed = nixl_reads.NixlReads(pool)
-    exposed._child = Child()
-
-    async def put(*sizes):
-        ids, _ = pool.allocate([size * MIB for size in sizes])
-        return ids, (await exposed.expose(ids, Endpoint("", ""))).numbers
-
-    def places():
-        return sorted((offset // MIB, size // MIB) for offset, size, _ in registered)
-
-    (first, second, third), numbers = await put(4, 4, 4)
-    pool.arena.discard([second])
-    [second], again = await put(4)
-    assert again == numbers[1:2]  # the same pages, so it is not registered anew
-    pool.arena.discard([first, second])
-    [first], _ = await put(3)
-    assert places() == [(0, 3), (4, 4), (8, 4)]
-    pool.file.give_back(pool.arena.cool(0))
-    assert places() == [(0, 3), (8, 4)]
-    pool.arena.discard([first, third])
-    pool.file.give_back(pool.arena.cool(0))
-    assert places() == []
-    assert set((await put(4, 4, 4))[1]).isdisjoint(numbers)
-    os.close(pool.file.fd)
 
 
 @needs_nixl
@@ -331,32 +244,6 @@ async def test_a_forked_child_of_a_reader_uses_stream(nixl_store, key):
     assert await transports(nixl_store) == ["NIXL", "NIXL"]
 
 
-async def use_both_volumes(address):
-    logged = []
-    logging.getLogger("meshstore").addFilter(lambda record: logged.append(record.getMessage()))
-    await ts.connect(address)
-    for rank in (0, 1, 1):
-        os.environ["RANK"] = str(rank)
-        await ts.put("key", value(rank))
-        assert torch.equal(await ts.get("key"), value(rank))
-    return await transports(ts.DEFAULT_TORCHSTORE_NAME), logged
-
-
-@needs_nixl
-def test_between_hosts_only_the_volume_that_ucx_cannot_reach_falls_back(tmp_path):
-    address, on_the_network = tmp_path / "address", {"UCX_NET_DEVICES": "eth0"}
-    with hosts(3) as (a, b, c):
-        reader = Client(c, on_the_network)
-        flags = [f"--bind={a.ip}", f"--address-file={address}", "--transport=NIXL"]
-        server = a.start("-m", "meshstore", "serve", *flags, env=on_the_network)
-        assert "is ready" in server.stdout.readline()
-        worker = b.start("-m", "meshstore", "worker", address, env={"UCX_NET_DEVICES": "lo"})
-        assert "Joined" in worker.stdout.readline()
-        used, [warning] = reader(use_both_volumes, address)
-    assert used == ["NIXL", "Stream"]
-    assert "NIXL cannot reach volume 1" in warning
-
-
 def fail(*_):
     raise RuntimeError("the device is gone")
 
@@ -396,14 +283,6 @@ async def test_stream_takes_over_with_one_warning(
     assert transport in warning and "Stream" in warning and reason in warning
 
 
-async def test_a_volume_under_tls_starts_no_nixl():
-    pool = Pool(MIB, 0, lambda _: False)
-    ids, _ = pool.allocate([64])
-    with pytest.raises(ts.UnavailableError, match="TLS"):
-        await nixl_reads.NixlReads(pool).expose(ids, Endpoint("", "", is_tls=True))
-    os.close(pool.file.fd)
-
-
 @needs_nixl
 def test_loading_nixl_leaves_the_programs_logs_alone(tmp_path):
     program = (
@@ -414,26 +293,6 @@ def test_loading_nixl_leaves_the_programs_logs_alone(tmp_path):
     ran = subprocess.run([sys.executable, "-c", program, tmp_path / "log"], capture_output=True)
     assert (ran.stdout, ran.stderr) == (b"", b"")
     assert (tmp_path / "log").read_text() == "ERROR:root:after\n"
-
-
-def test_a_device_that_a_container_only_lists_is_not_usable(tmp_path):
-    for index in range(2):
-        (entry := tmp_path / f"sys/class/infiniband_verbs/uverbs{index}").mkdir(parents=True)
-        (entry / "ibdev").write_text(f"mlx5_{index}\n")
-        (tmp_path / f"sys/class/infiniband/mlx5_{index}").mkdir(parents=True)
-    assert doctor._rdma_devices(tmp_path) == []
-    (tmp_path / "dev/infiniband").mkdir(parents=True)
-    (tmp_path / "dev/infiniband/uverbs1").touch()
-    assert doctor._rdma_devices(tmp_path) == ["mlx5_1"]
-
-
-@pytest.mark.parametrize("scheme", ["ipc", "tcp"])
-def test_rdma_is_never_chosen_by_itself(scheme):
-    """So a container that lists a device which it cannot open gets `Stream`."""
-    far = Endpoint("another host", "", ("10.77.0.2", 1))
-    volume = SimpleNamespace(id=0, endpoint=far, monarch_scheme=scheme)
-    for preferred in (ts.TransportType.Unset, ts.TransportType.SharedMemory):
-        assert opening.choose(preferred, volume) is ts.TransportType.Stream
 
 
 def test_doctor_says_what_is_usable_and_how_to_turn_it_on(monkeypatch):

@@ -1,0 +1,66 @@
+"""The controller rebuilds lost copies on whichever volumes have room for them."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+import meshstore as ts
+from meshstore_actors.catalog.extents import ExtentTable
+from meshstore_actors.controller import repair
+from meshstore_actors.volume.arena import Arena
+from meshstore_core.messages.records import Endpoint, ExtentRef, StoredBytes, VolumeInfo
+from support.ranks import eventually
+
+MIB = 1 << 20
+
+
+class Target:
+    """The link to a volume, which takes copies into a real arena."""
+
+    def __init__(self, capacity, faults):
+        self.arena, self.faults = Arena(capacity), faults
+
+    async def call(self, request, patience):
+        if self.faults:
+            self.faults -= 1
+            raise ts.UnavailableError("it cannot reach the source")
+        return self.arena.allocate(request.sizes)
+
+    def tell(self, request):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("room", "faults", "expected"),
+    [
+        ([0, 8, 0], [0, 0, 0], [0, 8, 0]),
+        ([0, 0, 8], [0, 0, 0], [0, 0, 8]),
+        ([3, 3, 2], [0, 0, 0], [3, 3, 2]),  # none has room for all
+        ([8, 8, 0], [-1, 0, 0], [0, 8, 0]),  # a fault that never passes
+        ([8, 8, 8], [1, 0, 0], [8, 0, 0]),  # one that does
+    ],
+)
+async def test_repair_goes_on_to_a_volume_with_room(monkeypatch, room, faults, expected):
+    monkeypatch.setattr(repair, "RETRY_SECONDS", 0.001)
+    placement = ExtentTable()
+    for n in range(4):
+        placement.join(VolumeInfo(n, n, "", "", 0, Endpoint(f"host-{n}", ""), 0))
+    parts = [StoredBytes(MIB, (ExtentRef(0, extent),)) for extent in range(1, 9)]
+    for part in parts:
+        placement.claim(part)
+    links = {n + 1: Target(room[n] * MIB, faults[n]) for n in range(3)}
+    volumes = list(placement.volumes.values())
+    fleet = SimpleNamespace(changed=asyncio.Event(), down=set(), links=links, up=lambda: volumes)
+
+    def apply(event):
+        for pair in event.pairs:
+            placement.add_copy(*pair)
+
+    fleet.changed.set()
+    repairing = asyncio.create_task(repair.repair_forever(fleet, placement, 2, apply))
+    try:
+        await eventually(lambda: all(len(part.locations) == 2 for part in parts))
+    finally:
+        repairing.cancel()
+    assert [link.arena.used // MIB for link in links.values()] == expected

@@ -1,0 +1,42 @@
+"""The threads that run copies: their results, their errors, and cancellation."""
+
+import asyncio
+import threading
+import weakref
+
+import pytest
+import torch
+
+from meshstore_core import workers
+
+
+async def test_a_cancelled_call_waits_for_its_threads_and_begins_no_more_tasks():
+    begun, ended, may_end = [], [], threading.Event()
+
+    def work(task):
+        begun.append(task)
+        may_end.wait()
+        ended.append(task)
+
+    running = asyncio.create_task(workers.run_in_threads(work, range(9), 2))
+    while len(begun) < 2:
+        await asyncio.sleep(0)
+    for _ in range(3):
+        running.cancel()
+        await asyncio.sleep(0)
+    was_done = running.done()
+    may_end.set()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert not was_done
+    assert sorted(begun) == sorted(ended) == [0, 1]
+
+
+async def test_a_thread_passes_on_results_and_errors_and_keeps_nothing():
+    tensor = torch.ones(3)
+    kept = weakref.ref(tensor)
+    assert await workers.in_thread(len, tensor) == 3
+    del tensor
+    assert kept() is None
+    with pytest.raises(ZeroDivisionError):
+        await workers.run_in_threads(lambda task: 1 / task, [1, 0, 2], 2)
