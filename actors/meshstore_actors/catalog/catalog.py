@@ -1,18 +1,43 @@
-"""Every transition of a key is here.
+"""The catalog: which versions each key has, and when a new one becomes visible.
 
-A put is numbered and admitted (`begin`), writes its bytes elsewhere, and then joins a pending
-version (`commit`). A pending version is published when its parts cover it. Publishing drops the
-pending versions below it and the published ones beyond `keep`.
+Many ranks put one value, each in its own time and with no collective between them. Any of them may
+be slow, die or retry, and readers keep asking meanwhile. The catalog decides which puts belong
+together and when they add up to a whole. It holds no tensor bytes and does no I/O.
 
-A part counts only while its bytes can be read. When its volume is lost or down, its version waits
-for a replica, a retry or the volume, and the previous version stays.
+The invariant is that readers see only complete versions. A version is published once its *parts*
+(what each rank put) cover every element of every entry, and number at least `writers` if that was
+given. From then on its contents never change, and its bytes are not freed while a get reads them.
 
-A job is alive while a session that has begun a put for it is open. A dead job's pending versions
-give way when a live one needs their room or their key, and no sooner: a rank may put and exit
-before the next has even connected.
+A rank's put takes three steps. `begin` gives it a version number and checks that it fits the other
+parts. The rank then writes its bytes to a volume. `commit` adds the part to a *pending* version,
+and publishes that if it is complete. Publishing drops the pending versions with lower numbers, and
+the published ones beyond `keep` that are not pinned. A value that is complete by itself and has no
+`version=` skips `begin` and goes through `put_whole`.
 
-A method either raises and changes nothing, or succeeds. What the world must then do is left in
-`placement.take_freed()` and `take_changed()`.
+Say a key is at version 1, and four ranks put an (8, 4) DTensor on a 2x2 mesh with placements
+(Replicate, Shard(0)). Ranks 0 and 2 hold rows 0:4, and ranks 1 and 3 hold rows 4:8:
+
+    call                   elements missing   readers get   what else happens
+    rank 0 begins          32                 version 1     it draws number 2 for its job
+    rank 0 commits         16                 version 1     version 2 is pending
+    rank 2 does both       16                 version 1     its rows are kept as a second copy
+    rank 1 does both       0                  version 2     version 1's extents are freed
+    rank 3 begins          0                  version 2     it is told to write nothing
+
+Rank 3 is a *late replica*. Its put still counts as version 2, so that its next put joins version 3
+along with the others.
+
+Two more rules cover faults:
+
+- A part counts only while its bytes can be read. If its volume is lost or down, the pending version
+  waits for a replica, a retry or that volume, and the previous version stays.
+- A job is alive while a session that has begun a put for it is open. A dead job's pending versions
+  are dropped when a live job needs their memory or their key, and no sooner, because one rank may
+  put and exit before the next has even connected.
+
+Every method either succeeds, or raises and changes nothing. The controller then collects the
+effects: `placement.take_freed()` lists the extents that volumes may reuse, and `take_changed()` the
+keys whose waiters must be woken.
 """
 
 from collections import OrderedDict

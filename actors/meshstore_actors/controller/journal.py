@@ -1,10 +1,36 @@
-"""The controller's memory beyond its own death: two `memfd`s that the supervisor holds.
+"""The journal: lets a new controller carry on where a dead one stopped.
 
-The live file has a header, a pickled `State`, and each event since. When the events outgrow the
-state, a forked child pickles it anew into the other file, so that no request waits for that.
+The catalog lives in the controller's memory. Without it the bytes in the volumes mean nothing, so a
+controller that crashed would take the whole store with it. Every change to the catalog is therefore
+an *event* (see `catalog/state.py`), which is appended to a file that outlives the controller. The
+file is a `memfd` that the supervisor holds. It survives the controller, but not the driver or the
+host: for that, save a checkpoint.
 
-The state is always what the live file would replay to. An event that fails unexpectedly may have
-changed half of it, so that state is thrown away.
+The invariant is that replaying the file gives the state that everyone else has been told of.
+`apply` changes the state and appends the event before any reply is sent or any extent is freed. If
+an event fails with an unexpected error, it may have changed half of the state, so it is not
+appended and the state in memory is thrown away.
+
+The live file holds, in this order:
+
+    header     16 bytes: the file's generation, and the size of the snapshot
+    snapshot   a pickled `State`
+    records    for each later event, 6 bytes of sizes, the session's name and the event in msgpack
+
+Say the controller is killed while it handles the `Commit` that completes version 2. The client gets
+no reply, and sends the same request to the successor:
+
+- If the record was not written, or only in part, the successor cuts it off and replays to a state
+  in which version 2 is still pending. The repeated `Commit` publishes it.
+- If the record was written, the replay publishes version 2. The session remembers the request's
+  ticket, so the repeated `Commit` gets the first answer and changes nothing. Version 1's extents
+  may never have been freed, and the successor's audit of each volume finds them.
+
+The file is compacted when the new records outgrow both 4 MiB and the snapshot. With a snapshot of 1
+MiB, that is after 4 MiB of records. A forked child pickles the state into a second `memfd` while
+the controller goes on serving. The controller then copies over the records that came meanwhile, and
+last of all writes the header, with the next generation. A successor takes the file with the higher
+generation, and an unfinished one has 0, so a death at any point leaves one good file.
 """
 
 import asyncio

@@ -1,11 +1,34 @@
-"""Who has which bytes of a volume's memory. No I/O: the caller faults pages in and returns them.
+"""The arena: decides where in a volume's memory each put goes, and when that place may be reused.
 
-Extents are cut from one sparse address range, best fit first, so a put lands on the warm pages of
-the version before last. An extent's range is reused only once it is freed and nobody holds it.
+Clients map a volume's memory and copy to and from it directly, which raises two problems. The
+volume cannot see those copies, so it could hand out bytes that a reader is still using. And
+touching a fresh page costs more than copying into it, so a training loop should keep writing to
+pages that it has used before.
 
-Extents never move, as clients read and write them in place. What makes scattered room usable is
-that the *memory* moves: the pages under holes are returned, and a large extent takes new ones
-further along the range.
+An *extent* is one allocation, cut from a single sparse address range. The invariant is that an
+extent never moves, and that its range is reused only when it is both freed and released. The
+controller *frees* it when no version needs it any more. Each client that copies to or from it has a
+*hold* on it through a lease, and *releases* that afterwards. The two can come in either order.
+
+A new extent takes the smallest hole that fits. Freed pages stay resident, or *warm*, so in a steady
+loop a put lands on the pages of the version before last. Say each version takes 100 MiB, and a slow
+reader holds version 1 for a while:
+
+    event                           range (MiB)   used   resident
+    version 1 is put                0:100         100    100
+    version 2 is put                100:200       200    200
+    version 1 is freed, but held                  200    200
+    version 3 is put                200:300       300    300
+    the reader releases version 1                 200    300
+    version 2 is freed                            100    300
+    version 4 is put                0:100         200    300        no page is faulted in
+
+As extents cannot move, free room may end up scattered. So the address range is four times the
+capacity, and it is the memory that moves: the pages under holes go back to the system, and a large
+extent gets new pages further along the range. `capacity` limits the bytes in extents, and resident
+memory stays within `capacity + SLACK`.
+
+This file only keeps the books, and does no I/O. `pool.py` faults pages in and returns them.
 """
 
 from bisect import bisect_left, insort
@@ -214,19 +237,19 @@ class Arena:
         return size
 
 
-# Which parts of a volume's address range have memory behind them. No I/O.
-#
-# Memory comes and goes in huge pages, which are fast. But one small value keeps a whole huge page
-# alive, so after many deletes a volume could be nearly empty and still hold all its memory. Such a
-# page can be *split*: its unused small pages are returned, and from then on they are counted one
-# by one, until the page is whole or empty again.
-
-
 _ABSENT, _RESIDENT, _SPLIT = range(3)
 _SMALL_PAGES = PAGE // SMALL_PAGE
 
 
 class Residency:
+    """Tracks which parts of the address range have memory behind them.
+
+    Memory normally comes and goes in huge pages, which are fast. But one small value keeps a whole
+    huge page alive, so after many deletes a volume could be nearly empty and still hold all its
+    memory. Such a page can be *split*: its unused small pages are returned, and from then on they
+    are counted one by one, until the page is whole or empty again.
+    """
+
     def __init__(self, size: int) -> None:
         self.nbytes = 0
         self._pages = bytearray(size // PAGE)  # the state of each huge page

@@ -1,29 +1,40 @@
 """Copy plans: which bytes go where, as two tables of integers.
 
-A reader of 256 writers needs some 40,000 pieces, and Python takes longer to handle a piece than
-the processor takes to copy it. So the pieces are never objects. They are rows of a table, which
-NumPy makes and a C kernel runs.
+A reader of 256 writers needs some 40,000 pieces, and Python takes longer to handle a piece than the
+processor takes to copy it. So pieces never become Python objects. They are rows of a table, which
+NumPy builds and a C kernel runs.
 
-A *selection* is one such table. It lists bytes of some buffers, in an order. Each row is
+A *selection* is one such table. It lists some bytes of some buffers, in a definite order. Each row
+has the form
 
     buffer, buffers, offset, width, count, stride, count, stride, ...
 
-and means: in each of `buffers` buffers from number `buffer` on, the runs of `width` bytes at
-`offset + i * stride + j * stride + ...`, for every `i`, `j`, ... below its `count`.
+It selects, in each of `buffers` consecutive buffers starting with number `buffer`, the runs of
+`width` bytes at `offset + i * stride + j * stride + ...`, for every `i`, `j`, ... below its
+`count`. The last index varies fastest. Offsets and strides are in bytes.
 
-A *plan* is two selections of the same length: the n-th byte of the source goes to the n-th byte of
-the target. Buffers are only numbers here and get their addresses when the plan runs, so the plan of
-one step serves the next.
+A *copy plan* is a source selection and a target selection. The invariant is that both select the
+same number of bytes, and the n-th byte of the source goes to the n-th byte of the target. Their
+rows need not line up. Buffers are only numbers until the plan runs, so the plan of one training
+step serves the next. Before any byte moves, each row is checked against the sizes of its buffers,
+so a wrong plan raises an error and cannot reach other memory.
 
-Say a writer holds 2 rows of each of 30 float32 matrices with 8 columns, one matrix after another,
-and a reader wants the last 4 columns. Those 2 rows are rows 6 and 7 of the reader's 30 tensors:
+Say there are 30 float32 matrices with 8 columns. A writer holds rows 6 and 7 of each, which is 64
+bytes for each matrix, one after another in one extent. A reader wants the last 4 columns, so a row
+of its tensors has 16 bytes:
 
     source:  0,  1, 16, 16,  30, 64,  2, 32    from byte 16 of 1 extent: 30 x 2 runs of 16 bytes
     target:  0, 30, 96, 32,   1,  0            from byte 96 of each of 30 tensors: 1 run of 32
 
-Neither table depends on the other, which is why there are two. Between hosts, a volume runs the
-source into a socket's buffer, and the reader runs that buffer into the target. A batch, or a
-thread's share, is just a range of the bytes.
+Both select 960 bytes. Selected byte 48, for example, starts the fourth source run, which is at 16 +
+1 * 64 + 1 * 32 = 112 in the extent. It goes to byte 96 + 16 = 112 of the second tensor.
+
+There are two tables because neither depends on the other. Between hosts, a volume runs the source
+table into a socket's buffer, and the reader runs that buffer through the target table. A put is a
+get with the two swapped. A batch, or one thread's share, is just a range of the selected bytes.
+
+`Selection` is a table, `Buffers` gives its buffer numbers their memory, and `Span` joins the two
+into one end of a copy. `engine.copy` copies one span into another.
 """
 
 import ctypes
