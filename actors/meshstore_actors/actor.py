@@ -19,10 +19,10 @@ from meshstore_core.net.interfaces import Interface
 
 
 def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
-    """An endpoint that runs beside others and that no caller can harm. Call it through `ask`.
+    """Make a concurrent Monarch endpoint that cannot fail its actor. Call it through `ask`.
 
-    Monarch fails an actor whose reply cannot be delivered or whose exception cannot be pickled,
-    so replies are best effort and errors travel as data.
+    Monarch fails an actor whose reply cannot be delivered, or whose exception cannot be pickled. So
+    this drops undeliverable replies, and sends errors as data.
     """
 
     async def respond(self: Any, port: Port[Outcome[Any]], *args: Any) -> None:
@@ -39,17 +39,21 @@ def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
 
 
 def use_uvloop() -> None:
-    """The bootstrap of the service's own processes."""
+    """Install uvloop. Monarch calls this as each of the service's processes starts."""
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 
 def monarch_place() -> tuple[str, str | None]:
-    """Monarch's scheme here, and the address at which other hosts reach it, if they do."""
+    """Return Monarch's transport here, and this host's address in it (None for "ipc")."""
     return interfaces.monarch_place(context().actor_instance.actor_id.addr)
 
 
 def own_interface(given: Interface | None, store: Address) -> Interface | None:
-    """Unless told otherwise, the service listens exactly as widely as the job that placed it."""
+    """Return where this process listens for other hosts, or None if it serves only its own.
+
+    Unless `given` or the environment says otherwise, the service listens on the address that
+    Monarch uses. It is then reachable from just where the job that started it is.
+    """
     interface = given
     if interface is None:
         host, bind = monarch_place()[1], interfaces.VARIABLES.bind
@@ -71,10 +75,11 @@ def own_interface(given: Interface | None, store: Address) -> Interface | None:
 
 
 def outlast_pauses() -> None:
-    """Keep Monarch from ending this driver's processes while it is stopped, as by a debugger.
+    """Keep Monarch from ending the job's processes while the driver is paused, as in a debugger.
 
-    Monarch takes a minute's silence for a driver's death. The setting holds for the whole job, so
-    this is for jobs whose processes are all the driver's children, which end with it in any case.
+    Monarch assumes that a driver has died after a minute of silence. The setting applies to the
+    whole job, so call this only where all its processes are children of the driver, which end with
+    it in any case.
     """
     # A value in Monarch's environment variable takes precedence over this one in any case.
     if config.get_global_config()["mesh_orphan_timeout"] == "1m":

@@ -1,4 +1,8 @@
-"""Starts, finds and stops the stores of the calling Monarch job."""
+"""Starts, finds and stops the stores of the calling Monarch job.
+
+This is the client's way into the service. Most functions here pass the request on to the job's
+`Supervisor`, which is spawned on first use.
+"""
 
 import asyncio
 import os
@@ -25,6 +29,8 @@ GONE_SECONDS = 15  # well above the time that a controller takes to come back
 
 
 class _Namer(Actor):
+    """Runs a custom strategy's function on each rank, to get the name of that rank's volume."""
+
     @endpoint
     async def name(self, volume_id: Callable[[], object]) -> str:
         return str(volume_id())
@@ -39,7 +45,7 @@ async def place(
     volume_id: Callable[[], object] | None,
     interface: Interface | None,
 ) -> Placed:
-    """Volumes get processes of their own, spread evenly over the hosts of `mesh`'s ranks."""
+    """Choose a host for each volume, spreading them evenly over the hosts of `mesh`'s ranks."""
     if mesh is not None and not isinstance(mesh, HostMesh | ProcMesh):
         raise InvalidTypeError(f"mesh must be a Monarch ProcMesh or HostMesh, got {mesh!r}")
     hosts = _hosts_by_rank(mesh or this_host())
@@ -61,7 +67,10 @@ async def start(
     interface: Interface | None = None,
     port: int = 0,
 ) -> Address:
-    """The controller listens on `port` of `interface`, or on another if that is 0 or taken."""
+    """Start a store, and return its address.
+
+    The controller listens on `port` of `interface`, or on a free port if that is 0 or taken.
+    """
     starting = ask(
         (await _supervisor()).start_store, name, settings, timeout, volumes, interface, port
     )
@@ -84,10 +93,11 @@ async def extend(address: Address, volumes: Placed, first_rank: int | None) -> N
 
 
 async def outlive(address: Address, is_replaced: Callable[[], Awaitable[bool]]) -> bool:
-    """Return once a store has stopped, and whether another has taken its place.
+    """Wait until a store has stopped, and return whether another has taken its place.
 
-    It has stopped if it cannot be reached and `is_replaced`; or if its host answers, and its
-    controller has not for a while.
+    The store has stopped if it cannot be reached and `is_replaced` says so, or if its host has
+    refused connections to the controller for about `GONE_SECONDS`. A host that does not answer at
+    all may only be cut off, so the wait goes on.
     """
     refusals = 0
     while refusals < GONE_SECONDS:
@@ -136,7 +146,7 @@ def _hosts_by_rank(mesh: HostMesh | ProcMesh) -> list[tuple[int, HostMesh]]:
 
 
 async def _names(volume_id: Callable[[], object], count: int, mesh: Any) -> Sequence[str | None]:
-    """A custom strategy's ids. User code may import torch, so it never runs in a volume."""
+    """Get a custom strategy's volume names. Its code may import torch, so no volume runs it."""
     if isinstance(mesh, ProcMesh):
         procs = mesh
     else:

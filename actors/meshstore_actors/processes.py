@@ -1,7 +1,9 @@
-"""The processes that one job runs for one store, kept alive.
+"""Starts the processes of one store, watches them, and replaces those that die.
 
-Silence only makes a process a suspect. Whether it is replaced is decided on its own host, so
-that neither a cut link nor a stall of the driver costs any data.
+Each process is probed twice a second. One that does not answer is checked on its own host before it
+is replaced (see `fencing.py`), so that neither a cut link nor a stall of the driver costs any data.
+A new controller recovers its state from the journal, whose files are held here. A new volume starts
+empty.
 """
 
 import asyncio
@@ -53,12 +55,12 @@ class _Process:
 
 
 class StoreProcesses:
-    """Its volumes, and its controller too unless this job only joined the store."""
+    """One job's processes for a store: volumes, and the controller if the job started it."""
 
     def __init__(
         self, address: Address, settings: Settings, interface: Interface | None = None
     ) -> None:
-        """`interface` is the controller's. `address` has the port that it is to take, if any."""
+        """`interface` is where the controller listens, and `address` has its port, if any."""
         self.address = address
         self.is_ready = False
         self._settings = settings
@@ -71,9 +73,11 @@ class StoreProcesses:
         self._journal: list[int] = []
         self._address_file: int | None = None
         self._is_ending = False
-        atexit.register(self._end)  # Monarch stops every process then, which is no fault
+        # At exit Monarch stops every process, and they must not be replaced.
+        atexit.register(self._end)
 
     async def start(self, volumes: list[tuple[HostMesh, VolumeSpec]]) -> None:
+        """Start the controller and the volumes, and write the store's address file."""
         self._journal = [os.memfd_create("journal-of-meshstore") for _ in range(2)]
         controller = self._spawn_controller()
         started = [self._spawn_volume(*volume) for volume in volumes]
@@ -90,6 +94,7 @@ class StoreProcesses:
         self.is_ready = True
 
     async def extend(self, volumes: list[tuple[HostMesh, VolumeSpec]]) -> None:
+        """Start volumes for a store whose controller belongs to another job."""
         started = [self._spawn_volume(*volume) for volume in volumes]
         await asyncio.gather(*map(self._start_volume, started, (spec for _, spec in volumes)))
         await self._adopt(started, volumes)
@@ -149,6 +154,7 @@ class StoreProcesses:
     async def _adopt(
         self, started: list[_Process], volumes: list[tuple[HostMesh, VolumeSpec]]
     ) -> None:
+        """Register started volumes with the controller, and begin to watch them."""
         self.check_not_ending()
         joins = (Join(self._info(process)) for process in started)
         await self._call(self.address.controller, max(self.address.timeout, SPAWN_SECONDS), *joins)
@@ -170,6 +176,7 @@ class StoreProcesses:
         await process.stop()
 
     def _retire(self, process: _Process) -> None:
+        """Stop a dead or unused process in the background."""
         self._running.pop(process)
         task = asyncio.create_task(process.stop())
         self._retiring.add(task)
@@ -186,6 +193,7 @@ class StoreProcesses:
         self._keepers.append(asyncio.create_task(keeper))
 
     async def _keep_controller(self, process: _Process) -> None:
+        """Restart the controller whenever it dies. Its successor listens at the same address."""
         failures = 0
         while True:
             await self._until_silent(self.address.controller, Exists(""), None)
@@ -202,6 +210,11 @@ class StoreProcesses:
                 await asyncio.sleep(min(failures, MAX_BACKOFF_SECONDS))
 
     async def _keep_volume(self, process: _Process, on: HostMesh, spec: VolumeSpec) -> None:
+        """Replace a volume whenever it dies.
+
+        The successor is spawned first, because it is the only process of ours on that host that can
+        check on the silent volume. If the old one turns out to be alive, the successor is retired.
+        """
         join, failures = Join(self._info(process)), 0
         while True:
             await self._until_silent(join.volume.endpoint, Alive([]), join)
@@ -226,7 +239,11 @@ class StoreProcesses:
     async def _until_silent(
         self, endpoint: Endpoint, probe: Request[Any], join: Join | None
     ) -> None:
-        """Meanwhile keep offering a volume to the controller, which may have given it up."""
+        """Probe a process, and return when it fails to answer.
+
+        Meanwhile send `join` to the controller every few seconds. That registers a replacement
+        volume, or one that the controller had given up for lost.
+        """
         with contextlib.suppress(StoreError):
             link = await Link.open(
                 "a service process", endpoint, self.address.secret, SUSPECT_SECONDS

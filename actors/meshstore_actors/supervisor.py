@@ -1,7 +1,8 @@
 """The actor that owns every store of a Monarch job, and tells the job's actors where they are.
 
-It lives in the driver's process and is on no data path. As the owner it takes the faults of the
-service's processes, which Monarch would otherwise raise in the user's job.
+It lives in the driver's process, and no put or get goes through it. Monarch reports a process's
+failure to the actor that spawned it. Spawning the service's processes from here keeps their
+failures from being raised in the user's job.
 """
 
 import contextlib
@@ -31,11 +32,13 @@ class Supervisor(Actor):
         self._stores: dict[str, StoreProcesses] = {}
 
     def __supervise__(self, failure: MeshFailure) -> bool:
+        """Tell Monarch that the failure is handled. `StoreProcesses` replaces the process."""
         logger.debug("a service process failed: %s", failure)
         return True
 
     def _handle_undeliverable_message(self, message: object) -> bool:
-        return True  # to a process that has died; by default it would fail this actor
+        # It was sent to a dead process. By default Monarch would fail this actor for that.
+        return True
 
     @guarded_endpoint
     async def start_store(
@@ -64,6 +67,7 @@ class Supervisor(Actor):
 
     @contextlib.asynccontextmanager
     async def _claiming(self, store: StoreProcesses) -> AsyncIterator[None]:
+        """Reserve a store's name while it starts, and stop its processes if the start fails."""
         name = store.address.name
         if name in self._stores:
             raise InvalidValueError(
@@ -76,7 +80,9 @@ class Supervisor(Actor):
         try:
             yield
         except BaseException:
-            store.check_not_ending()  # then it is stopped already, and its name may be taken
+            # If it was shut down meanwhile, it is stopped already and a new store may have its
+            # name.
+            store.check_not_ending()
             del self._stores[name]
             await store.stop()
             raise

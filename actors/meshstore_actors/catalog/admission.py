@@ -1,4 +1,8 @@
-"""Whether a numbered put may join its versions. Nothing here changes a key."""
+"""Decides whether a put that has a version number may join that version.
+
+The catalog asks at `begin`, so that a bad put fails before it writes anything. It asks again at
+`commit`, because other ranks may have changed the key in between. Nothing here changes a key.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,7 +18,7 @@ from .versions import Key
 
 
 class Slot(NamedTuple):
-    """One value of a put that has begun."""
+    """One value of a put that has begun, with the version number that it was given."""
 
     key: Key
     number: int
@@ -23,9 +27,10 @@ class Slot(NamedTuple):
 
 
 def admit(keys: Mapping[str, Key], put: Put, slots: list[Slot]) -> list[bool]:
-    """Whether each value's bytes are wanted. Raises if one cannot join its version."""
+    """Return, for each value, whether its bytes are needed. Raise if one cannot join."""
     if None in slots[0].item.coordinates and not put.writers and all(map(_is_outside_mesh, slots)):
-        return [False] * len(slots)  # counted all the same: the next mesh may hold this rank
+        # It has nothing to write. The put is still counted, as a later mesh may include this rank.
+        return [False] * len(slots)
     wanted = [_is_wanted(keys, put, slot) for slot in slots]
     if put.meshes is not None and any(wanted) and not all(wanted):
         _check_late_batch(put, slots, wanted)
@@ -33,17 +38,19 @@ def admit(keys: Mapping[str, Key], put: Put, slots: list[Slot]) -> list[bool]:
 
 
 def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
-    """Whether the value still has a version to join. A late replica has none."""
+    """Whether the value's version is still open, and has no part from this writer yet."""
     key, number, item, schema = slot
     if key.generation and keys.get(key.name) is not key:
-        return False  # deleted since it began
+        return False  # the key was deleted after this put began
     if number <= key.newest:
         job = key.jobs.get(put.writer.job)
         if put.version is not None and not (job and job.began(number)):
             raise reused(key.name, number, key.newest)
         if job and (published := job.published(number)):
             published.check_entries(key.name, number, schema)
-            if job.remembers(number):  # ragged shards may move from version to version
+            # Uneven shards may move between versions, so only this very version's regions can be
+            # compared.
+            if job.remembers(number):
                 published.check_regions(key.name, number, schema, item.coordinates)
         return False
     pending = key.pending.get((put.writer.job, number))
@@ -67,6 +74,10 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
 
 
 def _check_late_batch(put: Put, slots: list[Slot], wanted: list[bool]) -> None:
+    """Raise if a batch brings a new key after the rest of it has been published.
+
+    The keys of a batch must appear together, and this one no longer could.
+    """
     job_name = put.writer.job
     for late, is_wanted in zip(slots, wanted, strict=True):
         job = late.key.jobs.get(job_name)
@@ -78,7 +89,7 @@ def _check_late_batch(put: Put, slots: list[Slot], wanted: list[bool]) -> None:
 
 
 def _is_outside_mesh(slot: Slot) -> bool:
-    """Whether the value is only DTensors, on meshes that its writer is no part of."""
+    """Whether the value has only DTensors, and the writer is on none of their meshes."""
     coordinates, schema = slot.item.coordinates, slot.schema
     return (
         bool(coordinates)

@@ -62,13 +62,15 @@ MAX_DELETED = 16_384  # keys whose last versions are remembered, for readers tha
 
 
 class Deleted(NamedTuple):
-    """What became of a key's earlier generations."""
+    """What is remembered of a deleted key, so that a waiting reader can tell a rollback."""
 
     kept: range  # from the oldest to the newest version that it had when it was last deleted
-    reached: int  # its highest version in any of them
+    reached: int  # the highest version that it had before any of its deletes
 
 
 class Ticket(NamedTuple):
+    """A put that has begun, with all that `commit` needs to finish it."""
+
     session: str
     put: Put
     slots: list[Slot]
@@ -76,6 +78,13 @@ class Ticket(NamedTuple):
 
 
 class Catalog:
+    """All the keys of a store.
+
+    A key's *generation* is a number that changes when the key is deleted and put again. It tells
+    apart two versions that have the same key and number. A `Key` of generation 0 is a draft that is
+    not in `keys` yet, so that a refused put need not leave a key behind.
+    """
+
     def __init__(self) -> None:
         self.schemas = SchemaTable()
         self.placement = ExtentTable()
@@ -85,13 +94,14 @@ class Catalog:
         self.failures = 0
         self._generations = 0
         self._members: dict[str, set[str]] = {}  # the open sessions of each live job
-        self._pending: dict[Pending, None] = {}  # of all keys
+        self._pending: dict[Pending, None] = {}  # an ordered set, over all keys
         self._changed: list[str] = []
         self._pinned_after_delete: dict[str, list[Version]] = {}
 
     # Putting
 
     def begin(self, put: Put, session: str) -> Ticket:
+        """Give each value of a put its version number, and check that it may join."""
         name, slots, warning = put.writer.job, list[Slot](), ""
         for item, schema in zip(put.items, self._schemas(put), strict=True):
             key = self.keys.get(item.key) or Key(item.key, 0)
@@ -104,6 +114,7 @@ class Catalog:
                 number = self._unused(key, name)
             slots.append(Slot(key, number, item, schema))
         numbered = Numbered([], admit(self.keys, put, slots), [], warning)
+        # All checks have passed. Only from here on does anything change.
         self._members.setdefault(name, set()).add(session)
         for index, (key, number, _, _) in enumerate(slots):
             numbered.versions.append(number)
@@ -112,6 +123,10 @@ class Catalog:
         return Ticket(session, put, slots, numbered)
 
     def commit(self, ticket: Ticket, stored: list[StoredBytes | None]) -> None:
+        """Add the written bytes to their pending versions, and publish those that are complete.
+
+        `stored` has None for each value that the writer was told not to write.
+        """
         session, put, slots, _ = ticket
         wanted = admit(self.keys, put, slots)
         self._check_stored(put, stored)
@@ -129,7 +144,7 @@ class Catalog:
             self._publish_if_ready(batch)
 
     def put_whole(self, put: Put, stored: list[StoredBytes | None]) -> list[int]:
-        """Values that are versions by themselves: no other part can bear on them."""
+        """Publish values that are complete by themselves, and return their version numbers."""
         schemas = self._schemas(put)
         self._check_stored(put, stored)
         numbers = []
@@ -143,20 +158,21 @@ class Catalog:
         return numbers
 
     def refuse(self, put: Put) -> None:
-        """Note a part that `begin` raised for."""
+        """Record that `begin` raised for this put, so that its rank counts as having failed."""
         for index, item in enumerate(put.items):
             self._job(self.key(item.key), put.writer.job).refuse(put, _origin(put, index))
 
     def fail(self, writer: Writer, key: Key, number: int | None, is_part: bool) -> None:
+        """Record that a writer's put failed. See `Job.fail`."""
         self._job(key, writer.job).fail(writer, number, is_part)
 
     def key(self, name: str) -> Key:
-        """For noting a failure in. A refused put must not make a key past the limit."""
+        """Find or create a key to record a failure in. At `MAX_KEYS`, a new one is not kept."""
         key = self.keys.get(name) or Key(name, 0)
         return self._register(key) if len(self.keys) < MAX_KEYS else key
 
     def delete(self, names: list[str], missing_ok: bool) -> list[int]:
-        """Returns the indices of the names that were there."""
+        """Delete keys, and return the indices in `names` of those that existed."""
         for name in names:
             if not missing_ok and name not in self.keys:
                 raise no_such_key(name)
@@ -180,6 +196,7 @@ class Catalog:
     # Jobs and volumes that come and go
 
     def leave(self, job: str, session: str) -> None:
+        """Take a closed session out of a job. The job ends with its last session."""
         members = self._members.get(job, set())
         members.discard(session)
         if not members:
@@ -189,7 +206,7 @@ class Catalog:
         self._members.pop(job, None)
 
     def make_room(self, under_way: Collection[Ticket]) -> None:
-        """Drop the pending versions that nobody is left to complete."""
+        """Drop the pending versions of dead jobs, except those that a running put will join."""
         joining = {
             slot.key.pending.get((ticket.put.writer.job, slot.number))
             for ticket in under_way
@@ -203,7 +220,7 @@ class Catalog:
                 self._give_up(pending)
 
     def recount(self) -> None:
-        """After a volume was lost, went down or came back."""
+        """Check the pending versions again after a volume was lost, went down or came back."""
         regained = []
         for pending in self._pending:
             away = list(pending.unreachable)
@@ -221,6 +238,7 @@ class Catalog:
     # Reading
 
     def find(self, name: str, number: int | None) -> Version:
+        """Return a version of a key, or its newest. A pinned one outlasts the key's deletion."""
         key = self.keys.get(name)
         found = key.find(number) if key else None
         for pinned in self._pinned_after_delete.get(name, ()):
@@ -236,7 +254,11 @@ class Catalog:
         return found
 
     def candidates(self, name: str, number: int | None) -> list[Version]:
-        """The key `name` or, where there is none, each key that "key/entry" could mean."""
+        """Return the versions that `name` could refer to.
+
+        If `name` is a key, that is its own version. Otherwise "a/b/c" may mean an entry of the key
+        "a" or of the key "a/b", and the client looks in each.
+        """
         key = self.keys.get(name)
         if key is None or not (key.versions or key.pending):
             parents = [name[:at] for at, char in enumerate(name) if char == "/"]
@@ -273,17 +295,20 @@ class Catalog:
             self._drop(version)
 
     def end_read(self, version: Version) -> None:
+        """End one get's hold on a version, and free its bytes if it was dropped meanwhile."""
         version.readers -= 1
         if version.dropped:
             self._drop(version)
 
     def take_changed(self) -> list[str]:
+        """Return the keys that were published or deleted since the last call."""
         changed, self._changed = self._changed, []
         return changed
 
     # Checks
 
     def _schemas(self, put: Put) -> list[Schema]:
+        """Return each value's schema. Raise if the put would take the store past `MAX_KEYS`."""
         if len(self.keys) + len(put.items) > MAX_KEYS:
             new = [item.key for item in put.items if item.key not in self.keys]
             if new and len(self.keys) + len(new) > MAX_KEYS:
@@ -297,6 +322,7 @@ class Catalog:
         return [known[item.schema] for item in put.items]
 
     def _check_stored(self, put: Put, stored: list[StoredBytes | None]) -> None:
+        """Strike out the locations that can no longer be used. Raise if a value has none left."""
         placement = self.placement
         for item, written in zip(put.items, stored, strict=True):
             if written is not None and written.nbytes:
@@ -307,7 +333,7 @@ class Catalog:
                     raise VolumeLostError(f"{label(item.key)}: its volume was lost during the put")
 
     def _unused(self, key: Key, asker: str) -> int:
-        """The next number: above the key's versions, and above all that live jobs have begun."""
+        """Return the next version number: above the key's, and above all that live jobs began."""
         highest = key.versions[-1].number if key.versions else 0
         for name, job in key.jobs.items():
             if job.highest > highest and (name == asker or name in self._members):
@@ -316,7 +342,8 @@ class Catalog:
 
     def _is_abandoned(self, pending: Pending) -> bool:
         members = self._members.get(pending.job)
-        # Writers outside any job all go by the name "", so only its own writers speak for it.
+        # All writers outside any job share the job name "". So a version of theirs is abandoned
+        # once its own writers have left, even if other such writers are connected.
         return not members or (not pending.job and pending.sessions.isdisjoint(members))
 
     # Transitions
@@ -329,6 +356,7 @@ class Catalog:
         return key
 
     def _job(self, key: Key, name: str) -> Job:
+        """Return a job's history with a key, and forget dead jobs if the key has too many."""
         if len(key.jobs) >= MAX_JOBS and name not in key.jobs:
             waiting = {pending.job for pending in key.pending.values()}
             dead = [each for each in key.jobs if each not in self._members and each not in waiting]
@@ -341,6 +369,7 @@ class Catalog:
         return Part(PartInfo(put.writer.rank, schema.digest, item.coordinates), schema, stored)
 
     def _join(self, session: str, put: Put, slot: Slot, stored: StoredBytes) -> Pending:
+        """Add one part to its pending version, which is created if this is its first part."""
         key, number, item, schema = slot
         job = put.writer.job
         pending = key.pending.get((job, number))
@@ -366,9 +395,10 @@ class Catalog:
     def _publish_pending(self, pending: Pending) -> None:
         key, number = pending.key, pending.number
         parts = sorted(pending.parts.values(), key=lambda part: part.source.rank)
-        pending.parts = {}  # they are the version's now
+        pending.parts = {}  # the version takes them over, so they must not be freed
         self._drop_pending(pending)
         key.job(pending.job).publish(number, Published(pending.coverage.schemas))
+        # The next version reuses the grouping of names, unless it is mostly of old schemas.
         name_groups = pending.coverage.name_groups
         is_stale = len(name_groups.members) > 2 * len(pending.coverage.schemas) + 16
         key.name_groups = None if is_stale else name_groups
@@ -384,18 +414,20 @@ class Catalog:
         self._changed.append(key.name)
 
     def _overtake(self, key: Key, by: str, number: int) -> None:
+        """Drop the pending versions that are obsolete now that job `by` has published `number`."""
         for name, job in key.jobs.items():
             if name != by:
                 job.lose(number)
         for pending in list(key.pending.values()):
             if pending not in self._pending:
-                continue  # it went with its batch
+                continue  # it was dropped along with its batch
             if pending.number <= number:
                 self._drop_pending(pending)
             elif pending.job != by and pending.job not in self._members:
                 self._give_up(pending)
 
     def _trim(self, key: Key) -> None:
+        """Drop the versions beyond `keep` that are not pinned."""
         if len(key.versions) > key.keep:
             for version in key.surplus(self.placement.losses):
                 if not version.pins:
@@ -410,13 +442,14 @@ class Catalog:
             self.deleted.popitem(last=False)
 
     def _drop(self, version: Version) -> None:
+        """Free a version's bytes. If a get is reading them, `end_read` does so later."""
         version.dropped = True
         if not version.readers:
             for part in version.parts:
                 self.placement.free(part.stored.locations)
 
     def _give_up(self, pending: Pending) -> None:
-        """Drop a version that could still appear, with all that was to appear with it."""
+        """Drop a pending version that could still have been completed, and its whole batch."""
         for each in list(pending.batch or (pending,)):
             if each.job:  # writers outside any job may simply put that version again
                 each.key.job(each.job).give_up(each.number, each.key.newest)

@@ -1,9 +1,12 @@
-"""Whether the parts of a version agree with each other and cover every element.
+"""Checks that the parts of a version agree with each other and cover every element.
 
-Work is done per group, not per entry: a group is the names that every schema treats alike. A
-model has a few dozen, so a step costs O(ranks) once its schemas have been seen. That holds too
-where each rank has a schema of its own, as writers of `TensorSlice`s do: nothing here compares a
-part with every other.
+The regions of one tensor must be equal or disjoint. So completeness is a count: each distinct
+region that arrives takes its elements off the number that are missing, until that is 0.
+
+The counting is done for groups of entries, where a group is the names that every schema treats
+alike. A model has a few dozen groups however many tensors it has, so a training step costs O(ranks)
+once its schemas have been seen. That also holds where each rank has a schema of its own, as writers
+of `TensorSlice`s do, because nothing here compares a part with every other.
 """
 
 from bisect import bisect_left, bisect_right
@@ -21,16 +24,23 @@ MAX_NAMED_RANKS = 65_536
 
 
 class NameGroups:
-    """Sorts the names of some schemas into groups. The versions of a key share one."""
+    """Sorts entry names into groups that have the same dtype and layout within each schema.
+
+    The versions of a key share one instance. A new schema may treat the names of a group
+    differently, and then splits it. `splits` counts these, so that a `Coverage` knows when to count
+    again.
+    """
 
     def __init__(self) -> None:
         self.splits = 0
-        # Each group's kinds in a schema: one, or one for each chunk where a rank brings several.
+        # For each schema, the kinds that each group has in it. That is one kind, or one for each
+        # chunk where a rank puts several chunks of a tensor.
         self.members: dict[Schema, dict[int, tuple[int, ...]]] = {}
         self._group_of: dict[Path, int] = {}
         self._sizes: list[int] = []
 
     def admit(self, schema: Schema) -> dict[int, tuple[int, ...]]:
+        """Take in a schema, and return the kinds that each group has in it."""
         if schema in self.members:
             return self.members[schema]
         kinds_of: dict[Path, tuple[int, ...]] = {}
@@ -48,6 +58,7 @@ class NameGroups:
         return members
 
     def example(self, group: int) -> Path:
+        """Return one name of a group, for an error message."""
         return next(path for path, found in self._group_of.items() if found == group)
 
     def _split_off(self, old: int | None, paths: list[Path]) -> int:
@@ -72,13 +83,16 @@ class _Cover:
         self.schema = schema
         self.kind = kind
         self.signature = schema.signature(kind)
-        self.tiles: dict[bytes, Tile] = {}  # by mark
-        self.index: OverlapIndex | None = None  # of the tiles, once one has needed a check
-        # Regions of one layout never overlap in part, so they need no check. None once mixed.
+        self.tiles: dict[bytes, Tile] = {}  # by `Tile.mark`
+        self.index: OverlapIndex | None = None  # built when a tile first needs checking
+        # Two regions of one layout are always equal or disjoint, so they need no check. This
+        # becomes None once parts with different layouts have arrived.
         self.layout: Layout | None = schema.groups[kind].layout if kind >= 0 else None
 
 
 class Coverage:
+    """Counts the elements that the parts of one version have yet to cover."""
+
     def __init__(self, key: str, name_groups: NameGroups) -> None:
         self.name_groups = name_groups
         self.schemas: dict[Schema, tuple[MeshRanks, ...]] = {}
@@ -120,21 +134,25 @@ class Coverage:
         self._count(schema, coordinates, members)
 
     def of_only(self, parts: Iterable[tuple[Schema, Coordinates]]) -> "Coverage":
-        """What some of the parts cover by themselves."""
+        """Return the coverage of only some of this version's parts."""
         some = Coverage(self._key, self.name_groups)
         for schema, coordinates in parts:
             some.add(schema, coordinates, self.schemas[schema])
         return some
 
     def has_entries_of(self, whole: "Coverage") -> bool:
-        """For what `whole.of_only` gave: whether no entry came with the other parts alone."""
+        """Whether these parts, from `whole.of_only`, still have every entry of `whole`."""
         for coverage in (self, whole):
             if coverage._splits != self.name_groups.splits:
                 coverage._recount()
         return len(self._covers) == len(whole._covers)
 
     def missing_ranks(self) -> set[int]:
-        """The ranks whose regions are absent. Writers of boxes are taken to count from 0."""
+        """Return the ranks whose regions have not arrived.
+
+        A `TensorSlice` does not say which ranks its mesh has, so they are assumed to be 0, 1, ...
+        All of those are returned, and the caller takes away the ones that have arrived.
+        """
         ranks: set[int] = set()
         for cover in self._covers.values():
             if cover.kind < 0:
@@ -200,14 +218,15 @@ def _pairs(members: dict[int, tuple[int, ...]]) -> list[tuple[int, int]]:
 
 
 def first_ranks(count: int) -> range:
-    """Ranks to name as missing. The count is the caller's word, and may be absurd."""
+    """Return the first `count` ranks, but no more than a limit, as `count` is user input."""
     return range(min(count, MAX_NAMED_RANKS))
 
 
 class Published:
-    """The schemas of a version that has appeared, for checking the parts that come late.
+    """The schemas of a published version, kept for checking the parts that arrive after it.
 
-    Most of those bring one of these very schemas. The tables for the others are made on demand.
+    Most late parts have one of these same schemas and pass at once. The tables for checking any
+    other are built when they are first needed.
     """
 
     def __init__(self, schemas: Iterable[Schema]) -> None:
@@ -257,7 +276,7 @@ class Published:
 
     @cached_property
     def _by_box(self) -> dict[Region | None, list[Schema]]:
-        """The schemas that name each box; under None, those with a layout that is no box."""
+        """The schemas that have each `TensorSlice` box. Those with other layouts are under None."""
         found: dict[Region | None, list[Schema]] = {}
         for schema in self._schemas:
             for box in {group.layout.box for group in schema.groups}:
@@ -287,21 +306,9 @@ def _overlap(key: str, path: Path, region: Region, theirs: str) -> ConflictError
     )
 
 
-# Finds which of many regions a new one overlaps, without comparing it with each.
-#
-# Two regions overlap if they share an index in every dim. So each dim is cut wherever a region
-# starts or stops, and each piece notes the regions that lie on it, as the bits of an int:
-#
-#     rows     0 [a b] 4 [c] 8          a = rows 0:4, columns 0:2
-#     columns  0 [a c] 2 [b c] 6        b = rows 0:4, columns 2:6
-#                                       c = rows 4:8, columns 0:6
-#
-# Rows 1:3 meet {a, b} and columns 3:5 meet {b, c}, so that box overlaps b. A shard of a grid lies
-# on
-# one piece of each dim, and a ragged one on a few.
-
-
 class _Dim:
+    """One dim of an `OverlapIndex`: its pieces, and a bit mask of the regions on each."""
+
     __slots__ = ("_masks", "_starts")
 
     def __init__(self) -> None:
@@ -309,6 +316,7 @@ class _Dim:
         self._masks = [0]
 
     def meeting(self, runs: Runs) -> int:
+        """Return the mask of the regions that share an index with `runs`."""
         starts, mask = self._starts, 0
         for start, stop in runs:
             pieces = self._masks[bisect_right(starts, start) - 1 : bisect_left(starts, stop)]
@@ -331,7 +339,19 @@ class _Dim:
 
 
 class OverlapIndex:
-    """The tiles of one tensor. Those of different Partial terms never overlap."""
+    """Finds which of a tensor's many regions a new one overlaps, without comparing it with each.
+
+    Two regions overlap if they share an index in every dim. So each dim is cut wherever a region
+    starts or stops, and each piece records the regions that lie on it, as the bits of an int:
+
+        rows     0 [a b] 4 [c] 8          a = rows 0:4, columns 0:2
+        columns  0 [a c] 2 [b c] 6        b = rows 0:4, columns 2:6
+                                          c = rows 4:8, columns 0:6
+
+    Rows 1:3 meet {a, b} and columns 3:5 meet {b, c}, so that box overlaps b. A shard of a regular
+    grid lies on one piece of each dim, and an uneven one on a few. Tiles of different Partial terms
+    never count as overlapping.
+    """
 
     __slots__ = ("_dims", "_regions", "_terms")
 

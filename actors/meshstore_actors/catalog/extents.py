@@ -1,4 +1,8 @@
-"""Which extents of which volumes the catalog's parts are in."""
+"""Tracks the store's volumes, and which of their extents hold the catalog's parts.
+
+A volume knows nothing of keys. This table is what connects its extents to versions, so it decides
+when an extent is freed and what is lost when a volume dies.
+"""
 
 from collections.abc import Iterable
 
@@ -10,7 +14,7 @@ MAX_FENCED = 100_000
 class ExtentTable:
     def __init__(self) -> None:
         self.volumes: dict[int, VolumeInfo] = {}
-        self.down: set[int] = set()  # silent: they keep their bytes, but nobody can read them
+        self.down: set[int] = set()  # volumes that do not answer; their bytes are out of reach
         self.losses = 0
         self.revision = 0  # rises whenever stored bytes gain or lose a location
         self._extents: dict[int, dict[int, StoredBytes]] = {}
@@ -22,6 +26,7 @@ class ExtentTable:
         self._extents.setdefault(volume.id, {})
 
     def lose(self, volume: int) -> None:
+        """Forget a dead volume, and remove its extents from every part's locations."""
         self.losses += 1
         del self.volumes[volume]
         self.down.discard(volume)
@@ -31,6 +36,7 @@ class ExtentTable:
         self.revision += 1
 
     def add_copy(self, original: ExtentRef, copy: ExtentRef) -> None:
+        """Record a replica that `controller/repair.py` has made."""
         if not self.holds(original):  # dropped while it was being copied
             self.free([copy])
         elif copy.volume in self.volumes and copy not in self._fenced:
@@ -46,6 +52,7 @@ class ExtentTable:
         return list(self._extents.get(volume, {}).items())
 
     def usable(self, stored: StoredBytes) -> tuple[ExtentRef, ...]:
+        """Return the locations whose volume is still known and whose extent is not fenced."""
         return tuple(
             [
                 location
@@ -58,6 +65,7 @@ class ExtentTable:
         return not stored.nbytes or any(at.volume not in self.down for at in stored.locations)
 
     def claim(self, stored: StoredBytes) -> None:
+        """Record that a committed part uses these extents."""
         for at in stored.locations:
             self._extents[at.volume][at.extent] = stored
 
@@ -68,11 +76,11 @@ class ExtentTable:
                 self._freed.setdefault(at.volume, []).append(at.extent)
 
     def orphans(self, volume: int, extents: list[int]) -> list[int]:
-        """Of extents whose writers have left, those that no commit named."""
+        """Of some extents whose writers have released them, return those never committed."""
         return [extent for extent in extents if extent not in self._extents[volume]]
 
     def fence(self, volume: int, extents: list[int]) -> None:
-        """Free orphans, and refuse a commit of them that may still be on its way."""
+        """Free orphans, and remember them so that a commit still on its way is refused."""
         locations = [ExtentRef(volume, extent) for extent in extents]
         self.free(locations)
         self._fenced.update(dict.fromkeys(locations))
@@ -80,5 +88,6 @@ class ExtentTable:
             self._fenced = dict.fromkeys(list(self._fenced)[-MAX_FENCED:])
 
     def take_freed(self) -> dict[int, list[int]]:
+        """Return, by volume, the extents that were freed since the last call."""
         freed, self._freed = self._freed, {}
         return freed

@@ -1,13 +1,20 @@
-"""Which version a put belongs to.
+"""Decides which version a rank's put belongs to.
 
-A part with no `version=` is its rank's n-th put in a sequence (a job and a mesh shape). The first
-rank to get that far draws a number for the sequence; each other rank takes the sequence's first
-number
-above the last one it took. Jobs share no sequence, so an earlier run never joins a later one.
+Ranks do not talk to each other when they put, so without `version=` their puts are matched by
+count: every rank's n-th put of a key joins the same version. The count is kept for each *sequence*,
+which is a job and the shapes of the value's meshes. The first rank to reach a step draws a new
+number and appends it to the sequence. Each other rank takes the sequence's first number above the
+last one that it took. Jobs share no sequence, so the parts of an earlier run never join a later
+one.
 
-Counts start afresh in a new store, while the ranks that outlived the old one may be a step apart.
-So each brings its *origin*, where it stood there, and takes only numbers that were drawn by a rank
-of the same origin. An explicit version brings the ranks back in step.
+Counting can go wrong in two ways, and both are detected:
+
+- After a failed put, the rank's next one could be a retry or the next step. It is refused.
+- A restarted store counts from one again, while the ranks that outlived the old store may be a step
+  apart. So each rank sends its *origin*, which says where it stood in the old store, and takes only
+  numbers that were drawn by a rank of the same origin.
+
+In both cases, an explicit `version=` on every rank brings the ranks back in step.
 """
 
 from bisect import bisect_right
@@ -28,24 +35,27 @@ Meshes = tuple[Shape, ...]
 
 
 class _Progress:
-    """One writer's puts of one key."""
+    """How far one writer has got with one key."""
 
     __slots__ = ("cursors", "failed", "floor", "newest", "origins")
 
     def __init__(self) -> None:
         self.newest = -1
         self.floor = -1  # its last explicit version, from which every sequence counts on
+        # The last number that it took in each sequence.
         self.cursors: dict[Meshes, int] = {}
         self.failed = False
         self.origins: dict[Meshes, int] | None = None
 
 
 class _Sequence:
+    """The version numbers that a job has drawn for one key and one set of mesh shapes."""
+
     __slots__ = ("forgotten", "is_strict", "numbers", "origins")
 
     def __init__(self) -> None:
         self.numbers: list[int] = []
-        self.forgotten = -1
+        self.forgotten = -1  # the highest number that was dropped from `numbers`
         self.origins: dict[int, int] = {}  # of the rank that drew each number, unless it is 0
         self.is_strict = False
 
@@ -73,7 +83,7 @@ class Job:
         self._published: dict[int, Published] = {}
 
     def number(self, key: str, put: Put, newest: int) -> int | None:
-        """The version that `put` belongs to, or None if it must draw one. Changes nothing."""
+        """Return the version of `put`, or None if it needs a new number. Change nothing."""
         progress = self._writers.get(put.writer) or _Progress()
         if put.version is not None:
             is_late_replica = put.version in self._begun
@@ -96,7 +106,11 @@ class Job:
         return sequence.numbers[index] if index < len(sequence.numbers) else None
 
     def check_origin(self, key: str, put: Put, number: int | None, origin: int) -> str:
-        """Raise, or return a warning, if a part may be of another step than `number`'s others."""
+        """Check that a rank was at the same step in an earlier store as the one that drew `number`.
+
+        Returns "" if it was. Otherwise this raises, or returns a warning if the job itself replaced
+        the store (see `Origins.is_strict`).
+        """
         sequence = None if put.meshes is None else self._sequences.get(put.meshes)
         if origin == AFTER_FAILURE and put.version is None:
             problem = _after_failure(key, put.writer)
@@ -118,6 +132,7 @@ class Job:
         return problem
 
     def begin(self, put: Put, number: int, origin: int) -> None:
+        """Record that `put` was given `number`."""
         progress = self._progress(put.writer)
         progress.newest = max(progress.newest, number)
         if number not in self._begun:
@@ -151,7 +166,7 @@ class Job:
             sequence.is_strict |= bool(put.origins and put.origins.is_strict)
 
     def refuse(self, put: Put, origin: int) -> None:
-        """A rank sends its origin once, and it still holds when the rank tries again."""
+        """Mark a refused rank as failed, and keep its origin, which it sends only once."""
         progress = self._progress(put.writer)
         progress.failed = True
         if origin and put.origins and put.meshes is not None:
@@ -160,6 +175,7 @@ class Job:
             self._sequences.setdefault(put.meshes, _Sequence()).is_strict |= put.origins.is_strict
 
     def fail(self, writer: Writer, number: int | None, is_part: bool) -> None:
+        """Let a writer use `number` again. If it put a part, its next put needs `version=`."""
         progress = self._progress(writer)
         progress.failed |= is_part
         if progress.newest == number:
@@ -171,11 +187,11 @@ class Job:
             del self._published[next(iter(self._published))]
 
     def lose(self, number: int) -> None:
-        """Another job published `number`, so this job's parts are no replicas of it."""
+        """Record that another job published `number`, so this job's parts cannot be its replicas."""
         self._begun.pop(number, None)
 
     def give_up(self, number: int, newest: int) -> None:
-        """Its parts of `number` were dropped, so the rest could never make that version."""
+        """Record that this job's parts of `number` were dropped, so that the rest are refused."""
         self._given_up = (*(each for each in self._given_up if each > newest), number)
 
     def gave_up(self, number: int) -> bool:
@@ -188,7 +204,7 @@ class Job:
         return number in self._published
 
     def published(self, number: int) -> Published | None:
-        """What this job published as `number`; for a forgotten one, the nearest that is known."""
+        """Return what this job published as `number`, or the oldest kept if that is forgotten."""
         oldest = next(iter(self._published), None)
         if oldest is not None and number < oldest and len(self._published) == CHECKED_LAG:
             number = oldest

@@ -1,4 +1,9 @@
-"""Schemas by digest. One stays while a version uses it, and a while longer for the next put."""
+"""The schemas that the controller knows, by digest.
+
+A schema can be large and is the same at every step, so a client sends it once and then names it by
+its digest. A schema stays while a version uses it. The most recent ones stay longer, for the next
+put. A client that names a forgotten one gets `UnknownSchemaError`, and sends it again.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -28,13 +33,17 @@ class SchemaTable:
 
     @contextmanager
     def keeping_all(self) -> Iterator[None]:
-        """For a replay, in which no read keeps a schema alive as it may have the first time."""
+        """Forget no schema while the journal is replayed.
+
+        A get may have kept a schema alive when the events first happened, and gets are not
+        replayed.
+        """
         self._kept = list(self._by_digest.values())
         yield
         self._kept = None
 
     def define_all(self, definitions: list[bytes], used: set[bytes]) -> dict[bytes, Schema]:
-        """The used schemas by digest. If one is unknown, nothing is defined."""
+        """Add `definitions`, and return the schemas by digest. Add none if a used one is unknown."""
         given = set(map(Schema.digest_of, definitions))
         found = {digest: self[digest] for digest in used - given}
         return found | {schema.digest: schema for schema in map(self._define, definitions)}

@@ -1,4 +1,9 @@
-"""What each client has open in the catalog, so that its death or a repeated request is harmless."""
+"""What each client has open in the catalog: its puts, gets and pins.
+
+A client names each operation with a *ticket*, a number of its own. If its connection breaks, it
+sends the request again with the same ticket, and gets the first answer without the work being done
+twice. When the client dies, closing its session releases all that it held.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,15 +26,15 @@ class Session:
     def __init__(self, catalog: Catalog, name: str) -> None:
         self._catalog = catalog
         self._name = name
-        self._jobs: set[str] = set()  # which it keeps alive
+        self._jobs: set[str] = set()  # the jobs that this session keeps alive
         self._puts: dict[int, Ticket] = {}
-        self._answers: dict[int, list[int]] = {}
+        self._answers: dict[int, list[int]] = {}  # kept until the client confirms that it has them
         self._pins: dict[int, Version] = {}
         self._reads: dict[int, list[list[Version]]] = {}
 
     @property
     def puts(self) -> Iterable[Ticket]:
-        """Those that have begun, and neither committed nor failed."""
+        """The puts that have begun, and have neither committed nor failed."""
         return self._puts.values()
 
     def begin(self, request: Begin) -> Numbered:
@@ -38,7 +43,8 @@ class Session:
             try:
                 self._puts[request.ticket] = self._catalog.begin(put, self._name)
             except StoreError as error:
-                # The rank's next put may arrive ahead of the Abort, and must not take this place.
+                # Mark the rank as failed at once. Its next put may arrive before its `Abort` does,
+                # and must not be counted as this one.
                 if put.meshes is not None and not isinstance(error, UnknownSchemaError):
                     self._catalog.refuse(put)
                 raise
@@ -58,6 +64,7 @@ class Session:
         return self._answers[request.ticket]
 
     def abort(self, request: Abort) -> None:
+        """Record that the client saw a put fail, even if the put was committed here."""
         numbers = self._answers.pop(request.ticket, None)
         if ticket := self._puts.pop(request.ticket, None):
             self._fail(ticket)
@@ -87,6 +94,7 @@ class Session:
             self._catalog.unpin(version)
 
     def read(self, request: Lookup) -> list[list[Version]]:
+        """Look up versions, and keep their bytes from being freed until `end_read`."""
         if request.ticket not in self._reads:
             found = [self._catalog.candidates(key, request.version) for key in request.keys]
             self._reads[request.ticket] = found
@@ -105,6 +113,7 @@ class Session:
             self.end_read(ticket)
 
     def close(self) -> None:
+        """Release all that the client held, and count its unfinished puts as failed."""
         self.end_reads()
         for pin in list(self._pins):
             self.unpin(pin)

@@ -1,6 +1,8 @@
-"""All that the controller must not forget, as a function of the events applied to it.
+"""The controller's whole state, and the events that change it.
 
-Replaying the events rebuilds it exactly. Reads are no events: they only put off a free.
+The state depends only on the events that were applied to it, so the journal can rebuild it by
+replaying them. Most events are clients' requests. Those defined here come from the controller
+itself. Gets are not events, because all that a get does to the state is to delay a free.
 """
 
 from meshstore_core.messages.records import ExtentRef
@@ -24,10 +26,12 @@ from .sessions import Session
 
 
 class Close(Request[None]):
-    """The session's process is gone."""
+    """A session has ended: its client disconnected or died."""
 
 
 class Lose(Request[None]):
+    """A volume has died, and its bytes with it."""
+
     volume: int
 
 
@@ -39,12 +43,14 @@ class Silence(Request[None]):
 
 
 class Fence(Request[None]):
+    """These extents were written but never committed, and are to be freed."""
+
     volume: int
     extents: list[int]
 
 
 class Copied(Request[None]):
-    """Pairs of a location and a new copy of it."""
+    """Replicas were made. Each pair is an existing location and its new copy."""
 
     pairs: list[tuple[ExtentRef, ExtentRef]]
 
@@ -59,9 +65,10 @@ class State:
     def __init__(self) -> None:
         self.catalog = Catalog()
         self.sessions: dict[str, Session] = {}
-        self._enlisted = 0  # ranks below it are spoken for
+        self._next_rank = 0  # volume ranks below this are taken or reserved
 
     def apply(self, session: str, event: Event) -> object:
+        """Apply one event, and return the reply for the client that sent it."""
         placement = self.catalog.placement
         match event:
             case Commit():
@@ -87,11 +94,11 @@ class State:
                 sessions = self.sessions.values()
                 self.catalog.make_room([put for each in sessions for put in each.puts])
             case ReserveRanks(count, first_rank):
-                first = self._enlisted if first_rank is None else first_rank
-                self._enlisted = max(self._enlisted, first + count)
+                first = self._next_rank if first_rank is None else first_rank
+                self._next_rank = max(self._next_rank, first + count)
                 return first
             case Join(volume):
-                self._enlisted = max(self._enlisted, volume.rank + 1)
+                self._next_rank = max(self._next_rank, volume.rank + 1)
                 placement.join(volume)
             case Lose(volume_id):
                 placement.lose(volume_id)

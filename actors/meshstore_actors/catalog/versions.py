@@ -24,6 +24,8 @@ _encode = msgpack.Encoder().encode
 
 
 class Part(Struct, eq=False, gc=False):
+    """What one rank put of one version: who put it, its schema, and where its bytes are."""
+
     source: PartInfo
     schema: Schema
     stored: StoredBytes
@@ -34,17 +36,23 @@ class Part(Struct, eq=False, gc=False):
 
 
 class Version(Struct, eq=False, gc=False):
+    """A published version of a key."""
+
     key: str
     generation: int
     number: int
     parts: tuple[Part, ...]
-    pins: int = 0  # `ts.pin`: the version stays and can be asked for
-    readers: int = 0  # gets in flight: only its bytes stay
+    pins: int = 0  # from `ts.pin`; they keep the version available to new gets
+    readers: int = 0  # running gets; they keep only its bytes
     dropped: bool = False
     encoded: tuple[int, bytes] | None = None
 
     def manifest(self, placement: int) -> bytes:
-        """Encoded once for all its readers, until `placement` says that bytes have moved."""
+        """Return the encoded `VersionInfo` that readers are sent.
+
+        It is encoded once for all of them, and again only when `placement`, which is
+        `ExtentTable.revision`, shows that some bytes have moved.
+        """
         if self.encoded and self.encoded[0] == placement:
             return self.encoded[1]
         sources = tuple([part.source for part in self.parts])
@@ -66,21 +74,22 @@ class Version(Struct, eq=False, gc=False):
 
 
 class Pending:
-    """A version that parts are joining. Only those whose bytes can be read count towards it."""
+    """A version that is still collecting parts. Only parts whose bytes can be read count."""
 
     def __init__(self, key: "Key", job: str, number: int, coverage: Coverage) -> None:
         self.key = key
         self.job = job
         self.number = number
-        # Of every part that ever joined: what a new part must fit, and which entries are due.
+        # This covers every part that ever joined, including lost ones. It says what a new part must
+        # agree with, and which entries the version must have.
         self.coverage = coverage
         self.parts: dict[Writer, Part] = {}
         self.unreachable: dict[Writer, Part] = {}  # on volumes that are down
         self.sessions: set[str] = set()  # of the writers that belong to no job
         self.writers = 0
         self.keep = 1
-        self.batch: dict[Pending, None] | None = None  # those that must appear together
-        self._counted = coverage  # of `parts` alone
+        self.batch: dict[Pending, None] | None = None  # versions to be published together
+        self._counted = coverage  # the coverage of the readable parts alone
         self._lost_ranks: tuple[int, ...] = ()
 
     @property
@@ -101,7 +110,7 @@ class Pending:
         self.parts[writer] = part
 
     def recount(self, placement: ExtentTable) -> list[Writer]:
-        """After a volume has changed its state. Returns the writers whose parts are now lost."""
+        """Sort the parts again after a volume changed state. Return the writers of lost ones."""
         held = self.parts | self.unreachable
         lost = [writer for writer, part in held.items() if part.is_lost]
         parts = {by: part for by, part in held.items() if placement.is_reachable(part.stored)}
@@ -115,6 +124,7 @@ class Pending:
         return lost
 
     def stat(self) -> PendingStat:
+        """Describe which ranks have arrived and which are missing."""
         arrived = self.ranks
         missing: set[int] = set()
         for pending in self.batch or (self,):
@@ -132,6 +142,8 @@ def _covered_by(whole: Coverage, parts: Iterable[Part]) -> Coverage:
 
 
 class Key:
+    """One key: its published and pending versions, and each job's history with it."""
+
     __slots__ = (
         "_lost",
         "generation",
@@ -151,14 +163,15 @@ class Key:
         self.pending: dict[tuple[str, int], Pending] = {}
         self.jobs: dict[str, Job] = {}  # least recently used first
         self.name_groups: NameGroups | None = None
-        self._lost: tuple[int, list[Version]] | None = None  # as of so many lost volumes
+        # Cached for `surplus`: a count of lost volumes, and the versions that were lost by then.
+        self._lost: tuple[int, list[Version]] | None = None
 
     @property
     def newest(self) -> int:
         return self.versions[-1].number if self.versions else -1
 
     def surplus(self, losses: int) -> list[Version]:
-        """The versions beyond `keep`: the oldest, but any that is lost goes before a good one."""
+        """Return the versions beyond `keep`: first any that have lost data, then the oldest."""
         if losses and self.keep > 1:
             if self._lost is None or self._lost[0] != losses:
                 self._lost = losses, [version for version in self.versions if version.is_lost()]
@@ -175,6 +188,7 @@ class Key:
         return KeyRow(self.name, newest.number if newest else None, nbytes, len(self.pending))
 
     def job(self, name: str) -> Job:
+        """Return a job's history with this key, and mark it as the most recently used."""
         job = self.jobs[name] = self.jobs.pop(name) if name in self.jobs else Job()
         return job
 
@@ -189,6 +203,7 @@ class Key:
         return Coverage(self.name, self.name_groups)
 
     def not_found(self, number: int | None) -> NotFoundError:
+        """Return an error that explains why the key has no such version to read."""
         waiting = [pending for pending in self.pending.values() if number in (None, pending.number)]
         if waiting:
             # The job that put last is the one to wait for; the others may be dead.
@@ -221,7 +236,10 @@ def _abridged(numbers: tuple[int, ...]) -> str:
 
 
 def link_batch(joined: list[Pending]) -> list[Pending]:
-    """Tie the versions of one batch, and of the batches that share a key with it, together."""
+    """Tie the versions of one batch together, so that they are published at the same moment.
+
+    Batches that share a pending version are merged. Returns all the members of the result.
+    """
     if len(joined) > 1:
         batch = max((pending.batch or {} for pending in joined), key=len)
         for pending in joined:
@@ -233,6 +251,7 @@ def link_batch(joined: list[Pending]) -> list[Pending]:
 
 
 def is_ready(batch: list[Pending]) -> bool:
+    """Whether every version of a batch is covered, and enough writers have arrived."""
     if not batch or not all(pending.is_covered for pending in batch):
         return False
     if len(batch) == 1:

@@ -1,1 +1,11 @@
-"""The controller wraps the catalog. No tensor bytes pass through it."""
+"""The controller: the one process of a store that knows its keys and versions.
+
+It wraps the catalog with a server. No tensor bytes pass through it.
+
+    service.py   Answers requests. Start here.
+    journal.py   Records each change, so that a new controller can take over.
+    monitor.py   Watches the volumes, and tells them what to free.
+    repair.py    Makes new replicas after a volume is lost.
+    metrics.py   Serves Prometheus metrics.
+    actor.py     The Monarch actor that starts all this.
+"""

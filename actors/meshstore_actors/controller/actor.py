@@ -1,4 +1,4 @@
-"""The controller's Monarch actor."""
+"""The controller's Monarch actor, whose only job is to start a `ControllerService`."""
 
 import errno
 import gc
@@ -26,8 +26,8 @@ class Controller(Actor):
         journal: list[str],
         restarts: int,
     ) -> tuple[Endpoint, int]:
-        """Returns where it listens, and its pid. `port` is 0 for any of the interface's."""
-        # The catalog is many small objects and makes almost no cycles.
+        """Start serving, and return the endpoint and the pid. A `port` of 0 means any."""
+        # Collect rarely: the catalog is many small objects, and makes almost no cycles.
         gc.set_threshold(100_000, 20, 20)
         interface = own_interface(given, address)
         self._service = service = ControllerService(address, settings, journal)
@@ -40,7 +40,9 @@ class Controller(Actor):
                     raise InvalidValueError(
                         f"metrics_port={settings.metrics_port}: {error}"
                     ) from None
-        # The port comes first: a controller that answers on its own host is taken to be well.
+        # Take the TCP port before opening the Unix socket. Once that socket answers, the supervisor
+        # considers this controller healthy. A restarted one must keep its port, as clients have it
+        # in their addresses.
         listening = interface and _listen(interface, port, may_move=not restarts)
         endpoint = await service.start(address.controller.unix)
         if interface and listening:

@@ -65,30 +65,37 @@ _decode = msgpack.Decoder(Event).decode
 
 
 class Journal:
+    """The controller's `State`, kept in step with the two files at `paths`."""
+
     def __init__(self, paths: list[str]) -> None:
         files = [os.open(path, os.O_RDWR) for path in paths]
         self._spare, self._live = sorted(files, key=lambda fd: _header(fd)[0])
         self._generation, self._state_bytes = _header(self._live)
         self._compacting: asyncio.Task[None] | None = None
         self._compact_at = 0
-        self.has_failed = False  # if so, any part of the state that was taken earlier is void
+        self.has_failed = False  # if True, references into the earlier state must not be used
         self.state = self._recover()
 
     @cached_property
     def state(self) -> State:
-        """Replayed anew when it is next needed after a failure."""
+        """The current state. After a failure, it is replayed from the file on next use."""
         return self._recover()
 
     def apply(
         self, session: str, event: Event, encoded: bytes | memoryview | None = None
     ) -> object:
-        """Nothing that follows from an event may leave the process before this returns."""
+        """Apply an event to the state, append it to the file, and return its reply.
+
+        The caller must not let any effect of the event leave the process before this returns.
+        `encoded` is the event as it arrived, which saves encoding it again.
+        """
         state = self.state
         try:
             try:
                 result = state.apply(session, event)
             except StoreError as error:
-                # A refusal can mark a rank as failed. Only an unknown schema changes nothing.
+                # A refused request is recorded too, as it can mark a rank as failed. Only one with
+                # an unknown schema changes nothing.
                 if not isinstance(error, UnknownSchemaError):
                     self._append(session, encoded or _encode(event))
                 raise
@@ -109,6 +116,7 @@ class Journal:
             self._compacting = asyncio.create_task(self._compact())
 
     def _recover(self) -> State:
+        """Load the snapshot, replay the records, and cut off a record that is incomplete."""
         with open(self._live, "rb", closefd=False) as file:
             file.seek(_HEADER.size)
             state: State = (
@@ -120,7 +128,7 @@ class Journal:
                     name_size, event_size = _RECORD.unpack(sizes)
                     name, event = file.read(name_size), file.read(event_size)
                     if len(event) < event_size:
-                        break  # killed in mid-write, and so before it answered
+                        break  # the controller died while writing this, so it never replied
                     with contextlib.suppress(StoreError):
                         state.apply(name.decode(), _decode(event))
                     self._end = file.tell()
@@ -129,7 +137,8 @@ class Journal:
             self._start_afresh(state)
         for session in state.sessions.values():
             session.end_reads()
-        # An audit of each volume finds whatever the last controller did not get to free.
+        # Do not repeat the effects of old events. The audit of each volume finds whatever the last
+        # controller did not get to free.
         state.catalog.placement.take_freed()
         state.catalog.take_changed()
         self._plan_compaction()
@@ -144,6 +153,7 @@ class Journal:
         self._compact_at = self._end + max(MIN_COMPACTED_BYTES, self._state_bytes)
 
     async def _compact(self) -> None:
+        """Write a new snapshot to the spare file, and make that the live one."""
         try:
             os.ftruncate(self._spare, 0)
             state, dumped_at, parent = self.state, self._end, os.getpid()
@@ -181,7 +191,8 @@ def _dump(state: State, fd: int) -> int:
 def _dump_in_child(state: State, fd: int, parent: int) -> None:
     status = 1
     try:
-        # It must not outlive the controller, nor keep its sockets from a successor.
+        # The child must not outlive the controller, or keep its sockets open when a successor needs
+        # their addresses.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.closerange(3, fd)
         os.closerange(fd + 1, 2**31 - 1)

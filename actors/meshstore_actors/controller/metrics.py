@@ -1,4 +1,4 @@
-"""Prometheus metrics, on a port that the user asked for."""
+"""Serves Prometheus metrics, if the store was started with `metrics_port`."""
 
 import asyncio
 from collections.abc import Iterator
@@ -30,9 +30,9 @@ _VOLUME_COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, catalog: Catalog, fleet: VolumeMonitor, restarts: int) -> None:
+    def __init__(self, catalog: Catalog, monitor: VolumeMonitor, restarts: int) -> None:
         self._catalog = catalog
-        self._fleet = fleet
+        self._monitor = monitor
         self._restarts = restarts
         self._loop = asyncio.get_running_loop()
         self._registry = CollectorRegistry()
@@ -52,18 +52,18 @@ class Metrics(Collector):
         self._seconds.labels(call).observe(seconds)
 
     def collect(self) -> list[Metric]:
-        """On the HTTP server's thread. The catalog is read on its own loop."""
+        """Called on the HTTP server's thread. The catalog is read on the controller's loop."""
         return asyncio.run_coroutine_threadsafe(self._gather(), self._loop).result(SCRAPE_SECONDS)
 
     async def _gather(self) -> list[Metric]:
-        volumes, catalog = await self._fleet.usage(), self._catalog
+        volumes, catalog = await self._monitor.usage(), self._catalog
         keys = catalog.keys.values()
         gauges = {
             "keys": ("Keys with a complete version", sum(1 for key in keys if key.versions)),
             "versions": ("Complete versions that are kept", sum(len(key.versions) for key in keys)),
             "pending_versions": ("Versions that wait for parts", sum(len(k.pending) for k in keys)),
             "volumes_up": ("Volumes that answer", len(volumes)),
-            "volumes_down": ("Volumes that are silent", len(self._fleet.down)),
+            "volumes_down": ("Volumes that are silent", len(self._monitor.down)),
         }
         counters = {
             "versions_published": ("Versions that have appeared", catalog.published),

@@ -1,7 +1,13 @@
-"""The controller's connections to the volumes, and which of them answer.
+"""Keeps the controller's connections to the volumes, and tracks which of them answer.
 
-A silent volume is only *down*: nobody is sent to it, and it keeps its bytes for when its link
-mends. It is *lost* when its process is known to be gone.
+Each volume is pinged twice a second, and one such interval is a *pulse*. A volume that misses more
+than six is *down*: no client is sent to it, but its bytes are expected to come back with its link.
+A volume is *lost* only when its process is known to be gone, because its host refuses the
+connection or the supervisor has replaced it.
+
+A ping's reply also lists the extents that writers have released, and those that were never
+committed are then freed. The first ping on each connection is an *audit*, which asks for all the
+volume's extents, since frees may have been missed while there was no connection.
 """
 
 import asyncio
@@ -18,16 +24,18 @@ from ..catalog.extents import ExtentTable
 from ..catalog.state import Event, Fence, Lose, Silence
 
 PULSE_SECONDS = 0.5
-# Counted in pulses, not seconds, so that a stall of the controller's own blames nobody.
+# This counts pulses and not seconds, so that no volume is marked down because the controller itself
+# stalled.
 DOWN_AFTER_PULSES = 6
-REMOTE_REFUSALS = 30  # from another host, a few may be a firewall's
+REMOTE_REFUSALS = 30  # a few refusals from another host may come from a firewall
 
 
 class VolumeMonitor:
     def __init__(
         self, address: Address, placement: ExtentTable, apply: Callable[[Event], None]
     ) -> None:
-        self.down = placement.down  # changed by events only, as versions wait on it
+        # Only events may change this set, because pending versions depend on it.
+        self.down = placement.down
         self.changed = asyncio.Event()  # set when copies may need rebuilding
         self.links: dict[int, Link] = {}
         self._address = address
@@ -42,6 +50,7 @@ class VolumeMonitor:
             self.watch(volume, None)
 
     def up(self) -> list[VolumeInfo]:
+        """Return the volumes that answer, by rank."""
         volumes = (each for each in self._placement.volumes.values() if each.id not in self.down)
         return sorted(volumes, key=lambda volume: volume.rank)
 
@@ -68,20 +77,23 @@ class VolumeMonitor:
             self.changed.set()
 
     def free(self, extents_by_volume: dict[int, list[int]]) -> None:
-        """What misses a volume is found by the audit when it is reached again."""
+        """Tell volumes to free extents. If one has no connection, its next audit catches up."""
         for volume, extents in extents_by_volume.items():
             if link := self.links.get(volume):
                 link.tell(Free(extents))
 
     async def usage(self) -> list[VolumeUsage]:
-        """As of now, since a ping queues behind earlier frees; without volumes that are down."""
+        """Return the usage of each volume that is up.
+
+        The figures include all earlier frees, because a ping queues behind them.
+        """
         found = await asyncio.gather(*(self._usage_of(volume.id) for volume in self.up()))
         return [usage for usage in found if usage is not None]
 
     async def _usage_of(self, volume: int) -> VolumeUsage | None:
         while volume in self._watchers and volume not in self.down:
             if (link := self.links.get(volume)) and not link.closed:
-                # Not cancelled when it is late: its reply may carry extents to collect.
+                # A late ping is not cancelled, as its reply may list extents to be freed.
                 ping = asyncio.create_task(self._ping(volume, link))
                 ping.add_done_callback(lambda task: task.cancelled() or task.exception())
                 while not ping.done() and volume not in self.down:
@@ -95,7 +107,7 @@ class VolumeMonitor:
         try:
             pulse = await link.call(Ping(audit))
         except StoreError:
-            link.close()  # and so audit it again
+            link.close()  # the next connection starts with an audit
             raise
         if volume in self._watchers:
             self._silence[volume] = 0
@@ -107,6 +119,7 @@ class VolumeMonitor:
         return pulse.usage
 
     async def _watch(self, volume: VolumeInfo, link: Link | None) -> None:
+        """Ping a volume and reconnect to it, until it is lost."""
         refusals = 0
         while True:
             try:

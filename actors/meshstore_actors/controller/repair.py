@@ -1,7 +1,8 @@
-"""Rebuilds copies, volume to volume, until everything has as many as `replicas` asks for.
+"""Makes new replicas until every part has as many copies as `replicas` asks for.
 
-A copy goes where a put would have placed it. What that volume has no room for goes to the next
-best one, and so on round all of them, since room may appear on any at any time.
+The controller only gives the orders, and the bytes go from volume to volume. A copy goes where a
+put would have placed it. If that volume has no room, the next best one is tried, and so on through
+all of them again and again, since room may appear on any at any time.
 """
 
 import asyncio
@@ -24,45 +25,50 @@ RETRY_SECONDS = 1.0
 BATCH_BYTES = 256 << 20
 BATCH_EXTENTS = 4096
 SLOWEST_LINK = 10e6  # bytes a second
-TRIES = 3  # a fault may pass, and the next best volume may be on a host that has a copy already
+# A target gets this many tries before the next is used. Its fault may pass, and the next best
+# volume may be on a host that already has a copy.
+TRIES = 3
 
 
-_Job = tuple[int, StoredBytes]  # the extent to copy, and the part that it holds
+_Original = tuple[int, StoredBytes]  # the extent to copy, and the part that it holds
 _Route = tuple[tuple[int, ...], int]  # the volumes with a copy, its source first, and the target
 
 
 async def repair_forever(
-    fleet: VolumeMonitor, placement: ExtentTable, replicas: int, apply: Callable[[Event], None]
+    monitor: VolumeMonitor, placement: ExtentTable, replicas: int, apply: Callable[[Event], None]
 ) -> None:
+    """Whenever the volumes change, copy the parts that have too few replicas."""
     failures: Counter[_Route] = Counter()
 
-    async def copy(route: _Route, jobs: list[_Job], volumes: dict[int, VolumeInfo]) -> bool:
+    async def copy(
+        route: _Route, originals: list[_Original], volumes: dict[int, VolumeInfo]
+    ) -> bool:
         source, target = volumes[route[0][0]], volumes[route[1]]
         try:
-            await _copy(fleet, placement, source, target, jobs, apply)
+            await _copy(monitor, placement, source, target, originals, apply)
         except StoreError as error:
-            logger.info("volume %d took no copies from %d: %s", target.rank, source.rank, error)
+            logger.info("cannot copy from volume %d to %d yet: %s", source.rank, target.rank, error)
             failures[route] += TRIES if isinstance(error, StoreFullError) else 1
             return False
         return True
 
     while True:
-        await fleet.changed.wait()
-        fleet.changed.clear()
-        volumes = {volume.id: volume for volume in fleet.up()}
-        jobs = await _find_jobs(placement, volumes, min(replicas, len(volumes)), failures)
-        if not jobs:
+        await monitor.changed.wait()
+        monitor.changed.clear()
+        volumes = {volume.id: volume for volume in monitor.up()}
+        originals = await _find_missing(placement, volumes, min(replicas, len(volumes)), failures)
+        if not originals:
             failures.clear()
             continue
-        fleet.changed.set()  # look again: some may need a third copy, or fail
-        if not all(await asyncio.gather(*(copy(*each, volumes) for each in jobs.items()))):
+        monitor.changed.set()  # look again: some may need a third copy, or fail
+        if not all(await asyncio.gather(*(copy(*each, volumes) for each in originals.items()))):
             await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _find_jobs(
+async def _find_missing(
     placement: ExtentTable, volumes: dict[int, VolumeInfo], wanted: int, failures: Counter[_Route]
-) -> dict[_Route, list[_Job]]:
-    jobs = defaultdict(list)
+) -> dict[_Route, list[_Original]]:
+    originals = defaultdict(list)
     targets: dict[tuple[int, ...], int] = {}
     for volume in volumes:
         for count, (extent, stored) in enumerate(placement.extents_in(volume)):
@@ -70,16 +76,16 @@ async def _find_jobs(
             if len(holders) < wanted and holders[:1] == (volume,):
                 if holders not in targets:
                     targets[holders] = _choose_target(holders, volumes, failures)
-                jobs[holders, targets[holders]].append((extent, stored))
+                originals[holders, targets[holders]].append((extent, stored))
             if not count % 10_000:
                 await asyncio.sleep(0)
-    return jobs
+    return originals
 
 
 def _choose_target(
     holders: tuple[int, ...], volumes: dict[int, VolumeInfo], failures: Counter[_Route]
 ) -> int:
-    """The best of the volumes that have been given up on least often."""
+    """Return the best volume for a copy, among those that have failed least often."""
     turns = {each: failures[holders, each] // TRIES for each in volumes if each not in holders}
     least = min(turns.values())
     candidates = [volumes[each] for each, turn in turns.items() if turn == least]
@@ -87,53 +93,53 @@ def _choose_target(
 
 
 async def _copy(
-    fleet: VolumeMonitor,
+    monitor: VolumeMonitor,
     placement: ExtentTable,
     source: VolumeInfo,
     target: VolumeInfo,
-    jobs: list[_Job],
+    originals: list[_Original],
     apply: Callable[[Event], None],
 ) -> None:
     """Copy all that fits. Raises `StoreFullError` if some did not."""
     # The smallest go first, so once the target refuses a single extent, it would refuse the rest.
-    jobs.sort(key=lambda job: job[1].nbytes, reverse=True)
+    originals.sort(key=lambda original: original[1].nbytes, reverse=True)
     most = BATCH_EXTENTS
-    while jobs:
-        batch, total = list[_Job](), 0
-        while jobs and total < BATCH_BYTES and len(batch) < most:
-            extent, stored = jobs.pop()
+    while originals:
+        batch, total = list[_Original](), 0
+        while originals and total < BATCH_BYTES and len(batch) < most:
+            extent, stored = originals.pop()
             if placement.holds(ExtentRef(source.id, extent)):
                 batch.append((extent, stored))
                 total += stored.nbytes
         try:
             if batch:
-                await _copy_batch(fleet, source, target, batch, apply)
+                await _copy_batch(monitor, source, target, batch, apply)
         except StoreFullError:
             if len(batch) == 1:
                 raise
-            jobs += reversed(batch)
+            originals += reversed(batch)
             most = len(batch) // 2
 
 
 async def _copy_batch(
-    fleet: VolumeMonitor,
+    monitor: VolumeMonitor,
     source: VolumeInfo,
     target: VolumeInfo,
-    batch: list[_Job],
+    batch: list[_Original],
     apply: Callable[[Event], None],
 ) -> None:
-    link = fleet.links.get(target.id)
+    link = monitor.links.get(target.id)
     if link is None:
-        raise UnavailableError("it is not connected")
+        raise UnavailableError("the target volume is not connected")
     extents, sizes = [extent for extent, _ in batch], [stored.nbytes for _, stored in batch]
     lease = Lease(link)
     try:
         request = Replicate(lease.id, source, extents, sizes)
         copying = asyncio.create_task(link.call(request, patience=sum(sizes) / SLOWEST_LINK))
         while not (await asyncio.wait([copying], timeout=RETRY_SECONDS))[0]:
-            if fleet.down & {source.id, target.id}:
+            if monitor.down & {source.id, target.id}:
                 copying.cancel()
-                raise UnavailableError("one of them is down")
+                raise UnavailableError("the source or the target volume is down")
         pairs = zip(extents, copying.result(), strict=True)
         apply(Copied([(ExtentRef(source.id, a), ExtentRef(target.id, b)) for a, b in pairs if b]))
     finally:

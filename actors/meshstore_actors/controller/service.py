@@ -1,4 +1,9 @@
-"""Answers the controller's requests: applies each to the state, then acts on what it changed."""
+"""Answers the controller's requests.
+
+A request that changes the catalog goes through the journal. After each one, `act` carries out the
+effects: it tells volumes what to free, and wakes the clients that wait for a key. All this runs on
+one event loop, and a change never awaits, so there are no locks.
+"""
 
 import asyncio
 import contextlib
@@ -49,30 +54,33 @@ from .repair import repair_forever
 
 logger = logging.getLogger(__name__)
 
-RETURN_SECONDS = 15.0  # for the clients of a controller that died to find this one
+# After a restart, clients have this long to reconnect before their sessions are closed.
+RETURN_SECONDS = 15.0
 LAST_REPLY_SECONDS = 0.05
 
-_OF_A_SESSION = (Begin, Commit, Abort, Delete, Pin, Unpin, EndJob)
+_SESSION_REQUESTS = (Begin, Commit, Abort, Delete, Pin, Unpin, EndJob)
 
 
 class ControllerService:
+    """The state that all the controller's connections share."""
+
     def __init__(self, address: Address, settings: Settings, journal: list[str]) -> None:
         self.settings = settings
         self.journal = Journal(journal)
         self.catalog = self.journal.state.catalog
         self.waiters = Waiters(self.journal)
-        self.fleet = VolumeMonitor(address, self.catalog.placement, self.apply)
+        self.monitor = VolumeMonitor(address, self.catalog.placement, self.apply)
         self.server = Server(ControllerRequest, lambda: _ControllerHandler(self), address.secret)
         self.clients: dict[str, _ControllerHandler] = {}  # by session
         self.observe: Callable[[str, float], None] | None = None
 
     async def start(self, unix: str) -> Endpoint:
         endpoint = await self.server.listen(unix)
-        self.fleet.start()
+        self.monitor.start()
         if self.settings.replicas > 1:
             placement, replicas = self.catalog.placement, self.settings.replicas
             self._repair = asyncio.create_task(
-                repair_forever(self.fleet, placement, replicas, self.apply)
+                repair_forever(self.monitor, placement, replicas, self.apply)
             )
         asyncio.get_running_loop().call_later(RETURN_SECONDS, self._close_absent_sessions)
         return endpoint
@@ -80,11 +88,12 @@ class ControllerService:
     def serve_metrics(self, ip: str, port: int, restarts: int) -> None:
         from .metrics import Metrics  # needs an extra
 
-        metrics = Metrics(self.catalog, self.fleet, restarts)
+        metrics = Metrics(self.catalog, self.monitor, restarts)
         metrics.serve(ip, port)
         self.observe = metrics.observe
 
     def apply(self, event: Event, session: str = "") -> None:
+        """Apply an event that the controller raised itself, and carry out its effects."""
         if not self.journal.has_failed:
             try:
                 self.journal.apply(session, event)
@@ -95,26 +104,30 @@ class ControllerService:
                 self.act()
 
     def act(self) -> None:
+        """Carry out the effects of the last changes, or exit if one of them failed halfway."""
         if self.journal.has_failed:
-            # What we hold of the state is half changed. The successor starts from the journal and
-            # audits the volumes. The caller is told first, or it would send the same request again.
+            # The state in memory is half changed, so exit. The successor starts from the journal
+            # and audits the volumes. The delay lets the caller get its error, or it would send the
+            # same request to the successor.
             asyncio.get_running_loop().call_later(LAST_REPLY_SECONDS, os._exit, 1)
             return
-        self.fleet.free(self.catalog.placement.take_freed())
+        self.monitor.free(self.catalog.placement.take_freed())
         self.waiters.wake(self.catalog.take_changed())
 
     async def after_frees(self) -> None:
-        await self.fleet.usage()
+        """Return once the volumes have carried out every free that was sent so far."""
+        await self.monitor.usage()
 
     async def join(self, volume: VolumeInfo, replaces: int | None) -> None:
+        """Add a volume unless it is known already, and give up the one that it replaces."""
         if replaces is not None:
-            self.fleet.lose(replaces)
+            self.monitor.lose(replaces)
         if volume.id not in self.catalog.placement.volumes:
-            link = await self.fleet.dial(volume)
+            link = await self.monitor.dial(volume)
             if volume.id in self.catalog.placement.volumes:  # a repeated request came first
                 return link.close()
             self.apply(Join(volume))
-            self.fleet.watch(volume, link)
+            self.monitor.watch(volume, link)
 
     def _close_absent_sessions(self) -> None:
         for session in self.journal.state.sessions.keys() - self.clients.keys():
@@ -122,6 +135,8 @@ class ControllerService:
 
 
 class _ControllerHandler:
+    """Serves one connection. See `Handler` in `meshstore_core/net/server.py`."""
+
     def __init__(self, service: ControllerService) -> None:
         self._service = service
         self._catalog = service.catalog
@@ -129,8 +144,9 @@ class _ControllerHandler:
         self._name = ""  # of its session
 
     def receive(self, request: ControllerRequest, size: int) -> list[memoryview]:
-        # Without a session these would fail in the state, which costs the controller its process.
-        if size or (not self._name and isinstance(request, _OF_A_SESSION)):
+        # Without a session these requests would fail inside the state, which makes the controller
+        # exit.
+        if size or (not self._name and isinstance(request, _SESSION_REQUESTS)):
             raise MalformedError
         return []
 
@@ -185,10 +201,11 @@ class _ControllerHandler:
             case GetStatus():
                 return self._status(request)
             case GetUsage():
-                return service.fleet.usage()
+                return service.monitor.usage()
             case ListVolumes(known):
-                in_use = sum(catalog.placement.volumes) - sum(service.fleet.down)
-                return None if known == in_use else service.fleet.up()
+                # Volume ids are random, so their sum identifies the set of volumes.
+                in_use = sum(catalog.placement.volumes) - sum(service.monitor.down)
+                return None if known == in_use else service.monitor.up()
             case Hello():
                 return self._welcome(request)
             case ReserveRanks():
@@ -203,16 +220,17 @@ class _ControllerHandler:
         if not is_known:
             service.journal.apply(self._name, request)
         service.clients[self._name] = self
-        return Welcome(is_known, service.settings, service.fleet.up())
+        return Welcome(is_known, service.settings, service.monitor.up())
 
     def _notice_missing_copies(self, request: Commit) -> None:
-        fleet = self._service.fleet
-        up = len(self._catalog.placement.volumes) - len(fleet.down)
+        """Wake the repair task if a put wrote fewer replicas than it should have."""
+        monitor = self._service.monitor
+        up = len(self._catalog.placement.volumes) - len(monitor.down)
         wanted = min(self._service.settings.replicas, up)
         for stored in request.stored:
             if stored and stored.nbytes:
-                if sum(at.volume not in fleet.down for at in stored.locations) < wanted:
-                    fleet.changed.set()
+                if sum(at.volume not in monitor.down for at in stored.locations) < wanted:
+                    monitor.changed.set()
                 return  # the values of one put all went to the same volumes
 
     def _status(self, request: GetStatus) -> Status:
@@ -228,10 +246,9 @@ class _ControllerHandler:
         return Status([version.number for version in key.versions], pending, Raw(newest))
 
 
-# Parked `ts.wait` calls.
-
-
 class Waiters:
+    """Holds each `ts.wait` call until its key changes or its time runs out."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._parked: dict[str, set[asyncio.Event]] = {}
@@ -260,6 +277,7 @@ class Waiters:
         return self._answer(request)
 
     def _is_over(self, request: Wait) -> bool:
+        """Whether the wait can be answered. Raise if the key that it follows was deleted."""
         key = self._journal.state.catalog.keys.get(request.key)
         if request.generation is not None and (key is None or key.generation != request.generation):
             raise NotFoundError(

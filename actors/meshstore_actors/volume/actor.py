@@ -1,4 +1,9 @@
-"""The volume's Monarch actor."""
+"""The volume's Monarch actor.
+
+It starts a `VolumeService`. Its `read` and `write` endpoints carry bytes for the `MonarchRPC`
+transport, and those ending in `_by_rdma` for `MonarchRDMA`. Clients send all other requests over
+the service's own sockets.
+"""
 
 import contextlib
 import os
@@ -25,10 +30,12 @@ IDLE_RDMA_BUFFERS = 8
 
 
 class VolumeSpec(Struct, frozen=True):
+    """What one volume is told when it starts."""
+
     rank: int
     name: str | None
     volumes_on_host: int
-    interface: Interface | None = None  # None leaves it to the volume's host
+    interface: Interface | None = None  # if None, the volume's own host decides
 
 
 class Volume(Actor):
@@ -36,6 +43,7 @@ class Volume(Actor):
     async def start(
         self, own: "Volume", spec: VolumeSpec, settings: Settings, address: Address
     ) -> VolumeInfo:
+        """Start serving. `own` is this actor's handle, which clients fetch with `GetActor`."""
         interface = own_interface(spec.interface, address)
         capacity = settings.capacity or host.default_capacity(spec.volumes_on_host)
         self._service = VolumeService(
@@ -48,6 +56,7 @@ class Volume(Actor):
         self._rdma_memory: defaultdict[int, list[memoryview]] = defaultdict(list)
         endpoint, controller = await self._service.start(), address.controller
         if interface is not None:
+            # On the controller's host, leave the controller's port free for it.
             is_beside = controller.domain == endpoint.domain
             spared = controller.tcp[1] if controller.tcp and is_beside else 0
             listening = interface.listen_on_free_port(spared)
@@ -79,7 +88,7 @@ class Volume(Actor):
             rest = memory
             for part in self._service.read(lease, rows):
                 rest[: len(part)], rest = part, rest[len(part) :]
-            rest[:] = bytes(len(rest))  # no earlier reader's bytes go along
+            rest[:] = bytes(len(rest))  # do not send what an earlier read left here
             await buffer.write_from(memory)
 
     @guarded_endpoint
@@ -91,11 +100,12 @@ class Volume(Actor):
 
     @guarded_endpoint
     async def fence(self, predecessor: Endpoint, secret: bytes, pid: int) -> bool:
+        """Check, from its own host, whether the volume that this one would replace is dead."""
         return await fence(predecessor, secret, pid)
 
     @contextlib.contextmanager
     def _registered(self, size: int) -> Iterator[memoryview]:
-        """Monarch keeps a buffer's registration for as long as the same object is passed."""
+        """Lend a reused buffer, since Monarch registers each object for RDMA only once."""
         idle = self._rdma_memory[size]
         memory = idle.pop() if idle else memoryview(bytearray(size))
         yield memory

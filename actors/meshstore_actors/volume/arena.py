@@ -40,10 +40,13 @@ from meshstore_core.errors import NotFoundError, StoreFullError
 from meshstore_core.memory import PAGE, SMALL_PAGE, Range
 from meshstore_core.schema import aligned
 
-SLACK = 16 * PAGE  # resident beyond the capacity, for pages that extents use in part
+# Resident memory may exceed the capacity by this much, as extents use some pages only in part.
+SLACK = 16 * PAGE
 
 
 class Extent(Struct, gc=False):
+    """One allocation. Its range is reused once it is `freed` and has no `holds`."""
+
     offset: int
     size: int
     holds: int = 1
@@ -51,6 +54,8 @@ class Extent(Struct, gc=False):
 
 
 class Arena:
+    """Allocates extents, and tracks which pages under them are resident."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         # Address space is free, so holes between extents need not make a put fail.
@@ -60,8 +65,8 @@ class Arena:
         self._last_id = 0
         self.residency = Residency(self.size)
         self._holes: list[tuple[int, int]] = []  # (size, offset), sorted
-        self._hole_at: dict[int, int] = {}
-        self._hole_until: dict[int, int] = {}
+        self._hole_at: dict[int, int] = {}  # each hole's size, by its offset
+        self._hole_until: dict[int, int] = {}  # each hole's offset, by its end
         self._unswept: set[tuple[int, int]] = set()  # holes that may lie on resident small pages
         self._add_hole(0, self.size)
 
@@ -70,7 +75,7 @@ class Arena:
         return self.residency.nbytes
 
     def allocate(self, sizes: list[int]) -> list[int]:
-        """New extents with one hold each; all of them or none."""
+        """Make all the extents or none, and return their ids. Each starts with one hold."""
         sizes = [aligned(size) for size in sizes]
         total = sum(sizes)
         if self.used + total > self.capacity:
@@ -121,7 +126,7 @@ class Arena:
             raise NotFoundError(f"extent {extent_id} is gone") from None
 
     def ranges(self, ids: list[int]) -> list[Range]:
-        """Where extents lie, with neighbours merged."""
+        """Return the ranges that some extents occupy, with neighbours merged."""
         ranges: list[Range] = []
         start = stop = self.extents[ids[0]].offset
         for extent in map(self.extents.__getitem__, ids):
@@ -132,7 +137,7 @@ class Arena:
         return [*ranges, (start, stop - start)]
 
     def full(self, wanted: int) -> StoreFullError:
-        """Why `wanted` more bytes do not fit, and what would help."""
+        """Return the error for `wanted` more bytes that would exceed the capacity."""
         if wanted > self.capacity:
             return StoreFullError(
                 f"no room for {wanted:,} bytes, which is more than its whole capacity of "
@@ -146,7 +151,7 @@ class Arena:
         )
 
     def scattered(self, wanted: int) -> StoreFullError:
-        """For `wanted` bytes that are within the capacity, and still find no place."""
+        """Return the error for `wanted` bytes that are within the capacity but fit no hole."""
         return StoreFullError(
             f"no room for {wanted:,} bytes: what is free of its capacity of {self.capacity:,} lies "
             "in small gaps between stored values. Raise capacity=, or delete keys that you no "
@@ -154,7 +159,7 @@ class Arena:
         )
 
     def stuck(self, wanted: int) -> StoreFullError:
-        """As `scattered`, where the memory under those gaps cannot be returned."""
+        """As `scattered`, for a system that does not take back the memory under holes."""
         return StoreFullError(
             f"no room for {wanted:,} bytes: what is free of its capacity of {self.capacity:,} lies "
             "between stored values, and its system does not take that memory back (MADV_REMOVE "
@@ -190,7 +195,7 @@ class Arena:
         return idle
 
     def _give_up(self, offset: int, size: int, page: int, target: int) -> list[Range]:
-        """Pages that lie wholly in a hole, from its end, as extents are cut from its start."""
+        """Give up pages that lie wholly in a hole, from its end, as its start is reused first."""
         first, idle = aligned(offset, page), []
         inside = max((offset + size) // page * page - first, 0)
         for start, length in reversed(self.residency.parts(first, inside, is_resident=True)):
@@ -202,6 +207,7 @@ class Arena:
         return idle
 
     def _take(self, size: int) -> int | None:
+        """Cut `size` bytes from the smallest hole that has them, and return their offset."""
         index = bisect_left(self._holes, (size, 0))
         if index == len(self._holes):
             return None
@@ -212,6 +218,7 @@ class Arena:
         return offset
 
     def _reclaim(self, extent_id: int) -> None:
+        """Turn an extent into a hole, merged with the holes on either side."""
         extent = self.extents.pop(extent_id)
         self.used -= extent.size
         start, stop = extent.offset, extent.offset + extent.size
@@ -256,7 +263,7 @@ class Residency:
         self._split: dict[int, bytearray] = {}  # and of each small page of those that are split
 
     def missing(self, offset: int, size: int) -> list[Range]:
-        """What to fault in so that any range of bytes is resident: huge pages where possible."""
+        """Return what to fault in to make a range resident, as huge pages where possible."""
         end = offset + size
         first, stop = offset // PAGE, aligned(end, PAGE) // PAGE
         found = [(a * PAGE, (b - a) * PAGE) for a, b in _runs(self._pages, _ABSENT, first, stop)]

@@ -1,8 +1,9 @@
-"""A volume's share of a save or a load.
+"""A volume's share of saving or loading a checkpoint.
 
-For a save it gathers batches of one file, hashes them and writes them. For a load it reads pieces
-of files into the extent that the caller has leased, and returns their checksums. The caller does
-whatever a volume cannot, so a file that is out of this host's reach is no fault.
+For a save, it gathers each batch of a file from its own and other volumes' extents, hashes it and
+writes it. For a load, it reads pieces of files into an extent that the caller has leased, and
+returns their checksums. The caller does whatever a volume cannot, so a save or a load still
+succeeds if this host cannot reach the storage.
 """
 
 import asyncio
@@ -39,14 +40,15 @@ from .peers import Peers
 from .pool import HeldExtents, Pool
 
 MAX_BATCH_BYTES = 32 << 20
-# Reads at once for one caller: half of the threads, so that a slow disk cannot hold up all copies.
+# One caller's reads may take half of the worker threads, so that a slow disk cannot hold up all
+# copies.
 MAX_READS = len(os.sched_getaffinity(0)) + 1
 
 _closing: set[asyncio.Task[None]] = set()
 
 
 class Files:
-    """Serves one connection. `writable` gives the extents of one of its puts in progress."""
+    """Serves one connection's file requests. `writable` returns the extents of a put's lease."""
 
     def __init__(
         self, pool: Pool, peers: Peers, secret: bytes, writable: Callable[[int], list[int]]
@@ -120,7 +122,7 @@ class Files:
         sizes = [piece.size for piece in request.pieces]
         if min(sizes, default=0) <= 0 or sum(sizes) > MAX_BATCH_BYTES:
             raise InvalidValueError(f"an import is at most {MAX_BATCH_BYTES} bytes, and not empty")
-        # A hold of its own, as the caller may let go while a thread is still reading.
+        # Take another hold, as the caller may release its lease while a thread is still reading.
         with HeldExtents.take(self._pool, self._writable(request.lease)) as held:
             extent = held.describe()
             memory = self._pool.file.bytes[extent.offsets[0] :][: extent.sizes[0]]
@@ -131,6 +133,7 @@ class Files:
                     return Imported([], str(error))
 
     def _read(self, request: Import, extent: memoryview) -> list[bytes]:
+        """Read the pieces: straight into the extent where possible, or else through a buffer."""
         file = Location.of(request.path, unseal(request.settings, self._secret))
         places = [_place(piece, extent) for piece in request.pieces]
         others = [piece for piece, at in zip(request.pieces, places, strict=True) if at is None]
@@ -161,6 +164,7 @@ class Files:
 
     @asynccontextmanager
     async def _gathered(self, batch: FileBatch) -> AsyncIterator[memoryview]:
+        """Yield a batch's bytes end to end, fetching from other volumes what is not here."""
         nbytes, peers = sum(batch.sections), self._peers
         gathered = sum(each.target.stop - each.target.start for each in batch.gathers)
         if not nbytes == gathered <= MAX_BATCH_BYTES:
@@ -177,7 +181,8 @@ class Files:
         with HeldExtents.take(self._pool, here[0].extents if here else []) as own:
             data = None
             if here and len(batch.gathers) == len(batch.windows) == 1:
-                data = here[0].source.span(own.buffers).window()  # it may already lie so
+                # If the bytes are one run in the arena, they need no copy.
+                data = here[0].source.span(own.buffers).window()
             if data is None:
                 data = scratch(nbytes)
                 windows = Buffers.within(data, batch.windows)
@@ -186,7 +191,7 @@ class Files:
 
 
 def _place(piece: Piece, extent: memoryview) -> memoryview | None:
-    """Where a piece can be read with no copy: if all of it is kept, and as one run."""
+    """Return where to read a piece directly, if all of it is kept and goes to one run."""
     match piece.target:
         case [[0, 1, offset, _] as row] if piece.size == piece.kept == row[WIDTH]:
             if 0 <= offset <= len(extent) - piece.size:

@@ -1,15 +1,20 @@
-"""The host cache: bytes of other hosts' extents, fetched once for all the readers on this host.
+"""The host cache: bytes from other hosts' volumes, fetched once for all the readers on this host.
 
-A reader asks for a batch of its copy plan at a time. Each batch becomes an entry, with the bytes
-end to end in an extent of this volume. Readers with the same plan share their entries. A new entry
-is filled in the cheapest way that there is:
+Eight readers on one host often want the same weights, and those should cross the network only once.
+So a reader asks the volume on its own host for each batch of its copy plan, and then copies from
+shared memory. The volume that stores the bytes is their *origin*.
 
-1. from the same batch of the previous version, and the origin's list of changes;
-2. from another host's cache, for as long as that host answers;
-3. from the entries here that overlap it, and from the origin for the rest.
+Each batch becomes a cache entry, with its bytes end to end in an extent of this volume. Readers
+with the same plan share entries. A new entry is filled in the first of these ways that applies:
+
+1. From the same batch of the previous version, and the origin's list of changes.
+2. From another host's cache, the *supplier*, if no entry here overlaps it and that host answers.
+3. From the entries here that overlap it, and from the origin for the rest.
 
 An extent never changes, so an entry is never stale. It stays until its origin drops one of its
 extents, or this volume needs the room.
+
+`HostCache` is the side that fetches, and `Origin` is the side that stores.
 """
 
 import asyncio
@@ -35,22 +40,24 @@ from meshstore_core.workers import in_thread, together
 from .peers import Peers
 from .pool import HeldExtents, Pool
 
-# Which bytes two batches of the host cache have in common.
-#
-# The answers depend on the batches' rows and not on their extents, so they are worked out in the
-# first step of a run and remembered for the others.
-
-
 MIN_SHARED_WIDTH = 256  # a narrower run takes longer to look for than to fetch again
 REMEMBERED_BYTES = 32 << 20
+MIN_SHARED_BYTES = 64 << 10  # a smaller batch is not worth the extra hop through a supplier
+MAX_CHANGED_SHARE = 0.2  # beyond this, the changes are not much smaller than the bytes
+COMPARED_BYTES = 4 << 20  # in one `Compare` request
+SWEEP_SECONDS = 1.0
+# The origin has the same bytes, so a silent supplier is given up long before the store's timeout.
+PROBE_SECONDS = 0.25
+SILENT_SECONDS = 2.0
+AVOID_SECONDS = 30.0
 
 _OFFSET_BITS = 44  # a buffer's number and an offset in it, as one number
 
-_Bounds = dict[int, tuple[int, int]]  # by buffer: the first byte used, and past the last
+_Bounds = dict[int, tuple[int, int]]  # by buffer: the start and stop of the bytes that are used
 
 
 class CachedBatch(NamedTuple):
-    """Some bytes of another volume's extents."""
+    """Identifies a batch: its origin, the origin's extents, and the rows that select from them."""
 
     volume: int
     extents: tuple[int, ...]
@@ -67,12 +74,18 @@ class Overlap(NamedTuple):
 
 
 class Overlaps:
+    """Finds which bytes two batches have in common.
+
+    The answer depends on the batches' rows and not on their extents, so it is worked out in the
+    first step of a run and remembered for the others.
+    """
+
     def __init__(self) -> None:
         self._bounds = BoundedCache[bytes, _Bounds](REMEMBERED_BYTES)
         self._shared = BoundedCache[tuple[object, ...], Overlap](REMEMBERED_BYTES)
 
     def bounds(self, batch: CachedBatch, rows: Rows) -> _Bounds:
-        """Batches can overlap only where these do."""
+        """Return the range that a batch uses of each extent. Batches overlap only if these do."""
         found = self._bounds.get(batch.digest)
         if found is None:
             found = _bounds(rows)
@@ -82,7 +95,7 @@ class Overlaps:
     def shared(
         self, held: CachedBatch, held_rows: Rows, wanted: CachedBatch, wanted_rows: Rows
     ) -> Overlap:
-        """What a batch that the cache holds can give to one that is wanted."""
+        """Return how to copy the common bytes from a cached batch to a wanted one."""
         numbers = {extent: number for number, extent in enumerate(wanted.extents)}
         buffers = [numbers.get(extent, -1) for extent in held.extents]
         key = held.digest, wanted.digest, *buffers
@@ -94,6 +107,7 @@ class Overlaps:
 
 
 def gaps(filled: Iterable[Range], nbytes: int) -> list[Range]:
+    """Return the ranges of `0:nbytes` that `filled` leaves out."""
     found, reached = [], 0
     for start, stop in [*sorted(filled), (nbytes, nbytes)]:
         if start > reached:
@@ -135,15 +149,9 @@ def _shared(held_rows: Rows, buffers: list[int], wanted_rows: Rows) -> Overlap:
     return Overlap(plan, list(zip(target.tolist(), (target + length).tolist(), strict=True)))
 
 
-SWEEP_SECONDS = 1.0
-COMPARED_BYTES = 4 << 20  # at a time
-# The origin has the same bytes, so another host's cache is not worth the store's whole timeout.
-PROBE_SECONDS = 0.25
-SILENT_SECONDS = 2.0
-AVOID_SECONDS = 30.0
-
-
 class _Entry:
+    """One cached batch. Its bytes are in `extent` once the task `filled` is done."""
+
     def __init__(self, batch: CachedBatch, rows: Rows, extent: int) -> None:
         self.batch = batch
         self.rows = rows
@@ -154,6 +162,8 @@ class _Entry:
 
 
 class HostCache:
+    """This volume's cache of other volumes' bytes."""
+
     def __init__(self, pool: Pool, peers: Peers) -> None:
         self.nbytes = 0
         self._pool = pool
@@ -166,10 +176,11 @@ class HostCache:
         self._avoided: dict[int, float] = {}  # suppliers that fell silent, and until when
 
     def mirror(self, request: Mirror) -> tuple[HeldExtents, asyncio.Task[None]]:
-        """The extent that has the batch once the task is done."""
+        """Find or start a batch's entry. Return its extent, held, and the task that fills it."""
         batch = CachedBatch.of(request.origin.id, request.extents, request.rows)
         entry = self._entries.get(batch)
-        # An entry that waits for others here must not be waited for by other hosts, in a ring.
+        # Other hosts must not wait for an entry that is itself waiting for entries here, or the
+        # waits could form a cycle.
         if not request.may_fetch and (entry is None or entry.overlaps):
             raise NotFoundError("the batch is not in this cache")
         entry = entry or self._new_entry(request, batch)
@@ -205,7 +216,8 @@ class HostCache:
         if origin.id not in self._sweepers:
             due = asyncio.Event()
             self._sweepers[origin.id] = asyncio.create_task(self._sweep(origin, due)), due
-        elif is_new_version:  # the last one's entries can be its warm memory
+        # Sweep at once, so that this version can reuse the warm pages of an old one's entries.
+        elif is_new_version:
             self._sweepers[origin.id][1].set()
         return entry
 
@@ -233,6 +245,7 @@ class HostCache:
             self._pool.arena.free([entry.extent])
 
     async def _sweep(self, origin: VolumeInfo, due: asyncio.Event) -> None:
+        """Keep dropping the entries whose extents the origin no longer has."""
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(due.wait(), SWEEP_SECONDS)
@@ -274,6 +287,7 @@ class HostCache:
                 entry.overlaps = []
 
     async def _copy_overlaps(self, entry: _Entry, into: Span) -> list[Range]:
+        """Copy what earlier entries have of this one, and return the ranges that were filled."""
         filled: list[Range] = []
         for other, (plan, ranges) in entry.overlaps:
             await asyncio.wait([other.filled])
@@ -286,7 +300,7 @@ class HostCache:
     async def _borrow(
         self, supplier: VolumeInfo, origin: VolumeInfo, entry: _Entry, into: Span
     ) -> bool:
-        """From another host's cache, if it still has the batch and is not frozen or cut off."""
+        """Fill an entry from another host's cache. False if that lacks it or does not answer."""
         if time.monotonic() < self._avoided.get(supplier.id, 0):
             return False
         copied = asyncio.Event()
@@ -305,7 +319,7 @@ class HostCache:
         return copied.is_set()
 
     async def _watch(self, supplier: VolumeInfo, copied: asyncio.Event) -> None:
-        """Raises once the supplier is silent. One that waits for its own supplier still answers."""
+        """Raise once the supplier is silent. One that is waiting for its bytes still answers."""
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(copied.wait(), PROBE_SECONDS)
@@ -321,7 +335,7 @@ class HostCache:
                 raise
 
     async def _patch(self, lease: Lease, base: _Entry, into: Span) -> None:
-        """From the same batch of the previous version, and the origin's changes to it."""
+        """Fill an entry from the same batch of the previous version, and the changes to it."""
         with HeldExtents.take(self._pool, [base.extent]) as held:
             await copy(held.first_bytes(into.nbytes), into)
         source = Selection(base.rows.cells, base.rows.columns)
@@ -334,13 +348,13 @@ class HostCache:
                 await self._peers.read(lease, rows, part)
 
 
-# What a volume does for the host caches that copy its extents.
-
-
-MIN_SHARED_BYTES = 64 << 10  # fewer are not worth the extra hop
-
-
 class Origin:
+    """What a volume does for the host caches that copy its extents.
+
+    It tells each cache which other cache to fetch from. For a put with `delta`, it also keeps the
+    previous version's extent, the *base*, and reports what changed since.
+    """
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._bases: dict[int, int] = {}  # for an extent put with `delta`, the one before it
@@ -360,25 +374,30 @@ class Origin:
                     self._pool.arena.release([self._bases.pop(extent)])
 
     def drop_bases(self) -> bool:
-        """To make room. Readers then fetch whole tensors."""
+        """Release all bases to make room, and say if there were any. Readers then fetch it all."""
         bases, self._bases = self._bases, {}
         self._pool.arena.release(bases.values())
         return bool(bases)
 
     def locate(self, request: Locate) -> Located:
-        """The n-th host to want a batch takes it from host n // 2, and only the first from here."""
+        """Tell a cache where to get a batch.
+
+        Only the first host to ask reads it from here. The n-th is sent to host n // 2, so that the
+        copies spread as a binary tree.
+        """
         first, supplier = request.extents[0], None
         if request.nbytes >= MIN_SHARED_BYTES and not self._pool.arena.find(first).freed:
             batches = self._copiers.setdefault(first, {})
             earlier = batches.setdefault((request.digest, *request.extents), [])
-            # One that asks again may be the supplier of its own suppliers, who wait for it.
+            # A host that asks again is given no supplier, as that supplier could be waiting for
+            # this very host.
             if request.asker not in earlier:
                 earlier.append(request.asker)
                 supplier = earlier[len(earlier) // 2 - 1] if len(earlier) > 1 else None
         return Located(self._bases_of(request.extents), supplier)
 
     async def changes(self, extents: list[int], rows: Rows) -> Changes | None:
-        """None where there is no base to compare with, or too much has changed."""
+        """Return what changed since the base, or None if there is no base or too much changed."""
         if (bases := self._bases_of(extents)) is None:
             return None
         with (
@@ -396,15 +415,11 @@ def _compare(old: Span, new: Span) -> Changes | None:
     return find_changes(packed([old]), packed([new]))
 
 
-# The changes between two versions' bytes, as the positions and values of 2-byte words.
-#
-# That is 6 bytes for each changed bf16 element, so with 1% changed a 33rd of the whole.
-
-
-MAX_CHANGED_SHARE = 0.2  # beyond this, the changes are not much smaller than the bytes
-
-
 def find_changes(old: memoryview, new: memoryview) -> Changes | None:
+    """Return the positions and values of the 2-byte words that differ, or None if too many do.
+
+    Each changed bf16 element costs 6 bytes, so with 1% changed the result is a 33rd of the whole.
+    """
     import numpy
 
     words = len(new) // 2
@@ -417,7 +432,7 @@ def find_changes(old: memoryview, new: memoryview) -> Changes | None:
 
 
 def apply_changes(data: memoryview, changes: Changes) -> bool:
-    """Whether `data` is now the new version's bytes, by their digest."""
+    """Apply changes in place, and return whether the result has the new version's digest."""
     import numpy
 
     words = len(data) // 2

@@ -1,7 +1,7 @@
-"""The process in which a volume's NIXL agent runs. `nixl_reads.py` starts it, and says why.
+"""The child process in which a volume's NIXL agent runs. `nixl_reads.py` explains why.
 
-It maps the volume's memory, does what the volume orders, and ends when the volume does. The bytes
-themselves are sent by the network card or by UCX's own thread.
+It maps the volume's memory, registers and deregisters ranges as the volume orders, and ends when
+the volume does. The bytes themselves are sent by the network card or by UCX's own thread.
 """
 
 import os
@@ -20,6 +20,8 @@ LENGTH_BYTES = 4
 
 
 class Order(Struct, array_like=True):
+    """From the volume: which ranges to deregister, to register, and to describe for a reader."""
+
     drop: list[Region]
     add: list[Region]
     describe: list[Region]  # an order with none gets no answer
@@ -49,7 +51,7 @@ def serve(connection: socket.socket, arena: Mapping, is_local: bool) -> None:
             agent.register(base + order.add)
         if order.describe:
             connection.sendall(framed(Answer(arena.address, agent.describe(base + order.describe))))
-    os._exit(0)  # at once: readers may be connected, and NIXL would wait for them
+    os._exit(0)  # exit at once, as NIXL would wait for readers that are still connected
 
 
 def main(socket_fd: int, arena_fd: int, arena_bytes: int, is_local: int) -> None:

@@ -1,17 +1,17 @@
-"""Lets readers take a volume's extents by NIXL, straight from its memory.
+"""Lets readers fetch a volume's extents with NIXL, straight from its memory.
 
 **NIXL runs in a child process**, which maps the arena. Over TCP, UCX aborts its process when a
-reader dies in mid-read. In the volume that would lose every stored byte. Here it costs a restart,
-after which the other readers go on.
+reader dies in mid-read. In the volume that would lose every stored byte. In a child it costs a
+restart, after which the other readers go on.
 
-**A registration must not outlive its pages.** A network card keeps the pages that were there when
-a range was registered. If the volume returned those to the system and a later put filled new ones,
-readers would get the old bytes, and nothing would tell. So each registration covers exactly one
-extent, and is dropped when any of its pages is returned or a different extent takes any of its
-bytes. Neither can happen while that extent is held, so no registration goes during a read.
+**A registration must not outlive its pages.** A network card keeps the pages that were there when a
+range was registered. If the volume returned those to the system and a later put filled new ones,
+readers would silently get the old bytes. So each registration covers exactly one extent. It is
+dropped when any of its pages is returned, or when a different extent takes any of its bytes.
+Neither can happen while that extent is held, so no registration is dropped during a read.
 
-Until then it stays. The next version but one of a state dict lands in the same place, and so in a
-training loop nothing is registered twice.
+Otherwise a registration is kept, even after its extent is freed. Every second version of a state
+dict lands in the same place, so a training loop registers nothing twice.
 """
 
 import asyncio
@@ -37,7 +37,8 @@ from .pool import HeldExtents, Pool
 ANSWER_SECONDS = 60.0  # to start NIXL, and to pin the pages of a large extent
 
 CHILD_ENVIRONMENT = {
-    "UCX_RCACHE_ENABLE": "n",  # whatever the user's says: it cannot see the volume return pages
+    # Overrides the user's setting, because UCX's cache cannot see the volume return pages.
+    "UCX_RCACHE_ENABLE": "n",
     "UCX_HANDLE_ERRORS": "none",  # an abort must end the process at once
 }
 
@@ -52,9 +53,11 @@ class NixlReads:
         pool.file.before_give_back = self._drop
 
     async def expose(self, extents: list[int], own: Endpoint) -> Exposed:
+        """Register extents with NIXL, and return what a reader needs to reach them."""
         if own.is_tls:
             raise UnavailableError("the store uses TLS, and NIXL encrypts nothing")
-        # The reader may leave meanwhile, but an order must be followed by reading its answer.
+        # The task is shielded. Even if the reader leaves, the child's answer must be read, or the
+        # next order would get it.
         task = asyncio.create_task(self._expose(HeldExtents.take(self._pool, extents), own))
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(task)
@@ -89,6 +92,7 @@ class NixlReads:
         return Exposed(answer.description, addresses, [number for _, _, number in regions])
 
     def _drop(self, ranges: list[Range]) -> None:
+        """Deregister whatever overlaps these ranges."""
         dropped: list[Region] = []
         for each in ranges if self._regions else ():
             overlapping = self._overlapping(*each)
@@ -108,6 +112,8 @@ class NixlReads:
 
 
 class _Child:
+    """The volume's handle on its NIXL process."""
+
     def __init__(
         self,
         process: "subprocess.Popen[bytes]",

@@ -1,4 +1,4 @@
-"""A volume's connections to other volumes."""
+"""A volume's connections to other volumes, for replicas, the host cache and checkpoints."""
 
 import asyncio
 import os
@@ -34,9 +34,11 @@ class Peers:
 
     @asynccontextmanager
     async def holding(self, peer: VolumeInfo, extents: list[int]) -> AsyncIterator[Lease]:
+        """Lease some of a peer's extents for reading."""
         lease = Lease(await self.link(peer))
         try:
-            lease.link.tell(Hold(lease.id, extents))  # if that fails, so does each use of it
+            # No need to wait for the reply: if this fails, so does each read under the lease.
+            lease.link.tell(Hold(lease.id, extents))
             yield lease
         finally:
             lease.release()

@@ -1,5 +1,11 @@
-"""The arena with real memory behind it: faults pages in before a writer needs them, and returns
-them when they lie idle."""
+"""Puts real memory behind the arena.
+
+Pages are faulted in before a writer is given its extent, on several threads and as huge pages,
+which is much faster than having the writer fault them in one by one. Pages that no extent uses stay
+resident for the next put, up to twice the bytes in use. The rest go back to the system after a few
+idle seconds. A put that the host has no memory for is refused with `StoreFullError`, so that the
+kernel need not kill a process.
+"""
 
 import asyncio
 import os
@@ -19,17 +25,24 @@ from .arena import SLACK, Arena
 IDLE_SECONDS = 2
 FAULT_BYTES = 8 * PAGE
 MAX_FAULT_THREADS = 8
-HEADROOM = 128 << 20  # of the host's memory, which the store never takes
+HEADROOM = 128 << 20  # the store leaves this much of the host's memory free
 GIVE_BACK_BYTES = 32 * PAGE  # at a time, so that requests are served in between
 
 
 class Pool:
+    """An arena and its shared memory.
+
+    `reserve` bytes are faulted in at the start and stay resident. When an allocation does not fit,
+    `make_room(nbytes)` is called to drop cached data, and returns whether it dropped any.
+    """
+
     def __init__(self, capacity: int, reserve: int, make_room: Callable[[int], bool]) -> None:
         self._make_room = make_room
         self.arena = Arena(capacity)
         self.file = SharedFile(self.arena.size)
         self._reserve = reserve
-        self._peaks = deque([0], maxlen=IDLE_SECONDS + 1)  # of used bytes, by second
+        # The most bytes that were in use in each of the last few seconds.
+        self._peaks = deque([0], maxlen=IDLE_SECONDS + 1)
         self._faulting = 0
 
     async def start(self) -> None:
@@ -42,7 +55,7 @@ class Pool:
         self._trimmer = asyncio.create_task(self._trim_forever())
 
     def allocate(self, sizes: list[int]) -> tuple[list[int], list[Range]]:
-        """New extents, and the pages to `fault_in` before they are written."""
+        """Make extents. Return their ids, and the pages to `fault_in` before they are written."""
         while True:
             try:
                 return self._allocate(sizes)
@@ -69,6 +82,7 @@ class Pool:
         return ids, cold
 
     async def fault_in(self, cold: list[Range]) -> None:
+        """Back the pages that `allocate` returned with memory, off the event loop."""
         self._faulting += 1
         try:
             parts = [
@@ -84,7 +98,8 @@ class Pool:
             ) from None
         finally:
             self._faulting -= 1
-            # Another put may have needed the unused parts of these pages in the meantime.
+            # To make room, another put may have given up the unused parts of these pages while they
+            # were being faulted in.
             self._give_back(self._parts(cold, is_resident=False))
 
     def close(self) -> None:
@@ -94,10 +109,11 @@ class Pool:
         self._give_back(self.arena.cool(0))
 
     def _afford(self, cold: list[Range], nbytes: int = 0) -> list[Range]:
-        """Return unused memory until the capacity and the host allow for `cold`, or raise.
+        """Return unused memory until both the capacity and the host have room for `cold`, or raise.
 
-        `cold` already counts as resident, and is for new extents of `nbytes`. The result is what
-        to fault in, which is less if the unused ends of those very pages had to go.
+        `cold` lists the pages that new extents of `nbytes` need, and they already count as
+        resident. The result is what to fault in. That is less than `cold` if the unused ends of
+        those same pages had to be given up.
         """
         if not cold:
             return cold
@@ -121,6 +137,7 @@ class Pool:
         return cold
 
     def _shrink(self, target: int) -> bool:
+        """Return unused pages until `target` bytes are resident. False if the system refuses."""
         if not self._give_back(self.arena.cool(target)):
             return False
         # More than needed, so that the next small puts need not search the holes again.
@@ -128,13 +145,14 @@ class Pool:
         return self._give_back(self.arena.sweep(target - SLACK // 2) if is_over else [])
 
     def _give_back(self, idle: list[Range]) -> bool:
-        """Return pages that no longer count as resident. False if some stay, and count again."""
+        """Return pages to the system. False if it refuses some, which count as resident again."""
         kept = self.file.give_back(idle)
         for each in kept:
             self.arena.residency.mark(*each, is_resident=True)
         return not kept
 
     def _available(self, wanted: int) -> int:
+        """Return how many more bytes the host can spare."""
         # The host's figure does not yet show pages that earlier puts are still faulting in.
         promised = self.arena.resident - wanted - os.fstat(self.file.fd).st_blocks * 512
         return host.available_memory() - HEADROOM - max(promised, 0)
@@ -151,16 +169,17 @@ class Pool:
             self._peaks.append(self.arena.used)
 
     def _idle_pages(self) -> list[Range]:
-        # Twice what is stored stays warm: the next version of it will need as much again.
+        # Keep twice the stored bytes resident, because the next version will need as much again.
         target = max(self._reserve, 2 * self.arena.used, *self._peaks)
         return self.arena.cool(max(target + PAGE - 1, self.arena.resident - GIVE_BACK_BYTES))
 
 
-# Extents that something is using, as the buffers of a copy plan.
-
-
 class HeldExtents:
-    """Extents on which the caller has one hold each. `with` ends those holds."""
+    """Extents that cannot be reused until `release`, or until the end of a `with` block.
+
+    The constructor takes over holds that the caller already has, as after `allocate`. `take` adds
+    new ones.
+    """
 
     def __init__(self, pool: Pool, ids: list[int]) -> None:
         self.ids = ids
@@ -177,11 +196,12 @@ class HeldExtents:
 
     @cached_property
     def buffers(self) -> Buffers:
+        """The extents as the buffers of a copy plan, numbered in the order of `ids`."""
         found = self.describe()
         return Buffers.within(self._pool.file.bytes, zip(found.offsets, found.sizes, strict=True))
 
     def first_bytes(self, nbytes: int) -> Span:
-        """Of the first extent."""
+        """Return the first `nbytes` of the first extent, as one end of a copy."""
         return Span(contiguous(nbytes), self.buffers)
 
     def release(self) -> None:

@@ -1,8 +1,12 @@
 """Answers a volume's requests.
 
-A connection leases extents while it writes, reads or views them, and lets go by `Release` or by
-closing. So a frozen client keeps its range and a dead one does not. Only the controller frees an
-extent that may have been committed; it learns from `Ping` whose writers have left.
+A client takes a *lease* on extents while it writes, reads or views them. The lease ends with a
+`Release`, or when the connection closes. So a frozen client keeps its memory, in case it wakes up
+and goes on copying, while a dead client's memory can be reused.
+
+A volume does not know whether a written extent was committed. Unless the writer says that it never
+tried, only the controller may free it. The volume lists such *unclaimed* extents in its reply to
+the next `Ping`, and the controller frees those that no version uses.
 """
 
 import asyncio
@@ -57,6 +61,8 @@ class _Lease(NamedTuple):
 
 
 class VolumeService:
+    """The state that all of a volume's connections share."""
+
     def __init__(
         self, rank: int, secret: bytes, capacity: int, reserve: int, timeout: float
     ) -> None:
@@ -67,7 +73,7 @@ class VolumeService:
         self.exposure = NixlReads(self.pool)
         self.cache = HostCache(self.pool, self.peers)
         self.server = Server(VolumeRequest, lambda: _VolumeHandler(self), secret)
-        self.reference = b""  # the actor around this service sets it
+        self.reference = b""  # the pickled Monarch actor, which `Volume.start` sets
         self.leases: dict[int, _Lease] = {}
         self.unclaimed: list[int] = []
         self.written_bytes = 0
@@ -86,10 +92,12 @@ class VolumeService:
         return await self.server.listen(name)
 
     def vacate(self) -> None:
+        """Return the memory to the system, as the store is stopping."""
         self.origin.drop_bases()
         self.pool.close()
 
     def read(self, lease: int, rows: list[Rows]) -> list[memoryview]:
+        """Return the bytes that `rows` select from a lease's extents, ready to send."""
         buffers = self._lease(lease).held.buffers
         spans = [each.span(buffers) for each in rows]
         size = _checked_size(sum(span.nbytes for span in spans))
@@ -102,6 +110,7 @@ class VolumeService:
         return exposed
 
     def writable(self, lease: int, rows: Rows, size: int) -> Span:
+        """Return where a payload of `size` bytes goes in the extents of a put's lease."""
         held, is_writable = self._lease(lease)
         if not is_writable:
             raise InvalidValueError("only the extents of a put in progress are writable")
@@ -112,6 +121,7 @@ class VolumeService:
         return span
 
     def pulse(self, audit: bool) -> Heartbeat:
+        """Answer a `Ping`. An audit lists each extent that is neither being written nor cached."""
         arena = self.pool.arena
         if audit:
             writing = {
@@ -150,12 +160,15 @@ class VolumeService:
         return self.cache.evict(nbytes) or self.origin.drop_bases()
 
     def _share_memory(self) -> None:
+        """Send the arena's file descriptor to a process of the same user, for it to map."""
         with contextlib.suppress(OSError), self._memory_listener.accept()[0] as connection:
             if sockets.is_own_user(connection):
                 socket.send_fds(connection, [b"m"], [self.pool.file.fd])
 
 
 class _VolumeHandler:
+    """Serves one connection, and ends its leases when it closes."""
+
     def __init__(self, service: VolumeService) -> None:
         self._service = service
         self._pool = service.pool
@@ -168,7 +181,7 @@ class _VolumeHandler:
             if size:
                 raise MalformedError
             return []
-        # Only its own lease is sure to last while the payload arrives.
+        # Only a lease of this connection is sure to last while the payload arrives.
         if request.lease not in self._leases:
             raise MalformedError
         target = self._service.writable(request.lease, request.rows, size)
@@ -250,8 +263,9 @@ class _VolumeHandler:
         return self._grant(lease, HeldExtents(self._pool, ids), is_writable=True), cold
 
     async def _replicate(self, request: Replicate, ids: list[int], cold: list[Range]) -> list[int]:
+        """Copy another volume's extents into `ids`. The result has 0 for each that is gone."""
         peers = self._service.peers
-        # A hold of its own, as the controller may let go while bytes are still arriving.
+        # Take another hold, as the controller may release its lease while bytes are still arriving.
         with HeldExtents.take(self._pool, ids) as held:
             await self._pool.fault_in(cold)
             alive = set(await (await peers.link(request.source)).call(Alive(request.extents)))
