@@ -1,4 +1,15 @@
-"""Stores are shared between tests, as starting one takes a second: use the `key` fixture."""
+"""Fixtures for all tests. The folders sort the tests by what they need:
+
+    unit/     nothing: these start no process
+    store/    a store on one host
+    faults/   a store whose processes, or whose clients, are killed, stopped or forked
+    hosts/    network namespaces or launchers
+    engines/  an inference engine, in an environment of its own
+    support/  no tests, but the helpers that they share: no test module imports another
+
+Starting a store takes a second, so most tests share one. Take `store` or `any_store`, and name
+values with the `key` fixture. A test that harms its store takes `new_store`.
+"""
 
 import asyncio
 import os
@@ -27,7 +38,7 @@ os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS="tcp")
 
 @pytest.fixture(scope="session", autouse=True)
 def own_temporary_directory():
-    """Stores are found by files there, so other workers' and the user's stay out of sight."""
+    """Stores list themselves there, so this hides those of other test workers and of the user."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["TMPDIR"] = tempfile.tempdir = folder
         yield
@@ -35,6 +46,7 @@ def own_temporary_directory():
 
 @pytest.fixture(scope="session")
 def shared_stores():
+    """A function from a transport to the name of its store, which starts on first use."""
     started = set()
 
     def store_for(transport):
@@ -70,7 +82,7 @@ def store(request, shared_stores):
 
 @pytest.fixture
 def any_store(shared_stores):
-    """For tests that no transport bears on."""
+    """The name of a store with two volumes, for a test to which the transport does not matter."""
     yield from emptied_after_use(shared_stores("SharedMemory"))
 
 
@@ -91,6 +103,7 @@ async def new_store():
 
 @pytest.fixture
 def key():
+    """A name that no other test uses, for a key or a store."""
     return f"key-{uuid.uuid4().hex[:8]}"
 
 

@@ -12,11 +12,11 @@ from monarch.actor import Actor, concurrent_endpoint
 
 import meshstore as ts
 from meshstore._transports import by_monarch
-from support.ranks import eventually, spawn_ranks
-from support.stores import (
-    volume_pids,
-)
-from support.victims import PUT_POINTS, exit_code, forked, freeze, frozen, set_trap, uses
+from support.processes import suspend
+from support.ranks import spawn_ranks
+from support.stores import uses, volume_pids
+from support.victims import PUT_POINTS, exit_code, forked, freeze, frozen, set_trap
+from support.waiting import eventually
 
 N = 1 << 19
 NBYTES = 4 * N
@@ -54,22 +54,22 @@ async def halting(function, marker, *args):
 
 @pytest.fixture(params=["killed", "stopped", "cancelled"])
 def halted(request, tmp_path):
-    """Runs `function(halt, *args)` up to its halt. It meets its fate when the block ends."""
+    """Runs `function(halt, *args)` until it halts. Leaving the block kills, stops or cancels it."""
     marker = tmp_path / "halted"
     new_actor = request.getfixturevalue("new_actor") if request.param == "stopped" else None
 
     @contextlib.asynccontextmanager
     async def run(function, *args):
-        async with contextlib.AsyncExitStack() as fate:
+        async with contextlib.AsyncExitStack() as stack:
             if request.param == "killed":
-                fate.enter_context(forked(halting, function, marker, *args))
+                stack.enter_context(forked(halting, function, marker, *args))
             elif request.param == "stopped":
                 actor = new_actor()
                 actor.run.broadcast(halting, function, marker, *args)
-                fate.push_async_callback(stop, actor)
+                stack.push_async_callback(stop, actor)
             else:
                 task = asyncio.create_task(halting(function, marker, *args))
-                fate.push_async_callback(cancel, task)
+                stack.push_async_callback(cancel, task)
             await eventually(marker.exists)
             yield
 
@@ -147,7 +147,7 @@ async def in_wait(halt, store, key):
 
 
 @pytest.mark.parametrize("reading", [in_get, in_view, in_pin, in_wait])
-async def test_lost_reader_lets_go(any_store, key, halted, reading):
+async def test_lost_reader_releases_its_version(any_store, key, halted, reading):
     await ts.put(key, value(1), any_store)
     before = await volume_pids(any_store)
     async with halted(reading, any_store, key):
@@ -178,8 +178,8 @@ async def test_clients_frozen_past_their_deadline_harm_nothing(new_store, transp
         await frozen(reader)
         await frozen(writer)
         await ts.delete("read", store_name=store)
-        await asyncio.sleep(2)
-        for step in range(3, 8):  # these take any range that was let go
+        await asyncio.sleep(2)  # time must pass: the test is what happens after timeout=1.5
+        for step in range(3, 8):  # these would reuse any extent that was freed too early
             await ts.put(f"other{step}", value(step), store)
         assert await holds(store, "written", 1)
         for each in (reader, writer):
@@ -191,14 +191,16 @@ async def test_clients_frozen_past_their_deadline_harm_nothing(new_store, transp
 
 
 def on_monarch_call(action):
-    """Awaits `action` once the next call to a volume is on its way."""
+    """Await `action` while the next Monarch call to a frozen volume is unanswered."""
     ask = by_monarch.ask
 
     async def asking(*args):
         by_monarch.ask = ask
         call = asyncio.ensure_future(ask(*args))
         try:
-            await asyncio.sleep(0.1)
+            # Time must pass, as Monarch gives no sign that a message has left this process.
+            await asyncio.wait([call], timeout=0.1)
+            assert not call.done()
             await action()
             return await call
         finally:
@@ -211,7 +213,7 @@ async def put_as_volume_dies(store, key, pid):
     async def kill():
         os.kill(pid, signal.SIGKILL)
 
-    set_trap("before write", lambda: send(pid, signal.SIGSTOP))
+    set_trap("before write", lambda: suspend(pid))
     on_monarch_call(kill)
     await ts.put(key, value(2), store)
 
@@ -233,13 +235,14 @@ async def test_actor_and_driver_outlive_a_volume_killed_mid_call(new_store, new_
         [volume] = await volume_pids(store)
         await actor.run.call_one(putting, store, "key", volume)
         assert await volume_pids(store) != [volume]
-    await asyncio.sleep(1)  # for Monarch to return what it could not deliver
+    # Time must pass, as the test is that nothing happens when Monarch returns undelivered calls.
+    await asyncio.sleep(1)
     assert await actor.run.call_one(holds, store, "key", 2)
     assert await holds(store, "key", 2)
 
 
 async def get_from_frozen_volume(halt, store, key, pid):
-    set_trap("before write", lambda: send(pid, signal.SIGSTOP))
+    set_trap("before write", lambda: suspend(pid))
     on_monarch_call(halt)
     await ts.get(key, store_name=store)
 
@@ -253,7 +256,8 @@ async def test_volume_outlives_an_actor_stopped_mid_call(new_store, new_actor, t
     await eventually(marker.exists)
     await actor.stop()
     os.kill(volume, signal.SIGCONT)
-    await asyncio.sleep(1)  # for its replies to find nobody
+    # Time must pass, as the test is that nothing happens when the volume's replies find no actor.
+    await asyncio.sleep(1)
     assert await holds(store, "key", 1)
     assert await new_actor().run.call_one(holds, store, "key", 1)
     assert await volume_pids(store) == [volume]

@@ -51,19 +51,22 @@ async def test_a_thread_and_an_exit_handler_may_begin_after_main_returns(any_sto
 
 
 ASYNC_SAVE = """
-import asyncio, atexit, sys, time, torch, meshstore as ts
+import asyncio, atexit, sys, torch, meshstore as ts
 import torch.distributed.checkpoint as dcp
 from concurrent.futures import ThreadPoolExecutor
 from meshstore.dcp import StoreWriter
+from support.waiting import wait_until
+
+def has_main_returned():
+    try:
+        ThreadPoolExecutor().submit(int)
+    except RuntimeError:
+        return True
 
 class LateWriter(StoreWriter):
     def prepare_local_plan(self, plan):
-        try:
-            while True:
-                ThreadPoolExecutor().submit(int)
-                time.sleep(0.01)
-        except RuntimeError:  # main has returned
-            return super().prepare_local_plan(plan)
+        wait_until(has_main_returned)
+        return super().prepare_local_plan(plan)
 
 def too_late():
     try:
@@ -93,12 +96,12 @@ DAEMON = """
 import asyncio, atexit, os, threading, time
 atexit.register(lambda: (has_begun.wait(), os.write(1, b"handler ")))
 from meshstore_core import workers
+from support.waiting import wait_until
 
 def work():
     has_begun.set()
-    while not workers._pool._is_closed:
-        time.sleep(0.01)
-    time.sleep(0.1)  # more than the interpreter takes to end
+    wait_until(lambda: workers._pool._is_closed)
+    time.sleep(0.1)  # time must pass: an interpreter that did not wait would have ended by then
     os.write(1, b"work")
 
 has_begun = threading.Event()

@@ -10,8 +10,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import meshstore as ts
-from support.ranks import eventually, is_alive
-from support.victims import exit_code, forked, uses
+from support.processes import is_alive
+from support.stores import uses
+from support.victims import exit_code, forked
+from support.waiting import eventually
 
 N = 1 << 12
 NBYTES = 4 * N

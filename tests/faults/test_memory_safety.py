@@ -13,15 +13,15 @@ from meshstore_core.copying import engine
 from meshstore_core.copying.plan import Span
 from meshstore_core.messages.to_volume import Allocate
 from meshstore_core.net.leases import Lease
-from support.ranks import eventually
-from support.victims import uses
+from support.stores import uses
+from support.waiting import eventually
 
 SIDE = 1024
 NBYTES = 4 * SIDE * SIDE
 
 
 class HeldUp:
-    """Stands for the kernel. The first large copy has begun, and moves its bytes only later."""
+    """Replaces the copy kernel, and pauses the first large copy before it moves any bytes."""
 
     def __init__(self, monkeypatch):
         self.has_begun, self.may_go, self.has_ended = (threading.Event() for _ in range(3))
@@ -33,7 +33,7 @@ class HeldUp:
             return self._copy(source, target, nbytes, threads, method, stop)
         self.has_begun.set()
         self.may_go.wait(60)
-        self._copy(source, target, nbytes, threads, method, bytearray(1))  # deaf to any stop
+        self._copy(source, target, nbytes, threads, method, bytearray(1))  # ignores `stop`
         self.has_ended.set()
 
 
@@ -61,7 +61,7 @@ async def be_dropped_by_the_volume(name, task):
 
 
 @pytest.mark.parametrize(
-    "fates",
+    "faults",
     [
         [disconnect],
         [drop_the_link],
@@ -70,16 +70,16 @@ async def be_dropped_by_the_volume(name, task):
         [disconnect, cancel],
         [be_dropped_by_the_volume, cancel, disconnect],
     ],
-    ids=lambda fates: ",".join(each.__name__ for each in fates),
+    ids=lambda faults: ",".join(each.__name__ for each in faults),
 )
-async def test_a_put_in_mid_copy_never_overwrites_a_later_one(any_store, key, fates, monkeypatch):
+async def test_a_put_in_mid_copy_never_overwrites_a_later_one(any_store, key, faults, monkeypatch):
     await ts.connect(await ts.address(store_name=any_store), store_name=key)
     held_up, ours = HeldUp(monkeypatch), torch.ones(SIDE, SIDE)
     putting = asyncio.create_task(ts.put("theirs", torch.full((SIDE, SIDE), 7.0).t(), key))
     try:
         await eventually(held_up.has_begun.is_set)
-        for fate in fates:
-            await fate(key, putting)
+        for fault in faults:
+            await fault(key, putting)
         for _ in range(3):  # each makes the controller collect what writers have left behind
             assert (await ts.usage(store_name=any_store)).used_bytes == NBYTES
         await ts.put("ours", ours, any_store)
@@ -89,7 +89,7 @@ async def test_a_put_in_mid_copy_never_overwrites_a_later_one(any_store, key, fa
     assert held_up.has_ended.is_set()
     assert torch.equal(await ts.get("ours", store_name=any_store), ours)
     is_stored = not putting.cancelled() and putting.exception() is None
-    assert is_stored == (disconnect not in fates)  # with only its link gone, a put starts over
+    assert is_stored == (disconnect not in faults)  # with only its link gone, a put starts over
     await uses(any_store, NBYTES * (1 + is_stored))
     await ts.shutdown(key)
 

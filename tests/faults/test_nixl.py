@@ -24,13 +24,10 @@ from meshstore._transports.base import Stream
 from meshstore._transports.shared_memory import SharedMemory
 from meshstore_core import nixl
 from support.oracle import as_rank, numbered, place
-from support.processes import parents
-from support.ranks import eventually, is_alive
-from support.stores import (
-    transports,
-    volume_pids,
-)
-from support.victims import exit_code, forked, uses
+from support.processes import is_alive, parents
+from support.stores import transports, uses, volume_pids
+from support.victims import exit_code, forked
+from support.waiting import eventually
 
 needs_nixl = pytest.mark.skipif(not nixl.installed_build(), reason="needs the nixl extra")
 
@@ -45,7 +42,7 @@ def value(step):
 
 @pytest.fixture(autouse=True)
 def warnings(caplog, monkeypatch):
-    """Those that the store has logged in this test."""
+    """A function that lists the warnings which the store has logged in this test."""
     monkeypatch.setattr(opening, "_warned", set())
     return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
 
@@ -216,7 +213,7 @@ async def test_nothing_writes_to_the_destination_of_a_cancelled_get(
 async def test_the_volume_and_its_readers_outlive_its_nixl_process(
     nixl_store, key, one_sided_only, monkeypatch, warnings
 ):
-    """It ends whenever a reader dies in mid-read. Both reads here share the agent that fails."""
+    """That process ends when a reader dies in mid-read. Both reads share the agent that fails."""
     await ts.put(key, value(1), nixl_store)
     await ts.put("other", value(2), nixl_store)
     volumes = await volume_pids(nixl_store)

@@ -11,11 +11,9 @@ from meshstore._client import stores
 from meshstore._put import put
 from meshstore._transports.shared_memory import SharedMemory
 from meshstore_core import addresses
-from support.ranks import eventually
 from support.standing import Standing
-from support.stores import (
-    steps_in,
-)
+from support.stores import steps_in
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -27,7 +25,7 @@ def put_half(monkeypatch):
         monkeypatch.setattr(put, "process_group_identity", lambda: ("job", rank))
         value = torch.full((2,), float(step))
         task = asyncio.create_task(ts.put(key, value, store, tensor_slice_spec=box))
-        await asyncio.sleep(0)  # by now it knows its rank
+        await asyncio.sleep(0)  # one turn of the loop, in which the put reads its rank
         return task
 
     return start

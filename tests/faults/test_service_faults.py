@@ -1,4 +1,4 @@
-"""The service's processes are killed, frozen and cut off. Slow scenarios run side by side."""
+"""The service's processes are killed or frozen. Slow scenarios run side by side."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import os
 import re
 import struct
 import tempfile
-import time
 from pathlib import Path
 from signal import SIGKILL, SIGSTOP
 
@@ -15,13 +14,13 @@ import torch
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
+from meshstore_core import host
+from meshstore_core.net.link import BrokenLinkError
 from support.oracle import as_rank, numbered, place
 from support.processes import kill_together, parents, suspend, tree_of
-from support.standing import Standing
-from support.stores import (
-    controller_pid,
-    settled,
-)
+from support.standing import Standing, free_ports, open_link, welcome
+from support.stores import controller_pid, settled
+from support.waiting import eventually
 
 COUNT = 1 << 16
 NBYTES = 4 * COUNT
@@ -62,6 +61,10 @@ async def lose_the_only_copy(store, signal):
 
 
 async def lose_each_copy_in_turn(store, signal):
+    async def has_two_copies():
+        [shard] = (await ts.stat("whole", store_name=store)).shards
+        return len(shard.replicas) == 1
+
     await ts.put("whole", value(1), store)
     await put_half(store, "halves", 0, 1)
     for victim in await settled(store, 2, 3 * NBYTES):
@@ -69,7 +72,8 @@ async def lose_each_copy_in_turn(store, signal):
         await check(store, "whole", 1)
         await settled(store, 2, 3 * NBYTES, without=victim.pid)
         assert victim.pid not in parents()
-        await asyncio.sleep(0.5)  # a copy's room is counted before its bytes have arrived
+        # A copy's room is counted before its bytes have arrived. One batch repairs both keys.
+        await eventually(has_two_copies)
     await check(store, "whole", 1)
     await put_half(store, "halves", 1, 1)
     await check(store, "halves", 1)
@@ -87,11 +91,35 @@ async def test_a_killed_or_frozen_volume_is_replaced(new_store):
     )
 
 
+async def test_a_new_volume_has_the_old_ones_port_and_is_not_taken_for_it(key, monkeypatch):
+    ports = free_ports(2)
+    flags = ["--bind=127.0.0.1", "--advertise=localhost", f"--ports={ports[0]}-{ports[1]}"]
+    with Standing("--name", key, *flags, f"--port={ports[0]}") as store:
+        address = store.ready().address
+        [old] = (await welcome(address)).volumes
+        os.kill(old.pid, SIGKILL)
+
+        async def is_replaced():
+            return [each.id != old.id for each in (await welcome(address)).volumes] == [True]
+
+        await eventually(is_replaced)
+        [new] = (await welcome(address)).volumes
+        assert new.endpoint.tcp == old.endpoint.tcp == ("localhost", ports[1])
+        monkeypatch.setattr(host, "domain", lambda: "another host")
+        with pytest.raises(BrokenLinkError) as caught:
+            await open_link(address, old.endpoint)
+        assert caught.value.is_refusal
+        await ts.connect(store.text, store_name=key)
+        await ts.put(key, torch.arange(5), key)
+        assert (await ts.get(key, store_name=key)).tolist() == [0, 1, 2, 3, 4]
+        await ts.shutdown(key)
+
+
 # The controller
 
 
 def live_journal(pid):
-    """Its generation and its path."""
+    """The generation and the path of the journal that a controller is appending to."""
     found = []
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -162,25 +190,28 @@ async def test_the_controller_comes_back_with_all_that_it_acknowledged(new_store
 
 
 async def test_puts_in_flight_land_once_when_the_controller_is_killed(new_store):
-    store, stop = await new_store(1), asyncio.Event()
+    store, stop, steps = await new_store(1), asyncio.Event(), dict.fromkeys("abcd", 0)
 
     async def write(key):
-        step = 0
         while not stop.is_set():
-            step += 1
+            step = steps[key] + 1
             assert await ts.put(key, value(step), store) == step
             await check(store, key, step)
+            steps[key] = step
+
+    async def kill_while_all_write():
+        before = dict(steps)
+        await eventually(lambda: all(steps[key] > before[key] + 10 for key in steps))
+        await kill(store, pid := await controller_pid(store))
+        await eventually(lambda: pid not in parents())
+        await ts.keys(store_name=store)
 
     async def disturb():
         for _ in range(3):
-            await asyncio.sleep(0.2)
-            await kill(store, pid := await controller_pid(store))
-            while pid in parents():
-                await asyncio.sleep(0.01)
-            await ts.keys(store_name=store)
+            await kill_while_all_write()
         stop.set()
 
-    await side_by_side(disturb(), *map(write, "abcd"))
+    await side_by_side(disturb(), *map(write, steps))
     await settled(store, 1, 4 * NBYTES)
 
 
@@ -188,7 +219,7 @@ async def test_puts_in_flight_land_once_when_the_controller_is_killed(new_store)
 
 
 async def kill_a_store(victims):
-    """Returns the socket files that are left."""
+    """Kill a slice of the process tree of `meshstore serve`, and return the socket files left."""
     # Not pytest's folder, whose path is too long for a socket.
     with tempfile.TemporaryDirectory() as folder, Standing(env={"TMPDIR": folder}) as standing:
         store = Path(folder).name
@@ -200,10 +231,9 @@ async def kill_a_store(victims):
         assert volume.pid in tree
         maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in tree)
         kill_together(tree[victims])
-        deadline = time.monotonic() + 60
-        while (left := parents().keys() & tree) and time.monotonic() < deadline:
-            await asyncio.sleep(0.1)
-        kill_together(left)
+        with contextlib.suppress(TimeoutError):
+            await eventually(lambda: not parents().keys() & tree, 60)
+        kill_together(left := parents().keys() & tree)
         assert not left
         assert not [path for path in re.findall(r"/dev/shm/\S+", maps) if os.path.exists(path)]
         return [path for path in Path(folder).rglob("*") if path.is_socket()]
@@ -219,10 +249,10 @@ async def test_a_killed_driver_or_process_tree_leaves_nothing():
 async def test_a_store_that_is_shut_down_while_it_starts_does_not_come_back(any_store, caplog):
     before = set(tree_of(os.getpid()))
     starting = asyncio.create_task(ts.initialize(2, store_name="brief"))
-    while set(tree_of(os.getpid())) <= before:
-        await asyncio.sleep(0.01)
+    await eventually(lambda: set(tree_of(os.getpid())) - before)
     await ts.shutdown("brief")
     await asyncio.gather(starting, return_exceptions=True)
-    await asyncio.sleep(1)  # for a restart to show
+    # Time must pass, as the test is that nothing happens: a restart would come within a second.
+    await asyncio.sleep(1)
     assert "restarting" not in caplog.text
     assert set(tree_of(os.getpid())) <= before

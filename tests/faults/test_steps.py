@@ -1,4 +1,4 @@
-"""Who owns a step: across a restarted store, a lost volume, a dead job and a rollback."""
+"""A version never mixes steps: after a restart, a lost volume, a dead job or a rollback."""
 
 import asyncio
 import os
@@ -18,14 +18,10 @@ from meshstore_core.messages.to_controller import Commit, Put, PutItem
 from meshstore_core.schema import Entry, Kind, Schema
 from support.oracle import as_rank, place
 from support.processes import suspend
-from support.ranks import eventually
 from support.standing import Standing
-from support.stores import (
-    controller_pid,
-    run_in_new_loop,
-    steps_in,
-)
+from support.stores import controller_pid, run_in_new_loop, steps_in
 from support.victims import exit_code, forked
+from support.waiting import eventually
 
 MIB = 1 << 20
 
@@ -47,7 +43,7 @@ async def pending(store, key):
 
 @pytest.fixture(scope="module")
 def small_store():
-    """One volume with room for two and a half shards of 4 MiB, and little patience."""
+    """One volume with room for two and a half shards of 4 MiB, and a short timeout."""
     run_in_new_loop(ts.initialize(1, store_name="small", capacity=10 * MIB, timeout=1.5))
     yield "small"
     asyncio.run(ts.shutdown("small"))
@@ -182,7 +178,7 @@ async def test_a_part_on_a_lost_volume_does_not_count(new_store, monkeypatch):
 
 @pytest.fixture
 def run_as(monkeypatch):
-    """Gives the played ranks a job's name, as all fake groups have the same."""
+    """Sets the job that fake ranks belong to, as all fake process groups count as one job."""
 
     def rename(job):
         monkeypatch.setattr(put, "process_group_identity", lambda: (job, dist.get_rank()))
@@ -302,7 +298,7 @@ async def test_a_wait_that_may_mean_a_step_to_come_warns_and_goes_on(any_store, 
     assert await waiting == 41
 
 
-async def test_a_long_wait_above_a_key_with_no_past_warns(any_store, key, monkeypatch):
+async def test_a_long_wait_above_a_key_that_was_never_deleted_warns(any_store, key, monkeypatch):
     await ts.put(key, 0, any_store, version=31)
     with warnings.catch_warnings(action="error"), pytest.raises(TimeoutError, match="version 31"):
         await ts.wait(key, after=40, timeout=0, store_name=any_store)

@@ -12,8 +12,8 @@ from meshstore_bench.certificates import make_certificates
 from support.network import MONARCH_WORKER, Client, hosts, monarch_url, on_all
 from support.oracle import as_rank
 from support.processes import parents, soft_limit, tree_of
-from support.ranks import eventually
 from support.tables import get_columns, put_rows, stored_rows
+from support.waiting import eventually, wait_until
 
 NAME = ts.DEFAULT_TORCHSTORE_NAME
 
@@ -36,7 +36,7 @@ async def forward(port, reader, writer):
             far_reader, far_writer = await asyncio.open_connection(sys.argv[2], port)
             break
         except OSError:
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.1)  # and try again, until the host behind it listens
     await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer), return_exceptions=True)
 
 async def main():
@@ -144,7 +144,7 @@ def test_serve_restarts_on_its_port_under_workers_and_a_busy_client(tmp_path, en
         old = tree_of(server.pid)
         getattr(server, ending)()
         server.wait(60)
-        asyncio.run(eventually(lambda: not parents().keys() & old))
+        wait_until(lambda: not parents().keys() & old)
         reader.send(ts.wait, "steps")
         serve(a, *flags)
         assert reader.result() >= 1

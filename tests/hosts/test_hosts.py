@@ -1,4 +1,4 @@
-"""A standing store over three hosts. Traffic is measured by the kernel's counters."""
+"""`meshstore serve` and workers on three hosts. Traffic is measured by the kernel's counters."""
 
 import contextlib
 import mmap
@@ -15,7 +15,7 @@ from torch.distributed.tensor import Shard
 import meshstore as ts
 from support.network import Client, hosts
 from support.oracle import as_rank, place
-from support.ranks import eventually
+from support.waiting import eventually
 
 SHAPE, SIZE = (2048, 2048), 8 << 20
 CAPACITY = 6 * SIZE
@@ -92,7 +92,7 @@ def net(site):
 
 @contextlib.contextmanager
 def traffic(host):
-    """In tensors' worth."""
+    """Counts what a host receives and sends during the block, in units of `SIZE` bytes."""
     counted, before = SimpleNamespace(), host.wire_bytes()
     yield counted
     now = host.wire_bytes()

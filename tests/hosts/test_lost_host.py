@@ -9,9 +9,7 @@ import meshstore as ts
 from support.network import Client, hosts
 from support.oracle import numbered
 from support.processes import kill_together, tree_of
-from support.stores import (
-    settled,
-)
+from support.stores import settled
 
 COUNT = 1 << 16
 NBYTES = 4 * COUNT

@@ -9,9 +9,7 @@ import torch
 import meshstore as ts
 from meshstore_core import nixl
 from support.network import Client, hosts
-from support.stores import (
-    transports,
-)
+from support.stores import transports
 
 needs_nixl = pytest.mark.skipif(not nixl.installed_build(), reason="needs the nixl extra")
 

@@ -1,4 +1,4 @@
-"""A host's cache does without a supplier that is frozen or cut off."""
+"""A host's cache reads from the origin if the host that would supply it is frozen or cut off."""
 
 import ctypes
 import os

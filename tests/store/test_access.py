@@ -25,24 +25,18 @@ import meshstore as ts
 from meshstore_bench.certificates import make_certificates
 from meshstore_core import addresses
 from meshstore_core.copying.plan import Selection
-from meshstore_core.messages.to_controller import Exists, GetUsage, Hello
+from meshstore_core.messages.to_controller import Exists, GetUsage
 from meshstore_core.messages.to_volume import Allocate, Hold, ReadBytes, WriteBytes
 from meshstore_core.net import sockets
-from meshstore_core.net.link import Link
-from support.processes import tree_of
-from support.ranks import memory_kib
-from support.standing import Standing
+from support.processes import memory_kib, tree_of
+from support.standing import Standing, welcome
 
 NOBODY = 65534
 VALUE = torch.arange(1000)
 
 
 async def volume_of(address):
-    link = await Link.open("the store", address.controller, address.secret, 30)
-    try:
-        return (await link.call(Hello("test"))).volumes[0]
-    finally:
-        link.close()
+    return (await welcome(address)).volumes[0]
 
 
 def started(store):
@@ -67,7 +61,7 @@ def default(both):
 
 @pytest.fixture
 async def opened(both, key):
-    """A store on TCP, which must serve a client as before once the test has had its way."""
+    """A store on TCP, which must still serve a client when the test has ended."""
     await ts.connect(both[1].text, store_name=key)
     await ts.put("kept", VALUE, key)
     yield both[1]

@@ -9,7 +9,7 @@ import torch
 
 import meshstore as ts
 from meshstore_actors.volume.arena import SLACK
-from support.victims import uses
+from support.stores import uses
 
 KIB, MIB = 1 << 10, 1 << 20
 

@@ -1,4 +1,4 @@
-"""`ts.connect`, and the commands that run a standing store."""
+"""`ts.connect`, and the commands `meshstore serve` and `meshstore worker`."""
 
 import asyncio
 import os
@@ -63,7 +63,7 @@ async def test_by_text_and_by_path(standing, form, key, tmp_path, monkeypatch):
         await ts.shutdown(key)
 
 
-async def test_an_address_that_is_cut_short_or_missing(standing, key, tmp_path):
+async def test_an_address_that_is_truncated_or_missing(standing, key, tmp_path):
     (tmp_path / "short").write_text(standing.text[:-1])
     (tmp_path / "binary").write_bytes(bytes(range(256)))
     (tmp_path / "empty").touch()

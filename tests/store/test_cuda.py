@@ -38,7 +38,7 @@ async def test_tensors_go_through_the_ring_both_ways(store, key, gpu):
     torch.testing.assert_close(into, expected, rtol=0, atol=0)
 
 
-async def test_many_writers_pieces_take_one_device_copy_for_each_buffer(any_store, key, gpu):
+async def test_many_writers_shards_take_one_device_copy_for_each_buffer(any_store, key, gpu):
     whole = numbered((64, 128))
     for rank in range(32):
         with as_rank(rank, 32):

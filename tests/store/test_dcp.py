@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import meshstore as ts
 from meshstore.dcp import StoreReader, StoreWriter
-from support.ranks import eventually
+from support.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -10,22 +10,48 @@ from meshstore._client import following
 from meshstore_core.messages.to_controller import Wait
 from meshstore_core.net.link import Link
 from support.oracle import as_rank
-from support.ranks import eventually
+from support.waiting import eventually
 
 
-async def parked(store, key, **options):
-    task = asyncio.create_task(ts.wait(key, store_name=store, **options))
-    await asyncio.sleep(0.1)
-    await ts.exists(key, store)
-    assert not task.done()
-    return task
+@pytest.fixture
+def wait_requests(monkeypatch):
+    """For each `Wait` request that this process has sent, whether it is still unanswered."""
+    is_open, call = [], Link.call
+
+    async def recording(link, request, *args, **options):
+        if not isinstance(request, Wait):
+            return await call(link, request, *args, **options)
+        at = len(is_open)
+        is_open.append(True)
+        try:
+            return await call(link, request, *args, **options)
+        finally:
+            is_open[at] = False
+
+    monkeypatch.setattr(Link, "call", recording)
+    return is_open
+
+
+@pytest.fixture
+def parked(wait_requests):
+    """Starts a `ts.wait`, and returns its task once the controller is holding the request."""
+
+    async def start(store, key, **options):
+        before = len(wait_requests)
+        task = asyncio.create_task(ts.wait(key, store_name=store, **options))
+        await eventually(lambda: len(wait_requests) > before)
+        await ts.exists(key, store)  # the controller reads a connection's requests in order
+        assert any(wait_requests[before:]) and not task.done()
+        return task
+
+    return start
 
 
 async def versions(store, key):
     return (await ts.stat(key, store_name=store)).versions
 
 
-async def test_wait_gives_the_newest_version(any_store, key):
+async def test_wait_gives_the_newest_version(any_store, key, parked):
     first = await parked(any_store, key)
     await ts.put(key, 0, any_store, version=0)
     assert await first == 0
@@ -34,20 +60,18 @@ async def test_wait_gives_the_newest_version(any_store, key):
     assert await ts.wait(key, after=0, timeout=0, store_name=any_store) == 9
 
 
-async def test_wait_is_pushed_when_the_version_is_complete(any_store, key, monkeypatch):
-    requests, call = [], Link.call
-    monkeypatch.setattr(Link, "call", lambda *a, **k: (requests.append(a[1]), call(*a, **k))[1])
+async def test_wait_is_pushed_when_the_version_is_complete(any_store, key, parked, wait_requests):
     waiting = await parked(any_store, key)
     for rank in range(2):
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.1)  # time must pass: a client that polled would ask again meanwhile
         assert not waiting.done()
         with as_rank(rank, 2):
             await ts.put_state_dict({rank: torch.ones(1)}, key, any_store, writers=2)
     assert await waiting == 1
-    assert sum(isinstance(request, Wait) for request in requests) == 1
+    assert len(wait_requests) == 1
 
 
-async def test_wait_times_out_and_can_be_cancelled(any_store, key):
+async def test_wait_times_out_and_can_be_cancelled(any_store, key, parked):
     await ts.put(key, 0, any_store)
     with pytest.raises(TimeoutError, match=f"{key}.*above 1"):
         await ts.wait(key, after=1, timeout=0.05, store_name=any_store)
@@ -65,11 +89,13 @@ async def test_wait_refuses_bad_arguments(any_store, key, options):
         await ts.wait(key, store_name=any_store, **options)
 
 
-async def test_a_wait_outlasts_the_stores_timeout_but_not_the_store(new_store, key, monkeypatch):
+async def test_a_wait_outlasts_the_stores_timeout_but_not_the_store(
+    new_store, key, monkeypatch, parked, wait_requests
+):
     monkeypatch.setattr(following, "PARK_SECONDS", 1.2)
     store = await new_store(timeout=1)
     waiting = await parked(store, key)
-    await asyncio.sleep(1.4)
+    await eventually(lambda: len(wait_requests) > 1)  # the first has outlasted the timeout
     await ts.put(key, 0, store)
     assert await waiting == 1
     waiting = await parked(store, key, after=1)
@@ -79,7 +105,7 @@ async def test_a_wait_outlasts_the_stores_timeout_but_not_the_store(new_store, k
         await waiting
 
 
-async def test_delete_tells_waiters(any_store, key):
+async def test_delete_tells_waiters(any_store, key, parked):
     await ts.put(key, 0, any_store, version=7)
     waiting = await parked(any_store, key, after=7)
     await ts.delete(key, store_name=any_store)

@@ -1,4 +1,4 @@
-"""Starting and stopping stores, and behaving as a guest."""
+"""Starting and stopping stores, and leaving the caller's process as it was."""
 
 import asyncio
 import os
@@ -13,8 +13,8 @@ import torch
 
 import meshstore as ts
 from meshstore._transports.shared_memory import SharedMemory
-from support.processes import parents
-from support.ranks import eventually, is_alive, mapped_arenas
+from support.processes import is_alive, mapped_arenas, parents
+from support.waiting import eventually
 
 
 def children():

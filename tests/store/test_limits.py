@@ -1,4 +1,4 @@
-"""Each bound in protocol/limits.py: a value at it works, and one past it is refused by name."""
+"""Each bound in `meshstore_core.limits`: a value at it works, and one past it is refused."""
 
 import pytest
 import torch

@@ -168,7 +168,7 @@ async def test_overlapping_views_warn_and_interleaved_ones_do_not(any_store, key
     assert columns.mean(0).tolist() == [1, 2]
 
 
-async def test_a_padded_vocabulary(any_store, key):
+async def test_a_vocabulary_is_padded_with_zeros(any_store, key):
     await ts.put_state_dict({"w": numbered((10, 3)) + 1}, key, any_store)
     expected = torch.cat([numbered((10, 3)) + 1, torch.zeros(2, 3)])
     for rank in range(4):
@@ -255,7 +255,7 @@ async def test_a_subtree_is_found_without_a_look_at_the_other_entries(any_store,
         [[held]] = opened.candidates
         held.contents.entries = Counted(held.contents.entries)
     assert await ts.get_state_dict(key, dict.fromkeys(saved), store_name=any_store) == saved
-    assert Counted.scans < 5
+    assert 0 < Counted.scans < 5  # none would mean that the get did not use the counted entries
 
 
 async def test_ragged_values_do_not_grow_the_caches_past_their_bytes(any_store, key, monkeypatch):

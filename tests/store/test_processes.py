@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import meshstore as ts
 from support.oracle import numbered
-from support.ranks import eventually, mapped_arenas, memory_kib, own_rank
+from support.processes import mapped_arenas, memory_kib
+from support.ranks import own_rank
+from support.waiting import eventually
 
 
 def sharded(full, placement):
@@ -71,11 +74,13 @@ async def test_a_new_job_never_completes_the_version_of_a_dead_one(ranks, any_st
 async def test_reads_never_tear_while_other_processes_overwrite(ranks, store, key, writers):
     size = 400_000
 
+    async def has_reached(version):
+        return (await ts.stat(key, store_name=store)).version >= version
+
     async def overwrite():
         for step in range(1, 61):
             version = await put_slice(store, key, step, size, writers)
-            while (await ts.stat(key, store_name=store)).version < version - 4:
-                await asyncio.sleep(0.001)
+            await eventually(partial(has_reached, version - 4))  # so that no writer runs far ahead
 
     for rank in range(writers):
         await ranks.one(rank, put_slice, store, key, 0, size, writers)

@@ -195,7 +195,7 @@ async def test_a_key_moves_between_submeshes_of_one_shape(store, key):
         assert (await ts.stat(key, store_name=store)).writers == sorted(ranks)
 
 
-async def test_a_plain_tensor_stands_in_for_a_lower_ranks_empty_share(store, key):
+async def test_a_plain_tensor_stands_in_for_a_lower_ranks_empty_shard(store, key):
     full = numbered((4,)) + 1
     with as_rank(0, 2):
         await ts.put(key, place(full, (1,), [Replicate()], ranks=[1]), store, writers=2)

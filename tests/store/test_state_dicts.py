@@ -16,7 +16,8 @@ import meshstore as ts
 from meshstore_core.net.link import Link
 from meshstore_core.planner import reads
 from support.oracle import as_rank, numbered, place
-from support.ranks import memory_kib, own_rank
+from support.processes import memory_kib
+from support.ranks import own_rank
 
 
 def assert_same(actual, expected):
@@ -99,7 +100,7 @@ async def test_pipeline_stages_make_one_version(ranks, store, key):
     assert_same(got, {"l0.w": torch.full((2,), 10), "l1.w": torch.full((2,), 11)})
 
 
-async def test_it_is_one_key(any_store, key):
+async def test_a_state_dict_is_one_key(any_store, key):
     await ts.put_state_dict({"w": torch.ones(2), "more": {"lr": 1}}, key, any_store)
     assert await ts.keys(store_name=any_store) == [key]
     stat = await ts.stat(key, store_name=any_store)
@@ -154,7 +155,7 @@ async def test_without_strict_only_matching_names_move(shared_stores, key):
 
 
 @pytest.mark.parametrize("preserved", ["expert_bias", "moe.expert_bias", "*_bias"])
-async def test_transfer_dtype_spares_what_it_must(store, key, preserved):
+async def test_transfer_dtype_skips_preserved_scalar_and_integer_entries(store, key, preserved):
     weight = torch.randn(5, 3).t()
     spared = {"moe.expert_bias": torch.full((2,), 1.001), "step": torch.tensor(1001.0)}
     spared |= {"ids": torch.tensor([1001]), "mask": torch.tensor([True])}
@@ -307,16 +308,17 @@ async def test_later_steps_cost_no_more_messages_or_plans(any_store, key, monkey
     sizes, plans = [], []
     call, send, find_pieces = Link.call, Link.send, reads.find_pieces
 
-    by_the_clock = {"Alive", "Exists", "Join", "Volumes"}  # this process's supervisor's, mostly
+    # These are sent on timers, mostly by the supervisor in this process, and not by a step.
+    periodic = {"Alive", "Exists", "Join", "ListVolumes"}
 
     async def counted_call(self, request, *args, **options):
         reply = await call(self, request, *args, **options)
-        if type(request).__name__ not in by_the_clock:
+        if type(request).__name__ not in periodic:
             sizes.append(len(repr(reply)))
         return reply
 
     def counted_send(self, number, message, *args):
-        if msgpack.decode(message)[0] not in by_the_clock:
+        if msgpack.decode(message)[0] not in periodic:
             sizes.append(len(message))
         send(self, number, message, *args)
 

@@ -1,4 +1,4 @@
-"""Values that break other stores, on every transport."""
+"""Awkward values, such as views, rare dtypes and empty shards, on every transport."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from support.oracle import as_rank, make_mesh, numbered, place, same_shard
-from support.ranks import memory_kib
+from support.processes import memory_kib
 from support.stores import TRANSPORTS
 
 DTYPES = [

@@ -159,7 +159,7 @@ async def generate(store, key):
         assert (got["step"], got["last"].tokens.tolist(), got["last"].reward) == (7, [0, 1, 2], 0.5)
 
 
-async def play_both_parts(address):
+async def swap_roles(address):
     await ts.connect(address, store_name="joined")
     await generate("joined", "ours")
     await train("joined", "theirs")
@@ -173,7 +173,7 @@ def releases():
 @pytest.mark.skipif(not OTHER_PYTHON, reason="needs a second environment: see make test-torch")
 async def test_a_trainer_and_a_generator_of_other_releases_share_a_store(any_store):
     await train(any_store, "ours")
-    program = f"import asyncio, sys, {__name__} as it; asyncio.run(it.play_both_parts(sys.argv[1]))"
+    program = f"import asyncio, sys, {__name__} as it; asyncio.run(it.swap_roles(sys.argv[1]))"
     line = [OTHER_PYTHON, "-c", program, await ts.address(store_name=any_store)]
     ran = subprocess.run(line, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr

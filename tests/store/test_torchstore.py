@@ -13,7 +13,8 @@ import torch
 from monarch.actor import Actor, endpoint, this_host
 
 import meshstore as ts
-from support.ranks import mapped_arenas, own_rank
+from support.processes import mapped_arenas
+from support.ranks import own_rank
 
 PROGRAM = """
 import asyncio, sys

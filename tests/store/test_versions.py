@@ -10,9 +10,8 @@ from torch.distributed.tensor import Replicate, Shard
 
 import meshstore as ts
 from support.oracle import as_rank, place
-from support.stores import (
-    used_bytes,
-)
+from support.stores import used_bytes
+from support.waiting import eventually
 
 
 def shard(step, world=2, size=8, dtype=torch.float32):
@@ -78,7 +77,7 @@ def job(any_store, key):
 async def cancelled(coroutine, after=0):
     """Start a call and cancel it. Returns whether that came in time."""
     task = asyncio.create_task(coroutine)
-    await asyncio.sleep(after)
+    await asyncio.sleep(after)  # time must pass: it chooses the point at which the call is cut
     task.cancel()
     await asyncio.wait([task])
     return task.cancelled()
@@ -306,7 +305,7 @@ async def test_a_late_part_may_not_overlap_in_part_either(job):
     assert await job.step() == 1
 
 
-async def test_a_replica_far_behind_is_no_overlap_although_the_cut_has_moved(job):
+async def test_a_replica_far_behind_is_no_overlap_although_the_shards_have_changed(job):
     for step in range(40):
         cut = 5 if step else 3
         await job.put_box(0, 0, cut)
@@ -386,7 +385,7 @@ async def test_a_put_already_under_way_never_takes_a_failed_parts_place(job, fai
                 asyncio.create_task(ts.put(job.key, value, job.store))
                 for value in (first[failure], shard(2))
             ]
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # one turn of the loop, so that both puts have begun
             if failure == "cancel":
                 puts[0].cancel()
             _, second = await asyncio.gather(*puts, return_exceptions=True)
@@ -408,20 +407,15 @@ async def test_a_whole_value_cancelled_at_any_moment_can_be_retried(store, key):
 
 async def test_a_put_that_is_cancelled_after_it_landed_can_be_retried(job):
     task = asyncio.create_task(ts.put(job.key, "value", job.store, version=1))
-    await asyncio.sleep(0)
+    await asyncio.sleep(0)  # one turn of the loop, so that the put has begun
     # Another loop watches, so that this one cannot hand the task its result.
-    watcher = Thread(target=asyncio.run, args=[until_it_exists(job)])
+    watcher = Thread(target=asyncio.run, args=[eventually(job.exists)])
     watcher.start()
     watcher.join()
     task.cancel()
     await asyncio.wait([task])
     assert task.cancelled()
     assert await ts.put(job.key, "value", job.store, version=1) == 1
-
-
-async def until_it_exists(job):
-    while not await job.exists():
-        await asyncio.sleep(0.001)
 
 
 async def test_a_failed_whole_put_needs_no_recovery(job):

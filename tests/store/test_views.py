@@ -3,7 +3,7 @@
 import gc
 import io
 import os
-import time
+import threading
 import warnings
 
 import pytest
@@ -14,10 +14,8 @@ from torch.testing import assert_close
 import meshstore as ts
 from meshstore._client import bridge
 from support.oracle import as_rank, numbered, place
-from support.ranks import eventually
-from support.stores import (
-    used_bytes,
-)
+from support.stores import used_bytes
+from support.waiting import eventually
 
 SIZE = 1 << 20
 
@@ -63,7 +61,7 @@ async def test_entries_versions_and_objects_are_viewed(any_store, key):
             pytest.fail("viewed nothing")
 
 
-async def test_what_lies_in_pieces_is_copied(any_store, key):
+async def test_a_tensor_in_several_shards_is_copied(any_store, key):
     full = numbered((4, 6))
     for rank in range(2):
         with as_rank(rank, 2):
@@ -129,8 +127,8 @@ async def test_a_forked_child_cannot_release_its_parents_view(any_store, key):
     if not child:
         try:
             del viewed
-            bridge.post(os._exit, 0)  # after whatever the view's death posted
-            time.sleep(10)
+            bridge.post(os._exit, 0)  # runs after whatever dropping the view has posted
+            threading.Event().wait(10)  # that exit ends this wait
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0

@@ -53,7 +53,7 @@ class Python(subprocess.Popen):
 
 
 class Script(Python):
-    """One whose standard output and error go to the file `log`."""
+    """A `Python` whose standard output and error go to the file `log`."""
 
     def __init__(self, *args, log, **options):
         self._log = Path(log)
@@ -89,7 +89,7 @@ def _server():
 
 
 def _serve(connection):
-    """Returns only in a child, with what that is to run."""
+    """Fork a child for each request. This returns only in a child, with what it is to run."""
     import torch._dynamo  # as the first optimizer does
     import torch.distributed.fsdp  # noqa: F401
 
@@ -119,7 +119,7 @@ if __name__ == "__main__":
     os.environ.update(environment)
     os.chdir(folder)
     tempfile.tempdir = None
-    # The old ones remember what the server's descriptors could do, such as seek.
+    # The inherited streams remember what the server's descriptors could do, such as seek.
     sys.stdin, sys.stdout, sys.stderr = (
         open(fd, mode, 1, closefd=False)  # noqa: SIM115
         for fd, mode in enumerate("rww")

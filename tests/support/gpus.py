@@ -11,7 +11,7 @@ BUFFER_BYTES = 4096
 
 
 class LazyStream:
-    """As late as CUDA may be: it runs an op only once somebody waits for it."""
+    """A stream that runs each op as late as CUDA may: only once something waits for it."""
 
     lock = threading.RLock()
 

@@ -60,7 +60,7 @@ def on_all(clients, function, *args):
 
 
 def answer():
-    """A client's main function."""
+    """The main function of a `Client`'s process: run each function that arrives on stdin."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies
     while sys.stdin.buffer.peek(1):
@@ -75,7 +75,10 @@ def answer():
 
 @contextlib.contextmanager
 def hosts(count):
-    """Skips the test where namespaces cannot be made, except in CI, which must run it."""
+    """Make `count` hosts for the length of the block.
+
+    Skips the test where namespaces cannot be made, unless `MESHSTORE_REQUIRE_NETNS` is set.
+    """
     network = Network(count)
     try:
         try:
@@ -95,7 +98,7 @@ def hosts(count):
 
 
 def monarch_url(host, port):
-    """Of a host's IP address."""
+    """The address of a Monarch worker at an IPv4 or IPv6 address."""
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 

@@ -44,6 +44,7 @@ def as_rank(rank, world_size):
 
 
 def numbered(shape, dtype=torch.float32):
+    """A tensor in which each element is its own flat index."""
     return torch.arange(prod(shape)).reshape(shape).to(dtype)
 
 
@@ -96,7 +97,7 @@ def same_shard(actual, expected):
 
 
 def shapes(min_dims=1, max_dims=3, max_size=11):
-    """Mostly uneven on any mesh, and now and then empty."""
+    """Tensor shapes that mostly divide unevenly over a mesh, and now and then are empty."""
     sizes = st.sampled_from([*range(max_size, 0, -1), *range(2, max_size + 1), 0])
     return st.lists(sizes, min_size=min_dims, max_size=max_dims).map(tuple)
 

@@ -1,6 +1,5 @@
-"""Finding, stopping and limiting the processes that a test has started."""
+"""Finding, measuring, stopping and limiting the processes that a test has started."""
 
-import asyncio
 import contextlib
 import os
 import resource
@@ -8,6 +7,8 @@ from pathlib import Path
 from signal import SIGKILL, SIGSTOP
 
 import pytest
+
+from support.waiting import eventually
 
 
 def parents():
@@ -29,6 +30,23 @@ def tree_of(root):
     return tree
 
 
+def is_alive(pid):
+    """Whether a process exists and is no zombie."""
+    return _state(Path(f"/proc/{pid}/stat")) not in (None, "Z")
+
+
+def memory_kib(pid, field="RssAnon"):
+    """One figure from a process's /proc/PID/status: by default, its private memory."""
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def mapped_arenas(pid="self"):
+    """The inodes of the volumes' memory that a process maps."""
+    with open(f"/proc/{pid}/maps") as maps:
+        return {line.split()[4] for line in maps if "memfd:meshstore" in line}
+
+
 def kill_together(pids):
     """Kill processes as a power cut would."""
     for signal in (SIGSTOP, SIGKILL):  # so that none tidies up after another
@@ -40,10 +58,16 @@ def kill_together(pids):
 async def suspend(pid):
     """Stop a process, and wait for each of its threads, as the last may still answer a call."""
     os.kill(pid, SIGSTOP)
-    for thread in Path(f"/proc/{pid}/task").glob("*/stat"):
-        with contextlib.suppress(OSError):
-            while thread.read_text().rpartition(")")[2].split()[0] != "T":
-                await asyncio.sleep(0.001)
+    threads = list(Path(f"/proc/{pid}/task").glob("*/stat"))
+    await eventually(lambda: all(_state(thread) in (None, "T") for thread in threads))
+
+
+def _state(stat_file):
+    """The kernel's letter for the state of a process or thread, or None if it has gone."""
+    try:
+        return stat_file.read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
 
 
 def file_limit(soft, hard):

@@ -1,8 +1,6 @@
 """Real actor processes that run functions for a test."""
 
-import asyncio
 import contextlib
-import inspect
 import os
 import tempfile
 
@@ -10,6 +8,8 @@ import torch.distributed as dist
 from monarch.actor import Actor, context, endpoint
 
 import meshstore as ts
+from support.processes import is_alive, mapped_arenas, memory_kib  # noqa: F401
+from support.waiting import eventually  # noqa: F401
 
 
 class Rank(Actor):
@@ -19,13 +19,17 @@ class Rank(Actor):
 
 
 class Ranks:
+    """A mesh of actors, each in its own process, that await the async functions they are sent."""
+
     def __init__(self, actors):
         self.actors = actors
 
     async def all(self, function, *args):
+        """Await `function(*args)` on every rank at once, and return the results by rank."""
         return list((await self.actors.run.call(function, *args)).values())
 
     async def one(self, rank, function, *args):
+        """Await `function(*args)` on one rank, and return its result."""
         return await self.actors.slice(gpus=rank).run.call_one(function, *args)
 
     @contextlib.asynccontextmanager
@@ -47,6 +51,7 @@ async def spawn_ranks(count):
 
 
 def own_rank():
+    """The rank of the actor in which this is called."""
     return context().actor_instance.rank.rank  # current_rank() is 0 in a call to a slice
 
 
@@ -57,29 +62,3 @@ async def _join(path, size):
 
 async def _leave():
     dist.destroy_process_group()
-
-
-def memory_kib(pid, field="RssAnon"):
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith(field))
-
-
-def is_alive(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def mapped_arenas(pid="self"):
-    """The inodes of the volumes' memory that a process maps."""
-    with open(f"/proc/{pid}/maps") as maps:
-        return {line.split()[4] for line in maps if "memfd:meshstore" in line}
-
-
-async def eventually(condition, seconds=30):
-    """Poll an async or plain condition, for what the store does in the background."""
-    async with asyncio.timeout(seconds):
-        while not (await found if inspect.isawaitable(found := condition()) else found):
-            await asyncio.sleep(0.05)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import meshstore as ts
 from meshstore_core import addresses
 from meshstore_core.net import sockets
-from support.ranks import eventually
+from support.waiting import eventually
 
 # The `store` fixture runs a test once on each of these.
 TRANSPORTS = os.environ.get("MESHSTORE_TEST_TRANSPORTS", "").split() or [
@@ -49,6 +49,15 @@ async def controller_pid(store):
 async def steps_in(store, key, **options):
     """The distinct elements of a tensor that its writers fill with the number of their step."""
     return (await ts.get(key, store_name=store, **options)).unique().tolist()
+
+
+async def uses(store, nbytes):
+    """Wait until the store's values take exactly `nbytes`, as memory is freed in the background."""
+
+    async def has_that_size():
+        return await used_bytes(store) == nbytes
+
+    await eventually(has_that_size, 15)
 
 
 async def settled(store, count, nbytes, without=None):

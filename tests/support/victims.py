@@ -14,9 +14,11 @@ from meshstore._transports.base import Stream
 from meshstore._transports.shared_memory import SharedMemory
 from meshstore_core.copying.plan import Span, contiguous
 from meshstore_core.messages.to_controller import Commit, Wait
-from support.ranks import eventually
+from support.stores import uses  # noqa: F401
+from support.waiting import eventually
 
-_LOADED = ts.put, ts.view, ts.pin, ts.usage  # once here, not again in every child
+# meshstore imports these on first use. Doing so here saves every forked child the time.
+_LOADED = ts.put, ts.view, ts.pin, ts.usage
 
 PUT_POINTS = ["before write", "mid-copy", "before commit", "after commit"]
 
@@ -39,34 +41,32 @@ def forked(function, *args):
 
 
 async def exit_code(process):
+    """Wait for a child from `forked` to end, and return its exit code."""
     await eventually(lambda: process.exitcode is not None)
     return process.exitcode
 
 
 async def freeze():
+    """Stop this process until it is sent SIGCONT."""
     signal.raise_signal(signal.SIGSTOP)
 
 
 async def frozen(process):
+    """Wait until a child from `forked` has stopped."""
     await eventually(lambda: os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG))
 
 
-async def uses(store, nbytes):
-    """Waits until the store holds just so much."""
-
-    async def is_settled():
-        return (await ts.usage(store_name=store)).used_bytes == nbytes
-
-    await eventually(is_settled, 15)
-
-
 def first(side, nbytes):
-    """Of one side of a copy. In a volume, the trapped values are one run each."""
+    """The first `nbytes` of a copy's source or target. In a volume they must be contiguous."""
     return side.part(0, nbytes) if isinstance(side, Span) else contiguous(nbytes)
 
 
 def set_trap(point, action):
-    """This process awaits `action` when it first gets to `point`."""
+    """Make this process await `action` the first time that one of its calls gets to `point`.
+
+    `point` is one of `PUT_POINTS`, or "waiting" for a `ts.wait` that has sent its request. The two
+    points in a copy, "before write" and "mid-copy", catch a get as well as a put.
+    """
     originals = []
 
     async def spring():

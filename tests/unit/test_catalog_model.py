@@ -1,4 +1,4 @@
-"""The catalog against what docs/promises.md says, under seeded random traffic and faults.
+"""The catalog against the promises that the manual makes, under seeded random traffic and faults.
 
 The model is the users' view, and knows nothing of sequences, name groups or pending versions.
 Each rank knows which step it is really at, and writes that into real arenas. After every event the
@@ -61,7 +61,9 @@ MAX_LEAD = 4  # of one rank over another, in steps
 decode = msgpack.Decoder(Event).decode
 
 
-class Thing(SimpleNamespace):
+class Record(SimpleNamespace):
+    """A job, rank, put, part or version of the model. Two are equal only if they are one."""
+
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
@@ -208,14 +210,14 @@ class World:
 
     def new_job(self):
         share, size, mesh = self.random.choice(SHARDINGS)
-        job = Thing(name=f"job-{self.fresh()}", share=share, mesh=mesh, explicit={})
+        job = Record(name=f"job-{self.fresh()}", share=share, mesh=mesh, explicit={})
         job.keys = self.random.choice([("a",), ("a",), ("b",), KEYS])
         job.writers = self.random.choice([None, None, size])
         job.keep = self.random.choice([1, 1, 2, 3])
         job.has_extra = self.random.random() < 0.3  # an entry that only rank 0 brings
         job.has_left = job.is_apart = False
         job.ranks = [
-            Thing(job=job, rank=rank, writer=Writer(job.name, rank), session=f"{job.name}/{rank}")
+            Record(job=job, rank=rank, writer=Writer(job.name, rank), session=f"{job.name}/{rank}")
             for rank in range(size)
         ]
         for rank in job.ranks:
@@ -246,7 +248,7 @@ class World:
         meshes = () if job.writers else (job.mesh,)
         request = Put(rank.writer, items, meshes, version, job.keep, job.writers, [schema.encoded])
         request.origins = commit.origins_of(self.store_name, self.secret, request)
-        put = Thing(rank=rank, step=step, version=version, ticket=self.fresh(), era=self.era)
+        put = Record(rank=rank, step=step, version=version, ticket=self.fresh(), era=self.era)
         put.has_extra, put.parts, put.has_failed = has_extra, [], False
         try:
             numbered = self.apply(Begin(put.ticket, request), rank.session)
@@ -265,7 +267,7 @@ class World:
             assert number == self.numbers.setdefault((name, job, step), number) == expected
         rank.has_failed, rank.is_member, rank.last = False, True, put
         put.parts = [
-            Thing(key=name, job=job, step=step, rank=rank.rank, cells=cells, places=[])
+            Record(key=name, job=job, step=step, rank=rank.rank, cells=cells, places=[])
             for name, is_wanted in zip(job.keys, put.wanted, strict=True)
             if is_wanted
         ]
@@ -381,8 +383,8 @@ class World:
 
     def put_whole(self):
         name, keep = self.random.choice(KEYS), self.random.choice([1, 2])
-        job = Thing(keys=(name,), writers=None, keep=keep, ranks=[])
-        part = Thing(key=name, job=job, step=0, rank=0, cells=range(SIZE), places=[])
+        job = Record(keys=(name,), writers=None, keep=keep, ranks=[])
+        part = Record(key=name, job=job, step=0, rank=0, cells=range(SIZE), places=[])
         part.has_extra = False
         if self.find_room([part]):
             put = Put(Writer("other", 0), [PutItem(name, WHOLE.digest)], keep=keep)
@@ -409,14 +411,14 @@ class World:
             with pytest.raises(NotFoundError):
                 self.apply(Pin(ticket, name, None), session) if is_pin else reader.read(lookup)
             return
-        hold = Thing(session=session, ticket=ticket, version=self.versions[name][-1], found=None)
+        hold = Record(session=session, ticket=ticket, version=self.versions[name][-1], found=None)
         if is_pin:
             assert self.apply(Pin(ticket, name, None), session)[1] == hold.version.number
         else:
             [[hold.found]] = reader.read(lookup)
         self.holds.append(hold)
 
-    def let_go(self):
+    def release_a_hold(self):
         if self.holds:
             hold = self.holds.pop(self.random.randrange(len(self.holds)))
             if hold.found is None:
@@ -499,7 +501,7 @@ class World:
         (put_whole, 2),
         (delete, 0.7),
         (hold_the_newest, 3),
-        (let_go, 4),
+        (release_a_hold, 4),
         (reconnect, 3),
         (replace_a_job, 3),
         (replace_a_volume, 4),
@@ -554,7 +556,7 @@ class World:
         self.seen["version"] += 1
         if not all(map(self.is_readable, self.accepted[name, job, step])):
             self.seen["version despite a lost part"] += 1
-        self.versions[name].append(Thing(number=found.number, parts=parts))
+        self.versions[name].append(Record(number=found.number, parts=parts))
         self.keep[name] = job.keep
 
     def check_versions(self):

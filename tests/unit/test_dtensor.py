@@ -26,14 +26,7 @@ from meshstore._dtensor.tensors import (
 )
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.regions import Layout
-from support.oracle import (
-    as_rank,
-    make_mesh,
-    numbered,
-    place,
-    same_shard,
-    select,
-)
+from support.oracle import as_rank, make_mesh, numbered, place, same_shard, select
 
 
 class Tagged(torch.Tensor):

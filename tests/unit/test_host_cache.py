@@ -1,4 +1,4 @@
-"""The parts of a host's cache: choosing a supplier, reusing cached bytes, and deltas."""
+"""A host's cache: choosing a supplier, reusing cached bytes, and deltas."""
 
 import numpy as np
 from hypothesis import given
@@ -23,7 +23,7 @@ SIZE = 8 << 20
 
 
 def test_hosts_that_fetch_again_never_wait_for_each_other():
-    """Each was the first to fetch one block, and has since lost it."""
+    """Each was the first to fetch one batch, and has since lost it."""
     pool = Pool(6 * SIZE, 0, lambda _: False)
     [extent], _ = pool.allocate([SIZE])
     origin = Origin(pool)

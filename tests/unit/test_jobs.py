@@ -11,9 +11,7 @@ from meshstore._api import torchrun
 from meshstore._dtensor import jobs
 from meshstore._dtensor.jobs import process_group_identity
 from meshstore_core.errors import UnavailableError
-from support.oracle import (
-    as_rank,
-)
+from support.oracle import as_rank
 
 
 def test_the_fake_backend_is_one_job():

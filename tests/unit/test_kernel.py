@@ -20,6 +20,7 @@ from meshstore_core.copying.arrays import table, wide_runs
 from meshstore_core.copying.engine import Method
 from meshstore_core.copying.plan import Buffers, Selection, Span
 from meshstore_core.errors import InvalidValueError
+from support.waiting import wait_until
 
 RUNNERS = [_kernel, numpy_runner]
 EDGES = [-(2**63), -1, 0, 1, 2**31, 2**32, 2**62, 2**63 - 1]
@@ -177,8 +178,7 @@ def test_another_thread_runs_meanwhile_and_can_stop_a_copy(runner):
     sides = (rows, [source], 0), (rows, [target], 0)
     copying = threading.Thread(target=run, args=(runner, *sides, 1 << 60, 2, 0, stop), daemon=True)
     copying.start()
-    while not target.all():
-        pass
+    wait_until(target.all)
     stop[0] = 1
     copying.join(60)
     assert not copying.is_alive()

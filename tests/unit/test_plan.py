@@ -118,7 +118,7 @@ def test_the_table():
     ]
 
 
-def test_a_long_table_is_cut_short():
+def test_a_long_table_is_truncated():
     lines = str(plan((64, 64), "16:S0", "16:S1")).splitlines()
     assert (len(lines), lines[-2]) == (67, "... and 192 more in .transfers")
 

@@ -12,17 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from meshstore._dtensor import private, tensors
-from meshstore._dtensor.tensors import (
-    _coordinate,
-    mesh_ranks,
-)
-from support.oracle import (
-    as_rank,
-    can_flatten_inner_shards,
-    make_mesh,
-    numbered,
-    place,
-)
+from meshstore._dtensor.tensors import _coordinate, mesh_ranks
+from support.oracle import as_rank, can_flatten_inner_shards, make_mesh, numbered, place
 
 
 def test_this_release_has_every_private_api():

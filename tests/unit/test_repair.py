@@ -10,7 +10,7 @@ from meshstore_actors.catalog.extents import ExtentTable
 from meshstore_actors.controller import repair
 from meshstore_actors.volume.arena import Arena
 from meshstore_core.messages.records import Endpoint, ExtentRef, StoredBytes, VolumeInfo
-from support.ranks import eventually
+from support.waiting import eventually
 
 MIB = 1 << 20
 
@@ -43,22 +43,22 @@ class Target:
 )
 async def test_repair_goes_on_to_a_volume_with_room(monkeypatch, room, faults, expected):
     monkeypatch.setattr(repair, "RETRY_SECONDS", 0.001)
-    placement = ExtentTable()
+    extents = ExtentTable()
     for n in range(4):
-        placement.join(VolumeInfo(n, n, "", "", 0, Endpoint(f"host-{n}", ""), 0))
+        extents.join(VolumeInfo(n, n, "", "", 0, Endpoint(f"host-{n}", ""), 0))
     parts = [StoredBytes(MIB, (ExtentRef(0, extent),)) for extent in range(1, 9)]
     for part in parts:
-        placement.claim(part)
+        extents.claim(part)
     links = {n + 1: Target(room[n] * MIB, faults[n]) for n in range(3)}
-    volumes = list(placement.volumes.values())
-    fleet = SimpleNamespace(changed=asyncio.Event(), down=set(), links=links, up=lambda: volumes)
+    volumes = list(extents.volumes.values())
+    monitor = SimpleNamespace(changed=asyncio.Event(), down=set(), links=links, up=lambda: volumes)
 
     def apply(event):
         for pair in event.pairs:
-            placement.add_copy(*pair)
+            extents.add_copy(*pair)
 
-    fleet.changed.set()
-    repairing = asyncio.create_task(repair.repair_forever(fleet, placement, 2, apply))
+    monitor.changed.set()
+    repairing = asyncio.create_task(repair.repair_forever(monitor, extents, 2, apply))
     try:
         await eventually(lambda: all(len(part.locations) == 2 for part in parts))
     finally:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from meshstore_core import workers
+from support.waiting import eventually
 
 
 async def test_a_cancelled_call_waits_for_its_threads_and_begins_no_more_tasks():
@@ -19,11 +20,10 @@ async def test_a_cancelled_call_waits_for_its_threads_and_begins_no_more_tasks()
         ended.append(task)
 
     running = asyncio.create_task(workers.run_in_threads(work, range(9), 2))
-    while len(begun) < 2:
-        await asyncio.sleep(0)
+    await eventually(lambda: len(begun) >= 2)
     for _ in range(3):
         running.cancel()
-        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # one turn of the loop, which delivers the cancellation
     was_done = running.done()
     may_end.set()
     with pytest.raises(asyncio.CancelledError):

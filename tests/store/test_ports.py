@@ -1,11 +1,8 @@
 """What an operator sets on a host: its addresses, its ports, and its limit on open files."""
 
 import asyncio
-import contextlib
 import os
 import resource
-import signal
-import socket
 import subprocess
 import sys
 
@@ -15,22 +12,9 @@ import torch
 from msgspec import msgpack
 
 import meshstore as ts
-from meshstore_core import addresses, host
-from meshstore_core.messages.to_controller import Hello
-from meshstore_core.net.link import BrokenLinkError, Link
+from meshstore_core import addresses
 from support.processes import file_limit, soft_limit
-from support.ranks import eventually
-from support.standing import Standing
-
-
-def free_ports(count):
-    """In a row, below those that the kernel gives to clients."""
-    for first in range(20_000 + os.getpid() % 1000 * 10, 32_000, count):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            for port in range(first, first + count):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return list(range(first, first + count))
-    raise AssertionError("no ports are free")
+from support.standing import Standing, free_ports, open_link, welcome
 
 
 @pytest.fixture(scope="module")
@@ -43,47 +27,18 @@ def fixed():
         yield store.ready()
 
 
-async def open_link(address, endpoint=None):
-    return await Link.open("it", endpoint or address.controller, address.secret, 60)
+async def test_the_controller_and_the_volume_take_the_ports_that_are_given(fixed):
+    [volume] = (await welcome(fixed.address)).volumes
+    found = [fixed.address.controller.tcp, volume.endpoint.tcp]
+    assert found == [("localhost", port) for port in fixed.ports]
 
 
-async def welcome(address):
-    link = await open_link(address)
-    try:
-        return await link.call(Hello(os.urandom(4).hex()))
-    finally:
-        link.close()
-
-
-async def test_a_volumes_successor_has_its_port_and_is_not_taken_for_it(fixed, key, monkeypatch):
-    [old] = (await welcome(fixed.address)).volumes
-    assert [fixed.address.controller.tcp, old.endpoint.tcp] == [
-        ("localhost", port) for port in fixed.ports
-    ]
-    os.kill(old.pid, signal.SIGKILL)
-
-    async def is_replaced():
-        return [each.id != old.id for each in (await welcome(fixed.address)).volumes] == [True]
-
-    await eventually(is_replaced)
-    [new] = (await welcome(fixed.address)).volumes
-    assert new.endpoint.tcp == old.endpoint.tcp
-    monkeypatch.setattr(host, "domain", lambda: "another host")
-    with pytest.raises(BrokenLinkError) as caught:
-        await open_link(fixed.address, old.endpoint)
-    assert caught.value.is_refusal
-    await ts.connect(fixed.text, store_name=key)
-    await ts.put(key, torch.arange(5), key)
-    assert (await ts.get(key, store_name=key)).tolist() == [0, 1, 2, 3, 4]
-    await ts.shutdown(key)
-
-
-async def test_a_greeting_takes_little_for_each_volume(fixed):
+async def test_the_reply_to_a_new_client_takes_few_bytes_for_each_volume(fixed):
     [volume] = (await welcome(fixed.address)).volumes
     assert len(msgpack.encode(volume)) < 400  # a Monarch reference alone takes kilobytes
 
 
-async def test_the_soft_limit_on_open_files_gives_way_at_both_ends(fixed):
+async def test_the_soft_limit_on_open_files_is_raised_at_both_ends(fixed):
     [volume], links = (await welcome(fixed.address)).volumes, []
     with soft_limit(1024):
         try:
@@ -135,5 +90,8 @@ async def test_a_jobs_store_takes_its_addresses_from_the_environment(key):
 
 
 def test_monarch_is_told_to_outlast_a_stopped_driver(any_store):
-    """`benchmarks/stopped_driver.py` stops real ones, which takes minutes."""
+    """meshstore replaces only Monarch's default, so this fails if Monarch changes that default.
+
+    `benchmarks/stopped_driver.py` stops a real driver, which takes minutes.
+    """
     assert monarch.config.get_global_config()["mesh_orphan_timeout"] == "1year"

@@ -14,8 +14,8 @@ import meshstore as ts
 from meshstore_bench.certificates import make_certificates
 from meshstore_core import addresses, host
 from meshstore_core.net import interfaces, server, sockets
-from support.ranks import eventually
 from support.standing import Standing
+from support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 
@@ -147,7 +147,7 @@ def test_a_store_does_not_start_with_a_certificate_that_others_would_refuse(hold
         interfaces.from_environment("::1")
 
 
-async def test_connections_that_prove_nothing_are_bounded_and_make_way(secure, connect, ours, key):
+async def test_unauthenticated_connections_are_bounded_and_make_way(secure, connect, ours, key):
     with sockets.dial(secure.address.controller.unix) as probe:
         files = Path(f"/proc/{sockets.peer_pid(probe)}/fd")
     before, counts = len(list(files.iterdir())), []
@@ -173,7 +173,7 @@ async def test_connections_that_prove_nothing_are_bounded_and_make_way(secure, c
 
 
 async def test_renewed_certificates_need_no_restart(connect, ours, others, key):
-    """Last, as it replaces the store's files."""
+    """This must be the last test here, as it replaces the store's certificate files."""
     for name, file in ours.items():
         shutil.copy(others[name], file)
     await connect(others)
