@@ -1,4 +1,41 @@
-"""meshstore: a distributed tensor store for PyTorch. docs/api.md lists the public surface."""
+"""meshstore: a distributed tensor store for PyTorch.
+
+Processes `put` tensors, DTensors, state dicts and Python objects under string keys, and other
+processes `get` them in whatever sharding they need. Each rank moves only its own shards, and
+neither call uses a collective. Every put makes a new, numbered version of its key, and readers see
+a version only once it is complete.
+
+A store consists of **volumes**, which are processes that hold the bytes in memory, and one
+**controller**, which knows where everything is. Start one with `initialize` (in a script or a
+Monarch job), `initialize_spmd` (under torchrun or srun) or the command `meshstore serve`. Join one
+that another job runs with `connect`. Every function that reaches a store takes `store_name`, which
+matters only if you use several. Its default is `DEFAULT_TORCHSTORE_NAME`.
+
+**You do not need asyncio.** With `import meshstore as ts`, the functions that reach a store are
+coroutines or async context managers, and their examples are written that way. With
+`import meshstore.sync as ts`, the same functions block: leave out `await`, and write `with` for
+`async with`. That module also has `Checkpointer` and `Follower`, which are the easiest way to
+checkpoint a training run and to keep a generator's weights up to date.
+
+Any call that reaches a store may raise these errors, in addition to those that it lists:
+
+- `UnavailableError`: the store is not running, or cannot be reached.
+- `DeadlineError`: the call made no progress for the store's `timeout`.
+- `InvalidTypeError` or `InvalidValueError`: an argument is wrong.
+
+Example:
+    A whole program. The other examples assume that `torch` and `ts` are imported, and that an
+    empty store is running.
+
+    >>> import torch
+    >>> import meshstore.sync as ts
+    >>> ts.initialize()
+    >>> ts.put("weight", torch.ones(2))
+    1
+    >>> ts.get("weight")
+    tensor([1., 1.])
+    >>> ts.shutdown()
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -55,8 +92,10 @@ if TYPE_CHECKING:
     from ._plan import plan
 
 __version__ = "0.1.0"
+"""The release of meshstore."""
 
-# These need torch, which takes seconds to import and which the command line can do without.
+# These are imported on first use. They need torch, which takes seconds to import, and most commands
+# of the command line never use it.
 _ON_FIRST_USE = {
     "._api.checkpoints": ("load", "save"),
     "._api.state_dicts": ("get_state_dict", "put_state_dict", "view"),
@@ -66,7 +105,7 @@ _ON_FIRST_USE = {
     "._plan": ("plan",),
 }
 
-# Without `StoreActor`, or `from meshstore import *` would import Monarch.
+# `StoreActor` is left out, so that `from meshstore import *` does not import Monarch.
 __all__ = [
     "DEFAULT_TORCHSTORE_NAME",
     "CheckpointError",

@@ -1,4 +1,4 @@
-"""Checks on what callers pass, made once at the API."""
+"""Checks of the callers' arguments. Each returns the value in the form that the store uses."""
 
 import math
 import re
@@ -11,26 +11,26 @@ from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreErro
 from meshstore_core.limits import MAX_KEY_BYTES, MAX_VERSION
 
 DEFAULT_STORE = "TorchStore"
+"""The default `store_name`. The spelling `"torchstore"` names the same store."""
 
 _SIZE = re.compile(r"(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", re.I)
 
 
 def check_key(key: object, what: str = "a key") -> str:
+    """The key as a plain `str`, even if the caller passed a subclass such as a `StrEnum`."""
     if type(key) is str and len(key) <= MAX_KEY_BYTES and key.isascii():
         return key
     if not isinstance(key, str):
-        raise InvalidTypeError(
-            f"{what} must be a string, but {key!r:.80} is a {type(key).__name__}"
-        )
+        raise InvalidTypeError(f"{what} must be a string, got {type(key).__name__} {key!r:.80}")
     try:
         size = len(key) if key.isascii() else len(key.encode())
     except UnicodeEncodeError:
         raise InvalidValueError(
-            f"key {key!r:.80} is not valid Unicode; remove its surrogates"
+            f"{what} must be valid Unicode, but {key!r:.80} has surrogate characters"
         ) from None
     if size > MAX_KEY_BYTES:
         raise InvalidValueError(
-            f"key {key[:40]!r}... has {size} bytes; the limit is {MAX_KEY_BYTES}"
+            f"{what} is too long: {key[:40]!r}... has {size} bytes; the limit is {MAX_KEY_BYTES}"
         )
     return str.__str__(key)
 
@@ -50,6 +50,7 @@ def is_key(key: object) -> TypeGuard[str]:
 
 
 def check_keys(keys: Any) -> list[str]:
+    """The keys in their given order, without repeats."""
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise InvalidTypeError(f"expected a list of keys, got {keys!r:.80}")
     return list(dict.fromkeys(map(check_key, keys)))
@@ -60,9 +61,9 @@ def check_version(version: object, name: str = "version") -> int | None:
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise InvalidTypeError(f"{name} must be an int, got {value!r:.80}")
     try:
+        if isinstance(value, bool):
+            raise TypeError
         number = index(value)
     except TypeError:
         raise InvalidTypeError(f"{name} must be an int, got {value!r:.80}") from None
@@ -93,7 +94,9 @@ def parse_size(name: str, size: object) -> int:
         return check_count(name, size, least=0)
     found = _SIZE.fullmatch(size.strip())
     if found is None:
-        raise InvalidValueError(f'{name}={size!r} is no size; write it like "8GiB" or "500 MB"')
+        raise InvalidValueError(
+            f'{name}={size!r} is not a valid size; write it like "8GiB" or "500 MB"'
+        )
     number, prefix, binary = found.groups()
     scale = (1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1) if prefix else 1
     return check_count(name, int(Decimal(re.sub("[,_]", "", number)) * scale), least=0)

@@ -26,20 +26,51 @@ Sharding = (
 
 
 def plan(shape: Sequence[int], source: Sharding, target: Sharding) -> Plan:
-    """List who would send what to whom to turn `source` into `target`. Nothing is moved.
+    """Work out which rank would send what to which, to reshard a tensor. Nothing is moved.
 
-    Each of the two is one of:
+    It needs no store and no process group, and is not a coroutine, so any process may call it. Use
+    it to see what a change of sharding costs. `source` and `target` are each one of these:
 
-    - text, as in "8:S0" or "2x4:R,S1": the mesh's shape, then for each of its dims R, S<dim>,
-      S<dim>/<split factor> for a strided shard, P or P(<op>);
-    - `(mesh_shape, placements)`, with torch's placements;
-    - a DTensor or a plain tensor, which may be meta or fake;
-    - a `TensorSlice` or a list of them, which as a source must cover the tensor;
+    - Text such as `"8:S0"` or `"2x4:R,S1"`: the mesh's shape, then one placement for each mesh dim.
+      `R` is `Replicate()`, `S1` is `Shard(1)`, `S0/2` is `_StridedShard(0, split_factor=2)`, and
+      `P` or `P(max)` is a `Partial`.
+    - A pair `(mesh_shape, placements)`, with torch's placements.
+    - A DTensor or a plain tensor, which may be a meta or fake tensor.
+    - A `TensorSlice` or a list of them. As a source they must cover the tensor.
     - None, for the whole tensor on rank 0.
 
-    A DTensor brings its mesh's ranks. Other meshes count from 0, row-major, and a slice that is
-    on no mesh has its place in the list for a rank. Each element of a target comes once for each
-    term of a Partial source. The ranks of a Partial target that hold a constant receive nothing.
+    A DTensor's ranks are those of its mesh. Other meshes are numbered from 0 in row-major order,
+    and a slice that names no mesh takes its index in the list as its rank. With a `Partial` source,
+    a target receives each element once for every term of the reduction. The ranks of a `Partial`
+    target that hold only the reduction's identity receive nothing.
+
+    Args:
+        shape: The tensor's global shape.
+        source: How the tensor is sharded at first.
+        target: How it is to be sharded.
+
+    Returns:
+        Every transfer, with totals. Print it for a table.
+
+    Raises:
+        InvalidValueError: A sharding is malformed or does not fit `shape`, or its mesh has more
+            than 65,536 ranks.
+        InvalidTypeError: A sharding is none of the forms above.
+
+    Example:
+        From rows to columns, on two ranks:
+
+        >>> plan = ts.plan((4, 4), "2:S0", "2:S1")
+        >>> print(plan)
+        source  target  region      elements
+        rank 0  rank 0  [0:2, 0:2]         4
+        rank 1  rank 0  [2:4, 0:2]         4
+        rank 0  rank 1  [0:2, 2:4]         4
+        rank 1  rank 1  [2:4, 2:4]         4
+        shape (4, 4): 16 elements in 4 transfers; 8 stay on their rank, 8 move
+        >>> transfer = plan.transfers[1]
+        >>> transfer.source_rank, transfer.target_rank, transfer.region
+        (1, 0, (((2, 4),), ((0, 2),)))
     """
     shape = checked_shape(shape, "the shape")
     sources, targets = _side(shape, source, "source"), _side(shape, target, "target")
@@ -47,6 +78,7 @@ def plan(shape: Sequence[int], source: Sharding, target: Sharding) -> Plan:
 
 
 def _side(shape: Shape, sharding: object, side: str) -> list[Holding]:
+    """The region that each rank has or needs. An error says which of the two arguments is wrong."""
     try:
         return _holdings(shape, sharding, as_target=side == "target")
     except (InvalidTypeError, InvalidValueError) as error:
@@ -77,8 +109,8 @@ def _holdings(shape: Shape, sharding: object, *, as_target: bool) -> list[Holdin
             layout = placed_layout(shape, mesh_shape, read_placements(placements))
             return holdings(layout, as_target=as_target)
     raise InvalidTypeError(
-        "expected text such as '2x4:R,S1', (mesh_shape, [placements]), a tensor, TensorSlices or "
-        f"None, got {type(sharding).__name__}"
+        "expected text such as '2x4:R,S1', a pair (mesh_shape, [placements]), a tensor, a list of "
+        f"TensorSlices or None, got {type(sharding).__name__}"
     )
 
 

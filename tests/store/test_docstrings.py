@@ -1,4 +1,4 @@
-"""Runs the `>>>` examples in the public docstrings, and compares what they print.
+"""Runs the `>>>` examples in the public docstrings, and checks that each docstring is complete.
 
 An example may use `await` and `async with` at its top level, as in `python -m asyncio`. It finds:
 
@@ -6,14 +6,17 @@ An example may use `await` and `async with` at its top level, as in `python -m a
 - An empty folder as its working directory.
 - An empty store of the default name, unless it calls `initialize` and so starts its own.
 - A gloo process group of one rank, if it uses `dist.` or `init_device_mesh`.
+- torchrun's variables for a job of one rank, if it uses `spmd`.
 """
 
 import ast
 import asyncio
 import doctest
+import enum
 import inspect
 import logging
 import re
+import socket
 from importlib import import_module
 
 import pytest
@@ -27,6 +30,18 @@ from meshstore._client.queries import listing
 
 SUBMODULES = ["dcp", "logging", "spmd", "strategy", "transport", "transport.types", "utils", "sync"]
 MODULES = [meshstore, *(import_module(f"meshstore.{name}") for name in SUBMODULES)]
+
+# Users only receive these, so the example is in the function that returns them.
+RESULTS = {
+    "EntryStat",
+    "PendingStat",
+    "Plan",
+    "ShardStat",
+    "Stat",
+    "Transfer",
+    "Usage",
+    "VolumeUsage",
+}
 
 
 def public_names():
@@ -65,8 +80,35 @@ def examples():
     documented = {module.__name__: module for module in MODULES} | public_names() | public_methods()
     parse = doctest.DocTestParser().get_doctest
     parsed = [parse(value.__doc__ or "", {}, name, name, 0) for name, value in documented.items()]
-    # Those that share a store run in a row, so that it starts only once.
-    return sorted((each for each in parsed if each.examples), key=starts_its_own_store)
+    # Those that leave the default store running come first, so that it starts only once.
+    return sorted(
+        (each for each in parsed if each.examples),
+        key=lambda each: (starts_its_own_store(each), uses(each, r"\.shutdown\(\)")),
+    )
+
+
+def sections(documented):
+    """The text under each Google-style heading of a docstring, such as "Args"."""
+    text = inspect.cleandoc(documented.__doc__ or "")
+    return dict(re.findall(r"^(\w+):\n((?:(?: .*)?(?:\n|$))*)", text, re.MULTILINE))
+
+
+def described(documented):
+    """The names that have an entry under Args or Attributes."""
+    found = sections(documented)
+    text = found.get("Args", "") + found.get("Attributes", "")
+    return set(re.findall(r"^    \**(\w+):", text, re.MULTILINE))
+
+
+def parameters(documented):
+    """A function's parameters, an enum's members, or the fields or parameters of a class."""
+    if isinstance(documented, property):
+        return set()
+    if isinstance(documented, enum.EnumType):
+        return set(documented.__members__)
+    if isinstance(documented, type) and issubclass(documented, Exception):
+        return set(inspect.get_annotations(documented))
+    return set(inspect.signature(documented).parameters) - {"self"}
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +144,16 @@ def process_group(example):
 
 
 @pytest.fixture
+def launcher(example, monkeypatch):
+    if uses(example, "spmd"):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1}
+        for name, value in (place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}).items():
+            monkeypatch.setenv(name, str(value))
+
+
+@pytest.fixture
 def restored_logging():
     root = logging.getLogger()
     level, handlers = root.level, root.handlers[:]
@@ -123,7 +175,10 @@ def top_level_await(monkeypatch):
         yield
 
 
-@pytest.mark.usefixtures("default_store", "process_group", "restored_logging", "top_level_await")
+@pytest.mark.filterwarnings("ignore:torch.distributed is .* single process")  # DCP's, with no group
+@pytest.mark.usefixtures(
+    "default_store", "process_group", "launcher", "restored_logging", "top_level_await"
+)
 @pytest.mark.parametrize("example", examples(), ids=lambda example: example.name)
 def test_the_example_prints_what_it_shows(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -134,3 +189,21 @@ def test_the_example_prints_what_it_shows(example, tmp_path, monkeypatch):
     results = runner.run(example, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, report.append)
     if results.failed:
         pytest.fail("".join(report), pytrace=False)
+
+
+@pytest.mark.parametrize("name", public_names())
+def test_a_public_name_describes_its_parameters_and_has_an_example(name):
+    documented = public_names()[name]
+    assert documented.__doc__
+    assert described(documented) == parameters(documented)
+    is_error = isinstance(documented, type) and issubclass(documented, Exception)
+    if not is_error and documented.__name__ not in RESULTS:
+        assert ">>>" in sections(documented).get("Example", "")
+
+
+@pytest.mark.parametrize("name", public_methods())
+def test_a_public_method_describes_its_parameters(name):
+    method = public_methods()[name]
+    assert method.__doc__
+    if not name.startswith("meshstore.dcp."):  # DCP calls these, and defines their parameters
+        assert described(method) == parameters(method)

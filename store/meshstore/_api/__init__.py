@@ -1,1 +1,1 @@
-"""The public functions. Each checks its arguments and calls down."""
+"""The public functions. Each checks its arguments, and hands the work to a private package."""

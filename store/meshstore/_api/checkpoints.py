@@ -1,4 +1,4 @@
-"""Between the store and checkpoint directories."""
+"""`save` and `load`, which move one version between the store and a checkpoint's files."""
 
 import os
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from .._get.snapshot import Snapshot
 from .._values.naming import NamingErrors
 from .following import pin
 
-LOAD_ATTEMPTS = 5
+LOAD_ATTEMPTS = 5  # a load starts over if a save replaces the checkpoint while it is being read
 
 
 async def save(
@@ -36,24 +36,31 @@ async def save(
     store_name: str = DEFAULT_STORE,
     progress: Callable[[int], object] | None = None,
 ) -> int:
-    """Write one version of a key as a checkpoint, in safetensors.
+    """Write one version of a key to a checkpoint folder, as whole tensors in safetensors files.
 
-    One process calls this, and writers go on putting meanwhile. The volumes write the files.
-    Whatever happens, the path holds the old checkpoint or the new one, whole.
+    **One process calls it**, once every rank has put. The version is pinned meanwhile, so the
+    writers may go on putting. The volumes write the files, and the caller writes any that they
+    cannot. The save is atomic: even after a crash, the path holds either the old checkpoint or the
+    new one, complete.
+
+    To checkpoint a training loop, use `meshstore.sync.Checkpointer`, which puts, saves in the
+    background and removes old steps.
 
     Args:
         key: The key to save.
-        path: A directory, or an `s3://`, `gs://` or `az://` URL. It must be new, empty, a
-            checkpoint of meshstore's, or a model's folder with a `config.json` and no weights. Your
-            own files in it stay.
-        version: By default the newest.
-        entry: Save only this entry, such as "model", as if it were the whole value.
-        dtype: Cast floating tensors to this: bfloat16, float16, float32 or float64. Scalars, and
+        path: A directory, or an `s3://`, `gs://` or `az://` URL. It must be new, empty, a meshstore
+            checkpoint, or a model's folder with a `config.json` and neither weights nor subfolders.
+            Your own files in it are kept.
+        version: The version to save; by default the newest complete one.
+        entry: Save only this entry or subtree, such as `"model"`, as if it were the whole value. It
+            is a dotted name, or a path as a tuple.
+        dtype: Cast floating tensors to bfloat16, float16, float32 or float64. Scalars, and
             quantized weights with their scales, stay as they are.
-        allow_pickle: Keep values that only a pickle can hold. A load then needs it too.
+        allow_pickle: Also save values that only a pickle can hold. Loading then needs it too.
+            Ordinary training state does not need it.
         store_name: The store that holds the key.
-        progress: Called on another thread with each further number of bytes written, and with a
-            negative number if a file starts over.
+        progress: Called on another thread with the number of bytes written since its last call. The
+            number is negative if a file has to be written again.
 
     Returns:
         The number of the version that was saved.
@@ -61,7 +68,7 @@ async def save(
     Raises:
         NotFoundError: There is no such key, version or entry.
         CheckpointError: The path holds something else, or a value needs `allow_pickle`.
-        DiskError: The storage refused, or could not be reached.
+        DiskError: The storage refused a write, or could not be reached.
 
     Example:
         >>> model = torch.nn.Linear(4, 2)
@@ -84,7 +91,7 @@ async def save_step(
     store_name: str = DEFAULT_STORE,
     progress: Callable[[int], object] | None = None,
 ) -> int:
-    """`save` for a `Checkpointer`, which takes a step's folder even if the user has files in it."""
+    """`save` for a `Checkpointer`, which uses a step's folder even if the user has files in it."""
     return await _save(key, path, version, None, None, allow_pickle, store_name, progress, True)
 
 
@@ -131,37 +138,41 @@ async def load(
     store_name: str = DEFAULT_STORE,
     progress: Callable[[int], object] | None = None,
 ) -> int:
-    """Put a checkpoint into the store as one version of a key.
+    """Read a checkpoint into the store, as one version of a key.
 
-    One process calls this, and each volume reads its own share. Nothing becomes visible unless all
-    of it checks out, and if a save replaces the checkpoint meanwhile, the version is the old one or
-    the new one.
+    **One process calls it**, and each volume reads its share of the files. Any mesh can then read
+    the key with `get_state_dict`, whatever mesh wrote the checkpoint. The version appears only
+    after all of it has been read and checked. If a save replaces the checkpoint meanwhile, you get
+    the old one or the new one, never a mix.
 
-    A folder is read as the tool that wrote it would read it. A `UserWarning` names anything else
-    in it that looks like part of a checkpoint, such as an adapter beside its model.
+    A folder is read as the tool that wrote it would read it. A `UserWarning` names anything else in
+    it that looks like part of a checkpoint, such as an adapter beside its model.
 
     Args:
-        path: What `save` wrote, a Hugging Face, DCP or Megatron folder, or one safetensors or
-            `torch.save` file; on a disk, or at an `s3://`, `gs://` or `az://` URL.
+        path: A folder that `save` wrote; a Hugging Face, DCP or Megatron folder; or one safetensors
+            or `torch.save` file. It may be on a disk, or at an `s3://`, `gs://` or `az://` URL.
         key: The key to put it under.
-        entry: Load only this entry, such as "model", as if it were the whole checkpoint.
-        allow_pickle: Read values that only a full pickle can load. That can run any code, so pass
-            it only for files that you trust.
-        version: The version's number; by default the next. "saved" gives the number that it had
-            when it was saved.
-        keep: How many versions of the key to keep.
+        entry: Load only this entry or subtree, such as `"model"`, as if it were the whole
+            checkpoint. It is a dotted name, or a path as a tuple.
+        allow_pickle: Also read values that only a full unpickler can load. That can run any code,
+            so pass it only for files that you trust.
+        version: The new version's number; by default the key's next. With `"saved"`, it is the
+            number that the version had when `save` wrote it.
+        keep: How many of the key's newest versions to keep.
         store_name: The store to put it in.
-        progress: Called on another thread with each further number of bytes stored, and with a
-            negative number if the load starts over.
+        progress: Called on another thread with the number of bytes stored since its last call. The
+            number is negative if the load starts over.
 
     Returns:
         The number of the new version.
 
     Raises:
-        CheckpointError: A file is damaged or missing, or holds something that is not supported.
-            The message names the file, and says which.
+        CheckpointNotFoundError: The checkpoint, or one of its files, is missing.
+        CheckpointError: A file is damaged, or holds something that is not supported or needs
+            `allow_pickle`. The message names the file and the cause.
         NotFoundError: The checkpoint has no such entry.
-        DiskError: The storage refused, or could not be reached.
+        StoreFullError: The checkpoint does not fit in the store.
+        DiskError: The storage refused a read, or could not be reached.
 
     Example:
         >>> torch.save({"model": {"weight": torch.ones(2)}, "step": 100}, "training.pt")
@@ -184,7 +195,10 @@ async def load(
         async def attempt() -> int:
             checkpoint = await in_thread(open_checkpoint, source, allow_pickle, entry)
             if is_saved and checkpoint.version is None:
-                raise CheckpointError(f"{source} does not say which version it was saved from")
+                raise CheckpointError(
+                    f'{source} does not say which version it was saved from, so version="saved" '
+                    "cannot be used; pass a number, or leave version out"
+                )
             wanted = checkpoint.version if is_saved else number
             return await load_checkpoint(
                 checkpoint, store_name, key, wanted, keep, allow_pickle, count

@@ -1,4 +1,7 @@
-"""Listing, describing and deleting keys. None of it imports torch until a dtype is asked for."""
+"""Listing, describing and deleting keys.
+
+The command line uses this module, so it imports torch only when a caller asks for a `dtype`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,7 +21,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EntryStat:
-    """A stored tensor. `layout` is written as `ts.plan` reads it, or is "whole" or "slices"."""
+    """One stored tensor, as listed in `Stat.entries`.
+
+    Attributes:
+        shape: The global shape.
+        dtype_name: The dtype's name in torch, such as `"bfloat16"`.
+        layout: How it was sharded when it was put. For a DTensor this is text that `plan` accepts,
+            such as `"2x4:R,S1"`. It is `"whole"` for a plain tensor, and `"slices"` for
+            `TensorSlice`s.
+    """
 
     shape: tuple[int, ...]
     dtype_name: str
@@ -26,6 +37,7 @@ class EntryStat:
 
     @property
     def dtype(self) -> "torch.dtype":
+        """The dtype, as a `torch.dtype`."""
         import torch
 
         dtype: torch.dtype = getattr(torch, self.dtype_name)
@@ -34,10 +46,14 @@ class EntryStat:
 
 @dataclass(frozen=True)
 class ShardStat:
-    """What one writer's rank put, and the rank of the volume that holds it.
+    """What one rank put for a version, and where it is, as listed in `Stat.shards`.
 
-    `volume` is None if there are no bytes, or no volume that is up has them. `replicas` lists the
-    volumes that hold further copies.
+    Attributes:
+        rank: The rank that put it.
+        volume: The rank of the volume that holds it. It is None if there are no bytes, or if no
+            running volume has them.
+        nbytes: Its stored size, which includes padding between tensors.
+        replicas: The ranks of the volumes that hold further copies.
     """
 
     rank: int
@@ -48,29 +64,48 @@ class ShardStat:
 
 @dataclass(frozen=True)
 class Stat:
-    """One version of a key; `version` is None while the key has only pending ones."""
+    """A description of one version of a key, as `stat` returns it.
+
+    Attributes:
+        key: The key.
+        kind: `"tensor"`, `"state dict"` or `"object"`; None if there is no complete version.
+        version: The number of the version described; None if the key has only pending versions.
+        versions: The numbers of all the key's complete versions, in ascending order.
+        pending: The versions that are still waiting for some ranks.
+        nbytes: The stored size of all the ranks' parts, with padding. Further copies that the store
+            keeps because of `replicas` are not counted.
+        writers: The ranks whose parts make up the version.
+        entries: An `EntryStat` for each tensor and None for each other value, by dotted name. A
+            value that is a single tensor has the name `""`. If two entries have the same dotted
+            name, the later one gets a `~` at its end.
+        lost: Whether some of the version's bytes were lost with a volume.
+        shards: What each rank put, by ascending rank.
+    """
 
     key: str
-    kind: str | None  # "tensor", "object" or "state dict"
+    kind: str | None
     version: int | None
     versions: list[int]
     pending: list[PendingStat]
-    nbytes: int  # as stored, over all its parts, of one copy
+    nbytes: int
     writers: list[int]
-    entries: dict[str, EntryStat | None]  # by dotted name; None for an object; "" for the value
+    entries: dict[str, EntryStat | None]
     lost: bool
-    shards: list[ShardStat] = field(default_factory=list)  # by ascending rank
+    shards: list[ShardStat] = field(default_factory=list)
 
     @property
     def shape(self) -> tuple[int, ...] | None:
+        """The global shape if the value is a single tensor, and otherwise None."""
         return self._tensor.shape if self._tensor else None
 
     @property
     def dtype(self) -> "torch.dtype | None":
+        """The dtype if the value is a single tensor, and otherwise None."""
         return self._tensor.dtype if self._tensor else None
 
     @property
     def layouts(self) -> list[str]:
+        """The distinct values of `EntryStat.layout` among the entries."""
         return list(dict.fromkeys(entry.layout for entry in self.entries.values() if entry))
 
     @property
@@ -80,20 +115,44 @@ class Stat:
 
 @dataclass(frozen=True)
 class Usage:
+    """The memory and traffic of a store, as `usage` returns it.
+
+    Attributes:
+        volumes: One record for each volume.
+    """
+
     volumes: list[VolumeUsage]
 
     @property
     def used_bytes(self) -> int:
+        """The memory that stored values take, over all volumes."""
         return sum(volume.used_bytes for volume in self.volumes)
 
     @property
     def reserved_bytes(self) -> int:
-        """The memory that the volumes hold, used or kept warm."""
+        """The memory that all volumes hold, whether it is in use or kept ready for later puts."""
         return sum(volume.reserved_bytes for volume in self.volumes)
 
 
 async def exists(key: str, store_name: str = DEFAULT_STORE) -> bool:
-    """Whether the key has a complete version."""
+    """Tell whether a key has a complete version. Any process may call it alone.
+
+    Args:
+        key: The key to look for.
+        store_name: The store to look in.
+
+    Returns:
+        True if it has one. False if the key is missing, or its first version is still waiting for
+        some ranks.
+
+    Example:
+        >>> await ts.exists("step")
+        False
+        >>> await ts.put("step", 7)
+        1
+        >>> await ts.exists("step")
+        True
+    """
     key = check_key(key)
     with NamingErrors([key]):
         return await bridge.run(queries.exists(store_name, key))
@@ -102,32 +161,107 @@ async def exists(key: str, store_name: str = DEFAULT_STORE) -> bool:
 async def keys(
     prefix: str | None = None, *, pattern: str | None = None, store_name: str = DEFAULT_STORE
 ) -> list[str]:
-    """The sorted keys that start with `prefix`, in whole parts, and match the glob `pattern`."""
+    """List the keys that have a complete version. Any process may call it alone.
+
+    A state dict is one key. Use `stat` to list its entries.
+
+    Args:
+        prefix: List only the keys that start with this. It matches whole segments, which are
+            separated by `.` or `/`, so `"v1"` finds `"v1"` and `"v1/bias"` but not `"v10/bias"`.
+        pattern: List only the keys that match this glob, such as `"*.bias"`.
+        store_name: The store to list.
+
+    Returns:
+        The keys, sorted.
+
+    Example:
+        >>> _ = await ts.put_batch({"v1/weight": 1, "v1/bias": 2, "v10/bias": 3})
+        >>> await ts.keys("v1")
+        ['v1/bias', 'v1/weight']
+        >>> await ts.keys(pattern="*/bias")
+        ['v1/bias', 'v10/bias']
+    """
     prefix = None if prefix is None else check_key(prefix, "prefix")
     pattern = None if pattern is None else check_key(pattern, "pattern")
     return await bridge.run(queries.keys(store_name, prefix, pattern))
 
 
 async def delete(key: str, *, store_name: str = DEFAULT_STORE) -> None:
-    """Drop a key with all its versions and pending parts. Raises if there is no such key."""
+    """Remove a key with all its versions, including the pending ones.
+
+    One process calls it, after all ranks have finished their puts of the key. The key's version
+    numbers then start again, which is how a trainer rolls back to an earlier step. A version that
+    is pinned or being read keeps its memory until that ends. You need not delete old versions: a
+    put drops all but the newest `keep`.
+
+    Args:
+        key: The key to remove.
+        store_name: The store that holds it.
+
+    Raises:
+        NotFoundError: There is no such key. `delete_batch` ignores missing keys.
+
+    Example:
+        >>> await ts.put("policy", torch.ones(2), version=50)
+        50
+        >>> await ts.delete("policy")
+        >>> await ts.put("policy", torch.zeros(2), version=40)
+        40
+    """
     await _delete(store_name, [check_key(key)], missing_ok=False)
 
 
 async def delete_batch(keys: Iterable[str], *, store_name: str = DEFAULT_STORE) -> None:
-    """Drop several keys at once, ignoring missing ones."""
+    """Remove several keys at once, as `delete` does, and ignore those that are missing.
+
+    One process calls it.
+
+    Args:
+        keys: The keys to remove.
+        store_name: The store that holds them.
+
+    Example:
+        >>> _ = await ts.put_batch({"rollouts/0": [1], "rollouts/1": [2], "step": 7})
+        >>> await ts.delete_batch(await ts.keys("rollouts"))
+        >>> await ts.keys()
+        ['step']
+    """
     await _delete(store_name, check_keys(keys), missing_ok=True)
 
 
 async def stat(key: str, *, version: int | None = None, store_name: str = DEFAULT_STORE) -> Stat:
-    """Describe a key's newest version, or `version`, without reading its bytes.
+    """Describe a version of a key without reading its data. Any process may call it alone.
+
+    If a version does not appear, look at `Stat.pending`, which says which ranks it is waiting for.
+
+    Args:
+        key: The key to describe.
+        version: The version to describe; by default the newest complete one.
+        store_name: The store that holds the key.
+
+    Returns:
+        The version's entries, size and shards, and the numbers of the key's other versions.
 
     Raises:
-        NotFoundError: There is no such key, or it has no such complete version.
+        NotFoundError: There is no such key, or `version` is not one of its complete versions.
 
-    Example::
+    Example:
+        >>> state = {"weight": torch.ones(8, 4)}
+        >>> await ts.put_state_dict(state, "policy", version=10)
+        10
+        >>> found = await ts.stat("policy")
+        >>> found.kind, found.version
+        ('state dict', 10)
+        >>> found.entries["weight"]
+        EntryStat(shape=(8, 4), dtype_name='float32', layout='whole')
+        >>> found.shards
+        [ShardStat(rank=0, volume=0, nbytes=128, replicas=())]
 
-        for shard in (await ts.stat("policy")).shards:
-            print(f"rank {shard.rank} put {shard.nbytes} bytes into volume {shard.volume}")
+        Version 11 stays pending while only one of its two ranks has put:
+
+        >>> _ = await ts.put_state_dict(state, "policy", version=11, writers=2)
+        >>> [pending.version for pending in (await ts.stat("policy")).pending]
+        [11]
     """
     key = check_key(key)
     with NamingErrors([key]):
@@ -148,7 +282,23 @@ async def stat(key: str, *, version: int | None = None, store_name: str = DEFAUL
 
 
 async def usage(*, store_name: str = DEFAULT_STORE) -> Usage:
-    """The memory and traffic of each volume."""
+    """Report the memory and the traffic of each volume. Any process may call it alone.
+
+    Args:
+        store_name: The store to report on.
+
+    Returns:
+        A `VolumeUsage` for each volume, and their totals.
+
+    Example:
+        >>> await ts.put("weight", torch.ones(1024, 1024))
+        1
+        >>> found = await ts.usage()
+        >>> found.used_bytes >= 4 * 1024 * 1024
+        True
+        >>> [(volume.rank, volume.transport) for volume in found.volumes]
+        [(0, 'SharedMemory')]
+    """
     return Usage(await bridge.run(queries.volume_usage(store_name)))
 
 
@@ -174,6 +324,7 @@ def _kind(schema: Schema) -> str:
 
 
 def _entries(schemas: list[Schema]) -> dict[str, EntryStat | None]:
+    """The tensors and objects of a version by dotted name, without the store's hidden entries."""
     entries: dict[Path, EntryStat | None] = {}
     for schema in schemas:
         groups = [EntryStat(g.layout.shape, g.dtype, layout_text(g.layout)) for g in schema.groups]
@@ -183,7 +334,7 @@ def _entries(schemas: list[Schema]) -> dict[str, EntryStat | None]:
     named: dict[str, EntryStat | None] = {}
     for path, entry in entries.items():
         name = entry_name(path)
-        while name in named:  # two paths may spell the same
+        while name in named:  # two paths may have the same dotted name
             name += "~"
         named[name] = entry
     return named

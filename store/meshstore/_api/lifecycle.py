@@ -1,6 +1,7 @@
-"""Starting and stopping stores.
+"""Starting, joining and stopping stores.
 
-`launch` is imported on use: importing Monarch sets an environment variable.
+`meshstore_actors.launch` is imported inside the functions that need it, because it imports Monarch,
+and that sets an environment variable.
 """
 
 import asyncio
@@ -15,28 +16,19 @@ from meshstore_core import addresses
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.messages.records import Address
 
-from .._arguments import (
-    DEFAULT_STORE,
-    check_count,
-    check_store_name,
-)
+from .._arguments import DEFAULT_STORE, check_count, check_store_name
 from .._client import bridge, stores
 from .._client.joined import Joined
 from .._process import has_monarch_ended, monarch_context
 from ..strategy import LocalRankStrategy, TorchStoreStrategy
 from .clients import ClientType, registered
-from .settings import (
-    check_can_start,
-    checked_settings,
-    checked_timeout,
-    custom_volume_id,
-)
+from .settings import check_can_start, checked_settings, checked_timeout, custom_volume_id
 
-# How `shutdown` stops a store that `initialize_spmd` started.
+# For each store that `initialize_spmd` started, the function with which `shutdown` stops it.
 shutdown_hooks: dict[str, Callable[[], Awaitable[None]]] = {}
 os.register_at_fork(after_in_child=shutdown_hooks.clear)
 
-# The threads that stop such stores where `shutdown` did not wait for the other ranks.
+# The threads that are still stopping such stores, after a `shutdown` that did not wait.
 stopping: dict[str, threading.Thread] = {}
 
 POLL_SECONDS = 0.02
@@ -55,11 +47,49 @@ async def initialize(
     metrics_port: int | None = None,
     client_type: ClientType = ClientType.LOCAL,
 ) -> None:
-    """Start a store in this Monarch job. Every actor of the job can then use it by its name.
+    """Start a store that lives as long as this program or Monarch job.
 
-    Volumes get processes of their own, on the hosts of `mesh` or else on this one; by default
-    one for each of its ranks. Each holds at most `capacity` bytes, and faults `reserve` bytes
-    in ahead of time. A call fails after `timeout` seconds without progress.
+    **One process calls it**: a plain script, or the driver of a Monarch job. Every actor of that
+    job can then use the store with no further setup, and other programs can `connect` to it. Under
+    torchrun or srun, call `initialize_spmd` on every rank instead. For a store that outlives its
+    jobs, run `meshstore serve`. In a program without an event loop, call
+    `meshstore.sync.initialize`.
+
+    The controller and each volume get a process of their own. The variables `MESHSTORE_BIND`,
+    `MESHSTORE_ADVERTISE` and `MESHSTORE_PORTS` choose the addresses that they listen on.
+
+    Args:
+        num_storage_volumes: How many volumes to start. By default there is one for each rank of
+            `mesh`, or one in all if there is no mesh.
+        strategy: Picks the volume that takes each client's puts, and the transport. The default is
+            `LocalRankStrategy()`.
+        store_name: The name by which later calls refer to this store. The default is
+            `DEFAULT_TORCHSTORE_NAME`, for which `"torchstore"` is another spelling.
+        mesh: A Monarch proc mesh or host mesh, over whose hosts the volumes are spread. By default
+            they run on this host.
+        capacity: The most bytes that each volume holds, as an int or as text: `"8GiB"` is 8 * 1024³
+            and `"8 GB"` is 8 * 1000³. By default a host's volumes share 75% of its memory, or of
+            its container's.
+        reserve: How many bytes each volume faults in at the start and keeps, written like
+            `capacity`. This makes the first put as fast as later ones.
+        replicas: How many copies of each value to keep, on different hosts if there are several.
+            With one copy, a value is lost if its volume dies.
+        timeout: How many seconds a call to this store may go without progress before it raises
+            `DeadlineError`.
+        metrics_port: A port on which to serve Prometheus metrics. It needs `prometheus-client`.
+        client_type: For TorchStore's programs. With `ClientType.ROUTING`, the `writers` of
+            `put_state_dict` defaults to the size of `mesh`.
+
+    Raises:
+        InvalidValueError: A store of this name is already running, or a setting is out of range.
+        UnavailableError: The store's processes could not be started or reached, or the caller is a
+            forked process.
+
+    Example:
+        >>> await ts.initialize(num_storage_volumes=2, capacity="1GiB")
+        >>> [volume.capacity for volume in (await ts.usage()).volumes]
+        [1073741824, 1073741824]
+        >>> await ts.shutdown()
     """
     store_name = check_store_name(store_name)
     strategy = LocalRankStrategy() if strategy is None else strategy
@@ -76,7 +106,7 @@ async def initialize(
     if await bridge.run(stores.is_joined(store_name)):
         raise InvalidValueError(
             f"store {store_name!r} is already running, and this process is connected to it; "
-            "await ts.shutdown first, or pass another store_name"
+            "use that store, or pass another store_name"
         )
     from meshstore_actors import launch
 
@@ -87,25 +117,43 @@ async def initialize(
 async def connect(
     address: str | os.PathLike[str] | None = None, *, store_name: str = DEFAULT_STORE
 ) -> None:
-    """Use a store that another job or `meshstore serve` runs, under the name `store_name`.
+    """Join a store that another job, or `meshstore serve`, is running.
 
-    If the store restarts, a process that found it by name or by a file follows it: calls wait for
-    the new, empty store for up to the old one's `timeout`. Joining does not import Monarch, unless
-    the store names one of Monarch's transports.
+    **Every process that uses the store calls it once**, so every rank of a torchrun job does. It
+    uses no collective. It does not import Monarch, unless the store uses one of Monarch's
+    transports.
+
+    If the store restarts, a process that found it by name or by a file moves to the new, empty
+    store, and its calls wait for that for up to the old store's `timeout`. A process that was given
+    the address as text must connect again with the new text.
 
     Args:
-        address: The text that `ts.address()` gives, or a file with it. None finds this user's
-            store of that name on this host.
-        store_name: What this process calls the store.
+        address: The text that `address` returns, or the path of a file that holds it, as written by
+            `meshstore serve --address-file`. With None, it finds this user's store named
+            `store_name` on this host; both programs must then have the same `TMPDIR`.
+        store_name: The name by which this process's later calls refer to the store.
 
     Raises:
-        UnavailableError: No such store runs, or it cannot be reached. This call does not wait.
-        InvalidValueError: `address` is none, or the name already means another store.
+        UnavailableError: No such store is running, or it cannot be reached. The call does not wait
+            for a store to start.
+        InvalidValueError: `address` is not a meshstore address, several stores on this host have
+            that name, or this process already uses `store_name` for another store.
 
-    Example::
+    Example:
+        In the job that runs the store:
 
-        await ts.connect("~/store.txt")  # as `meshstore serve --address-file` wrote it
-        await ts.get_state_dict("policy", model)
+        >>> from pathlib import Path
+        >>> await ts.put("step", 7)
+        1
+        >>> Path("store.txt").touch(mode=0o600)  # the address holds the store's secret
+        >>> _ = Path("store.txt").write_text(await ts.address())
+
+        In another job:
+
+        >>> await ts.connect("store.txt", store_name="trainer")
+        >>> await ts.get("step", store_name="trainer")
+        7
+        >>> await ts.shutdown("trainer")  # only disconnects
     """
     store_name = check_store_name(store_name)
     if address is not None and not isinstance(address, str | os.PathLike):
@@ -120,16 +168,51 @@ async def connect(
 
 
 async def address(*, store_name: str = DEFAULT_STORE) -> str:
-    """The text with which another job can `connect`. It holds the store's secret."""
+    """Return the text with which another job can `connect` to a store.
+
+    Any process that uses the store may call it. **The text holds the store's secret**: whoever has
+    it can read and change everything in the store, so keep it out of logs.
+
+    Args:
+        store_name: The store whose address you want.
+
+    Returns:
+        The address, which starts with `meshstore://`.
+
+    Example:
+        >>> await ts.address()
+        'meshstore://...'
+    """
     return addresses.to_text((await bridge.run(stores.connection_to(store_name))).address)
 
 
 async def shutdown(store_name: str = DEFAULT_STORE) -> None:
-    """Stop a store and return its memory; after `connect`, only disconnect from it.
+    """Stop a store and free its memory, or disconnect from a store that another job runs.
 
-    Does nothing if there is no such store. After `initialize_spmd` every rank must call it, and
-    the volumes stay until all have. A rank that calls it while it handles an exception, as in a
-    `finally` block, does not wait for the others, so the exception is reported at once.
+    Who calls it, and what it does, depend on how the store was reached:
+
+    - After `initialize`, one process calls it, and the store stops.
+    - After `initialize_spmd`, **every rank must call it**, and no volume stops until all have. A
+      rank that calls it while handling an exception, as in a `finally` block, does not wait for the
+      others, so the exception is reported at once.
+    - After `connect`, it only disconnects this process. The store keeps running.
+
+    It does nothing if there is no such store. The contents of a stopped store are gone, so `save`
+    whatever you need first.
+
+    Args:
+        store_name: The store to stop or leave.
+
+    Raises:
+        DeadlineError: After `initialize_spmd`, some rank did not call it within
+            `rendezvous_timeout`.
+
+    Example:
+        >>> try:
+        ...     await ts.put("step", 7)
+        ... finally:
+        ...     await ts.shutdown()
+        1
     """
     store_name = check_store_name(store_name)
     was_joined = await bridge.run(_leave(store_name))
@@ -145,7 +228,7 @@ async def shutdown(store_name: str = DEFAULT_STORE) -> None:
 
 
 async def until_stopped(store_name: str) -> None:
-    """Wait for an earlier `shutdown` to finish, so that the name is free."""
+    """Wait until an earlier `shutdown` has finished in the background, so that the name is free."""
     while _is_stopping(store_name):
         await asyncio.sleep(POLL_SECONDS)
 
@@ -155,8 +238,10 @@ def _is_stopping(store_name: str) -> bool:
 
 
 async def _adopt(address: Address) -> None:
+    """Connect to a store that this process has just started. Runs on the client's event loop."""
     await stores.adopt(address).link()
 
 
 async def _leave(store_name: str) -> bool:
+    """Disconnect, and tell whether this process had joined the store. Runs on the client's loop."""
     return stores.leave(store_name)

@@ -1,4 +1,4 @@
-"""Checks on the ways to start a store: `initialize`, `initialize_spmd` and `meshstore serve`."""
+"""Argument checks shared by `initialize`, `initialize_spmd` and `meshstore serve`."""
 
 import warnings
 from collections.abc import Callable
@@ -18,8 +18,8 @@ MAX_TIMEOUT = 1e6
 
 
 def custom_volume_id(strategy: TorchStoreStrategy) -> Callable[[], object] | None:
-    is_custom = strategy._overrides("get_volume_id") or strategy._overrides("get_client_id")
-    return strategy.get_volume_id if is_custom else None
+    """The function that names each volume, if the user's own strategy matches clients by id."""
+    return strategy.get_volume_id if strategy._has_custom_ids() else None
 
 
 def checked_settings(
@@ -29,6 +29,7 @@ def checked_settings(
     replicas: int,
     metrics_port: int | None,
 ) -> Settings:
+    """Check the caller's arguments, and pack them for the controller and for every client."""
     if not isinstance(strategy, TorchStoreStrategy):
         raise InvalidTypeError(
             f"strategy must be an instance such as ts.LocalRankStrategy(), got {strategy!r}"
@@ -50,7 +51,7 @@ def _checked_metrics_port(port: object) -> int:
     number = check_port("metrics_port", port, least=1)
     if find_spec("prometheus_client") is None:
         raise InvalidValueError(
-            "metrics_port needs the metrics extra: pip install prometheus-client"
+            "metrics_port needs the package prometheus-client; run: pip install prometheus-client"
         )
     return number
 
@@ -64,17 +65,19 @@ def checked_timeout(timeout: object) -> float:
 
 def check_can_start() -> None:
     if not can_use_monarch():
-        raise UnavailableError("a forked process cannot start a store; do it in the parent")
+        raise UnavailableError(
+            "a forked process cannot start a store; start it in the parent process, before forking"
+        )
 
 
 def check_monarch_scheme(scheme: str) -> None:
-    """Before Monarch is opened to the network."""
+    """Check that `scheme` fits the TLS setup. Call it before Monarch is opened to the network."""
     if scheme == "tls":
-        tls.contexts()  # Monarch starts without certificates, and calls then go unanswered
+        tls.contexts()  # raises without certificates, where Monarch would start and then hang
     elif scheme == "tcp" and tls.is_on():
         warnings.warn(
-            "this process has TLS certificates, but Monarch is opened over tcp, where anyone who "
-            "reaches it can run code; use tls",
+            "this process has TLS certificates, but Monarch is set to listen over tcp, so anyone "
+            'who can reach its port can run code here; use tls (transport="tls" or --monarch tls)',
             RuntimeWarning,
             2,
         )

@@ -1,4 +1,4 @@
-"""State dicts as one value, and views."""
+"""`put_state_dict` and `get_state_dict`, and `view`, which reads without copying."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
@@ -31,15 +31,72 @@ async def put_state_dict(
     keep: int = 1,
     writers: int | None = None,
 ) -> int:
-    """Store a state dict, or this rank's part of one, as one version. Returns its number.
+    """Store a state dict, or this rank's part of one, as one version of one key.
 
-    `transfer_dtype` casts floating tensors as they are copied, apart from scalars and the names
-    (or globs) in `preserve_dtype_keys`. With `direct_rdma`, a later `state_dict=None` puts the
-    same tensors again, cast as before. With `delta`, another host that has read the previous
-    version fetches only what changed.
+    **If the model is sharded, every rank must call it** with its own `state_dict()`. Each rank
+    copies only its own shards, uses no collective, and returns without waiting for the others. The
+    version appears when all the shards have arrived, so readers never see a mix of two steps. A
+    state dict without sharded entries is complete as it is, so one rank is enough.
+
+    **If ranks have different entries, as pipeline stages and experts do, pass `writers`.** The
+    store cannot otherwise know that more names are to come, so the first stage to finish makes a
+    version that holds only its own entries, and readers can see it. A later stage's put then raises
+    `ConflictError` if it belongs to that same version. If it does not, as with plain tensors and no
+    `version`, it makes the next version and **replaces the first stage without an error**.
+
+    The nesting and the plain values come back as they were put, and tied tensors are stored once.
+    If several ranks put an entry that is not sharded, the lowest rank's is kept, so give per-rank
+    state a different name on each rank. In a program without an event loop, call
+    `meshstore.sync.put_state_dict`, which blocks.
+
+    Args:
+        state_dict: A dict, nested or flat, of tensors, DTensors and picklable values: whatever
+            `dcp.save` accepts. Put `model.state_dict()` and `optimizer.state_dict()`, not the
+            objects.
+        key: The key to put it under. It counts as one key for `keys`, `stat` and `delete`.
+        store_name: The store to put it in.
+        direct_rdma: For TorchStore's programs. The data is still copied into the store, but the
+            state dict is remembered: a later call with `state_dict=None` and `direct_rdma=True`
+            puts the same tensors again, cast as before.
+        transfer_dtype: Cast floating tensors to this dtype during the copy, with no second model in
+            memory. It never widens a tensor, and leaves 0-dim tensors as they are.
+        preserve_dtype_keys: Entries that `transfer_dtype` must not cast, as dotted names, endings
+            of dotted names, or globs.
+        delta: Let another host that has read the previous version fetch only what has changed. That
+            host needs a volume of its own, and both sides keep the previous version in memory.
+        version: The version's number, such as the training step. It must be higher than the key's
+            earlier numbers, and the same on all ranks. By default versions count up from 1. Pass it
+            if a rank may skip a put: see `put`.
+        keep: How many of the key's newest versions to keep.
+        writers: The number of ranks that put, usually the world size. The version waits for all of
+            them, and unites their entries.
+
+    Returns:
+        The number of the version that the state dict is part of. That version may still be waiting
+        for other ranks.
+
+    Raises:
+        ConflictError: `version` was used before or is too low, the ranks disagree on an entry's
+            shape or dtype, or this rank brings new entries to a version that has already appeared.
+        StoreFullError: The volume has no room, or this rank is more than 16 versions ahead of
+            another.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> await ts.put_state_dict(
+        ...     model.state_dict(), "policy", version=100, transfer_dtype=torch.bfloat16
+        ... )
+        100
+
+        Every rank of a pipeline puts its own stage:
+
+        >>> import torch.distributed as dist
+        >>> stage = {f"layers.{dist.get_rank()}.weight": torch.ones(2, 2)}
+        >>> await ts.put_state_dict(stage, "pipeline", version=100, writers=dist.get_world_size())
+        100
     """
     key, store_name = check_key(key), check_store_name(store_name)
-    if isinstance(preserve_dtype_keys, Iterator):  # it may be needed again
+    if isinstance(preserve_dtype_keys, Iterator):  # `direct_rdma` may read it a second time
         preserve_dtype_keys = list(preserve_dtype_keys)
     if direct_rdma and state_dict is None:
         earlier = registered.get(store_name, {})
@@ -71,38 +128,81 @@ async def get_state_dict(
     mapping: NameMapping | None = None,
     version: int | None = None,
 ) -> Any:
-    """Read one version of a state dict: anew, or into a state dict or a live object.
+    """Read one version of a state dict, either anew or into a module, an optimizer or a dict.
 
-    Each rank calls it for itself, and reads only its own shards. docs/state-dicts.md has the rules
-    for modules, optimizers and names.
+    Each rank calls it for itself and reads only its own shards, however the writer was sharded. It
+    uses no collective, so ranks that must all read the same version should pass the same `version`
+    (see `pin`) or use `meshstore.sync.Follower`. The one exception is a new optimizer whose state
+    is quantized or is not shaped like its parameters: it takes a trial step, which may use
+    collectives, so all ranks must make that call.
+
+    Names and shapes are checked before anything is written. Tensors are filled in place, and may be
+    views. To read one subtree, such as the model out of a whole training state, use `get` with
+    `entry="model"`, or pass `{"model": model}` here with `strict="destination"`. In a program
+    without an event loop, call `meshstore.sync.get_state_dict`, which blocks.
 
     Args:
-        user_state_dict: What to fill. It may be, or hold, modules, optimizers and other objects
-            with `state_dict` and `load_state_dict`. None or `{}` reads whole tensors to the CPU.
-        strict: With True, both sides must have the same names. With "destination", the store may
-            have more. With False, either may, and there is a warning if both do.
-        direct_rdma: Changes nothing.
-        mapping: For a destination's name, the stored name, `Concat`, `Stack`, `Slice` or `Pad`
-            that makes it. It is a dict, or a function that may return None.
+        key: The key to read.
+        user_state_dict: The destination. It may be a state dict, or a module, an optimizer or any
+            other object with `state_dict` and `load_state_dict`, or a dict that holds such objects.
+            Pass the module itself if it has load hooks, so that they run. Plain values in a dict,
+            such as a step count, are replaced. With None or `{}`, whole tensors are read to the
+            CPU.
+        strict: With True, both sides must have the same names. With `"destination"`, the store may
+            have more. With False, either side may have more, and entries that the store lacks keep
+            their values; there is a `MismatchWarning` if nothing matches or both sides have names
+            left over.
+        store_name: The store to read from.
+        direct_rdma: Accepted for TorchStore's programs. It has no effect.
+        mapping: Says where the destination's entries come from if the names differ. It is a dict or
+            a function from a destination's name to a stored name, or to a `Concat`, `Stack`,
+            `Slice` or `Pad` of stored names. Entries that it leaves out, or maps to None, keep
+            their own names.
+        version: The version to read; by default the newest complete one.
 
     Returns:
-        The filled state dict.
+        The filled state dict, or a new one if there is no destination.
 
     Raises:
+        NotFoundError: There is no such key or version, or the version is still waiting for some
+            ranks.
         MismatchError: The names differ by more than `strict` allows. Nothing was written.
+        InvalidValueError: A tensor has the wrong shape. Nothing was written.
+        InvalidTypeError: The key does not hold a state dict, or a dtype cannot be cast.
+
+    Example:
+        >>> trained = torch.nn.Linear(4, 2)
+        >>> await ts.put_state_dict({"model": trained.state_dict(), "step": 100}, "training")
+        1
+        >>> model = torch.nn.Linear(4, 2)
+        >>> state = {"model": model, "step": 0}
+        >>> _ = await ts.get_state_dict("training", state)
+        >>> state["step"], torch.equal(model.weight, trained.weight)
+        (100, True)
+
+        One entry, under another name:
+
+        >>> head = {"head.bias": torch.zeros(2)}
+        >>> names = {"head.bias": "model.bias"}
+        >>> _ = await ts.get_state_dict("training", head, strict="destination", mapping=names)
+        >>> torch.equal(head["head.bias"], trained.bias)
+        True
     """
     key = check_key(key)
     if mapping is not None and user_state_dict is None:
-        raise InvalidValueError(f"{label(key)}: mapping= names a destination's entries; pass one")
-    want = GetRequest(key, is_state_dict=True)
-    # As in TorchStore, an empty dict is no destination.
+        raise InvalidValueError(
+            f"{label(key)}: mapping= says how to fill a destination, but there is none; pass the "
+            "module or state dict to fill as the second argument"
+        )
+    request = GetRequest(key, is_state_dict=True)
+    # As in TorchStore, an empty dict means that there is no destination.
     is_empty = isinstance(user_state_dict, Mapping) and not len(user_state_dict.keys())
     if user_state_dict is not None and not is_empty:
         strictness: Strictness = "destination" if strict == "destination" else bool(strict)
-        want.container = Destination(
+        request.container = Destination(
             key, user_state_dict, is_state_dict=True, strict=strictness, mapping=mapping
         )
-    return (await get_values(store_name, [want], version))[0]
+    return (await get_values(store_name, [request], version))[0]
 
 
 @asynccontextmanager
@@ -113,10 +213,33 @@ async def view(
     version: int | None = None,
     store_name: str = DEFAULT_STORE,
 ) -> AsyncIterator[Any]:
-    """The whole value, with no copy of any tensor that lies in one piece on this host.
+    """Give access to a key's whole value, without copying it where that is possible.
 
-    Writing to it never changes the store. Its bytes are held until its last tensor dies.
+    Any process may call it alone, in an `async with` block. The tensors are whole and on the CPU.
+    One that is stored in one piece on this host is mapped from shared memory. One that was put as
+    several shards, or is on another host, is copied.
+
+    Writing to the tensors never changes the store. A tensor that you keep after the block stays
+    valid, but until it is freed, the store cannot reuse the memory of the put that it came from.
+
+    Args:
+        key: The key to read.
+        entry: View only this entry or subtree of a state dict, as for `get`.
+        version: The version to view; by default the newest complete one.
+        store_name: The store to read from.
+
+    Yields:
+        The value, as `get` would return it.
+
+    Raises:
+        NotFoundError: There is no such key, entry or complete version.
+
+    Example:
+        >>> await ts.put_state_dict({"weight": torch.ones(1000, 1000)}, "policy")
+        1
+        >>> async with ts.view("policy") as state:
+        ...     print(state["weight"].sum())
+        tensor(1000000.)
     """
-    yield (
-        await get_values(store_name, [GetRequest(check_key(key), entry=entry)], version, view=True)
-    )[0]
+    request = GetRequest(check_key(key), entry=entry)
+    yield (await get_values(store_name, [request], version, view=True))[0]

@@ -1,4 +1,19 @@
-"""A store for a job that torchrun started: each node's first rank runs that node's volumes."""
+"""`initialize_spmd`: a store for a job that torchrun or srun started.
+
+Such a job has no driver, so its ranks start the store together. They coordinate through the job's
+`TCPStore` (see `Rendezvous`), and need no process group:
+
+1. The first rank of each node starts that node's volumes.
+2. Rank 0 starts the controller, and posts its address.
+3. The first rank of each other node adds its volumes to that controller.
+4. Every rank waits until all are ready, and then connects.
+
+A rank that fails posts its error, so that the others raise it and do not wait for their timeout.
+
+Stopping is the harder half. A node's volumes stop with the rank that started them, so that rank
+must wait until no other rank can still be reading. But a rank that has failed must not wait, since
+the others may be stuck in a collective with it. `_shut_down` tells the two cases apart.
+"""
 
 import asyncio
 import contextlib
@@ -29,10 +44,10 @@ from .._arguments import DEFAULT_STORE, check_port, check_seconds, check_store_n
 from .._client import bridge, stores
 from .._client.joined import Joined
 from .._process import has_monarch_ended, open_monarch
-from ..spmd import SPMDEnv, _number, _text
+from ..spmd import SPMDEnv, _env_number, _env_text
 from ..strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
 from ..transport import TransportType
-from .lifecycle import shutdown_hooks, stopping, until_stopped
+from .lifecycle import POLL_SECONDS, shutdown_hooks, stopping, until_stopped
 from .settings import (
     check_can_start,
     check_monarch_scheme,
@@ -41,43 +56,50 @@ from .settings import (
     custom_volume_id,
 )
 
-# What the ranks of a torchrun job tell each other, through its key-value store.
+logger = logging.getLogger("meshstore")
 
-
-POLL_SECONDS = 0.02
+GRACE_SECONDS = 5.0  # how long an exiting rank that may have failed still serves the others
 
 Result = TypeVar("Result")
 
+_SCHEMES = ("ipc", "tcp", "tls")
+
+# How often this process has started each store, so that each start uses fresh `TCPStore` keys.
 _meetings: Counter[str] = Counter()
 
-# What srun calls torchrun's variables.
+# Slurm's names for torchrun's variables.
 _SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
 
 
 def launched_as() -> tuple[SPMDEnv, int | None]:
-    """This process's place, as its launcher tells it.
+    """This process's place in the job, from the launcher's environment variables.
 
-    srun does not say how many ranks a node has. The place is then that of a rank alone on its
-    node, and comes with the local rank from which `Rendezvous.count_node` makes the true one.
+    Returns the place, and None if it is final. srun does not say how many ranks a node has. In that
+    case the place describes a rank that is alone on its node, and the second result is the real
+    local rank, which the caller passes to `Rendezvous.count_node` to get the real place.
     """
     if "LOCAL_WORLD_SIZE" in os.environ:
         return SPMDEnv.from_env(), None
     rank, local_rank, size = (
-        _number(slurms if name not in os.environ and slurms in os.environ else name)
-        for name, slurms in _SLURM.items()
+        _env_number(in_slurm if name not in os.environ and in_slurm in os.environ else name)
+        for name, in_slurm in _SLURM.items()
     )
-    return SPMDEnv(rank, 0, size, 1, _text("MASTER_ADDR"), _number("MASTER_PORT")), local_rank
+    return SPMDEnv(
+        rank, 0, size, 1, _env_text("MASTER_ADDR"), _env_number("MASTER_PORT")
+    ), local_rank
 
 
 class Rendezvous:
+    """Values and counters that the ranks share, kept in the job's `TCPStore`."""
+
     def __init__(self, env: SPMDEnv, store_name: str, seconds: float) -> None:
-        """Blocks until the job's store answers and, if torchrun hosts it, until the ranks meet."""
+        """Block until the `TCPStore` answers and, if torchrun hosts it, the ranks have met."""
         self._env = env
         self._seconds = seconds
         _meetings[store_name] += 1
         self._prefix = f"meshstore/{_meetings[store_name]}/{store_name}/"
-        is_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        is_host = env.rank == 0 and not is_agents
+        agent_is_host = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        is_host = env.rank == 0 and not agent_is_host
         try:
             self._store = dist.TCPStore(  # type: ignore[attr-defined]
                 env.master_addr,
@@ -85,20 +107,24 @@ class Rendezvous:
                 is_master=is_host,
                 timeout=timedelta(seconds=seconds),
                 wait_for_workers=False,
-                multi_tenant=True,  # shared with a process group, made before or after
+                multi_tenant=True,  # a process group may use the same port, earlier or later
             )
         except RuntimeError as error:
             raise DeadlineError(
-                f"rank {env.rank} cannot reach {env.master_addr}:{env.master_port}: {error}"
+                f"rank {env.rank} cannot reach the job's TCPStore at {env.master_addr}:"
+                f"{env.master_port}; check MASTER_ADDR and MASTER_PORT, and that rank 0 is "
+                f"running. The error was: {error}"
             ) from None
-        if is_agents:
+        if agent_is_host:
             self._prefix += self._agree_on_run() + "/"
 
     def _agree_on_run(self) -> str:
-        """A name for this run, as the agent's store still holds what earlier runs posted.
+        """Agree on a unique name for this run, since the agent's store keeps earlier runs' values.
 
-        Nodes differ in their restart counts, so rank 0 makes the name up. It posts it with the
-        number of ranks that have ever asked; one that finds itself counted knows it to be fresh.
+        The restart count cannot serve, as it differs between nodes. So rank 0 makes up a name, and
+        posts it together with the number of ranks that have ever asked for one. A rank that is
+        included in that number knows that the name was posted after it asked, and so belongs to
+        this run.
         """
         env, deadline = self._env, time.monotonic() + self._seconds
         run, place = uuid.uuid4().hex, self.count("asked")
@@ -120,14 +146,17 @@ class Rendezvous:
         self._ask(self._store.set, self._prefix + name, text)
 
     def count(self, name: str, add: int = 1) -> int:
+        """Add to a shared counter, and return its new value. With `add=0` it only reads."""
         return int(self._ask(self._store.add, self._prefix + name, add))
 
     def peek(self, name: str) -> str | None:
+        """The text that was posted under `name`, or None if there is none yet."""
         if not self._ask(self._store.check, [self._prefix + name]):
             return None
         return str(self._ask(self._store.get, self._prefix + name).decode())
 
     async def until(self, ready: Callable[[], Result | None], what: str) -> Result:
+        """Poll until `ready` gives a true value. Raise if a rank fails, or time runs out."""
         deadline = time.monotonic() + self._seconds
         while not (found := ready()):
             if failure := self.peek("failure"):
@@ -138,7 +167,7 @@ class Rendezvous:
         return found
 
     async def count_node(self, local_rank: int) -> SPMDEnv:
-        """For every rank to call, where the launcher has not said how many share a node."""
+        """Count the ranks on this node, if the launcher did not say. Every rank must call it."""
         env, node = self._env, f"ranks from/{self._env.rank - local_rank}"
         self.count(node)
         self.count("counted")
@@ -148,23 +177,27 @@ class Rendezvous:
         except InvalidValueError:
             raise InvalidValueError(
                 f"rank {env.rank} has local rank {local_rank}, but each node's ranks must be "
-                "numbered in a row; under srun, pass --distribution=block"
+                "numbered consecutively; under srun, pass --distribution=block"
             ) from None
         return self._env
 
     async def node_rank(self) -> int:
-        """For each node's first rank to call. Nodes may differ in size, so each tells the next."""
+        """This node's index. The first rank of every node must call it.
+
+        Nodes may differ in size, so the index cannot be computed from the rank. Each node tells the
+        next.
+        """
         env = self._env
         own = await self.until(lambda: self.peek(f"node/{env.rank}"), "a node") if env.rank else 0
         self.post(f"node/{env.rank + env.local_world_size}", str(int(own) + 1))
         return int(own)
 
     async def own_ip(self) -> str:
-        """For each node's first rank to call: an address of its own that the others can reach.
+        """An address of this node that the others can reach. Every node's first rank must call it.
 
-        `MASTER_ADDR` may be a name that is loopback on the master itself, so the master learns its
-        address from another node. It may also be a service or NAT address, which no node has. The
-        master then takes the one on its way to that other node.
+        `MASTER_ADDR` may be a name that resolves to loopback on the master itself, so the master
+        learns its address from another node. It may also be a service or NAT address that belongs
+        to no node. The master then uses the address of its own route to that other node.
         """
         env = self._env
         if env.rank:
@@ -178,22 +211,19 @@ class Rendezvous:
 
     def _too_late(self, what: str) -> DeadlineError:
         return DeadlineError(
-            f"rank {self._env.rank} waited {self._seconds:g} s for {what}; every rank must make "
-            "this call"
+            f"rank {self._env.rank} waited {self._seconds:g} s for {what}; check that every rank "
+            "makes this call, and that none has failed. The rendezvous_timeout of "
+            "ts.initialize_spmd sets how long ranks wait for each other."
         )
 
     def _ask(self, method: Callable[..., Any], *args: object) -> Any:
         try:
             return method(*args)
         except RuntimeError as error:
-            raise UnavailableError(f"the job's rendezvous store is gone: {error}") from None
-
-
-logger = logging.getLogger("meshstore")
-
-GRACE_SECONDS = 5.0
-
-_SCHEMES = ("ipc", "tcp", "tls")
+            raise UnavailableError(
+                "lost the connection to the job's TCPStore, most likely because rank 0 or "
+                f"torchrun has exited: {error}"
+            ) from None
 
 
 async def initialize_spmd(
@@ -210,15 +240,63 @@ async def initialize_spmd(
     timeout: float = 60.0,
     metrics_port: int | None = None,
 ) -> None:
-    """Start a store from every rank of a torchrun or srun job. Each must later call `shutdown`.
+    """Start a store from inside a torchrun or srun job.
 
-    There is a volume for each rank, or with `HostStrategy` for each node. `transport` is Monarch's
-    own, and only `MonarchRPC` and `MonarchRDMA` between nodes need "tcp" or "tls". On several
-    nodes the controller listens on `monarch_port`, or on any port if that is taken.
+    **Every rank must call it**, with the same arguments, and every rank must later call `shutdown`.
+    It returns once all ranks can use the store. No process group is needed. The store ends with the
+    job; for one that survives a crash of the job, run `meshstore serve` and `connect` to it. In a
+    program without an event loop, call `meshstore.sync.initialize_spmd`.
+
+    Each rank gets a volume on its own node. With `HostStrategy` each node gets one, and with
+    `ControllerStorageVolumes` the job gets one.
+
+    Args:
+        strategy: Picks the volume that takes each rank's puts, and the transport. The default is
+            `LocalRankStrategy()`.
+        store_name: The name by which later calls refer to this store.
+        env: This process's place in the job. By default it is read from the launcher's variables,
+            as by `SPMDEnv.from_env()`. If `LOCAL_WORLD_SIZE` is not set, as under srun, the ranks
+            count each other, and Slurm's variables stand in for `RANK`, `LOCAL_RANK` and
+            `WORLD_SIZE`.
+        rendezvous_timeout: How long a rank waits for the others, here and in `shutdown`, as a
+            `timedelta` or in seconds.
+        transport: Monarch's own transport: `"ipc"`, `"tcp"` or `"tls"`. The default also works on
+            several nodes, which talk over meshstore's own sockets. Only `TransportType.MonarchRPC`
+            and `MonarchRDMA` between nodes need one of the others.
+        monarch_port: The controller's port in a job of several nodes. If it is taken, any free port
+            is used.
+        capacity: The most bytes that each volume holds, such as `"8GiB"`. By default a node's
+            volumes share 75% of its memory, or of its container's.
+        reserve: How many bytes each volume faults in at the start and keeps. This makes the first
+            put as fast as later ones.
+        replicas: How many copies of each value to keep, on different nodes if there are several.
+        timeout: How many seconds a call to this store may go without progress before it raises
+            `DeadlineError`.
+        metrics_port: A port on which to serve Prometheus metrics. It needs `prometheus-client`.
+
+    Raises:
+        InvalidValueError: The launcher's variables are missing or inconsistent, a store of this
+            name is already running, or a setting is out of range.
+        DeadlineError: Some rank did not make this call within `rendezvous_timeout`.
+        StoreError: Another rank failed to start the store. The message gives its error.
+
+    Example:
+        On every rank of `torchrun --nproc-per-node 8 train.py`:
+
+        >>> import os
+        >>> await ts.initialize_spmd()
+        >>> try:
+        ...     await ts.put(f"rollouts/{os.environ['RANK']}", torch.ones(2))
+        ... finally:
+        ...     await ts.shutdown()
+        1
     """
     store_name = check_store_name(store_name)
     if store_name in shutdown_hooks:
-        raise InvalidValueError(f"store {store_name!r} is already running; ts.shutdown it first")
+        raise InvalidValueError(
+            f"store {store_name!r} is already running in this job; use that store, or pass "
+            "another store_name"
+        )
     env, local_rank = (env, None) if env else launched_as()
     strategy = LocalRankStrategy() if strategy is None else strategy
     settings = checked_settings(strategy, capacity, reserve, replicas, metrics_port)
@@ -281,16 +359,17 @@ async def _address(meeting: Rendezvous) -> Address:
 
 
 async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool) -> None:
-    """No volume stops while a rank may still read from it, unless its own rank has failed.
+    """Stop this rank's volumes once no rank can still read from them, or once this rank has failed.
 
-    A rank that is handling an exception must not wait here: the others may be stuck in a
-    collective with it, and would stay so until it exits. Nor may it just stop its volumes, as it
-    may yet recover. So it leaves the wait to a thread, which gives up if the process is failing.
+    A rank that is handling an exception must not wait here: the others may be stuck in a collective
+    with it, and would stay stuck until it exits. Nor may it just stop its volumes, since it may
+    still recover. So it leaves the wait to a thread, which gives up if the process turns out to be
+    failing.
     """
     error = bridge.callers_exception()
     if isinstance(error, SystemExit) and not error.code:
         error = None
-    leaving = _leave(meeting, env, store_name, has_started, _Fate(error))
+    leaving = _leave(meeting, env, store_name, has_started, _ExitWatcher(error))
     if error is None:
         await leaving
     elif not has_started or has_main_ended():
@@ -305,8 +384,8 @@ async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_sta
         thread.start()
 
 
-class _Fate:
-    """Tells whether this process is exiting because it has failed."""
+class _ExitWatcher:
+    """Tells whether this process is exiting because of an error."""
 
     def __init__(self, error: BaseException | None) -> None:
         self._error = error
@@ -328,10 +407,12 @@ class _Fate:
 
 
 async def _leave(
-    meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool, fate: _Fate
+    meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool, watcher: _ExitWatcher
 ) -> None:
+    """Report that this rank is done. If it runs volumes, wait for the others and then stop them."""
+
     async def until(name: str, count: int, what: str) -> None:
-        await meeting.until(lambda: meeting.count(name, 0) >= count or fate.has_failed(), what)
+        await meeting.until(lambda: meeting.count(name, 0) >= count or watcher.has_failed(), what)
 
     try:
         meeting.count("done")
@@ -349,14 +430,15 @@ async def _leave(
 
 
 async def _quietly(leaving: Awaitable[None], store_name: str) -> None:
-    """An error of ours must not take the place of the one that the caller is handling."""
+    """Only log a shutdown error, so that it does not hide the one that the caller is handling."""
     try:
         await leaving
     except StoreError as error:
-        logger.warning("store %r was not shut down by all ranks together: %s", store_name, error)
+        logger.warning("this rank left store %r before all others had: %s", store_name, error)
 
 
 def _is_spread(env: SPMDEnv) -> bool:
+    """Whether the job runs on more than one node."""
     return env.world_size > env.local_world_size
 
 
@@ -372,4 +454,7 @@ def _check_transport(transport: str, strategy: TorchStoreStrategy, is_spread: bo
     kind = strategy.default_transport_type
     by_monarch = kind in (TransportType.MonarchRPC, TransportType.MonarchRDMA)
     if by_monarch and is_spread and transport == "ipc":
-        raise InvalidValueError(f'{kind.name} between nodes needs transport="tcp" or "tls"')
+        raise InvalidValueError(
+            f"TransportType.{kind.name} cannot reach other nodes over Monarch's ipc transport; "
+            'pass transport="tls", or "tcp" on a network that you trust'
+        )

@@ -1,4 +1,4 @@
-"""What the writer and the reader both need of DCP's planners and futures."""
+"""Helpers for DCP's planners and futures, shared by the writer and the reader."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from meshstore_core.errors import InvalidTypeError
 from meshstore_core.schema import Path, label
 
 CheckpointId = str | os.PathLike[str]
-# A planner that overrides one of these picks or changes data where the store would not see it.
+# The store bypasses these methods, so a planner's overrides of them would be silently ignored.
 _BYPASSED_HOOKS = (
     *("create_local_plan", "create_global_plan", "finish_plan"),
     *("resolve_data", "lookup_object", "transform_object"),
@@ -20,8 +20,9 @@ _BYPASSED_HOOKS = (
 
 
 def plain_planner(key: str, planner: object, default: type) -> Any:
+    """Return `planner` if it handles data as DCP's `default` planner does, and otherwise raise."""
     if not isinstance(planner, default):
-        problem = f"is no {default.__name__}"
+        problem = f"does not derive from {default.__name__}"
     elif changed := [
         hook
         for hook in _BYPASSED_HOOKS
@@ -31,12 +32,14 @@ def plain_planner(key: str, planner: object, default: type) -> Any:
     else:
         return planner
     raise InvalidTypeError(
-        f"{label(key)}: {type(planner).__name__} {problem}, but the store moves whole entries; "
-        f"subclass {default.__name__} and change the state dict in set_up_planner"
+        f"{label(key)}: {type(planner).__name__} {problem}. The store copies the state dict's "
+        "entries itself, and would ignore the planner's handling of them. Subclass "
+        f"{default.__name__}, and change the state dict only in set_up_planner."
     )
 
 
 def nested(leaves: Mapping[Path, object]) -> dict[Any, Any]:
+    """Build nested dicts from a mapping of path to value."""
     root: dict[Any, Any] = {}
     for (*parents, last), value in leaves.items():
         container = root
@@ -47,7 +50,7 @@ def nested(leaves: Mapping[Path, object]) -> dict[Any, Any]:
 
 
 def finish_device_work(values: Iterable[object]) -> None:
-    """The copies start on another thread, which does not know this one's streams."""
+    """Wait for this thread's CUDA streams, since the copies start on a thread that has its own."""
     for device in {v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
 

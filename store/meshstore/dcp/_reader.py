@@ -1,4 +1,8 @@
-"""`dcp.load` from a key."""
+"""`StoreReader`, with which `dcp.load` reads a key.
+
+Each rank pins the key's newest version when DCP asks for the metadata. A put may land between two
+ranks' pins, so the ranks exchange their numbers in DCP's planning step, and all read the highest.
+"""
 
 import logging
 import os
@@ -38,7 +42,7 @@ from ._common import CheckpointId, done, finish_device_work, nested, plain_plann
 
 
 class _Outline(NamedTuple):
-    """A version, with meta tensors in place of its tensors."""
+    """The structure and plain values of a version, with meta tensors in place of its tensors."""
 
     version: int
     state: dict[Any, Any]
@@ -48,10 +52,35 @@ class _Outline(NamedTuple):
 
 
 class StoreReader(StorageReader):
-    """Has all ranks of a `dcp.load` read one version of `key`: the newest, or `version`.
+    """A `storage_reader` with which `dcp.load` reads one version of a key.
 
-    A load that fails may keep its version pinned until the reader is dropped or used again.
-    A `checkpoint_id` replaces the key.
+    **Every rank passes one to `dcp.load`**, and all of them read the same version, even while a
+    writer is putting. The key may hold any state dict, whether a `StoreWriter`, `put_state_dict` or
+    `load` put it there. A `checkpoint_id` that is passed to DCP replaces the key. The methods are
+    for DCP to call.
+
+    A load that fails may keep its version pinned until the reader is freed or used again.
+
+    Args:
+        key: The key to read.
+        store_name: The store that holds it.
+        version: The version to read; by default the newest complete one.
+
+    Raises:
+        NotFoundError: During the load: the key, the version or an entry is missing. DCP wraps this
+            and other errors in its `CheckpointException`.
+        InvalidTypeError: During the load: the key does not hold a state dict, or the planner
+            changes the data.
+
+    Example:
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from meshstore.dcp import StoreReader
+        >>> await ts.put_state_dict({"weight": torch.ones(2), "step": 100}, "training")
+        1
+        >>> state = {"weight": torch.zeros(2), "step": 0}
+        >>> dcp.load(state, storage_reader=StoreReader("training"))
+        >>> state
+        {'weight': tensor([1., 1.]), 'step': 100}
     """
 
     def __init__(
@@ -64,15 +93,18 @@ class StoreReader(StorageReader):
         weakref.finalize(self, _release, self._pins).atexit = False
 
     def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
+        """Begin a load. A `checkpoint_id` replaces the key."""
         if checkpoint_id is not None:
             self._key = check_key(os.fspath(checkpoint_id))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: CheckpointId) -> bool:
+        """Return False, so that DCP never mistakes a path for a key and picks this reader."""
         return False
 
-    # With a parameter named kwargs, DCP would try again after an error, and without collectives.
+    # Not `**kwargs`: if DCP finds that name, it retries a failed call without collectives.
     def read_metadata(self, *args: Any, **options: Any) -> Metadata:
+        """Pin the version, and describe its entries to DCP."""
         try:
             self._outline = bridge.block(self._pin_and_outline())
         except StoreError as error:
@@ -85,19 +117,23 @@ class StoreReader(StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
+        """Do nothing, since `read_metadata` has prepared the load."""
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        """Replace DCP's list of reads with the number of the version that this rank has pinned."""
         return replace(plan, items=[], storage_data=self._outline.version)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """Tell every rank which versions the ranks have pinned."""
         pinned = {plan.storage_data for plan in plans}
         return [replace(plan, storage_data=pinned) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Fill this rank's state dict from the newest version that any rank has pinned."""
         version = max(plan.storage_data)
-        # If a put came between the ranks' pins, others rely on ours, and DCP never tells a reader
-        # that all are done. That pin lasts until the reader is dropped or used again.
+        # If a put came between the ranks' pins, the ranks with the older pin rely on ours. DCP
+        # never says when all are done, so we keep it until this reader is freed or used again.
         is_relied_on = len(plan.storage_data) > 1 and version == self._outline.version
         try:
             target = plain_planner(self._key, planner, DefaultLoadPlanner)
@@ -122,7 +158,7 @@ class StoreReader(StorageReader):
                 raise InvalidTypeError(
                     f"{label(self._key)} holds {root.description}, not a state dict; use ts.get"
                 )
-            filling, nodes = ReadCollector(snapshot, Streams(())), []
+            reads, nodes = ReadCollector(snapshot, Streams(())), []
             for path in held.contents.below(()):
                 alike = held.contents.entries[path].alike
                 if alike.kind >= 0:
@@ -131,17 +167,18 @@ class StoreReader(StorageReader):
                     )
                     nodes.append(Node(path, None, meta))
                 else:  # DCP names the items of any mapping, also of one stored as an object
-                    value = filling.new_object(held, path) if alike.kind == Kind.OBJECT else None
+                    value = reads.new_object(held, path) if alike.kind == Kind.OBJECT else None
                     nodes.append(Node(path, Kind(alike.kind), value))
-            filling.settle()
-            await filling.run()
-        state = unflatten(Node(path, kind, filling.resolve(value)) for path, kind, value in nodes)
+            reads.settle()
+            await reads.run()
+        state = unflatten(Node(path, kind, reads.resolve(value)) for path, kind, value in nodes)
         namer = DefaultSavePlanner(flatten_sharded_tensors=False)
         namer.set_up_planner(state)
         unread = {node.path for node in nodes if node.kind is not Kind.OBJECT}
         return _Outline(version, state, unread, namer.state_dict, namer.mappings)
 
     async def _read(self, version: int, planner: DefaultLoadPlanner) -> None:
+        """Fill the planner's tensors in place with one get, and then assign its other values."""
         outline = self._outline
         if outline.version != version:
             outline = await self._read_outline(version)
@@ -155,7 +192,10 @@ class StoreReader(StorageReader):
                 if is_unread:
                     tensors[path] = value if isinstance(value, torch.Tensor) else None
             elif not planner.allow_partial_load:
-                raise NotFoundError(f"{label(self._key)} has no {name!r} in version {version}")
+                raise NotFoundError(
+                    f"{label(self._key)} has no entry {name!r} in version {version}; ts.stat lists "
+                    "its entries"
+                )
         read = nested(tensors)
         if read:
             await get_state_dict(self._key, read, False, self._store_name, version=version)
@@ -176,7 +216,8 @@ def _check_match(what: str, wanted: object, stored: object, is_unread: bool) -> 
             )
     elif any(map(is_dtensor, walk(wanted))):
         raise InvalidTypeError(
-            f"{what}: DCP replaces a tuple whole, so its DTensors would be lost; use a list"
+            f"{what}: the destination has DTensors inside a tuple, which DCP would replace "
+            "instead of reads; put them in a list"
         )
 
 
@@ -188,7 +229,7 @@ def _describe(value: object) -> TensorStorageMetadata | BytesStorageMetadata:
 
 
 def _real_path(container: Any, path: Path) -> Path:
-    """DCP spells every dict key as a string."""
+    """Translate a DCP path, where every dict key is a string, to the container's own keys."""
     names = []
     for name in path:
         if isinstance(container, Mapping) and name not in container:
@@ -199,7 +240,7 @@ def _real_path(container: Any, path: Path) -> Path:
 
 
 def _slot(container: Any, path: Path) -> tuple[Any, Any]:
-    """The container that holds the end of a path, and its key there."""
+    """The container that holds the value at `path`, and the value's key in it."""
     *parents, last = _real_path(container, path)
     for name in parents:
         container = container[name]

@@ -1,4 +1,4 @@
-"""Where TorchStore programs import `TensorSlice` from."""
+"""`TensorSlice`, in the module from which TorchStore's programs import it."""
 
 from meshstore_core.planner.slices import TensorSlice
 

@@ -1,24 +1,24 @@
-"""What requests and replies speak of: stores, volumes, writers and what they stored."""
+"""The records that requests and replies carry: stores, volumes, writers and what they stored."""
 
 from msgspec import Struct
 
 from ..regions import Coordinate, Shape, distance, packed_strides
 from ..schema import Coordinates
 
-PROTOCOL = 2  # raise it with any change to a request, a reply or a frame
+PROTOCOL = 2  # increase it with any change to a request, a reply or a frame
 
 
 class Endpoint(Struct, frozen=True):
     """Where a service process listens."""
 
-    domain: str  # processes of one domain can share sockets and memory
+    domain: str  # processes with the same domain can share Unix sockets and memory
     unix: str
-    tcp: tuple[str, int] | None = None  # what other hosts dial: an IP address or a name, and a port
+    tcp: tuple[str, int] | None = None  # the IP address or name, and the port, for other hosts
     is_tls: bool = False
 
 
 class Address(Struct, frozen=True):
-    """All that a process needs to reach a store."""
+    """Everything that a process needs to reach a store. Its `repr` leaves out the secret."""
 
     name: str
     secret: bytes
@@ -31,21 +31,23 @@ class Address(Struct, frozen=True):
 
 
 class Settings(Struct, frozen=True):
-    """What `initialize` was told, for the service and for every client."""
+    """The arguments that the store was started with, which the service and every client need."""
 
     capacity: int | None = None
     reserve: int = 0
     replicas: int = 1
     transport: str = "Unset"
-    strategy: bytes = b""  # pickled by the initializer; only clients load it
+    strategy: bytes = b""  # pickled by the process that starts the store; only clients load it
     metrics_port: int | None = None
     default_writers: int | None = None
 
 
 class VolumeInfo(Struct, frozen=True):
+    """A running volume, as the controller describes it to clients."""
+
     id: int  # new at every start, so that nothing mistakes a replacement for the original
     rank: int
-    name: str  # what a custom strategy calls it
+    name: str  # its id for a custom strategy, from `get_volume_id`
     host: str
     pid: int
     endpoint: Endpoint
@@ -54,7 +56,7 @@ class VolumeInfo(Struct, frozen=True):
 
 
 def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeInfo:
-    """Where a further copy goes: on another host if there is one, and spread out by rank."""
+    """Pick the volume for one more copy: on another host if possible, and spread out by rank."""
     hosts = {volume.endpoint.domain for volume in chosen}
     others = [volume for volume in volumes if all(volume.id != each.id for each in chosen)]
     others = [volume for volume in others if volume.endpoint.domain not in hosts] or others
@@ -62,25 +64,32 @@ def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeI
 
 
 class ExtentRef(Struct, frozen=True, array_like=True, gc=False):
+    """One allocation in one volume, by their ids."""
+
     volume: int
     extent: int
 
 
 class StoredBytes(Struct, array_like=True, gc=False):
-    """The bytes of one part. With `nbytes` and no locations, they are lost."""
+    """Where the bytes of one part are. If there are bytes but no locations, they are lost."""
 
     nbytes: int
     locations: tuple[ExtentRef, ...]
 
 
 class Writer(Struct, frozen=True, array_like=True, gc=False):
+    """The identity of a process that puts. Only parts from the same job can form a version."""
+
     job: str
     rank: int
     name: str = ""  # tells apart writers that belong to no job
 
 
 class MeshRanks(Struct, frozen=True, array_like=True):
-    """A mesh's global ranks, so that errors can name the missing ones. Strides keep it short."""
+    """A mesh's global ranks, so that errors can name the missing ones.
+
+    Most meshes are regular, and are described by a first rank and strides, however large they are.
+    """
 
     shape: Shape
     first: int
@@ -94,7 +103,7 @@ class MeshRanks(Struct, frozen=True, array_like=True):
 
 
 class PartInfo(Struct, frozen=True, array_like=True, gc=False):
-    """Who brought a part, and what it holds."""
+    """The rank that put a part, its schema's digest, and that rank's coordinates on its meshes."""
 
     rank: int
     schema: bytes
@@ -112,15 +121,26 @@ class VersionInfo(Struct, array_like=True, gc=False):
 
 
 class PendingStat(Struct, frozen=True):
-    """A version that readers do not see yet."""
+    """A version that is still waiting for some ranks, as listed in `Stat.pending`.
+
+    Readers cannot see it yet.
+
+    Attributes:
+        version: The number that it will have.
+        writers: The ranks that have put their parts.
+        missing: The ranks that it is waiting for, as far as the store can tell.
+        nbytes: The size of the parts that have arrived.
+    """
 
     version: int
     writers: tuple[int, ...]
-    missing: tuple[int, ...]  # the ranks it waits for, as far as they can be told
+    missing: tuple[int, ...]
     nbytes: int
 
 
 class KeyRow(Struct, gc=False):
+    """One key in a listing of the store."""
+
     key: str
     version: int | None
     nbytes: int  # of the newest version
@@ -128,15 +148,33 @@ class KeyRow(Struct, gc=False):
 
 
 class VolumeUsage(Struct, frozen=True):
+    """The memory and traffic of one volume, as listed in `Usage.volumes`.
+
+    Attributes:
+        rank: The volume's number in the store.
+        host: The name of its host.
+        pid: The id of its process.
+        capacity: The most bytes that it may hold.
+        used_bytes: The memory that stored values take.
+        cached_bytes: Copies of other hosts' data, kept for readers on this host. They are dropped
+            when a put needs the room.
+        reserved_bytes: The memory that it holds, whether in use or kept ready for later puts.
+        written_bytes: The total put into it since it started, by any transport.
+        read_bytes: The total read from it since it started, by any transport.
+        sent_bytes: The total that it has sent other than through shared memory.
+        received_bytes: The total that it has received other than through shared memory.
+        transport: The name of the `TransportType` by which the calling process reaches it.
+    """
+
     rank: int
     host: str
     pid: int
     capacity: int
     used_bytes: int
-    cached_bytes: int  # other hosts' bytes, which give way to puts
+    cached_bytes: int
     reserved_bytes: int
-    written_bytes: int  # by puts and gets, on any transport
+    written_bytes: int
     read_bytes: int
-    sent_bytes: int  # other than through shared memory
+    sent_bytes: int
     received_bytes: int
-    transport: str = ""  # by which the asking process reaches it
+    transport: str = ""

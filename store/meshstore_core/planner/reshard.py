@@ -1,4 +1,7 @@
-"""A whole resharding on paper: every rank's transfers, as a `Plan`."""
+"""The `Plan` that `ts.plan` returns: every rank's transfers in a resharding.
+
+This is only for inspection. A real get plans just its own rank's reads.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +28,7 @@ _RUNS_SHOWN = 3
 
 
 class Holding(NamedTuple):
-    """What one rank has of a source, or needs of a target."""
+    """The region that one rank has of a source, or needs of a target."""
 
     rank: int
     coordinate: Coordinate
@@ -35,37 +38,53 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Transfer:
-    """The elements that one source rank gives one target rank."""
+    """The elements that one source rank gives one target rank, as listed in `Plan.transfers`.
+
+    Attributes:
+        source_rank: The rank that has the elements.
+        source_coordinate: Its coordinate on the source's mesh.
+        target_rank: The rank that needs them.
+        target_coordinate: Its coordinate on the target's mesh.
+        region: Which elements they are: for each dim, `(start, stop)` runs of global indices. A
+            strided shard has several runs in one dim.
+        numel: How many elements they are.
+        term: Which term of a `Partial` source they belong to; otherwise 0.
+    """
 
     source_rank: int
     source_coordinate: Coordinate
     target_rank: int
     target_coordinate: Coordinate
-    region: Region  # for each dim, `(start, stop)` runs of global indices
+    region: Region
     numel: int
-    term: int  # which term of a Partial source; otherwise 0
+    term: int
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plan:
-    """Every transfer of a resharding, target by target. Print it for a table."""
+    """Every transfer of a resharding, as `plan` returns it. Print it for a table.
+
+    Attributes:
+        shape: The tensor's global shape.
+        transfers: The transfers, grouped by target rank.
+    """
 
     shape: Shape
     transfers: tuple[Transfer, ...]
 
     @property
     def numel(self) -> int:
-        """The elements copied in all."""
+        """The number of elements that are copied in all."""
         return sum(transfer.numel for transfer in self.transfers)
 
     @property
     def local_numel(self) -> int:
-        """The elements whose source and target have the same rank."""
+        """The number of elements whose source and target have the same rank."""
         return sum(each.numel for each in self.transfers if each.source_rank == each.target_rank)
 
     @property
     def remote_numel(self) -> int:
-        """The elements that go from one rank to another."""
+        """The number of elements that go from one rank to another."""
         return self.numel - self.local_numel
 
     def __repr__(self) -> str:
@@ -90,7 +109,10 @@ class Plan:
 def holdings(
     layout: Layout, ranks: Sequence[int] | None = None, *, as_target: bool = False
 ) -> list[Holding]:
-    """Each mesh coordinate's share. `ranks` are row-major, and count from 0 by default."""
+    """The region of each mesh coordinate. `ranks` are row-major, and count from 0 by default.
+
+    With `as_target`, the ranks of a `Partial` layout that only hold a constant are left out.
+    """
     size = prod(layout.mesh_shape)
     if size > MAX_PLAN_RANKS:
         raise InvalidValueError(f"the mesh has {size:,} ranks; the limit is {MAX_PLAN_RANKS:,}")
@@ -102,7 +124,7 @@ def holdings(
 
 
 def check_tiling(shape: Shape, boxes: Sequence[Holding]) -> None:
-    """Boxes can be a source if they are equal or disjoint, and leave no element out."""
+    """Check that blocks can be a source: any two are equal or disjoint, and they cover `shape`."""
     regions = list(dict.fromkeys(box.region for box in boxes))
     for first, second in combinations(regions, 2):
         if intersects(first, second):
@@ -119,7 +141,7 @@ def check_tiling(shape: Shape, boxes: Sequence[Holding]) -> None:
 
 def plan_reshard(shape: Shape, sources: Sequence[Holding], targets: Sequence[Holding]) -> Plan:
     """Fill each target from its own rank where it can, else from the least busy replica."""
-    from .pieces import overlapping  # NumPy would slow every start of the command line
+    from .pieces import overlapping  # imports NumPy, which would slow every command's start
 
     replicas: dict[tuple[Region, int], list[Holding]] = {}
     for source in sources:

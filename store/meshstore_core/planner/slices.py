@@ -1,4 +1,4 @@
-"""Boxes that the caller names itself, for shards that are no DTensor."""
+"""`TensorSlice`, with which a caller describes a shard that is not a DTensor, and its checks."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,9 +14,31 @@ _MAX_SIZE = 2**63 - 1  # torch's sizes are int64
 
 @dataclass(frozen=True, init=False)
 class TensorSlice:
-    """The box of `local_shape` that starts at `offsets` in a tensor of `global_shape`.
+    """A rectangular block of a larger tensor, for the `tensor_slice_spec` of `put` and `get`.
 
-    `coordinates` and `mesh_shape` place its holder on a mesh. Either may be None or `()`.
+    Use it to put shards that are not DTensors, or to read only a block of a stored tensor. In a
+    put, each rank passes its own block, and the version appears once the blocks cover the tensor.
+    Any two blocks must be equal or disjoint. The fields are checked by the call that uses them.
+
+    Args:
+        offsets: The index at which the block starts, in each dim.
+        coordinates: The place of the block's holder on its mesh. It may be None or `()`.
+        global_shape: The shape of the whole tensor.
+        local_shape: The shape of the block.
+        mesh_shape: The shape of that mesh. It may be None or `()`.
+
+    Example:
+        Put a tensor as two halves, as two ranks would, and read its middle:
+
+        >>> for rank in range(2):
+        ...     half = ts.TensorSlice(
+        ...         offsets=(2 * rank,), coordinates=(rank,),
+        ...         global_shape=(4,), local_shape=(2,), mesh_shape=(2,),
+        ...     )
+        ...     _ = await ts.put("bias", torch.full((2,), rank), tensor_slice_spec=half, version=1)
+        >>> middle = ts.TensorSlice((1,), None, (4,), (2,), None)
+        >>> await ts.get("bias", tensor_slice_spec=middle)
+        tensor([0, 1])
     """
 
     offsets: tuple[int, ...]
@@ -48,7 +70,7 @@ class TensorSlice:
 
 
 def slice_layout(spec: object, what: str) -> Layout:
-    """Check a caller's `TensorSlice`. Errors start with `what`."""
+    """Check a caller's `TensorSlice`, and return its layout. Error messages start with `what`."""
     if not isinstance(spec, TensorSlice):
         raise InvalidTypeError(f"{what}: expected a TensorSlice, got {type(spec).__name__}")
     shape = checked_shape(spec.global_shape, f"{what}: the TensorSlice's global_shape")
@@ -65,7 +87,7 @@ def slice_layout(spec: object, what: str) -> Layout:
     for dim, (start, size, limit) in enumerate(zip(offsets, sizes, shape, strict=True)):
         if size and start + size > limit:
             raise InvalidValueError(
-                f"{what}: the TensorSlice names {start}:{start + size} of dim {dim}, which is "
+                f"{what}: the TensorSlice covers {start}:{start + size} of dim {dim}, which is "
                 f"outside its global_shape {shape}; lower its offsets or local_shape"
             )
     if coordinates and mesh_shape and not _on_mesh(coordinates, mesh_shape):
@@ -77,14 +99,14 @@ def slice_layout(spec: object, what: str) -> Layout:
 
 
 def slice_rank(spec: TensorSlice) -> int | None:
-    """Its holder's place on its mesh, row-major; None if it names no mesh."""
+    """The row-major index of the slice's coordinates on its mesh, or None if it names no mesh."""
     if not (spec.coordinates and spec.mesh_shape):
         return None
     return distance(spec.coordinates, packed_strides(spec.mesh_shape, 1))
 
 
 def checked_shape(value: object, what: str, least: int = 0) -> Shape:
-    """A caller's sizes or indices as a tuple of ints, none below `least`."""
+    """Check a caller's sizes or indices, and return them as a tuple of ints of at least `least`."""
     try:
         shape = _integers(value)
     except TypeError:
