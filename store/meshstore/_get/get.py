@@ -218,11 +218,11 @@ class _Get:
         for request in self._filled:
             if request.container:
                 self._warnings += request.container.take_warnings()
-        for trouble, names in collector.troubles.items():
+        for problem, names in collector.warnings.items():
             names = [name or "the value" for name in dict.fromkeys(names)]
             what = label(self._wants[0].key) if len(self._wants) == 1 else "a batch"
-            self._warnings.append(UserWarning(f"{what}: {trouble}: {listed(names, 8)}."))
-        collector.troubles.clear()
+            self._warnings.append(UserWarning(f"{what}: {problem}: {listed(names, 8)}."))
+        collector.warnings.clear()
         if self.has_containers:
             self.emit_warnings()
 

@@ -1,9 +1,9 @@
-"""Many small reads of one version from this host's volumes, each on the caller's own thread.
+"""Serves many small reads of one version from this host's volumes, on the caller's own thread.
 
 A read normally goes to the client's loop, leases its extents from a volume, and copies on a worker
-thread. Those six changes of thread take longer than copying a few megabytes. An engine's loader
-asks for thousands of tensors one after another, so here the version's extents are leased once.
-What is left of a read is its plan, which is cached, and the kernel.
+thread. Those six changes of thread take longer than copying a few megabytes. With `ts.weights`, an
+inference engine asks for thousands of tensors one after another, so here the version's extents are
+leased once. Each read then needs only its plan, which is cached, and the copy itself.
 """
 
 import os
@@ -39,7 +39,10 @@ class _Leased:
 
 
 class MappedVersion:
-    """Make, `open` and `close` it on the client's loop. `read` works from any thread."""
+    """A version whose extents on this host stay leased and mapped.
+
+    Create, `open` and `close` it on the client's loop. `read` works from any thread.
+    """
 
     def __init__(self, snapshot: Snapshot, held: HeldVersion) -> None:
         self._snapshot = snapshot
@@ -48,6 +51,7 @@ class MappedVersion:
         self._volumes: dict[int, _Leased] = {}
 
     async def open(self) -> None:
+        """Lease the version's extents in each volume whose memory this process can map."""
         connection, volumes = self._snapshot.connection, volumes_of(self._snapshot.connection)
         parts: dict[int, list[int]] = {}
         for part, location in enumerate(self._locations):
@@ -68,7 +72,7 @@ class MappedVersion:
             leased.lease.release(read_bytes=leased.read_bytes)
 
     def read(self, reads: list[TensorRead]) -> bool:
-        """Fill CPU tensors of the stored dtype. If False, `Snapshot.read` must do it instead."""
+        """Fill CPU tensors of the stored dtype. Return False if `Snapshot.read` must do it."""
         is_partial = any(read.entry.alike.group.layout.partial for read in reads)
         if not self._volumes or is_partial or os.getpid() != self._owner:
             return False
@@ -82,7 +86,7 @@ class MappedVersion:
             places = b"".join([leased.places[part] for _, part in parts])
             span = Span(source, Buffers(places, leased.memory.owner, leased.memory.guard))
             copy_now(span, Span(target, targets), method_for(span.nbytes), torch.get_num_threads())
-            if leased.lease.link.closed:
+            if leased.lease.link.closed:  # the volume may have given up its memory meanwhile
                 return False
             leased.read_bytes += span.nbytes
         return True
@@ -100,7 +104,7 @@ class MappedVersion:
 
     def _plan(self, reads: list[TensorRead]) -> planner.ReadPlan:
         wanted = [(read.entry, read.region, read.tensor.stride()) for read in reads]
-        # Numbers, so that the cache keeps no version's contents alive.
+        # The key has the entries' numbers, so that the cache keeps no version's contents alive.
         key = self._route.places, *[(e.alike.number, e.slot, *rest) for e, *rest in wanted]
         if (plan := _plans.get(key)) is None:
             plan = planner.plan_reads(

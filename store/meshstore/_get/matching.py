@@ -1,17 +1,23 @@
-"""Matches a container, such as a state dict, with the entries of a version.
+"""Matches a container, such as a state dict, with the entries of a stored version.
 
 Each leaf of the destination looks for its stored entry in this order:
 
 1. what `mapping=` says;
 2. the entry with the same path;
-3. the one entry with the same dotted name, once the names that torch's wrappers add are left out.
-   This also lets the key `2` find the `"2"` that DCP saved.
+3. the one entry with the same dotted name, ignoring what torch's module wrappers add to names. This
+   also lets the key `2` find the `"2"` that DCP saved.
 
-A tensor is filled in place. Any other leaf is a placeholder, and is replaced by what is stored. So
-is a container that has nothing to fill in place, such as a new optimizer's empty `state`. A live
-object stands in the tree as its state dict, and is handed that once it is filled.
+A tensor is filled in place. Any other leaf is a *placeholder*, and is replaced by the stored value.
+So is a container that has nothing to fill in place, such as a new optimizer's empty `state`. A
+*stateful object*, which has `state_dict` and `load_state_dict`, is matched as its state dict, and
+loads that once it is filled (`stateful.py`).
 
-Whatever is left over on either side is a mismatch, and `strict` says what comes of it.
+For example, the destination `{"w": tensor, "step": 0, "optim":
+optimizer}` has `tensor` filled, has `0` replaced by the stored step, and has
+`optimizer.load_state_dict` called.
+
+Whatever is left over on either side is a mismatch, and `strict` decides whether that raises or
+warns. `Destination` is what the get calls. `_Match` does the pairing for one version.
 """
 
 import copy
@@ -46,7 +52,7 @@ from .._values.tree import (
     replace_leaves,
     walk,
 )
-from .modules import LiveModule
+from .modules import ModuleLoader
 from .names import (
     Mismatch,
     NameMapping,
@@ -59,13 +65,13 @@ from .names import (
 )
 from .reads import ReadCollector, Result, check_writable, memory_key
 from .snapshot import HeldVersion
-from .stateful import Live, LiveOptimizer, StoredSubtree, Take, Verdict
+from .stateful import LateCheck, OptimizerLoader, StatefulLoader, StoredSubtree, Take
 
 Strictness = bool | Literal["destination"]
 
 
 def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: Any) -> list[Local]:
-    """Each played rank's shares of one of the destination's tensors."""
+    """Return a destination tensor's local data, for each rank that this process acts as."""
     shares = unwrap(unwrappers[0], key, path, tensor)
     for unwrapper in unwrappers[1:]:
         shares += unwrap(unwrapper, key, path, tensor)
@@ -76,7 +82,11 @@ def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: An
 
 
 class Destination:
-    """A container or a live object to fill. Call `unwrap`, `prepare` and `bind`, in that order."""
+    """A container or a stateful object that a get fills.
+
+    Call `unwrap`, `prepare` and `bind`, in that order. A get that starts again on a newer version
+    repeats the last two.
+    """
 
     def __init__(
         self,
@@ -103,15 +113,17 @@ class Destination:
             if kind is Kind.OBJECT and is_stateful(each)
         }
         modules = [each for each in found.values() if isinstance(each, torch.nn.Module)]
-        self._lives = {path: _live(label(key, path), each, modules) for path, each in found.items()}
-        self._handed_out = list(_temporaries(self._own))
-        self._moved: dict[Path, Path] = {}  # live objects that the mapping finds elsewhere
+        self._loaders = {
+            path: _loader_for(label(key, path), each, modules) for path, each in found.items()
+        }
+        self._temporaries = list(_find_temporaries(self._own))
+        self._moved: dict[Path, Path] = {}  # stateful objects that are mapped to another path
         self.tensors = [found for _, kind, found in self._own if kind is None]
-        self.tensors += self._live_tensors()
-        self.has_only_tensors = False  # to fill, as the last `bind` found
-        self._nodes = self._own
-        self._unread: list[Path] = []
-        self._loaded: dict[Path, list[Node]] = {}  # live objects' states that are among the nodes
+        self.tensors += self._stateful_tensors()
+        self.has_only_tensors = False  # whether the last `bind` found only tensors to fill
+        self._nodes = self._own  # after `prepare`, with stateful objects replaced by their states
+        self._unread: list[Path] = []  # the leaves for which nothing is stored
+        self._loaded: dict[Path, list[Node]] = {}  # the nodes of each of those states
         self._shares: dict[Path, list[Local]] = {}
         self._warnings: list[Warning] = []
 
@@ -120,11 +132,15 @@ class Destination:
         return self._own[0].value
 
     def outline(self) -> tuple[object, ...] | None:
-        """All that matching depends on, apart from the tensors. None if it has other leaves."""
+        """Return all that matching depends on apart from the tensors, for `get.fingerprint`.
+
+        None means that the get cannot be remembered, as it has a mapping or leaves other than
+        tensors that stay in place.
+        """
         others = [node for node in self._own if node.kind is not None]
         if (
             self._mapping is not None
-            or self._handed_out
+            or self._temporaries
             or any(_is_leaf(*node[:2]) for node in others)
         ):
             return None
@@ -140,52 +156,64 @@ class Destination:
         self._unwrap(self._own)
 
     def on_devices(self) -> Iterator[torch.Tensor]:
-        """Tensors on every device that the get is known to write to."""
+        """Yield tensors on every device that the get is known to write to."""
         yield from (share.tensor for shares in self._shares.values() for share in shares)
         yield from (
-            each for each in self._live_tensors() if type(each) in PLAIN_TYPES or is_dtensor(each)
+            each
+            for each in self._stateful_tensors()
+            if type(each) in PLAIN_TYPES or is_dtensor(each)
         )
 
-    async def prepare(self, filling: ReadCollector, held: HeldVersion, root: Path) -> None:
-        """Have each live object say how it wants what this version holds for it."""
-        if not self._lives:
+    async def prepare(self, collector: ReadCollector, held: HeldVersion, root: Path) -> None:
+        """Replace each stateful object by a state dict shaped like the one that is stored."""
+        if not self._loaders:
             return
         self._nodes, self._loaded, added = [], {}, []
         for node in self._own:
-            live = self._lives.get(node.path)
-            if live is None:
+            loader = self._loaders.get(node.path)
+            if loader is None:
                 self._nodes.append(node)
                 continue
             stored = StoredSubtree(
-                filling.snapshot, held, root, node.path, self._mapping, live.state
+                collector.snapshot, held, root, node.path, self._mapping, loader.state
             )
             if stored.is_one_value:
                 self._nodes.append(node)
                 continue
-            state = await live.destination(stored)
+            state = await loader.destination(stored)
             if stored.moved:
                 self._moved[node.path] = stored.moved
-            self._warnings += live.warnings
-            live.warnings = []
+            self._warnings += loader.warnings
+            loader.warnings = []
             self._loaded[node.path] = nodes = flatten_state(self._key, state)
             added += (nodes := [Node(node.path + path, *rest) for path, *rest in nodes])
             self._nodes += nodes
         with plain_torch():
             self._unwrap(added)
-        filling.streams.include(Streams(self.on_devices()))
+        collector.streams.include(Streams(self.on_devices()))
 
-    def bind(self, filling: ReadCollector, held: HeldVersion, root: Path) -> Result:
-        match = _Match(self._key, filling, held, root, self._nodes, self._shares, self._moved)
-        match.run(self._mapping, self._strict, self._lives)
-        self.has_only_tensors = not (match.taken or self._lives)
-        doubtful = {at + path for at, live in self._lives.items() for path in live.doubtful}
-        self._unread, match.missing = match.missing, [p for p in match.missing if p not in doubtful]
-        self._judge(match)
+    def bind(self, collector: ReadCollector, held: HeldVersion, root: Path) -> Result:
+        """Match the entries, check the leftovers, and add the reads to the collector.
+
+        Call the result after the reads have run. It completes the destination, and returns it.
+        """
+        match = _Match(self._key, collector, held, root, self._nodes, self._shares, self._moved)
+        match.run(self._mapping, self._strict, self._loaders)
+        self.has_only_tensors = not (match.taken or self._loaders)
+        maybe_missing = {
+            at + path for at, loader in self._loaders.items() for path in loader.maybe_missing
+        }
+        self._unread, match.missing = (
+            match.missing,
+            [p for p in match.missing if p not in maybe_missing],
+        )
+        self._check_leftovers(match)
         for node, _ in match.taken:
-            if _owner(node.path, self._lives) is None and _hides_destinations(node.value):
+            if _owner(node.path, self._loaders) is None and _hides_destinations(node.value):
                 what, kind = label(self._key, node.path), type(node.value).__name__
                 advice = (
-                    "Hold what is to be filled in dicts, lists and tuples, and use get_state_dict"
+                    "Put what is to be filled in plain dicts, lists and tuples, and use "
+                    "get_state_dict"
                 )
                 self._warnings.append(
                     UserWarning(f"{what}: this {kind} is replaced, not filled. {advice}.")
@@ -196,20 +224,22 @@ class Destination:
         taken, self._warnings = self._warnings, []
         return taken
 
-    def _judge(self, match: "_Match") -> None:
-        self._warnings += match.judge(self._strict, self._mapping, list(self._lives))
+    def _check_leftovers(self, match: "_Match") -> None:
+        self._warnings += match.check_leftovers(self._strict, self._mapping, list(self._loaders))
 
-    def _verdict(self, match: "_Match", at: Path) -> Verdict:
+    def _late_check(self, match: "_Match", at: Path) -> LateCheck:
+        """Return the check for names that only the load hooks of the object at `at` can decide."""
+
         def apply(missing: Iterable[Path], unused: list[Path]) -> None:
             paths = [at + path for path in missing if at + path in self._unread]
             if paths or unused:
-                match.add_left_overs(paths, unused)
-                self._judge(match)
+                match.add_leftovers(paths, unused)
+                self._check_leftovers(match)
 
-        return Verdict(bool(self._strict), apply)
+        return LateCheck(bool(self._strict), apply)
 
-    def _live_tensors(self) -> list[torch.Tensor]:
-        states = [live.state for live in self._lives.values()]
+    def _stateful_tensors(self) -> list[torch.Tensor]:
+        states = [loader.state for loader in self._loaders.values()]
         return [each for each in walk(states) if isinstance(each, torch.Tensor)] if states else []
 
     def _unwrap(self, nodes: list[Node]) -> None:
@@ -224,24 +254,28 @@ class Destination:
                 if found and found[0].shape == value.shape and found[0].stride() == value.stride():
                     shares[path] += shares_to_fill(unwrappers, key, path, found[1])
                 elif found:
-                    lost = "is part of a parameter that FSDP2 has gathered, and will drop"
+                    lost = (
+                        "is part of a parameter that FSDP2 has gathered, so what is written to it "
+                        "will be lost at the next reshard"
+                    )
                     advice = "Pass the module, or call its reshard() first."
                     self._warnings.append(UserWarning(f"{label(key, path)} {lost}. {advice}"))
 
     def _finish(self, match: "_Match") -> object:
+        """Put the stored values in place of the placeholders, and load the stateful objects."""
         leaves: dict[Path, object] = {}
         inside: dict[Path, dict[Path, object]] = {at: {} for at in self._loaded}
         unread: dict[Path, list[Path]] = {at: [] for at in self._loaded}
         seen: set[int] = set()
         for node, result in match.taken:
             path, new = node.path, result()
-            if (at := _owner(path, self._lives)) is None:
+            if (at := _owner(path, self._loaders)) is None:
                 leaves[path] = _adopted(node.value, new, seen, match.has_int_keys(path))
             elif at in self._loaded:
                 new = _adopted(node.value, new, seen, match.has_int_keys(path))
                 inside[at][path[len(at) :]] = new
-            elif isinstance(new, Mapping) or type(new) is type(self._lives[at].state):
-                self._lives[at].load(_adopted(self._lives[at].state, new, seen), [])
+            elif isinstance(new, Mapping) or type(new) is type(self._loaders[at].state):
+                self._loaders[at].load(_adopted(self._loaders[at].state, new, seen), [])
             else:
                 leaves[path] = new
                 self._warnings.append(UserWarning(_pickled_object(label(self._key, path), new)))
@@ -250,37 +284,40 @@ class Destination:
                 unread[at].append(path[len(at) :])
         for at, nodes in self._loaded.items():
             state = replace_leaves(nodes, inside[at])
-            self._lives[at].load(state, unread[at], self._verdict(match, at))
+            self._loaders[at].load(state, unread[at], self._late_check(match, at))
             if not at:
-                return self._lives[at].result(state)
-        for container, name, tensor in self._handed_out:
+                return self._loaders[at].result(state)
+        for container, name, tensor in self._temporaries:
             container[name] = tensor
         return replace_leaves(self._own, leaves) if leaves else self.value
 
 
 class _Match:
-    """One destination against one version."""
+    """Pairs the entries of one destination with those of one version."""
 
     def __init__(
         self,
         key: str,
-        filling: ReadCollector,
+        collector: ReadCollector,
         held: HeldVersion,
         root: Path,
         nodes: list[Node],
         shares: dict[Path, list[Local]],
         moved: dict[Path, Path],
     ) -> None:
-        self.missing: list[Path] = []  # in the destination
+        self.missing: list[Path] = []  # the destination's leaves that found no stored entry
         self.taken: list[tuple[Node, Result]] = []  # placeholders, and what replaces them
-        self._key, self._filling, self._held, self._root = key, filling, held, root
+        self._key, self._collector, self._held, self._root = key, collector, held, root
         self._nodes, self._shares, self._moved = nodes, shares, moved
         self._entries = held.contents.entries
         self._recipes: dict[Path, Recipe] = {}
-        self._used: set[Path] = set()  # in the store
+        self._used: set[Path] = set()  # the stored entries that some leaf reads
         self._by_path: dict[Path, Node] = {}
 
-    def run(self, mapping: NameMapping | None, strict: Strictness, lives: dict[Path, Live]) -> None:
+    def run(
+        self, mapping: NameMapping | None, strict: Strictness, loaders: dict[Path, StatefulLoader]
+    ) -> None:
+        """Go through the destination, parents first, and add a read for each leaf that matches."""
         if mapping is not None:
             leaves = (n for n in self._nodes if _is_leaf(*n[:2]) and type(n.value) is not Take)
             found = {node.path: recipe_for(mapping, node.path) for node in leaves if node.path}
@@ -290,7 +327,7 @@ class _Match:
                 if is_empty and (source := mapped_container(self._held, mapping, path)):
                     self._moved = self._moved | {path: source}
         recipes, used = self._recipes, self._used
-        into, held, shares = self._filling.into, self._held, self._shares
+        into, held, shares = self._collector.into, self._held, self._shares
         fixed, replaced = None, None
         for node in self._nodes:
             path, kind, _ = node
@@ -308,21 +345,21 @@ class _Match:
             elif kind is Kind.OBJECT:
                 if path[-1:] != (METADATA,):
                     self._take(node)
-            elif path or () in lives:
-                fixed = self._fixed_containers(lives) if fixed is None else fixed
-                is_live = _owner(path, lives) is not None
-                if path not in fixed and self._takes_all(node, strict is True, is_live):
+            elif path or () in loaders:
+                fixed = self._fixed_containers(loaders) if fixed is None else fixed
+                is_stateful_entry = _owner(path, loaders) is not None
+                if path not in fixed and self._takes_all(node, strict is True, is_stateful_entry):
                     self._take(node)
                     replaced = path
         self.missing = [path for path in self.missing if not self._is_filled_by_tie(path)]
 
-    def judge(
-        self, strict: Strictness, mapping: NameMapping | None, lives: list[Path]
+    def check_leftovers(
+        self, strict: Strictness, mapping: NameMapping | None, loaders: list[Path]
     ) -> list[Warning]:
-        """Raise or warn about what is left over."""
+        """Raise for unmatched entries as `strict` demands, or return the warnings to give."""
         contents = self._held.contents
         leaves = [node.path for node in self._nodes if _is_leaf(*node[:2])] if mapping else []
-        if (unknown := unknown_names(mapping, [*leaves, *lives, *self._moved])) and strict:
+        if (unknown := unknown_names(mapping, [*leaves, *loaders, *self._moved])) and strict:
             raise InvalidValueError(_unknown_names(self._key, unknown))
         found: list[Warning] = [UserWarning(_unknown_names(self._key, unknown))] if unknown else []
         is_strict = bool(strict) and strict != "destination"
@@ -352,12 +389,15 @@ class _Match:
             raise mismatch.error()
         return [*found, mismatch.warning()]
 
-    def add_left_overs(self, missing: list[Path], unused: list[Path]) -> None:
+    def add_leftovers(self, missing: list[Path], unused: list[Path]) -> None:
         self.missing = self.missing + missing
         self._used.difference_update(unused)
 
     def has_int_keys(self, path: Path) -> bool:
-        """An optimizer's `state` has the keys that its `param_groups` list, whatever DCP saved."""
+        """Whether this is the `state` of an optimizer whose parameters are numbered.
+
+        Its keys must then be ints, although DCP saves them as strings.
+        """
         first = (
             self._node((*path[:-1], "param_groups", 0, "params"))
             if path[-1:] == ("state",)
@@ -370,12 +410,14 @@ class _Match:
         return self._by_path.get(path)
 
     def _source(self, path: Path) -> Path | None:
+        """Return the stored entry for a path of the destination that has no recipe, if any."""
         if self._moved and (at := _owner(path, self._moved)) is not None:
             found = paths_named(self._held, entry_name(source := self._moved[at] + path[len(at) :]))
             return source if source in self._entries else found[0] if len(found) == 1 else None
         return source if (source := self._root + path) in self._entries else self._respelled(path)
 
     def _respelled(self, path: Path) -> Path | None:
+        """Find an entry by its dotted name, unless the destination has that entry's own path."""
         found = paths_named(self._held, entry_name(self._root + path))
         is_free = len(found) == 1 and self._node(found[0][len(self._root) :]) is None
         return found[0] if is_free else None
@@ -386,10 +428,11 @@ class _Match:
             return self.missing.append(path)
         sources = {name: find_entry([(self._held, name)], self._key)[1] for name in names}
         for share in self._shares[path]:
-            self._filling.into_by_recipe(self._held, recipe, sources, share, path)
+            self._collector.into_by_recipe(self._held, recipe, sources, share, path)
         self._used.update(sources.values())
 
     def _take(self, node: Node) -> None:
+        """Plan to replace a placeholder by a new copy of its stored entry."""
         recipe = self._recipes.get(node.path)
         if type(node.value) is Take:
             source: Path | None = node.value.source
@@ -397,7 +440,7 @@ class _Match:
             source = self._source(node.path)
         elif not isinstance(recipe, str | tuple):
             raise InvalidTypeError(
-                f"{label(self._key, node.path)} is no tensor in the destination, so its mapping "
+                f"{label(self._key, node.path)} is not a tensor in the destination, so its mapping "
                 f"must be a name, not {recipe!r:.80}"
             )
         else:
@@ -405,24 +448,31 @@ class _Match:
             source = find_entry([(self._held, recipe)], self._key)[1] if is_there else None
         if source is None:
             return self.missing.append(node.path)
-        self.taken.append((node, self._filling.new_value(self._held, source)))
+        self.taken.append((node, self._collector.new_value(self._held, source)))
         self._used.update(self._held.contents.below(source))
 
-    def _fixed_containers(self, lives: dict[Path, Live]) -> set[Path]:
-        """Those that hold something to keep: a tensor, a live object, or a name that is mapped."""
+    def _fixed_containers(self, loaders: dict[Path, StatefulLoader]) -> set[Path]:
+        """Return the containers that must not be replaced whole.
+
+        They hold a tensor, a stateful object or a mapped name.
+        """
         kept = (n.path for n in self._nodes if n.kind is None or type(n.value) is Take)
-        fixed = {path for path, live in lives.items() if live.is_matched_by_name}
-        for path in (*kept, *lives, *self._recipes):
+        fixed = {path for path, loader in loaders.items() if loader.is_matched_by_name}
+        for path in (*kept, *loaders, *self._recipes):
             while path and (path := path[:-1]) not in fixed:
                 fixed.add(path)
         return fixed
 
-    def _takes_all(self, node: Node, is_strict: bool, is_live: bool) -> bool:
-        """Whether a container with no tensor is a placeholder, rather than a list of them."""
+    def _takes_all(self, node: Node, is_strict: bool, is_stateful_entry: bool) -> bool:
+        """Whether a container with no tensor is replaced whole, rather than leaf by leaf.
+
+        It is if it is empty, or inside a stateful object. With `strict=True` it also is if the
+        stored one has other keys and holds no tensor.
+        """
         if (source := self._source(node.path)) is None:
             return False
         contents, own = self._held.contents, node.value
-        if is_live or not (names := _names(own)):
+        if is_stateful_entry or not (names := _names(own)):
             return True
         if not is_strict:
             return False
@@ -432,11 +482,14 @@ class _Match:
         )
 
     def _is_filled_by_tie(self, path: Path) -> bool:
-        """Hugging Face checkpoints leave out a head that is tied to the embedding."""
-        return path in self._shares and all(map(self._filling.fills, self._shares[path]))
+        """Whether a tensor with no stored entry is tied to one that is filled.
+
+        Hugging Face checkpoints, for example, leave out a head that is tied to the embedding.
+        """
+        return path in self._shares and all(map(self._collector.fills, self._shares[path]))
 
     def _outlines(self, stored: list[Path]) -> tuple[dict[str, Shape], dict[str, Shape]]:
-        """The shapes of the leaves that are matched by name, on each side. An object's is (-1,)."""
+        """Return the shapes of the leaves that go by name, on each side. An object's is (-1,)."""
         shapes = {path: shares[0].layout.shape for path, shares in self._shares.items() if shares}
         own = (n.path for n in self._nodes if _is_leaf(*n[:2]) and type(n.value) is not Take)
         wanted = {entry_name(path): shapes.get(path, (-1,)) for path in own}
@@ -448,6 +501,7 @@ class _Match:
         return wanted, offered
 
     def _ties(self) -> list[list[str]]:
+        """Group the destination's names by the memory that their tensors have."""
         names: dict[object, list[str]] = {}
         for path, shares in self._shares.items():
             if shares and type(tensor := shares[0].tensor) in PLAIN_TYPES and tensor.numel():
@@ -459,14 +513,17 @@ class _Match:
         return [name if isinstance(name, str) else entry_name(name) for name in names]
 
 
-def _live(what: str, target: Any, modules: list[torch.nn.Module]) -> Live:
+def _loader_for(what: str, target: Any, modules: list[torch.nn.Module]) -> StatefulLoader:
     if isinstance(target, torch.optim.Optimizer):
-        return LiveOptimizer(what, target, modules)
-    return (LiveModule if isinstance(target, torch.nn.Module) else Live)(what, target)
+        return OptimizerLoader(what, target, modules)
+    return (ModuleLoader if isinstance(target, torch.nn.Module) else StatefulLoader)(what, target)
 
 
-def _temporaries(nodes: list[Node]) -> Iterator[tuple[Any, str | int, torch.Tensor]]:
-    """Tensors that their mapping makes anew each time, as a lazy `TensorDict` does."""
+def _find_temporaries(nodes: list[Node]) -> Iterator[tuple[Any, str | int, torch.Tensor]]:
+    """Yield the tensors that their container makes anew at each access.
+
+    A lazy `TensorDict` does so. Filling them would change nothing, so they are assigned back.
+    """
     unusual = {
         path: value
         for path, kind, value in nodes
@@ -483,7 +540,7 @@ def _temporaries(nodes: list[Node]) -> Iterator[tuple[Any, str | int, torch.Tens
 
 
 def _hides_destinations(placeholder: object) -> bool:
-    """Whether it holds what the caller surely wanted filled in place."""
+    """Whether a placeholder holds something that the caller probably wanted filled in place."""
     if isinstance(placeholder, Mapping) and not isinstance(placeholder, dict):
         return holds_tensor(placeholder)
     inside = walk([placeholder, getattr(placeholder, "__dict__", None)])
@@ -503,12 +560,17 @@ def _is_in(path: Path, root: Path) -> bool:
 
 
 def _owner(path: Path, roots: Mapping[Path, object]) -> Path | None:
-    """The one of some roots that a path is in."""
+    """Return the one of `roots` that contains the path, if any."""
     return next((path[:depth] for depth in range(len(path) + 1) if path[:depth] in roots), None)
 
 
 def _adopted(own: Any, new: Any, seen: set[int], has_int_keys: bool = False) -> Any:
-    """A stored value in the containers of its placeholder, and with the placeholder's int keys."""
+    """Return the stored value `new`, moved into the containers of its placeholder `own`.
+
+    The caller's dicts and lists keep their identity where possible, and int keys that were stored
+    as strings become ints again. `seen` has the ids of containers that are already used, as the
+    same one may stand in several places.
+    """
     if type(own) is type(new) is list and any(isinstance(each, Mapping) for each in own):
         items = [*map(_adopted, own, new, [seen] * len(own)), *new[len(own) :]]
         target: Any = [] if id(own) in seen else own
@@ -544,14 +606,14 @@ def _adopted(own: Any, new: Any, seen: set[int], has_int_keys: bool = False) -> 
 
 def _unknown_names(key: str, names: list[Any]) -> str:
     return (
-        f"{label(key)}: the destination has no {names[:8]}. A mapping goes from the destination's "
-        "names to the stored ones."
+        f"{label(key)}: mapping= has the names {names[:8]}, but the destination has no such "
+        "entries. A mapping goes from the destination's names to the stored ones."
     )
 
 
 def _pickled_object(what: str, stored: object) -> str:
     return (
         f"{what} was stored as a pickled {type(stored).__name__}, so the destination's own object "
-        "was not filled: the entry now holds the stored one instead. Put its state_dict() to have "
-        "it filled."
+        "was not filled: the entry now holds the stored one instead. To have it filled, put the "
+        "object's state_dict() in place of the object."
     )

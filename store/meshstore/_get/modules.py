@@ -1,13 +1,14 @@
-"""A module as a destination.
+"""An `nn.Module` as the destination of a get.
 
-Its tensors are filled in place, which is all that most modules need. `load_state_dict` follows
-where it has more to do: for extra state, for copies that a state dict hook hands out, and for load
-hooks.
+Its tensors are filled in place, which is all that most modules need. `load_state_dict` is called
+afterwards only if it has more to do: for extra state, for copies that a state dict hook hands out
+in place of the real tensors, and for load hooks.
 
 A load hook may accept other names and shapes than the module has. What torch's own hooks accept is
-found beforehand, by running them on meta tensors. Anyone else's hook may do anything with what it
-is given, so it runs once, on the real values. The names that only it can judge are judged after
-that, and the module's tensors are put back if they then fail.
+found before the get, by running them on meta tensors. A *custom* hook, which is any hook from
+outside torch, may do anything with its input, so it runs only once, on the real values. The names
+below it can therefore be checked only after the load. If that check fails, the module's tensors are
+restored from a backup.
 """
 
 import contextlib
@@ -26,35 +27,37 @@ from meshstore_core.schema import METADATA, Path, entry_name, unwrapped_name
 from .._dtensor.tensors import PLAIN_TYPES, storage_address
 from .._values.tree import module_state
 from .reads import memory_key
-from .stateful import Live, StoredSubtree, Take, Verdict, temporary
+from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take, temporary
 
 _EXTRA_STATE = "_extra_state"
 
 
-class LiveModule(Live):
+class ModuleLoader(StatefulLoader):
+    """Loads a module: in place where possible, and through `load_state_dict` where needed."""
+
     is_matched_by_name = True
 
     def __init__(self, what: str, target: nn.Module) -> None:
         super().__init__(what, target)
-        self._hooked: dict[str, nn.Module] = {}  # by prefix: modules that load in their own way
-        self._foreign: dict[str, nn.Module] = {}  # those of them whose way is not torch's
-        self._live: set[int] = set()  # the storages of its parameters and buffers
-        self._copies: set[str] = set()  # the tensors in its state dict that are not in those
-        self._offered: dict[str, Path] = {}  # stored entries that a foreign hook may accept
+        self._hooked: dict[str, nn.Module] = {}  # submodules that have load hooks, by name prefix
+        self._custom: dict[str, nn.Module] = {}  # those of them that have a custom hook
+        self._own_storages: set[int] = set()  # the addresses of its parameters and buffers
+        self._copies: set[str] = set()  # the names in its state dict that are in none of those
+        self._offered: dict[str, Path] = {}  # stored entries that a custom hook may accept
         self._must_load = True
 
     def _state_dict(self) -> Any:
         return module_state(self.target)
 
     async def destination(self, stored: StoredSubtree) -> Any:
-        self._survey()
-        state, self.doubtful = copy.copy(self.state), set()  # a copy keeps `_metadata`
+        self._find_hooks()
+        state, self.maybe_missing = copy.copy(self.state), set()  # a copy keeps `_metadata`
         extras = [name for name in state if str(name).endswith(_EXTRA_STATE)]
         self._copies = {
             name
             for name in state.keys() - extras
             if not isinstance(state[name], torch.Tensor)
-            or storage_address(state[name]) not in self._live
+            or storage_address(state[name]) not in self._own_storages
         }
         if self._copies:
             self._check_loadable()
@@ -69,44 +72,46 @@ class LiveModule(Live):
             self._must_load = True
         if self._hooked:
             await self._consult_hooks(state, stored, sources, single)
-        # What a hook computes from must not be the live tensor, nor be rounded to its dtype. And
-        # while anything is in doubt, nothing may be written yet.
-        in_doubt = bool(self.doubtful or self._offered)
-        apart: dict[object, torch.Tensor] = {}
+        # A hook's input must not be the module's own tensor, nor be rounded to its dtype. And while
+        # any name is still unchecked, nothing may be written in place.
+        in_doubt = bool(self.maybe_missing or self._offered)
+        temporaries: dict[object, torch.Tensor] = {}
         own = {name: each for name, each in self.state.items() if _has_memory(each)}
         for name, tensor in own.items():
-            is_apart = in_doubt or name in self._copies or _under(name, self._foreign) is not None
-            if is_apart and sources[name] and state.get(name) is tensor:
+            needs_temporary = (
+                in_doubt or name in self._copies or _under(name, self._custom) is not None
+            )
+            if needs_temporary and sources[name] and state.get(name) is tensor:
                 outline = stored.outline(single[name]) if name in single else None
-                apart.setdefault(_tie(tensor), temporary(tensor, outline))
+                temporaries.setdefault(_tie(tensor), temporary(tensor, outline))
         for name, tensor in own.items():
             if state.get(name) is tensor:
-                state[name] = apart.get(_tie(tensor), tensor)
+                state[name] = temporaries.get(_tie(tensor), tensor)
         return state
 
-    def load(self, state: Any, unread: list[Path], judge: Verdict | None = None) -> None:
+    def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
         stale = {str(path[0]) for path in unread if len(path) == 1}
         is_needed = self._must_load or self._copies - stale
-        if not is_needed or (stale.issuperset(state) and not (judge and judge.is_strict)):
-            return judge.apply(self.doubtful, []) if judge and self.doubtful else None
+        if not is_needed or (stale.issuperset(state) and not (check and check.is_strict)):
+            return check.apply(self.maybe_missing, []) if check and self.maybe_missing else None
         state = copy.copy(state)
         for named in (self.target.named_parameters, self.target.named_buffers):
             for name in stale.intersection(name for name, _ in named(remove_duplicate=False)):
                 del state[name]
-        # A hook may need a copy that was not read. It may be rounded, so if no copy was read,
-        # nothing goes back to the tensors behind them.
+        # A hook may need a copy that was not read, so it gets the module's own. Such a copy may be
+        # rounded, so if no copy was read, the tensors behind the copies are protected from writes.
         state.update({name: self.state[name] for name in stale.intersection(state)})
-        behind = set() if self._copies - stale else self._live - self._storages()
-        is_in_doubt = judge is not None and bool(self.doubtful or self._offered)
-        backup = self._back_up() if is_in_doubt and judge and judge.is_strict else []
-        idle = [] if judge is None or judge.is_strict else self._with_nothing_read(state, stale)
+        behind = set() if self._copies - stale else self._own_storages - self._storages()
+        is_in_doubt = check is not None and bool(self.maybe_missing or self._offered)
+        backup = self._back_up() if is_in_doubt and check and check.is_strict else []
+        idle = [] if check is None or check.is_strict else self._with_nothing_read(state, stale)
         with _NoCopiesInto(behind), _without_loading(idle):
             missing, unexpected = self._load_state_dict(state)
-        if is_in_doubt and judge:
-            missing_now = [at for at in self.doubtful if unwrapped_name(str(at[0])) in missing]
+        if is_in_doubt and check:
+            missing_now = [at for at in self.maybe_missing if unwrapped_name(str(at[0])) in missing]
             unused = [at for name, at in self._offered.items() if name in unexpected]
             try:
-                judge.apply(missing_now, unused)
+                check.apply(missing_now, unused)
             except InvalidValueError:
                 with torch.no_grad():
                     for tensor, before in backup:
@@ -116,31 +121,33 @@ class LiveModule(Live):
     def result(self, state: Any) -> Any:
         return module_state(self.target) if self._must_load or self._copies else state
 
-    # Before the get
+    # Before the reads
 
-    def _survey(self) -> None:
-        self._must_load = _is_foreign(type(self.target).load_state_dict)
+    def _find_hooks(self) -> None:
+        """Record the module's storages and load hooks, and whether it needs `load_state_dict`."""
+        self._must_load = _is_custom(type(self.target).load_state_dict)
         for name, module in self.target.named_modules(remove_duplicate=False):
             for tensor in (*module._parameters.values(), *module._buffers.values()):
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
-                    self._live.add(storage_address(tensor))
+                    self._own_storages.add(storage_address(tensor))
             if hooks := _pre_hooks(module):
                 prefix = unwrapped_name(f"{name}." if name else "")
                 self._hooked[prefix] = module
-                if any(map(_is_foreign, hooks)):
-                    self._foreign[prefix] = module
+                if any(map(_is_custom, hooks)):
+                    self._custom[prefix] = module
             post_hooks = module._load_state_dict_post_hooks.values()
-            self._must_load |= bool(self._foreign) or any(map(_is_foreign, post_hooks))
+            self._must_load |= bool(self._custom) or any(map(_is_custom, post_hooks))
 
     def _check_loadable(self) -> None:
-        """A dry run of loading the module's own values back shows which of them it ignores."""
-        with _NoCopiesInto(self._live):
+        """Raise if `load_state_dict` would ignore some copies, as a dry run of it shows."""
+        with _NoCopiesInto(self._own_storages):
             _, ignored = self._load_state_dict(self.state)
         if copies := sorted(name for name in self._copies if unwrapped_name(name) in ignored):
             raise InvalidValueError(
                 f"{self.what}: the module's state_dict() hands out {copies[:8]} as copies, and "
                 "load_state_dict() does not take them back. Add a load hook that does, or pass "
-                "its named_parameters() as a dict, with mapping=."
+                "dict(module.named_parameters()) as the destination, with a mapping= to the "
+                "stored names."
             )
 
     async def _consult_hooks(
@@ -150,7 +157,7 @@ class LiveModule(Live):
         sources: dict[str, list[Path]],
         single: dict[str, Path],
     ) -> None:
-        """Change `state` to suit the names and shapes that differ below a load hook."""
+        """Adapt `state` to the stored names and shapes that the load hooks may accept."""
         hooked = [n for n, each in state.items() if isinstance(each, torch.Tensor)]
         hooked = [n for n in hooked if _under(n, self._hooked) is not None]
         absent = [name for name in hooked if not sources[name]]
@@ -159,12 +166,12 @@ class LiveModule(Live):
             own, outline = state[name], stored.outline(single[name])
             if nn.parameter.is_lazy(own) or (outline is not None and outline.shape != own.shape):
                 offered[name] = single[name]
-        if offered or absent or self._foreign:  # hooks go by the versions that were saved
+        if offered or absent or self._custom:  # hooks depend on the module versions that were saved
             found = stored.find((METADATA,))
             state._metadata = None if found is None else await stored.value(found)
 
-        theirs = {n for n in (*absent, *offered) if _under(n, self._foreign) is not None}
-        self.doubtful = {(name,) for name in absent if name in theirs}
+        theirs = {n for n in (*absent, *offered) if _under(n, self._custom) is not None}
+        self.maybe_missing = {(name,) for name in absent if name in theirs}
         self._offered = {unwrapped_name(n): at for n, at in offered.items() if n in theirs}
         accepted = theirs - set(absent)
         if len(theirs) < len(absent) + len(offered):
@@ -189,9 +196,10 @@ class LiveModule(Live):
     def _left_over(
         self, stored: StoredSubtree, names: list[str], used: set[Path]
     ) -> dict[str, Path]:
-        """Stored entries that no name reads, below a hook, by the names that they have here."""
+        """Return the unread stored entries below a hook, by their names in the module."""
         own_prefixes = {stored.name_for(prefix): prefix for prefix in self._hooked}
-        for name in names:  # a mapping shows where a module is stored by what it does to a name
+        # What the mapping does to a name shows under which prefix its submodule is stored.
+        for name in names:
             prefix, mapped = _under(name, self._hooked) or "", stored.mapped_name(name)
             if mapped and mapped.endswith(rest := unwrapped_name(name).removeprefix(prefix)):
                 own_prefixes[unwrapped_name(mapped.removesuffix(rest))] = prefix
@@ -205,12 +213,12 @@ class LiveModule(Live):
         return {name: at for name, at in found.items() if _under(name + ".", taken) is None}
 
     def _refused_by_torch(self, state: dict[str, Any], versions: Any) -> set[str] | None:
-        """The names that torch's own hooks leave missing or unexpected. None if they raise."""
+        """Return the names that torch's hooks leave missing or unexpected, or None if they fail."""
         refused: list[str] = []
         errors: list[str] = []
 
         def load(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-            if any(map(_is_foreign, _pre_hooks(module))):
+            if any(map(_is_custom, _pre_hooks(module))):
                 return
             version = dict(versions.get(prefix[:-1], {}))
             module._load_from_state_dict(state, prefix, version, True, refused, refused, errors)
@@ -219,15 +227,15 @@ class LiveModule(Live):
                     below = f"{prefix}{name}."
                     load(child, {n: v for n, v in state.items() if n.startswith(below)}, below)
 
-        with contextlib.suppress(Exception), _NoCopiesInto(self._live | self._storages()):
+        with contextlib.suppress(Exception), _NoCopiesInto(self._own_storages | self._storages()):
             load(self.target, state, "")
             return None if errors else set(map(unwrapped_name, refused))
         return None
 
-    # After it
+    # After the reads
 
     def _load_state_dict(self, state: Any) -> tuple[set[str], set[str]]:
-        """The missing and the unexpected names. An override may report neither."""
+        """Load, and return the missing and the unexpected names. An override may report neither."""
         load: Callable[..., Any] = self.target.load_state_dict
         try:
             inspect.signature(load).bind(state, strict=False)
@@ -244,9 +252,9 @@ class LiveModule(Live):
         return set(map(unwrapped_name, missing)), set(map(unwrapped_name, unexpected))
 
     def _with_nothing_read(self, state: Any, stale: set[str]) -> list[nn.Module]:
-        """A partial update leaves these alone, so their hooks have nothing to do."""
+        """Return the submodules with custom hooks that a partial update does not touch."""
         read = {prefix for name in state.keys() - stale for prefix in _prefixes(name)}
-        return [module for prefix, module in self._foreign.items() if prefix not in read]
+        return [module for prefix, module in self._custom.items() if prefix not in read]
 
     def _back_up(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         tensors = filter(_has_memory, (*self.target.parameters(), *self.target.buffers()))
@@ -258,6 +266,8 @@ class LiveModule(Live):
 
 
 class _NoCopiesInto(TorchFunctionMode):
+    """A torch mode under which `copy_` into any of some storages does nothing."""
+
     def __init__(self, storages: set[int]) -> None:
         super().__init__()
         self._storages = storages
@@ -270,6 +280,7 @@ class _NoCopiesInto(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _without_loading(modules: list[nn.Module]) -> Iterator[None]:
+    """Make `load_state_dict` skip these modules' own entries and hooks."""
     for module in modules:
         vars(module)["_load_from_state_dict"] = lambda *_: None
     try:
@@ -280,24 +291,26 @@ def _without_loading(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def _pre_hooks(module: nn.Module) -> list[Any]:
+    """Return a module's load hooks, including an overridden `_load_from_state_dict`."""
     hooks = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
     method = type(module)._load_from_state_dict
     return hooks if method is nn.Module._load_from_state_dict else [*hooks, method]
 
 
-def _is_foreign(hook: Any) -> bool:
+def _is_custom(hook: Any) -> bool:
     hook = getattr(hook, "func", hook)  # a partial
     return not (getattr(hook, "__module__", None) or "").startswith("torch.")
 
 
 def _prefixes(name: str) -> Iterator[str]:
-    """Such as "a.b.", "a." and "" for "a.b.c"."""
+    """Yield a name's prefixes, longest first: "a.b.", "a." and "" for "a.b.c"."""
     name = unwrapped_name(str(name))
     yield from (name[: at + 1] for at in reversed(range(len(name))) if name[at] == ".")
     yield ""
 
 
 def _under(name: str, prefixes: Any) -> str | None:
+    """Return the longest of `prefixes` that the name is below, if any."""
     return next((prefix for prefix in _prefixes(name) if prefix in prefixes), None)
 
 
@@ -306,4 +319,5 @@ def _has_memory(value: object) -> bool:
 
 
 def _tie(tensor: torch.Tensor) -> object:
+    """Return a key that is equal for tied tensors."""
     return memory_key(tensor) if type(tensor) in PLAIN_TYPES else id(tensor)

@@ -1,4 +1,8 @@
-"""Finds the stored entry that a name means, and applies a get's `mapping=`."""
+"""Finds the stored entry that a name means, applies `mapping=`, and reports names that differ.
+
+An entry's *path* is the tuple of keys that leads to it, such as `("model", "0.weight")`. Its
+*dotted name* joins those with dots. Users may give either.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,13 +26,17 @@ NameMapping = Mapping[Any, Recipe] | Callable[[str], Recipe | None]
 
 
 def find_entry(options: Sequence[tuple[HeldVersion, Any]], asked: str) -> tuple[HeldVersion, Path]:
-    """The one entry that a name means, among some versions."""
+    """Return the one entry that a name means, or raise if there is none or several.
+
+    `options` pairs each version to search with the name to look for in it. `asked` is the key that
+    the caller gave, for the error.
+    """
     matches = [(held, path) for held, name in options for path in paths_named(held, name)]
     if len(matches) > 1:
         meanings = " or ".join(f"{path} of key {held.manifest.key!r}" for held, path in matches)
         raise InvalidValueError(
-            f"{label(asked)}: the name is ambiguous, as it could mean entry {meanings}. "
-            "Name the entry by that tuple."
+            f"{label(asked)}: the name is ambiguous, as it could mean entry {meanings}. Name the "
+            "entry by the tuple that you mean."
         )
     if not matches:
         held, name = options[-1]
@@ -40,7 +48,11 @@ def find_entry(options: Sequence[tuple[HeldVersion, Any]], asked: str) -> tuple[
 
 
 def paths_named(held: HeldVersion, name: object) -> list[Path]:
-    """By a path or a dotted name; failing that, by the name without what torch's wrappers add."""
+    """Return the entries that have this path or dotted name.
+
+    If a dotted name finds none, it is compared again without what torch's module wrappers add, such
+    as `_orig_mod.`.
+    """
     contents = held.contents
     if isinstance(name, str):
         return contents.by_name.get(name) or contents.by_unwrapped_name.get(
@@ -62,13 +74,18 @@ def check_mapping(key: str, mapping: object) -> None:
 
 
 def recipe_for(mapping: NameMapping | None, path: Path) -> Recipe | None:
+    """Return what the mapping gives for a destination's entry, or None if it gives nothing."""
     if isinstance(mapping, Mapping):
         return mapping.get(path, mapping.get(entry_name(path)))
     return None if mapping is None else mapping(entry_name(path))
 
 
 def mapped_container(held: HeldVersion, mapping: NameMapping | None, path: Path) -> Path | None:
-    """The stored entry that a mapping gives for a container, which it need not expect."""
+    """Return the stored entry that the mapping gives for a container, if it gives exactly one.
+
+    A mapping function may have been written for the names of tensors only, so its errors are
+    ignored.
+    """
     with contextlib.suppress(Exception):
         if isinstance(recipe := recipe_for(mapping, path), str | tuple):
             [found] = paths_named(held, recipe)
@@ -77,37 +94,31 @@ def mapped_container(held: HeldVersion, mapping: NameMapping | None, path: Path)
 
 
 def unknown_names(mapping: NameMapping | None, destination: list[Path]) -> list[Any]:
-    """The names that a mapping has and the destination has not."""
+    """Return the keys of a dict mapping that name nothing in the destination."""
     if not isinstance(mapping, Mapping):
         return []
     known = {*destination, *map(entry_name, destination)}
     return [name for name in mapping if name not in known]
 
 
-# Says how a destination's names differ from the stored ones, and which mapping would mend that.
-#
-# A mapping is advised only if it is the one plain explanation: parts of the names that one side
-# adds,
-# a different prefix, or a well-known old name. It is tried on every name first, and must give each
-# its own stored tensor of the right shape. Advice to map `weight` to the wrong one of two tensors
-# of
-# its shape would load wrong weights with no error, so where there is a choice, there is no advice.
+# The report of a mismatch.
 
 
 SAMPLES = 24  # missing names from which rules are guessed
-MAX_RULES = 4
+MAX_RULES = 4  # in one suggested mapping
 _OLD_NAMES = {("weight", "gamma"), ("bias", "beta"), ("gamma", "weight"), ("beta", "bias")}
 
 _Report = TypeVar("_Report", MismatchError, MismatchWarning)
 
 
 def listed(names: Sequence[str], most: int = 20) -> str:
+    """Format names for a message, at most `most` of them."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return f"{list(names[:most])}{more}"
 
 
 class _Rule(NamedTuple):
-    """Turns a part of the destination's names into that of the stored ones."""
+    """One replacement that turns the destination's names into the stored ones."""
 
     old: str
     new: str
@@ -121,6 +132,7 @@ class _Rule(NamedTuple):
         return name.replace(self.old, self.new)
 
     def code(self, name: str) -> str:
+        """Return Python source that applies this rule to the expression `name`."""
         if not self.is_prefix:
             return f"{name}.replace({self.old!r}, {self.new!r})"
         if self.old and self.new:
@@ -137,7 +149,17 @@ class _Rule(NamedTuple):
 
 
 class Mismatch:
-    """`missing` are the stored names that the destination wants and does not find."""
+    """Builds the error or warning for names that do not match, and suggests a mapping.
+
+    `missing` are the stored names that the destination wants and does not find. `unexpected` are
+    the stored names that it has no place for.
+
+    A mapping is suggested only if there is a simple explanation: components that one side adds to
+    its names, a different prefix, or a well-known old name such as `gamma`. The mapping is first
+    tried on the names, and must give each one that it finds a stored tensor of its own, with the
+    right shape. A wrong suggestion would load wrong weights without any error. So if several
+    mappings fit equally well, none is recommended, and at most the choices are listed.
+    """
 
     def __init__(
         self, key: str, missing: list[str], unexpected: list[str], has_matches: bool
@@ -149,7 +171,7 @@ class Mismatch:
     def explain(
         self, wanted: dict[str, Shape], offered: dict[str, Shape], ties: Iterable[Sequence[str]]
     ) -> None:
-        """Look for a mapping, given both sides' tensors and the destination's tied names."""
+        """Look for a mapping, given the shapes on both sides and the destination's tied names."""
         offered = {unwrapped_name(name): shape for name, shape in offered.items()}
         rules, rivals = _find_rules(wanted, offered)
         if rivals:
@@ -192,7 +214,7 @@ def _plain_advice(has_missing: bool, has_unexpected: bool) -> str:
 
 
 def _then(missing: list[str], unexpected: list[str]) -> str:
-    """What is still left over with the advised mapping."""
+    """Describe what would still be unmatched with the suggested mapping."""
     if missing:
         return (
             f"\nThat still leaves {listed(missing, 8)} unfilled. Only if they should keep the "
@@ -222,7 +244,7 @@ def _renamed(rules: list[_Rule], name: str) -> str:
 def _matches(
     rules: list[_Rule], wanted: dict[str, Shape], offered: dict[str, Shape]
 ) -> dict[str, str]:
-    """The stored name that each name finds. Nothing, if two find the same or a shape differs."""
+    """Return the stored name that each name finds, or {} if two collide or a shape differs."""
     found = {name: new for name in wanted if (new := _renamed(rules, name)) in offered}
     is_sound = len(set(found.values())) == len(found)
     return found if is_sound and all(wanted[n] == offered[new] for n, new in found.items()) else {}
@@ -231,7 +253,12 @@ def _matches(
 def _find_rules(
     wanted: dict[str, Shape], offered: dict[str, Shape]
 ) -> tuple[list[_Rule], list[_Rule]]:
-    """Rules that each mend more names and break none. Or else rules that are equally good."""
+    """Search greedily for rules that each match more names and lose none.
+
+    Returns the rules and an empty list. If the first rule has equally good rivals that lead to
+    other tensors, it returns no rules and those rivals. Rivals at a later step give two empty
+    lists.
+    """
     rules: list[_Rule] = []
     found = _matches(rules, wanted, offered)
     while len(rules) < MAX_RULES:
@@ -268,7 +295,7 @@ def _find_rules(
 
 
 def _guesses(name: str, shape: Shape, free: dict[str, Shape]) -> Iterator[_Rule]:
-    """Rules that would turn a name into a stored one of its shape."""
+    """Yield rules that would turn a name into an unmatched stored name of the same shape."""
     ours = name.split(".")
     for other in free:
         if free[other] != shape:
@@ -281,11 +308,11 @@ def _guesses(name: str, shape: Shape, free: dict[str, Shape]) -> Iterator[_Rule]
             front += 1
         old, new = ours[front : len(ours) - back], theirs[front : len(theirs) - back]
         if any(part.isdecimal() for part in old + new):
-            continue  # another layer
+            continue  # a different number means another layer, not another spelling
         if not front and back and (not old or not new or back > 1):
             yield _Rule(".".join([*old, ""]), ".".join([*new, ""]), True)
         elif front and (not old or not new or (not back and (*old, *new) in _OLD_NAMES)):
-            # With a part of context, so that it leaves other names alone.
+            # Include a neighbouring component, so that the rule leaves other names alone.
             before = [""] if ours[front - 1].isdecimal() else ours[front - 1 : front]
             after = ours[len(ours) - back :][:1]
             yield _Rule(".".join(before + old + after), ".".join(before + new + after), False)

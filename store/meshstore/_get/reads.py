@@ -1,4 +1,14 @@
-"""Collects and checks the reads of one get, so that nothing is written until all are known good."""
+"""Collects and checks the reads of one get, so that nothing is written until all are valid.
+
+A `ReadCollector` is used in three phases:
+
+1. The get names what it wants. `into` and `into_by_recipe` fill the caller's tensors, and
+   `new_tensor` and `new_value` allocate new ones. These check shapes and dtypes, but read nothing.
+2. `settle` orders the reads of destinations that share memory, such as tied weights or overlapping
+   views of one buffer. The last one wins, as in `load_state_dict`.
+3. `run` passes the reads to the `Snapshot`. It then does what a copy of bytes cannot: it fills
+   padding with constants, and encodes values into wrappers such as quantized tensors.
+"""
 
 from collections.abc import Callable
 from operator import add, gt
@@ -30,14 +40,13 @@ from .._values.tree import Node, unflatten
 from .snapshot import HeldVersion, Snapshot, TensorRead
 from .views import view_tensors
 
-# Destinations that share memory: tied weights, views of one buffer, and `expand`ed tensors.
-
-
-MAX_COMPARED = 64  # earlier views that each is compared with, where all interleave in one buffer
+# How many earlier tensors each is tested against for overlap. This bounds the work where thousands
+# of views interleave in one buffer.
+MAX_COMPARED = 64
 
 
 class Claim(Struct, gc=False):
-    """A destination's tensor, and the reads that fill it."""
+    """One of the caller's tensors, and the reads that fill it."""
 
     tensor: torch.Tensor
     path: Path
@@ -45,14 +54,16 @@ class Claim(Struct, gc=False):
 
 
 def memory_key(tensor: torch.Tensor) -> object:
-    """Equal for tensors that are the very same elements."""
+    """Return a key that is equal for tensors with exactly the same elements in memory."""
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def separate(claims: list[Claim]) -> tuple[list[list[TensorRead]], list[Claim]]:
-    """The reads in passes, such that the last claim on any memory wins, as in `load_state_dict`.
+    """Split the reads into passes, such that the last claim on any memory is written last.
 
-    Also returns the claims that lose some elements to another stored tensor.
+    The reads of one pass run concurrently, so they must not overlap. Usually nothing overlaps, and
+    there is one pass. Also returns the claims that another stored tensor overwrites, wholly or in
+    part.
     """
     starts = [claim.tensor.data_ptr() for claim in claims]
     stops = list(map(add, starts, [reach(claim.tensor) for claim in claims]))
@@ -83,15 +94,16 @@ def separate(claims: list[Claim]) -> tuple[list[list[TensorRead]], list[Claim]]:
 
 
 def check_writable(tensor: torch.Tensor, key: str, path: Path) -> None:
-    """For a tensor that is not contiguous."""
+    """Refuse a non-contiguous destination whose elements overlap one another."""
     if has_repeats(tensor):
         raise InvalidValueError(
-            f"{label(key, path)}: elements of the destination share memory, as after expand(); "
-            "pass its clone()"
+            f"{label(key, path)}: elements of the destination share memory, as after expand(), so "
+            "it cannot be filled. Pass its clone() instead."
         )
 
 
 def has_repeats(tensor: torch.Tensor) -> bool:
+    """Whether the strides may give two elements the same address."""
     span = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1:
@@ -106,14 +118,15 @@ def _sources(claim: Claim) -> list[object]:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Column views of one buffer interleave and share nothing. NumPy tells, by addresses alone."""
+    """Whether two tensors share an element. Column views of one buffer interleave, but do not."""
     try:
-        return np.shares_memory(_outline(first), _outline(second), 100_000)  # type: ignore[arg-type]
+        return np.shares_memory(_as_array(first), _as_array(second), 100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def _outline(tensor: torch.Tensor) -> np.ndarray:
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    """Return an array with the tensor's address and strides. It must never be read."""
     interface = {
         "version": 3,
         "typestr": f"|V{tensor.itemsize}",
@@ -124,11 +137,11 @@ def _outline(tensor: torch.Tensor) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-Result = Callable[[], Any]  # gives a value once the filling has run
+Result = Callable[[], Any]  # returns a value, once `ReadCollector.run` has ended
 
 
 class Pickled(NamedTuple):
-    """Stands for an object until `Filling.run` has read it."""
+    """A placeholder for an object until `ReadCollector.run` has read it."""
 
     position: int
 
@@ -144,31 +157,36 @@ class _Encoded(NamedTuple):
 
 
 class ReadCollector:
-    """`warn` takes a kind of trouble, which is told once, and the name of an entry that has it."""
+    """The reads of one get.
+
+    Attributes:
+        warnings: For each warning's text, the names of the entries that it applies to. The get
+            emits each text once, with the list of names.
+    """
 
     def __init__(self, snapshot: Snapshot, streams: Streams) -> None:
         self.snapshot = snapshot
         self.streams = streams
-        self.troubles: dict[str, list[str]] = {}
-        self._reads: list[TensorRead] = []  # into new tensors
+        self.warnings: dict[str, list[str]] = {}
+        self._reads: list[TensorRead] = []  # those into new tensors
         self._claims: list[Claim] = []  # the caller's tensors
         self._passes: list[list[TensorRead]] = []
         self._constants: list[tuple[torch.Tensor, int]] = []
         self._encoded: list[_Encoded] = []
         self._overwritten: list[tuple[Claim, torch.Tensor]] = []  # with what each should hold
-        self._fresh: dict[tuple[HeldVersion, Found], torch.Tensor] = {}
-        self._empty: set[Layout] = set()  # of filled DTensors that have nothing on this rank
-        self._claimed: tuple[int, set[object]] = 0, set()
+        self._fresh: dict[tuple[HeldVersion, Found], torch.Tensor] = {}  # new tensors, by entry
+        self._empty: set[Layout] = set()  # of destinations that have no elements on this rank
+        self._claimed: tuple[int, set[object]] = 0, set()  # for `fills`: claims seen, their keys
         self._pickled: list[tuple[HeldVersion, Path]] = []
         self._objects: list[object] = []
 
-    def warn(self, trouble: str, path: Path) -> None:
-        self.troubles.setdefault(trouble, []).append(entry_name(path))
+    def warn(self, problem: str, path: Path) -> None:
+        self.warnings.setdefault(problem, []).append(entry_name(path))
 
     # New values
 
     def new_value(self, held: HeldVersion, root: Path) -> Result:
-        """A new copy of all that is at `root`."""
+        """Plan a new copy of the entry at `root`, with everything in it."""
         nodes = []
         for path in held.contents.below(root):
             kind = held.contents.entries[path].alike.kind
@@ -180,12 +198,13 @@ class ReadCollector:
         return lambda: unflatten(Node(p, kind, self.resolve(value)) for p, kind, value in nodes)
 
     def new_tensor(self, held: HeldVersion, path: Path, box: Layout | None = None) -> torch.Tensor:
+        """Allocate a CPU tensor for a stored one, or for a box of it. `run` fills it."""
         entry = held.contents.entries[path]
         if box is not None:
             check_tensor(held, path, box.shape)
             return self._allocate(held, entry, box.region(()))
         region = whole_region(entry.alike.group.layout.shape)
-        if not path and not self._fresh:  # a tensor by itself has no ties, and here no view
+        if not path and not self._fresh:  # a lone tensor that is not viewed has nothing to share
             return self._allocate(held, entry, region)
         if (held, entry) not in self._fresh:  # tied entries stay tied
             self._fresh[held, entry] = self._allocate(held, entry, region)
@@ -208,7 +227,7 @@ class ReadCollector:
     # The caller's tensors
 
     def into(self, held: HeldVersion, source: Path, local: Local, path: Path) -> None:
-        """Fill a rank's share of the destination at `path` from the stored tensor at `source`."""
+        """Plan to fill `local`, which is at `path` in the destination, from the entry `source`."""
         tensor, layout, coordinate, _ = local
         entry = held.contents.entries[source]
         alike = entry.alike
@@ -232,7 +251,7 @@ class ReadCollector:
     def into_by_recipe(
         self, held: HeldVersion, recipe: Recipe, sources: dict[Name, Path], local: Local, path: Path
     ) -> None:
-        """As `into`, from a recipe whose names mean these stored tensors."""
+        """Like `into`, from a recipe of `mapping=`. `sources` has the entry for each name in it."""
         what, dtype = label(held.manifest.key, path), local.tensor.dtype
         entries = {name: self._check(held, at, None, dtype) for name, at in sources.items()}
         try:
@@ -255,9 +274,9 @@ class ReadCollector:
             self._claims.append(Claim(tensor, path, reads))
 
     def fills(self, local: Local) -> bool:
-        """Whether this is one of the destinations so far, under another name."""
+        """Whether this tensor is already being filled under another name, as a tied weight is."""
         if local.coordinate is None or not local.tensor.numel():
-            return local.layout in self._empty  # a rank with no share can tell only by that
+            return local.layout in self._empty  # with no memory to compare, go by the layout
         if type(local.tensor) not in PLAIN_TYPES:
             return any(each.wrapper is local.tensor for each in self._encoded)
         count, claimed = self._claimed
@@ -268,24 +287,26 @@ class ReadCollector:
     # Running
 
     def settle(self) -> None:
-        """Call it once all reads are in. From here on `troubles` has all that can be foreseen."""
+        """Order the reads. Call it after the last one is added, and before `run`."""
         self._passes, aliased = separate(self._claims)
         for claim in aliased:
-            # Many checkpoints hold tied weights twice. Only the values show whether they differ.
+            # Many checkpoints hold tied weights twice, which deserves no warning. Only the values
+            # show whether they differ, so the overwritten one is read too, and compared.
             if len(claim.reads) == 1 and (read := claim.reads[0]).tensor is claim.tensor:
-                meant = torch.empty(claim.tensor.shape, dtype=claim.tensor.dtype, device=_CPU)
-                self._reads.append(TensorRead(read.held, read.entry, read.region, meant))
-                self._overwritten.append((claim, meant))
+                expected = torch.empty(claim.tensor.shape, dtype=claim.tensor.dtype, device=_CPU)
+                self._reads.append(TensorRead(read.held, read.entry, read.region, expected))
+                self._overwritten.append((claim, expected))
             else:
                 self.warn(_ALIASED, claim.path)
         self._passes[0] += self._reads
 
     @property
     def has_one_pass(self) -> bool:
-        """Whether all it does is one `Snapshot.read`, into the caller's own tensors."""
+        """Whether `run` is a single `Snapshot.read`, into the caller's own tensors."""
         return len(self._passes) == 1 and not (self._reads or self._constants or self._encoded)
 
     async def run(self) -> None:
+        """Read everything. Objects come first, so that a bad pickle changes no tensor."""
         snapshot = self.snapshot
         if self._pickled:
             wanted = [(held, held.contents.entries[path]) for held, path in self._pickled]
@@ -304,15 +325,16 @@ class ReadCollector:
             await in_thread(self._compare_overwritten)
 
     def _compare_overwritten(self) -> None:
-        for claim, meant in self._overwritten:
+        for claim, expected in self._overwritten:
             with self.streams.after_caller(claim.tensor.device):
-                held = torch.empty_like(meant).copy_(claim.tensor.detach())
-            if not torch.equal(*(each.view(-1).view(torch.uint8) for each in (held, meant))):
+                held = torch.empty_like(expected).copy_(claim.tensor.detach())
+            if not torch.equal(*(each.view(-1).view(torch.uint8) for each in (held, expected))):
                 self.warn(_ALIASED, claim.path)
 
     def _check(
         self, held: HeldVersion, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
     ) -> Found:
+        """Call `check_tensor`, and warn of a cast to or from a quantized dtype."""
         entry = check_tensor(held, source, shape, dtype)
         stored = stored_dtype(entry.alike.group)
         if dtype is not stored and is_quantized(dtype):
@@ -324,7 +346,12 @@ class ReadCollector:
     def _target(
         self, held: HeldVersion, source: Path | None, local: Local
     ) -> tuple[torch.Tensor, Region] | None:
-        """The plain tensor to read into, and its region. None if there is nothing to read."""
+        """Return the plain tensor to read into and its region, or None if nothing is to be read.
+
+        An encoded wrapper gets a temporary tensor, from which `_encode` fills it. For a Partial
+        destination, such as a sum, one rank gets the value and the others get the constant that
+        leaves it unchanged.
+        """
         tensor, layout, coordinate, mesh = local
         if coordinate is None or not tensor.numel():
             if mesh is not None:
@@ -355,7 +382,7 @@ class ReadCollector:
     def _codes(
         self, held: HeldVersion, source: Path, wrapper: torch.Tensor, region: Region
     ) -> list[tuple[dict[str, torch.Tensor], Region]]:
-        """The stored codes that cover a wrapper's region, if they are of its own encoding."""
+        """Plan to read the stored codes for a wrapper's region, if they have its encoding."""
         children, own = held.contents.children, wrappers.codes_of(wrapper)
         if (CODES, repr(source)) not in children:
             return []
@@ -373,6 +400,7 @@ class ReadCollector:
         ]
 
     def _encode(self) -> None:
+        """Fill each wrapper: exactly from its codes if possible, and otherwise from the values."""
         for what, wrapper, values, region, codes in self._encoded:
             with (
                 self.streams.after_caller(wrapper.device),
@@ -387,32 +415,35 @@ class ReadCollector:
                         wrappers.copy_codes(wrapper, region, on_device, box)
                     if codes:
                         continue
-                except Exception:  # it cannot be cut there, say
-                    self.troubles.setdefault(_REENCODED, []).append(what)
+                except Exception:  # as when the wrapper cannot be sliced at that boundary
+                    self.warnings.setdefault(_REENCODED, []).append(what)
                 try:
                     wrapper.copy_(values.to(wrapper.device))
                 except Exception as error:
                     raise InvalidTypeError(
-                        f"{what}: a {type(wrapper).__name__} does not take plain values: {error!r}"
+                        f"{what}: a {type(wrapper).__name__} does not take plain values by copy_: "
+                        f"{error!r}"
                     ) from error
 
 
 _CPU = torch.device("cpu")
+
+# Warnings. The names of the entries that each applies to follow its last words.
 _ALIASED = (
-    "destinations that share memory are filled from stored tensors that differ, and the last "
-    "one wins. Untie the destinations to have both. Overwritten"
+    "destinations that share memory are filled from stored tensors that differ, and the last one "
+    "wins. Untie the destinations to get both. Overwritten"
 )
 _UNSCALED = (
     "{stored} is cast to {dtype} with no scale, so large values saturate and small ones vanish. "
-    "Get it into a wider tensor, and quantize that. Cast"
+    "Get it into a wider tensor, and quantize that. Entries that were cast"
 )
 _STILL_SCALED = (
     "{stored} is cast to {dtype}, but the scale that is stored beside it is not applied. Get the "
-    "scale too, and multiply. Cast"
+    "scale too, and apply it yourself. Entries that were cast"
 )
 _REENCODED = (
-    "the stored codes do not fit the destination's wrapper or its shards, so it encodes the values "
-    "anew, which may round differently. Encoded"
+    "the stored codes do not fit the destination's tensor subclass or its shards, so the values "
+    "are encoded anew, which may round differently. Entries that were encoded"
 )
 
 
@@ -435,23 +466,24 @@ def _narrowed(tensor: torch.Tensor, cuts: tuple[Cut, ...]) -> torch.Tensor:
 def check_tensor(
     held: HeldVersion, path: Path, shape: tuple[int, ...] | None, dtype: torch.dtype | None = None
 ) -> Found:
-    """The entry at `path`, if it can fill a destination of this global shape and dtype."""
+    """Return the entry at `path`. Raise unless it can fill this global shape and dtype."""
     entry, what = held.contents.entries[path], label(held.manifest.key, path)
     if entry.alike.kind < 0:
         raise InvalidTypeError(
-            f"{what} holds {entry.alike.description}, but the destination is a tensor; get it "
-            "without one"
+            f"{what} holds {entry.alike.description}, but the destination is a tensor. Get it "
+            "without a destination tensor."
         )
     group = entry.alike.group
     if shape is not None and shape != group.layout.shape:
         raise InvalidValueError(
             f"{what} has shape {group.layout.shape}, but the destination's global shape is "
-            f"{shape}; match it, or name a box with a TensorSlice"
+            f"{shape}. Pass a destination of the stored shape. To read only a part, use ts.get "
+            "with a TensorSlice."
         )
     stored = stored_dtype(group)
     if dtype is not None and dtype is not stored and not can_cast(stored, dtype):
         raise InvalidTypeError(
-            f"{what} is {stored}, but the destination is {dtype}; a get casts only between "
-            "floating types"
+            f"{what} is {stored}, but the destination is {dtype}, and a get casts only between "
+            "floating types. Pass a destination of the stored dtype."
         )
     return entry

@@ -1,4 +1,19 @@
-"""Holds one moment of the store, and runs reads against it from the nearest replicas."""
+"""Holds the versions that a get reads, and copies from them. All the I/O of a get is here.
+
+Entering a `Snapshot` asks the controller for each key's version. The controller answers for all
+keys at one moment, and keeps those versions until the snapshot is closed, so that a get never mixes
+the bytes of two versions.
+
+`Snapshot.read` then takes `TensorRead`s, each a region of a stored tensor and a tensor to fill:
+
+1. `_read` sorts them by how they can be filled. *Direct* reads go straight into the tensor's
+   memory. *Staged* reads, for a GPU or a cast, go through host buffers. A *Partial* source is read
+   term by term, and reduced.
+2. `_plan` picks the nearest replica of each part, and has the planner make one copy plan for each
+   volume. A plan has no addresses or extents in it, so it is cached and serves later versions.
+3. `_fetch` runs the volumes' plans concurrently. If a volume fails, it asks the controller where
+   the parts now are, and plans again, until the store's timeout.
+"""
 
 import asyncio
 import time
@@ -37,30 +52,32 @@ from .._values.shares import memory_of
 
 CACHED_BYTES = 64 << 20  # for contents, and as much again for plans
 
-# What it costs to read from a volume, and two stand-ins for the id of one that cannot be read.
+# The cost of reading from a volume: on this host, on another, failed during this get, or gone.
 _NEAR, _FAR, _SUSPECT, _OUT_OF_REACH = range(4)
+# These replace the volume's id in a plan, for a part whose volume is gone or that has no copy left.
 _DOWN, _LOST = -1, -2
 
-# The order of the target buffers, and each volume's plan with its extents.
+# For each target buffer the read that it belongs to, and each volume's plan with its extents.
 _Plans = tuple[list[int], list[tuple[VolumePlan, list[int]]]]
 
 _volume = attrgetter("volume")
 _decode_objects = msgpack.Decoder(list[bytes]).decode
 _contents = BoundedCache[tuple[PartInfo, ...], Contents](CACHED_BYTES)
 _plans = BoundedCache[object, ReadPlan](CACHED_BYTES)
-# Hosts differ in their pick of replicas; the ranks of one agree, and so share their host's cache.
+# Picks among equally near replicas. It differs between hosts, which spreads the load. The ranks of
+# one host pick alike, so that they share what their host has cached.
 _SPREAD = xxhash.xxh32_intdigest(host.domain().encode())
 
 
 class OvertakenError(NotFoundError):
-    """The hold on a version was lost with a connection, and the version is gone."""
+    """The hold on a version ended with a broken connection, and the version was then dropped."""
 
 
 class HeldVersion(Struct, eq=False, gc=False):
     """One version of one key."""
 
-    manifest: VersionInfo
-    contents: Contents
+    manifest: VersionInfo  # the controller's record: its parts, and their extents
+    contents: Contents  # its entries, and which part holds which region of each
 
 
 class TensorRead(Struct, gc=False):
@@ -73,6 +90,8 @@ class TensorRead(Struct, gc=False):
 
 
 class _Geometry(Struct, frozen=True, cache_hash=True, gc=False):
+    """A key for the plan cache: all that a plan depends on in some reads."""
+
     values: tuple[object, ...]
 
 
@@ -81,12 +100,18 @@ Wanted = tuple[HeldVersion, Found, Region, Shape]
 
 
 class Prepared:
-    """Reads as numbers and addresses, with no tensor or version in them."""
+    """Reads in the planner's form, with the addresses of their buffers.
+
+    It refers to no tensor and no version, so it can be kept and run again for a later version.
+    """
 
     def __init__(
         self, wanted: Sequence[Wanted], numbers: dict[HeldVersion, int], places: bytes
     ) -> None:
-        """Numbers the versions in `numbers`. `places` are the buffers', in the order wanted."""
+        """`places` has the address and size of each read's buffer, in the order of `wanted`.
+
+        The dict `numbers` is filled with the index by which the reads refer to each version.
+        """
         self.reads = [
             planner.RegionRead(numbers.setdefault(held, len(numbers)), entry, region, strides)
             for held, entry, region, strides in wanted
@@ -96,21 +121,31 @@ class Prepared:
         self._places = places
 
     def buffers(self, order: list[int], owner: object) -> Buffers:
+        """Return the target buffers in a plan's order. `owner` keeps their memory alive."""
         return Buffers(np.frombuffer(self._places, np.int64).reshape(-1, 2)[order].tobytes(), owner)
 
 
 class Snapshot:
-    """`async with` holds the keys' versions. `read` and `read_objects` work from any loop."""
+    """Holds some keys' versions for the length of an `async with` block, and reads from them.
+
+    Its public coroutines may be awaited from any event loop.
+
+    Attributes:
+        candidates: For each key, its own version, or else the versions of the shorter keys that it
+            may name an entry of.
+        has_written: Whether a destination may have been changed, which an error then mentions.
+        last_direct: The reads of the last `read`, if all were direct, for a get that repeats.
+    """
 
     def __init__(self, store_name: str, keys: list[str], version: int | None) -> None:
-        self.candidates: list[list[HeldVersion]] = []  # for each key, what it may name
+        self.candidates: list[list[HeldVersion]] = []
         self.has_written = False
-        self.last_direct: Prepared | None = None  # if that was all that the last `read` had
+        self.last_direct: Prepared | None = None
         self._started = time.monotonic()
         self._store_name = store_name
         self._lookup = Lookup(new_ticket(), keys, version)
         self._connection: Connection | None = None
-        self._suspects: set[int] = set()
+        self._suspects: set[int] = set()  # the volumes from which a read has failed
 
     async def __aenter__(self) -> "Snapshot":
         try:
@@ -124,6 +159,7 @@ class Snapshot:
         self.close()
 
     def close(self) -> None:
+        """Release the versions, without waiting for the controller."""
         if self._connection is not None:
             seconds = time.monotonic() - self._started if self.candidates else None
             bridge.post(self._connection.tell, Done(self._lookup.ticket, seconds))
@@ -134,23 +170,24 @@ class Snapshot:
         return self._connection
 
     async def read(self, reads: list[TensorRead], streams: Streams | None = None) -> None:
-        """`streams` is needed where a tensor is on a GPU."""
+        """Fill each read's tensor. `streams` is needed if any of them is on a GPU."""
         if reads:
             await bridge.run(self._read(reads, streams or Streams(())))
 
     async def read_again(
         self, reads: Prepared, held: HeldVersion, tensors: list[torch.Tensor]
     ) -> None:
-        """Run the reads of an earlier get, whose memory is that of these tensors."""
+        """Run an earlier get's reads against `held`. Their addresses must lie in `tensors`."""
         await bridge.run(self._fetch(reads, [held], tensors, is_destination=True))
 
     async def read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
-        """The pickles of object entries."""
+        """Return the pickles of some non-tensor entries."""
         return await bridge.run(self._read_objects(wanted)) if wanted else []
 
     # Holding the versions
 
     async def _open(self) -> None:
+        """Look up and hold the versions, and fetch the schemas that this process lacks."""
         self._connection = connection = await connection_to(self._store_name)
         if self._lookup.version is not None:
             check_pins(connection, self._lookup.keys, self._lookup.version)
@@ -171,6 +208,7 @@ class Snapshot:
         ]
 
     async def _refresh(self) -> None:
+        """Ask again where the held versions' parts are, after a read has failed."""
         await self.connection.refresh_volumes()
         manifests = await self.connection.call(self._lookup)
         for before, now in zip(self.candidates, manifests, strict=True):
@@ -180,7 +218,8 @@ class Snapshot:
                 if (old.key, old.generation, old.version) not in current:
                     raise OvertakenError(
                         f"{label(old.key)}: version {old.version} was dropped while the connection "
-                        "to the store was down. Hold it with ts.pin, or put with a larger keep=."
+                        "to the store was down. To keep a version for longer, hold it with "
+                        "ts.pin, or put with a larger keep=."
                     )
                 held.manifest = current[old.key, old.generation, old.version]
 
@@ -197,7 +236,7 @@ class Snapshot:
             else:
                 (direct if is_direct(read.tensor, stored_dtype(group)) else staged).append(read)
         if staged and any(map(_has_lost_parts, {read.held for read in staged})):
-            self.plan_once(_wanted(staged))  # so that it raises before anything is written
+            self.plan_once(_wanted(staged))  # raises for lost data before anything is written
         if direct:
             prepared = await self._fill(direct, is_destination=True)
             self.last_direct = None if staged or partial else prepared
@@ -209,12 +248,15 @@ class Snapshot:
     async def _fill(
         self, reads: list[TensorRead], term: int = 0, is_destination: bool = False
     ) -> Prepared:
+        """Copy straight into CPU tensors. `is_destination` is False for temporary ones."""
         versions, memory = dict[HeldVersion, int](), memory_of([read.tensor for read in reads])
         prepared = Prepared(_wanted(reads), versions, memory.places)
         await self._fetch(prepared, list(versions), memory, term, is_destination)
         return prepared
 
     async def _fill_staged(self, reads: list[TensorRead], streams: Streams) -> None:
+        """Fill tensors that are on a GPU or need a cast, one staging buffer at a time."""
+
         async def move(batch: list[Box], buffers: Buffers) -> None:
             wanted = []
             for box in batch:
@@ -229,7 +271,11 @@ class Snapshot:
         await stage(tensors, move, streams, into_tensors=True)
 
     async def _reduce(self, read: TensorRead, streams: Streams) -> None:
-        """Fold the terms in their own dtype and order, so that every reader gets the same bits."""
+        """Read a Partial tensor's terms one by one, and reduce them.
+
+        The terms are combined in their stored dtype and in order, so every reader gets the same
+        bits.
+        """
         group, tensor = read.entry.alike.group, read.tensor
         op, divisor = source_reduction(group.layout)
         total, term = (torch.empty(tensor.shape, dtype=stored_dtype(group)) for _ in range(2))
@@ -260,7 +306,7 @@ class Snapshot:
         term: int = 0,
         is_destination: bool = False,
     ) -> None:
-        """Plan and copy into memory that `owner` holds. If a volume fails, plan around it."""
+        """Plan and copy into memory that `owner` keeps alive. If a volume fails, plan again."""
         deadline = None
         while True:
             try:
@@ -279,6 +325,7 @@ class Snapshot:
             await self._refresh()
 
     async def _fetch_from(self, part: VolumePlan, extents: list[int], buffers: Buffers) -> None:
+        """Run one volume's plan. If it fails, later plans prefer other replicas."""
         connection, (source, target) = self.connection, part.plan
         try:
             if (volume := connection.volumes.get(part.volume)) is None:
@@ -291,10 +338,12 @@ class Snapshot:
     # Planning, on the client's loop only
 
     def plan_once(self, wanted: Sequence[Wanted]) -> _Plans:
+        """Plan some reads without running them. Raises if any of their bytes cannot be read."""
         versions: dict[HeldVersion, int] = {}
         return self._plan(Prepared(wanted, versions, b""), list(versions), 0)
 
     def _plan(self, reads: Prepared, versions: list[HeldVersion], term: int) -> _Plans:
+        """Return each volume's plan, from the cache if possible, with the extents to read."""
         locations = list(map(self._nearest, versions))
         volumes = [tuple(map(_volume, each)) for each in locations]
         keys = list(zip([held.contents for held in versions], volumes, strict=True))
@@ -304,7 +353,7 @@ class Snapshot:
         if (plan := _plans.get(key)) is None:
             plan = planner.plan_reads(routes, reads.reads, term)
             _plans.put(key, plan, plan.nbytes + 8 * sum(len(each.places) for each in routes))
-        if (volume := plan.volumes[0].volume) < 0:
+        if (volume := plan.volumes[0].volume) < 0:  # sorted by id, so `_LOST` or `_DOWN` is first
             raise _unreadable(versions[plan.volumes[0].parts[0][0]], volume)
         return plan.order, [
             (each, [locations[version][part].extent for version, part in each.parts])
@@ -312,11 +361,12 @@ class Snapshot:
         ]
 
     def route(self, held: HeldVersion) -> tuple[Route, list[ExtentRef]]:
+        """Return the planner's route for a version, and the nearest extent of each part."""
         locations = self._nearest(held)
         return self._route(held.contents, tuple(map(_volume, locations))), locations
 
     def _nearest(self, held: HeldVersion) -> list[ExtentRef]:
-        """The nearest copy of each of a version's parts."""
+        """Return the nearest copy of each of a version's parts."""
         return [
             each.locations[0] if len(each.locations) == 1 else self._pick(each.locations)
             for each in held.manifest.stored
@@ -332,6 +382,7 @@ class Snapshot:
         return Route(contents, tuple(map(places.__getitem__, volumes)), _SPREAD)
 
     def _place(self, volume: int) -> tuple[int, int]:
+        """Return a volume's cost and id, as a `Route` lists them."""
         if volume == _LOST:
             return _OUT_OF_REACH + 1, _LOST
         cost = self._cost(volume)
@@ -358,6 +409,6 @@ def _unreadable(held: HeldVersion, volume: int) -> StoreError:
     if volume == _DOWN:
         return BrokenLinkError(f"{what}: no volume that holds it can be reached")
     return DataLostError(
-        f"{what}: version {held.manifest.version} was lost with its volume. Put it again; "
-        "ts.initialize(replicas=2) keeps a second copy."
+        f"{what}: version {held.manifest.version} was lost with its volume. Put it again. A store "
+        "that is started with ts.initialize(replicas=2) keeps a second copy."
     )

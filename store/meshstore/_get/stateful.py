@@ -1,8 +1,14 @@
-"""Live objects as destinations: optimizers, and anything else that is `Stateful`.
+"""Optimizers, and any other object with `state_dict` and `load_state_dict`, as destinations.
 
-Each object first makes a destination that has the stored structure, out of its own tensors where
-those fit, so that no second copy of them is needed. That is filled like any state dict, and then
-given to its `load_state_dict`, as `dcp.load` does. `modules.py` has what is special to modules.
+An object's own state dict often has another structure than the stored one: a new optimizer has no
+state at all. So a `StatefulLoader` works in two steps:
+
+1. `destination` builds a state dict with the stored structure. It uses the object's own tensors
+   where they fit, so that no second copy of them is needed.
+2. Once the get has filled that like any other state dict, `load` passes it to the object's
+   `load_state_dict`, as `dcp.load` does.
+
+`modules.py` has the loader for an `nn.Module`.
 """
 
 from collections import OrderedDict, defaultdict
@@ -27,21 +33,24 @@ from .snapshot import HeldVersion, Snapshot
 
 
 class Take(NamedTuple):
-    """A placeholder for a certain stored entry, whatever its own name and the mapping say."""
+    """A placeholder for one given stored entry, whatever its own name or the mapping say."""
 
     source: Path
 
 
-class Verdict(NamedTuple):
-    """`apply` takes the names that a load left missing and the stored entries that it left
-    unused, and raises or warns as the get's `strict` says."""
+class LateCheck(NamedTuple):
+    """A check of names that is made after `load_state_dict`, because load hooks decide it.
+
+    `apply` takes the names that the load left missing and the stored entries that it left unused.
+    It raises or warns according to the get's `strict`.
+    """
 
     is_strict: bool
     apply: Callable[[Iterable[Path], list[Path]], None]
 
 
 class StoredSubtree:
-    """What a version holds for the live object at one path of the destination."""
+    """What a version holds for the stateful object at one path of the destination."""
 
     def __init__(
         self,
@@ -59,44 +68,41 @@ class StoredSubtree:
 
     @property
     def is_one_value(self) -> bool:
-        """Whether that is a pickle or a single tensor, and so has no entries to match."""
+        """Whether it is stored as a pickle or a single tensor, and so has no entries to match."""
         source = self.find(())
         return source is not None and self.kind(source) >= Kind.OBJECT
 
     def find(self, path: Path) -> Path | None:
-        """The stored entry of this name, below the object."""
+        """Return the stored entry for a path within the object, if there is one."""
         if (source := self._base + path) in self.contents.entries:
             return source
         found = paths_named(self._held, entry_name(source))
         return found[0] if len(found) == 1 else None
 
     def name_for(self, prefix: str) -> str:
-        """How the stored names start that start so within the object."""
+        """Return the stored form of a prefix of the object's names."""
         return unwrapped_name(entry_name((*self._base, prefix)))
 
     def mapped_name(self, name: str) -> str | None:
+        """Return the stored name that the mapping gives for a name, if it only renames it."""
         recipe = recipe_for(self._mapping, (*self._at, name))
-        return (
-            entry_name(recipe)
-            if isinstance(recipe, tuple)
-            else recipe
-            if isinstance(recipe, str)
-            else None
-        )
+        if isinstance(recipe, tuple):
+            return entry_name(recipe)
+        return recipe if isinstance(recipe, str) else None
 
     def sources(self, name: str) -> list[Path]:
-        """The stored entries that one of the object's entries is made of."""
+        """Return the stored entries that one of the object's entries is read from."""
         if (recipe := recipe_for(self._mapping, (*self._at, name))) is None:
             return [source] if (source := self.find((name,))) else []
         return [at for each in stored_names(recipe) for at in paths_named(self._held, each)]
 
     def is_renamed(self, name: str, sources: list[Path]) -> bool:
-        """Whether it is just its one source, rather than a recipe over it."""
+        """Whether the entry is one stored entry as it is, rather than a recipe such as a slice."""
         recipe = recipe_for(self._mapping, (*self._at, name))
         return len(sources) == 1 and isinstance(recipe, str | tuple | None)
 
     def _moved(self, own_state: object) -> Path | None:
-        """Where the mapping puts the object: by its own name, or else by one of its entries'."""
+        """Return where the mapping finds the object: by its own name, or by its first entries'."""
         if (found := mapped_container(self._held, self._mapping, self._at)) is not None:
             return found
         for name in islice(own_state, 2) if isinstance(own_state, dict) else ():
@@ -112,24 +118,24 @@ class StoredSubtree:
         return [at for at in self.contents.children.get(source, ()) if at[-1] != METADATA]
 
     def outline(self, source: Path) -> torch.Tensor | None:
-        """A stored tensor's shape and dtype, as a meta tensor."""
+        """Return a meta tensor of a stored tensor's shape and dtype, or None for other entries."""
         if (alike := self.contents.entries[source].alike).kind < 0:
             return None
         return torch.empty(alike.group.layout.shape, dtype=stored_dtype(alike.group), device="meta")
 
     async def value(self, source: Path) -> Any:
-        """Read a small entry now."""
-        filling = ReadCollector(self._snapshot, Streams(()))
-        result, has_written = filling.new_value(self._held, source), self._snapshot.has_written
-        filling.settle()
-        await filling.run()
+        """Read a small entry at once, ahead of the get's own reads."""
+        collector = ReadCollector(self._snapshot, Streams(()))
+        result, has_written = collector.new_value(self._held, source), self._snapshot.has_written
+        collector.settle()
+        await collector.run()
         self._snapshot.has_written = has_written
         return result()
 
     def shaped(self, source: Path, own: Any, is_in_place: bool = True) -> Any:
-        """A destination with the structure at `source`, and with `own`'s tensors where they fit.
+        """Build a destination with the structure at `source`, from `own`'s tensors that fit.
 
-        Unless `is_in_place`, it has new tensors like those, and nothing of `own` counts as missing.
+        Without `is_in_place` it has new tensors like those, and nothing in `own` counts as missing.
         """
         kind = self.kind(source)
         if isinstance(own, torch.Tensor):
@@ -158,7 +164,8 @@ class StoredSubtree:
                 is_int = has_int_keys and str(child[-1]).isdecimal()
                 state[int(child[-1]) if is_int else child[-1]] = Take(child)
         for name, value in own.items():
-            # A named tensor that is not stored is a mismatch. Numbered ones come and go.
+            # Keep a named tensor that is not stored, so that it is reported as missing. Numbered
+            # entries are dropped, as their count may vary.
             is_kept = type(value) is dict and not value
             if name not in state and (
                 is_kept or (is_in_place and holds_tensor(value) and not has_int_keys)
@@ -172,14 +179,22 @@ class StoredSubtree:
 def temporary(
     own: torch.Tensor, stored: torch.Tensor | None, device: torch.device | None = None
 ) -> torch.Tensor:
-    """To read into in place of `own`, with no rounding. A plain one is by default on the CPU."""
+    """Allocate a tensor to read into in place of `own`.
+
+    It has the stored dtype where a cast is possible, so that nothing is rounded. A plain tensor is
+    on the CPU unless `device` is given.
+    """
     dtype = stored.dtype if stored is not None and can_cast(stored.dtype, own.dtype) else None
     is_plain = type(own) in PLAIN_TYPES
     return torch.empty_like(own, dtype=dtype, device=device or ("cpu" if is_plain else None))
 
 
 def _fits(own: torch.Tensor, stored: torch.Tensor | None) -> bool:
-    """Whether to fill it in place. A sharded one is kept in any case, to be refused by name."""
+    """Whether `own` can be filled in place.
+
+    A subclass such as a DTensor always counts, so that a mismatch is reported, and it is not
+    silently replaced by a whole plain tensor.
+    """
     if type(own) not in PLAIN_TYPES:
         return True
     if stored is None or own.is_meta or own.layout is not torch.strided or has_repeats(own):
@@ -188,30 +203,37 @@ def _fits(own: torch.Tensor, stored: torch.Tensor | None) -> bool:
     return own.shape == stored.shape and is_castable
 
 
-class Live:
-    """Any object with `state_dict` and `load_state_dict`."""
+class StatefulLoader:
+    """Loads any object that has `state_dict` and `load_state_dict`.
 
-    is_matched_by_name = False  # or else, with no tensors, it takes whatever is stored
+    `what` names the object in messages, and `target` is the object.
+    """
+
+    # If False, a state that has no tensors is replaced whole by what is stored.
+    is_matched_by_name = False
 
     def __init__(self, what: str, target: Any) -> None:
         self.what = what
         self.target = target
         self.state: Any = self._state_dict()
-        self.doubtful: set[Path] = set()  # entries that may be missing, as only `load` will show
+        self.maybe_missing: set[Path] = set()  # not stored, but a load hook may supply them
         self.warnings: list[Warning] = []
 
     async def destination(self, stored: StoredSubtree) -> Any:
+        """Return the state dict that the get is to fill."""
         if (source := stored.find(())) is None:
             return self.state
-        # A schedule's tensors are its optimizer's rates, some of them under several names.
+        # A scheduler's tensors are its optimizer's learning rates, some of them under several
+        # names, so they must not be written in place.
         is_in_place = not isinstance(self.target, torch.optim.lr_scheduler.LRScheduler)
         return stored.shaped(source, self.state, is_in_place)
 
-    def load(self, state: Any, unread: list[Path], judge: Verdict | None = None) -> None:
+    def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
+        """Load the filled state. `unread` are the entries in it for which nothing was stored."""
         self.target.load_state_dict(state)
 
     def result(self, state: Any) -> Any:
-        """What a get into just this object returns."""
+        """Return what the get returns if this object is its whole destination."""
         return state
 
     def _state_dict(self) -> Any:
@@ -222,12 +244,13 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in group.items() if name not in ("params", "param_names")}
 
 
-class LiveOptimizer(Live):
-    """A new optimizer has no state, so the stored state is laid out as its parameters are.
+class OptimizerLoader(StatefulLoader):
+    """Loads an optimizer. The state that a new one lacks is created, sharded like its parameters.
 
-    `optimizer.state_dict()` numbers the parameters, and DCP's `get_state_dict` names them. Names
-    are looked up in `modules`, the others in the same destination. Where pipeline stages saved it
-    by a `Checkpointer`, `param_groups` is a dict with the groups of them all.
+    The stored state may be by number, from `optimizer.state_dict()`, or by name, from DCP's
+    `get_state_dict`. Names are looked up in `modules`, which are the modules in the same
+    destination. If pipeline stages saved it with a `Checkpointer`, the stored `param_groups` is a
+    dict with the groups of all stages.
     """
 
     is_matched_by_name = True
@@ -236,7 +259,7 @@ class LiveOptimizer(Live):
         super().__init__(what, target)
         self._modules = modules
         self._keys: list[list[Any]] | None = None  # what each parameter is stored under
-        self._groups: list[dict[str, Any]] | None = None  # if they were picked by their names
+        self._groups: list[dict[str, Any]] | None = None  # the stored groups, if found by name
 
     async def destination(self, stored: StoredSubtree) -> Any:
         root, listed = stored.find(()), stored.find(("param_groups",))
@@ -247,8 +270,9 @@ class LiveOptimizer(Live):
         self._groups = self._own_groups(list(found.values()) if isinstance(found, dict) else found)
         if self._groups is None and isinstance(found, dict):
             raise InvalidValueError(
-                f"{self.what}: no stored group has the names of one of its groups' parameters. "
-                "Put their module in the same destination."
+                f"{self.what}: no stored group has the names of the parameters in one of this "
+                "optimizer's groups. Pass their module in the same destination, so that their "
+                "names are known."
             )
         groups = [group["params"] for group in self._groups or found]
         self._keys = self._by_name(groups, states) or self._by_position(groups)
@@ -259,14 +283,15 @@ class LiveOptimizer(Live):
                 if (source := states.get(str(key))) is not None:
                     own = self._state_of(parameter, stored, source)
                     destination["state"][key] = stored.shaped(source, own) if own else Take(source)
-        if self._keys is groups:  # what belongs to no parameter is passed on, as torch does
+        # By position, state that belongs to no parameter is passed on, as torch does.
+        if self._keys is groups:
             known = {str(key) for keys in groups for key in keys}
             destination["state"] |= {at[-1]: Take(at) for n, at in states.items() if n not in known}
         if not destination["state"]:
-            del destination["state"]  # or it would take all that is stored
+            del destination["state"]  # an empty dict would be replaced by all that is stored
         return destination
 
-    def load(self, state: Any, unread: list[Path], judge: Verdict | None = None) -> None:
+    def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
         if self._keys is not None:
             state.setdefault("state", {})
             state["param_groups"] = self._groups or state["param_groups"]
@@ -277,9 +302,9 @@ class LiveOptimizer(Live):
         self.target.load_state_dict(state)
 
     def _own_groups(self, stored: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-        """For each of its groups, the settings of the stored ones that have its parameters.
+        """For each of the optimizer's groups, find the stored settings of its parameters.
 
-        None if the names of some group's parameters are in none.
+        Returns None if some group has no parameter whose name is in a stored group.
         """
         names, picked = self._names(), []
         group_of = {
@@ -298,14 +323,15 @@ class LiveOptimizer(Live):
             settings = [_settings(each) for each in found or [empty]]
             if any(repr(each) != repr(settings[0]) for each in settings):
                 raise InvalidValueError(
-                    f"{self.what}: one of its groups has parameters that were saved with different "
-                    f"settings, {settings!r:.400}. Group them as they were."
+                    f"{self.what}: one of this optimizer's groups has parameters that were saved "
+                    f"with different settings, {settings!r:.400}. Group them as they were when "
+                    "they were saved."
                 )
             picked.append({**settings[0], "params": [n for each in found for n in each["params"]]})
         return picked
 
     def _names(self) -> defaultdict[int, list[str]]:
-        """What each parameter may be called, by its id."""
+        """Return the names that each parameter may be stored under, by the parameter's id."""
         names: defaultdict[int, list[str]] = defaultdict(list)
         groups = self.target.param_groups
         for name, parameter in chain(
@@ -326,6 +352,7 @@ class LiveOptimizer(Live):
         return groups
 
     def _by_name(self, groups: list[list[Any]], states: dict[str, Path]) -> list[list[Any]] | None:
+        """Return each parameter's stored key, by group, or None if they must go by position."""
         listed = [key for keys in groups for key in keys]
         own_groups = self.target.param_groups
         if not all(isinstance(key, str) for key in listed) or len(groups) != len(own_groups):
@@ -339,13 +366,17 @@ class LiveOptimizer(Live):
         keys = [key for each in found for key in each if key is not None]
         if keys and len(set(keys)) == len(keys):
             if len(keys) < sum(map(len, found)) and not set(keys).isdisjoint(listed):
-                cause = "some of its parameters have names that were not stored, and get no state"
+                cause = (
+                    "some of this optimizer's parameters have names that were not stored, and get "
+                    "no state"
+                )
                 self.warnings.append(UserWarning(f"{self.what}: {cause}."))
             return [[key or (at, n) for n, key in enumerate(each)] for at, each in enumerate(found)]
         self.warnings.append(
             UserWarning(
-                f"{self.what}: the state is stored by parameter names, which this optimizer's do "
-                "not have, so it is matched by order. Put the module in the same destination."
+                f"{self.what}: the state is stored by parameter names, but those cannot be paired "
+                "with this optimizer's parameters, so it is matched by order. To match by name, "
+                "pass the module in the same destination."
             )
         )
         return None
@@ -353,7 +384,7 @@ class LiveOptimizer(Live):
     def _state_of(
         self, parameter: torch.Tensor, stored: StoredSubtree, source: Path
     ) -> dict[str, Any]:
-        """Tensors to fill in place, for the state that is stored at `source`."""
+        """Return the tensors to fill in place for one parameter's state, stored at `source`."""
         outlines = {at: stored.outline(at) for at in stored.children(source)}
         wanted = {at: each for at, each in outlines.items() if each is not None and each.ndim}
         own = self.target.state.get(parameter, {})
@@ -370,7 +401,11 @@ class LiveOptimizer(Live):
         return state
 
     def _first_state(self, parameter: torch.Tensor) -> dict[str, Any]:
-        """Only a step shows how an optimizer lays out its state. A copy of it takes one."""
+        """Return the state that the optimizer would create for a parameter.
+
+        Only a step reveals how state is sharded or quantized. So a shallow copy of the optimizer
+        takes one, on a clone of the parameter with a zero gradient.
+        """
         stand_in = parameter.detach().clone().requires_grad_()
         stand_in.grad = torch.zeros_like(stand_in)
         groups = self.target.param_groups

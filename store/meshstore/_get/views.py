@@ -1,7 +1,8 @@
-"""Tensors over a volume's own memory.
+"""`ts.view`: tensors that lie in a volume's own memory, so that nothing is copied.
 
-Each viewed extent gets a private mapping, so that writes stay in this process. Such a mapping
-still shows later writes to the arena, so the volume holds the extent until the mapping is gone.
+Each extent that is viewed gets a private (copy-on-write) mapping, so that writes to a view stay in
+this process. Such a mapping would still show later writes to the arena. So the extent is leased
+until the last tensor over the mapping is gone.
 """
 
 import os
@@ -30,7 +31,10 @@ from .snapshot import HeldVersion, Snapshot
 async def view_tensors(
     snapshot: Snapshot, held: HeldVersion, entries: set[Found]
 ) -> dict[Found, torch.Tensor]:
-    """Views of those entries that lie whole, in one piece, in memory that this process shares."""
+    """Return views of those entries that are stored in one piece, on this host.
+
+    The caller copies the other entries as usual.
+    """
     extents: dict[ExtentRef, NDArray[np.uint8] | None] = {}
     views, (route, locations) = {}, snapshot.route(held)
     for entry in entries:
@@ -50,6 +54,7 @@ async def view_tensors(
 
 
 async def _map(snapshot: Snapshot, location: ExtentRef, size: int) -> NDArray[np.uint8] | None:
+    """Lease an extent and map it. Return None if it is not in memory that this process can map."""
     volumes = volumes_of(snapshot.connection)
     volume = snapshot.connection.volumes.get(location.volume)
     if volume is None or volume.endpoint.domain != volumes.domain:
@@ -57,7 +62,7 @@ async def _map(snapshot: Snapshot, location: ExtentRef, size: int) -> NDArray[np
     try:
         transport = await volumes.transport(volume)
     except BrokenLinkError:
-        return None  # the copy that follows finds a replica, or says why there is none
+        return None  # the ordinary read that follows finds a replica, or raises
     if not isinstance(transport, SharedMemory):
         return None
     lease = Lease(transport.link)
