@@ -1,6 +1,7 @@
-"""This process's place in a Monarch job, found without importing or starting Monarch.
+"""Finds out whether this process is in a Monarch job, and where, without starting Monarch.
 
-The only module that uses private Monarch APIs to do so.
+It looks only at a Monarch that is already imported. That takes private Monarch APIs, which the
+client uses nowhere else.
 """
 
 import contextlib
@@ -25,6 +26,8 @@ class MeshPlace(NamedTuple):
 
 @dataclass
 class _Facts:
+    """What is known about this process. A forked child starts with new ones."""
+
     token: str = field(default_factory=lambda: os.urandom(8).hex())
     forked_from_monarch: bool = False  # Monarch does not survive a fork
     scheme: str | None = None
@@ -36,6 +39,7 @@ _facts = _Facts()
 
 
 def process_token() -> str:
+    """Return a random name for this process, which a forked child does not share."""
     return _facts.token
 
 
@@ -52,7 +56,7 @@ def has_monarch_ended() -> bool:
 
 
 def monarch_context() -> contextvars.Context | None:
-    """Context variables under which Monarch calls belong to this process's job, if it has one."""
+    """Return a context in which Monarch calls belong to this process's job, or None if no job."""
     monarch = sys.modules.get(_MONARCH)
     if monarch is None or not can_use_monarch():
         return None
@@ -69,7 +73,7 @@ def monarch_context() -> contextvars.Context | None:
 
 
 def monarch_scheme() -> str | None:
-    """One of "ipc", "tcp" and "tls"; None while this process has not settled on one."""
+    """Return how Monarch communicates here: "ipc", "tcp" or "tls", or None if not yet decided."""
     monarch = sys.modules.get(_MONARCH)
     if monarch is None or not can_use_monarch():
         return None
@@ -80,7 +84,7 @@ def monarch_scheme() -> str | None:
 
 
 def open_monarch(scheme: str, ip: str) -> None:
-    """Let Monarch listen on the network, which must be settled before its first use."""
+    """Make Monarch listen on the network at `ip`. That must be chosen before its first use."""
     if monarch_scheme() is None:
         host = f"[{ip}]" if ":" in ip else ip
         from monarch.actor import enable_transport
@@ -91,13 +95,13 @@ def open_monarch(scheme: str, ip: str) -> None:
         _facts.scheme = scheme
     if monarch_scheme() != scheme:
         raise InvalidValueError(
-            f"this process already uses Monarch over {monarch_scheme()}, not {scheme}; call "
-            "monarch.actor.enable_transport before anything else of Monarch's"
+            f"this process already uses Monarch over {monarch_scheme()}, not {scheme}. Call "
+            f"monarch.actor.enable_transport with {scheme} before any other use of Monarch."
         )
 
 
 def mesh_place() -> MeshPlace | None:
-    """The proc mesh and rank of an actor's process; None for a driver or a plain process."""
+    """Return the proc mesh and rank of an actor's process, or None in any other process."""
     if _facts.place is None and _is_actor_process() and (context := monarch_context()):
         instance = context[sys.modules[_MONARCH]._context].actor_instance
         mesh = instance.proc_mesh
@@ -113,6 +117,7 @@ def _is_actor_process() -> bool:
 
 
 def _is_an_actors(context: contextvars.Context, monarch: Any) -> bool:
+    """Whether a context belongs to one of the job's actors, rather than to a driver."""
     found, root = context.get(monarch._context), monarch._client_context.try_get()
     return found is not None and (
         root is None or str(found.actor_instance.proc_id) != str(root.actor_instance.proc_id)

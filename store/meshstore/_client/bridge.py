@@ -1,6 +1,11 @@
-"""The client's own event loop, and the way into it from any thread and any other loop.
+"""The client's own event loop, and the ways to run work on it from any thread or other loop.
 
-Sockets and caches live on this one loop, so they need no locks and outlive the caller's loops.
+The loop runs on a daemon thread, which starts at first use. All sockets and caches belong to it, so
+they need no locks, and they outlive the caller's loops: a script may call `asyncio.run` many times.
+
+- `run` awaits a coroutine there, from another loop.
+- `post` schedules a callback there, from any thread.
+- `block` runs a whole API call for synchronous code, on a private loop in the calling thread.
 """
 
 import asyncio
@@ -27,12 +32,17 @@ WAKE_SECONDS = 1.0
 _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
 _tasks: set[asyncio.Task[Any]] = set()
-_inherited: list[object] = []
-_idle_loops: list[asyncio.AbstractEventLoop] = []  # for `block`, as a new one takes 0.1 ms
+_inherited: list[object] = []  # a parent process's objects, kept so that they are never finalized
+_idle_loops: list[asyncio.AbstractEventLoop] = []  # reused by `block`; a new one takes 0.1 ms
 
 
 async def run(coroutine: Coroutine[Any, Any, Result], *, cancellable: bool = True) -> Result:
-    """Await `coroutine` on the client's loop. If cancelled, end it first and then raise."""
+    """Await `coroutine` on the client's loop.
+
+    If the caller is cancelled, the coroutine is cancelled too, or left to finish if it is not
+    `cancellable`. Either way the cancellation is raised only once the coroutine has ended, so that
+    no copy is still writing to the caller's tensors.
+    """
     caller = asyncio.get_running_loop()
     if caller is _loop and cancellable:
         return await coroutine
@@ -66,21 +76,25 @@ def is_here() -> bool:
 
 
 async def off_loop(work: Callable[..., Result], *args: object) -> Result:
-    """Call code that may be the user's: here, unless that would stall the client's loop."""
+    """Call code that may be the user's, on a worker thread if this is the client's loop."""
     return await in_thread(work, *args) if is_here() else work(*args)
 
 
 def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
-    """Run a call of the API to its end for code that cannot await, even inside a running loop.
+    """Run an API call to its end, for code that cannot await. It works inside a running loop too.
 
-    It runs on the calling thread, so it sees that thread's CUDA stream and torch modes. A loop
-    that is running there, as in a notebook, is set aside meanwhile. As in `run`, an interrupted
-    call is ended before the interruption is raised, so nothing writes to a destination after that.
+    The call runs on the calling thread, so it sees that thread's CUDA stream and torch modes. A
+    loop that is running there, as in a notebook, is suspended meanwhile. As in `run`, an
+    interrupted call is ended before the interruption is raised, so nothing writes to a destination
+    after that.
     """
     outer = asyncio._get_running_loop()
     if outer is not None and outer is _loop:
         coroutine.close()
-        raise InvalidValueError("a blocking call cannot be made from a callback of meshstore's")
+        raise InvalidValueError(
+            "a blocking call cannot be made from a callback that runs on meshstore's own thread. "
+            "Make it from another thread."
+        )
     try:
         loop = _idle_loops.pop()
     except IndexError:
@@ -105,15 +119,16 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
 
 
 def callers_exception() -> BaseException | None:
-    """The exception that the caller is handling, also around a `block`."""
+    """Return the exception that the caller is handling, even from inside `block`."""
     return sys.exception()
 
 
 @contextlib.contextmanager
 def _cancel_on_ctrl_c(task: asyncio.Task[Any]) -> Iterator[None]:
-    """Ctrl-C cancels the task, and is raised once that has ended. A second one is raised at once.
+    """Make Ctrl-C cancel the task, and raise `KeyboardInterrupt` once the task has ended.
 
-    Left to Python, it would land on any line, such as one between starting a copy and awaiting it.
+    Python would raise it on any line, such as one between starting a copy and awaiting it. A second
+    Ctrl-C is raised at once.
     """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
@@ -138,12 +153,12 @@ def _cancel_on_ctrl_c(task: asyncio.Task[Any]) -> Iterator[None]:
 
 
 def post(callback: Callable[..., object], *args: object) -> None:
-    """Call `callback` on the client's loop, in order with earlier posts and other loops' runs."""
+    """Call `callback` on the client's loop, after all that was posted or `run` before it."""
     (_loop or _start()).call_soon_threadsafe(callback, *args)
 
 
 def spawn(coroutine: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-    """From the client's loop: start a task that nobody need await."""
+    """Start a background task, and keep it alive until it ends. Call it on the client's loop."""
     task = asyncio.create_task(coroutine)
     _tasks.add(task)
     task.add_done_callback(_forget)
@@ -167,10 +182,10 @@ def _start() -> asyncio.AbstractEventLoop:
 
 
 def _stay_awake() -> None:
-    """Keep the loop out of `epoll` from now on.
+    """At exit, keep the loop's thread from sleeping in `epoll`.
 
-    Python ends a daemon thread safely when it next wants the GIL, but one that uvloop wakes after
-    the interpreter has gone crashes the process.
+    Python ends a daemon thread safely when it next asks for the GIL. But a thread that uvloop wakes
+    after the interpreter is gone crashes the process.
     """
     is_awake = threading.Event()
 

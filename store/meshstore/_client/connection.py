@@ -1,4 +1,10 @@
-"""A process's session with one store's controller."""
+"""This process's session with one store's controller.
+
+A `Link` is one socket. A `Connection` outlives its links: when one breaks, it opens another,
+resumes its session, and sends the request again. That is safe, because the controller answers a
+repeated ticket as it did the first time. If the controller has forgotten the session meanwhile, a
+commit or a delete is not repeated, and raises an error which says that its outcome is unknown.
+"""
 
 import asyncio
 import contextlib
@@ -19,21 +25,30 @@ from . import bridge
 
 RETRY_SECONDS = 0.05
 CACHED_SCHEMA_BYTES = 32 << 20
-VOLUMES_SECONDS = 2.0
+VOLUMES_SECONDS = 2.0  # how old the list of volumes may be when a put or a get starts
 
 _UNKNOWN = (
     "the outcome is unknown: the change may or may not have happened. Check with ts.stat once the "
     "store answers"
 )
 
+# A ticket identifies one put, get, pin or delete to the controller, within this process's session.
 new_ticket = itertools.count(1).__next__
 
 
 class RestartError(UnavailableError):
-    """The store has stopped, and this process follows it: the call may go on with its successor."""
+    """The store has stopped, and the call may be retried in its successor."""
 
 
 class Connection:
+    """The session with a controller. Use it on the client's loop only.
+
+    Args:
+        address: The store's address.
+        is_current: Returns False once the store at an address is known to have stopped.
+        is_followed: Whether this process can find the store's successor, if it restarts.
+    """
+
     def __init__(
         self, address: Address, is_current: Callable[[Address], Awaitable[bool]], is_followed: bool
     ) -> None:
@@ -42,11 +57,10 @@ class Connection:
         self.volumes: dict[int, VolumeInfo] = {}  # by id, in the order of their ranks
         self.on_close: list[Callable[[], None]] = []
         self.sent_schemas: set[bytes] = set()
-        self.jobs: set[str] = set()  # that the controller takes this process to be working for
+        self.jobs: set[str] = set()  # the jobs for which this process has put
         self.open_tickets: set[int] = set()  # of pins and puts, which a new controller must keep
-        # The generation of a key in which a wait or pin gave this process a version's number, so
-        # that
-        # `wait(after=...)` notices a delete that came between two waits.
+        # For each key and version that a wait or a pin returned, the key's generation at the time.
+        # With it, `wait(after=...)` notices a delete that came between two waits.
         self.generations: dict[tuple[str, int], int] = {}
         self._is_current = is_current
         self._session = os.urandom(8).hex()
@@ -58,7 +72,7 @@ class Connection:
         self._has_stopped = False
         self._volumes_due = 0.0
         self._notices: list[Request[None]] = []
-        self._answered: list[int] = []
+        self._answered: list[int] = []  # tickets whose replies the controller may now forget
         self._schemas = BoundedCache[bytes, Schema](CACHED_SCHEMA_BYTES)
 
     @property
@@ -66,7 +80,10 @@ class Connection:
         return self._link is not None and not self._link.closed
 
     async def call(self, request: Request[Reply], patience: float = 0.0) -> Reply:
-        """Ask the controller, again if the connection breaks while the store still runs."""
+        """Send a request and return its reply. If the link breaks, reconnect and send it again.
+
+        `patience` is the seconds that the reply may take beyond the store's timeout.
+        """
         link, deadline = await self.link(), None
         if isinstance(request, Commit | Delete):
             request.answered, self._answered = self._answered, []
@@ -93,12 +110,18 @@ class Connection:
         return reply
 
     def tell(self, notice: Request[Any]) -> None:
-        """Send without waiting. It is lost with the connection, like what it releases."""
+        """Send a notice without waiting for a reply. It is dropped if the link is down.
+
+        Use it only to release something that the controller also releases when the link closes.
+        """
         if self._link is not None:
             self._link.tell(notice)
 
     async def notify(self, notice: Request[None], seconds: float) -> None:
-        """Send, and send again ahead of any later request until the controller has it."""
+        """Send a notice that must arrive, and wait at most `seconds` for that.
+
+        Until the controller has it, it is sent again on every new link, ahead of any other request.
+        """
         self._notices.append(notice)
         with contextlib.suppress(TimeoutError, UnavailableError):
             if self._link is not None and self.is_linked:
@@ -107,6 +130,7 @@ class Connection:
                 await asyncio.wait_for(self.link(), seconds)
 
     async def link(self, deadline: float | None = None) -> Link:
+        """Return an open link. Reconnect if needed, until `deadline` or the store's timeout."""
         if self._link is not None and not self._link.closed and deadline is None:
             return self._link
         deadline = deadline or self.deadline()
@@ -129,20 +153,26 @@ class Connection:
         )
 
     def deadline(self) -> float:
+        """Return the loop's time at which an operation that starts now times out."""
         return asyncio.get_running_loop().time() + self.address.timeout
 
     async def refresh_volumes(self) -> None:
+        """Update `volumes`. The controller sends the list only if the sum of the ids differs."""
         if (found := await self.call(ListVolumes(sum(self.volumes)))) is not None:
             self.volumes = {volume.id: volume for volume in found}
 
     async def freshen_volumes(self) -> None:
-        """Workers join at any time, and a writer should come to use the one on its host."""
+        """Update `volumes` if the list is old.
+
+        Workers may join at any time, and a writer should start to use a new volume on its host.
+        """
         now = asyncio.get_running_loop().time()
         if now > self._volumes_due:
             self._volumes_due = now + VOLUMES_SECONDS
             await self.refresh_volumes()
 
     async def schemas(self, digests: set[bytes]) -> dict[bytes, Schema]:
+        """Return the schemas that have these hashes, fetching those that are not cached."""
         found = {digest: schema for digest in digests if (schema := self._schemas.get(digest))}
         if missing := list(digests - found.keys()):
             for schema in map(Schema.decode, await self.call(Schemas(missing))):
@@ -150,7 +180,7 @@ class Connection:
         return found
 
     def close(self, has_stopped: bool = False) -> None:
-        """`has_stopped` says that the store has ended, rather than this process's use of it."""
+        """End the session. `has_stopped` means that the store itself has ended."""
         self._has_stopped |= has_stopped and not self._closed
         self._closed = True
         if self._link is not None:
@@ -168,7 +198,8 @@ class Connection:
         if self._closed:
             raise UnavailableError(
                 f"store {address.name!r} has been shut down. Start it again as it was started "
-                "before; if this process had joined it, then call ts.connect again."
+                "before. If this process had joined it with ts.connect, then call ts.connect "
+                "again."
             )
         peer = f"the controller of store {address.name!r}"
         link = await Link.open(peer, address.controller, address.secret, address.timeout)
@@ -186,7 +217,10 @@ class Connection:
         link.on_close.append(self._return_if_needed)
 
     def _return_if_needed(self) -> None:
-        """A restarted controller ends the sessions of clients that do not come back soon."""
+        """Reconnect at once if a pin or a put is open.
+
+        A restarted controller ends the sessions of clients that do not come back soon.
+        """
         if self.open_tickets and not self._closed:
             bridge.spawn(self.link())
 

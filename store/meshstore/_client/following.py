@@ -1,9 +1,12 @@
-"""Waiting for versions, and pinning them.
+"""Waits for new versions of a key, and pins versions so that they are kept.
 
-A key's numbers start afresh when it is deleted or its store restarts, so `wait(after=40)` on a key
-that is at 31 is one of two things: a wait for a step to come, or a reader that would keep its stale
-weights for ever. The wait raises where there is evidence of the second, and warns where there is
-only a doubt. A follower need not guess, as it keeps a `Mark`, which no two versions share.
+A key's version numbers start again when it is deleted or its store restarts. So `wait(after=40)` on
+a key that is at version 31 is ambiguous. The caller may be waiting for a step that is still to
+come, or 40 may be from before a restart, in which case it would keep stale weights for a long time.
+`wait` raises if there is evidence of the second case, and warns if that is only possible.
+
+A `Follower` avoids the question by using a `Watcher`, which compares `Mark`s instead of numbers. No
+two versions have the same `Mark`.
 """
 
 import asyncio
@@ -28,20 +31,21 @@ from .stores import connection_to
 
 logger = logging.getLogger("meshstore")
 
-PARK_SECONDS = 10.0  # a longer wait asks again, which also shows that the controller lives
-REPLY_SECONDS = 1.0  # beyond a wait's own time, for a store that is frozen or gone
+PARK_SECONDS = 10.0  # the longest single request; asking again shows that the controller lives
+REPLY_SECONDS = 1.0  # allowed beyond a wait's timeout, before the store counts as unreachable
 RETRY_SECONDS = 0.2
 MAX_REMEMBERED = 4096
 
-# By store name, key and version, so that it outlasts a restart. True if the key has had that
-# version; False once a wait has said that it no longer does.
-_seen: OrderedDict[tuple[str, str, int], bool] = OrderedDict()
-# The store in which each key was last seen, by store name and key.
-_seen_in: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+# The version numbers that this process was given, by store name, key and version, so that they
+# outlast a restart. The value turns False once a wait has reported the number as stale.
+_seen_versions: OrderedDict[tuple[str, str, int], bool] = OrderedDict()
+# The secret of the store in which each key was last seen, by store name and key.
+_last_store: OrderedDict[tuple[str, str], bytes] = OrderedDict()
 _pins: dict["Pinned", tuple[Address, str, int]] = {}  # each one's store, key and version
 
 
 async def wait(store_name: str, key: str, after: int | None, timeout: float | None) -> int:
+    """Return the key's newest version as soon as that is above `after`, through any restart."""
     deadline = float("inf") if timeout is None else asyncio.get_running_loop().time() + timeout
     while True:
         # Another job's store may be restarting, and that can take longer than the caller has.
@@ -78,15 +82,15 @@ async def _wait(
             if request.unless_below and (-1 if newest is None else newest) < last:
                 _check_not_stale(connection, key, last, found)
                 is_doubtful = 0 < last <= found.reached
-            else:  # a whole park has passed, so this is no reader that is merely a moment early
+            else:  # a whole request has timed out, so this reader is not just a moment early
                 is_doubtful = newest is not None and newest < last and loop.time() < deadline
             if is_doubtful and not has_warned:
                 has_warned = True
-                warnings.warn(f"{label(key)} {_is_below(newest, last)}", RuntimeWarning, 1)
+                warnings.warn(f"{label(key)} {_describe_below(newest, last)}", RuntimeWarning, 1)
             request.unless_below = False
             if loop.time() >= deadline:
                 raise TimeoutError
-    except NotFoundError:  # told once; the caller may go on in the new generation
+    except NotFoundError:  # raised once; the caller may then wait in the new generation
         connection.generations.pop((key, last), None)
         _note(connection, key, last, False)
         raise
@@ -94,7 +98,7 @@ async def _wait(
         raise
     except TimeoutError:
         above = "" if after is None else f" above {after}"
-        below = "" if newest is None or newest == last else f". It {_is_below(newest, last)}"
+        below = "" if newest is None or newest == last else f". It {_describe_below(newest, last)}"
         raise DeadlineError(
             f"{label(key)} got no version{above} in {timeout:g} s; ts.stat shows who is "
             f"missing{below}"
@@ -102,40 +106,43 @@ async def _wait(
 
 
 def note_versions(connection: Connection, key: str, versions: list[int]) -> None:
-    """The caller is being given these numbers, and may wait on one of them."""
+    """Record version numbers that the caller is given, as it may wait on one of them."""
     for version in versions[-MAX_REMEMBERED // 16 :]:
         _note(connection, key, version, True)
 
 
 def check_pins(connection: Connection, keys: list[str], version: int) -> None:
-    """Before a read of `version`: a store that has restarted may give it to other weights."""
+    """Refuse to read a version that was pinned in an earlier store of this name.
+
+    The new store may have given the same number to other weights.
+    """
     now = connection.address
     for store, key, number in _pins.values():
         is_meant = number == version and any(f"{each}/".startswith(f"{key}/") for each in keys)
         if is_meant and store.name == now.name and store.secret != now.secret:
             raise NotFoundError(
                 f"{label(key)}: version {version} was pinned in a store that has stopped since. "
-                "Leave that pin, and pin the key again."
+                "Exit that ts.pin block, and pin the key again."
             )
 
 
 def _check_not_stale(connection: Connection, key: str, after: int, found: Waited) -> None:
-    """For a key that is below `after`: raise if that number belongs to an earlier generation."""
+    """Raise if `after`, which the key has not reached, is from before a delete or a restart."""
     name, secret = connection.address.name, connection.address.secret
-    is_stale = _seen.get((name, key, after))
-    if is_stale is None:  # the caller has it from another process, or means a step to come
+    is_stale = _seen_versions.get((name, key, after))
+    if is_stale is None:  # the number came from another process, or is a step still to come
         outlived_store = stores.is_foreign(name) and stores.has_restarted(name)
         is_stale = found.was_deleted_at or (
-            outlived_store and after > 0 and _seen_in.get((name, key)) != secret
+            outlived_store and after > 0 and _last_store.get((name, key)) != secret
         )
     if is_stale:
         raise NotFoundError(
             f"{label(key)} was deleted or its store restarted, so its versions start afresh and "
-            f"after={after} means nothing now. Wait again with after=None."
+            f"after={after} refers to an old one. Wait again with after=None."
         )
 
 
-def _is_below(newest: int | None, after: int) -> str:
+def _describe_below(newest: int | None, after: int) -> str:
     now = "has no version" if newest is None else f"is at version {newest}"
     return (
         f"{now}, below after={after}. If that number is from before the key was deleted or the "
@@ -144,7 +151,7 @@ def _is_below(newest: int | None, after: int) -> str:
 
 
 class Mark(NamedTuple):
-    """Tells a version from one of the same number before a delete, or in an earlier store."""
+    """Identifies a version uniquely, even across a delete of its key or a restart of its store."""
 
     store: bytes  # a hash, so that ranks can compare it without sending the secret
     generation: int
@@ -156,7 +163,7 @@ def _store_mark(secret: bytes) -> bytes:
 
 
 class Pinned:
-    """Keeps a version from `async with` to its end, or until the process dies."""
+    """A pin, which keeps a version in the store until it is released or this process dies."""
 
     mark: Mark  # once it is acquired
 
@@ -167,6 +174,7 @@ class Pinned:
         self._owner = os.getpid()  # a forked child may leave the block too
 
     async def acquire(self) -> int:
+        """Pin the version, or the newest one, and return its number."""
         return await stores.on_store(self._store_name, self._pin)
 
     async def _pin(self, connection: Connection) -> int:
@@ -185,15 +193,16 @@ class Pinned:
             await connection.notify(Unpin(self._request.ticket), seconds=2.0)
 
     def release_now(self) -> None:
-        """For code that cannot await."""
+        """Release the pin from synchronous code, and wait for that."""
         bridge.block(bridge.run(self.release(), cancellable=False))
 
     def release_later(self) -> None:
+        """Release the pin in the background, from any thread."""
         bridge.post(lambda: bridge.spawn(self.release()))
 
 
 async def pin(store_name: str, key: str, version: int | None) -> Pinned:
-    """The caller must release it."""
+    """Pin a version, or the newest one. The caller must release the result."""
     pinned = Pinned(store_name, key, version)
     try:
         await pinned.acquire()
@@ -212,10 +221,10 @@ class Watcher:
         self._is_away = False
 
     async def pin_next(self, seen: Mark | None, seconds: float) -> Pinned | None:
-        """Pin the newest version, as soon as that is not `seen`. None once `seconds` have passed.
+        """Pin the newest version as soon as it is not `seen`. Return None after `seconds`.
 
         Raises:
-            UnavailableError, DeadlineError: The store is gone, and nothing leads to a successor.
+            UnavailableError, DeadlineError: The store is gone, and no successor can be found.
         """
         name, loop = self._store_name, asyncio.get_running_loop()
         if not stores.was_found(name):
@@ -227,7 +236,7 @@ class Watcher:
                     pinned = await self._pin_next(seen, max(0.0, deadline - loop.time()))
                 self._is_away = False
                 return pinned
-            except NotFoundError:  # deleted, so that any version is new
+            except NotFoundError:  # the key was deleted, so any version is new
                 seen = None
             except (UnavailableError, TimeoutError) as error:
                 if isinstance(error, StoreError) and not stores.may_return(name):
@@ -240,7 +249,7 @@ class Watcher:
                 await asyncio.sleep(min(RETRY_SECONDS, deadline - loop.time()))
 
     async def has(self, mark: Mark) -> bool:
-        """Whether a version can still be asked for: if not, a failure to read it is explained."""
+        """Whether a version is still in the store. If not, that explains why its read failed."""
         try:
             async with asyncio.timeout(PARK_SECONDS):
                 pinned = await pin(self._store_name, self._key, mark.version)
@@ -271,10 +280,10 @@ def _remember(connection: Connection, key: str, generation: int | None, version:
 
 def _note(connection: Connection, key: str, version: int, has_had: bool) -> None:
     name = connection.address.name
-    _seen[name, key, version] = has_had
-    _seen.move_to_end((name, key, version))
-    _seen_in[name, key] = connection.address.secret
-    _seen_in.move_to_end((name, key))
-    for table in (_seen, _seen_in):
+    _seen_versions[name, key, version] = has_had
+    _seen_versions.move_to_end((name, key, version))
+    _last_store[name, key] = connection.address.secret
+    _last_store.move_to_end((name, key))
+    for table in (_seen_versions, _last_store):
         if len(table) > MAX_REMEMBERED:
             table.popitem(last=False)

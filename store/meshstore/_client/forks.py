@@ -1,7 +1,9 @@
-"""Keeps a forked child, such as a DataLoader worker, and its parent out of each other's way.
+"""Keeps a forked child, such as a DataLoader worker, from disturbing its parent's connections.
 
-The child gives up the parent's connections, so that they close when the parent dies. The
-exception is views: the child has them too, so their bytes stay held for as long as either lives.
+The child drops its copies of the parent's sockets, so that they close when the parent dies, and the
+store notices. Views from `ts.view` are the exception. The child inherits those tensors, so their
+bytes must stay leased while either process lives. The child therefore keeps the links that hold
+them, and the parent keeps its mappings until a pipe shows that the child has exited.
 """
 
 import asyncio
@@ -14,6 +16,7 @@ from meshstore_core.net.link import Link, open_links
 
 from . import bridge
 
+# The mapping behind each living view, and the link that holds its lease.
 viewed: WeakKeyDictionary[Mapping, Link] = WeakKeyDictionary()
 
 _forking = threading.local()
@@ -51,7 +54,8 @@ def _in_child() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for fd, link in open_links.items():
         if link not in holding:
-            os.dup2(nothing, fd, inheritable=False)  # its owner still thinks the number is in use
+            # Replace it rather than close it, as the inherited link still owns that number.
+            os.dup2(nothing, fd, inheritable=False)
     os.close(nothing)
     _inherited.extend(open_links.values())
     open_links.clear()

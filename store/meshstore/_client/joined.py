@@ -1,11 +1,12 @@
-"""Another job's store that this process has joined, and the way to its successor.
+"""Follows another job's store, which this process joined with `connect`, through its restarts.
 
-A restarted store is a new one, with a new secret. What leads to it depends on how the first was
-found: its name on this host, or the address file that the new store has written again. The text of
-an address leads nowhere else.
+A restarted store is a new store with a new secret, and is called the *successor*. It is found the
+way that the first one was: by its name on this host, or by the address file, which it writes again.
+If `connect` was given the text of an address, there is no way to find it.
 
-That a store has stopped is never concluded from silence. On its own host, its file in this user's
-folder is no longer locked. From another host, its address file names another store.
+A store that merely does not answer is never taken to have stopped. On its own host, the proof is
+that its file in this user's folder is no longer locked. On another host, the proof is that its
+address file names another store.
 """
 
 import asyncio
@@ -24,11 +25,11 @@ POLL_SECONDS = 0.2  # thousands of clients may be watching one file on a shared 
 
 
 class Joined:
-    """One `connect`, through all restarts of its store.
+    """The store that one `connect` joined, and then each of its successors.
 
     Attributes:
-        address: The latest store's, under the name that this process gave it.
-        is_foreign: Whether it could restart without this job's doing.
+        address: The latest store's address, under the name that this process gave it.
+        is_foreign: Whether another job runs the store, so that it may restart at any time.
     """
 
     def __init__(self, address: Address, is_foreign: bool = True) -> None:
@@ -38,17 +39,19 @@ class Joined:
         self._in_file: Address | None = None
         self._read_due = 0.0
         self._missed_at: float | None = None
-        self._passed_over: set[bytes] = set()  # secrets of stores that are no successors
+        self._passed_over: set[bytes] = set()  # the secrets of stores that cannot be successors
         self._take(address)
 
     @classmethod
     def by_name(cls, name: str) -> "Joined":
+        """Find the store of this name that this user runs on this host."""
         running = addresses.running()
         if (found := _only_one(name, running)) is None:
             names = sorted({each.name for each in running})
             raise UnavailableError(
                 f"this user has no store named {name!r} on this host; it runs {names or 'none'}. "
-                "Start one with `meshstore serve`, or pass the address of one elsewhere."
+                "Start one with `meshstore serve`, or pass the address of a store on another "
+                "host."
             )
         joined = cls(found)
         joined._name = name
@@ -56,11 +59,12 @@ class Joined:
 
     @classmethod
     def by_address(cls, given: str, name: str | None = None) -> "Joined":
-        """From an address's text, or the path of a file with it. By default it keeps its name."""
+        """Take an address's text, or the path of a file with it. `name` renames the store here."""
         found, file = addresses.parse(given), addresses.file_named_by(given)
         joined = cls(replace(found, name=name or found.name))
         if file is not None and joined._is_on_this_host and file == addresses.file_of(found):
-            # The file that a store makes for itself has another path at each start.
+            # The file that a store makes for itself has a new path at each start, so the successor
+            # is found by name.
             joined._name = found.name
             joined._passed_over.update(each.secret for each in addresses.running())
         else:
@@ -72,23 +76,27 @@ class Joined:
         return self._name is not None or self._file is not None
 
     async def has_stopped(self) -> bool:
-        """True only if that is known."""
+        """Whether the store is known to have stopped. False if that cannot be told."""
         if self._is_on_this_host:
             return not addresses.is_running(self.address)
         return await self._successor() is not None
 
     async def catch_up(self) -> bool:
-        """Move on to the successor of a store that has stopped. False if it is yet to come.
+        """Switch to the successor if the store has stopped. Return False if there is none yet.
 
         Raises:
-            UnavailableError: None can come, or none has for the store's `timeout`. That time runs
-                from the first call to miss the store, so that queued calls do not wait in turn.
+            UnavailableError: No successor can be found, or none has appeared within the store's
+                `timeout`. That time starts when the first call misses the store, so that queued
+                calls do not each wait for it in turn.
         """
         if not await self.has_stopped():
             return True
         name, seconds = self.address.name, self.address.timeout
         if not self.can_follow:
-            raise UnavailableError(f"store {name!r} has stopped; ts.connect to its successor")
+            raise UnavailableError(
+                f"store {name!r} has stopped. Once it runs again, call ts.connect with its new "
+                "address."
+            )
         if await self.move_on():
             return True
         now = asyncio.get_running_loop().time()
@@ -102,7 +110,7 @@ class Joined:
         return False
 
     async def move_on(self) -> bool:
-        """For a store that cannot be reached: take its successor, if there is one by now."""
+        """Switch to the store's successor, if there is one by now. Return whether there was."""
         if (found := await self._successor()) is None:
             return False
         addresses.check_protocol(found)

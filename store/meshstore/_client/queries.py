@@ -1,4 +1,4 @@
-"""Calls to the controller that move no tensor, and so need no torch."""
+"""The calls to the controller that move no tensor, and so work without importing torch."""
 
 import contextlib
 from dataclasses import dataclass
@@ -33,6 +33,8 @@ _decode_newest = msgpack.Decoder(VersionInfo | None).decode
 
 @dataclass(frozen=True)
 class KeyStatus:
+    """What `ts.stat` needs to know about a key."""
+
     status: Status
     newest: VersionInfo | None  # or the version that was asked for
     schemas: list[Schema]  # of that version, lowest rank first
@@ -48,12 +50,12 @@ async def keys(store_name: str, prefix: str | None, pattern: str | None) -> list
 
 
 async def listing(store_name: str, prefix: str | None, pattern: str | None) -> list[KeyRow]:
-    """With the keys that have only pending versions."""
+    """Return a row for each matching key, including keys that have only pending versions."""
     return await _ask(store_name, Listing(prefix, pattern))
 
 
 async def delete(store_name: str, keys: list[str], missing_ok: bool) -> list[str]:
-    """Returns the keys that were there."""
+    """Delete some keys, and return those that existed."""
     return [keys[at] for at in await _ask(store_name, Delete(new_ticket(), keys, missing_ok))]
 
 
@@ -93,11 +95,12 @@ async def _volume_usage(connection: Connection) -> list[VolumeUsage]:
 
 
 async def default_writers(store_name: str) -> int | None:
+    """Return the store's default for `writers=` in `put_state_dict`."""
     return (await connection_to(store_name)).settings.default_writers
 
 
 async def newest_version(store_name: str, key: str) -> int:
-    """0 where there is none."""
+    """Return the key's newest version, or 0 if it has none."""
     with contextlib.suppress(NotFoundError):
         return max((await key_status(store_name, key)).status.versions, default=0)
     return 0

@@ -1,6 +1,8 @@
-"""Finds a store by its name, and keeps this process's one connection to it.
+"""Finds a store by its name, and keeps this process's one connection to each store.
 
-A name means the store that `connect` gave it, or else the one that this Monarch job runs.
+A name means the store that `connect` joined under that name, or else the store of that name in this
+process's Monarch job, whose address the job's driver knows. Most callers need only `connection_to`
+or `on_store`. The coroutines here run on the client's loop.
 """
 
 import asyncio
@@ -16,25 +18,28 @@ from meshstore_core.net.link import Link
 
 from .._arguments import check_store_name
 from .._process import has_monarch_ended, monarch_context
-from . import forks as forks  # for its hooks
+from . import forks as forks  # imported for its fork hooks
 from .connection import Connection, RestartError
 from .joined import POLL_SECONDS, Joined
 
 Result = TypeVar("Result")
 
-DIRECTORY_SECONDS = 60.0
+DIRECTORY_SECONDS = 60.0  # for the job's driver to list its stores
 
 _connections: dict[str, Connection] = {}
 _joined: dict[str, Joined] = {}
-_secrets: dict[str, tuple[bytes, bool]] = {}  # each name's last store, and whether it had others
+# For each name, the secret of its latest store, and whether it has meant another store before.
+_secrets: dict[str, tuple[bytes, bool]] = {}
 _finding: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 _inherited: list[object] = []
 
-# Held while a part is numbered, through any restart: a rank's n-th call must be counted n-th.
+# Held while a part is numbered, even through a restart, so that the store counts each rank's puts
+# in the order of the calls.
 begin_order: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
 async def connection_to(name: str) -> Connection:
+    """Return a linked connection to the store that has this name."""
     connection = _connections.get(name) if isinstance(name, str) else None
     if connection is not None and connection.is_linked and not _finding[name].locked():
         return connection
@@ -48,7 +53,7 @@ async def connection_to(name: str) -> Connection:
 
 
 async def on_store(name: str, operation: Callable[[Connection], Awaitable[Result]]) -> Result:
-    """Run `operation`, and from its start again on the successor of a store that stops under it."""
+    """Run `operation` on the store. If the store restarts, run it again on the successor."""
     while True:
         try:
             return await operation(await connection_to(name))
@@ -57,9 +62,9 @@ async def on_store(name: str, operation: Callable[[Connection], Awaitable[Result
 
 
 async def find(name: str) -> Connection:
-    """The connection to the store that now has this name, which may not be linked yet."""
+    """Return the connection to the store that has this name. It may not be linked yet."""
     name = check_store_name(name)
-    async with _finding[name]:  # first come, first served: puts keep their order
+    async with _finding[name]:  # the lock is fair, so puts keep their order
         connection = _connections.get(name)
         if connection is not None:
             if connection.is_linked or await _is_current(connection.address):
@@ -72,7 +77,7 @@ async def find(name: str) -> Connection:
 
 
 async def join(joined: Joined) -> None:
-    """Give a name to a store that another Monarch job runs."""
+    """Connect to a store that another job runs, under the name in its address."""
     found = joined.address
     name = found.name
     addresses.check_protocol(found)
@@ -82,7 +87,8 @@ async def join(joined: Joined) -> None:
     is_same = current is not None and current.address.secret == found.secret
     if current is not None and current.is_linked and not is_same:
         raise InvalidValueError(
-            f"store_name {name!r} already means another store here; pass another store_name"
+            f"store_name {name!r} already means another store in this process; pass another "
+            "store_name"
         )
     if not is_same:
         _joined[name] = joined
@@ -90,14 +96,14 @@ async def join(joined: Joined) -> None:
 
 
 async def is_joined(name: str) -> bool:
-    """Whether the name means another job's store. One that has stopped gives its name up."""
+    """Whether the name means another job's store. A store that is not linked is left first."""
     if name in _joined and not (name in _connections and _connections[name].is_linked):
         leave(name)
     return name in _joined
 
 
 def is_foreign(name: str) -> bool:
-    """Whether the store could restart without this job's doing."""
+    """Whether another job runs the store, so that it may restart at any time."""
     return name in _joined and _joined[name].is_foreign
 
 
@@ -109,6 +115,7 @@ def may_return(name: str) -> bool:
 
 
 def was_found(name: str) -> bool:
+    """Whether this process has ever found a store of this name."""
     return name in _secrets
 
 
@@ -118,12 +125,13 @@ def has_restarted(name: str) -> bool:
 
 
 def leave(name: str) -> bool:
-    """Disconnect. Returns whether the store was another job's."""
+    """Disconnect from a store. Return whether it was another job's."""
     forget(name)
     return _joined.pop(name, None) is not None
 
 
 def adopt(address: Address) -> Connection:
+    """Make the address's name mean this store, in place of any earlier one."""
     forget(address.name)
     secret, had_others = _secrets.get(address.name, (address.secret, False))
     _secrets[address.name] = address.secret, had_others or secret != address.secret
@@ -138,12 +146,14 @@ def forget(name: str) -> None:
 
 
 def forget_if_unlinked(name: str) -> None:
+    """Drop a connection whose link is down, provided that the store can be found again."""
     can_find_again = name in _joined or monarch_context() is not None
     if name in _connections and not _connections[name].is_linked and can_find_again:
         forget(name)
 
 
 async def _locate(name: str) -> Address:
+    """Return the address that a name means. Wait for a joined store that is restarting."""
     while (joined := _joined.get(name)) is not None:
         if await joined.catch_up() and _joined.get(name) is joined:
             return joined.address
@@ -151,7 +161,7 @@ async def _locate(name: str) -> Address:
     if has_monarch_ended():
         raise UnavailableError(
             f"no store named {name!r} is running: Monarch has shut down, and this job's stores "
-            "with it. To use one at exit, register exit handlers after ts.initialize."
+            "with it. To use a store at exit, register exit handlers after ts.initialize."
         )
     running = await _running()
     if name in running:
@@ -161,12 +171,12 @@ async def _locate(name: str) -> Address:
         raise UnavailableError(f"no store is named {name!r}; pass one of {names} as store_name.")
     raise UnavailableError(
         f"no store named {name!r} is running; await ts.initialize() first, or ts.connect() to "
-        "reach another job's."
+        "reach another job's store."
     )
 
 
 async def _running() -> dict[str, Address]:
-    """The stores of this process's Monarch job."""
+    """Return the addresses of the stores in this process's Monarch job, by name."""
     context = monarch_context()
     if context is None or has_monarch_ended():
         return {}
@@ -180,7 +190,7 @@ async def _running() -> dict[str, Address]:
 
 
 async def _is_current(address: Address) -> bool:
-    """False only if the store is known to have stopped."""
+    """Return False only if the store is known to have stopped."""
     if (joined := _joined.get(address.name)) is not None:
         return joined.address.secret == address.secret and not await joined.has_stopped()
     if monarch_context() is None:
@@ -193,6 +203,7 @@ async def _is_current(address: Address) -> bool:
 
 
 def _after_fork() -> None:
+    """Give a forked child new connections to its parent's stores."""
     inherited = dict(_connections)
     _inherited.append(inherited)
     _connections.clear()

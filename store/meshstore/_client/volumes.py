@@ -1,4 +1,9 @@
-"""A process's connections to a store's volumes."""
+"""This process's connections to a store's volumes.
+
+`VolumeConnections` opens one transport to each volume, at first use. It also decides which volumes
+a put writes to (`for_writing`), and whether a read from another host goes through a volume on this
+host, which then fetches the bytes once for all of the host's ranks (`read`).
+"""
 
 import asyncio
 import logging
@@ -29,8 +34,11 @@ WATCH_SECONDS = 0.5
 
 
 class VolumeConnections:
+    """The transports to one store's volumes. Get it from `volumes_of`, on the client's loop."""
+
     def __init__(self, connection: Connection) -> None:
         self.domain = host.domain()
+        # By key, rank and volume: the schema and the extent of the last put with `delta=True`.
         self.delta_bases: dict[tuple[str, int, int], tuple[bytes, int]] = {}
         self._connection = proxy(connection)
         self._in_use: set[_WhileUp] = set()
@@ -45,7 +53,10 @@ class VolumeConnections:
         connection.on_close.append(self._close)
 
     def for_writing(self, volumes: list[VolumeInfo], rank: int | None) -> list[VolumeInfo]:
-        """The strategy's choice, then one more for each replica, on other hosts if possible."""
+        """Return the volumes for a put: the first, then its replicas, on other hosts if possible.
+
+        The strategy picks the first, unless `rank` gives its index.
+        """
         if not volumes:
             raise BrokenLinkError("the store has no volume left")
         self._strategy = self._strategy or pickle.loads(self._settings.strategy)
@@ -55,6 +66,7 @@ class VolumeConnections:
         return chosen
 
     async def transport(self, volume: VolumeInfo) -> Transport:
+        """Return the transport to a volume, and open it if there is none or its link has closed."""
         transport = self._transports.get(volume.id)
         if transport is None or transport.link.closed:
             async with self._opening[volume.id]:
@@ -66,7 +78,7 @@ class VolumeConnections:
     async def read(
         self, volume: VolumeInfo, extents: list[int], source: Selection, target: Span
     ) -> None:
-        """Run a copy plan from some extents of a volume, through this host's cache if it can."""
+        """Run a copy plan from some extents of a volume, through this host's cache if possible."""
         if (cache := self._cache_for(volume)) is not None:
             try:
                 with self.while_up(volume, cache):
@@ -78,12 +90,16 @@ class VolumeConnections:
             await (await self.transport(volume)).hold_and_read(extents, source, target)
 
     def while_up(self, *volumes: VolumeInfo) -> "_WhileUp":
-        """Ends the block as soon as the controller gives up on a volume, not at the deadline."""
+        """Return a `with` block that raises as soon as the controller drops one of these volumes.
+
+        Without it, a transfer with a frozen volume would wait for the store's whole timeout.
+        """
         if self._watcher is None:
             self._watcher = bridge.spawn(self._watch())
         return _WhileUp(volumes, self._in_use)
 
     async def _watch(self) -> None:
+        """While a `while_up` block is slow, poll the controller for the volumes that are up."""
         try:
             while True:
                 earlier = set(self._in_use)
@@ -101,6 +117,7 @@ class VolumeConnections:
             self._watcher = None
 
     def open_view(self, link: Link) -> None:
+        """Keep a link open for a view, even after the store's connection is closed."""
         self._views[link] += 1
 
     def close_view(self, link: Link) -> None:
@@ -109,7 +126,10 @@ class VolumeConnections:
             self._close()
 
     def _cache_for(self, origin: VolumeInfo) -> VolumeInfo | None:
-        """The volume on this host that all its ranks use for another host's streamed bytes."""
+        """Return the volume on this host that caches `origin`'s bytes, or None to read directly.
+
+        All ranks of a host pick the same one. Only reads by `Stream` from another host are cached.
+        """
         if origin.endpoint.domain == self.domain or self._kind(origin) is not TransportType.Stream:
             return None
         local = [
@@ -145,12 +165,12 @@ class VolumeConnections:
     def _close(self) -> None:
         self._closed = True
         for transport in list(self._transports.values()):
-            if transport.link not in self._views:  # closing would let go of the views' bytes
+            if transport.link not in self._views:  # closing it would end the views' leases
                 transport.link.close()
 
 
 class _WhileUp:
-    """A `with` block that another task can end, as `asyncio.timeout` does but at less cost."""
+    """A `with` block that another task can interrupt. It is a cheaper `asyncio.timeout`."""
 
     def __init__(self, volumes: tuple[VolumeInfo, ...], in_use: set["_WhileUp"]) -> None:
         self.volumes = volumes
@@ -179,6 +199,7 @@ _by_connection: WeakKeyDictionary[Connection, VolumeConnections] = WeakKeyDictio
 
 
 def volumes_of(connection: Connection) -> VolumeConnections:
+    """Return the connections to the volumes of a connection's store."""
     if connection not in _by_connection:
         _by_connection[connection] = VolumeConnections(connection)
     return _by_connection[connection]

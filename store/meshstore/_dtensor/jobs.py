@@ -1,9 +1,11 @@
-"""Tells one run of a process group from another, without a collective.
+"""Gives each run of a process group a token that all its ranks share, without a collective.
 
-The first rank to ask posts a token in the group's rendezvous store, and the others take it. But
+The store matches parts by job, so a restarted trainer must not look like the run before it.
+
+The first rank to ask posts a token in the group's rendezvous store, and the others read it. But
 torchrun keeps that store when it restarts the workers, so the token may be an earlier run's. No
-variable that all nodes share says so: each agent counts only the restarts that its own workers
-caused. A rank therefore replaces a token on any of these signs:
+environment variable shows that on all nodes: each torchrun agent counts only the restarts that its
+own workers caused. A rank therefore replaces a token on any of these signs:
 
 - gloo has posted a new address, which it does for each group;
 - this rank has taken the token before;
@@ -31,12 +33,12 @@ _identities: WeakKeyDictionary[dist.ProcessGroup, tuple[str, int]] = WeakKeyDict
 _identities_lock = threading.Lock()
 _current: str | None = None  # the token of the last real group
 
-# Of the groups that this process has left behind, as of the last time that it asked who it is.
+# The tokens of this process's destroyed groups, as of the last call of `process_group_identity`.
 ended_jobs: set[str] = set()
 
 
 def process_group_identity() -> tuple[str, int] | None:
-    """A token that the default group's ranks share and no other run has, and this rank."""
+    """Return the default process group's token and this rank, or None if there is no group."""
     global _current
     group = dist.group.WORLD
     if group is None and _current is None:
@@ -72,12 +74,13 @@ def _job_token(rank: int) -> str:
     except RuntimeError as error:
         raise UnavailableError(
             "cannot tell which job this rank is in, as its process group's rendezvous store does "
-            f"not answer; keep the process that hosts it (rank 0) running: {error}"
+            "not answer. Keep the process that hosts it (usually rank 0) running until every rank "
+            f"has put. The cause: {error}"
         ) from error
 
 
 def _is_of_this_launch(store: Any, token: str, is_ours: bool) -> bool:
-    """False if torchrun has started this node's workers anew since the token was posted."""
+    """Return False if torchrun has restarted this node's workers since the token was posted."""
     env = os.environ
     count = env.get("TORCHELASTIC_RESTART_COUNT", "0")
     node = f"meshstore/restarts/{token}/{env.get('GROUP_RANK', '')}"
@@ -91,7 +94,7 @@ def _is_of_this_launch(store: Any, token: str, is_ours: bool) -> bool:
 
 
 def _process_start() -> float:
-    """As `time.time()` would have given it."""
+    """Return the time at which this process started, on the clock of `time.time()`."""
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - age

@@ -1,18 +1,20 @@
 """A tensor whose elements are read only once it is known which are wanted, and where.
 
-An engine's loader takes a whole weight, cuts this rank's share out of it, and copies that into a
-parameter. A `LazyTensor` has no memory. It notes the cuts, and the copy then reads just those
-elements into the parameter. Each op falls in one of four cases:
+An inference engine's loader takes a whole weight, slices this rank's shard out of it, and copies
+that into a parameter. `ts.weights` hands it a `LazyTensor`, which has no memory and only records
+the slicing. So `parameter.copy_(weight.narrow(0, 512, 512))` reads just those 512 rows, straight
+into the parameter. Each op falls in one of four cases:
 
 - A view gives another lazy tensor of the same `_Storage`. Torch itself works out its strides.
-- A cast, or the packed copy inside `contiguous` and `reshape`, gives one of a new `_Storage`, which
-  remembers how it was made.
+- A cast, or the packed copy inside `contiguous` and `reshape`, gives a lazy tensor of a new
+  `_Storage`, which remembers how it was made.
 - `copy_` from a lazy tensor reads into its target.
 - Any other op gets real tensors. If it may write to one or return a view of it, the whole storage
-  is read and kept, so that every lazy view of it sees the change, as a real one would.
+  is read and kept, so that every lazy view of it sees the change, as a real view would.
 
-The invariant: when an op returns, its result has all its bytes. No copy is put off, since an engine
-may repack a parameter the moment that it is filled, by code that torch never sees.
+The invariant: when an op returns a real tensor, that tensor has all its bytes. No `copy_` is
+deferred, since an engine may repack a parameter as soon as it is filled, in code that torch never
+sees.
 """
 
 import logging
@@ -45,21 +47,28 @@ _NEED_NO_ELEMENTS = {
 
 
 class LazySource(Protocol):
-    """A stored tensor."""
+    """The stored tensor that a `LazyTensor` reads from."""
 
     name: str
     shape: Shape
     dtype: torch.dtype
 
     def read(self, views: tuple[View, ...], target: torch.Tensor) -> None:
-        """As `target.copy_` of the last view. Each is of the packed elements of the one before."""
+        """Copy the last view into `target`.
+
+        The first view is of the stored tensor, and each later one of a packed copy of the one
+        before.
+        """
 
     def note_copy(self, finish: Callable[[], object]) -> None:
-        """Call this bound method before reading becomes impossible, if its object still lives."""
+        """Register a bound method to call before reading becomes impossible, if its object lives.
+
+        A lazy copy that the engine has kept must be read by then.
+        """
 
 
 class _Storage:
-    """Elements in a row: a source's own, or a packed copy of some views of them, cast."""
+    """The flat elements behind some lazy tensors: a source's, or a packed, cast copy of a view."""
 
     def __init__(
         self, source: LazySource, views: tuple[View, ...] = (), casts: tuple[torch.dtype, ...] = ()
@@ -70,7 +79,7 @@ class _Storage:
         self.shape = views[-1].shape if views else source.shape
         self.dtype = casts[-1] if casts else source.dtype
         self.meta = torch.empty(prod(self.shape), dtype=self.dtype, device="meta")
-        self.data: torch.Tensor | None = None  # once it has been read, this is the truth
+        self.data: torch.Tensor | None = None  # once it is read, this replaces the source
 
     def read(self, view: View, target: torch.Tensor) -> None:
         views = (*self.views, view)
@@ -92,7 +101,7 @@ class _Storage:
 
 
 class LazyTensor(torch.Tensor):
-    """Stands for a CPU tensor with a source's elements."""
+    """Acts as a CPU tensor with a source's elements, but reads them only when needed."""
 
     _lazy: _Storage
 
@@ -120,7 +129,7 @@ class LazyTensor(torch.Tensor):
             result = _without_reading(op, first, args[1:], kwargs)
         return _with_real_tensors(op, args, kwargs) if result is NotImplemented else result
 
-    # These reach for the memory without an op.
+    # These methods use the memory without going through `__torch_dispatch__`.
 
     def data_ptr(self) -> int:
         return _alias(self, "data_ptr").data_ptr()
@@ -151,9 +160,9 @@ class LazyTensor(torch.Tensor):
 
 
 def _wrap(storage: _Storage, meta: torch.Tensor) -> LazyTensor:
-    # To torch's C++ it is on the meta device, so whatever would take its memory without an op, as
-    # `parameter.data = tensor` does, refuses it. A view must be no inference tensor unless its base
-    # is one, so none is.
+    # To torch's C++ code the tensor is on the meta device, so whatever would take its memory
+    # without an op, as `parameter.data = tensor` does, refuses it. It is never an inference tensor,
+    # since a view may be one only if its base is.
     with torch.inference_mode(False):
         tensor: LazyTensor = make_wrapper(
             LazyTensor,
@@ -177,7 +186,7 @@ def _meta(tensor: LazyTensor) -> torch.Tensor:
 
 
 def _copy(target: torch.Tensor, tensor: object) -> bool:
-    """Do a `copy_` by reading into its target, if that can be done."""
+    """Do a `copy_` by reading into its target. Return False if that is not possible."""
     if not isinstance(tensor, LazyTensor) or tensor._lazy.data is not None:
         return False
     if is_wrapper(target) or target.layout is not torch.strided or target.is_quantized:
@@ -191,7 +200,7 @@ def _copy(target: torch.Tensor, tensor: object) -> bool:
 def _without_reading(
     op: Any, tensor: LazyTensor, rest: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """An op's result, or `NotImplemented` if that takes the elements."""
+    """Return an op's result, or `NotImplemented` if the op needs the elements."""
     storage, name = tensor._lazy, op.overloadpacket
     if (op.is_view and name is not aten.as_strided) or name in _UNDECLARED_VIEWS:
         result = op(_meta(tensor), *rest, **kwargs)
@@ -229,6 +238,7 @@ def _lazy_copy(tensor: LazyTensor, dtype: torch.dtype, order: torch.memory_forma
 
 
 def _with_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an op after reading its lazy arguments."""
     originals: dict[int, LazyTensor] = {}
     # Collectives and some extensions write to tensors that their schemas do not mark.
     is_in_place = op._schema.name.endswith("_") or not op._schema.returns
@@ -250,7 +260,7 @@ def _with_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _alias(tensor: LazyTensor, reason: object) -> torch.Tensor:
-    """A real tensor that shares its memory with every lazy view of the same storage."""
+    """Return a real tensor that shares its memory with every lazy view of the same storage."""
     storage = tensor._lazy
     if storage.data is None:
         logger.debug("%s is read whole, for %s", storage.source.name, reason)
@@ -259,7 +269,7 @@ def _alias(tensor: LazyTensor, reason: object) -> torch.Tensor:
 
 
 def _values(tensor: LazyTensor, reason: object) -> torch.Tensor:
-    """A real tensor with the same elements, for an op that only reads them."""
+    """Return a real tensor with the same elements, for an op that only reads them."""
     storage = tensor._lazy
     if storage.data is not None or tensor.numel() >= storage.meta.numel():
         return _alias(tensor, reason)

@@ -1,4 +1,8 @@
-"""Keeps the store's own ops from torch's modes, and shows its calls to the profiler."""
+"""The store's dealings with torch's dispatch modes, function modes and profiler.
+
+A caller may have a mode active, such as `FakeTensorMode` or `torch.device("meta")`. It must not
+apply to the tensors that the store itself allocates and copies, which `plain_torch` ensures.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,14 +19,14 @@ _NO_MODES = nullcontext()
 
 
 def plain_torch() -> AbstractContextManager[None]:
-    """Hide torch ops from this thread's modes. Never await inside: other tasks would lose them."""
+    """Suspend this thread's modes. Never await inside, or other tasks would lose them too."""
     if private.dispatch_modes() or private.function_modes():
         return _without_modes()
     return _NO_MODES
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:
-    """Free unless a profiler is running."""
+    """Show the block in torch's profiler. It costs nothing unless a profiler is running."""
     is_on = private.SEES_PROFILER and torch.autograd.profiler._is_profiler_enabled
     return torch.profiler.record_function(name) if is_on else _NO_MODES
 
@@ -38,17 +42,17 @@ def _without_modes() -> Iterator[None]:
             private.push_function_mode(mode)
 
 
-# Counts the elements that some code writes to tensors on the meta device.
-
-
 aten = torch.ops.aten
 
-# Not `mul_` and the like, which would make nothing of uninitialized elements.
+# The ops that set elements. `mul_` and the like need the old values, so they initialize nothing.
 _OVERWRITES = {aten.copy_, aten.fill_, aten.zero_, aten.index_put_, aten.index_copy_}
 
 
 class WriteCounter(TorchDispatchMode):
-    """A `with` block. A view that is written twice counts once, but views that overlap add up."""
+    """A mode that counts the elements which are written to tensors on the meta device.
+
+    A view that is written twice counts once, but different views that overlap are added up.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -56,7 +60,7 @@ class WriteCounter(TorchDispatchMode):
         self._views: defaultdict[torch.UntypedStorage, set[tuple[Any, ...]]] = defaultdict(set)
 
     def count(self, tensor: torch.Tensor) -> int:
-        """How many elements of the tensor's storage were written."""
+        """Return how many elements of the tensor's storage were written."""
         return sum(prod(shape) for shape, *_ in self._views[tensor.untyped_storage()])
 
     def __torch_dispatch__(

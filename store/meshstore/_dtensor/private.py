@@ -1,9 +1,9 @@
-"""Torch's private APIs, looked up by name.
+"""Looks up torch's private APIs by name, with a fallback for each.
 
-Any release of torch may move one, and meshstore has no upper limit on torch. So a name that is
-missing must neither stop `import meshstore` nor give wrong values. Each is listed here with the
-feature that needs it, and with a stand-in under which that feature is refused or does nothing.
-`meshstore doctor` prints what is missing.
+Any release of torch may move one, and meshstore sets no upper limit on torch's version. So a
+missing name must neither break `import meshstore` nor lead to wrong values. Each is listed here
+with the feature that needs it, and with a fallback under which that feature is refused or does
+nothing. `meshstore doctor` prints what is missing.
 
 Private attributes of objects, such as a mesh's, are read by the other modules of this package.
 """
@@ -22,10 +22,11 @@ missing: dict[str, str] = {}  # by name: the feature that is off without it
 
 
 class _Absent:
-    """Stands in for a class. Nothing is an instance of it."""
+    """The fallback for a missing class. Nothing is an instance of it."""
 
 
 def _find(name: str, feature: str, otherwise: Any = None) -> Any:
+    """Import "module:attribute". If it is missing, record that and return `otherwise`."""
     module, _, attribute = name.partition(":")
     try:
         return attrgetter(attribute)(import_module(module))
@@ -42,7 +43,8 @@ def _has_fields(kind: str, feature: str, *fields: str) -> bool:
     return not absent
 
 
-# Without `shard_order`, equal placements can mean different rows. So no DTensor is guessed at.
+# Without `shard_order`, equal placements can mean different rows. So if any of these fields is
+# missing, all DTensors are refused.
 READS_DTENSORS = _has_fields(
     "torch.distributed.tensor:DTensor", "DTensors", "_local_tensor", "_spec"
 ) & _has_fields(
@@ -63,7 +65,7 @@ StridedShard = _find(
 
 
 def _fsdp_counts_strided_shards() -> bool:
-    """Whether FSDP2's split factor counts the `_StridedShard`s below it. In torch 2.11 not."""
+    """Whether FSDP2's split factor counts the `_StridedShard`s below it, unlike in torch 2.11."""
     mesh = SimpleNamespace(size=lambda dim: 2)
     with contextlib.suppress(Exception):
         spec = SimpleNamespace(ndim=1, mesh=mesh, placements=(StridedShard(0, split_factor=2),))
@@ -110,7 +112,7 @@ SEES_PROFILER = (
     _find("torch.autograd.profiler:_is_profiler_enabled", "ranges in the profiler") is not None
 )
 
-# Without it a process group is no job, so a sharded put asks for `version=`.
+# Without it a process group's run cannot be identified, so a sharded put asks for `version=`.
 default_store = _find(
     "torch.distributed.distributed_c10d:_get_default_store", "counting a process group's puts"
 )
@@ -134,7 +136,7 @@ _find(":".join(STORAGE_LOADER), "reading an object's CUDA tensors with no GPU")
 
 
 def load_storage(data: bytes) -> Any:
-    """As `STORAGE_LOADER`, but a storage of a GPU that this process lacks stays on the CPU."""
+    """Like `STORAGE_LOADER`, but a storage of a GPU that this process lacks stays on the CPU."""
 
     def place(storage: Any, location: str) -> Any:
         kind, _, index = location.partition(":")

@@ -1,4 +1,12 @@
-"""A rank's share of any tensor: its plain data, and its layout."""
+"""Finds a rank's *share* of any tensor: its local data, and where that lies in the whole.
+
+Puts and gets both start here. `Unwrapper.shares` reduces a DTensor, a `ShardedTensor`, a subclass
+or a plain tensor to `Local`s, so that the rest of the client has only one case to handle. For
+example, a DTensor of shape (8, 64) with `Shard(0)` over 4 ranks gives rank 1 its local (2, 64)
+tensor, a layout and the coordinate (1,). The layout maps that coordinate to rows 2:4.
+
+No data is copied, and no collective is run. Tensors that cannot be stored are refused here.
+"""
 
 import sys
 import weakref
@@ -54,25 +62,31 @@ class Local(NamedTuple):
 
 
 class _Share(NamedTuple):
+    """What follows from a DTensor's spec for one rank. `shape` is that of its local tensor."""
+
     layout: Layout
     coordinate: Coordinate | None
     mesh: DeviceMesh
     shape: Shape | None
 
 
-# What was found for each living spec, by its id, and the fields of the spec that it followed from.
+# A cache by the id of each living `DTensorSpec`: its placements, shard order and tensor metadata,
+# the `_Share` that followed from them, and a weak reference that removes the entry.
 _known_specs: dict[int, tuple[object, object, object, _Share, object]] = {}
 
 
 class Unwrapper:
-    """One for each call and rank: equal meshes give other coordinates when the rank changes."""
+    """Unwraps tensors for one rank. `rank` is the simulated rank under `LocalTensorMode`.
+
+    Create one for each call and rank, as it caches the rank's mesh coordinates.
+    """
 
     def __init__(self, rank: int | None = None) -> None:
-        self._rank = rank  # the simulated rank under LocalTensorMode
+        self._rank = rank
         self._shares: dict[object, _Share] = {}
 
     def shares(self, tensor: torch.Tensor) -> list[Local]:
-        """One, unless the tensor describes its own chunks, as a `ShardedTensor` does."""
+        """Return the rank's shares: one, unless the tensor has chunks like a `ShardedTensor`."""
         data = tensor._local_tensor if type(tensor) is KnownDTensor else tensor
         if type(data) in PLAIN_TYPES or not describes_chunks(tensor):
             return [self.local(tensor)]
@@ -87,6 +101,7 @@ class Unwrapper:
         return shares or [Local(nothing, Layout(shape, box=((),) * len(shape)), (), None)]
 
     def local(self, tensor: torch.Tensor) -> Local:
+        """Return the rank's share of a DTensor or an unsharded tensor."""
         if type(tensor) in PLAIN_TYPES or not isinstance(tensor, KnownDTensor):
             data = self._data(tensor)
             return Local(data, _whole_layout(data.shape), (), None)
@@ -123,6 +138,7 @@ class Unwrapper:
         return Local(data, layout, coordinate, mesh)
 
     def _share(self, tensor: DTensor) -> _Share:
+        """Work out a DTensor's layout, and this rank's coordinate and local shape."""
         spec = tensor._spec
         placements = spec.placements
         key = (
@@ -134,7 +150,7 @@ class Unwrapper:
         )
         try:
             return self._shares[key]
-        except (KeyError, TypeError):  # whatever has no hash is refused on the next line
+        except (KeyError, TypeError):  # an unhashable placement is refused on the next line
             layout = dtensor_layout(tensor)
         if self._rank is None:
             coordinate = _coordinate(spec.mesh)
@@ -146,6 +162,7 @@ class Unwrapper:
         return share
 
     def _data(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Strip subclasses down to a plain tensor or an encoded wrapper, and check its storage."""
         while type(tensor) not in PLAIN_TYPES:
             if (inner := self._inner(tensor)) is None:
                 return tensor
@@ -169,7 +186,7 @@ class Unwrapper:
         return tensor
 
     def _inner(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """What a subclass holds. None for an encoded wrapper, which has no plain data."""
+        """Return the tensor inside a subclass, or None for an encoded wrapper, which has none."""
         if isinstance(tensor, LocalTensor):
             if self._rank is None or self._rank not in tensor._local_tensors:
                 raise InvalidValueError(
@@ -195,9 +212,10 @@ class Unwrapper:
 def plain_shares(
     values: list[torch.Tensor],
 ) -> tuple[list[torch.Tensor], list[object], list[DeviceMesh]] | None:
-    """The local tensors, and the objects and meshes that their layouts follow from, at little cost.
+    """Cheaply return the local tensors, and the objects and meshes that decide their layouts.
 
-    None unless each value is a plain tensor or a DTensor over one.
+    This serves the fingerprint of a get. It is None unless each value is a plain tensor or a
+    DTensor over one.
     """
     tensors = [each._local_tensor if type(each) is KnownDTensor else each for each in values]
     if not set(map(type, tensors)).issubset(PLAIN_TYPES) or local_tensor_mode():
@@ -208,11 +226,12 @@ def plain_shares(
 
 
 def local_data(tensor: Any) -> Any:
-    """A DTensor's local tensor, or any other tensor itself."""
+    """Return a DTensor's local tensor, or any other tensor unchanged."""
     return tensor._local_tensor if isinstance(tensor, KnownDTensor) else tensor
 
 
 def describes_chunks(tensor: Any) -> bool:
+    """Whether the tensor lists its own chunks, as a `ShardedTensor` or a DCP subclass does."""
     data = local_data(tensor)  # a DTensor's own description is wrong for some placements
     return _is_sharded_tensor(data) or (
         hasattr(data, "__create_chunk_list__") and not is_dtensor(data)
@@ -225,7 +244,7 @@ def _is_sharded_tensor(tensor: object) -> bool:
 
 
 def _chunks(tensor: Any) -> tuple[Shape, list[tuple[Shape, torch.Tensor]]]:
-    """The global shape, and this rank's chunks with their offsets, as DCP would ask for them."""
+    """Return the global shape, and this rank's chunks with their offsets, as DCP finds them."""
     from torch.distributed.checkpoint.metadata import MetadataIndex  # slow to import
 
     if _is_sharded_tensor(tensor):
@@ -262,14 +281,14 @@ def is_dtensor(value: object) -> bool:
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    """Equal for tensors that are views of one another."""
+    """Return a number that is equal for tensors that are views of one another."""
     local = local_data(tensor)
     is_plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
     return local.untyped_storage().data_ptr() if is_plain else id(local)
 
 
 def simulated_ranks(tensors: Iterable[torch.Tensor]) -> Sequence[int | None]:
-    """The ranks that this process plays for these tensors under LocalTensorMode, or `[None]`."""
+    """Return the ranks that this process simulates under `LocalTensorMode`, or `[None]`."""
     ranks: set[int] = set()
     for tensor in tensors:
         if type(tensor) in PLAIN_TYPES:
@@ -283,9 +302,9 @@ def simulated_ranks(tensors: Iterable[torch.Tensor]) -> Sequence[int | None]:
 
 
 def mesh_ranks(mesh: DeviceMesh, rank: int | None = None) -> list[int]:
-    """A mesh's global ranks, row-major.
+    """Return a mesh's global ranks, in row-major order.
 
-    Under LocalTensorMode one sliced mesh stands for all its siblings: `rank` picks among them.
+    Under `LocalTensorMode` one sliced mesh stands for all its siblings, and `rank` picks one.
     """
     try:
         siblings = _sibling_ranks(mesh._layout, mesh._flatten_rank_map)
@@ -305,7 +324,7 @@ def _coordinate(mesh: DeviceMesh) -> Coordinate | None:
 
 
 def dtensor_layout(tensor: torch.Tensor) -> Layout:
-    """The layout of a DTensor or a plain tensor, from metadata alone."""
+    """Return the layout of a DTensor or a plain tensor, from its metadata alone."""
     if tensor.is_nested or (is_dtensor(tensor) and not READS_DTENSORS):
         raise _unsupported(tensor)
     if not all(type(size) is int for size in tensor.shape):
@@ -328,11 +347,11 @@ def dtensor_layout(tensor: torch.Tensor) -> Layout:
 
 
 def _refuse_uncounted_strides(placements: list[Placement], layout: Layout) -> None:
-    """For a torch whose FSDP2 overlooks a `_StridedShard` in the weight that it shards.
+    """Refuse placements that are ambiguous in a torch whose FSDP2 overlooks `_StridedShard`s.
 
-    Over a fused tensor-parallel weight it gives `(Shard(0), _StridedShard(0))`. That says "halve,
-    then interleave", as it does from `distribute_tensor`, but FSDP2 did it the other way round.
-    The local shapes are equal, and the rows are not.
+    Over a fused tensor-parallel weight, such an FSDP2 gives `(Shard(0), _StridedShard(0))`. From
+    `distribute_tensor` that means "halve, then interleave", but FSDP2 did it the other way round.
+    The local shapes are equal in both cases, and the rows are not.
     """
     cuts = [
         (each.dim % len(layout.shape), each.factor, size)
@@ -352,7 +371,10 @@ def _refuse_uncounted_strides(placements: list[Placement], layout: Layout) -> No
 
 
 def read_placements(placements: Sequence[Any]) -> list[Placement]:
-    """Torch's placements as the planner's. By exact type: _NormPartial claims to be a sum."""
+    """Convert torch's placements to the planner's.
+
+    They are told apart by exact type, since a subclass such as `_NormPartial` claims to be a sum.
+    """
     read: list[Placement] = []
     for placement in placements:
         if type(placement) is Shard:
@@ -397,6 +419,7 @@ def _storage_needed(tensor: torch.Tensor) -> int:
 
 
 def _unsupported(tensor: torch.Tensor) -> InvalidTypeError:
+    """Build the error for a tensor that cannot be put or filled, with advice for its kind."""
     if is_dtensor(tensor) and not READS_DTENSORS:
         cause = (
             f"this release of meshstore cannot read the DTensors of torch {torch.__version__} "
@@ -435,21 +458,19 @@ def _wrong_local_shape(tensor: DTensor, data: torch.Tensor, shape: Shape) -> Inv
     )
 
 
-# DTensors that another process has sent.
-
-
 def sender_rank(tensor: torch.Tensor) -> int | None:
-    """The global rank of the process that made a DTensor's mesh. None for any other tensor."""
+    """Return the global rank of the process that made a DTensor, or None for other tensors.
+
+    This identifies a DTensor that was pickled and sent here from another process.
+    """
     return tensor._spec.mesh._rank if isinstance(tensor, DTensor) else None
 
 
-# The shards behind the parameters that FSDP2 has gathered.
-
-
 def gathered_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each parameter that FSDP2 now holds unsharded, and the DTensor that it was gathered from.
+    """Return each parameter that FSDP2 holds unsharded, with the DTensor it was gathered from.
 
-    After a forward pass, `named_parameters()` hands out the former. The next reshard drops it.
+    After a forward pass, `named_parameters()` may hand out the unsharded one, which the next
+    reshard drops.
     """
     return [
         (each.unsharded_param, each.sharded_param)
@@ -461,5 +482,5 @@ def gathered_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:
 
 
 def _groups(state: Any) -> Any:
-    """In older releases of torch, a module has one group of parameters at most."""
+    """Return a module's FSDP2 parameter groups. Older releases of torch have at most one."""
     return getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]

@@ -1,13 +1,14 @@
-"""Wrapper subclasses, such as torchao's: tensors that keep their data in other tensors.
+"""Wrapper subclasses, such as torchao's, which keep their data in other tensors.
 
-A wrapper has a shape, a dtype and even a storage, but that storage was never written. Only its own
-ops know its values. There are two kinds:
+A wrapper has a shape, a dtype and even a storage, but that storage was never written, so it must
+not be copied. Its values can be reached only through its own ops. There are two kinds:
 
-- A *transparent* one, like a weight in float8 training, just tags a plain tensor. That tensor is
-  read and filled in place.
-- An *encoded* one, like a moment of 8-bit AdamW, holds codes and scales. It is stored as the values
-  that it stands for, which any reader can use. Encoding those again may round differently, so each
-  rank's codes are stored too, in hidden entries, for a reader with the same kind of wrapper.
+- A *transparent* wrapper, like a weight in float8 training, only tags a plain tensor. That tensor
+  is read and filled in place.
+- An *encoded* wrapper, like a moment of 8-bit AdamW, holds inner tensors such as quantized values
+  and scales, which are called its *codes* here. It is stored as the values that it stands for,
+  which any reader can use. Encoding those again may round differently, so each rank's codes are
+  stored too, in hidden entries, for a reader that has the same kind of wrapper.
 """
 
 import contextlib
@@ -22,13 +23,17 @@ from .private import PYTHON_KEY, dispatch_keys
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's ops are implemented in Python, by `__torch_dispatch__`."""
     if dispatch_keys is None or PYTHON_KEY is None:
         return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return bool(dispatch_keys(tensor).has(PYTHON_KEY))
 
 
 def tagged_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:
-    """What a transparent wrapper tags. It shows that by answering a view with that very memory."""
+    """Return the plain tensor in a transparent wrapper, or None for an encoded one.
+
+    A wrapper is transparent if a view of it is a plain tensor over the memory of one of its fields.
+    """
     with contextlib.suppress(Exception), torch.no_grad():
         view: torch.Tensor = torch.ops.aten.alias(wrapper)
         if not is_wrapper(view) and (view.dtype, view.shape) == (wrapper.dtype, wrapper.shape):
@@ -39,12 +44,12 @@ def tagged_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:
 
 
 def decode(wrapper: torch.Tensor) -> torch.Tensor:
-    """Its values on the CPU, as `dcp.load` would copy them. Raises whatever it raises."""
+    """Return a wrapper's values on the CPU, as `dcp.load` would copy them. Its errors pass on."""
     try:
         return _copied(wrapper)
     except Exception:
-        # The weights that torchao quantizes for inference copy only to their own kind. Torch's own
-        # `dequantize` will not do for other wrappers: it rounds any values to float32.
+        # Weights that torchao quantizes for inference can be copied only to their own kind, so try
+        # `dequantize`. Only a subclass's own will do, as torch's rounds any values to float32.
         if type(wrapper).dequantize is torch.Tensor.dequantize:
             raise
         with contextlib.suppress(Exception):
@@ -67,7 +72,7 @@ def _copied(wrapper: torch.Tensor) -> torch.Tensor:
 
 
 def codes_of(wrapper: Any) -> tuple[str, dict[str, torch.Tensor]] | None:
-    """A name for the wrapper's encoding, and the plain tensors that it is made of."""
+    """Return a name for the wrapper's encoding and its inner tensors, or None if it has none."""
     if not hasattr(wrapper, "__tensor_flatten__"):
         return None
     names, settings = wrapper.__tensor_flatten__()
@@ -80,7 +85,7 @@ def codes_of(wrapper: Any) -> tuple[str, dict[str, torch.Tensor]] | None:
 def copy_codes(
     wrapper: Any, box: Region, codes: dict[str, torch.Tensor], their_box: Region
 ) -> None:
-    """Copy what two boxes share, by the wrapper's own slicing and `copy_`, as DCP does."""
+    """Copy the overlap of two boxes from stored codes to a wrapper, by its own ops, as DCP does."""
     shape, settings = torch.Size(local_shape(their_box)), wrapper.__tensor_flatten__()[1]
     strides = torch.empty(shape, device="meta").stride()
     source, target = wrapper.__tensor_unflatten__(codes, settings, shape, strides), wrapper
@@ -94,12 +99,13 @@ def copy_codes(
 
 
 def box_name(box: Region) -> str | None:
-    """Such as "0:64,0:128". None for a region that is no single box."""
+    """Return a name such as "0:64,0:128", or None for a region that is not a single box."""
     if all(len(runs) == 1 for runs in box):
         return ",".join(f"{start}:{stop}" for [(start, stop)] in box)
     return None
 
 
 def named_box(name: str) -> Region:
+    """Parse the result of `box_name`."""
     bounds = (each.partition(":") for each in name.split(",") if each)
     return tuple(((int(start), int(stop)),) for start, _, stop in bounds)

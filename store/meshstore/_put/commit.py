@@ -292,7 +292,7 @@ class _Step(NamedTuple):
     version: int  # or AFTER_FAILURE
 
     def origin(self) -> int:
-        """Return a hash that is equal for ranks at the same step. It is never 0 or negative."""
+        """Return a positive hash that is equal for ranks at the same step, or `AFTER_FAILURE`."""
         if self.version == AFTER_FAILURE:
             return AFTER_FAILURE
         return xxhash.xxh3_64_intdigest(repr(self).encode()) >> 1 | 1

@@ -1,4 +1,4 @@
-"""What every transport does, and `Stream`, which needs nothing but the volume's connection."""
+"""The interface of a transport, and `Stream`, which needs only the socket to the volume."""
 
 from abc import ABC, abstractmethod
 
@@ -11,7 +11,11 @@ from meshstore_core.net.link import Link
 
 
 class Transport(ABC):
-    """Reaches one volume. The buffers of a selection there are the extents of a lease.
+    """Moves bytes to and from one volume.
+
+    The two sides of a copy plan are passed separately. The volume's side is a `Selection`, whose
+    buffers are the leased extents, in order. This process's side is a `Span`: a selection with the
+    addresses of its buffers.
 
     Once a method has returned or raised, it no longer changes any tensor.
     """
@@ -21,6 +25,7 @@ class Transport(ABC):
         self.link = link
 
     async def hold_and_read(self, extents: list[int], source: Selection, target: Span) -> None:
+        """Lease some extents, read from them, and release them."""
         lease = Lease(self.link)
         try:
             await self.read(lease, await self.link.call(Hold(lease.id, extents)), source, target)
@@ -28,21 +33,24 @@ class Transport(ABC):
             lease.release(read_bytes=target.nbytes)
 
     async def read_packed(self, lease: Lease, extents: Extents, target: Span) -> None:
-        """From one extent, in which the target's bytes lie end to end."""
+        """Read from a single extent, in which the target's bytes lie end to end."""
         await self.read(lease, extents, contiguous(target.nbytes), target)
 
     @abstractmethod
     async def read(self, lease: Lease, extents: Extents, source: Selection, target: Span) -> None:
-        pass
+        """Copy the bytes that `source` selects in the leased extents to `target`."""
 
     @abstractmethod
     async def write(self, lease: Lease, extents: Extents, source: Span, target: Selection) -> None:
-        pass
+        """Copy `source` to the bytes that `target` selects in the leased extents."""
 
 
 class Stream(Transport):
-    """Bytes on the volume's own connection, a batch at a time. Monarch's transports only carry
-    the batches in another way."""
+    """Sends the bytes over the socket to the volume, one batch at a time.
+
+    With each batch go the rows of the volume's side of the plan, so the volume gathers or scatters
+    the bytes itself. The Monarch transports override `fetch` and `send`, which carry one batch.
+    """
 
     pace = SOCKET_PACE
 

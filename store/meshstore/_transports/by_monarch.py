@@ -1,4 +1,7 @@
-"""The transports that carry batches by Monarch's calls, or by its RDMA."""
+"""The transports that carry each batch by a Monarch call to the volume, or by Monarch's RDMA.
+
+Leases and all other requests still use the socket to the volume.
+"""
 
 import asyncio
 import mmap
@@ -19,12 +22,13 @@ from .base import Stream
 
 MIN_BUFFER_BYTES = 4096
 
-# Memory and its `RDMABuffer`, by size, for all volumes. Only the client's loop touches them.
+# Idle buffers, each as its memory and its `RDMABuffer`, by size. They serve all volumes, and only
+# the client's loop touches them.
 _idle: defaultdict[int, list[tuple[memoryview, Any]]] = defaultdict(list)
 
 
 class MonarchRPC(Stream):
-    """Bytes inside calls to the volume's endpoints. Slow, and works wherever Monarch does."""
+    """Carries the bytes inside calls to the volume actor. It is slow, but needs only Monarch."""
 
     pace = Pace(512 << 10, 2)  # Monarch copies a message several times on each side
 
@@ -39,7 +43,10 @@ class MonarchRPC(Stream):
         await self.watch(ask(self.actor.write, lease, rows, bytearray(payload)))
 
     async def watch(self, operation: Any) -> Any:
-        """Await a Monarch operation. The link tells of the volume's death long before Monarch."""
+        """Await a Monarch operation, but give up if the link to the volume closes.
+
+        The link shows that a volume has died long before Monarch does.
+        """
         link = self.link
         if link.closed:
             operation.close()
@@ -66,9 +73,9 @@ class MonarchRPC(Stream):
 
 
 class MonarchRDMA(MonarchRPC):
-    """Between buffers that each side registers once.
+    """Carries the bytes by RDMA, between buffers that each side registers once.
 
-    The volume starts each transfer, so no client is ever given access to its memory.
+    The volume starts each transfer, so no client is ever given access to the volume's memory.
     """
 
     pace = Pace(4 << 20, 3)
@@ -86,9 +93,11 @@ class MonarchRDMA(MonarchRPC):
 
 @asynccontextmanager
 async def _registered(needed: int) -> AsyncIterator[tuple[memoryview, Any]]:
+    """Lend a registered buffer of at least `needed` bytes."""
     from monarch.rdma import RDMABuffer
 
-    size = max(MIN_BUFFER_BYTES, 1 << (needed - 1).bit_length())  # a put moves the whole buffer
+    # Use the smallest power of two that fits, since a put transfers the whole buffer.
+    size = max(MIN_BUFFER_BYTES, 1 << (needed - 1).bit_length())
     if _idle[size]:
         memory, buffer = _idle[size].pop()
     else:

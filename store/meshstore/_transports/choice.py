@@ -1,4 +1,4 @@
-"""Which transport reaches a volume."""
+"""Picks the transport by which this process reaches a volume."""
 
 import os
 
@@ -8,11 +8,14 @@ from meshstore_core.messages.records import VolumeInfo
 from .._process import can_use_monarch
 from ..transport import TransportType
 
-without_rdma: set[int] = set()  # the volumes to which the transport that was named has failed
+without_rdma: set[int] = set()  # the ids of volumes that have fallen back to `Stream`
 
 
 def choose(preferred: TransportType, volume: VolumeInfo) -> TransportType:
-    """No RDMA transport has run on RDMA hardware yet, so each is used only where it is named."""
+    """Return the transport for a volume, given the one that the store's strategy names.
+
+    No RDMA transport has run on RDMA hardware yet, so each is used only where it is named.
+    """
     if volume.id in without_rdma:
         return TransportType.Stream
     if preferred is TransportType.NIXL:
@@ -26,6 +29,6 @@ def choose(preferred: TransportType, volume: VolumeInfo) -> TransportType:
 
 
 def _allows_shared_memory() -> bool:
-    """TorchStore's switch, which only keeps shared memory from being picked automatically."""
+    """Read TorchStore's switch, which only stops shared memory from being picked by default."""
     value = os.environ.get("TORCHSTORE_SHARED_MEMORY_ENABLED", "1")
     return value.strip().lower() not in ("0", "false", "no", "off")

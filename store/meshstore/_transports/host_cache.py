@@ -1,4 +1,9 @@
-"""Reads another host's bytes through a volume on this one, which fetches them once for all."""
+"""Reads another host's bytes through a volume on this host, which caches them.
+
+The ranks of one host often want the same bytes. For each batch, the reader sends the local volume a
+`Mirror` request, with that batch's rows of the plan. The volume fetches the bytes unless it has
+them already, and leases them to the reader, packed in one extent. So they cross the network once.
+"""
 
 from array import array
 
@@ -12,12 +17,14 @@ from .base import Transport
 
 BATCH_BYTES = 8 << 20  # the copy out of the cache overlaps the next batch's transfer
 IN_FLIGHT = 3
-PATIENCE = 1.0  # the cache has the same deadline for the origin, and a better error
+# Extra seconds to wait, so that the cache's own timeout fires first: its error names the origin.
+PATIENCE = 1.0
 
 
 async def read_through(
     cache: Transport, origin: VolumeInfo, extents: list[int], source: Selection, target: Span
 ) -> None:
+    """Run a plan from `origin`'s extents, by way of the volume that `cache` reaches."""
     starts = range(0, target.nbytes, BATCH_BYTES)
     remaining = iter(starts)
 
@@ -35,8 +42,8 @@ async def read_through(
 
 
 def _own_extents(extents: list[int], rows: Rows) -> tuple[list[int], Rows]:
-    """Only the extents that some rows use, and the rows with those numbered from 0."""
+    """Return the range of extents that some rows use, and the rows renumbered for that range."""
     cells, column = array("q", rows.cells), slice(BUFFER, None, rows.columns)
-    first, last = cells[BUFFER], cells[BUFFER - rows.columns]  # a plan's rows go by extent
+    first, last = cells[BUFFER], cells[BUFFER - rows.columns]  # the rows are sorted by extent
     cells[column] = array("q", [buffer - first for buffer in cells[column]])
     return extents[first : last + 1], rows._replace(cells=cells.tobytes())

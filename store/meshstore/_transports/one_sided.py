@@ -1,17 +1,17 @@
-"""`NIXL`: reads one-sidedly from a volume's memory into the destination, with no copy.
+"""The `NIXL` transport: one-sided RDMA reads from a volume's memory, straight into the tensors.
 
-A one-sided transfer goes on whatever the two processes do meanwhile, which makes two dangers.
+A one-sided transfer continues whatever the two processes do meanwhile. That brings two dangers.
 
 **It could write to a destination after the get has ended.** NIXL cannot cancel a transfer. So a
-read that is cancelled waits a moment for its last batches. If they do not end, or one has failed,
-it destroys this process's agent, and with it every connection and registration. Other reads that
-were using the agent go on with a new one.
+read that is cancelled waits briefly for its last batches. If they do not end, or one has failed, it
+destroys this process's NIXL agent, and with it every connection and registration. Other reads that
+were using the agent continue with a new one.
 
-**It could read memory that the volume has reused.** The lease prevents that, but it ends with the
-volume's connection, and the transfer does not. So a read counts only if that connection still
-answers after the last byte has come.
+**It could read memory that the volume has reused.** The lease prevents that, but a lease ends with
+the connection to the volume, and the transfer does not. So a read succeeds only if that connection
+still answers after the last byte has arrived.
 
-Puts never go this way, since no check afterwards could undo a write that outlived its lease.
+Puts never use NIXL, since no check afterwards could undo a write that outlived its lease.
 """
 
 import asyncio
@@ -37,7 +37,8 @@ from meshstore_core.workers import in_thread
 from .base import Transport
 
 PACE = Pace(8 << 20, 2)
-# Each run is one operation of the network's. Many short ones are quicker for the volume to gather.
+# Each run of bytes is one network operation, so many short runs are faster if the volume gathers
+# them. NIXL is used for up to FEW_RUNS runs, and one more for every MIN_MEAN_RUN bytes.
 MIN_MEAN_RUN = 512
 FEW_RUNS = 1024
 ATTEMPTS = 3  # in a row without progress
@@ -51,7 +52,7 @@ MAX_PEER_REGISTRATIONS = 65_536  # NIXL keeps each key that it is told until its
 
 
 class OneSided(Transport):
-    """Puts, and reads of very short runs, go by `other`."""
+    """Reads by NIXL. Puts, and reads of many short runs, use the transport `other`."""
 
     def __init__(self, other: Transport) -> None:
         super().__init__(other.volume, other.link)
@@ -68,7 +69,7 @@ class OneSided(Transport):
             return await self._other.read(lease, extents, source, target)
         with target.buffers.guard:
             await self._read(lease, extents, _Read(self.link, source, target))
-        await self.link.call(Alive([]))  # so the lease has held throughout
+        await self.link.call(Alive([]))  # proves that the lease held throughout
 
     async def _read(self, lease: Lease, extents: Extents, read: "_Read") -> None:
         request, failures = Expose(lease.id, read.target.nbytes), 0
@@ -78,26 +79,26 @@ class OneSided(Transport):
             try:
                 exposed = await self.link.call(request, patience=patience)
                 request = Expose(lease.id)
-                return await read.run(await _Reader.current(self._is_local), exposed)
+                return await read.run(await _SharedAgent.current(self._is_local), exposed)
             except _ClosedError:
                 pass
             except (BrokenLinkError, DeadlineError, NotFoundError):
                 raise
             except Exception as error:
-                # Another reader's death may have ended the volume's NIXL process, which restarts.
+                # Another shared's death may have ended the volume's NIXL process, which restarts.
                 failures = 1 if read.done > done else failures + 1
                 if failures == ATTEMPTS:
                     raise UnavailableError(str(error)) from None
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _retire(self) -> None:
-        """An agent cannot forget a peer while it reads, so a new one takes over."""
-        if (reader := _readers.get(self._is_local)) is not None:
-            reader.retire()
+        """Replace the agent once this volume is gone, as it cannot drop a peer while it reads."""
+        if (shared := _agents.get(self._is_local)) is not None:
+            shared.retire()
 
 
 class _Read:
-    """One copy plan. It can go on, with another agent, from the last batch that was complete."""
+    """The run of one copy plan. It can resume with a new agent, after its last complete batch."""
 
     def __init__(self, link: Link, source: Selection, target: Span) -> None:
         self.done = 0
@@ -105,53 +106,57 @@ class _Read:
         self._link = link
         self._source = source
 
-    async def run(self, reader: "_Reader", exposed: Exposed) -> None:
-        """However this ends, no transfer that it started is still under way."""
+    async def run(self, shared: "_SharedAgent", exposed: Exposed) -> None:
+        """Transfer the remaining batches. However this ends, none of them is left running."""
         transfers: deque[tuple[int, int]] = deque()  # each with the byte that it stops at
-        with reader.registered(self.target.buffers) as ours:
-            peer = reader.learn(exposed)
+        with shared.registered(self.target.buffers) as ours:
+            peer = shared.learn(exposed)
             theirs = np.array([exposed.addresses, exposed.numbers]).T
             try:
                 for start in range(self.done, self.target.nbytes, PACE.batch_bytes):
                     if len(transfers) == PACE.in_flight:
-                        await self._finish_first(reader, transfers)
+                        await self._finish_first(shared, transfers)
                     stop = min(start + PACE.batch_bytes, self.target.nbytes)
                     rows = self._source.rows(start, stop), _rows_of(self.target.part(start, stop))
                     tables = descriptors(*rows, theirs, ours[:, ::2])
-                    transfers.append((reader.agent.prepare_read(peer, *tables), stop))
-                    reader.agent.start(transfers[-1][0])
+                    transfers.append((shared.agent.prepare_read(peer, *tables), stop))
+                    shared.agent.start(transfers[-1][0])
                 while transfers:
-                    await self._finish_first(reader, transfers)
+                    await self._finish_first(shared, transfers)
             except asyncio.CancelledError:
                 # A second cancellation, or any failure, only cuts this short.
                 with contextlib.suppress(Exception, asyncio.CancelledError):
                     async with asyncio.timeout(DRAIN_SECONDS):
                         while transfers:
-                            await self._finish_first(reader, transfers)
+                            await self._finish_first(shared, transfers)
                 raise
             finally:
                 if transfers:
-                    reader.close()
+                    shared.close()
 
-    async def _finish_first(self, reader: "_Reader", transfers: deque[tuple[int, int]]) -> None:
+    async def _finish_first(
+        self, shared: "_SharedAgent", transfers: deque[tuple[int, int]]
+    ) -> None:
+        """Wait for the oldest transfer, and record its bytes as done."""
         (transfer, stop), started, link = transfers[0], time.monotonic(), self._link
         while True:
             await asyncio.sleep(0 if time.monotonic() - started < SPIN_SECONDS else 0.001)
-            if any(reader.agent.is_done(transfer) for _ in range(POLLS)):
+            if any(shared.agent.is_done(transfer) for _ in range(POLLS)):
                 break
             if link.closed:
                 raise link.broken()
             if time.monotonic() - started > link.timeout:
                 raise DeadlineError(f"{link.peer} sent nothing by NIXL for {link.timeout:g} s")
-        reader.agent.release(transfer)
+        shared.agent.release(transfer)
         transfers.popleft()
         self.done = stop
 
 
 def descriptors(source: Rows, target: Rows, theirs: Ints, ours: Ints) -> tuple[Ints, Ints]:
-    """A plan as NIXL takes it: for each side, a row of address, size and number for each piece.
+    """Convert a plan to NIXL's form: for each side, an address, size and number for each piece.
 
-    A piece is contiguous on both sides. `theirs` and `ours` have each buffer's address and number.
+    A piece is contiguous on both sides. `theirs` and `ours` have each buffer's address, and the
+    number of its registration.
     """
     runs = wide_runs(source, 1), wide_runs(target, 1)
     *indices, position, size = intersect(
@@ -184,8 +189,8 @@ class _ClosedError(Exception):
     """Another read has destroyed the agent."""
 
 
-class _Reader:
-    """This process's agent, which all its reads share. It lives on the client's loop."""
+class _SharedAgent:
+    """This process's NIXL agent, which all its reads share. Use it on the client's loop."""
 
     def __init__(self, agent: nixl.Agent) -> None:
         self._agent: nixl.Agent | None = agent
@@ -195,12 +200,12 @@ class _Reader:
         self._learned: set[tuple[bytes, int]] = set()
 
     @classmethod
-    async def current(cls, is_local: bool) -> "_Reader":
+    async def current(cls, is_local: bool) -> "_SharedAgent":
         async with _starting:
-            if is_local not in _readers:
+            if is_local not in _agents:
                 agent = await in_thread(lambda: nixl.Agent(serves=False, is_local=is_local))
-                _readers[is_local] = cls(agent)
-            return _readers[is_local]
+                _agents[is_local] = cls(agent)
+            return _agents[is_local]
 
     @property
     def agent(self) -> nixl.Agent:
@@ -209,6 +214,7 @@ class _Reader:
         return self._agent
 
     def learn(self, exposed: Exposed) -> bytes:
+        """Tell the agent of a volume's registered memory, and return that peer's name."""
         peer = self.agent.learn(exposed.description)
         self._learned.update((peer, number) for number in exposed.numbers)
         if len(self._learned) > MAX_PEER_REGISTRATIONS:
@@ -217,9 +223,9 @@ class _Reader:
 
     @contextlib.contextmanager
     def registered(self, buffers: Buffers) -> Iterator[Ints]:
-        """A get's reads from all volumes share one registration of its destination.
+        """Register a destination for the length of the block. A get's reads all share that.
 
-        None is kept for the next get, as torch may free that memory at any time.
+        No registration is kept for the next get, as torch may free the memory at any time.
         """
         if buffers not in self._tables:
             places = np.frombuffer(buffers.places, np.int64).reshape(-1, 2)
@@ -235,13 +241,13 @@ class _Reader:
                 table = self._tables.pop(buffers)
                 if self._agent is not None:
                     self._agent.deregister(table[table[:, 1] > 0])
-            if not self._users and self not in _readers.values():
+            if not self._users and self not in _agents.values():
                 self.close()
 
     def retire(self) -> None:
         """Take no more reads, and close once those under way have ended."""
-        for is_local in [scope for scope, reader in _readers.items() if reader is self]:
-            del _readers[is_local]
+        for is_local in [scope for scope, shared in _agents.items() if shared is self]:
+            del _agents[is_local]
         if not self._users and self._agent is not None:
             self.close()
 
@@ -253,11 +259,11 @@ class _Reader:
 
 
 def _after_fork() -> None:
-    _inherited.extend(_readers.values())  # their destructors would end the parent's connections
-    _readers.clear()
+    _inherited.extend(_agents.values())  # their destructors would end the parent's connections
+    _agents.clear()
 
 
-_readers: dict[bool, _Reader] = {}  # by whether it keeps to loopback
+_agents: dict[bool, _SharedAgent] = {}  # by whether the agent uses only loopback
 _starting = asyncio.Lock()
-_inherited: list[_Reader] = []
+_inherited: list[_SharedAgent] = []
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""Sets up the chosen transport on a connection to a volume."""
+"""Sets up the chosen transport on a link to a volume, and falls back to `Stream` if RDMA fails."""
 
 import asyncio
 import logging
@@ -21,8 +21,15 @@ from .choice import choose, without_rdma
 from .one_sided import OneSided
 from .shared_memory import SharedMemory
 
+logger = logging.getLogger("meshstore")
+
+ANSWER_SECONDS = 2.0  # for a volume to show that it is alive, after a transfer has failed
+
+_warned: set[TransportType] = set()
+
 
 async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) -> Transport:
+    """Return a transport of this kind over `link`, or `Stream` if that kind cannot be used."""
     if kind is TransportType.SharedMemory:
         return await SharedMemory.open(volume, link)
     if kind is TransportType.Stream:
@@ -46,7 +53,7 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
 
 
 def _refusal(kind: TransportType, volume: VolumeInfo) -> str | None:
-    """Why a transport that bypasses our own sockets is not to be tried."""
+    """Return the reason not to try a transport that bypasses our own sockets, if there is one."""
     is_nixl, endpoint = kind is TransportType.NIXL, volume.endpoint
     is_encrypted = kind is TransportType.MonarchRPC and volume.monarch_scheme == "tls"
     # NIXL would open ports that admit anyone, even for a volume on this host.
@@ -56,9 +63,12 @@ def _refusal(kind: TransportType, volume: VolumeInfo) -> str | None:
 
 
 def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> None:
-    """A call across hosts would hang unless Monarch listens on the network at both ends."""
+    """Make sure that Monarch can reach the volume, or raise.
+
+    A call across hosts would hang unless Monarch listens on the network at both ends.
+    """
     is_near, tcp = volume.endpoint.domain == host.domain(), volume.endpoint.tcp
-    # For a volume on this host too: the first call settles the scheme for all later ones.
+    # Do this for a local volume too, as Monarch's first call fixes its scheme for all later ones.
     if tcp and volume.monarch_scheme != "ipc" and monarch_scheme() is None:
         own = tcp if is_near else link.transport.get_extra_info("sockname")
         open_monarch(volume.monarch_scheme, own[0])
@@ -67,27 +77,19 @@ def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> No
     if volume.monarch_scheme == "ipc" or monarch_scheme() != volume.monarch_scheme:
         raise UnavailableError(
             f"{kind.name} cannot reach {link.peer}: Monarch speaks {volume.monarch_scheme} there "
-            f"and {monarch_scheme() or 'ipc'} here. Enable tcp or tls on both, or use Stream."
+            f"and {monarch_scheme() or 'ipc'} here. Enable tcp on both sides or tls on both, or "
+            "use TransportType.Stream."
         )
 
 
-# Replaces an RDMA transport that fails by `Stream`, with one warning.
-#
-# RDMA needs drivers, devices, limits and firewall rules at both ends, so it fails in many ways that
-# the volume's own connection does not. But a transfer also fails when its volume dies or freezes,
-# which is no reason to give up RDMA. The volume's connection tells the two apart: only if the
-# volume
-# still answers there was the transport at fault.
-
-
-logger = logging.getLogger("meshstore")
-
-ANSWER_SECONDS = 2.0
-
-_warned: set[TransportType] = set()
-
-
 class WithFallback(Transport):
+    """Uses an RDMA transport until it fails, and `Stream` from then on, with one warning.
+
+    RDMA needs drivers, devices, limits and firewall rules at both ends, so it can fail where the
+    socket works. But a transfer also fails when its volume dies or freezes, which is no reason to
+    give up RDMA. So the transport is blamed only if the volume still answers on its socket.
+    """
+
     def __init__(self, kind: TransportType, rdma: Transport) -> None:
         super().__init__(rdma.volume, rdma.link)
         self._kind = kind
@@ -103,7 +105,7 @@ class WithFallback(Transport):
             await self._stream.write(lease, extents, source, target)
 
     async def _by_rdma(self, move: Callable[..., Awaitable[None]], *args: Any) -> bool:
-        """False if `Stream` must move all the bytes, though some may have moved already."""
+        """Try the transfer. Return False if `Stream` must redo all of it."""
         if self.volume.id in without_rdma:
             return False
         try:
@@ -127,7 +129,7 @@ class WithFallback(Transport):
 
 
 def give_up(kind: TransportType, volume: VolumeInfo, error: Exception) -> None:
-    """From now on this process reaches the volume by `Stream`."""
+    """Log a failure, and use `Stream` for this volume from now on."""
     without_rdma.add(volume.id)
     # Logged, since a `warnings` filter could turn a get that goes on to succeed into an error.
     logger.log(

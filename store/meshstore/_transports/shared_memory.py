@@ -1,4 +1,9 @@
-"""On the volume's host: map its arena once, and copy straight between it and the tensors."""
+"""The transport for a volume on this host: copy directly between its memory and the tensors.
+
+The volume passes the file descriptor of its arena over a Unix socket, and this process maps it
+once. After that only lease requests use the socket. The bytes are copied once, by this process's
+threads, and the volume does no work for them.
+"""
 
 import os
 import socket
@@ -38,18 +43,24 @@ class SharedMemory(Transport):
 
     async def _copy(self, source: Span, target: Span) -> None:
         await copy(source, target, method_for(source.nbytes), torch.get_num_threads())
-        if self.link.closed:  # a store that has stopped gives its memory back, leased or not
+        # A store that has stopped frees its memory even if it is leased, so the copy may be
+        # invalid.
+        if self.link.closed:
             raise self.link.broken()
 
 
 def _receive_memory(volume: VolumeInfo, timeout: float) -> int:
+    """Fetch the file descriptor of the volume's arena."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
             connection.connect(sockets.memory_socket(volume.endpoint.unix))
             _, fds, _, _ = socket.recv_fds(connection, 1, 1)
             if not fds:
-                raise OSError("it sent no file; is this process at its limit of open files?")
+                raise OSError(
+                    "no file descriptor arrived; this process may be at its limit of open files "
+                    "(ulimit -n)"
+                )
     except OSError as error:
         raise BrokenLinkError(f"cannot map the memory of volume {volume.rank}: {error}") from None
     os.set_inheritable(fds[0], False)

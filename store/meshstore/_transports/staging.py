@@ -1,17 +1,18 @@
-"""Gets bytes into and out of tensors that the copy kernel cannot address.
+"""Moves bytes into and out of tensors that the copy kernel cannot address.
 
-Those are tensors on a GPU, tensors of another dtype than is stored, and conj or neg views. They go
-through a small ring of host buffers, a batch at a time. The kernel gathers a batch's many pieces
-into a buffer, where each tensor lies packed, and torch then copies each tensor whole. While torch
-copies one buffer, the kernel fills the next. A put runs the same steps backwards.
+Those are tensors on a GPU, tensors of another dtype than the stored one, and conj or neg views.
+They go through a small ring of host buffers, one batch at a time. In a get, the transport gathers a
+batch's many pieces into a buffer, where each tensor lies packed, and torch then copies each tensor
+whole. While torch copies one buffer, the transport fills the next. A put runs the same steps
+backwards.
 
-For a GPU the buffers are torch's own pinned memory, and the copies go on a stream of their own.
-That stream first waits for the work that the caller had queued when it made the call. A buffer is
-reused only once its copies have ended. Nothing here touches CUDA between calls, so it cannot
-spoil a graph that is being captured then.
+For a GPU the buffers are torch's own pinned memory, and the copies run on a side stream. That
+stream first waits for the work that the caller had queued when it made the call. A buffer is reused
+only once its copies have ended. Nothing here touches CUDA between calls, so it cannot disturb a
+CUDA graph that is being captured then.
 
-This module needs only torch and the copy kernel, so that `benchmarks/gpu.py` runs on a bare GPU
-machine.
+This module needs only torch and the copy kernel, so that `benchmarks/gpu.py` runs on a GPU machine
+without a store.
 """
 
 import contextlib
@@ -31,9 +32,9 @@ from meshstore_core.copying.plan import Buffers
 from meshstore_core.memory import scratch
 from meshstore_core.workers import INLINE_BYTES, in_thread, together
 
-GPU_BUFFER_BYTES = 32 << 20  # a batch costs a round trip to each volume that it reads
+GPU_BUFFER_BYTES = 32 << 20  # large, as each batch costs a round trip to its volumes
 GPU_BUFFERS = 3
-CPU_BUFFER_BYTES = 2 << 20  # the cast finds it still in the cache; there is one for each thread
+CPU_BUFFER_BYTES = 2 << 20  # one for each thread, and small enough to stay in the CPU's cache
 
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
@@ -54,21 +55,22 @@ class Box(NamedTuple):
     nbytes: int
 
 
-# Moves a batch between the store and its buffer. The n-th box is the n-th of the `Buffers`.
+# Moves a batch between the store and its buffer. The n-th box lies in the n-th of the `Buffers`.
 Move = Callable[[list[Box], Buffers], Awaitable[None]]
 
 
 def is_direct(tensor: torch.Tensor, stored: torch.dtype) -> bool:
-    """Whether the tensor's memory holds just the bytes that are stored."""
+    """Whether the copy kernel can use the tensor's memory as it is, without staging."""
     is_plain = tensor.dtype is stored and not (tensor.is_conj() or tensor.is_neg())
     return is_plain and _device(tensor) == _CPU
 
 
 class Streams:
-    """Where the caller's CUDA streams stood when it made its call.
+    """Events that mark the work queued on the caller's CUDA streams when it made its call.
 
-    Make it after the tensors are unwrapped, which queues the waits for collectives that are still
-    in flight. Make it before the first `await`, as other tasks may change the current stream.
+    Create it after the tensors are unwrapped, since unwrapping queues the waits for collectives
+    that are still in flight. Create it before the first `await`, as other tasks may change the
+    current stream.
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -78,12 +80,15 @@ class Streams:
                 self._events.append((device, torch.cuda.current_stream(device).record_event()))
 
     def include(self, later: "Streams") -> None:
-        """For tensors that were made during the call."""
+        """Also wait for the events of `later`, which covers tensors created during the call."""
         self._events += later._events
 
     @contextlib.contextmanager
     def after_caller(self, device: torch.device) -> Iterator[None]:
-        """On a worker thread: the block's ops run after the caller's, and end before it does."""
+        """Run the block's ops after the caller's queued work, and wait for them at its end.
+
+        Use it on a worker thread.
+        """
         # Inference mode lets them write to parameters and to inference tensors alike.
         with torch.inference_mode():
             if device == _CPU:
@@ -100,12 +105,13 @@ class Streams:
                 stream.record_event().synchronize()
 
     def fill(self, constants: list[tuple[torch.Tensor, int]]) -> None:
+        """Fill each tensor with its constant."""
         for tensor, value in constants:
             with self.after_caller(_device(tensor)):
                 tensor.detach().fill_(value)
 
     def assign(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
-        """As `tensor.copy_(source)`, for a source on the CPU."""
+        """Do `tensor.copy_(source)` for a source on the CPU, a buffer's worth at a time."""
         with self.after_caller(_device(tensor)):
             for box in _cuts(tuple(source.shape), source.itemsize, GPU_BUFFER_BYTES):
                 _queue_copy(_view(tensor, *box), _view(source, *box))
@@ -118,9 +124,10 @@ async def stage(
     *,
     into_tensors: bool,
 ) -> None:
-    """Fill or read some tensors, each given with its stored dtype, through the ring.
+    """Fill some tensors (`into_tensors`) or read them, through the ring of buffers.
 
-    Once this has returned or raised, no copy is left running or queued.
+    Each tensor comes with its stored dtype. `move` is called for each batch, to transfer it between
+    the buffer and the store. Once this has returned or raised, no copy is left running or queued.
     """
     by_device: dict[torch.device, list[int]] = {}
     for index, (tensor, _) in enumerate(tensors):
@@ -130,6 +137,8 @@ async def stage(
 
 
 class _Ring:
+    """The buffers for one device. Each has a task, which takes the next batch when it is free."""
+
     def __init__(
         self,
         tensors: Sequence[tuple[torch.Tensor, torch.dtype]],
@@ -168,6 +177,7 @@ class _Ring:
         await together(*map(use_buffer, firsts))
 
     def _batches(self, indices: list[int], limit: int) -> Iterator[list[Box]]:
+        """Pack the tensors into batches of at most `limit` bytes, cutting those that are larger."""
         batch: list[Box] = []
         used = 0
         for index in indices:
@@ -188,6 +198,7 @@ class _Ring:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def _exchange(self, batch: list[Box], buffer: torch.Tensor) -> None:
+        """Copy a batch between the buffer and the tensors, casting if needed."""
         _use_one_thread()
         with self._streams.after_caller(self.device):
             for index, corner, shape, offset, nbytes in batch:
@@ -198,7 +209,7 @@ class _Ring:
 
 
 def _cuts(shape: Shape, itemsize: int, limit: int) -> Iterator[tuple[Shape, Shape]]:
-    """The corner and shape of each part of a tensor, in order, none of over `limit` bytes."""
+    """Cut a tensor into boxes of at most `limit` bytes. Yield each one's corner and shape."""
     if prod(shape) * itemsize <= limit:
         yield (0,) * len(shape), shape
         return
@@ -236,7 +247,7 @@ def _side_stream(device: torch.device) -> Any:
 
 
 def _use_one_thread() -> None:
-    """Keep torch's ops on this thread, so that the ring's threads do not each start a team."""
+    """Run torch's ops on this thread alone, or each of the ring's would start OpenMP threads."""
     if not hasattr(_worker, "is_limited"):
         _worker.is_limited = True
         torch.get_num_threads()  # torch sets a thread's count on first use, which must come first

@@ -1,4 +1,7 @@
-"""What torch can do with a dtype, and the arithmetic of Partial sources."""
+"""Which casts and reductions torch can do for a dtype, and the arithmetic for Partial tensors.
+
+Support varies between dtypes and releases of torch, so it is found by trying the op on one element.
+"""
 
 from functools import cache
 
@@ -19,6 +22,7 @@ _FOLDS = {
 
 
 def stored_dtype(group: Group) -> torch.dtype:
+    """Return the torch dtype of a group of stored tensors."""
     dtype = getattr(torch, group.dtype, None)
     if not isinstance(dtype, torch.dtype):
         raise InvalidTypeError(
@@ -29,15 +33,17 @@ def stored_dtype(group: Group) -> torch.dtype:
 
 
 def is_quantized(dtype: torch.dtype) -> bool:
-    """Whether it is a float so narrow that its values need a scale beside them."""
+    """Whether it is a one-byte float, such as float8, whose values normally come with a scale."""
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def fold(op: str, total: torch.Tensor, term: torch.Tensor) -> None:
+    """Combine one term of a Partial tensor into `total`, in place."""
     _FOLDS[op](total, term, out=total)  # type: ignore[operator]
 
 
 def divide(total: torch.Tensor, divisor: int) -> torch.Tensor:
+    """Divide the total in place, for an average. Integers are truncated."""
     if divisor != 1:
         is_exact = total.is_floating_point() or total.is_complex()
         total.div_(divisor, rounding_mode=None if is_exact else "trunc")
@@ -51,6 +57,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @cache
 def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a put or a get may cast between these dtypes. Both must be floating types."""
     if not (source.is_floating_point and target.is_floating_point):
         return False
     try:

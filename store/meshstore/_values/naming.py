@@ -1,4 +1,7 @@
-"""Errors name the caller's key, and warnings its line, also from code that knows neither."""
+"""Makes errors name the caller's key, and warnings point at the caller's line.
+
+Most errors are raised by code that knows neither, such as a transport.
+"""
 
 import sys
 import warnings
@@ -10,7 +13,7 @@ from meshstore_core.schema import label
 
 
 class NamingErrors:
-    """`with` starts a `StoreError`'s message with the first key, unless it names one of them."""
+    """A `with` block that adds the first key to a `StoreError` that names none of the keys."""
 
     def __init__(self, keys: Collection[str]) -> None:
         self._keys = keys
@@ -21,7 +24,8 @@ class NamingErrors:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         if isinstance(error, StoreError) and self._keys:
             message = str(error)
-            # A batch's error may name a key otherwise: cut short, or as the holder of an entry.
+            # In a batch, the error may name a key in another form: truncated, or as the key that
+            # holds an entry.
             is_named = len(self._keys) > 1 and message.startswith("key ")
             if not is_named and not any(label(key) in message for key in self._keys):
                 what = label(next(iter(self._keys)))
@@ -29,7 +33,7 @@ class NamingErrors:
 
 
 def warn_caller(warning: Warning) -> None:
-    """Warn as from the line that called meshstore."""
+    """Emit a warning that points at the line that called meshstore."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
         ("meshstore.", "contextlib", "asyncio.")

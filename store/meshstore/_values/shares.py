@@ -1,4 +1,8 @@
-"""A rank's share of a caller's tensor, for a put or a get. Errors name the entry."""
+"""A rank's *share* of a tensor, which is the data that it holds locally, for a put or a get.
+
+`_dtensor/tensors.py` finds the shares. This module adds the entry's name to its errors, applies a
+`TensorSlice`, and gives the addresses that a copy plan needs.
+"""
 
 import torch
 
@@ -11,6 +15,7 @@ from .._dtensor.tensors import Local, Unwrapper
 
 
 def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> list[Local]:
+    """Return this rank's shares of a tensor. An error names the key and the entry."""
     try:
         return unwrapper.shares(tensor)
     except StoreError as error:
@@ -18,24 +23,25 @@ def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> 
 
 
 def memory_of(tensors: list[torch.Tensor]) -> Buffers:
-    """Unwrapped CPU tensors as the buffers of a copy plan."""
+    """Return the addresses and sizes of plain CPU tensors, as the buffers of a copy plan."""
     places = [0] * (2 * len(tensors))
     places[::2], places[1::2] = map(torch.Tensor.data_ptr, tensors), map(reach, tensors)
     return Buffers(places, tensors)
 
 
 def reach(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
+    """Return the number of bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     return (distance([size - 1 for size in tensor.shape], tensor.stride()) + 1) * tensor.itemsize
 
 
 def with_box(local: Local, box: Layout, what: str) -> Local:
-    """A plain tensor as the holder of a `TensorSlice`."""
+    """Give a plain tensor the layout that its `TensorSlice` describes."""
     if local.mesh is not None or local.layout.box is not None:
         raise InvalidValueError(
-            f"{what}: a DTensor knows its own region; drop tensor_slice_spec, or pass to_local()"
+            f"{what}: a DTensor knows its own region, so it takes no TensorSlice; drop "
+            "tensor_slice_spec, or pass its to_local()"
         )
     shape = local_shape(box.region(()))
     if local.tensor.shape != shape:

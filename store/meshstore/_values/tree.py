@@ -1,4 +1,15 @@
-"""Nested containers as flat entries, and back."""
+"""Flattens nested containers into a list of nodes, and rebuilds them.
+
+`{"model": {"w": tensor}, "step": 3}` becomes four nodes, parents first:
+
+    ()              DICT
+    ("model",)      DICT
+    ("model", "w")  a tensor
+    ("step",)       OBJECT
+
+Each node becomes one entry of the stored value. An `OBJECT` is pickled whole. That includes any
+container that cannot be rebuilt from paths, such as a dict with tuples for keys, or a namedtuple.
+"""
 
 import inspect
 from collections import OrderedDict
@@ -10,6 +21,8 @@ import torch
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING
 from meshstore_core.schema import CODES, METADATA, Kind, Path, label
+
+SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
 class Node(NamedTuple):
@@ -29,22 +42,23 @@ def _never(value: object) -> bool:
 
 
 def is_stateful(value: object) -> bool:
-    """Whether it is a live object, such as a module, an optimizer or a scheduler."""
+    """Whether it has `state_dict` and `load_state_dict`, as a module or an optimizer does."""
     kind = type(value)
-    if kind in _SCALARS or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+    if kind in SCALARS or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
         return False
-    # A `TensorDict` has both methods, and is a mapping of tensors all the same.
+    # A `TensorDict` has both methods too, but is treated as a mapping of tensors.
     return not isinstance(value, torch.Tensor) and not (
         isinstance(value, Mapping) and hasattr(kind, "batch_size")
     )
 
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's state dict, with its parameters themselves where possible."""
     with torch.no_grad():
         # Without keep_vars the tensors are detached, which resets a DTensor's shard order.
         try:
             inspect.signature(module.state_dict).bind(keep_vars=True)
-        except TypeError:  # an override
+        except TypeError:  # an override that has no `keep_vars`
             return module.state_dict()
         return module.state_dict(keep_vars=True)
 
@@ -52,9 +66,11 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
 def flatten(
     key: str, value: object, *, is_state_dict: bool, opens: Callable[[object], bool] = _never
 ) -> list[Node]:
-    """Depth first. What holds no tensor stays one object, unless it is a state dict.
+    """List a value's nodes, depth first.
 
-    `opens` names further leaves whose containers are not to stay one object.
+    A value that holds no tensor stays one object, unless it is a state dict. Objects for which
+    `opens` is true count like tensors in that: the containers around them are flattened, so that
+    each gets a node of its own.
     """
     if isinstance(value, torch.Tensor):
         return [Node((), None, value)]
@@ -64,7 +80,8 @@ def flatten(
     if is_state_dict and not (isinstance(value, Mapping) and _has_plain_keys(value)):
         raise InvalidTypeError(
             f"{label(key)}: a state dict is a mapping with str or int keys; this "
-            f"{type(value).__name__} is not. Pass module.state_dict(), or use ts.put."
+            f"{type(value).__name__} is not. Pass module.state_dict(), or use ts.put and ts.get "
+            "for other values."
             + (" None needs an earlier put with direct_rdma=True." if value is None else "")
         )
     flattener.visit((), value)
@@ -72,7 +89,7 @@ def flatten(
 
 
 def flatten_state(key: str, state: object) -> list[Node]:
-    """As the entry of a state dict: what a live object's `state_dict()` gives may be anything."""
+    """Flatten what some object's `state_dict()` returned, which need not be a mapping."""
     nodes = flatten(key, {"": state}, is_state_dict=True)[1:]
     return [Node(path[1:], kind, value) for path, kind, value in nodes]
 
@@ -107,13 +124,15 @@ class _Flattener:
             nodes.append(Node((*path, METADATA), Kind.OBJECT, value._metadata))
 
     def _kind(self, value: Any, is_root: bool) -> Kind:
-        if type(value) in _SCALARS or self._opens(value):
+        """Return the kind of container to flatten the value as, or `OBJECT` to pickle it whole."""
+        if type(value) in SCALARS or self._opens(value):
             return Kind.OBJECT
         if type(value) in (list, tuple):
             if self.holds(value, (torch.Tensor, dict)):
                 return Kind.LIST if type(value) is list else Kind.TUPLE
         elif isinstance(value, Mapping) and _has_plain_keys(value):
-            # Other mappings lose their type as entries, which is worth it only for their tensors.
+            # Any other mapping comes back as a plain dict, so it is flattened only if it is the
+            # state dict itself or holds tensors.
             is_exact = type(value) in (dict, OrderedDict)
             if is_exact or (self._is_state_dict and (is_root or self.holds(value, torch.Tensor))):
                 return Kind.ORDERED_DICT if isinstance(value, OrderedDict) else Kind.DICT
@@ -130,7 +149,7 @@ def unflatten(nodes: Iterable[Node]) -> Any:
 
 
 def replace_leaves(nodes: list[Node], leaves: dict[Path, object]) -> Any:
-    """Put `leaves` into the flattened value's own containers; only tuples are made anew."""
+    """Write `leaves` into the flattened value's own containers. Only tuples are rebuilt."""
     changes: dict[Path, dict[Any, object]] = {}
     for path, kind, value in reversed(nodes):
         new = leaves.get(path, value)
@@ -146,7 +165,10 @@ def replace_leaves(nodes: list[Node], leaves: dict[Path, object]) -> Any:
 
 
 def walk(value: object) -> Iterator[object]:
-    """Everything in nested containers, whatever their keys, depth or cycles."""
+    """Yield everything in nested containers, whatever their keys, depth or cycles.
+
+    Scalars inside containers are skipped.
+    """
     stack, seen = [value], set()
     while stack:
         found = stack.pop()
@@ -154,10 +176,7 @@ def walk(value: object) -> Iterator[object]:
         if isinstance(found, list | tuple | Mapping) and id(found) not in seen:
             seen.add(id(found))
             children = found.values() if isinstance(found, Mapping) else found
-            stack.extend(child for child in children if type(child) not in _SCALARS)
-
-
-_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+            stack.extend(child for child in children if type(child) not in SCALARS)
 
 
 def holds_tensor(value: object) -> bool:
@@ -165,6 +184,7 @@ def holds_tensor(value: object) -> bool:
 
 
 def _has_plain_keys(mapping: Mapping[Any, Any]) -> bool:
+    """Whether every key can be part of a path: a str that is not reserved, or a 64-bit int."""
     names = set(mapping.keys())
     if METADATA in names or CODES in names or not {str, int}.issuperset(map(type, names)):
         return False
