@@ -85,7 +85,7 @@ class OneSided(Transport):
             except (BrokenLinkError, DeadlineError, NotFoundError):
                 raise
             except Exception as error:
-                # Another shared's death may have ended the volume's NIXL process, which restarts.
+                # Another reader's death may have ended the volume's NIXL process, which restarts.
                 failures = 1 if read.done > done else failures + 1
                 if failures == ATTEMPTS:
                     raise UnavailableError(str(error)) from None
