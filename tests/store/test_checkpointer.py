@@ -5,7 +5,6 @@ import copy
 import random
 import shutil
 import threading
-import time
 import warnings
 from collections import Counter
 from functools import partial
@@ -53,6 +52,17 @@ def slow_disk(monkeypatch):
     monkeypatch.setattr(run, "save_step", held)
     yield gate
     gate.set()
+
+
+def open_once_waited_for(event, gate):
+    """Set `gate` when a save starts to wait for `event`, so that the save is sure to be held up."""
+    wait = event.wait
+
+    def open_and_wait(*args):
+        gate.set()
+        return wait(*args)
+
+    event.wait = open_and_wait
 
 
 def state_at(step):
@@ -118,7 +128,7 @@ def train(state, steps):
 
 
 @pytest.mark.parametrize("source", ["memory", "disk"])
-def test_live_objects_and_plain_values_go_on_exactly_as_they_would_have(opened, forget, source):
+def test_stateful_objects_and_plain_values_go_on_exactly_as_they_would_have(opened, forget, source):
     state = trainer(0)
     train(state, 3)
     with opened() as checkpoints:
@@ -173,7 +183,7 @@ def test_an_optimizer_with_parameters_that_have_no_names_goes_by_order(opened, f
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_old_steps_go_and_nothing_else_in_the_folder_does(opened, folder):
+def test_old_steps_are_deleted_and_nothing_else_in_the_folder_is(opened, folder):
     (folder / "step-1").mkdir(parents=True)  # these are the user's own
     (folder / "step-1" / "notes.txt").write_text("mine")
     (folder / "step-02").mkdir()
@@ -200,7 +210,9 @@ def test_a_step_can_be_saved_again_after_a_rollback(opened, forget, source):
     assert [restored(opened, 2), restored(opened)] == [(2, 20), (3, 3)]
 
 
-def test_a_damaged_step_is_passed_over_aloud_and_pushes_no_good_one_out(opened, folder, forget):
+def test_a_damaged_step_is_skipped_with_a_warning_and_does_not_count_for_keep(
+    opened, folder, forget
+):
     saved(opened, 1, 2, 3)
     forget()
     flip_a_bit(folder / "step-3")
@@ -208,7 +220,9 @@ def test_a_damaged_step_is_passed_over_aloud_and_pushes_no_good_one_out(opened, 
     with pytest.raises(ts.CheckpointError, match="step-3"):
         restored(opened, 3)
     with opened(keep=2) as checkpoints:
-        with pytest.warns(RuntimeWarning, match="step [23] was passed over for step 1") as seen:
+        with pytest.warns(
+            RuntimeWarning, match="step [23] was skipped, and step 1 restored"
+        ) as seen:
             assert checkpoints.restore(state := state_at(0)) == state["step"] == 1
         assert len(seen) == 2
         checkpoints.save(4, state_at(4))
@@ -293,7 +307,7 @@ def test_a_step_that_has_lost_its_manifest_is_named(opened, folder, forget):
     saved(opened, 1, 2)
     forget()
     (folder / "step-2" / "meshstore.json").unlink()
-    with pytest.warns(RuntimeWarning, match=r"step-2'\] were passed over"):
+    with pytest.warns(RuntimeWarning, match=r"step-2'\] were skipped"):
         assert restored(opened) == (1, 1)
 
 
@@ -324,9 +338,9 @@ def test_arrays_are_filled_and_what_could_not_be_is_refused(opened):
         checkpoints.restore({"t": {(0, 1): table}, "n": counts})
         assert table.tolist() == counts.tolist() == [1, 1]
         for hidden in (SimpleNamespace(m=model), {0.9: model}, [SimpleNamespace(p=model.bias)]):
-            with pytest.raises(TypeError, match="with a live object or a parameter in it"):
+            with pytest.raises(TypeError, match="contains a parameter or a stateful object"):
                 checkpoints.save(2, {"t": hidden})
-            with pytest.raises(TypeError, match="with a live object or a parameter in it"):
+            with pytest.raises(TypeError, match="contains a parameter or a stateful object"):
                 checkpoints.restore({"t": hidden})
         with pytest.raises(TypeError, match="PerRank inside its state_dict"):
             checkpoints.save(2, {"app": Marking()})
@@ -334,15 +348,10 @@ def test_arrays_are_filled_and_what_could_not_be_is_refused(opened):
 
 def test_a_slow_disk_holds_the_loop_back_with_one_warning(opened, slow_disk, any_store):
     used = []
-
-    def release():
-        time.sleep(0.2)
-        slow_disk.set()
-
     with opened() as checkpoints:
         checkpoints.save(1, state_at(1))
         checkpoints.save(2, state_at(2))
-        threading.Thread(target=release).start()
+        open_once_waited_for(checkpoints._run._writes[-1].has_room, slow_disk)
         with pytest.warns(RuntimeWarning, match="more slowly") as seen:
             for step in range(3, 9):
                 checkpoints.save(step, state_at(step))
@@ -384,7 +393,7 @@ async def test_a_small_store_saves_one_step_at_a_time_and_restores_four_times_it
             checkpoints.save(2, state)
         slow_disk.clear()
         checkpoints.save(2, {"w": torch.zeros(700_000)})
-        threading.Timer(1, slow_disk.set).start()
+        open_once_waited_for(checkpoints._run._writes[-1].has_ended, slow_disk)
         with pytest.warns(RuntimeWarning, match="no room for two steps"):
             checkpoints.save(3, {"w": torch.ones(700_000)})
     assert checkpoints.steps() == [1, 2, 3]

@@ -1,12 +1,27 @@
 """The whole API as blocking calls, for programs that have no event loop.
 
-    import meshstore.sync as ts
+Most training scripts are such programs. Write `import meshstore.sync as ts`, and you have every
+name of `meshstore`, with the same arguments. Leave out `await`, and write `with` in place of
+`async with`. `help()` on a function shows the async function's docstring, which holds for both.
 
-Each function is the one in `meshstore`, run to its end on the calling thread: leave out `await`,
-and write `with` for `async with`. So it follows that thread's CUDA stream, Ctrl-C cancels it, and
-it works in a notebook, whose loop is running. Both APIs can be used in one process.
+A call runs on the thread that makes it. Its copies therefore follow that thread's CUDA stream, and
+Ctrl-C cancels it. It also works where an event loop is already running, as in a notebook. One
+process may use both the blocking API and the async one.
 
-`Checkpointer`, `Follower` and `weights` are only here. From async code, call them in a thread.
+Four names exist only here. To use them from async code, make their calls in a thread.
+
+- `Checkpointer` saves and restores the state of a training loop.
+- `PerRank` marks a part of that state that differs between ranks.
+- `Follower` keeps the ranks of a generator on the newest weights.
+- `weights` hands stored weights to an inference engine's own loader.
+
+Example:
+    >>> import meshstore.sync as ts
+    >>> ts.put("counts", torch.arange(4))  # into a store that is running; see `initialize`
+    1
+    >>> with ts.pin("counts") as version:
+    ...     ts.get("counts", version=version)
+    tensor([0, 1, 2, 3])
 """
 
 import meshstore as _async
@@ -53,14 +68,14 @@ from meshstore import (
 from meshstore import __version__ as __version__
 from meshstore import spmd as spmd
 
-from ._blocking import blocking, blocking_context, connected
+from ._blocking import blocking, blocking_client, blocking_context
 from ._checkpointer.checkpointer import Checkpointer
 from ._checkpointer.state import PerRank
 from ._follower import Follower
 from ._weights import weights
 
 address = blocking(_async.address)
-client = connected(_async.client)
+client = blocking_client(_async.client)
 connect = blocking(_async.connect)
 delete = blocking(_async.delete)
 delete_batch = blocking(_async.delete_batch)

@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 def blocking(
     function: Callable[Arguments, Coroutine[Any, Any, Result]],
 ) -> Callable[Arguments, Result]:
+    """Wrap a coroutine function in a plain function that returns once the coroutine has."""
+
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return bridge.block(function(*args, **kwargs))
@@ -26,7 +28,7 @@ def blocking(
 def blocking_context(
     function: Callable[Arguments, AbstractAsyncContextManager[Result]],
 ) -> Callable[Arguments, AbstractContextManager[Result]]:
-    """For what the async API uses in `async with`."""
+    """Wrap a function that is used in `async with`, so that it can be used in `with`."""
 
     @contextmanager
     @functools.wraps(function)
@@ -35,7 +37,8 @@ def blocking_context(
         value = bridge.block(manager.__aenter__())
         try:
             yield value
-        finally:  # ours only let go of something, so they need not see the block's exception
+        finally:
+            # `pin` and `view` only release something, so they need not see the block's exception.
             bridge.block(manager.__aexit__(None, None, None))
 
     call.__module__ = "meshstore.sync"
@@ -43,7 +46,7 @@ def blocking_context(
 
 
 class BlockingClient:
-    """The put, get and key functions, for one store."""
+    """What `client` returns: the blocking put, get and key functions, bound to one store."""
 
     def __init__(self, client: clients.Client) -> None:
         self._client = client
@@ -55,8 +58,10 @@ class BlockingClient:
         return blocking(getattr(self._client, name))
 
 
-def connected(function: Callable[Arguments, clients.Client]) -> Callable[Arguments, BlockingClient]:
-    """For `client`, whose result the async API awaits to connect."""
+def blocking_client(
+    function: Callable[Arguments, clients.Client],
+) -> Callable[Arguments, BlockingClient]:
+    """Wrap `client`. Async code connects by awaiting its result, so this connects at once."""
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> BlockingClient:

@@ -1,20 +1,19 @@
-"""Keeps the ranks of a generator on one version of a key, as the newest changes.
+"""Keeps all ranks of a generator on the same version of a key, while the trainer puts new ones.
 
-An update runs in rounds, and every rank takes the same turns, as each turn follows from what all
-ranks were just told:
+The invariant: `update` returns only when every rank's model holds one whole version, or has never
+been written to. An update runs in rounds of three phases. The ranks share their results after each
+phase and decide from those alone, so they all take the same branch.
 
-1. Rank 0 waits for a version that the ranks do not have, pins it, and names it to the others. It
-   waits a few seconds at most, so that no collective runs into its own timeout.
-2. Every rank pins that version too, and makes sure that it is the same one. A number alone does not
-   show that, since a rollback or a restarted store uses numbers again.
+1. Rank 0 waits for a version that the ranks do not have, pins it, and sends its `Mark` to the
+   others. It waits a few seconds at most, so that their collective does not time out.
+2. Every rank pins that version too, and compares marks. The number alone would not do, since a
+   rollback or a restarted store uses numbers again.
 3. Every rank reads it.
 
-If step 2 or 3 fails anywhere, rank 0 asks whether the store still has the version. If it has, the
-fault is the caller's to hear of. If not, there is a new round. There is one too while a rollback
-has given the number to two versions, which lasts until the older one's last pin goes.
-
-The invariant: `update` returns only while every rank's model holds one whole version, or has never
-been written to.
+If phase 2 or 3 fails on any rank, rank 0 asks whether the store still has the version. If it does,
+the failure is a real error, such as mismatched names, and all ranks raise it. If it does not, a new
+round begins. A new round also begins while a rollback has given one number to two versions, which
+lasts until the last pin on the older one is released.
 """
 
 import logging
@@ -48,12 +47,14 @@ from ._ranks import Ranks
 
 logger = logging.getLogger("meshstore")
 
-ROUND_SECONDS = 5.0
-QUICK_TRIES = 4  # of versions that go as they are read; further tries pause, and heed the timeout
+ROUND_SECONDS = 5.0  # the longest that the other ranks wait for rank 0 in one collective
+# A version may vanish while it is read. This many rounds follow at once, even past the timeout.
+# Later ones pause first, and stop at the timeout.
+QUICK_TRIES = 4
 
 
 class _Outcome(NamedTuple):
-    """Of one step on one rank."""
+    """How phase 2 or 3 ended on one rank."""
 
     has_failed: bool
     is_lost: bool
@@ -62,24 +63,34 @@ class _Outcome(NamedTuple):
 
 
 class Follower:
-    """Loads the newest version of a state dict into a generator's model, on all its ranks at once.
+    """Keeps a generator's model on the newest version of a state dict, on all its ranks at once.
 
-    A slow follower skips versions, and never makes the trainer wait. It goes on by itself after
-    the key is deleted and put again with lower numbers, and after a restart of a store that was
-    joined by its name or its address file.
+    Two ranks that each asked for the newest version could get different ones. So **every rank of
+    the generator makes a `Follower`,** and they call `update` together. They agree on a version by
+    sending a few bytes over their process group, and each then reads its own shards.
+
+    A follower that is slower than the trainer skips versions, and never makes the trainer wait. It
+    carries on by itself if the key is deleted and put again with lower numbers. It also carries on
+    after the store restarts, if `connect` was given the store's name or its address file.
 
     Args:
-        key: The state dict that the trainer puts.
-        group: The ranks that must agree. By default all of them, or this process alone if there
-            is no process group. Each makes a follower, and they call `update` together.
+        key: The key under which the trainer puts its state dict. It need not exist yet.
+        group: The process group whose ranks must hold the same version. By default that is all
+            ranks, or this process alone if there is no process group.
+        store_name: The store that holds the key.
 
-    Example::
+    Raises:
+        InvalidTypeError: `group` is not a process group that this rank belongs to.
 
-        follower = ts.Follower("policy")
-        follower.update(model)  # waits for the first version
-        while True:
-            rollouts = generate(model)
-            follower.update(model, timeout=0)  # takes a newer one, if there is one
+    Example:
+        >>> trainer, generator = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
+        >>> ts.put_state_dict(trainer.state_dict(), "policy", version=10)  # in the trainer's job
+        10
+        >>> follower = ts.Follower("policy")  # in the generator's job
+        >>> follower.update(generator)  # waits for the first version
+        10
+        >>> torch.equal(generator.weight, trainer.weight)
+        True
     """
 
     def __init__(
@@ -89,14 +100,17 @@ class Follower:
         self._store_name = store_name
         self._watcher = Watcher(store_name, self._key)
         self._group = group
-        Ranks(group)  # checks it; the default group may be made later
+        Ranks(group)  # only to check it, as the default group may not exist until `update`
         self._version: int | None = None
-        self._seen: Mark | None = None  # loaded, or passed over
-        self._is_torn = False
+        self._seen: Mark | None = None  # the last version that was loaded, or skipped as lost
+        self._is_mixed = False  # whether a failed read may have overwritten part of the model
 
     @property
     def version(self) -> int | None:
-        """That of the last update. None before the first, and after one that failed halfway."""
+        """The number of the version that the model holds, which is the same on all ranks.
+
+        It is None before the first update, and after an update that failed halfway.
+        """
         return self._version
 
     def update(
@@ -107,27 +121,47 @@ class Follower:
         *,
         strict: Strictness = True,
     ) -> int | None:
-        """Wait for a version other than the last one loaded, and fill `model` with it.
+        """Wait for a version other than the one last loaded, and fill `model` with the newest.
 
-        Every rank of the group must call it, and all get the same result. If any raises, all do.
+        Every rank of the group must call it, and all get the same result. If one rank raises, all
+        do. Whenever it returns, the model is whole: it is never left as a mix of two versions
+        without an error. A version that was lost with its volume is skipped.
 
         Args:
-            model: A module or a state dict, in any layout. Each rank reads only its own shards.
-            timeout: Seconds to wait for a new version. 0 only looks, and None waits for ever.
-            mapping, strict: As for `get_state_dict`.
+            model: A module or a state dict, sharded in any way or not at all. Pass a module itself
+                and not its `state_dict()`, so that its load hooks run.
+            timeout: How many seconds to wait for a new version. With 0 it only checks for one,
+                which suits the time between two batches. By default it waits for ever.
+            mapping: Says which stored entries make each of the model's, where the names differ. See
+                `get_state_dict`.
+            strict: Whether the model's names must match the stored ones. See `get_state_dict`.
 
         Returns:
-            The version's number. None if nothing new came in time, and then `model` is unchanged.
+            The number of the version that was loaded. If nothing new came in time it is None, and
+            the model is unchanged.
 
         Raises:
             MismatchError: The model's names differ from the stored ones.
-            UnavailableError: The store is gone and cannot be found again; or it went during a
-                read, and no other version came in time. Do not use the model until an `update`
-                has returned a number.
+            InvalidTypeError: `model` is None or an empty dict, so there is nothing to fill.
+            UnavailableError: The store has stopped and cannot be found again. Or a read failed
+                halfway and no other version came in time: then do not use the model until an
+                `update` has returned a number.
+
+        Example:
+            >>> model, follower = {"weight": torch.zeros(2)}, ts.Follower("actor")
+            >>> print(follower.update(model, timeout=0))  # nothing has been put yet
+            None
+            >>> for step in (1, 2, 3):
+            ...     _ = ts.put_state_dict({"weight": torch.full((2,), float(step))}, "actor")
+            >>> follower.update(model, timeout=0)  # skips to the newest
+            3
+            >>> model, follower.version
+            ({'weight': tensor([3., 3.])}, 3)
         """
         ranks, started, tries = Ranks(self._group), time.monotonic(), 0
 
-        def look() -> tuple[Mark | None, bool]:
+        def find_next() -> tuple[Mark | None, bool]:
+            """Phase 1. Return the mark of a new version, if any, and whether the time is up."""
             _check_model(model)
             limit = math.inf if timeout is None else check_seconds("timeout", timeout)
             left = max(0.0, started + limit - time.monotonic())
@@ -151,42 +185,54 @@ class Follower:
 
         while True:
             with NamingErrors([self._key]), ExitStack() as pins:
-                mark, is_late = ranks.each(look)[0]
+                mark, has_timed_out = ranks.each(find_next)[0]
                 if mark is not None and self._load(ranks, mark, read, pins):
                     return mark.version
             if mark is not None and (tries := tries + 1) == 1:
-                what = label(self._key)
-                logger.warning("%s: version %d cannot be read; looking again", what, mark.version)
-            if is_late and self._is_torn:
-                raise UnavailableError(
-                    f"{label(self._key)}: an update failed halfway, and no other version has come. "
-                    "The model is a mix of two versions: call update until it returns a number."
+                logger.warning(
+                    "%s: version %d cannot be read, so looking for the newest version again",
+                    label(self._key),
+                    mark.version,
                 )
-            if is_late:
+            if has_timed_out and self._is_mixed:
+                raise UnavailableError(
+                    f"{label(self._key)}: an update failed halfway, and no other version arrived "
+                    "in time. The model may be a mix of two versions. Do not use it until a later "
+                    "call to update has returned a version number."
+                )
+            if has_timed_out:
                 return None
 
     def _load(self, ranks: Ranks, mark: Mark, read: Callable[[int], None], pins: ExitStack) -> bool:
-        """Steps 2 and 3. False if the version has gone."""
+        """Phases 2 and 3. Return False if the version cannot be read, so a new round is needed."""
 
-        def pin_same() -> None:
+        def pin_same_version() -> None:
             pinned = bridge.block(bridge.run(pin(self._store_name, self._key, mark.version)))
             pins.callback(pinned.release_now)
             if pinned.mark != mark:
                 raise NotFoundError(
-                    f"version {mark.version} here is not rank 0's. Connect all ranks to one store."
+                    f"this rank and rank 0 see different values as version {mark.version}. "
+                    "Connect all ranks to the same store."
                 )
 
-        if not self._step(ranks, mark, pin_same, writes=False):
+        if not self._on_all_ranks(ranks, mark, pin_same_version, writes=False):
             return False
-        if not self._step(ranks, mark, lambda: read(mark.version), writes=True):
+        if not self._on_all_ranks(ranks, mark, lambda: read(mark.version), writes=True):
             return False
-        self._version, self._seen, self._is_torn = mark.version, mark, False
+        self._version, self._seen, self._is_mixed = mark.version, mark, False
         return True
 
-    def _step(self, ranks: Ranks, mark: Mark, work: Callable[[], None], writes: bool) -> bool:
-        before, failure = (self._version, self._seen, self._is_torn), None
-        if writes:  # this stands if Ctrl-C or a dead rank ends the step
-            self._version, self._seen, self._is_torn = None, None, True
+    def _on_all_ranks(
+        self, ranks: Ranks, mark: Mark, work: Callable[[], None], writes: bool
+    ) -> bool:
+        """Run one phase on every rank, and return whether it succeeded on all of them.
+
+        It raises on all ranks if it failed although the version is still readable. `writes` says
+        whether `work` writes to the model.
+        """
+        before, failure = (self._version, self._seen, self._is_mixed), None
+        if writes:  # Set first, so that it holds if Ctrl-C or a dead rank interrupts the read.
+            self._version, self._seen, self._is_mixed = None, None, True
         try:
             work()
         except Exception as error:
@@ -197,7 +243,7 @@ class Follower:
         if not any(each.has_failed for each in outcomes):
             return True
         if not any(each.may_have_written for each in outcomes):
-            self._version, self._seen, self._is_torn = before
+            self._version, self._seen, self._is_mixed = before
         if any(each.is_lost for each in outcomes):
             self._seen = mark
         elif any(each.is_ambiguous for each in outcomes):
@@ -210,12 +256,16 @@ class Follower:
 
 
 def _check_model(model: object) -> None:
-    # A get would take these to mean "read it anew", and fill nothing.
+    # Given one of these, a get would return a new state dict and leave the model unchanged.
     if model is None or (isinstance(model, Mapping) and not len(model.keys())):
         raise InvalidTypeError(f"update takes a module or a state dict to fill, not {model!r}")
 
 
 def _may_have_written(failure: Exception | None) -> bool:
-    """A get makes its checks first, and says so if it fails after them."""
-    is_checked = isinstance(failure, MismatchError | DataLostError | ConflictError)
-    return not is_checked or "destination is undefined" in str(failure)
+    """Whether a read that ended with `failure`, or with none, may have changed the model.
+
+    A get raises these three errors from the checks that it makes before copying. If one comes up
+    after copying has begun, its message says that the destination is undefined.
+    """
+    is_from_checks = isinstance(failure, MismatchError | DataLostError | ConflictError)
+    return not is_from_checks or "destination is undefined" in str(failure)

@@ -1,8 +1,11 @@
-"""Lets the ranks of a process group agree on a few bytes, and fail together.
+"""Lets the ranks of a process group exchange small values, and raise together if one fails.
 
-Every method is a collective, so every rank must call it, on the thread that the user called from.
-Each takes just one all-gather of the same form. A rank that has failed can therefore answer
-whichever one the others are in, and none is left waiting.
+If one rank raises while the others enter a collective, they hang. To prevent that, every exchange
+here is the same collective: one all-gather of `(value, pickled error)`. A rank that has failed
+sends its error in place of a value. That completes whichever exchange the others are in, and they
+raise the error too.
+
+Every rank must make the same calls in the same order, on the thread that the user called from.
 """
 
 import pickle
@@ -20,7 +23,7 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """The ranks of `group`, or of the default group. With neither, this process alone."""
+    """The ranks of `group`, or of the default group. With neither, this process is the only one."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -32,7 +35,7 @@ class Ranks:
         self.size: int = 1 if self.group is None else self.group.size()
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value, by rank. Raises what another rank raised in `reporting`."""
+        """Return each rank's value, in rank order, or raise what a rank raised in `reporting`."""
         answers = self._exchange((value, None))
         for rank, (_, failure) in enumerate(answers):
             if failure is not None:
@@ -43,19 +46,19 @@ class Ranks:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """For the work before a `gather`: if it raises here, the others' `gather` raises too."""
+        """Wrap the work before a `gather`. If it raises here, the others' `gather` raises too."""
         try:
             yield
         except Exception as error:
             if self.size > 1:
                 # Only our own errors are sure to unpickle.
-                told = error if isinstance(error, StoreError) else StoreError(repr(error))
-                self._exchange((None, pickle.dumps(told)))
+                portable = error if isinstance(error, StoreError) else StoreError(repr(error))
+                self._exchange((None, pickle.dumps(portable)))
             raise
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """No rank leaves the block before all have run it, and if any raises, all do."""
+        """Wait at the end of the block for all ranks. If the block raises on any, all raise."""
         with self.reporting():
             yield
         self.gather(None)

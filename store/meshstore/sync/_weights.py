@@ -1,8 +1,11 @@
-"""One version's tensors as lazy ones, for an engine's own loader.
+"""`weights`: the tensors of one version as lazy tensors, for an inference engine's own loader.
 
-`_dtensor/lazy.py` follows what the loader does to each tensor, and `planner/strided.py` turns the
-view that it copies into regions. They are read here, as any get reads them. One snapshot serves the
-whole block, so the controller is asked at its start and end only, as are this host's volumes.
+`_dtensor/lazy.py` records the views that the loader takes of each tensor. When the loader copies
+from one, `planner/strided.py` turns that chain of views into regions of the stored tensor, and this
+module reads them as a get would.
+
+A loader makes thousands of such copies, so one snapshot serves the whole `with` block. The
+controller and this host's volumes are contacted only at its start and its end.
 """
 
 import logging
@@ -36,18 +39,29 @@ from .._values.naming import NamingErrors
 
 logger = logging.getLogger("meshstore")
 
-# Up to here, a cast or a copy to a GPU is over before the ring of staging buffers has started.
+# Up to this size, a cast or a copy to a GPU goes through one temporary tensor. That is finished
+# sooner than the ring of staging buffers could start.
 SMALL_BYTES = 4 << 20
 
 
 class Weights:
-    """The `(name, lazy tensor)` pairs of one version, in the order in which they were put.
+    """What `weights` yields: the `(name, lazy tensor)` pairs of one version.
 
-    It can be iterated many times, and gives new tensors each time.
+    The pairs come in the order in which they were put, and `len()` counts them. You may iterate
+    more than once, and get new lazy tensors each time.
 
     Attributes:
-        version: The version's number.
-        read_bytes: How many stored bytes have been read so far.
+        version: The number of the version.
+        read_bytes: How many stored bytes this process has read so far. Compare it with the size of
+            the parameters to find a loader that reads more than it keeps.
+
+    Example:
+        >>> _ = ts.put_state_dict({"weight": torch.ones(2, 3), "bias": torch.ones(2)}, "layer")
+        >>> with ts.weights("layer") as weights:
+        ...     [(name, tuple(tensor.shape)) for name, tensor in weights]
+        [('weight', (2, 3)), ('bias', (2,))]
+        >>> len(weights), weights.version, weights.read_bytes
+        (2, 1, 0)
     """
 
     def __init__(self, snapshot: Snapshot, held: HeldVersion, root: Path, mark: Mark) -> None:
@@ -58,7 +72,7 @@ class Weights:
         self._mapped: MappedVersion | None = None
         self._held = held
         self._copies: list[weakref.WeakMethod[Callable[[], object]]] = []
-        self._counting = threading.Lock()
+        self._count_lock = threading.Lock()
         self._key = key = held.manifest.key
         contents = held.contents
         self._paths: dict[str, Path] = {}
@@ -68,10 +82,12 @@ class Weights:
                 if self._paths.setdefault(name, path) != path:
                     raise InvalidValueError(
                         f"{label(key)}: entries {self._paths[name]} and {path} are both called "
-                        f"{name!r}; rename one"
+                        f"{name!r}. Rename one of them in the state dict that is put."
                     )
         if not self._paths:
-            raise InvalidTypeError(f"{label(key, root)} is no state dict of tensors; use ts.get")
+            raise InvalidTypeError(
+                f"{label(key, root)} is not a state dict of tensors. Read it with ts.get instead."
+            )
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -85,13 +101,16 @@ class Weights:
         return {name: entries[path].alike.group.layout.shape for name, path in self._paths.items()}
 
     async def _open(self, snapshot: Snapshot) -> None:
-        """On the client's loop."""
+        """Lease the version's memory on this host's volumes. This runs on the client's loop."""
         self._check_not_lost(snapshot)
         self._mapped = MappedVersion(snapshot, self._held)
         await self._mapped.open()
 
     def _check_not_lost(self, snapshot: Snapshot) -> None:
-        """A loader should not find it out halfway through."""
+        """Raise `DataLostError` for a lost tensor before the loader has changed any weight.
+
+        Planning a read of every tensor raises it, and names the entry.
+        """
         if any(part.nbytes and not part.locations for part in self._held.manifest.stored):
             entries = {self._held.contents.entries[path] for path in self._paths.values()}
             shapes = ((each, each.alike.group.layout.shape) for each in entries)
@@ -110,13 +129,16 @@ class Weights:
                 "tensor, take its clone() inside the block."
             )
         with NamingErrors([self._key]):
-            if not self._read_here(reads):
+            if not self._read_on_this_thread(reads):
                 bridge.block(self._snapshot.read(reads, Streams(read.tensor for read in reads)))
-        with self._counting:
+        with self._count_lock:
             self.read_bytes += sum(numel(r.region) * r.entry.alike.group.itemsize for r in reads)
 
-    def _read_here(self, reads: list[TensorRead]) -> bool:
-        """For parts of one target. False unless this thread can do it all, with no round trip."""
+    def _read_on_this_thread(self, reads: list[TensorRead]) -> bool:
+        """Fill one target straight from this host's shared memory, with no round trip.
+
+        Returns False if that cannot do all of `reads`. The caller then makes an ordinary read.
+        """
         dtype = stored_dtype(reads[0].entry.alike.group)
         if self._mapped is None or is_direct(reads[0].tensor, dtype):
             return self._mapped is not None and self._mapped.read(reads)
@@ -134,7 +156,10 @@ class Weights:
         return is_read
 
     def _finish_copies(self) -> None:
-        """A cast or a packed copy is its maker's to keep, so those still in use are read now."""
+        """Read the lazy casts and contiguous copies that the loader still holds.
+
+        With real tensors those would own their memory, so they must stay valid after the block.
+        """
         with plain_torch():
             while self._copies:
                 if finish := self._copies.pop()():
@@ -147,7 +172,7 @@ class Weights:
 
 
 class _StoredTensor:
-    """The `Source` of a lazy tensor."""
+    """One stored entry, as the `Source` from which a lazy tensor reads."""
 
     def __init__(self, weights: Weights, held: HeldVersion, path: Path) -> None:
         self._weights, self._held = weights, held
@@ -160,6 +185,7 @@ class _StoredTensor:
         self._weights._copies.append(weakref.WeakMethod(finish))
 
     def read(self, views: tuple[View, ...], target: torch.Tensor) -> None:
+        """Fill `target` with the elements that a chain of views selects from this tensor."""
         if not target.numel():
             return
         if not self._can_fill(target):
@@ -178,11 +204,12 @@ class _StoredTensor:
         self._weights._read(self.name, reads)
 
     def _can_fill(self, target: torch.Tensor) -> bool:
-        """Whether a get could. For the rest, torch's own `copy_` decides."""
+        """Whether a get can write into `target`. If not, torch's `copy_` does it, or raises."""
         is_castable = target.dtype is self.dtype or can_cast(self.dtype, target.dtype)
         return is_castable and (target.is_cpu or target.is_cuda) and not has_repeats(target)
 
     def _cut_from_whole(self, views: tuple[View, ...]) -> torch.Tensor:
+        """Read the whole tensor and apply the views, as they select too many separate pieces."""
         logger.debug("%s is read whole, as the elements wanted are scattered", self.name)
         values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         whole = TensorRead(self._held, self._entry, whole_region(self.shape), values)
@@ -201,39 +228,58 @@ def weights(
     *,
     store_name: str = DEFAULT_STORE,
 ) -> Iterator[Weights]:
-    """Pin a version of a state dict, and give its tensors to an engine's own loader.
+    """Pin a version of a state dict, and hand its tensors to an inference engine's own loader.
 
-    Each pair is a dotted name and a tensor with the whole shape, of which nothing has been read.
-    The loader cuts it as it would any tensor: by `narrow`, slices, `split`, `chunk`, `unbind`,
-    `select`, transposes, reshapes and casts. Its `copy_` into a parameter then reads just those
-    elements, straight into place, and returns once they are there. Any other operation reads the
-    tensor first and goes on. The "meshstore" logger names each such at the debug level.
+    Use it in a `with` block, for an engine whose `load_weights` takes `(name, tensor)` pairs and
+    cuts each rank's share out of them. Each tensor is lazy: it has the whole shape, but nothing of
+    it has been read. It stays lazy through `narrow`, slices, `split`, `chunk`, `unbind`, `select`,
+    transposes, reshapes and casts. A `copy_` from it into a parameter then reads just the elements
+    that are left, straight into place, and returns once they are there.
 
-    It uses no collective. For ranks to read the same version, pass them its number.
+    Any other operation works too, but reads the tensor first. The `meshstore` logger names each
+    such operation at the `DEBUG` level.
+
+    Each rank calls it on its own, and it uses no collective. To have all ranks read the same
+    version, pass them its number, and keep it pinned until all of them have entered the block.
 
     Args:
-        version: By default the newest.
-        entry: A subtree, such as "model" of a training state. Names are relative to it.
+        key: The key of a state dict.
+        version: The version to read. By default, the newest. It is kept until the block ends, even
+            if newer ones are put.
+        entry: A subtree to read in place of the whole, such as `"model"` of a training state. Names
+            are then relative to it.
+        store_name: The store that holds the key.
 
     Yields:
-        The pairs, as an iterable that also has `version` and `read_bytes`. Entries that are no
-        tensors are left out, and so is what `torch.compile` and other wrappers add to a name.
-        The tensors and their views can be read only inside the block; keep a `clone()`.
+        An iterable of `(dotted name, lazy tensor)` pairs, which also has the attributes `version`
+            (the version's number) and `read_bytes` (how many stored bytes it has read so far).
+            Entries that are not tensors are left out, and the names lose what `torch.compile` and
+            activation checkpointing add to them. The tensors and their views can be read only
+            inside the block, so take a `clone()` of any that you want to keep.
 
     Raises:
-        NotFoundError: There is no such key, version or entry, or it was lost with a volume.
+        NotFoundError: There is no such key, version or entry.
+        DataLostError: The version was lost with a volume. This is raised before the block runs.
+        InvalidTypeError: The value is not a state dict with tensors in it.
+        InvalidValueError: Two entries have the same dotted name.
 
-    Example::
-
-        with ts.weights("policy") as weights:
-            for name, tensor in weights:
-                shards[name].copy_(tensor.chunk(world_size)[rank])
+    Example:
+        >>> _ = ts.put_state_dict({"weight": torch.arange(8.0).view(4, 2)}, "engine")
+        >>> rank, world_size, shards = 1, 2, {"weight": torch.empty(2, 2)}
+        >>> with ts.weights("engine") as weights:
+        ...     for name, tensor in weights:
+        ...         _ = shards[name].copy_(tensor.chunk(world_size)[rank])
+        >>> shards["weight"]
+        tensor([[4., 5.],
+                [6., 7.]])
+        >>> weights.read_bytes  # half of the 32 that are stored
+        16
     """
     key = check_key(key)
     if not HAS_LAZY_TENSORS:
         raise InvalidTypeError(
             f"this release of meshstore cannot make lazy tensors on torch {torch.__version__} "
-            "(`meshstore doctor` says why); upgrade it, or use get_state_dict"
+            "(`meshstore doctor` says why). Upgrade meshstore, or use get_state_dict instead."
         )
     with ExitStack() as stack:
         with NamingErrors([key]):

@@ -1,4 +1,12 @@
-"""Finds the store that a `Checkpointer` is to use, or starts one."""
+"""Finds the store that a `Checkpointer` will use, or starts one.
+
+It takes the first of these that applies:
+
+1. The store at `address`, if one was given.
+2. The running store called `store_name`, if that name means the same store on all ranks.
+3. A running store that an earlier `Checkpointer` started for the same folder.
+4. A new store, with one volume for each rank.
+"""
 
 import os
 
@@ -17,7 +25,7 @@ from .._ranks import Ranks
 
 
 class Hosting:
-    """Made by all ranks together. `close` undoes only what this did."""
+    """A `Checkpointer`'s link to its store. All ranks must construct it together."""
 
     def __init__(
         self, ranks: Ranks, root: Location, address: str | os.PathLike[str] | None, store_name: str
@@ -35,6 +43,7 @@ class Hosting:
             raise
 
     def close(self) -> None:
+        """Stop the store if this object started it, or disconnect if it connected to it."""
         if self._must_close:
             self._must_close = False
             bridge.block(lifecycle.shutdown(self.store_name))
@@ -51,19 +60,23 @@ class Hosting:
         self._start()
 
     def _start(self) -> None:
+        """Start a store on rank 0 and connect the rest, or with `initialize_spmd` across hosts."""
         ranks, name = self._ranks, self.store_name
         if len(set(ranks.gather(host.domain()))) > 1 and mesh_place() is None:
             if ranks.group is not dist.group.WORLD:
                 raise InvalidValueError(
-                    "a part of a job's ranks cannot start a store on several hosts. Call "
-                    "initialize_spmd on all ranks first, or pass the address= of a standing store."
+                    "this Checkpointer's group spans several hosts but is not the default process "
+                    "group, so it cannot start a store. Call ts.initialize_spmd() on all ranks "
+                    "first, or pass the address= of a store that `meshstore serve` runs."
                 )
             bridge.block(initialize_spmd(store_name=name))
             self._must_close = True
             return
 
         def start() -> str:
-            bridge.block(lifecycle.initialize(ranks.size, None, name, _own_mesh(ranks.size)))
+            bridge.block(
+                lifecycle.initialize(ranks.size, None, name, _proc_mesh_of_ranks(ranks.size))
+            )
             self._must_close = True
             return bridge.block(lifecycle.address(store_name=name))
 
@@ -76,17 +89,19 @@ class Hosting:
     def _connect(self, address: str | os.PathLike[str] | None) -> None:
         def connect() -> bytes | None:
             if address is None:
-                raise InvalidValueError("if one rank passes address=, all must")
+                raise InvalidValueError("only some ranks passed address=. Pass it on all or none.")
             bridge.block(lifecycle.connect(address, store_name=self.store_name))
             self._must_close = True
             return bridge.block(bridge.run(_identity(self.store_name)))
 
         if len(set(self._ranks.each(connect))) > 1:
-            raise InvalidValueError("the ranks' addresses are those of different stores")
+            raise InvalidValueError(
+                "the ranks passed the addresses of different stores. Pass the same address on all."
+            )
 
 
 async def _identity(store_name: str) -> bytes | None:
-    """Equal in all processes to which the name means the same store. None if it means none."""
+    """Return a hash that identifies the store of this name, or None if there is none."""
     try:
         connection = await stores.connection_to(store_name)
     except UnavailableError:
@@ -94,8 +109,8 @@ async def _identity(store_name: str) -> bytes | None:
     return xxhash.xxh3_64_digest(connection.address.secret)
 
 
-def _own_mesh(size: int) -> object:
-    """If the ranks are the actors of a proc mesh, that mesh, so that each host gets volumes."""
+def _proc_mesh_of_ranks(size: int) -> object:
+    """Return the proc mesh whose actors the ranks are, if any, so each host gets volumes."""
     if size == 1 or mesh_place() is None:
         return None
     from monarch.actor import context

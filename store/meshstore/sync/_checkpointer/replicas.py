@@ -1,11 +1,15 @@
-"""Which ranks hold the same values, and which only should.
+"""Finds the entries that all ranks hold alike, and warns of those that differ without `PerRank`.
 
-Of an entry that several ranks put, the store keeps one. That is right for DDP's weights, and
-silently wrong for an unmarked data loader, or for two pipeline stages that both have a "0.weight".
-So each rank takes a fingerprint of each such entry, and the ranks compare a digest of those. Only
-where the digests differ do the fingerprints themselves travel.
+When several ranks put the same non-sharded entry, the store keeps one rank's copy. That is right
+for DDP's weights. It silently loses data for a data loader that is not wrapped in `PerRank`, or for
+two pipeline stages that both have a "0.weight".
 
-The same digests spare the store from holding DDP's weights once for each rank.
+So each rank computes a fingerprint of each such entry, and the ranks exchange one digest of all
+their fingerprints. Only if the digests differ do they exchange the fingerprints, to name the
+entries in a warning.
+
+The digests also save memory. A rank whose non-sharded tensors equal a lower rank's leaves them out
+of its put, so the store holds DDP's weights once and not once for each rank.
 """
 
 from collections.abc import Sequence
@@ -30,30 +34,38 @@ from .state import StoredForm, groups_by_digest
 SAMPLES = 8192
 
 
-class Summary(NamedTuple):
-    """What a rank tells the others: digests of three kinds of its entries."""
+class StateDigests(NamedTuple):
+    """What each rank sends to the others at a save."""
 
-    plain_tensors: int
-    compared: int
-    parameters: int  # the names in its optimizers' groups
+    plain_tensors: int  # of its non-sharded tensors
+    compared: int  # of all entries that should be equal on all ranks, and have had no warning
+    parameters: int  # of the parameter names in its optimizers' groups
 
 
-class Survey(NamedTuple):
+class FingerprintedState(NamedTuple):
+    """One rank's state at a save, with the fingerprints of its non-sharded entries."""
+
     what: str
     form: StoredForm
-    summary: Summary
+    digests: StateDigests
     fingerprints: dict[Path, int]
-    plain: set[Path]  # the tensors that another rank could bring in its place
+    plain: set[Path]  # the non-sharded tensors, which another rank may put for this one
 
 
 class Replicas:
+    """Compares the ranks' states at each save, and warns only once about each entry."""
+
     def __init__(self, ranks: Ranks, allow_pickle: bool) -> None:
         self._ranks, self._allow_pickle = ranks, allow_pickle
-        self._told: set[Path] = set()
+        self._warned: set[Path] = set()
         self._is_first = True
 
-    def survey(self, what: str, form: StoredForm) -> Survey:
-        """It also refuses a value that could not be written, while the caller is still there."""
+    def fingerprint_state(self, what: str, form: StoredForm) -> FingerprintedState:
+        """Fingerprint this rank's entries. `what` names the step in messages.
+
+        It also raises for a value that cannot be written to a checkpoint. That way `save` itself
+        raises, and not a later call after the background write has failed.
+        """
         groups = []
         for optimizer in form.optimizers.values():
             optimizer["param_groups"] = groups_by_digest(optimizer["param_groups"])
@@ -75,50 +87,60 @@ class Replicas:
                     if tensor is value:
                         plain[path] = fingerprints[path]
         self._is_first = False
-        compared = {path: each for path, each in fingerprints.items() if path not in self._told}
-        summary = Summary(_digest(plain), _digest(compared), _digest(groups))
-        return Survey(what, form, summary, compared, set(plain))
+        compared = {path: each for path, each in fingerprints.items() if path not in self._warned}
+        digests = StateDigests(_digest(plain), _digest(compared), _digest(groups))
+        return FingerprintedState(what, form, digests, compared, set(plain))
 
-    def part(self, survey: Survey, summaries: Sequence[Summary]) -> dict[Any, Any]:
-        """What this rank is to put."""
-        if len({each.parameters for each in summaries}) == 1:  # then torch's own form will do
-            for optimizer in survey.form.optimizers.values():
+    def part_to_put(
+        self, state: FingerprintedState, all_digests: Sequence[StateDigests]
+    ) -> dict[Any, Any]:
+        """Return the state dict that this rank puts, without the tensors that a lower rank puts."""
+        if len({each.parameters for each in all_digests}) == 1:
+            # All ranks have the same groups, so `param_groups` can be the list that torch uses.
+            for optimizer in state.form.optimizers.values():
                 optimizer["param_groups"] = list(optimizer["param_groups"].values())
-        lower = summaries[: self._ranks.rank]
-        if not survey.plain or all(s.plain_tensors != survey.summary.plain_tensors for s in lower):
-            return survey.form.state_dict
-        nodes = flatten(survey.what, survey.form.state_dict, is_state_dict=True)
+        lower = all_digests[: self._ranks.rank]
+        if not state.plain or all(s.plain_tensors != state.digests.plain_tensors for s in lower):
+            return state.form.state_dict
+        nodes = flatten(state.what, state.form.state_dict, is_state_dict=True)
         lists = {path for path, kind, _ in nodes if kind in (Kind.LIST, Kind.TUPLE)}
 
-        def is_needed(node: Node) -> bool:  # a list must keep its shape, and so all that is in it
+        def is_needed(node: Node) -> bool:  # a list must keep its length, so its items all stay
             is_in_list = any(node.path[:depth] in lists for depth in range(len(node.path)))
-            return node.path not in survey.plain or is_in_list
+            return node.path not in state.plain or is_in_list
 
         part: dict[Any, Any] = unflatten(filter(is_needed, nodes))
         return part
 
-    def details(self, survey: Survey, summaries: Sequence[Summary]) -> dict[Path, int]:
-        """This rank's fingerprints, if it is the first to have them and not all ranks do."""
-        digests = [each.compared for each in summaries]
-        is_first = digests.index(survey.summary.compared) == self._ranks.rank
-        return survey.fingerprints if is_first and len(set(digests)) > 1 else {}
+    def fingerprints_to_share(
+        self, state: FingerprintedState, all_digests: Sequence[StateDigests]
+    ) -> dict[Path, int]:
+        """Return this rank's fingerprints if the digests differ and no lower rank has the same."""
+        compared = [each.compared for each in all_digests]
+        is_first = compared.index(state.digests.compared) == self._ranks.rank
+        return state.fingerprints if is_first and len(set(compared)) > 1 else {}
 
-    def warn_of_differences(self, what: str, details: Sequence[dict[Path, int]]) -> None:
+    def warn_of_differences(self, what: str, shared: Sequence[dict[Path, int]]) -> None:
         first: dict[Path, int] = {}
-        pairs = (pair for fingerprints in details for pair in fingerprints.items())
+        pairs = (pair for fingerprints in shared for pair in fingerprints.items())
         if differing := [path for path, each in pairs if first.setdefault(path, each) != each]:
-            self._told.update(differing)
+            self._warned.update(differing)
             names = listed([entry_name(path) for path in dict.fromkeys(differing)], 8)
             warn_caller(
                 UserWarning(
-                    f"{what}: {names} differ between ranks, but only one rank's is saved, and "
-                    "every rank will restore that. Wrap what should differ in ts.PerRank, and "
-                    "give pipeline stages' parameters different names."
+                    f"{what}: {names} differ between ranks, but only one rank's values are saved, "
+                    "and every rank will restore those. If they are meant to differ, wrap them in "
+                    "ts.PerRank. If they are parameters of different pipeline stages, give them "
+                    "the names that they have in the whole model."
                 )
             )
 
     def _comparable(self, tensor: Any) -> torch.Tensor | None:
-        """A plain tensor, or the first shard of a DTensor that ranks off its mesh may also have."""
+        """Return the local tensor to fingerprint for an entry, or None if there is none.
+
+        A DTensor whose mesh has all ranks needs no comparison. One on a smaller mesh may clash with
+        another pipeline stage's entry of the same name, so each mesh's first shard is compared.
+        """
         if is_dtensor(tensor):
             mesh = tensor.device_mesh
             coordinate = mesh.get_coordinate() if mesh.size() < self._ranks.size else None
@@ -132,7 +154,8 @@ class Replicas:
     def _fingerprint(self, tensor: torch.Tensor) -> int:
         values = tensor.detach().reshape(-1)
         if not self._is_first:
-            values = values[:: -(-len(values) // SAMPLES) | 1]  # odd, so not always one column
+            # An odd stride keeps the samples from all falling in one column.
+            values = values[:: -(-len(values) // SAMPLES) | 1]
         return xxhash.xxh3_64_intdigest(
             as_rows(values.contiguous()).view("u1").data, tensor.numel()
         )

@@ -1,13 +1,19 @@
-"""A get from one step, which may be larger than the store.
+"""Restores one step into the user's state, even if the step is larger than the store.
 
-Each rank makes an ordinary get into its live objects, against a snapshot that holds only the
-step's outline. When the get wants bytes, the ranks tell each other which entries. Rank 0 has the
-volumes load those a batch at a time, as much as fits, and every rank takes its shards from each
-batch before the next replaces it. So each byte is read from storage once, however many ranks want
-it, and entries that none wants are not read at all.
+Each rank makes an ordinary get into its own state, so matching and resharding work as in any get.
+But the get runs against a snapshot that has only the step's outline: its names, shapes and dtypes.
+Each time that the get asks this snapshot for bytes, the ranks run a round:
 
-Ranks need not read equally often: one that has finished keeps answering until all have. A step
-that is still in memory is read from there, with no such rounds.
+1. They tell each other which entries they want.
+2. Rank 0 has the volumes load as many of those as fit, as one batch.
+3. Every rank reads its shards from the batch. Then the next batch replaces it, until all the
+   wanted entries have been read.
+
+So each byte is read from storage once, however many ranks want it, and an entry that no rank wants
+is not read at all. The ranks' gets may ask a different number of times. A rank that has finished
+therefore keeps joining rounds, wanting nothing, until no rank wants anything.
+
+A step that is still in the store's memory is read from there, with no rounds.
 """
 
 from abc import ABC, abstractmethod
@@ -42,11 +48,12 @@ from .._ranks import Ranks
 from .run import Candidate, Run
 from .state import Target
 
-# For each volume. Later batches reuse the first one's pages, which is faster than new ones.
+# The most that a batch takes of each volume. Batches are kept small because later ones reuse the
+# first one's pages, which is faster than faulting in new ones.
 BATCH_BYTES = 128 << 20
 SHARE_OF_FREE_ROOM = 0.7  # a load does not fill the volumes quite evenly
 
-Batch = dict[Path, range | None]  # entries, whole or some rows of them
+Batch = dict[Path, range | None]  # for each entry, the rows that are loaded, or None for all
 
 
 def restore_step(
@@ -57,7 +64,10 @@ def restore_step(
     state: Mapping[Any, Any],
     allow_pickle: bool,
 ) -> list[Warning]:
-    """On every rank. If it raises, it does so on all. Returns what the user should be told."""
+    """Fill `state` from one step, and return the warnings to show.
+
+    Every rank must call it. If it raises, it does so on all ranks.
+    """
     what = str(run.folder(found.step))
 
     async def restore() -> list[Warning]:
@@ -78,7 +88,7 @@ def restore_step(
                         )
                         loader = _Loader(opened, store_name, run.scratch_key(), allow_pickle)
                         stack.push_async_callback(loader.clear)
-                        # Through the store, as it is more than a collective should carry.
+                        # The outline may be large, so it goes through the store, not a collective.
                         await put(loader.key, _outline(opened).encoded, store_name)
                 key = ranks.gather(loader and loader.key)[0] or ""
                 with ranks.together():
@@ -88,14 +98,14 @@ def restore_step(
 
     try:
         return bridge.block(restore())
-    except MismatchError as error:  # its own advice is for `get_state_dict`
+    except MismatchError as error:  # its message suggests arguments that `restore` does not have
         tops = tuple(f"{name}." for name in state)
         error.unexpected = [name for name in error.unexpected if name.startswith(tops)]
         others = f" It has {listed(error.unexpected, 8)} instead." if error.unexpected else ""
         error.args = (
             f"{what} lacks {listed(error.missing, 8)}.{others} Restore without the entries that "
-            "are new, and add them to the state after. For names that have changed, ts.load the "
-            "step and call ts.get_state_dict with mapping=.",
+            "are new, and add them to the state afterwards. If entries were renamed, load the step "
+            "with ts.load, and read it with ts.get_state_dict and its mapping= argument.",
         )
         raise
 
@@ -103,19 +113,21 @@ def restore_step(
 async def _fill(
     what: str, ranks: Ranks, snapshot: "_StepSnapshot", state: Mapping[Any, Any]
 ) -> list[Warning]:
+    """Run the get into `state`, then find out what no rank restored. Return the warnings."""
     contents = snapshot.contents
     with ranks.reporting():
         target = Target(what, state, ranks.rank, contents)
         states = {at: live.state_dict() for at, live in target.statefuls.items() if ranks.size > 1}
-        troubles = target.unsharded_optimizers(states)
+        optimizer_warnings = target.unsharded_optimizer_warnings(states)
         own = {
             at + node.path
             for at, each in states.items()
             if not _is_below(at, target.per_rank)
             for node in flatten_state(what, each)
         }
-    # A `Stateful` is handed whatever was stored for it, but not another pipeline stage's part.
-    snapshot.hide(snapshot.united(own) - own)
+    # A `Stateful` is given all that was stored under its name. Hide the entries that only other
+    # ranks' objects have, since those belong to other pipeline stages.
+    snapshot.hide(snapshot.union_over_ranks(own) - own)
     with ranks.reporting():
         destination = Destination(
             what, target.destination, is_state_dict=True, strict="destination"
@@ -126,21 +138,21 @@ async def _fill(
         try:
             [filled] = await get_values("", [want], snapshot.version, snapshot=snapshot)
         except Exception as error:
-            await snapshot.finish(error)  # unless the get came far enough to do so
+            await snapshot.finish(error)  # does nothing if the get has already called it
             raise
-        target.adopt(filled)
+        target.write_back(filled)
     leaves = (path for path in contents.leaves(()) if path[0] in state)
-    meant = [p for p in leaves if not _is_below(p, target.per_rank) and _has_data(contents, p)]
-    unused = snapshot.united(meant) - snapshot.united(snapshot.paths_read())
+    expected = [p for p in leaves if not _is_below(p, target.per_rank) and _has_data(contents, p)]
+    unused = snapshot.union_over_ranks(expected) - snapshot.union_over_ranks(snapshot.paths_read())
     return [
-        *troubles,
-        *_unused(what, unused),
-        *_unmatched_ranks(what, ranks.gather(target.per_rank)),
+        *optimizer_warnings,
+        *_unused_entry_warnings(what, unused),
+        *_unmatched_rank_warnings(what, ranks.gather(target.per_rank)),
     ]
 
 
 class _StepSnapshot(Snapshot, ABC):
-    """A step's outline, for the get to match with. Subclasses say where the bytes come from."""
+    """A step's outline, which a get matches with its destination. Subclasses supply the bytes."""
 
     version = 0
 
@@ -154,16 +166,16 @@ class _StepSnapshot(Snapshot, ABC):
     ) -> None:
         super().__init__(store_name, [], None)
         self._what, self._ranks = what, ranks
-        self._recipe = sources, {schema.digest: schema for schema in schemas}
-        self.contents = Contents(*self._recipe)
+        self._parts_and_schemas = sources, {schema.digest: schema for schema in schemas}
+        self.contents = Contents(*self._parts_and_schemas)
         self._paths = list(self.contents.entries)
         self._numbers = {path: number for number, path in enumerate(self._paths)}
         self._read_entries: set[Found] = set()
         self.hide(set())
 
     def hide(self, paths: set[Path]) -> None:
-        """Keep entries from the get."""
-        self._visible = Contents(*self._recipe) if paths else self.contents
+        """Make the get see the step without these entries."""
+        self._visible = Contents(*self._parts_and_schemas) if paths else self.contents
         for path in paths:
             del self._visible.entries[path]
         # Tied entries are equal, so any of their paths will do.
@@ -172,8 +184,8 @@ class _StepSnapshot(Snapshot, ABC):
             [HeldVersion(VersionInfo(self._what, 0, self.version, (), ()), self._visible)]
         ]
 
-    def united(self, paths: Iterable[Path]) -> set[Path]:
-        """A collective: those of the step's entries that any rank passes."""
+    def union_over_ranks(self, paths: Iterable[Path]) -> set[Path]:
+        """Return the step's entries that any rank passes. This is a collective."""
         return self._unpacked(self._ranks.gather(self._packed(paths)))
 
     def paths_read(self) -> Iterator[Path]:
@@ -183,60 +195,63 @@ class _StepSnapshot(Snapshot, ABC):
         return self
 
     async def __aexit__(self, *details: object) -> None:
-        # Here, and not once the get has returned: `load_state_dict` may use collectives itself.
+        # The rounds must end before the get calls `load_state_dict`, which may use collectives too.
         if details[1] is None or isinstance(details[1], Exception):
             await self.finish(details[1])
 
     async def finish(self, error: Exception | None) -> None:
-        """Say that this rank reads no more, and why."""
+        """Tell the other ranks that this one has finished reading, or has failed with `error`."""
 
     async def read(self, reads: list[TensorRead], streams: Streams | None = None) -> None:
         self._read_entries.update(read.entry for read in reads)
         if reads:
-            await self._serve(_Wishes(reads, streams, {}))
+            await self._serve(_ReadRequest(reads, streams, {}))
 
     async def read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
         self._read_entries.update(entry for _, entry in wanted)
         pickles = {entry: b"" for _, entry in wanted}
         if wanted:
-            await self._serve(_Wishes([], None, pickles))
+            await self._serve(_ReadRequest([], None, pickles))
         return [pickles[entry] for _, entry in wanted]
 
     @abstractmethod
-    async def _serve(self, wishes: "_Wishes") -> None: ...
+    async def _serve(self, request: "_ReadRequest") -> None: ...
 
-    async def _take(self, source: Snapshot, batch: Batch | None, wishes: "_Wishes") -> None:
-        """Read what a key has of the wishes. With no `batch` it has everything."""
+    async def _read_from(
+        self, source: Snapshot, batch: Batch | None, request: "_ReadRequest"
+    ) -> None:
+        """Serve the part of `request` that `source` holds: `batch`, or with None the whole step."""
         [[held]] = source.candidates
         reads, objects = list[TensorRead](), {}
-        for read in wishes.reads:
+        for read in request.reads:
             if (path := self._path_of[read.entry]) in (batch or self._numbers):
                 rows = batch[path] if batch else None
-                reads += _within(
+                reads += _clipped_to_rows(
                     TensorRead(held, held.contents.entries[path], read.region, read.tensor), rows
                 )
-        for entry in wishes.pickles:
+        for entry in request.pickles:
             if (path := self._path_of[entry]) in (batch or self._numbers):
                 objects[entry] = held, held.contents.entries[path]
         pickles = await source.read_objects(list(objects.values()))
-        wishes.pickles.update(zip(objects, pickles, strict=True))
+        request.pickles.update(zip(objects, pickles, strict=True))
         try:
-            await source.read(reads, wishes.streams)
+            await source.read(reads, request.streams)
         finally:
             self.has_written |= source.has_written
 
     def _packed(self, paths: Iterable[Path]) -> bytes:
+        """Encode paths as one bit for each entry of the step, to keep the collective small."""
         bits = np.zeros(len(self._paths), bool)
         bits[[self._numbers[path] for path in paths if path in self._numbers]] = True
         return np.packbits(bits).tobytes()
 
     def _unpacked(self, packed: Sequence[bytes]) -> set[Path]:
-        united = np.bitwise_or.reduce([np.frombuffer(each, np.uint8) for each in set(packed)])
-        return {self._paths[number] for number in np.flatnonzero(np.unpackbits(united))}
+        union = np.bitwise_or.reduce([np.frombuffer(each, np.uint8) for each in set(packed)])
+        return {self._paths[number] for number in np.flatnonzero(np.unpackbits(union))}
 
 
-class _Wishes(NamedTuple):
-    """One call of the get's: tensors to fill, or objects whose pickles it wants."""
+class _ReadRequest(NamedTuple):
+    """What the get asks for in one call: tensors to fill, or the pickles of objects."""
 
     reads: list[TensorRead]
     streams: Streams | None
@@ -244,17 +259,21 @@ class _Wishes(NamedTuple):
 
 
 class _InMemory(_StepSnapshot):
+    """A step that is still in the store. Each rank reads from it on its own."""
+
     def __init__(self, what: str, ranks: Ranks, store_name: str, source: Snapshot) -> None:
         contents = source.candidates[0][0].contents
         schemas = [schema for schema, _ in contents.schemas]
         super().__init__(what, ranks, store_name, contents.sources, schemas)
         self._source = source
 
-    async def _serve(self, wishes: _Wishes) -> None:
-        await self._take(self._source, None, wishes)
+    async def _serve(self, request: _ReadRequest) -> None:
+        await self._read_from(self._source, None, request)
 
 
 class _InStorage(_StepSnapshot):
+    """A step that is loaded from storage in batches. Only rank 0 has a `loader`."""
+
     def __init__(
         self,
         what: str,
@@ -274,13 +293,13 @@ class _InStorage(_StepSnapshot):
             with self._ranks.reporting():
                 raise error
         while not self._has_finished:
-            await self._serve(_Wishes([], None, {}))
+            await self._serve(_ReadRequest([], None, {}))
 
-    async def _serve(self, wishes: _Wishes) -> None:
-        """One round. Whatever it raises, it raises on all ranks, so that ends the rounds."""
+    async def _serve(self, request: _ReadRequest) -> None:
+        """Run one round. An error in it is raised on all ranks, so no further round follows."""
         ranks, self._has_finished = self._ranks, True
-        entries = [*(read.entry for read in wishes.reads), *wishes.pickles]
-        if not (wanted := self.united(map(self._path_of.__getitem__, entries))):
+        entries = [*(read.entry for read in request.reads), *request.pickles]
+        if not (wanted := self.union_over_ranks(map(self._path_of.__getitem__, entries))):
             return
         if self._loader:
             self._loader.expect(sorted(wanted, key=self._numbers.__getitem__))
@@ -294,12 +313,12 @@ class _InStorage(_StepSnapshot):
             with ranks.together():
                 if entries:
                     async with Snapshot(self._store_name, [self._key], None) as source:
-                        await self._take(source, batch, wishes)
+                        await self._read_from(source, batch, request)
         self._has_finished = False
 
 
 class _Loader:
-    """On rank 0: brings a checkpoint's entries into one key, a batch at a time."""
+    """Loads a checkpoint's entries into one key, a batch at a time. It runs on rank 0."""
 
     def __init__(
         self, checkpoint: Checkpoint, store_name: str, key: str, allow_pickle: bool
@@ -308,14 +327,15 @@ class _Loader:
         self._checkpoint, self._store_name = checkpoint, store_name
         self._allow_pickle = allow_pickle
         self._tensors = {item.path: item.value for item in checkpoint.items if item.kind is None}
-        self._queue: deque[tuple[Path, int]] = deque()  # each with its first row that is left
-        self._budget = 0
+        self._queue: deque[tuple[Path, int]] = deque()  # each with its first row not yet loaded
+        self._budget = 0  # bytes for one batch, worked out at the first load
 
     def expect(self, paths: list[Path]) -> None:
+        """Queue the entries that the ranks want in this round."""
         self._queue = deque((path, 0) for path in paths)
 
     async def load_next(self) -> tuple[Batch, bool]:
-        """Replace the last batch. Returns the new one, and whether it is the last."""
+        """Replace the previous batch with the next. Return it, and whether it is the last."""
         await self.clear()
         if not self._budget:
             volumes = (await usage(store_name=self._store_name)).volumes
@@ -323,14 +343,14 @@ class _Loader:
             self._budget = max(len(volumes) * min(int(free * SHARE_OF_FREE_ROOM), BATCH_BYTES), 1)
         while True:
             queue = self._queue.copy()
-            batch, nbytes = self._cut(queue)
+            batch, nbytes = self._next_batch(queue)
             try:
                 with self._checkpoint.reading():
                     part = select(self._checkpoint, batch)
                     await load_checkpoint(
                         part, self._store_name, self.key, allow_pickle=self._allow_pickle
                     )
-            except StoreFullError:  # the store keeps replicas, say, or others have put meanwhile
+            except StoreFullError:  # as when the store keeps replicas, or another job has put since
                 if nbytes > self._budget or self._budget == 1:
                     raise
                 self._budget = max(nbytes // 2, 1)
@@ -342,7 +362,7 @@ class _Loader:
     async def clear(self) -> None:
         await delete_batch([self.key], store_name=self._store_name)
 
-    def _cut(self, queue: deque[tuple[Path, int]]) -> tuple[Batch, int]:
+    def _next_batch(self, queue: deque[tuple[Path, int]]) -> tuple[Batch, int]:
         """Take a batch off the queue: whole entries, or rows of one that exceeds the budget."""
         batch: Batch = {}
         nbytes, seen = 0, set[SavedTensor]()
@@ -367,7 +387,7 @@ class _Loader:
 
 
 def _outline(checkpoint: Checkpoint) -> Schema:
-    """Its names, shapes and dtypes, as if one rank had put it."""
+    """Return a checkpoint's names, shapes and dtypes, as the schema of a put by one rank."""
     groups: dict[tuple[str, int, Layout], dict[SavedTensor, int]] = {}
     numbers: dict[tuple[str, int, Layout], int] = {}
     entries = []
@@ -385,8 +405,8 @@ def _outline(checkpoint: Checkpoint) -> Schema:
     return Schema(entries, [Group(*alike, None, len(slots)) for alike, slots in groups.items()])
 
 
-def _within(read: TensorRead, rows: range | None) -> Iterator[TensorRead]:
-    """The part of a read that lies in some rows, as reads from a tensor of just those."""
+def _clipped_to_rows(read: TensorRead, rows: range | None) -> Iterator[TensorRead]:
+    """Yield the parts of a read that lie in `rows`, as reads from a tensor of only those rows."""
     if rows is None:
         yield read
         return
@@ -409,7 +429,7 @@ def _has_data(contents: Contents, path: Path) -> bool:
     return alike.kind < 0 or all(alike.group.layout.shape)
 
 
-def _unused(what: str, paths: set[Path]) -> Iterator[Warning]:
+def _unused_entry_warnings(what: str, paths: set[Path]) -> Iterator[Warning]:
     if paths:
         names = sorted(map(entry_name, paths))
         warning = MismatchWarning(f"{what} also holds {listed(names, 8)}, which no rank restored")
@@ -417,23 +437,25 @@ def _unused(what: str, paths: set[Path]) -> Iterator[Warning]:
         yield warning
 
 
-def _unmatched_ranks(what: str, by_rank: list[dict[Path, set[int]]]) -> Iterator[Warning]:
+def _unmatched_rank_warnings(what: str, by_rank: list[dict[Path, set[int]]]) -> Iterator[Warning]:
     cases: dict[str, list[str]] = {}
     for path, saved in {path: each for own in by_rank for path, each in own.items()}.items():
         present = {rank for rank, own in enumerate(by_rank) if path in own}
         facts = []
         if present - saved:
-            facts.append(f"ranks {_shown(present - saved)} got nothing and keep their own")
+            facts.append(
+                f"ranks {_rank_list(present - saved)} got nothing and keep their current values"
+            )
         if saved - present:
-            facts.append(f"what ranks {_shown(saved - present)} saved went unused")
+            facts.append(f"what ranks {_rank_list(saved - present)} saved went unused")
         if facts:
             cases.setdefault(", and ".join(facts), []).append(entry_name(path))
     for case, names in cases.items():
         yield UserWarning(
-            f"{what} was saved by other ranks: of the PerRank entries {names}, {case}"
+            f"{what} was saved by a different set of ranks. For the PerRank entries {names}, {case}"
         )
 
 
-def _shown(ranks: set[int]) -> str:
+def _rank_list(ranks: set[int]) -> str:
     is_range = len(ranks) > 4 and len(ranks) == max(ranks) - min(ranks) + 1
     return f"{min(ranks)} to {max(ranks)}" if is_range else str(sorted(ranks))

@@ -1,8 +1,13 @@
-"""A training state as a state dict to put, and as a destination to get into.
+"""Converts a training state to a state dict for a put, and to a destination for a get.
 
-The stored form must not depend on the mesh. So a module's names lose what its wrappers added, an
-optimizer's state goes by its parameters' names, and each rank's `PerRank` value gets an entry of
-its own: `{"data": PerRank(x)}` on rank 1 of 4 is `{"data": {"__ranks__": 4, "rank1": x}}`.
+The user's state holds stateful objects: modules, optimizers, random generators, and anything else
+that has `state_dict` and `load_state_dict`. What is stored for them must not depend on the mesh,
+so:
+
+- A module's names lose the prefixes that DDP, `torch.compile` and activation checkpointing add.
+- An optimizer's state is keyed by its parameters' names, and not by their positions.
+- Each rank's `PerRank` value gets an entry of its own. On rank 1 of 4, `{"data": PerRank(x)}` is
+  stored as `{"data": {"__ranks__": 4, "rank1": x}}`.
 """
 
 import random
@@ -31,15 +36,31 @@ Value = TypeVar("Value")
 class PerRank(Generic[Value]):
     """Marks a part of a `Checkpointer`'s state that differs between ranks.
 
-    Each rank's value is saved, and goes back to the rank of the same number. On another number of
-    ranks, a warning says which got nothing and which saved ones went unused.
+    Wrap a data loader's position or a random generator in it, on each rank that has one. Without
+    it, one rank's value is saved and every rank restores that. With it, each rank's value is saved,
+    and goes back to the rank of the same number. If the run resumes on another number of ranks, a
+    warning says which ranks got nothing and which saved values went unused.
+
+    An entry that was saved in a `PerRank` must be restored in one. Do not wrap DTensors or sharded
+    modules, which already know what each rank holds: `save` refuses that.
 
     Args:
-        value: A live object such as a data loader, a random generator of torch, NumPy or Python,
-            a tensor, or a plain value. A restore fills it, or replaces the attribute `value`.
+        value: An object with `state_dict` and `load_state_dict`, a random generator of torch, NumPy
+            or Python, a tensor, or a plain value.
+
+    Attributes:
+        value: What was wrapped. A restore fills an object or a tensor in place, and replaces a
+            plain value, so read a plain value from here afterwards.
 
     Example:
-        >>> state = {"data": ts.PerRank(loader), "random": ts.PerRank(torch.default_generator)}
+        >>> state = {"position": ts.PerRank(128), "random": ts.PerRank(torch.default_generator)}
+        >>> with ts.Checkpointer("runs/per-rank") as checkpoints:
+        ...     checkpoints.save(1, state)
+        ...     state["position"].value, drawn = 256, torch.rand(3)
+        ...     checkpoints.restore(state)
+        1
+        >>> state["position"].value, torch.equal(torch.rand(3), drawn)
+        (128, True)
     """
 
     def __init__(self, value: Value) -> None:
@@ -49,8 +70,8 @@ class PerRank(Generic[Value]):
         return f"PerRank({self.value!r})"
 
 
-class _Generator(NamedTuple):
-    """A random generator as a live object."""
+class _RandomState(NamedTuple):
+    """Gives a random generator the methods `state_dict` and `load_state_dict`."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
@@ -62,15 +83,15 @@ class _Generator(NamedTuple):
         self.set(state["state"])
 
 
-def _live(value: Any) -> Any:
-    """The object whose state dict stands for a value. None for a value that is just data."""
+def _as_stateful(value: Any) -> Any:
+    """Return the object whose state dict is saved for `value`, or None if it is just data."""
     if isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
-        return _Generator(value.get_state, value.set_state)
+        return _RandomState(value.get_state, value.set_state)
     if isinstance(value, random.Random) or value is random:
-        return _Generator(value.getstate, value.setstate)
+        return _RandomState(value.getstate, value.setstate)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return _Generator(lambda: bits.state, lambda state: setattr(bits, "state", state))
+        return _RandomState(lambda: bits.state, lambda state: setattr(bits, "state", state))
     while isinstance(value, nn.Module):
         if isinstance(value, nn.parallel.DistributedDataParallel | nn.DataParallel):
             value = value.module
@@ -81,8 +102,8 @@ def _live(value: Any) -> Any:
     return value if is_stateful(value) else None
 
 
-def _is_special(value: object) -> bool:
-    return isinstance(value, PerRank) or _live(value) is not None
+def _is_stateful_or_per_rank(value: object) -> bool:
+    return isinstance(value, PerRank) or _as_stateful(value) is not None
 
 
 def _children(value: object) -> list[tuple[Any, Any]]:
@@ -91,46 +112,55 @@ def _children(value: object) -> list[tuple[Any, Any]]:
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
-def _opens(path: Path, value: object) -> bool:
-    """Whether a value that is not live itself is a container of live objects or of tensors.
+def _should_descend(path: Path, value: object) -> bool:
+    """Whether `value` is a container whose items must be converted one by one.
 
-    It raises for one that hides a live object, as a restore would replace it and fill nothing.
+    That is so if it holds tensors or stateful objects. Any other value is saved whole, and replaced
+    by a restore. So this raises if such a value has a stateful object inside, which a restore would
+    not fill.
     """
     children = _children(value)
     if children and all(type(name) in (str, int) for name, _ in children):
-        return any(isinstance(each, torch.Tensor) or _hides_live(each) for each in walk(value))
-    if not isinstance(value, torch.Tensor) and any(map(_hides_live, walk(value))):
+        return any(
+            isinstance(each, torch.Tensor) or _contains_stateful(each) for each in walk(value)
+        )
+    if not isinstance(value, torch.Tensor) and any(map(_contains_stateful, walk(value))):
         raise InvalidTypeError(
-            f"{entry_name(path)!r} is a {type(value).__name__} with a live object or a parameter "
-            "in it. Hold those in lists, tuples, or dicts whose keys are str or int."
+            f"{entry_name(path)!r} is a {type(value).__name__} that contains a parameter or a "
+            "stateful object, such as a module, which a restore could not fill there. Put that in "
+            "the state directly, or in a list, a tuple, or a dict whose keys are str or int."
         )
     return False
 
 
-def _hides_live(value: object) -> bool:
-    """Whether it is a live object or a parameter, or has one as an attribute."""
-    is_bare = isinstance(value, torch.Tensor | type | ModuleType) or _is_special(value)
+def _contains_stateful(value: object) -> bool:
+    """Whether `value` is a stateful object or a parameter, or has one as an attribute."""
+    is_bare = isinstance(value, torch.Tensor | type | ModuleType) or _is_stateful_or_per_rank(value)
     inside = [value] if is_bare else walk(getattr(value, "__dict__", None))
-    return any(_is_special(each) or isinstance(each, nn.Parameter) for each in inside)
+    return any(_is_stateful_or_per_rank(each) or isinstance(each, nn.Parameter) for each in inside)
 
 
-def _like(container: object, children: dict[Any, Any]) -> Any:
+def _rebuilt(container: object, children: dict[Any, Any]) -> Any:
+    """Return a plain dict, list or tuple, as `container` is, with these children."""
     if isinstance(container, Mapping):
         return children
     return (tuple if isinstance(container, tuple) else list)(children.values())
 
 
-# To put
+# Saving
 
 
 class StoredForm(NamedTuple):
+    """One rank's state as a state dict, with what `replicas.py` must know about its entries."""
+
     state_dict: dict[Any, Any]
     per_rank: list[Path]
-    optimizers: dict[Path, dict[str, Any]]  # those that go by name
-    broadcast: set[Path]  # DDP's buffers, which differ until it next sends rank 0's to all
+    optimizers: dict[Path, dict[str, Any]]  # the state dicts of those that are keyed by name
+    broadcast: set[Path]  # DDP's buffers, which may differ until it next broadcasts rank 0's
 
 
 def stored_form(state: Mapping[Any, Any], rank: int, size: int) -> StoredForm:
+    """Convert the state of rank `rank` out of `size`. No tensor is copied."""
     form, modules = StoredForm({}, [], {}, set()), _modules(state)
 
     def convert(path: Path, value: Any) -> Any:
@@ -139,25 +169,30 @@ def stored_form(state: Mapping[Any, Any], rank: int, size: int) -> StoredForm:
             own = convert((*path, f"rank{rank}"), value.value)
             if any(map(is_dtensor, walk(own))):
                 raise InvalidTypeError(
-                    f"{entry_name(path)!r} holds DTensors, which know what each rank has. Leave "
-                    "PerRank out, and give pipeline stages' parameters different names."
+                    f"{entry_name(path)!r} is a PerRank that holds DTensors. Remove the PerRank, "
+                    "as each rank's shards are saved without it. If the ranks are pipeline stages, "
+                    "give their parameters the names that they have in the whole model."
                 )
             return {RANKS: size, f"rank{rank}": own}
-        if (live := _live(value)) is None:
-            if not _opens(path, value):
+        if (stateful := _as_stateful(value)) is None:
+            if not _should_descend(path, value):
                 return value
-            return _like(value, {n: convert((*path, n), each) for n, each in _children(value)})
-        if isinstance(live, nn.Module):
+            return _rebuilt(value, {n: convert((*path, n), each) for n, each in _children(value)})
+        if isinstance(stateful, nn.Module):
             if any(getattr(each, "broadcast_buffers", False) for each in value.modules()):
-                form.broadcast.update((*path, unwrapped_name(n)) for n, _ in live.named_buffers())
-            return _module_form(live)
-        own = live.state_dict()
-        if isinstance(live, torch.optim.Optimizer) and (named := _by_name(live, own, modules)):
+                form.broadcast.update(
+                    (*path, unwrapped_name(n)) for n, _ in stateful.named_buffers()
+                )
+            return _module_form(stateful)
+        own = stateful.state_dict()
+        if isinstance(stateful, torch.optim.Optimizer) and (
+            named := _by_name(stateful, own, modules)
+        ):
             form.optimizers[path] = own = named
         if any(isinstance(each, PerRank) for each in walk(own)):
             raise InvalidTypeError(
-                f"{entry_name(path)!r} has a PerRank inside its state_dict(), where it marks "
-                "nothing. Make that value an entry of the state itself."
+                f"{entry_name(path)!r} has a PerRank inside its state_dict(), where it has no "
+                "effect. Make that PerRank an entry of the state itself."
             )
         return own
 
@@ -171,11 +206,12 @@ def _modules(value: object) -> list[nn.Module]:
         if isinstance(each, PerRank):
             found += _modules(each.value)
         elif isinstance(each, nn.Module):
-            found.append(_live(each))
+            found.append(_as_stateful(each))
     return found
 
 
 def _module_form(module: nn.Module) -> Any:
+    """Return a module's state dict without its wrappers' prefixes, unless names would clash."""
     own = module_state(module)
     plain: Any = OrderedDict((unwrapped_name(str(name)), each) for name, each in own.items())
     if len(plain) < len(own) or plain.keys() == own.keys():
@@ -188,7 +224,11 @@ def _module_form(module: nn.Module) -> Any:
 def _by_name(
     optimizer: torch.optim.Optimizer, own: Any, modules: list[nn.Module]
 ) -> dict[str, Any] | None:
-    """An optimizer's state dict with names for its numbers. None unless each has just one."""
+    """Return an optimizer's state dict with parameter names in place of parameter indices.
+
+    Returns None unless every parameter has a name of its own in `modules`. The state dict is then
+    saved as it is, and restored by position.
+    """
     groups = own.get("param_groups") if isinstance(own, dict) and "state" in own else None
     numbers = [number for group in groups or () for number in group["params"]]
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
@@ -210,36 +250,42 @@ def _by_name(
 
 
 def groups_by_digest(groups: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """`param_groups` as a dict, in which those of different pipeline stages unite."""
+    """Turn `param_groups` into a dict, so that different pipeline stages' groups are merged."""
     return {
         xxhash.xxh3_64_hexdigest(ascii((at, group["params"])).encode()): group
         for at, group in enumerate(groups)
     }
 
 
-# To get
+# Restoring
 
 
 class Target:
-    """The user's state as the destination of a get from a step with these contents."""
+    """The user's state as the destination of a get from a step that has these contents."""
 
     def __init__(self, what: str, state: Mapping[Any, Any], rank: int, contents: Contents) -> None:
-        self.per_rank: dict[Path, set[int]] = {}  # the state's, with the ranks that saved each
-        self.statefuls: dict[Path, Any] = {}  # live objects that are no module and no optimizer
+        self.per_rank: dict[Path, set[int]] = {}  # each `PerRank`, and the ranks that saved it
+        self.statefuls: dict[Path, Any] = {}  # other than modules and optimizers
         self._what, self._state, self._rank, self._contents = what, state, rank, contents
         self._marked = {path[:-1] for path in contents.entries if path[-1:] == (RANKS,)}
         self._above_marked = {at[:depth] for at in self._marked for depth in range(len(at))}
         self.destination = {name: self._convert((name,), each) for name, each in state.items()}
 
-    def adopt(self, filled: dict[Any, Any]) -> None:
+    def write_back(self, filled: dict[Any, Any]) -> None:
         """Put the plain values that the get has read into the user's own containers."""
-        self._adopted((), self._state, filled)
+        self._written_back((), self._state, filled)
 
-    def unsharded_optimizers(self, states: dict[Path, Any]) -> list[Warning]:
-        """Only a live optimizer shows how state that it does not have yet is to be sharded."""
+    def unsharded_optimizer_warnings(self, states: dict[Path, Any]) -> list[Warning]:
+        """Warn of each empty optimizer state dict in the state of a sharded model.
+
+        An optimizer that has not stepped has no state tensors. Only the optimizer itself, through
+        its parameters, shows how the restored ones must be sharded.
+        """
         if not any(is_dtensor(p) for each in _modules(self._state) for p in each.parameters()):
             return []
-        found = states | {(name,): each for name, each in self._state.items() if not _live(each)}
+        found = states | {
+            (name,): each for name, each in self._state.items() if not _as_stateful(each)
+        }
         return [
             UserWarning(
                 f"{self._what}: {entry_name(path)!r} has the state dict of an optimizer that has "
@@ -257,9 +303,13 @@ class Target:
         is_marked = isinstance(value, PerRank)
         if is_marked != (path in self._marked) and path in self._contents.entries:
             how = (
-                "without PerRank, so leave it out" if is_marked else "as PerRank, so wrap it in one"
+                "without PerRank. Remove the PerRank around it"
+                if is_marked
+                else "as PerRank. Wrap it in ts.PerRank"
             )
-            raise InvalidValueError(f"{self._what}: {entry_name(path)!r} was saved {how} here too")
+            raise InvalidValueError(
+                f"{self._what}: {entry_name(path)!r} was saved {how} to restore it."
+            )
         if is_marked:
             names = (str(at[-1]) for at in self._contents.children.get(path, ()))
             saved = self.per_rank[path] = {int(name[4:]) for name in names if name != RANKS}
@@ -267,39 +317,44 @@ class Target:
                 return {RANKS: None}
             name = f"rank{self._rank}"
             return {name: self._convert((*path, name), value.value)}
-        if (live := _live(value)) is not None:
-            if not isinstance(live, nn.Module | torch.optim.Optimizer):
-                self.statefuls[path] = live
-            return live
-        if self._is_opened(path, value):
-            return _like(
+        if (stateful := _as_stateful(value)) is not None:
+            if not isinstance(stateful, nn.Module | torch.optim.Optimizer):
+                self.statefuls[path] = stateful
+            return stateful
+        if self._descends_into(path, value):
+            return _rebuilt(
                 value, {n: self._convert((*path, n), each) for n, each in _children(value)}
             )
-        # With no tensor to fill it takes all that is stored, however that has grown.
+        # None asks the get for the whole stored value, so a list that has grown comes back whole.
         return value if isinstance(value, torch.Tensor) else None
 
-    def _is_opened(self, path: Path, value: object) -> bool:
+    def _descends_into(self, path: Path, value: object) -> bool:
         return (
-            not path or _opens(path, value) or bool(path in self._above_marked and _children(value))
+            not path
+            or _should_descend(path, value)
+            or bool(path in self._above_marked and _children(value))
         )
 
-    def _adopted(self, path: Path, own: Any, filled: Any) -> Any:
+    def _written_back(self, path: Path, own: Any, filled: Any) -> Any:
         if isinstance(own, PerRank):
             if (name := f"rank{self._rank}") in filled:
-                own.value = self._adopted((*path, name), own.value, filled[name])
+                own.value = self._written_back((*path, name), own.value, filled[name])
             return own
-        if isinstance(own, torch.Tensor) or _live(own) is not None:
+        if isinstance(own, torch.Tensor) or _as_stateful(own) is not None:
             return own
-        if not self._is_opened(path, own):
+        if not self._descends_into(path, own):
             return _refilled(own, filled)
         pairs = [
-            (n, each, self._adopted((*path, n), each, filled[n])) for n, each in _children(own)
+            (n, each, self._written_back((*path, n), each, filled[n])) for n, each in _children(own)
         ]
         changed = {name: new for name, old, new in pairs if new is not old}
         if changed and not isinstance(own, MutableMapping | list):
             if not path:
-                raise InvalidTypeError(f"{self._what}: the state is read-only; pass a dict")
-            new = _like(own, {name: each for name, _, each in pairs})
+                raise InvalidTypeError(
+                    f"{self._what}: the state is a read-only mapping, so its plain values cannot "
+                    "be replaced. Pass a dict."
+                )
+            new = _rebuilt(own, {name: each for name, _, each in pairs})
             return own._make(new) if hasattr(own, "_make") else new
         for name, each in changed.items():
             own[name] = each
@@ -307,13 +362,16 @@ class Target:
 
 
 def _refilled(own: Any, new: Any) -> Any:
-    """A stored value in the container that it replaces, which the user may hold elsewhere too."""
+    """Copy `new` into `own` where possible, as the user may hold other references to `own`.
+
+    Returns whichever of the two then has the restored value.
+    """
     if type(own) is not type(new):
         return new
     if isinstance(own, list):
         own[:] = new
     elif isinstance(own, dict):
-        # Only arrays are filled: two entries may hold one list, and must not end up equal.
+        # Only arrays are filled in place. Two entries may share one list that was two when saved.
         arrays = {n: e for n, e in own.items() if isinstance(e, np.ndarray | torch.Tensor)}
         entries = {name: _refilled(arrays.get(name), each) for name, each in new.items()}
         own.clear()
