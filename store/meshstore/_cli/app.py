@@ -1,4 +1,4 @@
-"""Puts the commands together."""
+"""Registers the subcommands, and turns their errors into messages and exit codes."""
 
 import io
 import sys
@@ -11,7 +11,7 @@ from meshstore_core.errors import StoreError
 
 from .. import __version__
 from . import checkpoints, doctor, follow, keys, plan, run, serving, top
-from .output import complain, report
+from .output import print_error, report
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -40,22 +40,31 @@ def _show_version(is_asked: bool) -> None:
 def _meshstore(
     _: Annotated[
         bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show it and exit."),
+        typer.Option(
+            "--version",
+            callback=_show_version,
+            is_eager=True,
+            help="Show meshstore's version and exit.",
+        ),
     ] = False,
 ) -> None:
-    """A distributed tensor store for PyTorch."""
+    """A distributed tensor store for PyTorch.
+
+    Run `meshstore COMMAND --help` for a command's options. The exit code is 0 on success, 1 for an
+    error from the store or a file, and 2 for a wrong command line.
+    """
 
 
 def main() -> None:
-    """Exits with 1 when the store or a file refuses, and with 2 on a wrong command line."""
+    """Run the command line. This is the entry point of `meshstore` and `python -m meshstore`."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a name may not fit the locale
+        if isinstance(stream, io.TextIOWrapper):  # the locale may be unable to encode a key
             stream.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="meshstore")
     except StoreError as error:
         report(error)
         sys.exit(1)
-    except OSError as error:  # as from a full disk behind stdout
-        complain(str(error))
+    except OSError as error:  # as when stdout is redirected to a full disk
+        print_error(str(error))
         sys.exit(1)

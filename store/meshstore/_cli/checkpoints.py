@@ -1,4 +1,7 @@
-"""Commands for checkpoints, on a disk or in object storage. None needs a running store."""
+"""The commands for checkpoint files: `inspect`, `verify`, `convert` and `diff`.
+
+They work on a disk or in object storage, and need no running store.
+"""
 
 import asyncio
 import warnings
@@ -21,10 +24,10 @@ from .output import (
     checking_flags,
     count,
     print_json,
+    print_line,
     print_table,
     progress_bar,
     report,
-    say,
     size,
     warn,
 )
@@ -32,20 +35,30 @@ from .output import (
 CheckpointPath = Annotated[
     str,
     typer.Argument(
-        help="Ours, a Hugging Face or DCP directory, or a single file. It may be a URL."
+        help="The path or URL of a checkpoint: a meshstore, Hugging Face or DCP directory, or "
+        "a single file."
     ),
 ]
 Destination = Annotated[str, typer.Argument(help="The directory or URL to write.")]
-Entry = Annotated[str | None, typer.Option(help="Only this entry, such as model.")]
-Dtype = Annotated[str | None, typer.Option(help="Cast floating tensors, as to bfloat16.")]
+Entry = Annotated[
+    str | None, typer.Option(help='Take only this entry or subtree, such as "model".')
+]
+Dtype = Annotated[
+    str | None, typer.Option(help="Cast floating-point tensors to this dtype, such as bfloat16.")
+]
 AllowPickle = Annotated[
-    bool, typer.Option("--allow-pickle", help="Allow pickles, which can run any code when read.")
+    bool,
+    typer.Option(
+        "--allow-pickle",
+        help="Allow pickled values. Reading a pickle can run any code, so use this only for "
+        "files that you trust.",
+    ),
 ]
 
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Shows each warning once, in the command line's words and without a line of our source."""
+    """Show each warning once, as one line with no Python source location."""
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *args, **kwargs: warn(str(message))
@@ -54,7 +67,7 @@ def plain_warnings() -> Iterator[None]:
 
 @plain_warnings()
 def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
-    """List a checkpoint's entries."""
+    """List a checkpoint's entries, with their dtypes, shapes and sizes."""
     checkpoint = open_checkpoint(path, allow_pickle)
     entries, first_names = [], dict[object, str]()
     for item in checkpoint.leaves():
@@ -72,12 +85,16 @@ def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Js
     if as_json:
         return print_json(_summary(checkpoint) | {"entries": entries})
     print_table(["Entry", "Type", "Shape or value", ">Size"], map(_row, entries))
-    say(_sentence(checkpoint))
+    print_line(_sentence(checkpoint))
 
 
 @plain_warnings()
 def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
-    """Read all of a checkpoint, and check its coverage and digests. Exits 1 if it is damaged."""
+    """Check a checkpoint for damage.
+
+    It reads every byte, checks that no part of a tensor is missing, and compares the checksums if
+    the format has them. The exit code is 1 if the checkpoint is damaged or cannot be read.
+    """
     try:
         checkpoint = open_checkpoint(path, allow_pickle)
         with progress_bar("verifying", _nbytes(checkpoint)) as progress:
@@ -89,8 +106,8 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
     has_sums = checkpoint.has_checksums
     if as_json:
         return print_json(_summary(checkpoint) | {"ok": True, "has_checksums": has_sums})
-    caveat = "" if has_sums else " It has no checksums, so a flipped bit would not show."
-    say(f"OK. {_sentence(checkpoint)}{caveat}")
+    caveat = "" if has_sums else " It has no checksums, so corrupted values cannot be detected."
+    print_line(f"OK. {_sentence(checkpoint)}{caveat}")
 
 
 @plain_warnings()
@@ -102,7 +119,10 @@ def convert(
     allow_pickle: AllowPickle = False,
     as_json: Json = False,
 ) -> None:
-    """Rewrite any checkpoint as `save` would write it, in safetensors."""
+    """Rewrite a checkpoint as safetensors, in meshstore's format.
+
+    To export a model from a training checkpoint, pass for example --entry model --dtype bfloat16.
+    """
     with checking_flags():
         dtype = check_dtype(dtype)
     target, checkpoint = Location.of(dest), open_checkpoint(source, allow_pickle, entry)
@@ -112,7 +132,7 @@ def convert(
         asyncio.run(offline.convert(checkpoint, target, progress, dtype, is_export))
     if as_json:
         return print_json({"path": dest, "nbytes": nbytes})
-    say(f"Wrote {count(len(checkpoint.tensors), 'tensor')}, {size(nbytes)}, to {dest}")
+    print_line(f"Wrote {count(len(checkpoint.tensors), 'tensor')}, {size(nbytes)}, to {dest}")
 
 
 @plain_warnings()
@@ -121,7 +141,7 @@ def diff(
 ) -> None:
     """Compare two checkpoints bit for bit, in any formats and layouts.
 
-    Exits 1 if they differ, and 2 if one cannot be read.
+    The exit code is 1 if they differ, and 2 if one of them cannot be read.
     """
     try:
         first, second = (open_checkpoint(path, allow_pickle) for path in (a, b))
@@ -135,7 +155,7 @@ def diff(
     elif found:
         print_table(["Entry", "Difference"], found)
     else:
-        say("The checkpoints are equal.")
+        print_line("The checkpoints are equal.")
     raise typer.Exit(1 if found else 0)
 
 

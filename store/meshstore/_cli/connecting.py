@@ -1,4 +1,4 @@
-"""How a command reaches a running store."""
+"""The `--store` and `--address` options, and how a command connects to the store they name."""
 
 import asyncio
 import os
@@ -17,13 +17,16 @@ Result = TypeVar("Result")
 StoreName = Annotated[
     str | None,
     typer.Option(
-        "--store", help="The name of this user's store on this host, if there are several."
+        "--store",
+        help="The name of one of your stores on this host. Needed only if several are running.",
     ),
 ]
 StoreAddress = Annotated[
     str | None,
     typer.Option(
-        "--address", help="An address file, or its text. With neither flag, $MESHSTORE_ADDRESS."
+        "--address",
+        help="The store's address file, or the text in it. With neither this nor --store, "
+        "$MESHSTORE_ADDRESS is used if it is set.",
     ),
 ]
 
@@ -31,9 +34,13 @@ StoreAddress = Annotated[
 def on_store(
     name: str | None, address: str | None, action: Callable[[str], Awaitable[Result]]
 ) -> Result:
-    """Connect, and run `action` with the store's name. It never guesses between two stores."""
+    """Connect to a store, and run `action` with its name.
+
+    With neither option it uses `MESHSTORE_ADDRESS`, or else this user's only store on this host. If
+    there are several it refuses, because a command such as `rm` must not guess.
+    """
     if name is not None and address is not None:
-        raise typer.BadParameter("pass it or --address, not both", param_hint="--store")
+        raise typer.BadParameter("pass either --store or --address, not both", param_hint="--store")
     if name is None and address is None:
         address = os.environ.get("MESHSTORE_ADDRESS") or None
     if address is not None:
@@ -54,5 +61,7 @@ def on_store(
 def _only_store() -> str:
     names = sorted({each.name for each in addresses.running()})
     if len(names) > 1:
-        raise typer.BadParameter(f"several stores run; name one of {names}", param_hint="--store")
+        raise typer.BadParameter(
+            f"several stores are running; choose one of {names}", param_hint="--store"
+        )
     return names[0] if names else DEFAULT_STORE

@@ -1,4 +1,4 @@
-"""`meshstore doctor`."""
+"""`meshstore doctor`: checks whether this machine can run a store, and says what to fix."""
 
 import contextlib
 import json
@@ -37,7 +37,10 @@ class Finding(NamedTuple):
 
 
 def doctor(as_json: Json = False) -> None:
-    """Check this machine: versions, transports and memory. Exits 1 if a store could not run."""
+    """Check this machine's package versions, transports and memory.
+
+    Each problem comes with advice. The exit code is 1 if a store could not run here.
+    """
     findings = [
         *_versions(),
         *_torch_internals(),
@@ -57,8 +60,9 @@ def doctor(as_json: Json = False) -> None:
     raise typer.Exit(1 if any(finding.status == "error" for finding in findings) else 0)
 
 
-def _judge(check: str, is_ok: bool, found: str, fix: str, otherwise: str = "warning") -> Finding:
-    return Finding(check, "ok", found) if is_ok else Finding(check, otherwise, found, fix)
+def _finding(check: str, is_ok: bool, found: str, fix: str) -> Finding:
+    """Return an "ok" finding, or else a warning with its `fix`."""
+    return Finding(check, "ok", found) if is_ok else Finding(check, "warning", found, fix)
 
 
 def _versions() -> Iterator[Finding]:
@@ -73,30 +77,36 @@ def _versions() -> Iterator[Finding]:
                 yield Finding(required.name, "error", "not installed", fix)
             else:
                 is_allowed = required.specifier.contains(version, prereleases=True)
-                yield _judge(required.name, is_allowed, version, f"It is not supported. {fix}")
+                yield _finding(required.name, is_allowed, version, f"It is not supported. {fix}")
 
 
 def _torch_internals() -> Iterator[Finding]:
-    """For a release of torch that is new to us. Importing it to find out takes seconds."""
+    """Check that torch has the private names that meshstore uses.
+
+    That takes an import of torch, which is slow, so it is skipped for the tested releases.
+    """
     with contextlib.suppress(metadata.PackageNotFoundError):
         if Version(metadata.version("torch")).release[:2] in TESTED_TORCH:
             return
     check = "Torch's internals"
     try:
-        missing = _ask_a_process("meshstore._dtensor.private", "missing")
+        missing = _evaluate_in_subprocess("meshstore._dtensor.private", "missing")
     except ChildProcessError as error:
         yield Finding(check, "error", str(error), "Install a torch that has torch.distributed")
         return
     for name, feature in missing.items():
         yield Finding(
-            check, "warning", f"no {name}, which turns off {feature}", "Upgrade meshstore"
+            check, "warning", f"torch has no {name}, which turns off {feature}", "Upgrade meshstore"
         )
     if not missing:
-        yield Finding(check, "ok", "all that meshstore uses are there")
+        yield Finding(check, "ok", "all that meshstore uses are present")
 
 
-def _ask_a_process(module: str, expression: str) -> Any:
-    """Evaluate something that may crash or print, as native libraries do on the wrong machine."""
+def _evaluate_in_subprocess(module: str, expression: str) -> Any:
+    """Evaluate `module.expression` in a new process, and return its result through JSON.
+
+    Native libraries may crash or print on the wrong machine, which must not spoil the report.
+    """
     program = f"import json, {module} as it; print(); print(json.dumps(it.{expression}))"
     try:
         done = subprocess.run(
@@ -113,11 +123,13 @@ def _ask_a_process(module: str, expression: str) -> Any:
 
 def _copy_kernel() -> Finding:
     if not engine.IS_COMPILED:
-        found = "not compiled, so a much slower NumPy runner copies instead"
+        found = "not compiled, so copies fall back to NumPy and are much slower"
         fix = "Install a C compiler and Python's headers, then reinstall meshstore"
         return Finding("Copy kernel", "warning", found, fix)
     streams = engine.BEST_METHOD is engine.Method.STREAMED
-    return Finding("Copy kernel", "ok", f"compiled; {'streaming' if streams else 'plain'} stores")
+    return Finding(
+        "Copy kernel", "ok", f"compiled, with {'non-temporal' if streams else 'ordinary'} writes"
+    )
 
 
 def _transports() -> Iterator[Finding]:
@@ -127,40 +139,61 @@ def _transports() -> Iterator[Finding]:
         kept = file.give_back([(0, PAGE)])
         os.close(file.fd)
     except OSError as error:
-        yield Finding("SharedMemory", "error", str(error), "Allow memfd_create and mmap")
+        yield Finding(
+            "SharedMemory",
+            "error",
+            str(error),
+            "Allow memfd_create and mmap in the sandbox or container",
+        )
     else:
         yield Finding("SharedMemory", "ok", "usable")
-        fix = "First puts are slower. They take Linux 6.1, with shmem_enabled not set to deny"
-        yield _judge("Huge pages", has_huge_pages, "usable" if has_huge_pages else "none", fix)
-        fix = "A volume keeps all that it has ever used, up to its capacity; set capacity="
-        yield _judge("Freed memory", not kept, "not taken back" if kept else "taken back", fix)
+        fix = (
+            "The first put into new memory is slower. Huge pages need Linux 6.1 or later, and "
+            "/sys/kernel/mm/transparent_hugepage/shmem_enabled not set to deny"
+        )
+        yield _finding("Huge pages", has_huge_pages, "usable" if has_huge_pages else "none", fix)
+        fix = (
+            "A volume keeps all the memory that it has ever used, up to its capacity. Set "
+            "capacity= to what this host can spare"
+        )
+        yield _finding(
+            "Freed memory",
+            not kept,
+            "not returned to the system" if kept else "returned to the system",
+            fix,
+        )
     yield Finding("Stream, MonarchRPC", "ok", "usable")
     devices = _rdma_devices()
-    way = (
+    route = (
         f"on {', '.join(devices)}" if devices else "over TCP only, as no RDMA device can be opened"
     )
-    yield _nixl(way)
-    yield Finding("MonarchRDMA", "ok", f"usable {way}", _turn_on("MonarchRDMA"))
+    yield _nixl(route)
+    yield Finding("MonarchRDMA", "ok", f"usable {route}", _how_to_turn_on("MonarchRDMA"))
 
 
-def _nixl(way: str) -> Finding:
+def _nixl(route: str) -> Finding:
     if nixl.installed_build() is None:
-        return Finding("NIXL", "ok", "not installed", f"Run: pip install nixl. {_turn_on('NIXL')}")
+        return Finding(
+            "NIXL", "ok", "not installed", f"Run: pip install nixl. {_how_to_turn_on('NIXL')}"
+        )
     try:
-        build = _ask_a_process(nixl.__name__, "probe()")
+        build = _evaluate_in_subprocess(nixl.__name__, "probe()")
     except ChildProcessError as error:
-        fix = "Stream is used in its place. UCX_LOG_LEVEL=info says more"
+        fix = "Stream is used in its place. Set UCX_LOG_LEVEL=info to see why"
         return Finding("NIXL", "warning", f"installed, but it does not start: {error}", fix)
-    return Finding("NIXL", "ok", f"{build} is usable {way}", _turn_on("NIXL"))
+    return Finding("NIXL", "ok", f"{build} is usable {route}", _how_to_turn_on("NIXL"))
 
 
-def _turn_on(name: str) -> str:
+def _how_to_turn_on(name: str) -> str:
     strategy = f"ts.LocalRankStrategy(ts.TransportType.{name})"
     return f"To turn it on: `meshstore serve --transport {name}`, or {strategy}"
 
 
 def _rdma_devices(root: Path = Path("/")) -> list[str]:
-    """Those that this process may open. A container lists its host's in /sys, usable or not."""
+    """Return the RDMA devices that this process may open.
+
+    In a container, /sys lists the host's devices even if they cannot be used.
+    """
     return sorted(
         (entry / "ibdev").read_text().strip()
         for entry in root.glob("sys/class/infiniband_verbs/uverbs*")
@@ -172,16 +205,19 @@ def _memory() -> Iterator[Finding]:
     total, spare = host.total_memory(), host.available_memory()
     share = size(host.default_capacity(1))
     found = f"{size(spare)} free of {size(total)}; volumes share {share} by default"
-    yield _judge(
-        "Memory", spare >= MIN_SPARE_BYTES, found, "Free some, or raise the container's limit"
+    yield _finding(
+        "Memory",
+        spare >= MIN_SPARE_BYTES,
+        found,
+        "Free some memory, or raise the container's limit",
     )
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    fix = f"The controller takes one for each client; raise `ulimit -n` to {MIN_OPEN_FILES}"
-    yield _judge("Open files", files >= MIN_OPEN_FILES, f"at most {files:,}", fix)
+    fix = f"The controller needs one for each client. Raise `ulimit -n` to {MIN_OPEN_FILES}"
+    yield _finding("Open files", files >= MIN_OPEN_FILES, f"at most {files:,}", fix)
     space = resource.getrlimit(resource.RLIMIT_AS)[0]
     is_unlimited = space == resource.RLIM_INFINITY
-    fix = "Each volume maps four times its capacity; lift `ulimit -v`, or lower capacity="
-    yield _judge("Address space", is_unlimited, "unlimited" if is_unlimited else size(space), fix)
+    fix = "Each volume maps four times its capacity. Raise `ulimit -v`, or lower capacity="
+    yield _finding("Address space", is_unlimited, "unlimited" if is_unlimited else size(space), fix)
 
 
 def _stores() -> Finding:

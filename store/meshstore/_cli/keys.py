@@ -1,4 +1,4 @@
-"""Commands for the keys of a running store."""
+"""The commands for the keys of a running store: `ls`, `stat`, `rm`, `save` and `load`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,21 +14,37 @@ from .._checkpoint.casting import check_dtype
 from .._client import bridge, queries
 from .checkpoints import AllowPickle, CheckpointPath, Destination, Dtype, Entry, plain_warnings
 from .connecting import StoreAddress, StoreName, on_store
-from .output import Json, checking_flags, print_json, print_table, progress_bar, say, size
+from .output import Json, checking_flags, print_json, print_line, print_table, progress_bar, size
 
-MAX_ENTRIES_SHOWN = 40
+MAX_ROWS_SHOWN = 40
 
-Key = Annotated[str, typer.Argument(help="The key.")]
+Key = Annotated[str, typer.Argument(help="The key in the store.")]
+Version = Annotated[
+    int | None, typer.Option(min=0, help="The version's number. By default, the newest.")
+]
 
 
 def ls(
-    prefix: Annotated[str | None, typer.Argument(help='Whole parts, split at "." or "/".')] = None,
-    pattern: Annotated[str | None, typer.Option(help="A glob that keys must match.")] = None,
+    prefix: Annotated[
+        str | None,
+        typer.Argument(
+            help="List only the keys under this prefix. It matches whole parts of a key, which are "
+            'separated by "." or "/".'
+        ),
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        typer.Option(help='List only the keys that match this glob, such as "*.weight".'),
+    ] = None,
     store: StoreName = None,
     address: StoreAddress = None,
     as_json: Json = False,
 ) -> None:
-    """List keys, also those that have only pending versions."""
+    """List keys, with the number and size of each one's newest version.
+
+    Keys that have no complete version yet are listed too. The column Pending counts the versions
+    that some ranks have not put yet.
+    """
     filters = [each and check_key(each, "a filter") for each in (prefix, pattern)]
     rows = on_store(store, address, lambda name: bridge.run(queries.listing(name, *filters)))
     if as_json:
@@ -47,7 +63,7 @@ def ls(
 
 def stat(
     key: Key,
-    version: Annotated[int | None, typer.Option(min=0, help="By default the newest.")] = None,
+    version: Version = None,
     store: StoreName = None,
     address: StoreAddress = None,
     as_json: Json = False,
@@ -55,20 +71,20 @@ def stat(
     """Show a key's versions, layouts, shards and missing ranks."""
     found = on_store(store, address, lambda name: api.stat(key, version=version, store_name=name))
     if as_json:
-        entries = [_described(*each) for each in found.entries.items()]
+        entries = [_entry_as_json(*each) for each in found.entries.items()]
         summary = msgspec.to_builtins(replace(found, entries={}))
         return print_json(summary | {"entries": entries, "layouts": found.layouts})
     if found.version is None:
-        say(f"{key}: no complete version")
+        print_line(f"{key}: no complete version")
     else:
-        say(f"{key}: {found.kind}, version {found.version}, {size(found.nbytes)}")
+        print_line(f"{key}: {found.kind}, version {found.version}, {size(found.nbytes)}")
         kept = _named("version", found.versions)
-        say(f"Written by {_named('rank', found.writers)}. Kept: {kept}.")
+        print_line(f"Written by {_named('rank', found.writers)}. Kept: {kept}.")
     if found.lost:
-        say("Some of its bytes were lost with a volume; put it again.")
+        print_line("Part of this version was lost when a volume died. Put the key again.")
     for pending in found.pending:
         waiting = _named("rank", pending.missing) if pending.missing else "further writers"
-        say(
+        print_line(
             f"Version {pending.version} is pending: it has {size(pending.nbytes)} from "
             f"{_named('rank', pending.writers)}, and waits for {waiting}."
         )
@@ -77,23 +93,22 @@ def stat(
         (name, entry.dtype_name, list(entry.shape), entry.layout)
         if entry
         else (name, "object", "", "")
-        for name, entry in list(found.entries.items())[:MAX_ENTRIES_SHOWN]
+        for name, entry in list(found.entries.items())[:MAX_ROWS_SHOWN]
     ]
-    if rows:
-        say("")
-        print_table(["Entry", "Type", "Shape", "Layout"], rows)
-    if len(found.entries) > len(rows):
-        say(f"and {len(found.entries) - len(rows):,} more, which --json lists")
+    _show_first_rows(["Entry", "Type", "Shape", "Layout"], rows, len(found.entries))
 
 
 def rm(
-    keys: Annotated[list[str], typer.Argument(help="The keys.")],
+    keys: Annotated[list[str], typer.Argument(help="The keys to delete.")],
     force: Annotated[bool, typer.Option("--force", "-f", help="Ignore missing keys.")] = False,
     store: StoreName = None,
     address: StoreAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Delete keys with all their versions. If one is missing, none is deleted."""
+    """Delete keys with all their versions.
+
+    If one of the keys is missing, none is deleted, unless you pass --force.
+    """
     checked = check_keys(keys)
     gone = on_store(store, address, lambda name: bridge.run(queries.delete(name, checked, force)))
     if as_json:
@@ -104,7 +119,7 @@ def rm(
 def save(
     key: Key,
     path: Destination,
-    version: Annotated[int | None, typer.Option(min=0, help="By default the newest.")] = None,
+    version: Version = None,
     entry: Entry = None,
     dtype: Dtype = None,
     allow_pickle: AllowPickle = False,
@@ -172,16 +187,20 @@ def _show_shards(shards: list[api.ShardStat]) -> None:
             size(shard.nbytes),
             ", ".join(map(str, shard.replicas)),
         )
-        for shard in shards[:MAX_ENTRIES_SHOWN]
+        for shard in shards[:MAX_ROWS_SHOWN]
     ]
+    _show_first_rows([">Rank", ">Volume", ">Size", "Copies in"], rows, len(shards))
+
+
+def _show_first_rows(columns: list[str], rows: Sequence[Sequence[object]], total: int) -> None:
     if rows:
-        say("")
-        print_table([">Rank", ">Volume", ">Size", "Copies in"], rows)
-    if len(shards) > len(rows):
-        say(f"and {len(shards) - len(rows):,} more, which --json lists")
+        print_line("")
+        print_table(columns, rows)
+    if total > len(rows):
+        print_line(f"and {total - len(rows):,} more, which --json lists")
 
 
-def _described(name: str, entry: api.EntryStat | None) -> dict[str, object]:
+def _entry_as_json(name: str, entry: api.EntryStat | None) -> dict[str, object]:
     if entry is None:
         return {"name": name}
     return {"name": name, "dtype": entry.dtype_name, "shape": entry.shape, "layout": entry.layout}
@@ -190,11 +209,11 @@ def _described(name: str, entry: api.EntryStat | None) -> dict[str, object]:
 def _report(as_json: bool, key: str, version: int, path: str, sentence: str) -> None:
     if as_json:
         return print_json({"key": key, "version": version, "path": path})
-    say(sentence)
+    print_line(sentence)
 
 
 def _named(noun: str, numbers: Sequence[int]) -> str:
-    """As "ranks 0-3, 7"."""
+    """Format numbers with their noun, as in "ranks 0-3, 7"."""
     runs = (list(run) for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     ends = ((run[0][1], run[-1][1]) for run in runs)
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ends)

@@ -1,4 +1,8 @@
-"""Tables, progress bars and JSON. Whatever comes from a store or a file is shown as plain text."""
+"""Prints tables, progress bars, JSON and errors.
+
+Keys and names come from a store or a file and may hold anything. They are always shown as plain
+text, never as Rich markup or terminal escape codes.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -20,18 +24,18 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a name cannot move the cursor or hide text."""
+    """Escape control characters, so that a name cannot move the cursor or hide text."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def console(stderr: bool = False) -> Console:
     found = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not found.is_terminal:
-        found.width = 10_000  # a pipe gets whole lines
+        found.width = 10_000  # so that lines are not wrapped in a pipe
     return found
 
 
-def say(text: str) -> None:
+def print_line(text: str) -> None:
     console().print(printable(text), soft_wrap=True)
 
 
@@ -47,12 +51,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def complain(text: str) -> None:
+def print_error(text: str) -> None:
     console(stderr=True).print(f"meshstore: {printable(text)}", style="red", soft_wrap=True)
 
 
 def print_table(columns: list[str], rows: Iterable[Iterable[object]]) -> None:
-    """A long one is tab-separated: laying it out would take a millisecond a row."""
+    """Print a table. A long one is tab-separated, since Rich takes a millisecond for each row."""
     listed = list(rows)
     if len(listed) <= MAX_LAID_OUT_ROWS:
         return console().print(table(columns, listed))
@@ -61,7 +65,7 @@ def print_table(columns: list[str], rows: Iterable[Iterable[object]]) -> None:
 
 
 def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
-    """A column whose title starts with ">" is right-aligned."""
+    """Build a Rich table. A column whose title starts with ">" is right-aligned."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in columns:
         made.add_column(
@@ -74,6 +78,7 @@ def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
 
 @contextmanager
 def progress_bar(action: str, total: int | None) -> Iterator[Callable[[int], object]]:
+    """Show a bar on stderr if that is a terminal. Yields a function that adds bytes to it."""
     errors = console(stderr=True)
     columns = (action, BarColumn(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=errors, disable=not errors.is_terminal) as bar:
@@ -81,9 +86,7 @@ def progress_bar(action: str, total: int | None) -> Iterator[Callable[[int], obj
         yield lambda nbytes: bar.advance(task, nbytes)
 
 
-# Errors in the command line's own words and exit codes.
-
-
+# The library's messages give advice for Python callers. These are the command line's equivalents.
 _ADVICE = {
     "allow_pickle=True": "--allow-pickle",
     "ts.keys()": "`meshstore ls`",
@@ -93,11 +96,11 @@ _ADVICE = {
 
 
 def report(error: StoreError) -> None:
-    complain(_reworded(str(error)))
+    print_error(_reworded(str(error)))
 
 
 def warn(text: str) -> None:
-    complain(f"warning: {_reworded(text)}")
+    print_error(f"warning: {_reworded(text)}")
 
 
 def _reworded(text: str) -> str:
@@ -108,7 +111,7 @@ def _reworded(text: str) -> str:
 
 @contextmanager
 def checking_flags() -> Iterator[None]:
-    """What the library refuses here is a wrong command line."""
+    """Report a value that the library refuses in this block as a usage error, with exit code 2."""
     try:
         yield
     except InvalidValueError as error:

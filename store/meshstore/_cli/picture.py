@@ -1,5 +1,8 @@
-"""A resharding as a picture: the tensor once as its writers hold it, then once for each reader,
-with what that reader takes in the colours of the writers that it comes from."""
+"""Draws a resharding for `meshstore plan`, as terminal text or as SVG.
+
+The first panel shows the tensor as its writers hold it, with a colour for each writer. Then each
+reader gets a panel that shows the parts it reads, in the colours of the writers they come from.
+"""
 
 import colorsys
 from collections.abc import Iterator
@@ -20,7 +23,7 @@ _SIDE, _GAP, _PER_ROW = 132, 16, 4  # in the SVG
 
 
 class Patch(NamedTuple):
-    """In shares of the panel's height and width."""
+    """A rectangle that one writer holds, in fractions of the panel's height and width."""
 
     top: float
     bottom: float
@@ -43,6 +46,7 @@ class Picture(NamedTuple):
 
 
 def draw(plan: Plan, sources: list[Holding], source_title: str, target_title: str) -> Picture:
+    """Lay out the panels. Two dims are drawn, and those that are sharded come first."""
     shape = plan.shape
     regions = [each.region for each in sources] + [each.region for each in plan.transfers]
     cut = [d for d, whole in enumerate(whole_region(shape)) if any(r[d] != whole for r in regions)]
@@ -50,9 +54,9 @@ def draw(plan: Plan, sources: list[Holding], source_title: str, target_title: st
     by_reader = [(r, list(each)) for r, each in groupby(plan.transfers, lambda t: t.target_rank)]
     notes = [f"Dim {dims[0]} runs down, and dim {dims[1]} across."] if len(dims) == 2 else []
     if len(cut) > 2:
-        notes.append("Cuts along the other dims are drawn over each other.")
+        notes.append("Shards along the other dims are drawn on top of each other.")
     if any(each.term for each in sources):
-        notes.append("The first term of the Partial source is drawn.")
+        notes.append("Only the first term of the Partial source is drawn.")
     if len(by_reader) > MAX_READERS:
         notes.append(f"{len(by_reader) - MAX_READERS:,} more readers are not drawn.")
 
@@ -120,7 +124,7 @@ def _patches(shape: Shape, dims: list[int], region: Region, rank: int) -> Iterat
 
 
 def _colour(rank: int) -> str:
-    """Hues a golden angle apart, so that neighbours differ however many there are."""
+    """Return a rank's colour. Hues are a golden angle apart, so that neighbours differ."""
     channels = colorsys.hls_to_rgb((0.58 + rank * 0.381966) % 1, 0.74, 0.62)
     return "#" + "".join(f"{round(255 * each):02x}" for each in channels)
 

@@ -1,4 +1,4 @@
-"""`meshstore plan`."""
+"""`meshstore plan`: shows a resharding as a table and a picture."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,24 +14,41 @@ from meshstore_core.regions import numel
 from .._checkpoint.dtypes import ITEMSIZES
 from .._checkpoint.files import disk_errors
 from . import picture
-from .output import Json, checking_flags, console, print_json, say, size
+from .output import Json, checking_flags, console, print_json, print_line, size
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
 
 
 def plan(
-    shape: Annotated[str, typer.Option(help='The tensor\'s, as "4096,1024".')],
-    source: Annotated[str, typer.Option("--from", help='Mesh and placements, as "8:S0".')],
-    target: Annotated[str, typer.Option("--to", help='As "2x4:R,S1"; also P and S0/2.')],
-    dtype: Annotated[str, typer.Option(help="To count bytes by.")] = "bfloat16",
-    svg: Annotated[Path | None, typer.Option(help="Also write the picture to this file.")] = None,
+    shape: Annotated[str, typer.Option(help='The shape of the tensor, such as "4096,1024".')],
+    source: Annotated[
+        str, typer.Option("--from", help='The layout of the writers, such as "8:S0".')
+    ],
+    target: Annotated[
+        str, typer.Option("--to", help='The layout of the readers, such as "2x4:R,S1".')
+    ],
+    dtype: Annotated[
+        str, typer.Option(help="The tensor's dtype, which is used to count bytes.")
+    ] = "bfloat16",
+    svg: Annotated[
+        Path | None, typer.Option(help="Also write the picture to this SVG file.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show who reads what from whom in a resharding. Needs no store."""
+    """Show which rank reads what from which in a resharding.
+
+    It needs no store. A layout is a mesh's shape, a colon, and one placement for each dim of the
+    mesh. A placement is R for Replicate(), S1 for Shard(1), S0/2 for a strided shard of dim 0 with
+    split factor 2, or P for Partial().
+
+    Example: meshstore plan --shape 4096,1024 --from 8:S0 --to 2x4:R,S1
+    """
     dtype = dtype.lower().removeprefix("torch.")
     dtype = _SHORT_DTYPES.get(dtype, dtype)
     if dtype not in ITEMSIZES:
-        raise typer.BadParameter(f"name one such as float16, not {dtype!r}", param_hint="--dtype")
+        raise typer.BadParameter(
+            f"{dtype!r} is not a known dtype; name one such as float16", param_hint="--dtype"
+        )
     with checking_flags():
         sizes = checked_shape(_parse_shape(shape), "--shape")
         layout = parse_layout(sizes, source)
@@ -52,14 +69,14 @@ def plan(
     screen.print(str(found), soft_wrap=True)
     screen.print()
     screen.print(picture.as_text(drawn, min(screen.width, 80)))
-    say(f"Copies {size(copied)} of {dtype}; the minimum is {size(minimum)}.")
-    say(f"Of that, {size(remote)} moves between ranks.")
+    print_line(f"Copies {size(copied)} of {dtype}; the minimum is {size(minimum)}.")
+    print_line(f"Of that, {size(remote)} moves between ranks.")
 
 
 def _parse_shape(text: str) -> list[int]:
     words = text.lower().strip("()[] ").replace("x", " ").replace(",", " ").split()
     if not all(word.isdecimal() and len(word) < 19 for word in words):
         raise typer.BadParameter(
-            'write sizes with commas between, as "4096,1024"', param_hint="--shape"
+            'write the sizes with commas between them, such as "4096,1024"', param_hint="--shape"
         )
     return [int(word) for word in words]

@@ -1,4 +1,4 @@
-"""Commands that hand over to another program."""
+"""`meshstore demo` and `meshstore run`, which replace this process with another program."""
 
 import errno
 import os
@@ -13,16 +13,22 @@ _SHIM = Path(__file__).parent.parent / "_shim"
 
 
 def demo(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Reshard a tensor between two meshes, and check it. --help lists the sizes to set."""
+    """Reshard a tensor between two meshes, and check the result."""
     example = Path(__file__).parent / "examples" / "reshard.py"
     os.execv(sys.executable, [sys.executable, str(example), *(arguments or ())])
 
 
 def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
-    """Run a TorchStore program on meshstore. Also covers the processes that it starts."""
+    """Run a TorchStore program on meshstore, without changing it.
+
+    In COMMAND, and in the processes that it starts, `import torchstore` gives meshstore.
+
+    Example: meshstore run -- python train.py
+    """
     search = os.pathsep.join(filter(None, [str(_SHIM), os.environ.get("PYTHONPATH")]))
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # the command would inherit that
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    # Python ignores these signals, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
     try:
         if not command[0]:
             raise FileNotFoundError(errno.ENOENT, "the name is empty")

@@ -23,7 +23,7 @@ from .._client.joined import Joined
 from .._process import open_monarch
 from ..strategy import LocalRankStrategy
 from ..transport import TransportType
-from .output import checking_flags, complain, count, say
+from .output import checking_flags, count, print_error, print_line
 
 
 class Scheme(StrEnum):
@@ -32,17 +32,22 @@ class Scheme(StrEnum):
     tls = "tls"
 
 
-Volumes = Annotated[int, typer.Option(min=1, help="How many volumes this host runs.")]
+Volumes = Annotated[
+    int, typer.Option(min=1, help="How many volumes to run on this host. Each is a process.")
+]
 Monarch = Annotated[
     Scheme,
-    typer.Option(help="Open Monarch itself to the network, as MonarchRPC and MonarchRDMA need."),
+    typer.Option(
+        help="Monarch's own transport. Use tcp or tls only if the MonarchRPC or MonarchRDMA "
+        "transport must work between hosts, since that opens Monarch to the network."
+    ),
 ]
 Advertise = Annotated[
     str | None,
     typer.Option(
         metavar="HOST",
         envvar=VARIABLES.advertise,
-        help="What other hosts dial, if not the --bind address.",
+        help="The name or address that other hosts connect to, if it differs from --bind.",
     ),
 ]
 Ports = Annotated[
@@ -50,7 +55,8 @@ Ports = Annotated[
     typer.Option(
         metavar="FIRST-LAST",
         envvar=VARIABLES.ports,
-        help="Listen only on these, one for each process. By default, on any.",
+        help="Listen only on ports in this range. Each process takes one. By default, any free "
+        "port is used.",
     ),
 ]
 
@@ -61,41 +67,90 @@ def serve(
     bind: Annotated[
         str | None,
         typer.Option(
-            metavar="IP", envvar=VARIABLES.bind, help="Let other hosts in, at this address."
+            metavar="IP",
+            envvar=VARIABLES.bind,
+            help="Accept connections from other hosts at this address of this host.",
         ),
     ] = None,
     advertise: Advertise = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The controller's; 0 is any.")] = 0,
+    port: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65535, help="The controller's port, which needs --bind. 0 picks a free one."
+        ),
+    ] = 0,
     ports: Ports = None,
     address_file: Annotated[
-        Path | None, typer.Option(help="Also write the address, with its secret, here.")
+        Path | None,
+        typer.Option(
+            help="Also write the store's address to this file. It holds the store's secret, so "
+            "keep it private."
+        ),
     ] = None,
-    capacity: Annotated[str | None, typer.Option(help='Per volume, as "8GiB".')] = None,
-    reserve: Annotated[str, typer.Option(help="Per volume, to fault in now.")] = "0",
-    replicas: Annotated[int, typer.Option(min=1, help="Copies of each value.")] = 1,
-    timeout: Annotated[float, typer.Option(help="Seconds without progress for a call.")] = 60.0,
-    metrics_port: Annotated[int | None, typer.Option(help="Serve Prometheus metrics here.")] = None,
-    transport: Annotated[TransportType, typer.Option(case_sensitive=False)] = TransportType.Unset,
+    capacity: Annotated[
+        str | None,
+        typer.Option(
+            help='The most that each volume may store, such as "8GiB". By default the volumes '
+            "share 75% of the memory of this host or container."
+        ),
+    ] = None,
+    reserve: Annotated[
+        str,
+        typer.Option(
+            help='Memory for each volume to fault in at the start and keep, such as "2GiB". It '
+            "makes the first put as fast as later ones."
+        ),
+    ] = "0",
+    replicas: Annotated[
+        int,
+        typer.Option(
+            min=1, help="How many copies of each value to keep, on different hosts where possible."
+        ),
+    ] = 1,
+    timeout: Annotated[
+        float, typer.Option(help="Fail a call after this many seconds without progress.")
+    ] = 60.0,
+    metrics_port: Annotated[
+        int | None, typer.Option(help="Serve Prometheus metrics on this port.")
+    ] = None,
+    transport: Annotated[
+        TransportType,
+        typer.Option(
+            case_sensitive=False,
+            help="How clients move data. Unset uses shared memory on the same host, and "
+            "Stream between hosts.",
+        ),
+    ] = TransportType.Unset,
     monarch: Monarch = Scheme.ipc,
 ) -> None:
-    """Run a store until interrupted. Jobs reach it with ts.connect."""
+    """Run a store until it is interrupted.
+
+    Jobs join it with ts.connect(), and it keeps their data when they end. Without --bind, only
+    processes on this host can reach it.
+    """
     with checking_flags():
         settings = checked_settings(
             LocalRankStrategy(transport), capacity, reserve, replicas, metrics_port
         )
         name = check_store_name(check_key(name, "--name"))
         seconds = checked_timeout(timeout)
-        copy = address_file and checked_address_file(address_file)
+        copy = address_file and _checked_address_file(address_file)
         if port and bind is None:
             raise typer.BadParameter("a port needs --bind", param_hint="--port")
         interface = interfaces.checked_interface(bind, advertise, ports, None, FLAGS)
         if interface and port:
             interfaces.check_free(interface, port)
-        _prepare(monarch, interface)
+        _prepare_process(monarch, interface)
     if name in (each.name for each in addresses.running()):
-        complain(f"another store here is named {name!r}, so only its address will find this one")
+        print_error(
+            f"another store on this host is already named {name!r}, so jobs must connect to this "
+            "one by its address. To avoid that, choose another --name."
+        )
     if replicas > volumes:
-        complain(f"until workers join, {count(volumes, 'volume')} cannot hold {replicas} copies")
+        print_error(
+            f"{count(volumes, 'volume')} cannot hold {replicas} copies of each value. Raise "
+            "--volumes, or add volumes with `meshstore worker`."
+        )
     from meshstore_actors import launch
 
     launch.outlast_pauses()
@@ -107,10 +162,10 @@ def serve(
         cleanup = contextlib.ExitStack()
         try:
             if copy is not None:
-                write_secret(copy, address)
-                cleanup.callback(remove_secret, copy, address)
+                _write_address_file(copy, address)
+                cleanup.callback(_remove_address_file, copy, address)
             where = copy or addresses.file_of(address)
-            say(f"Store {name!r} is ready. Its address is in {where}")
+            print_line(f"Store {name!r} is ready. Its address is in {where}")
             await stopped.wait()
         finally:
             await launch.stop(name)
@@ -121,22 +176,26 @@ def serve(
 
 def worker(
     address: Annotated[
-        str, typer.Argument(help="A copy of the store's address file, or its text.")
+        str, typer.Argument(help="The store's address file or a copy of it, or the text in it.")
     ],
     volumes: Volumes = 1,
     bind: Annotated[
         str | None,
         typer.Option(
-            metavar="IP", envvar=VARIABLES.bind, help="By default, the one on the way to the store."
+            metavar="IP",
+            envvar=VARIABLES.bind,
+            help="The address of this host to listen on. By default, the one from which it reaches "
+            "the store.",
         ),
     ] = None,
     advertise: Advertise = None,
     ports: Ports = None,
     monarch: Monarch = Scheme.ipc,
 ) -> None:
-    """Add this host's memory to a store. Runs until interrupted, or until the store stops.
+    """Add this host's memory to a running store.
 
-    It joins a store that restarts at once, if it was given an address file which that writes too.
+    It runs until it is interrupted or the store stops. If ADDRESS is a file, and a restarted store
+    promptly writes its new address to that file, the worker joins the new store.
     """
     joined = Joined.by_address(address)
     addresses.check_protocol(joined.address)
@@ -144,7 +203,7 @@ def worker(
     with checking_flags():
         default = sockets.route_to(*tcp)[0] if tcp and not bind else None
         interface = interfaces.checked_interface(bind, advertise, ports, default, FLAGS)
-        _prepare(monarch, interface)
+        _prepare_process(monarch, interface)
     from meshstore_actors import launch
 
     launch.outlast_pauses()
@@ -155,7 +214,7 @@ def worker(
             store = joined.address
             await launch.extend(store, await launch.place(volumes, None, None, interface), None)
             try:
-                say(f"Joined store {store.name!r} with {count(volumes, 'volume')}.")
+                print_line(f"Joined store {store.name!r} with {count(volumes, 'volume')}.")
                 outliving = asyncio.create_task(launch.outlive(store, joined.move_on))
                 await asyncio.wait([stopping, outliving], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -166,8 +225,8 @@ def worker(
     asyncio.run(run())
 
 
-def _prepare(scheme: Scheme, interface: Interface | None) -> None:
-    """Set this process up to be a driver."""
+def _prepare_process(scheme: Scheme, interface: Interface | None) -> None:
+    """Raise the limit on open files, and open Monarch to the network if `--monarch` asks."""
     sockets.raise_limit()
     if scheme is Scheme.ipc:
         return
@@ -175,7 +234,8 @@ def _prepare(scheme: Scheme, interface: Interface | None) -> None:
         raise typer.BadParameter(f"{scheme} needs --bind", param_hint="--monarch")
     if interfaces.is_wildcard(interface.bind):
         raise typer.BadParameter(
-            "Monarch tells others the address that it listens on, so --bind must name one",
+            "Monarch tells other hosts the address that it listens on, so --bind must be one "
+            "address of this host and not a wildcard",
             param_hint="--monarch",
         )
     check_monarch_scheme(scheme.value)
@@ -189,16 +249,15 @@ def _until_signalled() -> asyncio.Event:
     return stopped
 
 
-# `serve --address-file`: a copy of the address, which holds the store's secret.
-
-
-def checked_address_file(given: Path) -> Path:
-    """Only an earlier address is ever replaced."""
+def _checked_address_file(given: Path) -> Path:
+    """Check that `--address-file` can be written, and holds nothing but an earlier address."""
     path = Path(os.path.expanduser(given))
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
         if path.exists() and not (path.is_file() and _start_of(path) in ("", addresses.SCHEME)):
-            raise InvalidValueError(f"{path} exists and is no address file; name another")
+            raise InvalidValueError(
+                f"{path} exists and is not an address file; choose another path"
+            )
     except OSError as error:
         raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
     return path
@@ -209,10 +268,11 @@ def _start_of(path: Path) -> str:
         return file.read(len(addresses.SCHEME))
 
 
-def write_secret(path: Path, address: Address) -> None:
+def _write_address_file(path: Path, address: Address) -> None:
+    """Write the address atomically. It holds the store's secret, so only this user may read it."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            fd, draft = tempfile.mkstemp(dir=folder)  # this user's alone
+            fd, draft = tempfile.mkstemp(dir=folder)  # with mode 0600
             with open(fd, "w") as file:
                 file.write(addresses.to_text(address) + "\n")
             os.replace(draft, path)
@@ -220,7 +280,7 @@ def write_secret(path: Path, address: Address) -> None:
         raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
 
 
-def remove_secret(path: Path, address: Address) -> None:
+def _remove_address_file(path: Path, address: Address) -> None:
     with contextlib.suppress(OSError, InvalidValueError):
-        if addresses.parse(str(path)) == address:  # a successor may have put its own there
+        if addresses.parse(str(path)) == address:  # a newer store may have written its own
             path.unlink()

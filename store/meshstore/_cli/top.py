@@ -1,4 +1,4 @@
-"""`meshstore top`."""
+"""`meshstore top`: a live table of each volume's memory and throughput."""
 
 import asyncio
 import contextlib
@@ -27,12 +27,19 @@ Rates = dict[str, float]
 
 def top(
     interval: Annotated[float, typer.Option(min=0.05, help="Seconds between updates.")] = 1.0,
-    once: Annotated[bool, typer.Option("--once", help="Print one interval, and exit.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Measure one interval, print it, and exit.")
+    ] = False,
     store: StoreName = None,
     address: StoreAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Watch the volumes' memory and throughput. Prints once where the output is no terminal."""
+    """Watch each volume's memory and throughput.
+
+    Stored is the size of the stored values, and Memory is what the volume has taken from its host.
+    Net/s counts the bytes that did not go through shared memory. If the output is not a terminal,
+    the table is printed once.
+    """
     screen = console()
 
     async def watch(name: str) -> None:
@@ -52,6 +59,7 @@ def top(
 
 
 async def _samples(name: str, interval: float) -> AsyncIterator[list[tuple[VolumeUsage, Rates]]]:
+    """Yield each volume's usage and rates at every interval. The first sample's rates are 0."""
     before: dict[tuple[int, int], VolumeUsage] = {}
     then = 0.0
     while True:

@@ -1,11 +1,12 @@
 """The vLLM plug-in, which vLLM finds through the entry point `vllm.general_plugins`.
 
-Nothing else of meshstore imports this package, so it costs nothing where vLLM is absent.
+`hooks.py` has the classes that vLLM calls, and `layers.py` runs a model's own loader for them. This
+file imports vLLM only inside `register`, so `meshstore follow` can import it where vLLM is absent.
 """
 
 NAME = "meshstore"
 
-# `meshstore follow` looks for these words in an error, to tell whether the server may go on.
+# `meshstore follow` looks for these words in an error, to tell whether it may resume the server.
 UNCHANGED = "No weight was changed."
 
 _is_registered = False

@@ -1,8 +1,8 @@
-"""The two classes that vLLM calls: one for a cold start, and one for updates.
+"""The two classes that vLLM calls: `StoreLoader` at a cold start, and `StoreTransfer` for updates.
 
-Both hand `ts.weights` to the model's own `load_weights`. Before that, the engine's ranks agree on a
-version and rehearse the load, so that whatever can be foreseen fails on all of them while no weight
-has changed.
+Both pass `ts.weights` to the model's own `load_weights`. Before that, the engine's ranks agree on a
+version and rehearse the load on meta tensors. A missing key or a wrong name therefore fails on all
+ranks before any weight has changed.
 """
 
 import inspect
@@ -40,7 +40,8 @@ logger = init_logger("vllm.meshstore")  # vLLM shows only the loggers below its 
 
 Value = TypeVar("Value")
 
-# The plug-in's own name for its store, since an engine may share its process with a trainer.
+# The plug-in connects under a name of its own, since a trainer in the same process may be using
+# the default name.
 STORE = "vLLM"
 # vLLM's own option for turning off its check that every parameter is loaded.
 CHECK = "enable_weights_track"
@@ -48,18 +49,37 @@ CHECK = "enable_weights_track"
 
 @dataclass
 class InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
+    """The `init_info` of `init_weight_transfer_engine`.
+
+    Attributes:
+        address: The store's address file, or its text. By default `MESHSTORE_ADDRESS`, or else this
+            user's store on this host. vLLM logs its options, so prefer a file.
+    """
+
     address: str | None = None
 
 
 @dataclass
 class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
+    """The `update_info` of `update_weights`, which says what to load.
+
+    Attributes:
+        key: The key of the state dict.
+        version: The version to load. By default, the newest.
+        entry: A subtree to load in place of the whole state dict.
+    """
+
     key: str
     version: int | None = None
     entry: str | None = None
 
 
 class StoreLoader(BaseModelLoader):  # type: ignore[misc]
-    """`load_format="meshstore"`."""
+    """The loader for `load_format="meshstore"`.
+
+    Its `model_loader_extra_config` takes the fields of `InitInfo` and `UpdateInfo`. There,
+    `enable_weights_track=False` turns off the rehearsal, for later updates too.
+    """
 
     def __init__(self, load_config: Any) -> None:
         super().__init__(load_config)
@@ -111,7 +131,9 @@ class StoreTransfer(WeightTransferEngine):  # type: ignore[misc]
             try:
                 wanted = _on_all_ranks(lambda: self.parse_update_info(update_info))
                 if any(each != wanted[0] for each in wanted):
-                    raise InvalidValueError(f"the engine's ranks were asked for {wanted}")
+                    raise InvalidValueError(
+                        f"the engine's ranks were given different update_info: {wanted}"
+                    )
                 with _agreed(wanted[0]) as weights:
                     _on_all_ranks(lambda: self._check(weights))
                     outcome = "The weights are now a mix of two versions: update again before use."
@@ -137,10 +159,10 @@ class StoreTransfer(WeightTransferEngine):  # type: ignore[misc]
 
     @contextmanager
     def _one_reply(self) -> Iterator[None]:
-        """Of an error that all ranks have, lets only the last rank's reach the executor.
+        """When all ranks have an error, let only the last rank's reach the executor.
 
-        vLLM's multiprocess executor stops reading its workers' replies at the first failure. Each
-        reply that it leaves would be taken for the answer to a later call.
+        vLLM's multiprocess executor stops reading its workers' replies at the first failure. It
+        would then mistake each unread reply for the answer to a later call.
         """
         try:
             yield
@@ -158,7 +180,7 @@ class StoreTransfer(WeightTransferEngine):  # type: ignore[misc]
                 self.reset_weight_update_target()
 
     def _worker(self) -> Any:
-        """The worker that is calling, to which vLLM gives a backend no reference."""
+        """Find the calling worker on the stack, as vLLM gives a backend no reference to it."""
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
             found = frame.f_locals.get("self")
@@ -170,12 +192,12 @@ class StoreTransfer(WeightTransferEngine):  # type: ignore[misc]
 def _connect(address: str | None) -> None:
     given = address or os.environ.get("MESHSTORE_ADDRESS")
     found = given or addresses.file_of(Joined.by_name(DEFAULT_STORE).address)
-    ts.shutdown(STORE)  # it may be another store than before
+    ts.shutdown(STORE)  # disconnects, as the address may be that of a different store
     ts.connect(found, store_name=STORE)
 
 
 def _on_all_ranks(work: Callable[[], Value]) -> list[Value]:
-    """What `work` gives on each rank of this engine. If it raises on any, all raise."""
+    """Call `work` on each rank of this engine, and gather the results. If any raises, all do."""
 
     def across(ranks: Ranks, inner: Callable[[], list[Value]]) -> list[Value]:
         return [value for values in ranks.each(inner) for value in values]
@@ -189,7 +211,7 @@ def _on_all_ranks(work: Callable[[], Value]) -> list[Value]:
 
 @contextmanager
 def _agreed(wanted: UpdateInfo) -> Iterator[Weights]:
-    """The same version on all ranks: the first rank's, which it keeps for the others."""
+    """Open the same version on all ranks. The first rank chooses it, and pins it for the others."""
     is_first = not any(g.rank_in_group for g in (get_tp_group(), get_pcp_group(), get_pp_group()))
     opened: list[Weights] = []
 
@@ -208,7 +230,7 @@ def _agreed(wanted: UpdateInfo) -> Iterator[Weights]:
         if set(_on_all_ranks(lambda: open_version(first.version))) != {first}:
             raise NotFoundError(
                 f"{label(wanted.key)}: version {first.version} is not the same on all ranks, as "
-                "the key was deleted or the store restarted just now"
+                "the key was deleted or the store restarted during the update. Try again"
             )
         yield opened[0]
 

@@ -35,17 +35,17 @@ _rehearsed: WeakKeyDictionary[Module, dict[str, Shape]] = WeakKeyDictionary()
 
 
 def rehearse(model: Module, weights: Weights) -> None:
-    """Raise unless these weights fill every parameter. Changes nothing.
+    """Raise unless these weights fill every parameter. The model is not changed.
 
-    vLLM itself only checks names, and so misses a `k_proj` that is absent from a fused parameter.
-    A reload would then put uninitialized memory in its place. So the load is run on stand-ins that
-    have no memory, and the elements that it writes are counted.
+    vLLM itself checks only names, and so misses a `k_proj` that is absent from a fused parameter. A
+    reload would then put uninitialized memory in its place. So this runs the load on meta tensors
+    that stand in for the parameters, and counts the elements that it writes to each.
     """
     shapes, before = weights._shapes(), _rehearsed.get(model, {})
     if shapes == before:
         return
     what = f"{label(weights._key)}: version {weights.version}"
-    # A loader cuts its share from a tensor that is too large without a word.
+    # A loader silently takes its shard from a tensor that is too large, so compare the shapes here.
     if changed := [name for name, shape in shapes.items() if before.get(name, shape) != shape]:
         raise InvalidValueError(f"{what} changes the shapes of {listed(changed, 8)}")
     with _stand_ins(model), WriteCounter() as writes:
@@ -62,14 +62,16 @@ def rehearse(model: Module, weights: Weights) -> None:
 
 
 def load(model: Module, model_config: Any, weights: Weights) -> None:
-    """Into a model that has just been built."""
+    """Load weights into a model that has just been built."""
     _load_weights(model, weights)
-    # A layer that quantizes as it loads may still hold lazy tensors, which end with the block.
+    # A layer that quantizes as it loads may still hold lazy tensors, which can be read only
+    # inside the `ts.weights` block.
     if any(layerwise.get_layerwise_info(layer).loaded_weights for layer in model.modules()):
         layerwise.finalize_layerwise_processing(model, model_config)
 
 
 def check_can_reload(model: Module) -> None:
+    """Raise if vLLM cannot correctly update this model while it is running."""
     for layer in model.modules():
         if hasattr(layer, "validate_weight_reload"):
             layer.validate_weight_reload()  # type: ignore[operator]
@@ -81,8 +83,8 @@ def check_can_reload(model: Module) -> None:
 
 
 def reload(model: Module, model_config: Any, weights: Weights, device: torch.device) -> None:
-    """Into a model that is running. If it fails, its weights are mixed until one succeeds."""
-    # Later releases of vLLM may settle at the start to refill a model's tensors where they are.
+    """Load weights into a running model. After a failure they are mixed until a reload succeeds."""
+    # Later releases of vLLM have a direct mode, chosen at the start, that refills tensors in place.
     if hasattr(reloading, "start_reload") and reloading.direct.reloads_directly(model):
         reloading.start_reload(model)
         _load_weights(model, weights)
@@ -121,7 +123,7 @@ def _load_weights(model: Any, weights: Weights) -> None:
 
 
 def _tied_embeddings(model: Module) -> dict[str, Any]:
-    """By name, the unquantized embeddings and heads that share their weight with another."""
+    """Return, by name, the unquantized embeddings and heads that share their weight."""
     layers = {
         name: layer
         for name, layer in model.named_modules()
@@ -133,7 +135,7 @@ def _tied_embeddings(model: Module) -> dict[str, Any]:
 
 
 def _put_back(module: Module, model_config: Any) -> None:
-    """End the reload of the layers in a module that are still in it, with their old tensors."""
+    """End the reload of a module's unfinished layers, and give them back their old tensors."""
     for layer in module.modules():
         info = layerwise.get_layerwise_info(layer)
         if info.can_load():
@@ -145,16 +147,16 @@ def _put_back(module: Module, model_config: Any) -> None:
 
 
 def _unwrap_loader(tensor: Any) -> None:
-    """Outside a reload, the wrapper that one leaves on a tensor would drop what it is given."""
+    """Restore a tensor's own `weight_loader`. The reload's wrapper would discard later loads."""
     if hasattr(tensor, "weight_loader"):
         tensor.weight_loader = layerwise._get_original_loader(tensor)
 
 
 @contextmanager
 def _stand_ins(model: Module) -> Iterator[None]:
-    """Meanwhile the model has meta tensors, in the shapes that it had when it was built."""
+    """Within the block, give the model meta tensors in the shapes that it was built with."""
     saved = [(layer, layer._parameters, layer._buffers) for layer in model.modules()]
-    made: dict[int, torch.Tensor] = {}  # by the id of a live tensor, so that ties stay
+    made: dict[int, torch.Tensor] = {}  # by the real tensor's id, so that tied ones stay tied
 
     def stand_ins(layer: Module, live: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
         found = {}
@@ -194,7 +196,7 @@ def _stand_in(tensor: torch.Tensor, layer: Module) -> torch.Tensor:
 
 
 def _required(model: Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The parameters that weights must fill. As in vLLM's own check, some scales are optional."""
+    """Yield the parameters that must be filled. As in vLLM's check, some scales are optional."""
     for prefix, layer in model.named_modules():
         makes_own_scales = getattr(getattr(layer, "quant_method", None), "uses_meta_device", False)
         has_defaults = makes_own_scales or is_deferred_attention_layer(layer)
@@ -208,5 +210,5 @@ def _required(model: Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _numel(parameter: torch.Tensor) -> int:
-    """Without the padding that its layer declares."""
+    """Return a parameter's number of elements, without the padding that its layer declares."""
     return getattr(parameter, "weight_loader_numel", parameter.numel())
