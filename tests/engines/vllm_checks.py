@@ -109,7 +109,7 @@ class Server:
             time.sleep(0.5)
 
     def ask(self, route, **body):
-        """The reply's text, also where it is an error."""
+        """Return the reply's text, even if it is an error."""
         is_get = route in ("/weight_info", "/is_paused")
         data = None if is_get else json.dumps(body).encode()
         request = urllib.request.Request(
@@ -288,7 +288,7 @@ def test_an_engine_does_not_start_from_weights_that_lack_a_part(tmp_path):
 
 
 def test_the_guides_two_programs_run_together(tmp_path):
-    """They need no vLLM, but take five processes with torch."""
+    """They need no vLLM, but are too slow for `make test`: five processes import torch."""
     guide = (EXAMPLES.parent / "docs/weight-sync.md").read_text()
     for name, program in re.findall(r"```py\n# (\w+\.py)\n(.*?)```", guide, re.S):
         (tmp_path / name).write_text(program)

@@ -78,7 +78,7 @@ class Job:
                 assert self.ranks[0].poll() is None, self.ranks[0].output
                 assert time.monotonic() < deadline
                 time.sleep(0.002)
-            time.sleep(seconds)
+            time.sleep(seconds)  # the random moment of the kill; any value must pass
         finally:
             for rank in self.ranks:
                 rank.kill()
@@ -111,21 +111,23 @@ def test_a_killed_run_resumes_bit_for_bit_and_goes_on_as_an_unbroken_one(
     if source != "disk":  # there, each job starts a store of its own
         flags.append(f"--address={ts.address(store_name=any_store)}")
     chance, digests, least = random.Random(source), {}, 0
-    for life, ranks in enumerate([2, 3, 1, 2]):
-        last = STEPS if life < 3 else max(map(int, digests)) + 3
-        job = Job(tmp_path / f"job-{life}", ranks, folder, f"--steps={last}", *flags)
-        if life < 3:
+    for attempt, ranks in enumerate([2, 3, 1, 2]):
+        last = STEPS if attempt < 3 else max(map(int, digests)) + 3
+        job = Job(tmp_path / f"job-{attempt}", ranks, folder, f"--steps={last}", *flags)
+        if attempt < 3:
             count = chance.randint(3, 4)
             # Right as a save begins, or some time after one.
             line, seconds = (
-                ("saving", chance.random() / 200) if life % 2 else ("saved", chance.random() / 20)
+                ("saving", chance.random() / 200)
+                if attempt % 2
+                else ("saved", chance.random() / 20)
             )
             job.kill_after(lambda: len(job.found(f"{line} .*")) >= count, seconds)  # noqa: B023
         else:
             job.finish()
         [(step, digest)] = job.found(r"restored (\d+) (\w+)")
         assert int(step) >= least
-        if life:
+        if attempt:
             assert digest == digests[step]
             assert ("from the store's memory" in job.ranks[0].output) == (source == "memory")
         assert min(job.losses) == int(step) + 1

@@ -1,4 +1,4 @@
-"""The LoRA recipe of docs/weight-sync.md, against PEFT."""
+"""Syncing only a LoRA adapter, and exporting it in a form that PEFT loads."""
 
 import re
 import warnings

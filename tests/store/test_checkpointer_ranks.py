@@ -95,8 +95,8 @@ async def on_mesh(folder, store, how):
 async def test_an_optimizer_resumes_on_another_mesh_though_some_parameters_have_no_state(
     job, tmp_path, any_store, between
 ):
-    (expected, _, told), *_ = await job.all(on_mesh, tmp_path, any_store, "save")
-    assert told == [] and expected["0.bias"][1] == {} != expected["0.weight"][1]
+    (expected, _, warned), *_ = await job.all(on_mesh, tmp_path, any_store, "save")
+    assert warned == [] and expected["0.bias"][1] == {} != expected["0.weight"][1]
     await between()
     for how in ("tensor parallel", "ddp"):
         results = await job.all(on_mesh, tmp_path, any_store, how)
@@ -150,7 +150,7 @@ async def test_pipeline_stages_resume_with_other_cuts(job, tmp_path, any_store, 
         return {name: each for found, _ in results for name, each in found.items()}
 
     saved = await job.all(as_stage, tmp_path, any_store, ["ab", "c", "d"], True)
-    assert [told for _, told in saved] == [[]] * 3
+    assert [warned for _, warned in saved] == [[]] * 3
     await between()
     for splits in (["a", "bcd"], ["abcd"], ["d", "a", "bc"]):
         results = await job.all(as_stage, tmp_path, any_store, splits, False)
@@ -173,15 +173,15 @@ async def save_unmarked(folder, store):
         "ddp": nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2)),
     }
     state["ddp"](torch.rand(3, 2) + rank)
-    told = []
+    warned = []
     with ts.Checkpointer(folder, store_name=store, allow_pickle=True) as steps:
         for number in range(3):
             with warnings.catch_warnings(record=True, action="always") as seen:
                 steps.save(number, state)
             steps.wait()
-            told.append([str(each.message).split(": ")[1].split(" differ")[0] for each in seen])
+            warned.append([str(each.message).split(": ")[1].split(" differ")[0] for each in seen])
             state["later"] += rank
-    return told
+    return warned
 
 
 async def test_what_differs_between_ranks_unmarked_gets_one_warning(job, tmp_path, any_store):
@@ -216,13 +216,13 @@ class Broken:
 
 
 async def fail_in_turn(folder, store):
-    """Each failure starts on one rank. Returns what this one heard."""
-    rank, heard = dist.get_rank(), []
+    """Each failure starts on one rank. Returns the messages that this rank got."""
+    rank, errors = dist.get_rank(), []
 
     def attempt(call, *args):
         with pytest.raises(Exception) as caught:
             call(*args)
-        heard.append(str(caught.value))
+        errors.append(str(caught.value))
 
     state = {"w": torch.ones(2), "broken": Broken()}
     with ts.Checkpointer(folder, store_name=store) as steps:
@@ -236,14 +236,16 @@ async def fail_in_turn(folder, store):
         attempt(steps.restore, {"w": torch.ones(3 if rank == 1 else 2)})
         attempt(steps.restore, state)
         assert steps.restore({"w": torch.ones(2)}) == 3
-    return heard
+    return errors
 
 
 async def test_a_failure_on_one_rank_is_raised_on_all(job, tmp_path, any_store):
     (tmp_path / "step-2").write_text("in the way")
     causes = ["the same step", "meta", "step 2 could not be written", "has shape (2,)", "only here"]
-    for heard in await job.all(fail_in_turn, tmp_path, any_store):
-        assert [cause for cause, text in zip(causes, heard, strict=True) if cause not in text] == []
+    for errors in await job.all(fail_in_turn, tmp_path, any_store):
+        assert [
+            cause for cause, text in zip(causes, errors, strict=True) if cause not in text
+        ] == []
 
 
 async def through_stores(folder, small_store):

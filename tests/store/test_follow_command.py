@@ -1,5 +1,7 @@
-"""`meshstore follow` against a stand-in for vLLM's routes, for the faults that a real one seldom
-has. `make test-vllm` runs it against a real server."""
+"""`meshstore follow` against a fake vLLM server, which can fail on demand.
+
+`make test-vllm` runs the command against a real server.
+"""
 
 import json
 import queue
@@ -74,7 +76,7 @@ def follow(server, any_store, key):
         process.communicate()
 
 
-def complaint(process):
+def error_of(process):
     _, errors = process.communicate(timeout=120)
     assert process.returncode == 1 and "Traceback" not in errors
     return errors
@@ -105,16 +107,16 @@ def test_it_resumes_a_server_that_refuses_only_if_its_weights_are_whole(
 ):
     ts.put(key, torch.ones(1), any_store)
     server.faults = [lambda: "unfilled. No weight was changed."]
-    assert "refused /update_weights (500): unfilled" in complaint(follow()) and not server.is_paused
+    assert "refused /update_weights (500): unfilled" in error_of(follow()) and not server.is_paused
     server.faults = [lambda: "unfilled. No weight was changed.", lambda: "out of memory"]
     for _ in range(2):
-        assert "The server is left paused" in complaint(follow()) and server.is_paused
+        assert "The server is left paused" in error_of(follow()) and server.is_paused
 
 
 def test_it_gives_up_on_a_server_that_lacks_the_routes_or_is_down(server, follow):
     server.code = 404
-    assert "VLLM_SERVER_DEV_MODE=1" in complaint(follow())
+    assert "VLLM_SERVER_DEV_MODE=1" in error_of(follow())
     assert follow("--vllm", "localhost:8000").wait(120) == 2
     server.shutdown()
     server.server_close()
-    assert "does not answer" in complaint(follow("--timeout", "0.2"))
+    assert "does not answer" in error_of(follow("--timeout", "0.2"))

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import threading
 
 import pytest
 import torch
@@ -15,7 +14,8 @@ import meshstore
 import meshstore.sync as ts
 from meshstore.sync import _follower
 from support.oracle import make_mesh, numbered, place
-from support.ranks import own_rank
+from support.parked_waits import once_a_call_waits
+from support.ranks import eventually, own_rank
 from support.standing import Standing
 
 
@@ -27,10 +27,10 @@ def holds(model, value):
     return all(torch.equal(model[name], tensor) for name, tensor in state(value).items())
 
 
-def test_it_looks_waits_skips_and_holds_nothing(any_store, key):
+def test_it_polls_waits_skips_versions_and_leaves_none_pinned(any_store, key, monkeypatch):
     follower, model = ts.Follower(key, store_name=any_store), state(0)
     assert follower.update(model, timeout=0) is follower.update(model, 0.05) is None
-    threading.Timer(0.1, ts.put_state_dict, (state(1), key, any_store)).start()
+    once_a_call_waits(monkeypatch, any_store, lambda: ts.put_state_dict(state(1), key, any_store))
     assert follower.update(model) == follower.version == 1 and holds(model, 1)
 
     model["b"].fill_(-1)
@@ -55,11 +55,8 @@ def test_it_follows_a_rollback_to_any_number(any_store, key, number):
 
 
 def test_it_waits_while_a_rollback_has_given_a_number_to_two_versions(any_store, key, monkeypatch):
-    follower, model, get = (
-        ts.Follower(key, store_name=any_store),
-        state(0),
-        _follower.get_state_dict,
-    )
+    follower, model = ts.Follower(key, store_name=any_store), state(0)
+    get = _follower.get_state_dict
 
     def roll_back(value, version=5):
         ts.delete(key, store_name=any_store)
@@ -105,7 +102,7 @@ def test_bad_input_is_refused(any_store, key):
         ts.Follower(key, store_name="never started").update(state(0))
 
 
-def test_it_follows_a_restart_and_never_passes_off_a_torn_model(tmp_path, monkeypatch):
+def test_it_follows_a_restart_and_raises_for_a_half_written_model(tmp_path, monkeypatch):
     flags, model = ("--name", "followed", "--address-file", tmp_path / "address"), state(0)
     follower, by_text = (ts.Follower("p", store_name=name) for name in ("followed", "by text"))
     get = _follower.get_state_dict
@@ -137,16 +134,14 @@ def test_it_follows_a_restart_and_never_passes_off_a_torn_model(tmp_path, monkey
         ts.shutdown(name)
 
 
-async def test_it_passes_over_a_version_that_was_lost(new_store):
+async def test_it_skips_a_version_that_was_lost(new_store):
     store, model = await new_store(1), state(0)
     follower = ts.Follower("p", store_name=store)
     ts.put_state_dict(state(1), "p", store)
     assert follower.update(model) == 1
     ts.put_state_dict(state(2), "p", store)
     os.kill(ts.usage(store_name=store).volumes[0].pid, signal.SIGKILL)
-    async with asyncio.timeout(60):
-        while not ts.stat("p", store_name=store).lost:
-            await asyncio.sleep(0.05)
+    await eventually(lambda: ts.stat("p", store_name=store).lost, 60)
     assert ts.stat("p", store_name=store).shards[0].volume is None
     with pytest.raises(ts.DataLostError), ts.weights("p", store_name=store):
         pytest.fail("a loader would have begun")
@@ -167,7 +162,9 @@ async def follow_to_the_last(store, key):
         value = int(model["b"][0])
         assert holds(model | {"w": model["w"].full_tensor()}, value)
         seen.append((version, value))
-        await asyncio.sleep(0.004 * own_rank())
+        await asyncio.sleep(
+            0.004 * own_rank()
+        )  # so that the ranks call at different times
     return seen
 
 
@@ -184,11 +181,9 @@ async def fail_on_one_rank(store, key):
 async def test_ranks_end_on_the_same_versions_and_fail_together(ranks, any_store, key):
     async with ranks.gloo():
         following = asyncio.ensure_future(ranks.all(follow_to_the_last, any_store, key))
-        value = 0
-        while value < 150:  # with rollbacks, so that each number stands for many values
-            value += 1
+        for value in range(1, 151):  # with rollbacks, so that each number stands for many values
             await meshstore.put_state_dict(state(value), key, any_store)
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.01)  # only sets the trainer's pace; any timing must pass
             if value % 3 == 0:
                 await meshstore.delete(key, store_name=any_store)
         await meshstore.put_state_dict(state(-1), key, any_store)

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import pickle
+import pydoc
 import signal
 import threading
 import warnings
@@ -14,6 +15,7 @@ import torch
 
 import meshstore
 import meshstore.sync as ts
+from support.parked_waits import once_a_call_waits
 
 
 def test_it_has_every_name_with_the_same_signature_and_docstring():
@@ -21,16 +23,15 @@ def test_it_has_every_name_with_the_same_signature_and_docstring():
     for name in meshstore.__all__:
         ours, theirs = getattr(ts, name), getattr(meshstore, name)
         if ours is not theirs:
-            assert (inspect.signature(ours), ours.__doc__) == (
-                inspect.signature(theirs),
-                theirs.__doc__,
-            )
+            assert inspect.signature(ours) == inspect.signature(theirs)
+            shown = pydoc.render_doc(ours, renderer=pydoc.plaintext)  # what `help` prints
+            assert all(line.strip() in shown for line in theirs.__doc__.splitlines()), name
             assert pickle.loads(pickle.dumps(ours)) is ours
         assert not inspect.iscoroutinefunction(ours)
         assert ours is not theirs or not inspect.isasyncgenfunction(getattr(ours, "__wrapped__", 0))
 
 
-def test_calls_block_and_blocks_let_go(any_store, key):
+def test_a_with_block_releases_its_pin_even_after_an_exception(any_store, key):
     assert ts.put(key, torch.arange(4.0), any_store) == 1
     with pytest.raises(ZeroDivisionError), ts.pin(key, store_name=any_store) as version:
         ts.client(any_store).put(key, torch.ones(4))
@@ -88,15 +89,15 @@ def test_a_warning_points_at_the_callers_line(any_store, key):
 @pytest.mark.parametrize(
     ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGUSR1, SystemExit)]
 )
-def test_a_signal_ends_a_call_and_the_next_one_works(any_store, key, number, raised):
+def test_a_signal_ends_a_call_and_the_next_one_works(any_store, key, number, raised, monkeypatch):
     def leave(*_):
         raise SystemExit(1)
 
     handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGUSR1: leave}
     before = signal.signal(number, handlers[number])
     try:
+        once_a_call_waits(monkeypatch, any_store, lambda: os.kill(os.getpid(), number))
         with pytest.raises(raised):
-            threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
             ts.wait(key, timeout=100, store_name=any_store)
         assert signal.getsignal(number) is handlers[number]
     finally:

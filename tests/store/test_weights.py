@@ -1,12 +1,12 @@
 """`ts.weights`: lazy tensors against real ones, and the bytes that they read."""
 
+import asyncio
 import copy
 import io
 import logging
 import os
 import random
 import signal
-import time
 from collections import Counter
 from contextlib import nullcontext
 from math import prod
@@ -18,8 +18,10 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 import meshstore.sync as ts
 from meshstore._client.connection import Connection
+from meshstore_core.messages.to_controller import ListVolumes
 from meshstore_core.planner.strided import View, locate
 from support.oracle import as_rank, make_mesh, numbered, place, select
+from support.ranks import eventually
 
 SHAPES = {"scalar": (), "row": (24,), "matrix": (12, 10), "odd": (7, 9), "experts": (4, 6, 8)}
 SHAPES |= {"conv": (6, 1, 4, 3), "empty": (0, 4)}
@@ -187,7 +189,7 @@ def test_each_transport_reads_only_a_ranks_share_and_asks_the_controller_once(
     requests, call = Counter(), Connection.call
 
     def counted(connection, request, patience=0.0):
-        requests[type(request).__name__] += 1
+        requests[type(request)] += 1
         return call(connection, request, patience)
 
     def read_bytes():
@@ -200,13 +202,12 @@ def test_each_transport_reads_only_a_ranks_share_and_asks_the_controller_once(
             if lazy.dim():
                 expected = STATE[name].chunk(2, -1)[1]
                 assert torch.equal(torch.empty_like(expected).copy_(lazy.chunk(2, -1)[1]), expected)
-    assert requests.keys() <= {"Volumes"}  # which is asked by the clock, if a copy is slow
+    assert requests.keys() <= {ListVolumes}  # which a timer sends while a copy is slow
     share = 4 * sum(prod(shape[:-1]) * (shape[-1] // 2) for shape in SHAPES.values() if shape)
     assert weights.read_bytes == share
-    for _ in range(100):  # a volume is told of a read without a reply
-        if (counted_by_volumes := read_bytes() - before) == share:
-            break
-    assert counted_by_volumes == share
+    # A reader reports its reads to a volume without waiting for a reply.
+    asyncio.run(eventually(lambda: read_bytes() - before >= share))
+    assert read_bytes() - before == share
 
 
 def test_a_large_cast_and_a_volume_that_dies_in_the_block(key):
@@ -221,8 +222,7 @@ def test_a_large_cast_and_a_volume_that_dies_in_the_block(key):
             [leased] = weights._mapped._volumes
             volume = weights._snapshot.connection.volumes[leased]
             os.kill(volume.pid, signal.SIGKILL)
-            while not weights._mapped._volumes[leased].lease.link.closed:
-                time.sleep(0.01)
+            asyncio.run(eventually(lambda: weights._mapped._volumes[leased].lease.link.closed))
             assert torch.equal(torch.empty(1000).copy_(lazy[7]), full[7])
     finally:
         ts.shutdown(store)
@@ -348,7 +348,7 @@ def test_partial_terms_are_summed(any_store, key):
     ("value", "options", "error", "message"),
     [
         (None, {}, KeyError, "is not in the store"),
-        (torch.ones(2), {}, TypeError, "is no state dict of tensors"),
+        (torch.ones(2), {}, TypeError, "is not a state dict of tensors"),
         ({"a": torch.ones(2)}, {"entry": "b"}, KeyError, "has no entry 'b'"),
         ({"a": torch.ones(2)}, {"version": "1"}, TypeError, "version must be an int"),
         ({"a.b": torch.ones(2), "a": {"b": torch.ones(2)}}, {}, ValueError, "both called 'a.b'"),
