@@ -59,10 +59,11 @@ def own_interface(given: Interface | None, store: Address) -> Interface | None:
         host, bind = monarch_place()[1], interfaces.VARIABLES.bind
         if host and not os.environ.get(bind) and not sockets.is_own_address(host):
             raise InvalidValueError(
-                f"Monarch reaches this host through {host}, which is no address of its own, as "
-                "after monarch.actor.attach(). The store's connections cannot take that way. Run "
-                "`meshstore serve` inside the cluster and call ts.connect in the actors; or, if "
-                f"the hosts can reach each other, set {bind} here to this host's address."
+                f"Monarch reaches this host through {host}, which is not one of its own addresses. "
+                "That happens after monarch.actor.attach(), and the store's sockets cannot use "
+                "that route. Run `meshstore serve` inside the cluster and call ts.connect in the "
+                f"actors. Or, if the hosts can reach each other directly, set {bind} here to this "
+                "host's address."
             )
         interface = interfaces.from_environment(host)
     if interface is not None and tls.is_on() != store.controller.is_tls:

@@ -228,7 +228,11 @@ class StoreProcesses:
                 failures += 1
                 await asyncio.sleep(min(failures, MAX_BACKOFF_SECONDS))
                 continue
-            logger.warning("volume %d of store %r died; replacing it", spec.rank, self.address.name)
+            logger.warning(
+                "volume %d of store %r died; replacing it with an empty one",
+                spec.rank,
+                self.address.name,
+            )
             self._retire(process)
             process, join, failures = successor, Join(self._info(successor), join.volume.id), 0
 

@@ -71,8 +71,8 @@ class Supervisor(Actor):
         name = store.address.name
         if name in self._stores:
             raise InvalidValueError(
-                f"store {name!r} is already running; await ts.shutdown({name!r}) first, "
-                "or pass another store_name"
+                f"store {name!r} is already running. Use it as it is, or pass another store_name. "
+                f"To replace it and drop its data, call ts.shutdown({name!r}) first."
             )
         if monarch_place()[0] == "ipc":
             outlast_pauses()

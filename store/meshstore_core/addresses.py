@@ -1,6 +1,8 @@
-"""How another job finds a store: as text, or by a file that only this user can read.
+"""A store's address, by which another job finds it: as text, or in a file.
 
-The store's owner locks its file while it lives, so a file that a killed store left is known stale.
+The address contains the store's secret, so its file is in a folder that only this user can read.
+The store's owner keeps the file locked for as long as it lives. A file that is not locked was
+therefore left by a killed store, and is removed.
 """
 
 import base64
@@ -20,7 +22,8 @@ from .messages.records import PROTOCOL, Address
 SCHEME = "meshstore://"
 MAX_TEXT = 16_384
 
-_SECRET_LIKE = re.compile(r"[\w-]{64,}")  # a mangled address still has its secret
+# A mistyped address still contains the secret, so errors leave out any long token.
+_SECRET_LIKE = re.compile(r"[\w-]{64,}")
 
 
 def to_text(address: Address) -> str:
@@ -28,7 +31,7 @@ def to_text(address: Address) -> str:
 
 
 def parse(address: str) -> Address:
-    """From its text, or from the path of a file with its text."""
+    """Read an address from its text, or from the path of a file that has its text."""
     text, origin = _trimmed(address), "the address"
     if not text.startswith(SCHEME):
         origin = os.path.expanduser(text)
@@ -39,23 +42,26 @@ def parse(address: str) -> Address:
             shown = _SECRET_LIKE.sub("...", address)
             raise InvalidValueError(
                 f"{shown!r:.200} is neither a {SCHEME} address nor a readable address file "
-                f"({getattr(error, 'strerror', error)}). `meshstore serve` names its file, and "
-                "ts.address() gives the text."
+                f"({getattr(error, 'strerror', error)}). Pass the path that `meshstore serve` "
+                "prints, or the text that ts.address() returns."
             ) from None
     with contextlib.suppress(ValueError, DecodeError):
         if text.startswith(SCHEME):
             return msgpack.decode(
                 base64.urlsafe_b64decode(text[len(SCHEME) :] + "=="), type=Address
             )
-    raise InvalidValueError(f"{origin} is cut short or is no store's; copy the whole {SCHEME} text")
+    raise InvalidValueError(
+        f"{origin} is truncated, or is not a meshstore address; copy the whole {SCHEME} text"
+    )
 
 
 def file_named_by(address: str) -> Path | None:
-    """The file that `parse` reads, if there is one that can be read again, as a pipe cannot."""
+    """Return the file that `parse` reads, unless there is none or it is a pipe."""
     text = _trimmed(address)
     if text.startswith(SCHEME):
         return None
-    path = os.path.abspath(os.path.expanduser(text))  # a link may lead elsewhere next time
+    # Symlinks are not resolved, as one may lead to another store's file next time.
+    path = os.path.abspath(os.path.expanduser(text))
     return Path(path) if os.path.isfile(path) and not path.startswith("/dev/fd/") else None
 
 
@@ -64,12 +70,12 @@ def _trimmed(address: str) -> str:
 
 
 def check_protocol(address: Address) -> None:
-    """A standing store may outlive an upgrade of its clients, or the other way round."""
+    """Raise if the store speaks another protocol, as it may if only one side was upgraded."""
     if address.protocol != PROTOCOL:
         age = "a newer" if address.protocol > PROTOCOL else "an older"
         raise UnavailableError(
-            f"store {address.name!r} runs {age} meshstore, with another protocol; install the "
-            "same version on both sides"
+            f"store {address.name!r} runs {age} meshstore than this process, and their protocols "
+            "differ; install the same version on both sides"
         )
 
 
@@ -78,8 +84,8 @@ def file_of(address: Address) -> Path:
 
 
 def publish(address: Address) -> int:
-    """Returns a descriptor to keep open until `withdraw`."""
-    running()  # sweeps
+    """Write and lock a store's address file. Keep the returned descriptor until `withdraw`."""
+    running()  # removes the files of dead stores
     fd, draft = tempfile.mkstemp(dir=_folder(create=True))
     fcntl.flock(fd, fcntl.LOCK_EX)
     os.write(fd, to_text(address).encode() + b"\n")
@@ -93,7 +99,7 @@ def withdraw(address: Address, fd: int) -> None:
 
 
 def running() -> list[Address]:
-    """This user's stores on this host."""
+    """Return this user's stores on this host, and remove the files of dead ones."""
     found = []
     for path in sorted(_folder().glob("*.address")):
         with contextlib.suppress(OSError, InvalidValueError), open(path) as file:
@@ -107,7 +113,7 @@ def running() -> list[Address]:
 
 
 def is_running(address: Address) -> bool:
-    """Whether this host has a live file for it. An address needs none to be of use."""
+    """Whether a live store here has a file for this address. Stores elsewhere have none."""
     try:
         return any(each.secret == address.secret for each in running())
     except UnavailableError:
@@ -122,7 +128,7 @@ def _folder(create: bool = False) -> Path:
         found = folder.lstat()
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
             raise UnavailableError(
-                f"{folder} would hold the stores' secrets, but is not this user's alone; "
-                "remove it, or set TMPDIR"
+                f"{folder} would hold the stores' secrets, but it is not a private folder of this "
+                "user. Set TMPDIR to a folder of your own, for the store and its clients."
             )
     return folder

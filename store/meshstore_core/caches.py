@@ -29,7 +29,8 @@ class BoundedCache(Generic[Key, Value]):
         with self._lock:
             if (found := self._items.get(key)) is None:
                 return None
-            self._items.move_to_end(found[0])  # by the very same key, which needs no comparing
+            # The stored key is found by identity, which saves comparing a large key again.
+            self._items.move_to_end(found[0])
             return found[1]
 
     def put(self, key: Key, value: Value, nbytes: int) -> Value:

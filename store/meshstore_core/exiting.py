@@ -10,7 +10,7 @@ Python exits in four steps:
    process.
 
 Programs save their state in steps 2 and 3, so our threads are daemons that work through both,
-and are brought to rest between steps 3 and 4.
+and are stopped between steps 3 and 4.
 """
 
 import atexit
@@ -24,13 +24,14 @@ with contextlib.suppress(RuntimeError):
 
 
 def has_main_ended() -> bool:
-    """Whether the program has run to its end, so that the process is on its way out."""
+    """Whether the main thread has ended, which means that the process is exiting."""
     return not threading.main_thread().is_alive()
 
 
 def after_exit_handlers(callback: Callable[[], object]) -> None:
     """Call `callback` after every `atexit` handler, even those registered before it."""
-    # `atexit` lets go of its handlers' arguments only once it has run them all.
+    # `atexit` releases its handlers' arguments only after it has run them all. So the handler does
+    # nothing, and the argument's `__del__` does the work.
     atexit.register(id, _OnRelease(callback))
 
 

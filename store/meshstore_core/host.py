@@ -1,4 +1,4 @@
-"""Facts about the machine and the container that this process runs in."""
+"""How much memory this host or container has, and which processes can share it."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,11 @@ DEFAULT_SHARE = 0.75  # of a host's memory, for all its volumes together
 
 @cache
 def domain() -> str:
-    """Equal for two processes if one can pass the other a file over an abstract Unix socket."""
+    """Return an id that two processes share if they can talk over an abstract Unix socket.
+
+    That means the same kernel and the same network namespace. Such processes can also pass each
+    other a volume's memory, so this is what "the same host" means throughout meshstore.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
@@ -39,7 +43,7 @@ def _fields(path: Path) -> dict[str, int]:
 def _cgroup_memory(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> Iterator[tuple[int, int]]:
-    """The limit of each cgroup above this process, and its use apart from droppable cache."""
+    """Yield the limit and the use of each cgroup (v1 or v2) above us, not counting page cache."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers:

@@ -1,4 +1,4 @@
-"""Bounds on what a store takes, set well above real use. docs/limits.md lists them."""
+"""Bounds on what a store takes, set well above real use. The manual lists them."""
 
 MAX_KEY_BYTES = 4096
 MAX_KEYS = 10_000_000

@@ -1,4 +1,8 @@
-"""Mappings of a volume's memory, a `memfd`: it cannot leak and does not count against /dev/shm."""
+"""Maps a volume's memory, faults it in, and returns it to the system.
+
+The memory is a `memfd`. Unlike a file in /dev/shm, it goes away with the last process that has it
+open or mapped, and it does not count against the size of /dev/shm, which is small in containers.
+"""
 
 import contextlib
 import ctypes
@@ -8,7 +12,7 @@ import weakref
 from collections.abc import Callable
 
 PAGE = 2 << 20  # memory is faulted in and returned in huge pages
-SMALL_PAGE = mmap.PAGESIZE  # except between scattered values, when room is short
+SMALL_PAGE = mmap.PAGESIZE  # used only between scattered values, when room is short
 
 Range = tuple[int, int]  # offset and size
 
@@ -34,6 +38,7 @@ class Mapping:
     def __init__(self, fd: int, offset: int, size: int, *, private: bool = False) -> None:
         lead = offset % PAGE
         span = lead + size + PAGE
+        # Reserve a huge page more than needed, and map the file at an aligned place within.
         base = _mmap(0, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         weakref.finalize(self, _libc.munmap, base, span).atexit = False
         start = base + -base % PAGE
@@ -54,7 +59,7 @@ class Mapping:
 
 
 class SharedFile:
-    """A volume's own side of its memory."""
+    """A volume's `memfd`, and the volume's own mapping of it."""
 
     def __init__(self, size: int) -> None:
         self.fd = os.memfd_create("meshstore")
@@ -100,7 +105,7 @@ class SharedFile:
 
 
 def scratch(size: int) -> memoryview:
-    """A buffer that goes back to the system when it dies. A large one gets huge pages."""
+    """Return a temporary buffer. A large one gets huge pages, and is unmapped when it dies."""
     if size < PAGE:
         return memoryview(bytearray(size))
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -110,7 +115,7 @@ def scratch(size: int) -> memoryview:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """Make fresh private memory fault in five times faster."""
+    """Ask for huge pages, with which fresh private memory faults in five times faster."""
     lead = -address % mmap.PAGESIZE
     _libc.madvise(address + lead, size - lead, mmap.MADV_HUGEPAGE)
 

@@ -1,8 +1,8 @@
-"""The little of NIXL that we use: an agent that registers memory, and reads other agents'.
+"""A thin wrapper around NIXL: an agent that registers memory, and reads that of other agents.
 
-NIXL finds a registration by its "device" number and address, and for host memory that number is
-free. So each registration gets a number of its own. Registrations may then overlap, and a key that
-a peer has kept from an earlier one is never taken for that of a later one at the same address.
+NIXL identifies a registration by its "device" number and its address. For host memory the number
+has no meaning, so we give each registration its own. Registrations may then overlap, and a peer's
+stale key for an earlier one is never mistaken for a later one at the same address.
 """
 
 import logging.config
@@ -18,7 +18,7 @@ from .messages.records import Endpoint
 if TYPE_CHECKING:
     from .copying.arrays import Ints
 
-# NIXL's builds. Its `nixl` package picks among them, but may import torch to do so.
+# NIXL has a package for each platform. Its `nixl` package picks one, but may import torch to do so.
 BUILDS = ("nixl_cu12", "nixl_cu13", "nixl_rocm")
 NOT_INSTALLED = "NIXL is not installed; install meshstore's `nixl` extra, or run: pip install nixl"
 
@@ -29,7 +29,7 @@ _started_in: int | None = None
 
 
 def installed_build() -> str | None:
-    """The one that this process has loaded, or else the one for its torch's CUDA."""
+    """Return the NIXL build that is loaded, or else prefer the one for torch's CUDA version."""
     cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
     found = [name for name in BUILDS if find_spec(name)]
     matching = f"nixl_cu{cuda.partition('.')[0]}"
@@ -37,7 +37,7 @@ def installed_build() -> str | None:
 
 
 def can_start() -> bool:
-    """UCX's threads do not survive a fork, so a child of a process that used it must not."""
+    """False in a fork of a process that used NIXL, since UCX's threads do not survive a fork."""
     return _started_in in (None, os.getpid())
 
 
@@ -48,10 +48,14 @@ def is_loopback(endpoint: Endpoint) -> bool:
 
 
 class Agent:
-    """Use it from one thread at a time. Its tables have a row of address, size and number."""
+    """A NIXL agent. Use it from one thread at a time.
+
+    Its methods take memory as a table, with a row of address, size and registration number for each
+    range.
+    """
 
     def __init__(self, *, serves: bool, is_local: bool) -> None:
-        """Only one that `serves` has a thread. Any other moves bytes while it is being polled."""
+        """An agent that `serves` has a thread. Any other moves bytes only while it is polled."""
         global _started_in
         self._nixl = nixl = _bindings()
         _started_in = os.getpid()
@@ -71,11 +75,11 @@ class Agent:
         self._agent.deregisterMem(self._registrations(table), [])
 
     def describe(self, table: "Ints") -> bytes:
-        """What a peer needs to reach this agent, and to read these of its registrations."""
+        """Return what a peer needs to reach this agent and read these registrations."""
         return bytes(self._agent.getLocalPartialMD(self._registrations(table), True, []))
 
     def learn(self, description: bytes) -> bytes:
-        """Returns the peer's name."""
+        """Load what a peer's `describe` returned, and return the peer's name."""
         return bytes(self._agent.loadRemoteMD(description))
 
     def prepare_read(self, peer: bytes, source: "Ints", target: "Ints") -> int:
@@ -86,11 +90,11 @@ class Agent:
         self._agent.postXferReq(transfer, b"")
 
     def is_done(self, transfer: int) -> bool:
-        """Raises if it failed."""
+        """Whether a transfer has finished. Raise if it failed."""
         return bool(self._agent.getXferStatus(transfer) == self._nixl.NIXL_SUCCESS)
 
     def release(self, transfer: int) -> None:
-        """This does not stop a transfer that is under way. Only `close` does."""
+        """Free a transfer's handle. This does not stop a running transfer: only `close` does."""
         self._agent.releaseXferReq(transfer)
 
     def close(self) -> None:
@@ -102,7 +106,7 @@ class Agent:
 
 
 def probe() -> str:
-    """For `meshstore doctor`: the build, once it has registered memory on loopback."""
+    """Check that NIXL can register memory, and return its build. For `meshstore doctor`."""
     import numpy as np
 
     memory = np.zeros(4096, np.uint8)
@@ -113,7 +117,7 @@ def probe() -> str:
 
 
 def _bindings() -> Any:
-    """NIXL's C++ API. Its Python one cannot make the progress thread sleep, and logs to stdout."""
+    """Import NIXL's C++ API. Its Python API keeps a core busy, and logs to stdout."""
     if (build := installed_build()) is None:
         raise UnavailableError(NOT_INSTALLED)
     if loaded := sys.modules.get(f"{build}._bindings"):

@@ -1,7 +1,16 @@
 """One normal form for every way to shard a tensor.
 
-A region is, for each tensor dim, ascending `[start, stop)` runs. A rank holds their product, and
-its local tensor is the runs laid end to end. A layout gives each mesh coordinate its region.
+A *region* is the part of a tensor that one rank holds. For each dim it lists ascending
+`[start, stop)` runs of indices. The rank holds every combination of them, and its local tensor is
+those runs laid end to end. A *layout* gives each coordinate of a mesh its region.
+
+For a tensor of shape (8, 4) on two ranks, rank 1 holds:
+
+    Shard(0)                           (((4, 8),), ((0, 4),))
+    Shard(1)                           (((0, 8),), ((2, 4),))
+    _StridedShard(0, split_factor=2)   (((2, 4), (6, 8)), ((0, 4),))
+
+A Partial tensor is the reduction of several *terms*, each of which covers the whole shape.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,7 +32,11 @@ Region = tuple[Runs, ...]
 
 
 class Step(NamedTuple):
-    """Cut what is left of `tensor_dim` in `split_factor` chunks; keep this rank's share of each."""
+    """One mesh dim's sharding of one tensor dim.
+
+    What earlier steps left of `tensor_dim` is cut into `split_factor` chunks, and each rank along
+    `mesh_dim` keeps its share of every chunk.
+    """
 
     mesh_dim: int
     tensor_dim: int
@@ -31,7 +44,10 @@ class Step(NamedTuple):
 
 
 class Layout(Struct, frozen=True, array_like=True, cache_hash=True):
-    """How a tensor lies on a mesh. With `box`, the one region that its writer named itself."""
+    """How a tensor is spread over a mesh.
+
+    A `TensorSlice` has no placements, so its layout has the writer's own region in `box` instead.
+    """
 
     shape: Shape
     mesh_shape: Shape = ()
@@ -93,6 +109,7 @@ def numel(region: Region) -> int:
 
 
 def shared_runs(first: Runs, second: Runs) -> Iterator[tuple[int, int]]:
+    """Yield the intersection of two lists of runs."""
     i = j = 0
     while i < len(first) and j < len(second):
         start, stop = max(first[i][0], second[j][0]), min(first[i][1], second[j][1])
@@ -106,7 +123,7 @@ def intersects(first: Region, second: Region) -> bool:
 
 
 def subregion(region: Region, corner: Shape, shape: Shape) -> Region:
-    """The region behind a box of a local tensor."""
+    """Return the region of the whole tensor that a box of the local tensor stands for."""
     dims = zip(region, corner, shape, strict=True)
     return tuple(_select(runs, [(start, start + size)]) for runs, start, size in dims)
 
@@ -117,7 +134,7 @@ def packed_strides(shape: Shape, itemsize: int = 1) -> Shape:
 
 
 def distance(index: Iterable[int], strides: Shape) -> int:
-    """From a block's first element to the one at `index`."""
+    """Return the offset of the element at `index`, given the strides."""
     return sum(map(mul, index, strides))
 
 
@@ -133,6 +150,7 @@ def _region(layout: Layout, coordinate: Coordinate) -> Region:
 
 @lru_cache(maxsize=65_536)
 def _cut(runs: Runs, split_factor: int, ranks: int, rank: int) -> Runs:
+    """Return one rank's share of some runs, for one `Step`."""
     length = run_length(runs)
     if split_factor == len(runs) == 1:  # a plain Shard, which is nearly every cut
         start, stop = _chunk(length, ranks, rank)
@@ -158,7 +176,7 @@ def _chunk(length: int, chunks: int, index: int) -> tuple[int, int]:
 
 
 def _select(runs: Runs, local: list[tuple[int, int]]) -> Runs:
-    """The global runs behind ascending intervals of the local index."""
+    """Map ascending intervals of the local tensor's index to runs of the whole tensor's."""
     selected: list[tuple[int, int]] = []
     i = passed = 0
     for start, stop in local:

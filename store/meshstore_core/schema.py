@@ -1,9 +1,12 @@
-"""The description of a value: its entries' names, dtypes and layouts.
+"""The description of a stored value: its entries' names, dtypes and layouts.
 
-A schema does not depend on the rank, so all ranks of a job name the same one by its digest. A
-rank's bytes follow from the schema and its mesh coordinates: tensors of one dtype and layout
-form a group and lie side by side, group after group, and the pickled objects come last. So
-whatever is worked out per rank costs O(groups), however many tensors there are.
+A schema does not depend on the rank or on the tensors' contents. So all ranks of a job have the
+same one at every step, and name it by its digest.
+
+Where each tensor lies in a rank's extent follows from the schema and the rank's mesh coordinates.
+Tensors of one dtype and layout form a *group*, in which each has a *slot*. The slots of a group lie
+side by side, aligned to 64 bytes. The groups follow each other, and the pickled objects come last.
+So whatever is worked out for each rank costs O(groups), however many tensors there are.
 """
 
 import re
@@ -18,7 +21,8 @@ from .regions import Coordinate, Layout, Region, numel
 
 ALIGNMENT = 64
 METADATA = "\0metadata"  # names the entry for a module state dict's `_metadata` attribute
-CODES = "\0codes"  # names the hidden entries, at a value's top, that hold its wrappers' codes
+# Names the hidden top-level entry that holds the codes of wrapper tensors, such as quantized ones.
+CODES = "\0codes"
 
 # What `torch.compile`, activation checkpointing and FSDP add to the names inside a module.
 _WRAPPER_NAMES = re.compile(
@@ -30,7 +34,7 @@ Coordinates = tuple[Coordinate | None, ...]  # one per mesh; None outside it
 
 
 class Kind(IntEnum):
-    """What an entry is where it is no tensor. A tensor's kind is its group's index."""
+    """The kind of an entry that is not a tensor. A tensor's kind is its group's index, from 0."""
 
     OBJECT = -1
     DICT = -2
@@ -40,12 +44,16 @@ class Kind(IntEnum):
 
 
 class Entry(NamedTuple):
+    """One node of a nested value: a tensor, an object or a container."""
+
     path: Path
     kind: int
     slot: int  # its place in its group, or among the objects; tied tensors share one
 
 
 class Group(Struct, frozen=True, array_like=True):
+    """The `count` tensors of a value that have the same dtype, layout and mesh."""
+
     dtype: str
     itemsize: int
     layout: Layout
@@ -57,7 +65,7 @@ class Group(Struct, frozen=True, array_like=True):
 
 
 class Tile(NamedTuple):
-    """What one rank holds of each tensor in a group, and where."""
+    """What one rank holds of each tensor in a group, and where that is in the rank's extent."""
 
     region: Region
     term: int
@@ -68,6 +76,8 @@ class Tile(NamedTuple):
 
 
 class Packing(NamedTuple):
+    """The arrangement of one rank's extent. Pickled objects start at `tensor_bytes`."""
+
     tiles: tuple[Tile | None, ...]  # by group; None where the rank holds nothing
     tensor_bytes: int
 
@@ -81,7 +91,7 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 class Schema:
-    """Entries in depth-first order; the first is the value itself, with the empty path."""
+    """A value's entries in depth-first order. The first is the value itself, with an empty path."""
 
     def __init__(self, entries: list[Entry], groups: list[Group], encoded: bytes = b"") -> None:
         self.entries = entries
@@ -103,7 +113,7 @@ class Schema:
 
     @property
     def footprint(self) -> int:
-        """Roughly the bytes that it takes in a reader, with the tables made from it."""
+        """A rough size in bytes, with the tables that a reader makes from it, for caches."""
         return 4 * len(self.encoded) + 400 * len(self.entries) + 1000 * len(self.groups)
 
     @cached_property
@@ -111,6 +121,7 @@ class Schema:
         return {path: kind for path, kind, _ in self.entries}
 
     def packing(self, coordinates: Coordinates) -> Packing:
+        """Return where the rank at these mesh coordinates keeps each group."""
         packing = self._packings.get(coordinates)
         if packing is None:
             packing = self._packings[coordinates] = self._pack(coordinates)
@@ -133,13 +144,14 @@ class Schema:
         return Packing(tuple(tiles), offset)
 
     def signature(self, kind: int) -> object:
-        """What two parts must agree on about an entry that both bring."""
+        """Return what two parts must agree on about an entry that both have."""
         if kind < 0:
             return Kind.DICT if kind == Kind.ORDERED_DICT else kind
         group = self.groups[kind]
         return group.dtype, group.layout.shape, group.layout.reduction
 
     def describe(self, kind: int) -> str:
+        """Describe an entry's kind for an error message."""
         if kind < 0:
             return "an object" if kind == Kind.OBJECT else f"a {Kind(kind).name.lower()}"
         group = self.groups[kind]
@@ -156,5 +168,5 @@ def unwrapped_name(name: str) -> str:
 
 
 def label(key: str, path: Path = ()) -> str:
-    """How an error names a key, or an entry in it."""
+    """Name a key, or an entry in it, for an error message."""
     return f"key {key!r}, entry {entry_name(path)!r}" if path else f"key {key!r}"

@@ -1,4 +1,10 @@
-"""Threads for work that would block an event loop, and tasks that end together."""
+"""Runs work on threads or side by side, in such a way that none of it outlives its caller.
+
+A copy writes into memory that its caller owns or has leased. If the caller were cancelled and
+returned while the copy still ran, the copy could write into memory that had been reused. So every
+function here waits for its work to end before it returns or raises, which `asyncio.to_thread` and
+`asyncio.gather` do not.
+"""
 
 import asyncio
 import contextlib
@@ -20,7 +26,7 @@ INLINE_BYTES = 1 << 20  # a smaller copy takes less time than waking a thread
 async def run_in_threads(
     work: Callable[[Task], object], tasks: Iterable[Task], threads: int
 ) -> None:
-    """Do the tasks. However this ends, cancelled or failed, no thread is still at one."""
+    """Call `work` on each task, on several threads. A failure or cancellation skips the rest."""
     remaining, lock = iter(tasks), threading.Lock()
 
     def drain() -> None:
@@ -49,7 +55,7 @@ async def in_thread(
 
 
 async def together(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Run side by side. The first failure cancels the rest, and is raised once they have ended."""
+    """Run coroutines at once. The first failure cancels the rest, and is raised when they end."""
     if len(coroutines) == 1:
         return await coroutines[0]
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
@@ -63,6 +69,7 @@ async def together(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 
 async def _settle(running: Sequence[asyncio.Future[None]], interrupt: Callable[[], None]) -> None:
+    """Wait for all futures, calling `interrupt` on a failure or a cancellation."""
     try:
         await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
     finally:
@@ -105,10 +112,11 @@ class _Job:
             try:
                 raise self._errors[0]
             finally:
-                self._errors.clear()  # its traceback holds this job, and so would never be freed
+                # The traceback refers to this job, and that cycle would keep both alive.
+                self._errors.clear()
 
     def call(self) -> None:
-        """On a thread of the pool."""
+        """Do the work, on a thread of the pool."""
         try:
             if self._work is not None and not self.is_stopped:
                 self._work()
@@ -117,7 +125,7 @@ class _Job:
             self.is_stopped = True
 
     def report(self) -> None:
-        """On that thread, after `call`."""
+        """Tell the event loop that this thread's `call` has ended."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._count)
 
@@ -129,7 +137,7 @@ class _Job:
 
 
 class _Pool:
-    """Threads that start on demand. Unlike a `ThreadPoolExecutor`'s, they outlast `main`."""
+    """Threads that start on demand. Unlike a `ThreadPoolExecutor`, it works after `main` ends."""
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[_Job | None] = SimpleQueue()
@@ -150,7 +158,8 @@ class _Pool:
                 for _ in range(job.threads):
                     self._queue.put(job)
                 return
-        for _ in range(job.threads):  # with no thread to be had, stalling the loop beats failing
+        # No thread could be started. Blocking the event loop is better than failing.
+        for _ in range(job.threads):
             job.call()
             job.report()
 
@@ -176,7 +185,8 @@ class _Pool:
     def _serve(self) -> None:
         while job := self._queue.get():
             job.call()
-            with self._lock:  # before the caller hears of it, or its next job would add a thread
+            # Count down before reporting, or the caller's next job would start another thread.
+            with self._lock:
                 self._calls -= 1
             job.report()
             del job

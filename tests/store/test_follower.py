@@ -162,9 +162,7 @@ async def follow_to_the_last(store, key):
         value = int(model["b"][0])
         assert holds(model | {"w": model["w"].full_tensor()}, value)
         seen.append((version, value))
-        await asyncio.sleep(
-            0.004 * own_rank()
-        )  # so that the ranks call at different times
+        await asyncio.sleep(0.004 * own_rank())  # so that the ranks call at different times
     return seen
 
 

@@ -59,16 +59,18 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
         return put.writer not in pending.parts and put.writer not in pending.unreachable
     if (job := key.jobs.get(put.writer.job)) and job.gave_up(number):
         raise ConflictError(
-            f"{label(key.name)}: the other parts of version {number} were dropped in favour of "
-            "another job, as their writers had left. Go on with a higher version= on every rank."
+            f"{label(key.name)}: the other parts of version {number} were dropped, because their "
+            "writers had disconnected and another job needed the key or the memory. Put again "
+            "with a higher version= on every rank."
         )
     waiting = [found for job_name, found in key.pending if job_name == put.writer.job]
     if put.meshes is not None and len(waiting) >= MAX_PENDING_VERSIONS:
         oldest = key.pending[put.writer.job, min(waiting)].stat()
         raise StoreFullError(
             f"{label(key.name)} already has {len(waiting)} pending versions; version "
-            f"{oldest.version} waits for ranks {list(oldest.missing[:16])}. Let them catch "
-            "up and put again with version=, or delete the key."
+            f"{oldest.version} waits for ranks {list(oldest.missing[:16])}. Let those "
+            "ranks catch up, then put again with version= on every rank. Deleting the key also "
+            "clears this, but drops its complete versions too."
         )
     return True
 

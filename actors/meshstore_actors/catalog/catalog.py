@@ -246,7 +246,8 @@ class Catalog:
                 if found is not None:
                     raise ConflictError(
                         f"{label(name)}: version {number} is ambiguous, as the key was deleted "
-                        "and put again while that version was pinned. Release the pin."
+                        "and put again while that version was pinned. Release the pin to read "
+                        "the new one."
                     )
                 found = pinned
         if found is None:

@@ -252,7 +252,7 @@ class Published:
         tiles = late.packing(coordinates).tiles
         for path, kind, _ in late.entries:
             if kind >= 0 and (tile := tiles[kind]) and not self._has_region(path, tile.region):
-                raise _overlap(key, path, tile.region, f"those of version {version}")
+                raise _overlap(key, path, tile.region, f"the shards of version {version}")
 
     def _has_region(self, path: Path, region: Region) -> bool:
         for box in (region, None):
@@ -286,14 +286,15 @@ class Published:
 
 def late_entry(key: str, version: int, path: Path = ()) -> ConflictError:
     return ConflictError(
-        f"{label(key, path)} comes too late: version {version} appeared without it. Where ranks "
-        "bring different entries, pass writers=N so that the version waits for all N of them."
+        f"{label(key, path)} comes too late: version {version} was published without it. If ranks "
+        "put different entries, as pipeline stages do, pass writers=N on every rank so that the "
+        "version waits for all N of them."
     )
 
 
 def _disagreement(key: str, path: Path, ours: Schema, theirs: Schema) -> ConflictError:
     return ConflictError(
-        f"{label(key, path)}: this rank brings {ours.describe(ours.kinds[path])}, but another "
+        f"{label(key, path)}: this rank puts {ours.describe(ours.kinds[path])}, but another "
         f"part of the same version has {theirs.describe(theirs.kinds[path])}. "
         "All ranks must agree on shape and dtype."
     )
@@ -301,7 +302,7 @@ def _disagreement(key: str, path: Path, ours: Schema, theirs: Schema) -> Conflic
 
 def _overlap(key: str, path: Path, region: Region, theirs: str) -> ConflictError:
     return ConflictError(
-        f"{label(key, path)}: this rank's region {region} overlaps {theirs} in part. "
+        f"{label(key, path)}: this rank's region {region} partly overlaps {theirs}. "
         "Shards of one version must be equal or disjoint."
     )
 

@@ -99,8 +99,8 @@ class Job:
         cursor = max(progress.cursors.get(put.meshes, -1), progress.floor)
         if cursor < sequence.forgotten:
             raise ConflictError(
-                f"{label(key)}: rank {put.writer.rank} is over {MAX_LAG} puts behind its job. "
-                "Pass version= on every rank."
+                f"{label(key)}: rank {put.writer.rank} is over {MAX_LAG} puts behind the other "
+                "ranks, so its puts cannot be matched with theirs. Pass version= on every rank."
             )
         index = bisect_right(sequence.numbers, cursor)
         return sequence.numbers[index] if index < len(sequence.numbers) else None
@@ -121,9 +121,9 @@ class Job:
             and number in sequence.numbers
         ):
             problem = (
-                f"{label(key)}: the store was restarted when rank {put.writer.rank} was at another "
-                "step than the rest of its job, so their puts cannot be matched by count. Pass "
-                f"a version= above {self.highest} on every rank."
+                f"{label(key)}: the store was restarted when rank {put.writer.rank} was at a "
+                "different step from the rest of its job, so their puts cannot be matched by "
+                f"count. Pass a version= above {self.highest} on every rank."
             )
         else:
             return ""
@@ -187,7 +187,7 @@ class Job:
             del self._published[next(iter(self._published))]
 
     def lose(self, number: int) -> None:
-        """Record that another job published `number`, so this job's parts cannot be its replicas."""
+        """Record that another job published `number`, so this job's parts are not replicas."""
         self._begun.pop(number, None)
 
     def give_up(self, number: int, newest: int) -> None:
@@ -222,13 +222,14 @@ class Job:
 
 def _after_failure(key: str, writer: Writer) -> str:
     return (
-        f"{label(key)}: an earlier put by rank {writer.rank} failed or was cancelled, so this one "
-        "could be a retry or the next step. Pass version= on every rank, or delete the key."
+        f"{label(key)}: an earlier put by rank {writer.rank} failed or was cancelled, so the store "
+        "cannot tell whether this one is a retry or the next step. Pass version= on every rank. "
+        "Deleting the key also clears this, but drops all its versions."
     )
 
 
 def reused(key: str, version: int, highest: int) -> ConflictError:
     return ConflictError(
         f"{label(key)}: version={version} is reused or lowered, as the key has reached {highest}. "
-        "Pass a higher version, or delete the key to roll back."
+        "Pass a higher version. To roll back, delete the key first, which drops all its versions."
     )

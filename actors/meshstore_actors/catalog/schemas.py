@@ -43,7 +43,7 @@ class SchemaTable:
         self._kept = None
 
     def define_all(self, definitions: list[bytes], used: set[bytes]) -> dict[bytes, Schema]:
-        """Add `definitions`, and return the schemas by digest. Add none if a used one is unknown."""
+        """Add `definitions` and return the schemas by digest. Add none if one is unknown."""
         given = set(map(Schema.digest_of, definitions))
         found = {digest: self[digest] for digest in used - given}
         return found | {schema.digest: schema for schema in map(self._define, definitions)}

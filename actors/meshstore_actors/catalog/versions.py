@@ -223,12 +223,16 @@ class Key:
         kept = _abridged(tuple(version.number for version in self.versions))
         return NotFoundError(
             f"{label(self.name)} has no version {number}; it has {kept}. "
-            "Hold older versions with ts.pin, or put with a larger keep=."
+            + (
+                "The key has not reached that version yet."
+                if number is not None and number > self.newest
+                else "To keep older versions, hold them with ts.pin, or put with a larger keep=."
+            )
         )
 
 
 def no_such_key(name: str) -> NotFoundError:
-    return NotFoundError(f"{label(name)} is not in the store; ts.keys() lists what is.")
+    return NotFoundError(f"{label(name)} is not in the store; ts.keys() lists the keys that are.")
 
 
 def _abridged(numbers: tuple[int, ...]) -> str:

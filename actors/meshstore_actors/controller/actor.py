@@ -38,7 +38,7 @@ class Controller(Actor):
             except OSError as error:
                 if not restarts:  # a store that is running matters more than its metrics
                     raise InvalidValueError(
-                        f"metrics_port={settings.metrics_port}: {error}"
+                        f"cannot serve metrics on metrics_port={settings.metrics_port}: {error}"
                     ) from None
         # Take the TCP port before opening the Unix socket. Once that socket answers, the supervisor
         # considers this controller healthy. A restarted one must keep its port, as clients have it

@@ -160,7 +160,7 @@ class Journal:
             if not (child := os.fork()):
                 _dump_in_child(state, self._spare, parent)
             if (await asyncio.to_thread(os.waitpid, child, 0))[1]:
-                raise OSError("its process failed")
+                raise OSError("the process that writes the snapshot failed")
             state_bytes = os.fstat(self._spare).st_size - _HEADER.size
             with open(self._live, "rb", closefd=False) as file:
                 file.seek(dumped_at)
@@ -172,7 +172,9 @@ class Journal:
             self._end = _HEADER.size + state_bytes + len(since)
             os.ftruncate(self._spare, 0)
         except OSError as error:
-            logger.warning("the journal was not compacted, and keeps growing for now: %s", error)
+            logger.warning(
+                "cannot compact the controller's journal; will try again later: %s", error
+            )
         self._plan_compaction()
         self._compacting = None
 

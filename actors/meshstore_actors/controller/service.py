@@ -154,7 +154,7 @@ class _ControllerHandler:
         if self._service.journal.has_failed:
             return asyncio.Event().wait()  # the client will ask the successor
         if self._name and self._service.clients.get(self._name) is not self:
-            raise UnavailableError("this connection's session has moved to a newer one")
+            raise UnavailableError("this client has reconnected, so its old connection is not used")
         try:
             return self._answer(request, encoded)
         finally:

@@ -136,6 +136,7 @@ class Arena:
             stop = extent.offset + extent.size
         return [*ranges, (start, stop - start)]
 
+    # A client puts "<the volume> has " in front of these messages.
     def full(self, wanted: int) -> StoreFullError:
         """Return the error for `wanted` more bytes that would exceed the capacity."""
         if wanted > self.capacity:

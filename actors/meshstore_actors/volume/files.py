@@ -110,18 +110,20 @@ class Files:
     @contextmanager
     def _writing(self, file: int) -> Iterator[OrderedWriter]:
         if file not in self._writers:
-            raise NotFoundError("the file was given up")
+            raise NotFoundError("the file is not open: its write was cancelled, or has ended")
         try:
             yield self._writers[file]
         except OSError as error:
-            raise StoreError(f"cannot write it: {error}") from None
+            raise StoreError(f"the volume cannot write the file: {error}") from None
 
     # Loading
 
     async def _import(self, request: Import) -> Imported:
         sizes = [piece.size for piece in request.pieces]
         if min(sizes, default=0) <= 0 or sum(sizes) > MAX_BATCH_BYTES:
-            raise InvalidValueError(f"an import is at most {MAX_BATCH_BYTES} bytes, and not empty")
+            raise InvalidValueError(
+                f"an import takes 1 to {MAX_BATCH_BYTES:,} bytes, and no empty piece"
+            )
         # Take another hold, as the caller may release its lease while a thread is still reading.
         with HeldExtents.take(self._pool, self._writable(request.lease)) as held:
             extent = held.describe()
@@ -168,7 +170,9 @@ class Files:
         nbytes, peers = sum(batch.sections), self._peers
         gathered = sum(each.target.stop - each.target.start for each in batch.gathers)
         if not nbytes == gathered <= MAX_BATCH_BYTES:
-            raise InvalidValueError(f"a batch is at most {MAX_BATCH_BYTES} bytes, all covered")
+            raise InvalidValueError(
+                f"a batch takes at most {MAX_BATCH_BYTES:,} bytes, and its gathers must fill it"
+            )
 
         async def gather(each: Gather) -> None:
             target = each.target.span(windows)

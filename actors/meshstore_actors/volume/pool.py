@@ -66,7 +66,7 @@ class Pool:
 
     def _allocate(self, sizes: list[int]) -> tuple[list[int], list[Range]]:
         if min(sizes, default=0) <= 0:
-            raise InvalidValueError("extents must have bytes")
+            raise InvalidValueError("cannot allocate an empty extent")
         arena = self.arena
         ids = arena.allocate(sizes)
         claimed = arena.warm(arena.ranges(ids))
@@ -94,7 +94,8 @@ class Pool:
             await run_in_threads(self.file.fault_in, parts, max(threads, 1))
         except OSError as error:
             raise StoreFullError(
-                f"its host is out of memory ({error}); free some there, or add hosts"
+                f"no room, as its host is out of memory ({error}). Free memory on that host, or "
+                "spread the data over more hosts."
             ) from None
         finally:
             self._faulting -= 1

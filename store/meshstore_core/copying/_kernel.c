@@ -29,8 +29,8 @@ enum { CACHED, PREFETCHED, STREAMED };              /* the methods: see _kernel.
 #define MAX_DIMS 40
 #define MAX_THREADS 64
 #define LINE 64 /* bytes in a cache line */
-/* Slices are small enough to share out evenly and to stop between. Where the copy allows, they are
- * well over a huge page, or two threads would often fault in the same fresh one. */
+/* Slices are small enough that threads get even shares and a cancelled copy stops soon. In a large
+ * copy they span several huge pages, or two threads would often fault in the same fresh page. */
 #define MIN_SLICE_BYTES (1 << 20)
 #define MAX_SLICE_BYTES (16 << 20)
 #define SLICES_A_THREAD 16
@@ -82,9 +82,10 @@ typedef struct {
 
 /* Moving bytes
  *
- * Beyond the cache, a copy is as fast as it keeps loads in flight. The processor's own prefetcher
- * gives up at every page and every run's end. So runs are cut into chunks, which wait in a short
- * queue: a chunk's lines are asked for when it joins, and have arrived when it leaves.
+ * Once the bytes do not fit the cache, a copy's speed depends on how many loads it keeps in flight.
+ * The processor's own prefetcher stops at the end of every page and every run. So runs are cut into
+ * chunks, which wait in a short queue. A chunk's cache lines are prefetched when it joins the
+ * queue, and have arrived by the time that it leaves and is copied.
  */
 
 typedef struct {
@@ -106,7 +107,7 @@ __attribute__((target("avx2"))) static void stream_lines(char *to, const char *f
         _mm256_stream_si256((void *)(to + at), _mm256_loadu_si256((const void *)(from + at)));
 }
 
-/* Four pages side by side keep more of the memory's banks busy than one after another. */
+/* Copies four pages in an interleaved order, which keeps more memory banks busy. */
 __attribute__((target("avx2"))) static void stream_block(char *to, const char *from, bool has_next) {
     for (int64_t column = 0; column < PAGE; column += 2 * LINE)
         for (int64_t at = column; at < BLOCK_BYTES; at += PAGE) {
@@ -266,7 +267,7 @@ static char *address(const Cursor *cursor) {
     return (char *)(intptr_t)buffer->address + cursor->offset + cursor->used;
 }
 
-/* How many pieces of `width` lie ahead at one stride: whole runs, or else parts of this run. */
+/* Counts the evenly spaced pieces of `width` ahead: whole runs, or else parts of this run. */
 static int64_t pieces_ahead(const Cursor *cursor, int64_t width, int64_t *stride) {
     int64_t last = dims(cursor->side->table) - 1;
     if (width == cursor->row[WIDTH]) {

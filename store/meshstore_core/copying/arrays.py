@@ -1,4 +1,4 @@
-"""Makes selections out of arrays, and takes them apart again, with no Python for each row."""
+"""Builds a selection's table from arrays, and takes one apart, with no Python loop over rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,11 @@ Ints = NDArray[np.int64]
 
 
 def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
-    """All of each `range(first, first + count)` end to end: whose each is, and the numbers."""
+    """Concatenate `range(first[n], first[n] + counts[n])` for all n.
+
+    Returns each element's n, and the elements. For `first` [10, 20] and `counts` [2, 1], that is
+    [0, 0, 1] and [10, 11, 20].
+    """
     parent = np.repeat(np.arange(len(counts)), counts)
     return parent, np.arange(len(parent)) + (first + counts - np.cumsum(counts))[parent]
 
@@ -20,9 +24,10 @@ def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
 def intersect(
     start: Ints, stop: Ints, other_start: Ints, other_stop: Ints
 ) -> tuple[Ints, Ints, Ints, Ints]:
-    """Intersect any intervals with others that are ascending and disjoint.
+    """Intersect some intervals, in any order, with others that are ascending and disjoint.
 
-    Returns, for each overlap, its interval, its other interval, its start and its length.
+    Returns four arrays with an element for each overlap: the index of its interval, the index of
+    its other interval, its start and its length.
     """
     first = np.searchsorted(other_stop, start, "right")
     counts = np.where(start < stop, np.searchsorted(other_start, stop, "left") - first, 0)
@@ -39,7 +44,7 @@ def table(
     counts: Ints | None = None,
     strides: Ints | None = None,
 ) -> Ints:
-    """A selection's rows, each with as few and as wide runs as it can have.
+    """Build a selection's rows, merging contiguous dims so that runs are as wide as possible.
 
     `counts` and `strides` have a row for each row, and a column for each dim, outermost first.
     """
@@ -62,7 +67,7 @@ def table(
 
 
 def stacked(tables: Sequence[Ints]) -> Ints:
-    """One table of the rows of several, which may differ in their dims."""
+    """Concatenate tables, padding those that have fewer dims."""
     columns, padded = max(each.shape[1] for each in tables), []
     for each in tables:
         padding = np.tile((1, 0), (len(each), (columns - each.shape[1]) // 2))
@@ -84,7 +89,7 @@ class Runs(NamedTuple):
 
 
 def wide_runs(rows: Rows, min_width: int) -> Runs:
-    """The runs of some selected bytes, leaving out rows whose runs are narrower than this."""
+    """List the runs that `rows` select, leaving out rows whose runs are below `min_width`."""
     cells = np.frombuffer(rows.cells, np.int64).reshape(-1, rows.columns)
     ends = np.asarray(Selection(rows.cells, rows.columns).ends)
     begins = ends - np.diff(ends, prepend=0)

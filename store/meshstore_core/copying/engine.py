@@ -1,4 +1,4 @@
-"""Runs copies: at once where they are small, and off the event loop where they are large."""
+"""Runs copies: small ones on the calling thread, and large ones off the event loop."""
 
 from enum import IntEnum
 
@@ -7,7 +7,7 @@ from ..workers import INLINE_BYTES, in_thread
 from .plan import Span, runner
 
 MAX_THREADS = 8  # enough to fill the memory bus
-# Streaming stores bypass the cache, so they lose where the result would have stayed in it.
+# Streaming stores bypass the cache, so they are slower where the result would have fitted in it.
 STREAMING_BYTES = 8 << 20
 
 
@@ -24,7 +24,7 @@ BEST_METHOD = Method(runner.best_method())
 
 
 def method_for(nbytes: int) -> Method:
-    """For a transfer of this size in all, whose target nobody reads until it is complete."""
+    """Choose a method for a transfer of `nbytes` in all, which is not read until it is done."""
     return BEST_METHOD if nbytes >= STREAMING_BYTES else Method.PREFETCHED
 
 

@@ -1,4 +1,4 @@
-"""Runs copy plans where the kernel was not compiled, and is the oracle for its tests.
+"""Runs copy plans where the kernel was not compiled. The kernel's tests also compare against it.
 
 It has the functions of `_kernel.pyi`, and shares no code with the kernel. It runs on one thread,
 and takes some microseconds for each row and buffer.
@@ -32,6 +32,7 @@ class _Row(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """The size that each of the row's buffers must have."""
         steps = zip(self.shape, self.strides, strict=True)
         return self.offset + sum((count - 1) * stride for count, stride in steps) + 1
 
@@ -76,7 +77,7 @@ def copy(
 
 
 def _rows(table: Any, start: int, stop: int) -> Iterator[tuple[_Row, int, int]]:
-    """Each row that holds some of a range of the table's bytes, and that range within the row."""
+    """Yield each row that overlaps bytes `start:stop`, with the overlap relative to the row."""
     rows, ends = table
     number = bisect_right(ends, start)
     while start < stop:
@@ -97,6 +98,7 @@ def _check(table: Any, buffers: bytes, start: int, nbytes: int) -> None:
 
 
 def _blocks(side: tuple[Any, bytes, int], at: int, nbytes: int) -> Iterator[_Block]:
+    """Yield NumPy views of the real memory behind some selected bytes, in order."""
     table, buffers, start = side
     places = memoryview(buffers).cast("q")
     for row, first, stop in _rows(table, start + at, start + at + nbytes):
@@ -111,7 +113,7 @@ def _blocks(side: tuple[Any, bytes, int], at: int, nbytes: int) -> Iterator[_Blo
 
 
 def _parts(block: _Block, start: int, stop: int) -> Iterator[_Block]:
-    """Views that hold a range of a block's bytes, in row-major order."""
+    """Yield views that together hold bytes `start:stop` of a block, in row-major order."""
     inner = block.size // len(block)
     while start < stop:
         index, lead = divmod(start, inner)

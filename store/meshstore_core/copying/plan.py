@@ -66,7 +66,11 @@ assert sys.byteorder == "little", "tables travel between hosts as they lie in me
 
 
 class Rows(NamedTuple):
-    """A range of a selection's bytes, as it is sent: only the rows that hold them."""
+    """A range of a selection's bytes, in the form that is sent to another process.
+
+    It has only the table's rows that hold those bytes, and `start` and `stop` count from the first
+    of them.
+    """
 
     cells: bytes
     columns: int
@@ -78,7 +82,7 @@ class Rows(NamedTuple):
 
 
 class Selection:
-    """Some bytes of some buffers, in an order. Raises if the table is malformed."""
+    """A checked table of rows. `cells` is its int64 numbers, with `columns` of them in a row."""
 
     __slots__ = ("cells", "columns", "ends", "nbytes", "prepared")
 
@@ -89,12 +93,12 @@ class Selection:
             self.prepared, ends = runner.prepare(cells, columns)
         except (ValueError, OverflowError) as error:
             raise InvalidValueError(f"a copy plan is malformed: {error}") from None
-        self.ends = memoryview(ends).cast("q")  # for each row, its bytes and all before them
+        self.ends = memoryview(ends).cast("q")  # the running total of bytes at the end of each row
         self.nbytes = self.ends[-1] if ends else 0
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[int]]) -> "Selection":
-        """From rows as lists. They may differ in length, and need have no count and stride."""
+        """Build a selection from lists, which may differ in length or have no count and stride."""
         lengths = set(map(len, rows))
         columns = max([FIRST_DIM + 2, *lengths])
         if lengths != {columns}:
@@ -104,6 +108,7 @@ class Selection:
         return cls(array("q", list(chain.from_iterable(rows))).tobytes(), columns)
 
     def rows(self, start: int, stop: int) -> Rows:
+        """Cut out selected bytes `start:stop`, to be sent."""
         first, last = bisect_right(self.ends, start), bisect_left(self.ends, stop)
         before, size = self.ends[first - 1] if first else 0, 8 * self.columns
         cells = self.cells[first * size : (last + 1) * size]
@@ -121,7 +126,7 @@ class Buffers:
     Args:
         places: Each buffer's address, then its size, as int64. No copy reaches outside them.
         owner: Whatever keeps that memory allocated.
-        guard: Every copy runs inside this context. Borrowed memory uses it to stay borrowed.
+        guard: A context that every copy runs inside. A lease uses it to outlast the copy.
     """
 
     __slots__ = ("guard", "owner", "places")
@@ -138,7 +143,7 @@ class Buffers:
 
     @classmethod
     def within(cls, memory: memoryview, windows: Iterable[tuple[int, int]]) -> "Buffers":
-        """Windows of some writable memory, each as its offset and size."""
+        """Make buffers out of ranges of some writable memory, each given as offset and size."""
         held, places = (ctypes.c_char * 0).from_buffer(memory), list[int]()
         for offset, size in windows:
             if not 0 <= offset <= offset + size <= memory.nbytes:
@@ -160,7 +165,7 @@ class Span:
 
     @classmethod
     def of(cls, memory: memoryview) -> "Span":
-        """All of some writable memory."""
+        """Make a span of all of some writable memory."""
         return cls(contiguous(memory.nbytes), Buffers.within(memory, [(0, memory.nbytes)]))
 
     def part(self, start: int, stop: int) -> "Span":
@@ -171,14 +176,14 @@ class Span:
         return part
 
     def window(self) -> memoryview | None:
-        """Its memory, if it is one run. A socket can then use it with no copy in between."""
+        """Return the span's memory if it is one run, so that a socket can use it with no copy."""
         found = self.windows(most=1)
         return found[0] if found else None
 
     def windows(self, most: int) -> list[memoryview] | None:
-        """The memory of each of its runs, unless there are more than `most`.
+        """Return the memory of each of the span's runs, or None if there are more than `most`.
 
-        Runs that are not evenly spaced take longer to find, and so count for more.
+        Finding a new series of evenly spaced runs is slow, so each series counts as 16 more runs.
         """
         found, at, stop = list[memoryview](), self.start, self.start + self.nbytes
         while at < stop:
@@ -205,13 +210,13 @@ class Span:
 
 @lru_cache(maxsize=1024)
 def contiguous(nbytes: int) -> Selection:
-    """The first bytes of buffer 0."""
+    """Select the first `nbytes` of buffer 0."""
     return Selection.of([(0, 1, 0, nbytes)])
 
 
 @lru_cache(maxsize=4096)
 def block(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """A row's width, counts and strides for a tensor's elements. `strides` count elements."""
+    """Return a row's width, counts and strides for a tensor, whose `strides` count elements."""
     width, dims = itemsize, list[int]()
     for count, stride in zip(reversed(shape), reversed(strides), strict=True):
         if count == 1:
@@ -224,7 +229,7 @@ def block(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tu
 
 
 def _memory_at(address: int, size: int, owner: object) -> memoryview:
-    """Raw memory, which keeps its owner alive."""
+    """Return a view of raw memory, which keeps `owner` alive."""
     # One type for all sizes: ctypes makes a class for each, and never quite frees them.
     memory = _AnyBytes.from_address(address)
     memory.owner = owner

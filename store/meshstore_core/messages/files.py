@@ -1,6 +1,7 @@
 """Requests that have a volume write a checkpoint's files, or read them.
 
-A request's `settings` are the caller's for that storage, sealed by `storage.sharing`.
+A request's `settings` are the caller's options for that storage, such as its credentials, sealed by
+`storage.sharing`.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from .requests import Request
 
 
 class Gather(Struct, array_like=True):
-    """A copy plan from some extents of a volume."""
+    """A copy plan from some extents of one volume into a `FileBatch`."""
 
     volume: VolumeInfo
     extents: list[int]
@@ -23,10 +24,10 @@ class Gather(Struct, array_like=True):
 
 
 class FileBatch(Struct, array_like=True):
-    """Some stored bytes, end to end.
+    """One batch of a file's bytes, described by where they are stored.
 
-    The gathers fill it; their target buffers are its `windows`, each an offset and a size. Its
-    `sections`, which are given by their sizes, are hashed one by one.
+    The `gathers` fill the batch. Their target buffers are its `windows`, each an offset and a size
+    in the batch. `sections` lists the sizes of consecutive ranges that are hashed separately.
     """
 
     sections: list[int]
@@ -38,7 +39,7 @@ class FileBatch(Struct, array_like=True):
 
 
 class BeginFile(Request[None]):
-    """Start a file with its header. It is given up if this connection closes before `EndFile`."""
+    """Start a file with its header. It is discarded if the connection closes before `EndFile`."""
 
     file: int  # names it in the requests that follow
     path: str
@@ -48,7 +49,7 @@ class BeginFile(Request[None]):
 
 
 class Export(Request[list[list[bytes]]]):
-    """Write a batch, once all before `offset` is written. Returns each section's block hashes."""
+    """Write a batch once all before `offset` is written. Returns each section's block hashes."""
 
     file: int
     offset: int
@@ -56,7 +57,7 @@ class Export(Request[list[list[bytes]]]):
 
 
 class EndFile(Request[None]):
-    """Make the file durable, or give it up."""
+    """Make the file durable if `keep` is set, or else discard it."""
 
     file: int
     keep: bool
@@ -104,7 +105,7 @@ class ImportCopy(Request[Imported]):
 
 
 class HashBatch(Request[list[list[bytes]]]):
-    """Each section's block hashes. A load checks a block that volumes share with this."""
+    """Return each section's block hashes. A load uses it for blocks that span several volumes."""
 
     batch: FileBatch
 

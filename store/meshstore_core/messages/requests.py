@@ -1,7 +1,4 @@
-"""What every request has in common: it names the type of its reply.
-
-A ticket numbers one operation of one client.
-"""
+"""The base class of requests, and the way to call the service's Monarch endpoints."""
 
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
@@ -14,11 +11,12 @@ Reply = TypeVar("Reply")
 
 
 class Request(Struct, Generic[Reply], tag=True, array_like=True):
-    pass
+    """A request whose reply has the type `Reply`. Its class name is its tag on the wire."""
 
 
 @cache
 def reply_decoder(request: type[Request[Any]]) -> msgpack.Decoder[Any]:
+    """Return a decoder for `Reply`, given a class that derives from `Request[Reply]`."""
     return msgpack.Decoder(get_args(request.__dict__["__orig_bases__"][0])[0])
 
 

@@ -1,7 +1,9 @@
 """Requests to the controller, and their replies.
 
-It answers a repeated ticket as it did the first time, so a client may send a request again after
-its connection broke.
+A *ticket* is a client's own number for one operation. The controller answers a repeated ticket as
+it did the first time, so a client may send a request again after its connection broke.
+
+A put is `Begin` and then `Commit` or `Abort`. A get is `Lookup` and then `Done`.
 """
 
 from collections.abc import Sequence
@@ -25,6 +27,8 @@ from .requests import Request
 
 
 class PutItem(Struct, array_like=True, gc=False):
+    """One value of a put: its key, its schema's digest, and the writer's place on each mesh."""
+
     key: str
     schema: bytes
     coordinates: Coordinates = ()
@@ -46,7 +50,11 @@ class Origins(Struct, array_like=True):
 
 
 class Put(Struct, array_like=True):
-    """One call's values. `meshes` says what its number is counted by; a whole value has none."""
+    """The values of one put call.
+
+    `meshes` has the shapes of their meshes, which select the sequence that the put is counted in
+    (see `catalog/numbering.py`). It is None for values that are complete by themselves.
+    """
 
     writer: Writer
     items: list[PutItem]
@@ -59,6 +67,8 @@ class Put(Struct, array_like=True):
 
 
 class Numbered(Struct, array_like=True):
+    """The reply to `Begin`. Each list has an element for each value."""
+
     versions: list[int]
     wanted: list[bool]  # False for a late replica, whose bytes need not be written
     generations: list[int]
@@ -80,6 +90,8 @@ class Status(Struct):
 
 
 class Hello(Request[Welcome]):
+    """Open a session, or resume one after a broken connection. A client sends this first."""
+
     session: str
 
 
@@ -101,7 +113,7 @@ class Commit(Request[list[int]]):
 
 
 class Abort(Request[None]):
-    """The caller saw this put fail, whether or not the controller did."""
+    """Report that a put failed at the client, whether or not it did at the controller."""
 
     ticket: int
     writer: Writer
@@ -110,17 +122,17 @@ class Abort(Request[None]):
 
 
 class EndJob(Request[None]):
-    """The job is over, although its processes live on."""
+    """Declare a job dead, although its processes are still connected."""
 
     job: str
 
 
 class MakeRoom(Request[None]):
-    """A volume is full: drop what dead jobs left pending. The reply follows the frees."""
+    """Drop what dead jobs left pending, as a volume is full. Answered once that is freed."""
 
 
 class Delete(Request[list[int]]):
-    """Returns the indices of the keys that were there."""
+    """Delete keys. Returns the indices of those that existed."""
 
     ticket: int
     keys: list[str]
@@ -129,9 +141,10 @@ class Delete(Request[list[int]]):
 
 
 class Lookup(Request[list[list[VersionInfo]]]):
-    """Hold versions for reading until `Done`; the reply has `VersionInfo`s for each key.
+    """Find versions, and keep their bytes until `Done`.
 
-    A key gets its own, or else that of each key which it could name an entry of.
+    The reply has a list for each name. It holds that key's version or, if there is no such key, the
+    version of each key that "key/entry" could refer to.
     """
 
     ticket: int
@@ -140,6 +153,8 @@ class Lookup(Request[list[list[VersionInfo]]]):
 
 
 class Done(Request[None]):
+    """End the get that began with the `Lookup` or `GetStatus` of this ticket."""
+
     ticket: int
     seconds: float | None = None  # that a get took, for the metrics
 
@@ -176,6 +191,8 @@ class Wait(Request[Waited]):
 
 
 class Schemas(Request[list[bytes]]):
+    """Fetch encoded schemas by their digests."""
+
     digests: list[bytes]
 
 
@@ -189,6 +206,8 @@ class Keys(Request[list[str]]):
 
 
 class Listing(Request[list[KeyRow]]):
+    """As `Keys`, with a row of details for each, and including keys that are only pending."""
+
     prefix: str | None
     pattern: str | None
 
@@ -203,19 +222,21 @@ class GetUsage(Request[list[VolumeUsage]]):
 
 
 class ListVolumes(Request[list[VolumeInfo] | None]):
-    """The volumes in use, or None if their ids add up to `known`."""
+    """Return the volumes that are up, or None if unchanged: if their ids add up to `known`."""
 
     known: int
 
 
 class ReserveRanks(Request[tuple[Settings, int]]):
-    """Ranks for further volumes. Returns the store's settings and the first of them."""
+    """Reserve ranks for more volumes. Returns the store's settings and the first rank."""
 
     count: int
     first_rank: int | None
 
 
 class Join(Request[None]):
+    """Add a volume to the store. `replaces` is the id of a dead one whose place it takes."""
+
     volume: VolumeInfo
     replaces: int | None = None
 

@@ -1,6 +1,9 @@
 """Requests to a volume, and their replies.
 
-Bytes are read and written under a lease, whose extents are the buffers of the request's rows.
+Bytes are read and written under a *lease*, whose id the client chooses. A put starts one with
+`Allocate` and a get with `Hold`, and both end it with `Release`. In a request's `rows`, buffer n is
+the n-th extent of the lease. A client on the volume's host sends no `ReadBytes` or `WriteBytes`,
+because it copies through its own mapping of the arena.
 """
 
 from collections.abc import Sequence
@@ -23,7 +26,7 @@ class Extents(Struct, array_like=True):
 
 class Heartbeat(Struct):
     usage: VolumeUsage
-    unclaimed: list[int]  # extents whose writers have left since the last pulse
+    unclaimed: list[int]  # extents that their writers have released since the last `Ping`
 
 
 # From clients
@@ -34,7 +37,7 @@ class Allocate(Request[Extents]):
 
     lease: int
     sizes: list[int]
-    bases: Sequence[int] = ()  # with `delta`: the extent that each one follows, or 0
+    bases: Sequence[int] = ()  # with `delta`: each extent's previous version, or 0
 
 
 class Hold(Request[Extents]):
@@ -45,9 +48,11 @@ class Hold(Request[Extents]):
 
 
 class Release(Request[None]):
+    """End a lease."""
+
     lease: int
-    discard: bool = False  # the writer never tried to commit
-    read_bytes: int = 0  # a volume cannot see what is read from its memory
+    discard: bool = False  # free the extents, as the writer never tried to commit them
+    read_bytes: int = 0  # for the metrics: a volume cannot see reads of its memory
 
 
 class ReadBytes(Request[None]):
@@ -67,7 +72,7 @@ class Expose(Request[Exposed]):
     """Let NIXL read a lease's extents."""
 
     lease: int
-    nbytes: int = 0  # how many it will read, which the volume cannot see
+    nbytes: int = 0  # how many bytes will be read, for the metrics
 
 
 class WriteBytes(Request[None]):
@@ -78,14 +83,17 @@ class WriteBytes(Request[None]):
 
 
 class GetActor(Request[bytes]):
-    """The volume's pickled Monarch actor. It is large, and only Monarch's transports need it."""
+    """Fetch the volume's pickled Monarch actor, which only Monarch's transports need."""
 
 
 # For the host cache
 
 
 class Mirror(Request[Extents]):
-    """Have bytes of another volume's extents in this one's cache, end to end, and lease them."""
+    """Have this volume cache a batch of another volume's bytes, and lease the cached copy.
+
+    Another host's cache sets `may_fetch` to False, to ask only for what this one already has.
+    """
 
     lease: int
     origin: VolumeInfo
@@ -100,7 +108,7 @@ class Located(Struct, array_like=True):
 
 
 class Locate(Request[Located]):
-    """From a cache to the origin, before it fetches the rows with this digest."""
+    """Ask the origin where a cache should get a batch. `digest` identifies the batch's rows."""
 
     extents: list[int]
     digest: bytes
@@ -109,6 +117,8 @@ class Locate(Request[Located]):
 
 
 class Changes(Struct, array_like=True):
+    """The 2-byte words in which a batch differs from its previous version."""
+
     positions: bytes
     values: bytes
     digest: bytes  # of the new bytes
@@ -119,12 +129,14 @@ class Changes(Struct, array_like=True):
 
 
 class Compare(Request[Changes | None]):
+    """Return how the selected bytes changed since their bases, or None to have them read whole."""
+
     lease: int
     rows: Rows
 
 
 class Alive(Request[list[int]]):
-    """Those of the extents that are still there."""
+    """Return those of the extents that still exist. With none, it serves as a ping."""
 
     extents: list[int]
 
@@ -133,6 +145,8 @@ class Alive(Request[list[int]]):
 
 
 class Free(Request[None]):
+    """Free extents. Each one's memory is reused once its last lease has ended."""
+
     extents: list[int]
 
 
@@ -141,7 +155,7 @@ class Ping(Request[Heartbeat]):
 
 
 class Replicate(Request[list[int]]):
-    """Copy another volume's extents. Returns the copies, which are leased; 0 for one gone."""
+    """Copy another volume's extents. Returns the leased copies, with 0 for any that is gone."""
 
     lease: int
     source: VolumeInfo

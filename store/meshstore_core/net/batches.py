@@ -1,8 +1,9 @@
-"""Runs a copy plan across a connection, in bounded batches with a few in flight.
+"""Runs a copy plan across a connection, in batches of bounded size with a few in flight.
 
-Each end runs its own selection, to or from the batch's bytes laid end to end. Where a batch is
-one run of memory, the connection uses that memory itself. A batch is copied on the event loop, as
-it takes under a millisecond and is then still in that core's cache.
+On the wire a batch is its bytes end to end. The sender gathers them with its half of the plan, and
+the receiver scatters them with the other half. Where a batch is one run of memory, the socket uses
+that memory directly. Batches are copied on the event loop, because one takes under a millisecond
+and its bytes are then still in that core's cache.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -62,6 +63,7 @@ async def pull(
 
 
 async def push(send: Send, source: Span, target: Selection, pace: Pace = SOCKET_PACE) -> None:
+    """Send all of `source` to the place that `target` selects at the other end."""
     remaining = _batches([(0, source.nbytes)], pace.batch_bytes)
 
     async def worker() -> None:
@@ -78,13 +80,13 @@ async def push(send: Send, source: Span, target: Selection, pace: Pace = SOCKET_
 
 
 def to_send(spans: list[Span]) -> list[memoryview]:
-    """The spans' bytes, as a socket takes them most quickly."""
+    """Return the spans' bytes for a socket: in place if their runs are wide, or else gathered."""
     windows = spans[0].windows(1 + spans[0].nbytes // MIN_SENT_WIDTH) if len(spans) == 1 else None
     return windows or [packed(spans)]
 
 
 def packed(spans: list[Span]) -> memoryview:
-    """The spans' bytes end to end. They are copied unless they already lie so."""
+    """Return the spans' bytes end to end. They are copied unless they are one run already."""
     if len(spans) == 1 and (window := spans[0].window()):
         return window
     import numpy  # unlike a bytearray, its memory is not cleared first

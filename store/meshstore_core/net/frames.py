@@ -1,9 +1,17 @@
-"""The wire: a handshake, then frames of a header, a msgpack message and a raw payload.
+"""The wire format: a handshake, and then frames.
 
-Each side proves that it has the store's secret before it is sent a frame. The proofs also cover the
-name of the process that is meant: a volume's replacement may have its port, and has other bytes
-under the same extents. A payload is received straight into memory that the receiver chooses once
-it has read the message.
+In the handshake each side proves that it has the store's secret, without sending it:
+
+    server -> client   a random nonce
+    client -> server   its own nonce, and an HMAC over both
+    server -> client   another HMAC over both
+
+The HMACs also cover the protocol's number and the name of the process that the client means to
+reach. That matters because a volume's replacement may get the same port, and has other bytes under
+the same extent ids.
+
+A frame is a `HEADER`, a msgpack message and a raw payload. The receiver reads the message first and
+then chooses where the payload goes, so tensor bytes can be received straight into place.
 """
 
 import asyncio
@@ -16,7 +24,9 @@ from typing import cast
 
 from ..messages.records import PROTOCOL
 
-HEADER = struct.Struct("<QBII")  # call id (0: no reply wanted), is error, message, payload
+# The call's id (0 if no reply is wanted), whether this is an error, and the sizes of the message
+# and of the payload.
+HEADER = struct.Struct("<QBII")
 MAX_MESSAGE = 1 << 30
 MAX_PAYLOAD = 8 << 20
 NONCE = 16
@@ -35,7 +45,12 @@ class MalformedError(Exception):
 
 
 class Framed(asyncio.BufferedProtocol):
-    """Feeds a socket's bytes to `parse`, which reads as if it blocked."""
+    """What both ends of a connection share.
+
+    A subclass writes `parse` as a generator that reads as if it could block: it yields a buffer,
+    and is resumed when that is full. Small reads are served from a read-ahead buffer, and large
+    ones go straight from the socket into place.
+    """
 
     def __init__(self, secret: bytes, server_name: str) -> None:
         self.closed = False
@@ -56,7 +71,7 @@ class Framed(asyncio.BufferedProtocol):
         )
 
     def read(self, size: int) -> Generator[memoryview, None, memoryview]:
-        # A mapping takes memory as the bytes arrive, not when a peer announces them.
+        # A large buffer is a mapping, which takes memory only as the bytes really arrive.
         data = memoryview(
             bytearray(size) if size <= MAX_PAYLOAD else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         )
@@ -82,7 +97,7 @@ class Framed(asyncio.BufferedProtocol):
             self.transport.writelines(payload)
 
     def divert_payload(self) -> None:
-        """Receive the rest of the buffer being filled into scratch memory instead."""
+        """Receive the rest of the current payload into scratch memory, as its caller has left."""
         if self._wanted is not None:
             self._wanted = memoryview(bytearray(len(self._wanted)))
 
@@ -99,7 +114,8 @@ class Framed(asyncio.BufferedProtocol):
         self.closed = True
         self._wanted = None
         self._parser.close()
-        self._ahead = self._unread = memoryview(b"")  # now, not whenever its cycles are collected
+        # Free the buffer now. This object is in a reference cycle, and may be collected late.
+        self._ahead = self._unread = memoryview(b"")
 
     def get_buffer(self, size_hint: int) -> memoryview:
         wanted = self._wanted
@@ -143,7 +159,8 @@ class Framed(asyncio.BufferedProtocol):
         except MalformedError:
             self.close()
         except Exception:
-            self.close()  # rather than have the event loop do it, past `close`
+            # Left to itself, the event loop would drop the transport without calling `close`.
+            self.close()
             raise
 
 

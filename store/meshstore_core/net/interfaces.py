@@ -1,7 +1,8 @@
 """Where a service process listens for other hosts, and what they dial to reach it.
 
-The two differ behind NAT, in a container with published ports, and behind a Kubernetes Service.
-Hosts differ too, so each says its own part, by flags or by its environment.
+The address to *bind* and the address to *advertise* differ behind NAT, in a container with
+published ports, and behind a Kubernetes Service. Each host gives its own, with command-line flags
+or environment variables.
 """
 
 import errno
@@ -20,7 +21,7 @@ BACKLOG = 4096
 
 
 class Names(NamedTuple):
-    """What the user knows the three settings as."""
+    """The names of the three settings, as flags or as variables, for error messages."""
 
     bind: str
     advertise: str
@@ -35,14 +36,14 @@ _MONARCH_SCHEMES = {"tcp": "tcp", "tls": "tls", "metatls": "tls"}
 
 
 class Interface(Struct, frozen=True):
-    """One host's way onto the network."""
+    """The address and the ports on which one host's processes listen."""
 
-    bind: str  # an IP address of this host, or the one that means all of them
+    bind: str  # an IP address of this host, or a wildcard such as 0.0.0.0
     advertise: str  # an IP address or a name
     ports: tuple[int, int] = (0, 0)  # the first and the last to choose from; 0 is any
 
     def listen(self, port: int) -> socket.socket:
-        """Raises OSError if that port is not to be had."""
+        """Listen on one port. Raise `OSError` if it is not available."""
         return socket.create_server(
             (self.bind, port),
             family=sockets.family(self.bind),
@@ -51,7 +52,7 @@ class Interface(Struct, frozen=True):
         )
 
     def listen_on_free_port(self, spared: int = 0) -> socket.socket:
-        """On any of its ports but `spared`, which a process that is starting may be due."""
+        """Listen on the first free port, except `spared`, which is kept for the controller."""
         first, last = self.ports
         for port in range(first, last + 1):
             try:
@@ -69,13 +70,13 @@ class Interface(Struct, frozen=True):
 def checked_interface(
     bind: str | None, advertise: str | None, ports: str | None, default: str | None, names: Names
 ) -> Interface | None:
-    """What the user asked for on this host, or None for no TCP at all.
+    """Check the user's settings, and return the interface, or None for no TCP at all.
 
     Args:
         default: The address to use without `bind`, where the launcher knows of one.
 
     Raises:
-        InvalidValueError: Other hosts could not reach this one so.
+        InvalidValueError: Other hosts could not reach this one with these settings.
     """
     if (bind := bind or default) is None:
         if advertise or ports:
@@ -86,13 +87,13 @@ def checked_interface(
     try:
         ip = str(socket.getaddrinfo(_unbracketed(bind), 0, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError) as error:
-        raise InvalidValueError(f"{names.bind} {bind} is no address: {error}") from None
+        raise InvalidValueError(f"{names.bind} {bind} is not a known address: {error}") from None
     # Monarch may know its host by a name, which is then what a certificate lists.
     dialed = _unbracketed(advertise or (bind if bind == default else ip))
     if is_wildcard(dialed):
         raise InvalidValueError(
-            f"other hosts cannot dial {dialed}, so name this host's address, in {names.bind} or "
-            f"in {names.advertise}"
+            f"other hosts cannot dial {dialed}, which is a wildcard; give this host's own address "
+            f"in {names.bind} or in {names.advertise}"
         )
     if _ip_or_none(dialed) is None and not _HOST_NAME.fullmatch(dialed):
         raise InvalidValueError(
@@ -129,7 +130,7 @@ def is_wildcard(host: str) -> bool:
 
 
 def monarch_place(address: str) -> tuple[str, str | None]:
-    """The scheme and the host in an `ActorAddr.addr`, such as "tcp:[fd77::2]:26600"."""
+    """Return the scheme and the host of a Monarch address, such as "tcp:[fd77::2]:26600"."""
     scheme, _, rest = address.partition(":")
     if scheme not in _MONARCH_SCHEMES:
         return "ipc", None

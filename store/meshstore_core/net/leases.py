@@ -2,7 +2,7 @@
 
 A lease is given back by `Release`, or by its connection closing. A client that maps the volume's
 memory copies on threads that the volume cannot see, so neither may happen while such a copy runs,
-whatever else the client does meanwhile. Two things see to that:
+whatever else the client does meanwhile. Two things ensure that:
 
 - The only addresses that a copy can get come from `Lease.memory`. They carry the lease as their
   guard, which the copy enters on its own thread. `release` takes effect when the last copy has
@@ -25,7 +25,7 @@ from .link import Link
 
 
 class Lease:
-    """A claim on some extents. Name its `id` in the request that takes them, and `release` it."""
+    """A claim on some extents. Send its `id` in the request that takes them, then `release` it."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -38,7 +38,7 @@ class Lease:
         self._keeps_link = False
 
     def memory(self, arena: Mapping, extents: Extents) -> Buffers:
-        """The leased extents in this process's mapping of the volume's memory."""
+        """Return the leased extents as buffers in this process's mapping of the arena."""
         if not self._keeps_link:
             self.link.keep_open()
             self._keeps_link = True

@@ -1,4 +1,4 @@
-"""The calling end of a connection: many calls in flight, each with a deadline."""
+"""The calling end of a connection. It has many calls in flight, each with a deadline."""
 
 import asyncio
 import os
@@ -26,19 +26,21 @@ class BrokenLinkError(UnavailableError):
     is_refusal = False  # the host answered, and nothing of this store listens there
 
 
-class _StrangerError(ConnectionError):
-    """What listens there is another store, or another process of this one."""
+class _WrongPeerError(ConnectionError):
+    """The process that listens there belongs to another store, or is not the one that was meant."""
 
 
-_TURNED_AWAY = (
-    "it closed the connection at once; it may be at its hard limit of open files (ulimit -Hn), be "
-    "stopping, or be another user's"
+_CLOSED_AT_ONCE = (
+    "it closed the connection at once. It may be at its hard limit of open files (ulimit -Hn), it "
+    "may be stopping, or it may belong to another user."
 )
 
-open_links: dict[int, "Link"] = {}  # by descriptor, for a forked child to give up
+open_links: dict[int, "Link"] = {}  # by descriptor, so that a forked child can drop them
 
 
 class Link(Framed):
+    """A connection to the controller or a volume. `peer` is what error messages call it."""
+
     def __init__(self, peer: str, endpoint: Endpoint, secret: bytes, timeout: float) -> None:
         super().__init__(secret, endpoint.unix)
         self._was_greeted = False
@@ -73,9 +75,10 @@ class Link(Framed):
             if isinstance(error, OSError | InvalidValueError):
                 reason = str(error) or "no answer"
                 broken = BrokenLinkError(f"cannot reach {peer}: {reason}")
-                # A port passes to other processes. The name of a Unix socket never does.
+                # A TCP port may have passed to another process, which means that ours is gone. The
+                # name of a Unix socket is never reused.
                 broken.is_refusal = isinstance(error, ConnectionRefusedError) or (
-                    isinstance(error, _StrangerError) and not is_near
+                    isinstance(error, _WrongPeerError) and not is_near
                 )
                 raise broken from None
             raise
@@ -83,13 +86,17 @@ class Link(Framed):
 
     async def _dial_host(self, endpoint: Endpoint) -> None:
         if endpoint.tcp is None:
-            raise OSError("it listens on its own host only; start it with --bind or over tcp")
+            raise OSError(
+                "it listens on its own host only; to reach it from here, start it with --bind, "
+                "or with MESHSTORE_BIND set"
+            )
         if endpoint.is_tls and not tls.is_on():
             raise OSError(f"it uses TLS, and this process has no certificate; set {tls.VARIABLES}")
         if tls.is_on() and not endpoint.is_tls:
             raise OSError(
                 "it does not use TLS, and a process with certificates sends nothing in the clear; "
-                f"give the store {tls.VARIABLES} too, or unset them here"
+                f"set {tls.VARIABLES} for the store too, or unset them here if the network is "
+                "trusted"
             )
         context = tls.contexts().dialing if endpoint.is_tls else None
         name = endpoint.tcp[0] if context else None
@@ -103,18 +110,18 @@ class Link(Framed):
         except ssl.SSLError as error:
             raise OSError(f"the TLS handshake failed: {tls.reason(error)}") from None
         except (ConnectionResetError, BrokenPipeError):
-            raise OSError(_TURNED_AWAY) from None
+            raise OSError(_CLOSED_AT_ONCE) from None
 
     def _why_closed(self, is_tls: bool) -> OSError:
-        """A server tells a stranger nothing, but how far the handshake got says enough."""
+        """Infer the reason from how far the handshake got, since the server never gives one."""
         if self._was_greeted:
-            return _StrangerError("it closed the connection; is the address that of this store?")
+            return _WrongPeerError("it closed the connection; is the address that of this store?")
         if is_tls:  # in TLS 1.3 the client has finished before the server checks it
             return OSError(
                 "it refused this process's TLS certificate, which must be current, allow client "
                 "authentication, and come from the store's HYPERACTOR_TLS_CA"
             )
-        return OSError(_TURNED_AWAY)
+        return OSError(_CLOSED_AT_ONCE)
 
     async def call(
         self,
@@ -124,7 +131,12 @@ class Link(Framed):
         into: memoryview | None = None,
         patience: float = 0.0,
     ) -> Reply:
-        """`into` takes the reply's payload, and is not touched once this returns or raises."""
+        """Send a request, and return its reply or raise the error that the peer reports.
+
+        The reply's payload is written to `into`, which is not touched once this returns or raises.
+        The call fails with `DeadlineError` after the link's timeout plus `patience` seconds, unless
+        earlier calls are still being answered.
+        """
         if self.closed:
             raise self.broken()
         self._last_call = call = self._last_call + 1
@@ -155,10 +167,11 @@ class Link(Framed):
                 self.divert_payload()
 
     def tell(self, request: Request[Any]) -> None:
+        """Send a request that gets no reply. It is dropped if the link is closed."""
         self.send(0, _encode(request))
 
     def keep_open(self) -> None:
-        """Until as many calls of `let_close`, the peer sees no close, even if this end has one."""
+        """Keep the peer from seeing this link close, until a matching `let_close`."""
         if self.closed or self.transport.is_closing():
             raise self.broken()
         if not self._keepers:

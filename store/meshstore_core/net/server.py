@@ -1,4 +1,4 @@
-"""The serving end: decodes requests, hands them to a handler, and sends errors back as data."""
+"""The serving end of a connection: it decodes requests, and sends back what a handler answers."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,11 @@ from .interfaces import BACKLOG
 logger = logging.getLogger(__name__)
 
 SEND_BUFFER = 1 << 20  # beyond this, a slow reader's further requests wait in its socket
+MAX_UNPROVED = 256  # connections in their handshake at a time
+PAUSE_SECONDS = 0.01
+# This counts pauses and not seconds, so that no peer is dropped because this process stalled.
+STUCK_PAUSES = 100
+SPARE_FILES = 32  # for the process's own use, once clients have taken all the others
 
 _encode = msgpack.Encoder().encode
 
@@ -36,15 +41,17 @@ class Handler(Protocol):
     """Serves one connection."""
 
     def receive(self, request: Any, size: int) -> list[memoryview]:
-        """Where a request's payload goes."""
+        """Return the buffers that a request's payload of `size` bytes is to be read into."""
 
     def handle(self, request: Any, encoded: memoryview) -> object:
-        """The reply, a `Payload`, or a coroutine for a reply that takes time."""
+        """Return the reply, a `Payload`, or a coroutine for a reply that takes time."""
 
     def close(self) -> None: ...
 
 
 class Server:
+    """Listens for connections, and gives each one that passes the handshake a new `Handler`."""
+
     def __init__(self, requests: Any, new_handler: Callable[[], Handler], secret: bytes) -> None:
         self.decode = msgpack.Decoder(requests).decode
         self.new_handler = new_handler
@@ -54,7 +61,7 @@ class Server:
         self._tls: ssl.SSLContext | None = None
 
     async def listen(self, unix: str) -> Endpoint:
-        """For processes on this host. `unix` is also what handshakes know this server by."""
+        """Serve this host on the Unix socket `unix`, which is also this server's name."""
         local = socket.socket(socket.AF_UNIX)
         local.bind(sockets.abstract(unix))
         local.listen(BACKLOG)
@@ -63,7 +70,7 @@ class Server:
         return Endpoint(host.domain(), unix)
 
     def open_to_hosts(self, listening: socket.socket, advertised: str) -> Endpoint:
-        """After `listen`: serve on a TCP socket too, by TLS if this process has certificates."""
+        """After `listen`, serve on a TCP socket too, with TLS if this process has certificates."""
         self._tls = tls.contexts().serving if tls.is_on() else None
         self._listeners.append(Listener(listening, self._admit))
         port = listening.getsockname()[1]
@@ -72,7 +79,8 @@ class Server:
     async def _admit(self, accepted: socket.socket) -> None:
         context = None
         if self._tls is not None and accepted.family != socket.AF_UNIX:
-            with contextlib.suppress(InvalidValueError):  # the files are being replaced
+            # If the certificate files are just being replaced, keep using the last good ones.
+            with contextlib.suppress(InvalidValueError):
                 self._tls = tls.contexts().serving
             context = self._tls
         loop, connection = asyncio.get_running_loop(), _Connection(self)
@@ -89,7 +97,7 @@ class Server:
 class _Connection(Framed):
     def __init__(self, server: Server) -> None:
         super().__init__(server.secret, server.name)
-        self.is_settled = asyncio.Event()  # it has proved itself, or has closed
+        self.is_settled = asyncio.Event()  # set once it is authenticated or closed
         self._server = server
         self._handler: Handler | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -120,8 +128,10 @@ class _Connection(Framed):
                 self._reply_error(call, error)
 
     def close(self) -> None:
-        """A peer on this host may be copying into memory that this connection was given. So it
-        only hears that we are done, and its handler stays until it has closed its end too."""
+        """Close the connection, but keep a local peer's leases until it has closed its end too.
+
+        A peer on this host may still be copying through its mapping of the volume's memory.
+        """
         connection = self.transport.get_extra_info("socket")
         if (
             self._handler
@@ -178,27 +188,18 @@ def _close_after_peer(connection: socket.socket, handler: Handler) -> None:
     loop.add_reader(connection, drain)
 
 
-# Accepts connections, and bounds what those that have not yet proved themselves can take.
-#
-# An event loop's own server accepts without limit, and shows a TLS connection only once its
-# handshake
-# is over. Here at most `MAX_UNPROVED` are in a handshake at a time. Further ones wait in the
-# kernel's
-# backlog, so a crowd of real clients is slowed and never turned away.
-
-
-MAX_UNPROVED = 256
-PAUSE_SECONDS = 0.01
-# Counted in pauses, not seconds, so that a stall of this process's own blames nobody.
-STUCK_PAUSES = 100
-SPARE_FILES = 32  # for the process's own use, once clients have taken all the others
-
-
 class Listener:
+    """Accepts connections, and limits how many are in their handshake at once.
+
+    An event loop's own server accepts without limit, and shows a TLS connection only once its
+    handshake is over. Here at most `MAX_UNPROVED` are in a handshake at a time. Further ones wait
+    in the kernel's backlog, so a burst of real clients is slowed down but never refused.
+    """
+
     def __init__(
         self, listening: socket.socket, admit: Callable[[socket.socket], Coroutine[Any, Any, None]]
     ) -> None:
-        """`admit` owns a connection, and ends once that has proved itself or been closed."""
+        """`admit` takes over a connection, and returns once that is authenticated or closed."""
         self._socket = listening
         self._admit = admit
         self._loop = asyncio.get_running_loop()
@@ -213,7 +214,8 @@ class Listener:
         for _ in range(MAX_UNPROVED):
             if len(self._unproved) >= MAX_UNPROVED:
                 if self._pauses > STUCK_PAUSES:
-                    # Not one has got through, so these are no crowd. They make way for the next.
+                    # No handshake has finished for a second, so these are not real clients. Drop
+                    # them to let the next ones in.
                     for task in self._unproved:
                         task.cancel()
                 return self._pause()

@@ -1,4 +1,7 @@
-"""Socket options and addresses. Unix sockets are abstract, so a killed store leaves no file."""
+"""Dialing, socket options, and the limit on open files.
+
+Unix sockets have abstract names, which are not files, so a killed store leaves nothing behind.
+"""
 
 import asyncio
 import contextlib
@@ -12,8 +15,11 @@ from typing import Protocol
 from ..errors import UnavailableError
 from ..workers import in_thread
 
-# A peer's kernel answers keepalives for a frozen process but not for a lost host or link.
+# A TCP connection breaks after this long without an answer to keepalives. The peer's kernel answers
+# for a frozen process, so only a lost host or link has this effect.
 LINK_LOST_SECONDS = 10
+# Of open files. Containers may allow a billion, and some programs try to close each one in turn.
+MAX_LIMIT = 1 << 20
 
 
 class SocketLike(Protocol):
@@ -32,7 +38,7 @@ def abstract(name: str) -> str:
 
 
 def dial(name: str) -> socket.socket:
-    """Connect to a local service, at once or not at all. uvloop cannot dial an abstract name."""
+    """Connect to a Unix socket without blocking. uvloop cannot dial an abstract name itself."""
     connection = new_socket(socket.AF_UNIX)
     try:
         connection.connect(abstract(name))
@@ -63,7 +69,8 @@ async def dial_host(host: str, port: int) -> socket.socket:
             failures.append(error)
         else:
             return connection
-    # A refusal says that nothing listens there, which holds only if every address says so.
+    # Callers take a refusal to mean that the peer is gone, so report one only if every address
+    # refused.
     raise min(failures, key=lambda error: isinstance(error, ConnectionRefusedError))
 
 
@@ -72,7 +79,7 @@ def family(ip: str) -> socket.AddressFamily:
 
 
 def route_to(host: str, port: int) -> tuple[str, str]:
-    """This host's address on the way to another, and the address of that other."""
+    """Return the local address that would be used to reach a host, and that host's address."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError) as error:
@@ -98,12 +105,12 @@ def is_own_address(host: str) -> bool:
 
 
 def memory_socket(name: str) -> str:
-    """Where a volume hands out its memory's file descriptor."""
+    """Return the socket on which a volume hands out the file descriptor of its memory."""
     return abstract(name + "-memory")
 
 
 def peer_pid(connection: SocketLike) -> int:
-    """Under gVisor this may be the caller's own."""
+    """Return the pid at the other end of a Unix socket. gVisor may give the caller's own."""
     return _credentials(connection)[0]
 
 
@@ -116,6 +123,7 @@ def _credentials(connection: SocketLike) -> tuple[int, ...]:
 
 
 def watch_link(connection: SocketLike) -> None:
+    """Turn off Nagle's algorithm, and have the kernel notice a lost host or link."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
@@ -126,17 +134,13 @@ def watch_link(connection: SocketLike) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-# The limit on open files, which a socket for each client or volume soon reaches.
-#
-# The usual soft limit of 1,024 is there for programs that use `select`. Any process may raise it to
-# the hard limit, which is commonly half a million.
-
-
-MAX_LIMIT = 1 << 20  # containers may allow a billion, and some programs close each one in turn
-
-
 def raise_limit() -> int:
-    """As far as this process may. Returns the limit that now holds."""
+    """Raise the limit on open files as far as this process may, and return the new limit.
+
+    With a socket for each client or volume, the usual soft limit of 1,024 is soon reached. It
+    exists for programs that use `select`, and any process may raise it to the hard limit, which is
+    commonly half a million.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (wanted := min(hard, MAX_LIMIT) if hard >= 0 else MAX_LIMIT):
         with contextlib.suppress(OSError, ValueError):
@@ -145,7 +149,10 @@ def raise_limit() -> int:
 
 
 def new_socket(family: socket.AddressFamily) -> socket.socket:
-    """A non-blocking one. The process may be the user's, so its limit stays unless it is near."""
+    """Make a non-blocking socket.
+
+    This may be the user's process, so its limit on open files is raised only once half is used.
+    """
     try:
         new = socket.socket(family)
     except OSError as error:

@@ -1,8 +1,8 @@
 """Mutual TLS for TCP connections, with the same certificates as Monarch's.
 
-There is no switch. A process that has certificates speaks nothing but TLS to other hosts, and one
-that has none speaks none, so a process that was set up wrongly is refused and never downgraded to.
-Unix sockets stay within one kernel, and are not encrypted.
+There is no option to turn it on. A process that has certificates speaks only TLS to other hosts,
+and one that has none never does. So a process that was set up wrongly is refused, and no connection
+falls back to plain text. Unix sockets stay within one kernel, and are not encrypted.
 """
 
 import contextlib
@@ -29,13 +29,13 @@ class Contexts(NamedTuple):
 
 
 def is_on() -> bool:
-    """Whether this process has been given certificates, be they usable or not."""
+    """Whether this process has been given certificates, even unusable ones."""
     is_named = any(map(os.environ.get, _DEFAULT_FILES))
     return is_named or all(map(os.path.exists, _DEFAULT_FILES.values()))
 
 
 def contexts() -> Contexts:
-    """From the files as they are now, so that a renewed certificate needs no restart.
+    """Load the files as they are now, so that a renewed certificate needs no restart.
 
     Raises:
         InvalidValueError: One of the three is missing or unusable.
@@ -100,7 +100,7 @@ def _load(authority: bytes, certificate: bytes, key: bytes) -> Contexts:
 
 @contextlib.contextmanager
 def _as_file(pem: bytes, complaint: str) -> Iterator[str]:
-    """`ssl` reads a key only from a path. This one is on no disk."""
+    """Yield a path to `pem` in memory, since `ssl` can read a key only from a path."""
     with open(os.memfd_create("pem"), "wb", buffering=0) as file:
         file.write(pem)
         try:

@@ -1,6 +1,8 @@
-"""A version as a reader sees it: its parts' entries united, and which part holds what.
+"""A version as a reader sees it: all its parts' entries, and which part holds which region.
 
-All of it follows from who brought which schema, so the next step's version reuses it whole.
+Parts may have different entries, as pipeline stages do, so their schemas are merged here. The
+result depends only on which rank put which schema at which coordinates. In a training loop that
+stays the same, so one `Contents` serves every version.
 """
 
 from functools import cached_property
@@ -14,16 +16,16 @@ from ..messages.records import PartInfo
 from ..regions import Layout, Region
 from ..schema import CODES, METADATA, Entry, Group, Kind, Path, Schema, entry_name, unwrapped_name
 
-# For each schema that has some entries: its index, their kind in it, and how far their slots
-# there are from their slots in the first such schema.
+# Where a group of entries occurs. For each schema that has them: the schema's index, their kind in
+# it, and how far their slots there are from their slots in the first such schema.
 _Members = tuple[tuple[int, int, int], ...]
 
 
-_new_number = count().__next__  # names an `EntryGroup` without keeping it alive
+_new_number = count().__next__  # identifies an `EntryGroup` without keeping it alive
 
 
 class Holder(NamedTuple):
-    """A part that has a region of some tensors. That of slot `n` is at `offset + n * pitch`."""
+    """A part that holds a region of a group. Slot n is at `offset + n * pitch` in its extent."""
 
     part: int
     offset: int
@@ -53,7 +55,7 @@ class EntryGroup:
 
     @cached_property
     def shards(self) -> list[Shards]:
-        """By Partial term."""
+        """The regions and their holders, for each Partial term. Other tensors have one term."""
         terms: list[dict[Region, list[Holder]]] = [{} for _ in range(self.group.layout.terms)]
         for schema, parts, kind, shift in self._members:
             group = schema.groups[kind]
@@ -80,13 +82,15 @@ class _PartBytes(EntryGroup):
 
 
 class Found(Struct, frozen=True, gc=False):
-    """One entry of a version. Tied tensors are equal."""
+    """One entry of a version: its group, and its slot there. Tied tensors compare equal."""
 
     alike: EntryGroup
     slot: int
 
 
 class Contents:
+    """The merged entries of one version. `sources` are its parts, by ascending rank."""
+
     def __init__(self, sources: tuple[PartInfo, ...], schemas: dict[bytes, Schema]) -> None:
         self.sources = sources
         parts: dict[bytes, list[int]] = {}
@@ -95,7 +99,7 @@ class Contents:
         self.schemas = [(schemas[digest], indices) for digest, indices in parts.items()]
         self.entries = self._unite()
         self._pickles: dict[int, tuple[Found, int]] = {}
-        # Roughly, with all that is worked out later.
+        # A rough size for the cache, including what is computed later.
         self.nbytes = sum(
             schema.footprint + 700 * len(indices) * (len(schema.groups) + 1)
             for schema, indices in self.schemas
@@ -103,7 +107,7 @@ class Contents:
 
     @cached_property
     def by_name(self) -> dict[str, list[Path]]:
-        """Dotted names, of which `{"a.b": x, "a": {"b": y}}` has one for two paths."""
+        """The paths for each dotted name. In `{"a.b": x, "a": {"b": y}}`, one name has two."""
         names: dict[str, list[Path]] = {}
         for path in self._visible:
             if path:
@@ -112,6 +116,7 @@ class Contents:
 
     @cached_property
     def by_unwrapped_name(self) -> dict[str, list[Path]]:
+        """As `by_name`, without the prefixes that `torch.compile` and other wrappers add."""
         names: dict[str, list[Path]] = {}
         for name, paths in self.by_name.items():
             names.setdefault(unwrapped_name(name), []).extend(paths)
@@ -119,7 +124,7 @@ class Contents:
 
     @cached_property
     def scaled_layers(self) -> set[str]:
-        """The names, such as "mlp.up", below which some entry is called a scale."""
+        """The layers, such as "mlp.up", that have an entry with "scale" in its name."""
         parts = (name.rpartition(".") for name in self.by_name)
         return {layer for layer, _, last in parts if "scale" in last}
 
@@ -132,7 +137,7 @@ class Contents:
         return children
 
     def below(self, root: Path) -> list[Path]:
-        """`root` and all that is in it, parents first."""
+        """Return `root` and every path inside it, parents first."""
         if not root:
             return self._visible
         found = [root]
@@ -142,7 +147,7 @@ class Contents:
         return found
 
     def leaves(self, root: Path) -> list[Path]:
-        """The tensors and objects at or below `root`."""
+        """Return the tensors and objects at or below `root`."""
         return self._leaves_among(self.below(root)) if root else self._leaves
 
     @cached_property
@@ -158,7 +163,7 @@ class Contents:
         return [path for path in leaves if path[-1:] != (METADATA,)]
 
     def pickles(self, part: int) -> tuple[Found, int]:
-        """A part's bytes as an entry to read, and the byte at which its objects' pickles start."""
+        """Return a part's whole extent as an entry, and the offset of its pickled objects."""
         if part not in self._pickles:
             source = self.sources[part]
             schema = next(each for each, _ in self.schemas if each.digest == source.schema)
@@ -167,8 +172,10 @@ class Contents:
         return self._pickles[part]
 
     def _unite(self) -> dict[Path, Found]:
-        # Entries with the same members so far share a number, which leads back through them all.
-        # So an entry costs the same however many schemas have it.
+        """Merge the schemas' entries, and group those that every schema treats alike."""
+        # An entry's members form a linked list, and entries with the same members so far share the
+        # number of its last link. So adding a member costs the same however many schemas came
+        # before.
         links: dict[tuple[int, int, int, int], int] = {}
         numbers: dict[Path, int] = {}
         firsts: dict[Path, Entry] = {}

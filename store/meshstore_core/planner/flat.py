@@ -1,4 +1,4 @@
-"""A stretch of a tensor's row-major elements, as boxes."""
+"""Converts a range of a flattened tensor into boxes of the tensor's own shape."""
 
 from collections.abc import Iterator
 from math import prod
@@ -7,7 +7,11 @@ from ..regions import Region, Shape, whole_region
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Region]:
-    """At most two boxes per dim, in order, each of consecutive elements."""
+    """Yield the boxes that hold elements `start:stop` in row-major order, at most two per dim.
+
+    For shape (4, 6), elements 3:15 are columns 3:6 of row 0, all of row 1, and columns 0:3 of row
+    2.
+    """
     if start >= stop:
         return
     if not shape:

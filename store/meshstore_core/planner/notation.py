@@ -1,4 +1,4 @@
-"""Layouts as text, such as "2x4:R,S1", and back."""
+"""Reads and writes layouts as text, such as "2x4:R,S1"."""
 
 import re
 
@@ -42,6 +42,7 @@ def _parse(word: str) -> Placement:
 
 
 def layout_text(layout: Layout) -> str:
+    """Write a layout as `parse_layout` reads it, or as "whole" or "slices" if it has no mesh."""
     if layout.box is not None:
         return "slices"
     if not layout.mesh_shape:
@@ -50,7 +51,7 @@ def layout_text(layout: Layout) -> str:
     for dim, op in layout.partial:
         words[dim] = "P" if op == "sum" else f"P({op})"
     for index, (dim, tensor_dim, factor) in enumerate(layout.steps):
-        # As torch spells it: an earlier cut by a later mesh dim shows as a split factor.
+        # Follow torch: if a later mesh dim cuts first, that shows as a split factor on this one.
         for earlier in layout.steps[:index]:
             if earlier.tensor_dim == tensor_dim and earlier.mesh_dim > dim:
                 factor *= layout.mesh_shape[earlier.mesh_dim]

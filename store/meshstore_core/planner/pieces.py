@@ -1,4 +1,4 @@
-"""Where regions overlap, for thousands of regions at once.
+"""Finds where regions overlap, for thousands of regions at once.
 
 A *piece* is a box of elements that a source region and a target region share. Regions are
 products of runs, so they are intersected one dim at a time, and the pieces are the product of
@@ -27,14 +27,14 @@ from ..regions import Region
 class Pieces(NamedTuple):
     """Arrays with a row for each piece, by ascending source, and a column for each dim."""
 
-    source: Ints  # one number: which of the source regions
+    source: Ints  # the index of the piece's source region
     source_corner: Ints
     source_shape: Ints  # of the source's whole local tensor
     target_corner: Ints
     shape: Ints
 
     def source_strides(self, itemsize: Ints | int) -> Ints:
-        """In bytes, for sources that are packed row-major."""
+        """Return each source's strides in bytes, given that it is contiguous."""
         inner = np.ones_like(self.source_shape)
         inner[:, :-1] = np.cumprod(self.source_shape[:, :0:-1], axis=1)[:, ::-1]
         inner *= np.reshape(itemsize, (-1, 1))
@@ -52,6 +52,8 @@ class _Runs(NamedTuple):
 
 
 class _Segments(NamedTuple):
+    """The overlaps of sources and targets along one dim."""
+
     counts: Ints  # for each source; the next three arrays have that many rows for it
     source_start: Ints
     target_start: Ints
@@ -84,7 +86,7 @@ def find_pieces(
 
 
 def overlapping(sources: Sequence[Region], target: Region) -> list[int]:
-    """Which sources have a piece for the target, without listing what may be very many pieces."""
+    """Return which sources overlap the target, without listing their pieces."""
     has_piece = np.ones(len(sources), bool)
     for each in _segments_by_dim(sources, [target], None):
         has_piece &= each.counts > 0
@@ -114,7 +116,8 @@ def _runs(regions: Sequence[Region], dim: int) -> _Runs:
 
 
 def _segments(sources: _Runs, targets: _Runs, target_of: Ints) -> _Segments:
-    # Each target gets a stretch of one number line, so that one search serves them all.
+    # Shift each target to a range of its own on one number line, so that one search serves them
+    # all.
     limit = np.zeros(len(targets.lengths), np.int64)
     np.maximum.at(limit, targets.region, targets.stop)
     shift, own = np.cumsum(limit) - limit, target_of[sources.region]
@@ -128,7 +131,8 @@ def _segments(sources: _Runs, targets: _Runs, target_of: Ints) -> _Segments:
     source_start = sources.local[ours] + start - sources.start[ours]
     target_start = targets.local[theirs] + start - targets.start[theirs]
 
-    # Where both sides interleave alike, segments are neighbours in both local tensors.
+    # Merge segments that are neighbours in both local tensors, as they are when both sides are
+    # interleaved in the same way.
     is_first = np.ones(len(source), bool)
     is_first[1:] = (
         (source[1:] != source[:-1])

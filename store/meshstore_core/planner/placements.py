@@ -1,4 +1,4 @@
-"""What DTensor placements mean, as a layout."""
+"""Turns DTensor placements into a layout, and says what Partial means for a get."""
 
 from collections.abc import Sequence
 from math import prod
@@ -17,6 +17,11 @@ class Split(NamedTuple):
 
 Placement = Split | str | None  # a str is a Partial's op; None is Replicate
 
+REDUCE_OPS = frozenset({"sum", "avg", "min", "max", "product", "band", "bor", "bxor"})
+
+# The other ops need no identity, as they return x when every term is x.
+_IDENTITIES = {"sum": 0, "bxor": 0, "product": 1}
+
 
 def placed_layout(
     shape: Shape,
@@ -24,10 +29,11 @@ def placed_layout(
     placements: Sequence[Placement],
     order: Sequence[int] | None = None,
 ) -> Layout:
-    """The layout of DTensor placements.
+    """Return the layout that DTensor placements describe.
 
-    `order` lists the mesh dims that shard, first cut first. Without it, split factors that spell
-    an order (as FSDP2's do over tensor parallel) are read as one, and any others interleave.
+    `order` lists the mesh dims that shard, in the order in which they cut. Without it, split
+    factors are ambiguous. FSDP2 over tensor parallel uses them to say that a later mesh dim cuts
+    first, and factors that fit such an order are read that way. Any others mean real interleaving.
     """
     if len(placements) != len(mesh_shape):
         raise InvalidValueError(
@@ -46,7 +52,8 @@ def placed_layout(
         steps = ordered
     else:
         _refuse_fsdp_over_interleave(steps, mesh_shape)
-    # Cuts of different tensor dims commute, and a single rank has nobody to interleave with.
+    # Normalize, so that equal shardings have equal layouts. Cuts of different tensor dims commute,
+    # and a split factor means nothing on a mesh dim of size 1.
     steps.sort(key=lambda step: step.tensor_dim)
     steps = [s._replace(split_factor=1) if mesh_shape[s.mesh_dim] == 1 else s for s in steps]
     return Layout(shape, mesh_shape, tuple(steps), _partial_dims(placements))
@@ -61,7 +68,10 @@ def _step(mesh_dim: int, split: Split, shape: Shape) -> Step:
 
 
 def _spelled_order(steps: list[Step], mesh_shape: Shape) -> list[Step] | None:
-    """Plain cuts, ordered so that each factor counts the pieces that later mesh dims made first."""
+    """Read split factors as an order of plain cuts, or return None if they do not fit one.
+
+    They fit if each factor is the number of pieces that later mesh dims have made before its cut.
+    """
     cuts: dict[int, list[Step]] = {}
     for mesh_dim, tensor_dim, factor in reversed(steps):
         later = cuts.setdefault(tensor_dim, [])
@@ -96,7 +106,7 @@ def _partial_dims(placements: Sequence[Placement]) -> tuple[tuple[int, str], ...
     ops = {op for _, op in partial}
     if unknown := ops - REDUCE_OPS:
         raise InvalidValueError(
-            f"Partial({min(unknown)!r}) is no known reduction; "
+            f"Partial({min(unknown)!r}) is not a known reduction; "
             f"use one of {', '.join(sorted(REDUCE_OPS))}"
         )
     if len(ops) > 1 and ops != {"sum", "avg"}:
@@ -107,24 +117,18 @@ def _partial_dims(placements: Sequence[Placement]) -> tuple[tuple[int, str], ...
     return partial
 
 
-# What Partial placements mean for a source and for a destination.
-
-
-REDUCE_OPS = frozenset({"sum", "avg", "min", "max", "product", "band", "bor", "bxor"})
-
-# The other ops give back x when every term is x.
-_IDENTITIES = {"sum": 0, "bxor": 0, "product": 1}
-
-
 def source_reduction(layout: Layout) -> tuple[str, int]:
-    """The op that folds a source's terms, and what to divide by after. Only sum and avg mix."""
+    """Return the op that reduces a stored tensor's terms, and what to divide the result by."""
     op = layout.partial[0][1]
     divisor = prod(size for size, dim_op in layout.reduction if dim_op == "avg")
     return "sum" if op == "avg" else op, divisor
 
 
 def destination_fill(layout: Layout, coordinate: Coordinate) -> int | None:
-    """The constant that this coordinate of a destination holds, or None if it holds the value."""
+    """Return the constant to fill a Partial destination with, or None if it gets the value.
+
+    For a sum, say, the first rank gets the value and the others get 0, so that they add up to it.
+    """
     for dim, op in layout.partial:
         if coordinate[dim] and op in _IDENTITIES:
             return _IDENTITIES[op]

@@ -30,11 +30,11 @@ from .pieces import find_pieces
 
 
 class Route(Struct, frozen=True, cache_hash=True, gc=False):
-    """A version's contents, and for each part the cost and the id of its nearest volume."""
+    """Where a version can be read: its contents, and each part's nearest volume as (cost, id)."""
 
     contents: Contents
     places: tuple[tuple[int, int], ...]
-    spread: int  # picks among holders of equal cost
+    spread: int  # spreads readers over holders of equal cost
 
     def nearest(self, holders: list[Holder]) -> Holder:
         if len(holders) > 1:
@@ -53,18 +53,22 @@ class RegionRead(Struct, gc=False):
 
 
 class VolumePlan(NamedTuple):
+    """What to copy from one volume."""
+
     volume: int
     parts: list[tuple[int, int]]  # for each source buffer, the version and the part in it
     plan: CopyPlan
 
 
 class ReadPlan(NamedTuple):
+    """The copy plans of some reads, one for each volume that they need."""
+
     order: list[int]  # for each target buffer, the read that fills it
     volumes: list[VolumePlan]
 
     @property
     def nbytes(self) -> int:
-        """Roughly the memory that it takes, with the key that it is cached under."""
+        """A rough size in bytes for the cache, including the key that it is cached under."""
         tables = sum(2 * len(side.cells) + 500 for each in self.volumes for side in each.plan)
         return tables + 200 * len(self.order) + sum(100 * len(each.parts) for each in self.volumes)
 
@@ -78,10 +82,10 @@ class _Alike(NamedTuple):
 
 
 def plan_reads(routes: Sequence[Route], reads: Sequence[RegionRead], term: int = 0) -> ReadPlan:
-    """Plan some reads, of one `term` where the sources are Partial.
+    """Plan some reads. Where the stored tensors are Partial, plan only their term number `term`.
 
-    There is at least one read, and none of an empty region. The plan has no address or extent in
-    it, so it serves every version that has the same routes.
+    There must be at least one read, and none of an empty region. The plan has no address or extent
+    in it, so it serves every version that has the same routes.
     """
     found: dict[tuple[Route, EntryGroup, Region, Shape], list[int]] = {}
     distinct: dict[Route, Route] = {}  # the keys of a batch mostly have equal routes
@@ -103,6 +107,7 @@ def plan_reads(routes: Sequence[Route], reads: Sequence[RegionRead], term: int =
 
 
 def _series(reads: list[RegionRead], first_buffer: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """Split sorted reads into series: runs of one version whose slots are evenly spaced."""
     start = 0
     while start < len(reads):
         version, slot = reads[start].version, reads[start].entry.slot
@@ -118,7 +123,10 @@ def _series(reads: list[RegionRead], first_buffer: int) -> Iterator[tuple[int, i
 
 
 def _rows(alikes: list[_Alike], term: int) -> tuple[Ints, Ints, Ints]:
-    """For reads of equally many dims: each row's volume, version and part; and both tables."""
+    """Build the table rows for reads that all have the same number of dims.
+
+    Returns each row's volume, version and part; the source table; and the target table.
+    """
     shards = [alike.entries.shards[term] for alike in alikes]
     regions = [region for each in shards for region in each.regions]
     holders = [holder for each in shards for holder in each.holders]
@@ -153,7 +161,7 @@ def _rows(alikes: list[_Alike], term: int) -> tuple[Ints, Ints, Ints]:
 
 
 def _by_volume(origins: Ints, sources: Ints, targets: Ints) -> list[VolumePlan]:
-    """Sorts the rows by extent, so that each is read from front to back, and numbers those."""
+    """Split the rows by volume, sort them by extent, and give each extent a buffer number."""
     order = np.lexsort(origins.T[::-1])
     origins, sources, targets = origins[order], sources[order], targets[order]
     is_new = np.ones(origins.shape, bool)

@@ -13,9 +13,9 @@ they would carry. That leaves two regions:
     rows 0:2 of columns 3:6, to the target's elements 0-2 and 6-8
     rows 1:3 of columns 0:3, to its elements 3-5 and 9-11
 
-A reshape after a transpose is no view. Torch makes a packed copy, and later views are of that. So
-there may be a chain of views, each of the packed elements of the one before, and the same cutting
-takes a block back through each.
+A reshape after a transpose cannot be a view. Torch makes a contiguous copy, and later views are of
+that copy. So there may be a chain of views, each of a contiguous copy of the one before. The same
+cutting takes a block back through each of them.
 """
 
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ MAX_PIECES = 1 << 16
 
 
 class View(NamedTuple):
-    """As torch has it, in elements."""
+    """A view as `torch.as_strided` takes it, counted in elements."""
 
     shape: Shape
     strides: Shape
@@ -47,7 +47,7 @@ class ViewRegion(NamedTuple):
 
 
 class _Axis(NamedTuple):
-    """`steps` steps, each of so many elements in the source and in the target."""
+    """One dim of a block: its size, and its strides in the source and in the target."""
 
     steps: int
     source: int
@@ -55,6 +55,8 @@ class _Axis(NamedTuple):
 
 
 class _Block(NamedTuple):
+    """A strided set of elements, with its offsets in the source and in the target."""
+
     source: int
     target: int
     axes: tuple[_Axis, ...]
@@ -66,14 +68,15 @@ class _TooScatteredError(Exception):
 
 @lru_cache(maxsize=4096)
 def locate(stored: Shape, views: tuple[View, ...], strides: Shape) -> list[ViewRegion] | None:
-    """The reads that fill a target with the last of a chain of views, and with nothing else.
+    """Return the regions to read so as to fill a target with the last of a chain of views.
 
     Args:
         stored: The shape of the tensor that the first view is of.
-        strides: The target's. Its shape is that of the last view.
+        views: The chain of views.
+        strides: The target's strides. Its shape is that of the last view.
 
     Returns:
-        None if the elements are so scattered that the caller had better read the whole tensor.
+        None if the elements are so scattered that reading the whole tensor would be faster.
     """
     *earlier, last = views
     if 0 in last.shape:
@@ -88,7 +91,7 @@ def locate(stored: Shape, views: tuple[View, ...], strides: Shape) -> list[ViewR
 
 
 def _block(source: int, target: int, axes: Iterable[_Axis]) -> _Block:
-    """With as few axes as can be, by falling source stride."""
+    """Make a block with as few axes as possible, in order of falling source stride."""
     merged: list[_Axis] = []
     for axis in sorted((each for each in axes if each.steps > 1), key=lambda each: each.source):
         inner = merged[-1] if merged else None
@@ -100,11 +103,12 @@ def _block(source: int, target: int, axes: Iterable[_Axis]) -> _Block:
 
 
 def _digits(position: int, shape: Shape) -> list[int]:
+    """Return the index in each dim of the element at a row-major position."""
     return [position // by % size for size, by in zip(shape, packed_strides(shape), strict=True)]
 
 
 def _behind(view: View, blocks: list[_Block]) -> list[_Block]:
-    """From blocks of a view's packed copy to blocks of what the view is of."""
+    """Map blocks of a view's contiguous copy to blocks of the tensor behind the view."""
     # Dims that follow on from each other count as one, since a carry between them is harmless.
     dims: list[tuple[int, int]] = []
     for size, stride in zip(view.shape, view.strides, strict=True):
@@ -141,7 +145,7 @@ def _without_carries(shape: Shape, blocks: list[_Block]) -> list[_Block]:
 
 
 def _cut_at_carry(shape: Shape, block: _Block) -> list[_Block]:
-    """Blocks that have the same elements and are nearer to having no carry. None if it has none."""
+    """Cut or refold a block to remove a carry. Return an empty list if it has none."""
     first, axes = _digits(block.source, shape), block.axes
     digits = [_digits(axis.source, shape) for axis in axes]
     for dim in range(len(shape) - 1, 0, -1):
@@ -164,7 +168,7 @@ def _cut_at_carry(shape: Shape, block: _Block) -> list[_Block]:
 
 
 def _some(block: _Block, at: int, start: int, stop: int) -> _Block:
-    """The block with only some of the steps of one axis."""
+    """Return the block with only steps `start:stop` of axis `at`."""
     axis = block.axes[at]
     kept = (axis._replace(steps=stop - start),) if stop - start > 1 else ()
     return _Block(
@@ -175,7 +179,7 @@ def _some(block: _Block, at: int, start: int, stop: int) -> _Block:
 
 
 def _parts(shape: Shape, blocks: list[_Block]) -> list[ViewRegion]:
-    """From blocks that have no carries."""
+    """Turn blocks that have no carries into regions."""
     parts, pieces = list[ViewRegion](), 0
     while blocks:
         block = blocks.pop()
@@ -196,9 +200,9 @@ def _parts(shape: Shape, blocks: list[_Block]) -> list[ViewRegion]:
 
 
 def _axes_by_dim(shape: Shape, block: _Block) -> list[list[_Axis]] | int:
-    """Each stored dim's axes, innermost first, with source strides in that dim's indices.
+    """Return each stored dim's axes, innermost first, with source strides in that dim's indices.
 
-    Where the block is no region, the index of an axis whose steps must be read one by one.
+    If the block is not a region, return the index of an axis whose steps must be read one by one.
     """
     found: list[list[int]] = [[] for _ in shape]
     axes = list(block.axes)
