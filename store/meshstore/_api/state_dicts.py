@@ -39,7 +39,7 @@ async def put_state_dict(
     state dict without sharded entries is complete as it is, so one rank is enough.
 
     **If ranks have different entries, as pipeline stages and experts do, pass `writers`.** The
-    store cannot otherwise know that more names are to come, so the first stage to finish makes a
+    store cannot otherwise know that more names are to come, so the first stage to finish can make a
     version that holds only its own entries, and readers can see it. A later stage's put then raises
     `ConflictError` if it belongs to that same version. If it does not, as with plain tensors and no
     `version`, it makes the next version and **replaces the first stage without an error**.

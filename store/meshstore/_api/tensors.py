@@ -80,7 +80,8 @@ async def put(
         Every rank of a process group runs these lines, and so puts its own rows:
 
         >>> import torch.distributed as dist
-        >>> from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        >>> from torch.distributed.device_mesh import init_device_mesh
+        >>> from torch.distributed.tensor import Shard, distribute_tensor
         >>> mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         >>> rows = distribute_tensor(torch.ones(8, 4), mesh, [Shard(0)])
         >>> await ts.put("weight", rows, version=100)
@@ -151,18 +152,20 @@ async def get(
     In a program without an event loop, call `meshstore.sync.get`, which blocks.
 
     Args:
-        key: The key to read.
-        inplace_tensor: The destination: a tensor or DTensor to fill, or a dict, list or tuple of
-            them. **It may be a view**, such as a slice or a transpose of a larger tensor, and then
-            only the view's elements are written. It must have the stored global shape. Its dtype
-            may differ if both dtypes are floating. With None, the whole value is returned, with new
-            tensors on the CPU.
+        key: The key to read. As in TorchStore, `"training/model.bias"` reads that entry of the
+            state dict `"training"`, if no key has that name.
+        inplace_tensor: The destination: a tensor or DTensor to fill; or a module, or a dict, list
+            or tuple of tensors, with exactly the stored names. **A tensor may be a view**, such as
+            a slice or a transpose of a larger tensor, and then only the view's elements are
+            written. It must have the stored global shape. Its dtype may differ if both dtypes are
+            floating. With None, the whole value is returned, with new tensors on the CPU.
         tensor_slice_spec: Read only this block of the stored tensor. A destination must then be a
             plain tensor of the block's shape.
         store_name: The store to read from.
         entry: Read only this entry of a state dict, as if it were the whole value. It is a dotted
             name such as `"model.bias"`, or a path such as `("model", "bias")`. **It may name a
-            whole subtree**, such as `"model"`.
+            whole subtree**, such as `"model"`, if that was put as a nested dict. It does not match
+            the start of the names in a flat dict.
         version: The version to read; by default the newest complete one.
 
     Returns:
@@ -172,6 +175,8 @@ async def get(
         NotFoundError: There is no such key, entry or version, or the version is still waiting for
             some ranks, which the message lists. It is a `KeyError`.
         DataLostError: The version's bytes were lost with a volume.
+        MismatchError: The destination is a module or container whose names differ from the stored
+            ones. `get_state_dict` has `strict` and `mapping` for that.
         InvalidValueError: The destination has the wrong shape. Nothing was written to it.
         InvalidTypeError: The stored dtype cannot be cast to the destination's. Nothing was written.
 
@@ -193,7 +198,8 @@ async def get(
         Into a DTensor. Every rank runs these lines, and so reads its own columns:
 
         >>> import torch.distributed as dist
-        >>> from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        >>> from torch.distributed.device_mesh import init_device_mesh
+        >>> from torch.distributed.tensor import Shard, distribute_tensor
         >>> mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         >>> columns = distribute_tensor(torch.zeros(2, 2), mesh, [Shard(1)])
         >>> _ = await ts.get("weight", columns)
