@@ -3,6 +3,26 @@ site_description: A distributed tensor store for PyTorch
 site_dir: build/site
 use_directory_urls: false  # so that build/site/index.html works without a server
 
+nav:
+  - Guides:
+      - index.md
+      - weight-sync.md
+      - vllm.md
+      - checkpoints.md
+      - deployment.md
+      - security.md
+  - Reference:
+      - api.md
+      - command-line.md
+      - state-dicts.md
+      - promises.md
+      - limits.md
+      - checkpoint-format.md
+      - performance.md
+      - from-torchstore.md
+      - architecture.md
+      - contributing.md
+
 theme:
   name: material
   font: false  # web fonts would be fetched from Google by each reader

@@ -24,7 +24,7 @@ KEY = "weights"
 
 
 def weights_at(step: int, shape: tuple[int, int]) -> torch.Tensor:
-    """Each element differs from the others and from its last step, so any mix-up shows."""
+    """Each element differs from the others and from the step before, so any mix-up shows."""
     return torch.arange(step, step + shape[0] * shape[1], dtype=torch.int32).view(shape)
 
 
@@ -66,7 +66,7 @@ class Rank(Actor):
         dist.destroy_process_group()
 
     def shard_at(self, step: int) -> DTensor:
-        """This rank's shard, as torch itself cuts it."""
+        """The shard that this rank should have at a step, computed by torch without the store."""
         whole = weights_at(step, self.shape)
         return distribute_tensor(whole, self.mesh, [self.placement], src_data_rank=None)
 
@@ -105,7 +105,7 @@ async def transfer(source: Any, target: Any, shape: tuple[int, int], steps: int)
         if wrong := [point.rank for point, is_right in verdicts.items() if not is_right]:
             raise SystemExit(f"step {step}: ranks {wrong} got the wrong values")
 
-    whole = await ts.get(KEY)  # with no destination: all of it, here in the driver
+    whole = await ts.get(KEY)  # with no destination, a get returns the whole tensor
     if not torch.equal(whole, weights_at(steps, shape)):
         raise SystemExit("the whole tensor has the wrong values")
 
@@ -132,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--readers", type=int, default=2, help="ranks that get")
     parser.add_argument("--rows", type=int, default=4096, help="of the int32 tensor")
     parser.add_argument("--columns", type=int, default=4096, help="of the int32 tensor")
-    parser.add_argument("--steps", type=int, default=6, help="transfers; all but one are warm")
+    parser.add_argument("--steps", type=int, default=6, help="how many times to put and get")
     args = parser.parse_args(argv)
     for flag, value in vars(args).items():
         if value < (least := 2 if flag == "steps" else 1):

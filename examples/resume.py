@@ -27,8 +27,8 @@ import meshstore as ts
 
 KEY = "training"
 STEPS = 4  # before the save, and again after it
-BATCH = 12  # splits evenly over 4, 3 and 2 ranks, so every mesh minimizes the same mean
-# Relative. Each mesh adds up in another order, which moves a float32 loss by about 1e-7 a step.
+BATCH = 12  # divides evenly among 4, 3 and 2 ranks, so every mesh computes the same loss
+# A relative bound. Each mesh sums in another order, which moves a float32 loss about 1e-7 a step.
 TOLERANCE = 1e-5
 
 
@@ -91,8 +91,8 @@ class Trainer(Actor):
 
     @endpoint
     async def gather(self) -> Any:
-        """Only for the check: the live state, put together by torch and not by the store."""
-        logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)  # it calls this slow
+        """The whole state, gathered by torch rather than the store, to check the restore."""
+        logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)  # hide speed warnings
         return bits([self.model.state_dict(), self.optimizer.state_dict(), self.step])
 
 
@@ -107,7 +107,7 @@ def bits(value: Any) -> Any:
 
 @asynccontextmanager
 async def job() -> AsyncIterator[Any]:
-    """A new store and 4 new processes. Nothing of either outlives the block."""
+    """Start a new store and 4 new processes, and stop them all at the end of the block."""
     await ts.initialize()
     procs = this_host().spawn_procs({"gpus": 4})
     try:
@@ -123,7 +123,7 @@ async def run(folder: str) -> None:
         await trainers.train.call()
         await trainers.publish.call()
         saved = (await trainers.gather.call()).item(gpus=0)
-        # The trainers go on during the save, which also gives the unbroken run.
+        # Training goes on during the save. These are the losses that a resumed run must match.
         step, losses = await asyncio.gather(
             ts.save(KEY, f"{folder}/checkpoint"), trainers.train.call()
         )
@@ -135,13 +135,15 @@ async def run(folder: str) -> None:
         await ts.load(f"{folder}/checkpoint", KEY)
         for seed, (name, shape) in enumerate({"3 ranks": (3, 1), "2x2 mesh": (2, 2)}.items(), 1):
             trainers = everyone.slice(gpus=slice(prod(shape)))
-            await trainers.join.call(*shape, seed, f"{folder}/{seed}")  # with other weights
+            await trainers.join.call(*shape, seed, f"{folder}/{seed}")  # new random weights
             await trainers.restore.call()
             if any(state != saved for state in (await trainers.gather.call()).values()):
                 raise SystemExit(f"{name}: the state is not the one that was saved")
             resumed = (await trainers.train.call()).item(gpus=0)
             if not torch.allclose(resumed, unbroken, rtol=TOLERANCE, atol=0):
-                raise SystemExit(f"{name}: the losses went astray: {show(resumed)}")
+                raise SystemExit(
+                    f"{name}: the losses differ from the unbroken run's: {show(resumed)}"
+                )
             print(f"{name}: bit-exact state, then losses {show(resumed)}", flush=True)
             await trainers.leave.call()
     print(f"OK: both meshes go on as the unbroken run does, within {TOLERANCE:.0e}")

@@ -3,8 +3,8 @@
     torchrun --standalone --nproc-per-node 2 examples/train.py runs/demo
 
 Kill it at any moment and start it again, with 1, 2, 3, 4 or 6 ranks. The folder may also be a URL,
-such as s3://bucket/demo. With --address, the file that `meshstore serve` names, it resumes from
-that store's memory.
+such as s3://bucket/demo. To resume from the memory of a `meshstore serve`, pass its address file as
+--address.
 """
 
 import argparse

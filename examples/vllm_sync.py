@@ -27,8 +27,8 @@ import meshstore.sync as ts
 
 KEY = "policy"
 PROMPT, NEW_TOKENS = list(range(1, 17)), 6
-TOLERANCE = 0.01  # of a log probability: the two sides round their sums differently
-MOST_READ = 1.05  # times the bytes that a rank keeps
+TOLERANCE = 0.01  # on a log probability, as the two sides round their sums differently
+MOST_READ = 1.05  # a rank may read at most this many times the bytes that it keeps
 
 TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -128,7 +128,7 @@ def generate(
         seconds = time.monotonic() - started
 
         [result] = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
-        # Every rank has read its share, so whatever is left over bounds the one that read most.
+        # Each rank read at least its share. The total less the others' shares bounds any one rank.
         kept = kept_bytes(config, flags.generators)
         ratio = (read_bytes() - before - (flags.generators - 1) * kept) / kept
         output, earlier, expected = result.outputs[0], expected, ts.get(f"expected/{version}")
@@ -138,7 +138,7 @@ def generate(
         if not is_same(found, expected):
             sys.exit(f"version {version}: vLLM gave {found}, and transformers {expected}")
         if earlier and is_same(earlier, expected):
-            sys.exit(f"version {version} is too like the one before to show anything")
+            sys.exit(f"version {version} is too close to the one before to show that it loaded")
         if not 0.999 <= ratio <= MOST_READ:
             sys.exit(f"version {version}: a rank may have read {ratio:.3f} times its share")
         print(
@@ -164,7 +164,7 @@ def wait_for(version: int, trainer: subprocess.Popen) -> None:
 
 
 def read_bytes() -> int:
-    """As the store's volumes count them."""
+    """The bytes that all clients have read so far, as the store's volumes count them."""
     return sum(volume.read_bytes for volume in ts.usage().volumes)
 
 

@@ -24,7 +24,7 @@ import meshstore as ts
 
 KEY = "policy"
 PROMPT = torch.arange(1, 17).unsqueeze(0)
-TOLERANCE = 1e-3  # of the largest logit: the two meshes round their sums differently
+TOLERANCE = 1e-3  # relative to the largest logit, as the two meshes round their sums differently
 SMALL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 
 
@@ -78,7 +78,7 @@ class Trainer(Rank):
 
 class Generator(Rank):
     def parallelize(self, mesh: DeviceMesh) -> None:
-        # Where the heads do not divide, the weights are still sharded but every rank attends.
+        # If the heads do not divide among the ranks, shard the weights but replicate attention.
         heads = Replicate() if self.model.config.num_key_value_heads % mesh.size() else None
         plan = {
             "self_attn.[qkv]_proj": ColwiseParallel(output_layouts=heads),
@@ -103,7 +103,7 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
 async def sync(trainers: Any, generators: Any, steps: int) -> None:
     expected: dict[int, torch.Tensor] = {}
     failures: list[str] = []
-    # Only so that every version is checked: without it, slow generators skip to the newest.
+    # This is here only to check every version. Without it, slow generators skip to the newest.
     may_publish = asyncio.Semaphore(1)
 
     async def train() -> None:
@@ -116,13 +116,13 @@ async def sync(trainers: Any, generators: Any, steps: int) -> None:
         version = 0
         while version < steps:
             await ts.wait(KEY, after=version)
-            async with ts.pin(KEY) as version:  # it stays, whatever is published meanwhile
+            async with ts.pin(KEY) as version:  # keeps this version while newer ones appear
                 may_publish.release()
                 logits = torch.stack(list((await generators.load.call(version)).values()))
             errors = {step: relative_error(logits, each) for step, each in expected.items()}
             if [step for step, error in errors.items() if error < TOLERANCE] == [version]:
                 print(f"version {version}: logits match within {errors[version]:.1e}", flush=True)
-            else:  # they must match this step and no other
+            else:  # the logits must match this step's and no other's
                 failures.append(f"version {version}: the errors against each step are {errors}")
 
     async with asyncio.TaskGroup() as tasks:

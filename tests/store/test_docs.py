@@ -14,7 +14,7 @@ from support.standing import Standing
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A block that starts with a file's name is one of several jobs, and cannot run alone.
+# A block that starts with a file's name needs a launcher, and has a test of its own.
 STANDALONE = re.compile(r"```python\n(?!# \w+\.py)(.*?)```", re.S)
 NAMED = re.compile(r"```python\n# (\w+\.py.*?)\n(.*?)```", re.S)
 PROGRAMS = [
@@ -73,6 +73,13 @@ def test_the_readmes_generator_follows_its_trainer_through_a_resume(tmp_path):
     assert steps == {"step-60", "step-80", "step-100"}
 
 
+def test_the_checkpoint_guides_program_saves_its_steps(tmp_path):
+    blocks = dict(NAMED.findall((ROOT / "docs/checkpoints.md").read_text()))
+    with job(tmp_path, "train", blocks["train.py"], 2):
+        pass
+    assert (tmp_path / "runs/demo/step-100/meshstore.json").exists()
+
+
 def anchors(page):
     text = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
     headings = re.findall(r"^#+ (.*)", text, re.M)
@@ -91,4 +98,5 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in ts.__all__ if not re.search(rf"[`.]{name}\b", page)] == []
+    listed = re.findall(r"^::: meshstore\.(?:sync\.)?(\w+)$", page, re.M)
+    assert {*ts.__all__, "StoreActor"} - set(listed) == set()
