@@ -1,6 +1,7 @@
 site_name: meshstore
 site_description: A distributed tensor store for PyTorch
 site_dir: build/site
+exclude_docs: fence_examples.py
 use_directory_urls: false  # so that build/site/index.html works without a server
 
 nav:
@@ -36,6 +37,9 @@ plugins:
           paths: [store]
           options:
             docstring_style: google
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            extensions: [docs/fence_examples.py]
+            preload_modules: [meshstore_core]  # which defines the errors and some of the results
             heading_level: 3
             show_root_heading: true
             show_source: false

@@ -142,7 +142,7 @@ async def run(folder: str) -> None:
             resumed = (await trainers.train.call()).item(gpus=0)
             if not torch.allclose(resumed, unbroken, rtol=TOLERANCE, atol=0):
                 raise SystemExit(
-                    f"{name}: the losses differ from the unbroken run's: {show(resumed)}"
+                    f"{name}: the losses are wrong: {show(resumed)}"
                 )
             print(f"{name}: bit-exact state, then losses {show(resumed)}", flush=True)
             await trainers.leave.call()
