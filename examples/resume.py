@@ -141,9 +141,7 @@ async def run(folder: str) -> None:
                 raise SystemExit(f"{name}: the state is not the one that was saved")
             resumed = (await trainers.train.call()).item(gpus=0)
             if not torch.allclose(resumed, unbroken, rtol=TOLERANCE, atol=0):
-                raise SystemExit(
-                    f"{name}: the losses are wrong: {show(resumed)}"
-                )
+                raise SystemExit(f"{name}: the losses are wrong: {show(resumed)}")
             print(f"{name}: bit-exact state, then losses {show(resumed)}", flush=True)
             await trainers.leave.call()
     print(f"OK: both meshes go on as the unbroken run does, within {TOLERANCE:.0e}")
