@@ -371,7 +371,8 @@ def _refilled(own: Any, new: Any) -> Any:
     if isinstance(own, list):
         own[:] = new
     elif isinstance(own, dict):
-        # Only arrays are filled in place. Two entries may share one list that was two when saved.
+        # Only arrays are filled in place. Two entries may refer to the same list, and filling it
+        # would give both the same value, although different ones were saved.
         arrays = {n: e for n, e in own.items() if isinstance(e, np.ndarray | torch.Tensor)}
         entries = {name: _refilled(arrays.get(name), each) for name, each in new.items()}
         own.clear()
