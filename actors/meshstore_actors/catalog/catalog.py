@@ -375,7 +375,8 @@ class Catalog:
         job = put.writer.job
         pending = key.pending.get((job, number))
         if pending is None:
-            if len(key.pending) >= 2 * MAX_PENDING_VERSIONS:  # left by earlier runs
+            # One job may have only half this many, so earlier runs must have left the rest.
+            if len(key.pending) >= 2 * MAX_PENDING_VERSIONS:
                 others = [each for each in key.pending.values() if each.job != job]
                 self._give_up(next(filter(self._is_abandoned, others), others[0]))
             pending = key.pending[job, number] = Pending(key, job, number, key.new_coverage(schema))
@@ -390,7 +391,8 @@ class Catalog:
     def _publish_if_ready(self, batch: list[Pending]) -> None:
         if is_ready(batch):
             for pending in batch:
-                if pending in self._pending:  # or a later version of the same batch went first
+                # Publishing a later version in this batch may have dropped this one.
+                if pending in self._pending:
                     self._publish_pending(pending)
 
     def _publish_pending(self, pending: Pending) -> None:

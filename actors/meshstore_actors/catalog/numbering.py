@@ -56,7 +56,8 @@ class _Sequence:
     def __init__(self) -> None:
         self.numbers: list[int] = []
         self.forgotten = -1  # the highest number that was dropped from `numbers`
-        self.origins: dict[int, int] = {}  # of the rank that drew each number, unless it is 0
+        # By number: the origin of the rank that drew it, unless that is 0.
+        self.origins: dict[int, int] = {}
         self.is_strict = False
 
 
@@ -74,7 +75,7 @@ class Job:
     )
 
     def __init__(self) -> None:
-        self.highest = 0  # of the numbers that it has begun
+        self.highest = 0  # the highest version number that it has begun
         self.has_origins = False  # whether any of its ranks has put the key in an earlier store
         self._given_up: tuple[int, ...] = ()
         self._writers: dict[Writer, _Progress] = {}

@@ -86,7 +86,7 @@ class ControllerService:
         return endpoint
 
     def serve_metrics(self, ip: str, port: int, restarts: int) -> None:
-        from .metrics import Metrics  # needs an extra
+        from .metrics import Metrics  # needs the optional prometheus_client
 
         metrics = Metrics(self.catalog, self.monitor, restarts)
         metrics.serve(ip, port)
@@ -152,7 +152,8 @@ class _ControllerHandler:
 
     def handle(self, request: ControllerRequest, encoded: memoryview) -> object:
         if self._service.journal.has_failed:
-            return asyncio.Event().wait()  # the client will ask the successor
+            # Never answer. This process is about to exit, and the client will ask its successor.
+            return asyncio.Event().wait()
         if self._name and self._service.clients.get(self._name) is not self:
             raise UnavailableError("this client has reconnected, so its old connection is not used")
         try:

@@ -70,7 +70,7 @@ class CachedBatch(NamedTuple):
 
 class Overlap(NamedTuple):
     plan: CopyPlan  # from one batch's packed bytes to the other's
-    ranges: list[Range]  # that it fills
+    ranges: list[Range]  # the ranges of the target that the plan fills
 
 
 class Overlaps:
@@ -122,7 +122,7 @@ def _bounds(rows: Rows) -> _Bounds:
     from meshstore_core.copying.arrays import wide_runs
 
     runs = wide_runs(rows, MIN_SHARED_WIDTH)
-    first = np.flatnonzero(np.diff(runs.buffer, prepend=-1))  # a plan's rows go by extent
+    first = np.flatnonzero(np.diff(runs.buffer, prepend=-1))  # rows are sorted by extent
     low = np.minimum.reduceat(runs.offset, first).tolist()
     high = np.maximum.reduceat(runs.offset + runs.length, first).tolist()
     return dict(zip(runs.buffer[first].tolist(), zip(low, high, strict=True), strict=True))
@@ -374,7 +374,7 @@ class Origin:
                     self._pool.arena.release([self._bases.pop(extent)])
 
     def drop_bases(self) -> bool:
-        """Release all bases to make room, and say if there were any. Readers then fetch it all."""
+        """Release all bases to make room, and say if there were any. Readers then fetch in full."""
         bases, self._bases = self._bases, {}
         self._pool.arena.release(bases.values())
         return bool(bases)

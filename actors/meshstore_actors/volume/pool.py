@@ -141,7 +141,7 @@ class Pool:
         """Return unused pages until `target` bytes are resident. False if the system refuses."""
         if not self._give_back(self.arena.cool(target)):
             return False
-        # More than needed, so that the next small puts need not search the holes again.
+        # Return more than is needed, so that the next small puts need not search the holes again.
         is_over = self.arena.resident > target
         return self._give_back(self.arena.sweep(target - SLACK // 2) if is_over else [])
 

@@ -62,7 +62,7 @@ async def dial_host(host: str, port: int) -> socket.socket:
             async with asyncio.timeout(LINK_LOST_SECONDS / 2):
                 await loop.sock_connect(connection, address)
         except BaseException as error:
-            loop.remove_writer(connection)  # or uvloop would put the close off
+            loop.remove_writer(connection)  # otherwise uvloop would delay the close
             connection.close()
             if not isinstance(error, OSError):
                 raise
