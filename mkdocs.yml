@@ -56,5 +56,6 @@ markdown_extensions:
   - toc: {permalink: true}
 
 validation:
+  anchors: warn
   omitted_files: warn
   unrecognized_links: warn

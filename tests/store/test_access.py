@@ -151,9 +151,9 @@ async def test_a_folder_that_others_could_read_is_not_used(
     else:
         folder.mkdir()
         folder.chmod(0o755)
-    with pytest.raises(ts.UnavailableError, match="not this user's alone"):
+    with pytest.raises(ts.UnavailableError, match="not a private folder"):
         addresses.publish(default.address)
-    with pytest.raises(ts.UnavailableError, match="not this user's alone"):
+    with pytest.raises(ts.UnavailableError, match="not a private folder"):
         await ts.connect(store_name=key)
     await ts.connect(default.text, store_name=key)  # this needs no folder
     assert await ts.keys(store_name=key) == []

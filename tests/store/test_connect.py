@@ -160,11 +160,11 @@ def nothing_starts(monkeypatch):
         ("serve --transport pigeon", "--transport"),
         ("serve --port 5000", "needs --bind"),
         ("serve --bind 127.0.0.1 --port 65536", "--port"),
-        ("serve --bind 0.0.0.0", "name this host's address"),
-        ("serve --bind a..b", "is no address"),
-        ("serve --bind ::", "name this host's address"),
+        ("serve --bind 0.0.0.0", "give this host's own address"),
+        ("serve --bind a..b", "is not a known address"),
+        ("serve --bind ::", "give this host's own address"),
         ("serve --advertise store.example", "--advertise needs --bind"),
-        ("serve --bind 127.0.0.1 --advertise 0.0.0.0", "name this host's address"),
+        ("serve --bind 127.0.0.1 --advertise 0.0.0.0", "give this host's own address"),
         ("serve --bind 127.0.0.1 --advertise localhost:80", "with no port"),
         ("serve --ports 26600", "--ports needs --bind"),
         ("serve --bind 127.0.0.1 --ports 9-8", "a port or a range"),
@@ -174,10 +174,10 @@ def nothing_starts(monkeypatch):
         ("serve --monarch tcp", "needs --bind"),
         ("serve --bind 127.0.0.1 --monarch tls", "HYPERACTOR_TLS_CA"),
         ("worker", "Missing argument"),
-        ("worker meshstore://abc", "cut short"),
+        ("worker meshstore://abc", "is truncated"),
         ("worker no-such-file", "no-such-file"),
         ("worker ADDRESS --volumes 0", "--volumes"),
-        ("worker ADDRESS --bind 0.0.0.0", "name this host's address"),
+        ("worker ADDRESS --bind 0.0.0.0", "give this host's own address"),
         ("worker ADDRESS --monarch tcp", "needs --bind"),
     ],
 )
@@ -202,7 +202,7 @@ def test_the_address_file_replaces_nothing_else(nothing_starts, tmp_path):
     (tmp_path / "folder").mkdir()
     os.mkfifo(tmp_path / "pipe")
     for name in ("notes", "folder", "pipe"):
-        assert "is no address file" in refusal("serve", "--address-file", tmp_path / name)
+        assert "is not an address file" in refusal("serve", "--address-file", tmp_path / name)
     assert "cannot write" in refusal("serve", "--address-file", tmp_path / "none" / "address")
     assert (tmp_path / "notes").read_text() == "mine"
     assert len(list(tmp_path.iterdir())) == 3

@@ -300,7 +300,7 @@ async def test_a_late_part_may_not_overlap_in_part_either(job):
     await job.put_box(0, 0, 5)
     await job.put_box(1, 5, 8)
     await job.put_box(2, 5, 8)
-    with pytest.raises(ts.ConflictError, match=f"{job.key}.*overlaps those of version 1"):
+    with pytest.raises(ts.ConflictError, match=f"{job.key}.*overlaps the shards of version 1"):
         await job.put_box(3, 4, 7)
     assert await job.step() == 1
 

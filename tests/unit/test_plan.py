@@ -133,7 +133,7 @@ def test_a_long_table_is_truncated():
         ("2x2:S0", InvalidValueError, "one placement for each"),
         ("2:S1", InvalidValueError, "no dim 1"),
         ("2:S0/0", InvalidValueError, "at least 1"),
-        ("2:P(mean)", InvalidValueError, "no known reduction"),
+        ("2:P(mean)", InvalidValueError, "not a known reduction"),
         ("2x2:P,P(min)", InvalidValueError, "do not mix"),
         ("2x2:S0/2,S0/2", InvalidValueError, "fused"),
         ("99999x99999:S0,R", InvalidValueError, "limit is 65,536"),
