@@ -1,13 +1,17 @@
-"""Makes a checkpoint in object storage appear whole, or not at all.
+"""Makes a checkpoint in object storage appear atomically.
 
-There is no rename there. So a save writes its data files under names that hold an id of its own,
-beside the old checkpoint's, and then commits by writing one small object, the manifest. After that
-it writes the index for other tools, and only then deletes the old files. Whenever it is killed,
-the manifest and the index each list the files of one whole save.
+Object storage has no rename, so the new checkpoint is written beside the old one:
 
-The commit is conditional: it fails if the manifest has changed since the save began. That makes it
-safe to delete the files that other saves had written before we committed. Those saves began before
-our commit, so none of them can commit any more.
+1. The data files are uploaded under names that contain a random id of this save.
+2. The manifest is written. It is one small object, and writing it commits the save.
+3. The index is written, for other tools.
+4. The data files of other saves are deleted.
+
+Wherever the process is killed, the manifest and the index each list the files of one complete save.
+
+Step 2 is a conditional write, which fails if the manifest has changed since the save began. That is
+what makes step 4 safe. It deletes only files that existed before our commit. The saves that wrote
+them began before our commit too, so none of them can still commit.
 """
 
 import contextlib
@@ -20,7 +24,14 @@ from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.cloud import CloudPath
 
-from .file_names import OUR_DATA, check_replaceable, data_files, finish_removal, not_ours, save_id
+from .file_names import (
+    OUR_DATA,
+    check_replaceable,
+    data_files,
+    finish_removal,
+    not_replaceable,
+    save_id,
+)
 from .files import MAX_JSON_BYTES, MissingFileError, read_all
 from .manifest import INDEX, MANIFEST, Manifest, read_manifest
 
@@ -28,42 +39,48 @@ logger = logging.getLogger("meshstore")
 
 COMMIT_ATTEMPTS = 3  # obstore does not repeat a conditional write whose reply was lost
 
-_running: set[str] = set()  # the ids of this process's saves
+_running: set[str] = set()  # the ids of the saves that this process is running
 
 
 class BucketSave:
-    """A save in progress, in object storage. `is_claimed` is as in `check_replaceable`."""
+    """A save in progress in object storage, with the same methods as `DiskSave`.
+
+    Creating it checks that the target may be replaced; see `check_replaceable` for `is_claimed`.
+    Always end it with `close`.
+    """
 
     def __init__(self, target: CloudPath, is_claimed: bool) -> None:
         self._target = target
         self._files: list[Location] = []
         self._may_have_committed = False
         if not (names := target.children()) and target.object_info() is not None:
-            raise not_ours(target)
+            raise not_replaceable(target)
         if finish_removal(target, names):
             is_claimed, names = True, target.children()
         check_replaceable(target, names, is_claimed)
         self._before = (target / MANIFEST).object_info()
-        # On a disk these would be renamed, to end in ".stale".
+        # A save on a disk renames such files to end in ".stale", but a bucket has no rename.
         for name in "model.safetensors", *([] if MANIFEST in names else [INDEX]):
             if name in names:
                 raise CheckpointError(
-                    f"{target / name} is not meshstore's, and other tools would take it for part "
-                    "of the new checkpoint. Move it away, or save elsewhere."
+                    f"{target / name} is a file that meshstore did not write, and other tools "
+                    "would mistake it for part of the new checkpoint. Move it to another folder, "
+                    "or save to another path."
                 )
         self.save_id = os.urandom(8).hex()
         _running.add(self.save_id)
 
     def new_file(self, number: int, count: int) -> Location:
+        """Return the location for data file `number` of `count`, counting from 1."""
         name = f"model-{self.save_id}-{number:05}-of-{count:05}.safetensors"
         self._files.append(self._target / name)
         return self._files[-1]
 
     def renew(self, file: Location) -> None:
-        """An object appears only whole, so a second upload of it needs nothing."""
+        """Do nothing: an object appears only when complete, so it can be uploaded again."""
 
     def commit(self, manifest: Manifest, encoded: bytes) -> None:
-        """Every data file has been uploaded."""
+        """Make this save the checkpoint. Call it once every data file has been uploaded."""
         target = self._target
         replaced = data_files(target) if self._before else []
         present = target.children()
@@ -77,20 +94,23 @@ class BucketSave:
         stale = {*replaced, *filter(save_id, present)} - manifest.files.keys()
         try:
             _delete([target / name for name in stale])
-            # A later save has files of its own here, and its index may have come before ours.
+            # Files of another id mean a later save, whose index ours may have overwritten.
             if set(map(save_id, target.children())) - {None, self.save_id}:
-                _mend_index(target, read_manifest(target / MANIFEST))
+                _repair_index(target, read_manifest(target / MANIFEST))
         except (OSError, CheckpointError) as error:
-            logger.warning("%s is saved, but earlier files are left in it: %s", target, error)
+            logger.warning(
+                "%s was saved, but its old files could not be cleaned up: %s", target, error
+            )
 
     def close(self) -> None:
-        """Remove the files of a save that failed, unless they may be the checkpoint's now."""
+        """Delete the files of a failed save, unless its commit may have taken effect."""
         _running.discard(self.save_id)
         if not self._may_have_committed:
             with contextlib.suppress(OSError):
                 _delete(self._files)
 
     def _write_manifest(self, encoded: bytes) -> None:
+        """Write the manifest conditionally. After an error, find out whether it was written."""
         file, self._may_have_committed = self._target / MANIFEST, True
         for attempt in range(COMMIT_ATTEMPTS):
             try:
@@ -98,7 +118,8 @@ class BucketSave:
             except OSError as error:
                 if error.errno == errno.EOPNOTSUPP:
                     return file.put(encoded)
-                # In this order, as a request whose reply was lost may land at any moment.
+                # Look for a change first and read the manifest second, because a request whose
+                # reply was lost may take effect at any moment.
                 is_changed = file.object_info() != self._before
                 if is_changed and self._is_committed(encoded):
                     return
@@ -117,16 +138,20 @@ class BucketSave:
     def _overtaken(self) -> CheckpointError:
         return CheckpointError(
             f"another process saved to {self._target}, or cleared it, while this save ran. This "
-            "one was not kept. Have one process save to a path at a time."
+            "save was discarded. Let only one process save to a path at a time."
         )
 
 
 def sweep(folder: Location, names: Collection[str]) -> None:
-    """Clear what killed saves left among a folder's names. No other process may be saving to it."""
+    """Delete the data files that killed saves left in a folder, and repair its index.
+
+    `names` is the folder's listing. No other process may be saving to the folder, because its files
+    would look like leftovers.
+    """
     saves = {save_id(name) for name in names if OUR_DATA.fullmatch(name)}
     if not any(saves) or (len(saves) == 1 and MANIFEST in names and INDEX in names):
         return
-    # Before the manifest is read, so that a save which ends meanwhile is seen in one of the two.
+    # Copy this before reading the manifest, so that a save which commits in between is in either.
     running = set(_running)
     try:
         manifest = read_manifest(folder / MANIFEST)
@@ -136,11 +161,12 @@ def sweep(folder: Location, names: Collection[str]) -> None:
         return  # nothing tells which files are the checkpoint's
     else:
         kept = set(manifest.files)
-        _mend_index(folder, manifest)
+        _repair_index(folder, manifest)
     _delete([folder / n for n in set(names) - kept if save_id(n) and save_id(n) not in running])
 
 
-def _mend_index(folder: Location, manifest: Manifest) -> None:
+def _repair_index(folder: Location, manifest: Manifest) -> None:
+    """Rewrite the index if it is missing or disagrees with the manifest."""
     try:
         manifest.check_index(folder / INDEX)
     except CheckpointError:

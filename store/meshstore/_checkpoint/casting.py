@@ -1,4 +1,7 @@
-"""`dtype=`: which tensors of a checkpoint are cast as it is written, and the cast itself."""
+"""Implements `dtype=`: chooses which tensors to cast, and casts them as they are written.
+
+The cast works a batch at a time, so it never needs a whole tensor in memory.
+"""
 
 import warnings
 
@@ -9,51 +12,47 @@ from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.schema import CODES, entry_name
 from meshstore_core.workers import in_thread
 
-from .files import some
+from .files import first_few
 from .model import CheckpointEntry, SavedTensor
 from .writing import Fill, Section
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
-_CODE_DTYPES = (
-    "int8",
-    "uint8",
-    "int32",
-    "float8",
-    "float4",
-)  # of quantized weights, by their start
+# A layer counts as quantized if it has a tensor whose dtype starts with one of these.
+_QUANTIZED_DTYPES = ("int8", "uint8", "int32", "float8", "float4")
 
 
 def check_dtype(dtype: object) -> str | None:
-    """The name of a `torch.dtype`, or of a dtype that was given by name."""
+    """Validate a `dtype=` argument, and return its name, such as "bfloat16", or None."""
     if dtype is None:
         return None
     if not isinstance(dtype, str) and type(dtype).__module__ != "torch":
         raise InvalidTypeError(f"dtype must be a torch.dtype or its name, got {dtype!r:.80}")
     if (name := str(dtype).removeprefix("torch.")) not in FLOATS:
         raise InvalidValueError(
-            f"dtype must be one of {', '.join(FLOATS)}, got {dtype!r:.80}. A narrower one needs "
-            "scales, so quantize the tensors yourself."
+            f"dtype must be one of {', '.join(FLOATS)}, got {dtype!r:.80}. A checkpoint cannot "
+            "be quantized by a cast; for that, quantize the tensors before you save them."
         )
     return name
 
 
 class ExportCast:
-    """`items` are the entries as they will be written. With no dtype, nothing changes.
+    """The cast of one save or conversion. With `dtype=None` it changes nothing.
 
-    Integers stay as they are. So do scalars, such as a step count, which bfloat16 would round, and
-    quantized weights with their scales.
+    Only floating-point tensors are cast. Two kinds keep their dtype even so: scalars, such as a
+    step count, which bfloat16 would round, and the scales of quantized weights.
+
+    Attributes:
+        items: The entries as they will be written, with each cast tensor in place of its source.
     """
 
     def __init__(self, items: list[CheckpointEntry], dtype: str | None) -> None:
         self.items = items
         self._dtype = dtype
-        self._sources: dict[
-            SavedTensor, tuple[SavedTensor, str]
-        ] = {}  # and its name, by the cast tensor
-        self._hashes: dict[
-            tuple[SavedTensor, int], list[bytes]
-        ] = {}  # of the sources, by first block
-        self._overflowed: dict[str, None] = {}
+        # For each cast tensor, its source and its name.
+        self._sources: dict[SavedTensor, tuple[SavedTensor, str]] = {}
+        # The block hashes of each section of a source, by the source and the section's first block.
+        self._hashes: dict[tuple[SavedTensor, int], list[bytes]] = {}
+        self._overflowed: dict[str, None] = {}  # names, as an ordered set
         if dtype is not None:
             self.items = self._cast_items(items, dtype)
 
@@ -61,8 +60,8 @@ class ExportCast:
     def tensors(self) -> set[SavedTensor]:
         return {item.value for item in self.items if item.kind is None}
 
-    def filling(self, fill: Fill) -> Fill:
-        """Fills sections of the cast tensors, given a way to fill those of their sources."""
+    def wrap_fill(self, fill: Fill) -> Fill:
+        """Given a `Fill` for the source tensors, return one for the tensors in `items`."""
 
         async def fill_cast(batch: list[tuple[Section, memoryview]]) -> None:
             uncast = [self._source(*each) for each in batch]
@@ -72,7 +71,7 @@ class ExportCast:
         return fill_cast if self._sources else fill
 
     def check_sources(self) -> None:
-        """After the last fill: raise unless the bytes that were cast are those that were saved."""
+        """Raise `DamagedError` unless the sources matched their digests. Call it last."""
         hashes: dict[SavedTensor, list[bytes]] = {}
         for source, block in sorted(self._hashes, key=lambda each: each[1]):
             hashes.setdefault(source, []).extend(self._hashes[source, block])
@@ -82,14 +81,17 @@ class ExportCast:
     def warn_of_overflows(self, what: str) -> None:
         if self._overflowed:
             warnings.warn(
-                f"{what}: {some(self._overflowed)} had values that are too large for "
-                f"{self._dtype}, and were written as infinite. Choose a dtype with a wider range.",
+                f"{what}: {first_few(self._overflowed)} had values that are too large for "
+                f"{self._dtype}, and were written as infinity. Save again with a dtype that has a "
+                "wider range.",
                 stacklevel=4,
             )
 
     def _cast_items(self, items: list[CheckpointEntry], dtype: str) -> list[CheckpointEntry]:
         tensors = [(entry_name(p), t) for p, kind, t in items if kind is None and CODES not in p]
-        quantized = {n.rpartition(".")[0] for n, t in tensors if t.dtype.startswith(_CODE_DTYPES)}
+        quantized = {
+            n.rpartition(".")[0] for n, t in tensors if t.dtype.startswith(_QUANTIZED_DTYPES)
+        }
         cast: dict[SavedTensor, SavedTensor] = {}
         for name, tensor in tensors:
             layer, _, last = name.rpartition(".")
@@ -98,7 +100,7 @@ class ExportCast:
             if is_other_float and tensor.shape and not is_scale and tensor not in cast:
                 cast[tensor] = SavedTensor(dtype, tensor.shape)
                 self._sources[cast[tensor]] = tensor, name
-        # A wrapper's codes stand for its values before the cast.
+        # A quantized wrapper's codes would restore its values from before the cast, so drop them.
         stale = {repr(path) for path, kind, value in items if kind is None and value in cast}
         return [
             CheckpointEntry(path, kind, cast.get(value, value) if kind is None else value)
@@ -107,7 +109,11 @@ class ExportCast:
         ]
 
     def _source(self, section: Section, window: memoryview) -> tuple[Section, memoryview]:
-        """A section starts at a multiple of four blocks, so its source starts at a block too."""
+        """Return the section of the source that a section is cast from, and a buffer for it.
+
+        A section starts at a multiple of four digest blocks, and item sizes differ by at most four
+        times. So the source's section also starts at a block, and can be hashed.
+        """
         if section.tensor not in self._sources:
             return section, window
         source, itemsize = self._sources[section.tensor][0], section.tensor.itemsize
@@ -117,7 +123,7 @@ class ExportCast:
     def _convert(
         self, sources: list[tuple[Section, memoryview]], batch: list[tuple[Section, memoryview]]
     ) -> None:
-        import torch  # a conversion with no cast does without it
+        import torch  # imported here, so that a conversion without a cast does not need it
 
         for (source, data), (section, window) in zip(sources, batch, strict=True):
             if source is section:
@@ -127,6 +133,7 @@ class ExportCast:
             before = torch.frombuffer(data, dtype=getattr(torch, source.tensor.dtype))
             after = torch.frombuffer(window, dtype=getattr(torch, section.tensor.dtype))
             after.copy_(before)
-            is_finite = all(each.isfinite() for each in after.aminmax())  # quick, and nearly always
+            # This quick test nearly always passes, and then spares the full one below.
+            is_finite = all(each.isfinite() for each in after.aminmax())
             if not is_finite and (after.isinf() & before.isfinite()).any():
                 self._overflowed[self._sources[section.tensor][1]] = None

@@ -1,12 +1,17 @@
-"""Makes a directory appear whole, or not at all.
+"""Makes a checkpoint directory appear atomically on a file system.
 
-A save fills a hidden sibling of its target, links the user's own files into it, and swaps the two
-in one `renameat2`. Where the file system cannot swap (NFS), the old checkpoint is first moved
-aside to a name at which loads and the next save look for it.
+A save to `run/latest` fills a hidden *sibling* directory, `run/.latest.meshstore-new-ID-HOST`. It
+links the user's own files from `latest` into it, and swaps the two directories with one
+`renameat2`. So a reader finds the old checkpoint or the new one, and never a mixture.
 
-A killed save leaves its sibling behind, and the next save in the same parent clears it, whatever
-that one's name. A running save holds a lock on its sibling. On NFS other hosts do not see that
-lock, so the sibling's name also tells its host, and other hosts wait until it has long been idle.
+Some file systems, such as NFS, cannot swap. There the old checkpoint is first *displaced* to
+`run/.latest.meshstore-old`, and the sibling is then renamed. If the process is killed between the
+two renames, loads read the displaced checkpoint and the next save moves it back.
+
+A killed save leaves its sibling behind. The next save to any name in the same parent directory
+deletes it, but must not delete the sibling of a running save. So a running save holds a lock on its
+sibling. On NFS other hosts may not see that lock, which is why the name includes the host: other
+hosts wait until the sibling has been idle for `IDLE_SECONDS`.
 """
 
 import contextlib
@@ -27,7 +32,7 @@ from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location
 from meshstore_core.storage.local import LocalPath
 
-from .file_names import check_replaceable, finish_removal, not_ours
+from .file_names import check_replaceable, finish_removal, not_replaceable
 from .manifest import INDEX, MANIFEST, Manifest, listed_files
 
 _AT_FDCWD = -100
@@ -35,31 +40,38 @@ _RENAME_EXCHANGE = 2
 _WEIGHTS = re.compile(r"(shard-\d+-)?model(-[0-9a-f]{16})?(-\d+-of-\d+)?\.safetensors")
 _SIBLING = re.compile(r"\.(?P<name>.+)\.meshstore-(?:old|new-\w+(?:-(?P<host>\w+))?)", re.DOTALL)
 
-IDLE_SECONDS = 3600  # without a write, after which a save whose lock we cannot see counts as dead
+# A save whose lock we cannot see counts as killed once it has written nothing for this long.
+IDLE_SECONDS = 3600
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def displaced(target: Path) -> Path:
+    """Return where the old checkpoint waits during a save that cannot swap directories."""
     return _sibling(Path(os.path.realpath(target)), "old")
 
 
 def is_vacant(target: Path) -> bool:
-    """Missing, or as a restarted job's `mkdir -p` leaves it."""
+    """Whether the target is missing or empty, as it is after a restarted job's `mkdir -p`."""
     return not target.exists() or (target.is_dir() and not any(target.iterdir()))
 
 
 def is_sibling(name: str) -> bool:
+    """Whether this is the name of a save's hidden directory."""
     return _SIBLING.fullmatch(name) is not None
 
 
-def with_siblings(names: Iterable[str]) -> set[str]:
-    """The targets whose siblings are among these names."""
+def targets_of_siblings(names: Iterable[str]) -> set[str]:
+    """Return the names of the targets that have a sibling among these names."""
     return {found["name"] for name in names if (found := _SIBLING.fullmatch(name))}
 
 
 def sweep(target: Path, *, of_any_name: bool) -> None:
-    """Finish or undo what killed saves to a target left, and perhaps those to its neighbours."""
+    """Clean up after killed saves to a target.
+
+    A displaced checkpoint is moved back if nothing has replaced it, and abandoned siblings are
+    deleted. With `of_any_name`, so are the abandoned siblings of other targets in the same parent.
+    """
     old, own = displaced(target), _sibling(target, "").name
     with locked(target.parent):
         if old.exists() and is_vacant(target):
@@ -67,28 +79,36 @@ def sweep(target: Path, *, of_any_name: bool) -> None:
         elif old.exists() and (target / MANIFEST).exists():
             os.rename(old, _new_sibling(target))
         for entry in list(target.parent.iterdir()):
-            is_meant = _SIBLING.fullmatch(entry.name) and (
+            is_candidate = _SIBLING.fullmatch(entry.name) and (
                 of_any_name or entry.name.startswith(own)
             )
-            if is_meant and entry.is_dir() and not entry.is_symlink():
+            if is_candidate and entry.is_dir() and not entry.is_symlink():
                 with contextlib.suppress(OSError), _opened(entry) as fd:
                     if _is_abandoned(entry, _try_lock(fd), target):
                         discard(entry, target)
 
 
 def discard(folder: Path, target: Path) -> None:
-    """Remove a folder. It first becomes a sibling of the target, which any later save clears.
+    """Delete a folder, after renaming it to a sibling of the target.
 
-    So a kill leaves no half-emptied folder under its old name, and a save that was filling it
-    fails rather than commits it.
+    Because of the rename, a kill leaves no half-emptied folder under the old name, only a sibling
+    that a later save clears. And a save that was still filling the folder fails instead of
+    committing it.
     """
     shutil.rmtree(folder.rename(_new_sibling(target)))
 
 
 class DiskSave:
-    """A save in progress, on a mounted disk. `is_claimed` is as in `check_replaceable`."""
+    """A save in progress on a file system, with the same methods as `BucketSave`.
 
-    save_id = None  # the folder's name keeps saves apart
+    Creating it checks that the target may be replaced; see `check_replaceable` for `is_claimed`.
+    Always end it with `close`.
+
+    Attributes:
+        folder: The hidden sibling that the save fills.
+    """
+
+    save_id = None  # file names need no id, as each save has its own folder
 
     def __init__(self, target: Path, is_claimed: bool = False) -> None:
         self._is_claimed = is_claimed
@@ -96,34 +116,33 @@ class DiskSave:
         _make_folders(target.parent)
         sweep(target, of_any_name=True)
         self.folder = _new_sibling(target)
-        with locked(target.parent):  # so that no sweep finds it before it is claimed
+        with locked(target.parent):  # so that no sweep finds the sibling before we have locked it
             if target.is_dir() and finish_removal(LocalPath(target), os.listdir(target)):
                 self._is_claimed = True
             self._check_target()
             self.folder.mkdir()
-            self._claim = os.open(self.folder, os.O_RDONLY)
-            _try_lock(self._claim)
+            self._lock_fd = os.open(self.folder, os.O_RDONLY)
+            _try_lock(self._lock_fd)
 
     def new_file(self, number: int, count: int) -> Location:
+        """Create data file `number` of `count`, empty. `Location.writer` needs it to exist."""
         file = self.folder / f"model-{number:05}-of-{count:05}.safetensors"
         file.touch(exist_ok=False)
         return LocalPath(file)
 
     def renew(self, file: Location) -> None:
-        """Make it a new file, which a volume that wakes up late cannot touch by a descriptor."""
+        """Replace a data file with an empty one, before it is written a second time.
+
+        The volume that failed to write it may still have it open and resume later. Its writes then
+        go to the unlinked file, where they do no harm.
+        """
         (self.folder / file.name).unlink()
         (self.folder / file.name).touch()
 
-    def write(self, name: str, data: bytes) -> None:
-        with open(self.folder / name, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-
     def commit(self, manifest: Manifest, encoded: bytes) -> None:
-        """Every file in the folder has been synced."""
-        self.write(INDEX, manifest.encode_index())
-        self.write(MANIFEST, encoded)
+        """Make this save the checkpoint. Call it once every data file has been synced."""
+        self._write(INDEX, manifest.encode_index())
+        self._write(MANIFEST, encoded)
         target = self._target
         with locked(target.parent):
             self._check_target()
@@ -140,24 +159,31 @@ class DiskSave:
             sync(target.parent)
 
     def close(self) -> None:
-        """Remove what the folder now holds: the old checkpoint, or the unfinished new one."""
+        """Delete the sibling, which holds the old checkpoint or the unfinished new one."""
         shutil.rmtree(self.folder, ignore_errors=True)
-        os.close(self._claim)
+        os.close(self._lock_fd)
+
+    def _write(self, name: str, data: bytes) -> None:
+        with open(self.folder / name, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
 
     def _check_target(self) -> None:
         target = self._target
         if not target.exists():
             return
         if not target.is_dir():
-            raise not_ours(LocalPath(target))
+            raise not_replaceable(LocalPath(target))
         check_replaceable(LocalPath(target), os.listdir(target), self._is_claimed)
         if os.path.ismount(target) or target == Path.cwd():
             raise CheckpointError(
-                f"{target} is a mount point or the working directory, which a save cannot swap. "
+                f"{target} is a mount point or the working directory, which a save cannot replace. "
                 "Save to a directory inside it."
             )
 
     def _keep_users_files(self) -> None:
+        """Link everything in the target that is not the old checkpoint's into the sibling."""
         ours = listed_files(LocalPath(self._target))
         if ours is None:
             ours = {MANIFEST, INDEX} if (self._target / MANIFEST).exists() else set()
@@ -165,7 +191,7 @@ class DiskSave:
         for entry in self._target.iterdir():
             if entry.name in ours:
                 continue
-            # Other readers would take stray weights for part of the new checkpoint.
+            # Rename stray weights, which other tools would mistake for part of the new checkpoint.
             kept = self.folder / entry.name
             while _WEIGHTS.fullmatch(kept.name) or os.path.lexists(kept):
                 kept = kept.with_name(kept.name + ".stale")
@@ -173,6 +199,7 @@ class DiskSave:
 
 
 def _sibling(target: Path, role: str) -> Path:
+    """Return a sibling's path. A long name is hashed, to fit the file system's limit."""
     name = os.fsencode(target.name)
     short = target.name if len(name) <= 200 else xxhash.xxh3_64_hexdigest(name)
     return target.with_name(f".{short}.meshstore-{role}")
@@ -183,26 +210,28 @@ def _new_sibling(target: Path) -> Path:
 
 
 def _this_host() -> str:
-    """Equal for processes that see each other's locks on any file system: those of one kernel."""
+    """Return an id of the running kernel, whose processes always see each other's locks."""
     return xxhash.xxh32_hexdigest(Path("/proc/sys/kernel/random/boot_id").read_bytes())
 
 
 def _is_abandoned(sibling: Path, got_lock: bool | None, target: Path) -> bool:
+    """Whether a sibling can be deleted. `got_lock` is the result of `_try_lock` on it."""
     found = _SIBLING.fullmatch(sibling.name)
     assert found is not None
-    is_targets = sibling.name.startswith(_sibling(target, "new-").name)
-    if got_lock is False or not (is_targets or sibling.stat().st_uid == os.geteuid()):
+    is_for_target = sibling.name.startswith(_sibling(target, "new-").name)
+    if got_lock is False or not (is_for_target or sibling.stat().st_uid == os.geteuid()):
         return False
     if sibling.name.endswith("-old"):
         if not (sibling.with_name(found["name"]) / MANIFEST).exists():
             return False  # it is the only copy of that checkpoint
-    elif got_lock and (is_targets or found["host"] in (None, _this_host())):
+    elif got_lock and (is_for_target or found["host"] in (None, _this_host())):
         return True
     changed = max(each.lstat().st_ctime for each in (sibling, *sibling.iterdir()))
     return time.time() - changed > IDLE_SECONDS
 
 
 def _link(source: Path, target: Path) -> None:
+    """Copy a file or a directory tree, by hard links where that is possible."""
     if source.is_dir() and not source.is_symlink():
         target.mkdir()
         for entry in source.iterdir():
@@ -212,13 +241,14 @@ def _link(source: Path, target: Path) -> None:
         return
     try:
         os.link(source, target, follow_symlinks=False)
-    except OSError:  # no hard links here, or not to another user's file
+    except OSError:  # the file system has no hard links, or the file is another user's
         shutil.copy2(source, target, follow_symlinks=False)
         if not target.is_symlink():
             sync(target)
 
 
 def _exchange(first: Path, second: Path) -> bool:
+    """Swap two directories atomically. Return False if the file system cannot."""
     names = os.fsencode(first), os.fsencode(second)
     if not _libc.renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_EXCHANGE):
         return True
@@ -229,6 +259,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _make_folders(folder: Path) -> None:
+    """Like `mkdir -p`, but each new directory is durable when this returns."""
     if not folder.exists():
         _make_folders(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -246,7 +277,11 @@ def _opened(path: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps concurrent saves apart, where the file system has locks and the holder moves on."""
+    """Lock a directory against concurrent saves, as far as that is possible.
+
+    It goes on without the lock if the file system has no locks, or after waiting for 30 seconds, so
+    that a stopped process cannot block every later save.
+    """
     with _opened(folder) as fd:
         deadline = time.monotonic() + 30
         while _try_lock(fd) is False and time.monotonic() < deadline:
@@ -259,7 +294,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _try_lock(fd: int) -> bool | None:
-    """None where the file system has no locks."""
+    """Return True if the lock was taken, False if another holds it, and None without locks."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -1,8 +1,12 @@
-"""Torch's dtypes by name, and how safetensors spells them."""
+"""The sizes of torch's dtypes, and their names in a safetensors header.
+
+A dtype is given by its torch name, such as "bfloat16", so this module does not import torch.
+"""
 
 from meshstore_core.regions import Shape
 
-_SPELLED = {
+# The item size and the header's name of each dtype that both formats write as itself.
+_NATIVE = {
     "bool": (1, "BOOL"),
     "uint8": (1, "U8"),
     "int8": (1, "I8"),
@@ -22,9 +26,9 @@ _SPELLED = {
     "float64": (8, "F64"),
     "complex64": (8, "C64"),
 }
-# Format 1 writes these two as bytes.
-SPELLED_SINCE_FORMAT_2 = {"float8_e8m0fnu": "F8_E8M0", "float4_e2m1fn_x2": "F4"}
-# What safetensors lacks is written as bytes, with one more dim.
+# Format 2 writes these two as themselves, and format 1 as bytes.
+NATIVE_IN_FORMAT_2 = {"float8_e8m0fnu": "F8_E8M0", "float4_e2m1fn_x2": "F4"}
+# The item sizes of the dtypes that are written as uint8, with one more dim for an item's bytes.
 _AS_BYTES = {
     "complex32": 4,
     "bcomplex32": 4,
@@ -37,25 +41,26 @@ _AS_BYTES = {
     **{f"{sign}int{bits}": 1 for sign in ("", "u") for bits in range(1, 8)},
 }
 
-ITEMSIZES = {name: itemsize for name, (itemsize, _) in _SPELLED.items()} | _AS_BYTES
-BY_SPELLING = {spelling: name for name, (_, spelling) in _SPELLED.items()} | {
-    spelling: name for name, spelling in SPELLED_SINCE_FORMAT_2.items()
+ITEMSIZES = {name: itemsize for name, (itemsize, _) in _NATIVE.items()} | _AS_BYTES
+BY_HEADER_NAME = {spelling: name for name, (_, spelling) in _NATIVE.items()} | {
+    spelling: name for name, spelling in NATIVE_IN_FORMAT_2.items()
 }
-NOT_IN_TORCH = ("F6_E2M3", "F6_E3M2")  # valid in safetensors
+NOT_IN_TORCH = ("F6_E2M3", "F6_E3M2")  # valid in safetensors, but torch has no such dtypes
 
 
 def as_written(dtype: str, shape: Shape, format: int = 2) -> tuple[str, Shape]:
-    """The dtype and shape that torch sees in a safetensors file of ours."""
-    # A header counts 4-bit floats along the last dim, which a scalar pair of them lacks.
+    """Return the dtype and shape that safetensors gives for a tensor saved in this format."""
+    # Torch packs two 4-bit floats in one item, and a header doubles the last dim to count them.
+    # A tensor with no dims has none to double, so it is written as bytes.
     is_scalar_pair = dtype == "float4_e2m1fn_x2" and not shape
-    if dtype in _SPELLED or (format > 1 and dtype in SPELLED_SINCE_FORMAT_2 and not is_scalar_pair):
+    if dtype in _NATIVE or (format > 1 and dtype in NATIVE_IN_FORMAT_2 and not is_scalar_pair):
         return dtype, shape
     return "uint8", (*shape, _AS_BYTES[dtype])
 
 
 def in_header(dtype: str, shape: Shape) -> tuple[str, Shape]:
-    """The dtype and shape as a safetensors header spells them."""
+    """Return the dtype name and shape to put in a safetensors header."""
     dtype, shape = as_written(dtype, shape)
     if dtype == "float4_e2m1fn_x2":
         shape = (*shape[:-1], 2 * shape[-1])
-    return SPELLED_SINCE_FORMAT_2.get(dtype) or _SPELLED[dtype][1], shape
+    return NATIVE_IN_FORMAT_2.get(dtype) or _NATIVE[dtype][1], shape

@@ -1,4 +1,13 @@
-"""What other tools call their files, and which of them their own loaders read."""
+"""Tells, mostly from names, which files in a folder belong to a checkpoint.
+
+A load uses this to choose the files to read, and to warn of the others. A save uses it to decide
+whether it may replace a folder. A removal uses it to delete our files and leave the user's.
+
+A checkpoint counts as committed while its manifest exists. So a removal first writes the names of
+the files to a marker, then deletes the manifest, then those files, and the marker last. A kill
+never leaves a committed checkpoint that lacks a file, and any process that finds the marker can
+finish the removal.
+"""
 
 import contextlib
 import json
@@ -19,7 +28,8 @@ MEGATRON_COMMON = "common.pt"
 # Our own data files. In object storage their names hold the id of their save.
 OUR_DATA = re.compile(r"model-(?:(?P<save>[0-9a-f]{16})-)?\d{5,}-of-\d{5,}\.safetensors")
 
-# As in model.safetensors.index.json, and with a variant before or after "index".
+# An index such as model.safetensors.index.json. A variant, such as "fp16", is Hugging Face's name
+# for another set of the same weights, and may come before or after "index".
 ANY_INDEX = re.compile(r".+\.(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json")
 _VARIANT = re.compile(r"(?<=.)\.[A-Za-z]\w*(?=(-\d+-of-\d+)?\.(safetensors|json)$)(?<!\.index)")
 
@@ -37,32 +47,42 @@ PREFERRED = (
 # peft's order. An adapter is the checkpoint only where there is no model.
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 
+REMOVING = ".meshstore-removing"  # the marker of a removal that has begun
+
+_MODEL_FILES = {"config.json", "adapter_config.json", "tokenizer_config.json"}
+_ANY_SERIES = re.compile(r"model-.*-of-.*\.safetensors")
 _STATE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp")
+
+
+def is_dcp_metadata(name: str) -> bool:
+    """Whether this is the name of DCP's metadata, for all ranks or for one."""
+    return name == DCP_METADATA or DCP_RANK_METADATA.fullmatch(name) is not None
 
 
 def holds_state(name: str) -> bool:
     """Whether a file looks like part of a PyTorch checkpoint."""
-    if name == DCP_METADATA or DCP_RANK_METADATA.fullmatch(name):
+    if is_dcp_metadata(name):
         return True
-    # Hidden files are a file system's or an editor's. training_args.bin has only settings.
+    # Hidden files come from a file system or an editor, and training_args.bin has only settings.
     return name.endswith(_STATE_SUFFIXES) and name[0] != "." and name != "training_args.bin"
 
 
 def megatron_backend(folder: Location) -> object:
-    """Such as "torch_dist"; None for a folder that Megatron did not write."""
+    """Return Megatron's format, such as "torch_dist", or None if it did not write this."""
     return optional_setting(folder / "metadata.json", "sharded_backend")
 
 
 def without_variants(names: list[str]) -> list[str]:
-    """Drops such as `unet.fp16.safetensors`, where `unet.safetensors` is there too."""
+    """Drop a variant such as `unet.fp16.safetensors` if `unet.safetensors` is there too."""
     present = set(names)
     return [name for name in names if _VARIANT.sub("", name) not in present - {name}]
 
 
 def unread(folder: Location, read: list[Location]) -> list[str]:
-    """The files in a folder, and its subfolders, that seem to hold state and are not in `read`.
+    """Return the names in a folder that seem to hold state and are not in `read`.
 
-    Indexes come first, as each is the way to load a whole series of the others.
+    A subfolder with such files is listed as "name/". Indexes come first, because passing an index
+    is how the user loads all the files that it lists.
     """
     prefix = str(folder).rstrip("/") + "/"
     inside = (str(file)[len(prefix) :] for file in read if str(file).startswith(prefix))
@@ -70,7 +90,7 @@ def unread(folder: Location, read: list[Location]) -> list[str]:
     names = sorted(children.keys() - {name.partition("/")[0] for name in inside})
     found = []
     for name in names:
-        with contextlib.suppress(OSError):  # as for a subfolder of another user's
+        with contextlib.suppress(OSError):  # a subfolder may belong to another user
             kind, size = children[name].kind, children[name].size
             if kind != "folder":
                 # A rank that had nothing to write leaves an empty file.
@@ -82,78 +102,77 @@ def unread(folder: Location, read: list[Location]) -> list[str]:
 
 
 def save_id(name: str) -> str | None:
-    """Of the save to object storage that wrote a file of this name."""
+    """Return the save id in a data file's name, or None. Only saves to a bucket have one."""
     return found["save"] if (found := OUR_DATA.fullmatch(name)) else None
 
 
-# Which files in a folder are a checkpoint's own, whether a save may go there, and their removal.
-#
-# A checkpoint counts as committed while its manifest is there. A removal first writes the names of
-# its files to a marker, then deletes the manifest, then the other files, and the marker last. So a
-# kill never leaves a committed checkpoint that lacks a file, and whoever finds the marker can
-# finish.
-
-
-REMOVING = ".meshstore-removing"
-
-_MODEL_FILES = {"config.json", "adapter_config.json", "tokenizer_config.json"}
-_ANY_SERIES = re.compile(r"model-.*-of-.*\.safetensors")
-
-
 def check_replaceable(folder: Location, names: Collection[str], is_claimed: bool) -> None:
-    """Raise unless the folder, which has these names in it, is empty, ours, or waiting for weights.
+    """Raise `CheckpointError` unless a save may write to this folder.
 
-    One that waits has a `config.json`, or the like, and no weights. One that `is_claimed`, as a
-    `Checkpointer` claims its steps, needs no such file.
+    It may if the folder is empty, holds a meshstore checkpoint, or is a model's folder that has a
+    `config.json` or the like and no weights yet.
+
+    Args:
+        folder: The target of the save.
+        names: The folder's listing.
+        is_claimed: The caller manages this folder, as a `Checkpointer` manages its steps. Then the
+            folder needs no `config.json`, but it still must not hold another tool's weights.
     """
     if MANIFEST in names:
-        # A damaged checkpoint counts; a user's own file of the manifest's name does not.
-        is_free = any(map(_ANY_SERIES.fullmatch, names)) or listed_files(folder) is not None
-    elif not names or (folder.is_remote and all(map(save_id, names))):  # as a killed save leaves it
-        is_free = True
+        # A damaged checkpoint may be replaced, but not a user's own file with the manifest's name.
+        may_replace = any(map(_ANY_SERIES.fullmatch, names)) or listed_files(folder) is not None
+    elif not names or (folder.is_remote and all(map(save_id, names))):
+        may_replace = True  # it is empty, or has only what a killed save left
     else:
-        is_free = (is_claimed or _is_a_models(folder)) and not unread(folder, [])
-    if not is_free:
-        raise not_ours(folder)
+        may_replace = (is_claimed or _is_model_folder(folder)) and not unread(folder, [])
+    if not may_replace:
+        raise not_replaceable(folder)
 
 
-def _is_a_models(folder: Location) -> bool:
-    """Not a project's or a run's, which may have a config.json too, and which a save would swap."""
+def _is_model_folder(folder: Location) -> bool:
+    """Whether a folder has a model's configuration and no subfolders of the user's.
+
+    A project's or a run's folder may have a `config.json` too, and a save must not swap those.
+    """
     children = folder.children()
     folders = {name for name, info in children.items() if info.kind == "folder" and name[0] != "."}
     return not _MODEL_FILES.isdisjoint(children) and folders <= {"additional_chat_templates"}
 
 
-def not_ours(target: Location) -> CheckpointError:
+def not_replaceable(target: Location) -> CheckpointError:
     return CheckpointError(
-        f"{target} exists and is not a checkpoint of meshstore's, so a save will not replace it. "
-        "Save to a new or empty directory, or to a model's with a config.json and no weights."
+        f"{target} exists and is not a checkpoint that meshstore wrote, so a save will not "
+        "replace it. Save to a new or empty directory, or to a model's directory that has a "
+        "config.json and no weights or subdirectories."
     )
 
 
 def data_files(folder: Location) -> list[str]:
-    """The names of a committed checkpoint's data files, also if its manifest is damaged."""
+    """Return the names of a checkpoint's data files, even if its manifest is damaged."""
     return sorted(filter(OUR_DATA.fullmatch, listed_files(folder) or folder.children()))
 
 
 def begin_removal(folder: Location) -> None:
-    """Have a committed checkpoint stop counting as one. `finish_removal` does the rest."""
+    """Write the marker and delete the manifest. `finish_removal` does the rest."""
     (folder / REMOVING).put(json.dumps([*data_files(folder), INDEX]).encode())
     (folder / MANIFEST).delete()
 
 
 def finish_removal(folder: Location, names: Collection[str], *, keep_marker: bool = False) -> bool:
-    """Delete what a removal has yet to, among a folder's names. Returns whether one had begun."""
+    """Delete the files that the marker lists, and return whether a removal had begun.
+
+    `names` is the folder's listing.
+    """
     marker = folder / REMOVING
     if REMOVING not in names:
         return False
-    if MANIFEST in names:  # it was killed before its manifest went
+    if MANIFEST in names:  # the removal was killed before it deleted anything, so cancel it
         marker.delete()
         return False
     listed = parse_json(read_all(marker, MAX_INDEX_BYTES), marker)
     ours = [name for name in names if name == INDEX or OUR_DATA.fullmatch(name)]
-    doomed = [folder / name for name in ours if isinstance(listed, list) and name in listed]
-    for_each(folder, lambda file: file.delete(), doomed)
+    to_delete = [folder / name for name in ours if isinstance(listed, list) and name in listed]
+    for_each(folder, lambda file: file.delete(), to_delete)
     if not keep_marker:
         marker.delete()
     return True

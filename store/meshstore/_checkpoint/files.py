@@ -1,4 +1,11 @@
-"""Reading files that nobody vouches for. Every error names the file."""
+"""Reads the files of a checkpoint, and defines the errors for what can be wrong with them.
+
+No file is trusted to be well formed, and every error names the file. The errors separate two cases,
+because a `Checkpointer` falls back to an older step only in the first:
+
+- `damaged`: no working writer produces these bytes.
+- `unsupported`: the file may be valid, but meshstore cannot read it.
+"""
 
 import errno
 import json
@@ -16,17 +23,18 @@ from meshstore_core.storage.reading import TruncatedError
 
 MAX_JSON_BYTES = 1 << 30
 MAX_INDEX_BYTES = 100_000_000  # safetensors' own limit for a header
-DOWNLOAD_BYTES = 16 << 20  # at a time
+DOWNLOAD_BYTES = 16 << 20  # held in memory at a time by `on_disk`
+ZIP_START = b"PK\x03\x04"  # how a zip archive starts, and so a `torch.save` file
 
 
 class ReplacedError(CheckpointError):
-    """A checkpoint changed while it was read. Reading it again gives the new one."""
+    """A checkpoint changed while it was read. Opening it again gives the new one."""
 
 
 class DamagedError(CheckpointError):
-    """No working writer leaves a checkpoint so. Trying again will not help, but an older one may.
+    """A checkpoint is corrupt or incomplete. Retrying will not help, but an older one may load.
 
-    One that is valid but not supported, or whose storage cannot be reached, is not damaged.
+    A checkpoint that is valid but unsupported, or whose storage cannot be reached, is not damaged.
     """
 
 
@@ -35,14 +43,18 @@ class MissingFileError(DamagedError, CheckpointNotFoundError):
 
 
 def stamps(files: list[Location]) -> dict[Location, Info | None]:
-    """What tells each file from another that has taken its name, and from itself after a write."""
+    """Return each file's `Info`, or None if it is missing.
+
+    A file's stamp changes when it is written or replaced. So comparing stamps from before and after
+    a read shows whether a save ran in between.
+    """
 
     def stamp(file: Location) -> Info | None:
         try:
             with disk_errors("read", file):
                 return file.info()
         except DiskError:
-            if file.is_remote:  # an outage must not pass for a change
+            if file.is_remote:  # an outage must not look like a change
                 raise
             return None
 
@@ -50,22 +62,30 @@ def stamps(files: list[Location]) -> dict[Location, Info | None]:
 
 
 def damaged(file: Location, why: str) -> DamagedError:
-    """For bytes that no working writer leaves. A valid file is `unsupported` at worst."""
-    return DamagedError(f"{file} is damaged: {why}. Restore it from a copy.")
+    """Return the error for bytes that no working writer produces."""
+    return DamagedError(
+        f"{file} is damaged: {why}. Restore it from a backup, or download it again."
+    )
 
 
 def unsupported(file: Location, what: str, advice: str = "") -> CheckpointError:
+    """Return the error for a file that may be valid, but that meshstore cannot read."""
     return CheckpointError(f"{file}: {what} is not supported. {advice}".rstrip())
 
 
-def some(names: Collection[object], most: int = 12) -> str:
-    """The first few names, for a message."""
+def first_few(names: Collection[object], most: int = 12) -> str:
+    """Format the first few names for a message, and say how many more there are."""
     listed = ", ".join(f"{name!r:.200}" for name in islice(names, most))
     return listed + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 @contextmanager
 def disk_errors(action: str, path: Location | Path) -> Iterator[None]:
+    """Turn an `OSError` into a meshstore error that names the path.
+
+    `action` is a verb for the message, such as "read" or "write". A missing file counts as damage
+    only when the action is "read".
+    """
     try:
         yield
     except StoreError:
@@ -82,7 +102,7 @@ def disk_errors(action: str, path: Location | Path) -> Iterator[None]:
 
 
 def file_size(file: Location) -> int:
-    """Raises unless it is a regular file."""
+    """Return the size of a file. Raise if it is missing or is not a regular file."""
     with disk_errors("read", file):
         info = file.info()
     if info is None:
@@ -105,6 +125,7 @@ def read_range(file: Location, offset: int, size: int) -> bytes:
 
 
 def read_all(file: Location, limit: int) -> bytes:
+    """Read a whole file, unless it has more than `limit` bytes."""
     if (size := file_size(file)) > limit:
         raise unsupported(file, f"a file of this kind with over {limit:,} bytes")
     return read_range(file, 0, size)
@@ -112,7 +133,10 @@ def read_all(file: Location, limit: int) -> bytes:
 
 @contextmanager
 def on_disk(file: Location) -> Iterator[Path]:
-    """For a reader that maps its file. A remote one is copied to the temporary directory."""
+    """Yield a local path to a file, for a reader that maps it into memory.
+
+    A remote file is downloaded to the temporary directory, and deleted when the block ends.
+    """
     size = file_size(file)
     if isinstance(file, LocalPath):
         yield file.path
@@ -125,7 +149,7 @@ def on_disk(file: Location) -> Iterator[Path]:
 
 
 def parse_json(data: bytes | str, file: Location) -> Any:
-    """`json` finds the encoding, and skips a byte order mark."""
+    """Parse JSON, and refuse repeated keys. Bytes may start with a byte order mark."""
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -133,7 +157,10 @@ def parse_json(data: bytes | str, file: Location) -> Any:
 
 
 def optional_setting(file: Location, name: str) -> object:
-    """From a JSON file that need not be there, nor be the one we hope for. Else None."""
+    """Return a member of a JSON file, or None if the file is missing or lacks it.
+
+    Names like `config.json` are common, so a file that does not parse is no error either.
+    """
     try:
         fields = parse_json(read_all(file, MAX_INDEX_BYTES), file)
     except CheckpointError:
@@ -146,23 +173,25 @@ def optional_setting(file: Location, name: str) -> object:
 
 
 def member(folder: Location, name: object, listed_in: Location) -> Location:
-    """A file that an index names. It may be a link, as in a hub cache, but no way out."""
+    """Return the location of a file that an index or a manifest names.
+
+    The name must not lead out of the folder. The file itself may be a symbolic link to anywhere, as
+    in a Hugging Face cache.
+    """
     parts = PurePosixPath(name).parts if isinstance(name, str) else ()
     if not parts or parts[0].startswith("/") or ".." in parts or not str(name).isprintable():
-        raise damaged(listed_in, f"it names {name!r:.200}, which is no file in its directory")
+        raise damaged(listed_in, f"it names {name!r:.200}, which is not a file in its directory")
     return folder / "/".join(parts)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        raise ValueError("a name stands twice")
+        raise ValueError("a key appears twice")
     return found
 
 
-# Recognises valid files of other kinds, so that they are not reported as damaged.
-
-
+# Files of other types, by their first bytes, with a description and advice for each.
 _CONVERT = "Convert it to safetensors with the tool that wrote it."
 _UNPACK = "Unpack it first."
 _BY_START = {
@@ -174,7 +203,7 @@ _BY_START = {
     b"\xfd7zXZ": ("an xz file", _UNPACK),
     b"BZh": ("a bzip2 file", _UNPACK),
 }
-# These have no mark at their start.
+# These types have no signature at their start, so they are known by their suffix.
 _BY_SUFFIX = {
     ".msgpack": ("a Flax file", _CONVERT),
     ".onnx": ("an ONNX file", _CONVERT),
@@ -185,13 +214,19 @@ _BY_SUFFIX = {
 
 
 def check_file_type(file: Location, start: bytes) -> None:
-    """Raise if a file that is not what a reader expected is something else that we know."""
+    """Raise a specific error if a file that a reader refused is of another known type.
+
+    `start` holds its first bytes. This keeps a valid GGUF file, say, from being called damaged.
+    """
     if start.startswith(b"version "):
-        raise damaged(file, "it is a Git LFS pointer, and `git lfs pull` fetches its data")
-    if start.startswith(b"PK\x03\x04"):
+        raise DamagedError(
+            f"{file} is damaged: it is a Git LFS pointer, not the data. Run `git lfs pull` in its "
+            "repository."
+        )
+    if start.startswith(ZIP_START):
         raise CheckpointError(
-            f"{file} is a zip archive, as torch.save writes. If it is one of those, rename it to "
-            "end in .pt."
+            f"{file} is a zip archive, as torch.save writes. If torch.save wrote it, rename it "
+            "to end in .pt."
         )
     for mark, (what, advice) in _BY_START.items():
         if start.startswith(mark):

@@ -1,20 +1,25 @@
-"""Plans a load: where each tensor goes, which volume reads which bytes, and how they are checked.
+"""Plans a load: where each tensor goes, which volume reads which bytes, and how they are verified.
 
-Large tensors are cut by rows over all volumes. The others go whole, in the order of their files,
-so that each volume reads long runs. What a volume takes of a chunk is always one range of a file,
-as both are cut from the same row-major order. That range is read in *pieces*, each with a checksum.
+The goal is that each byte is read once, by the volume that stores it, and that every stored byte is
+covered by a checksum if the format has any. This module does no I/O; `loading` runs the plan.
 
-A checksum may cover more than one volume's bytes. Say a tensor of 10 MiB, whose digest has blocks
-of 4 MiB, is cut in two:
+`LoadLayout` places the tensors. A large tensor is split by rows over all volumes. The others stay
+whole and are dealt out in file order, so that each volume reads long runs. The rows that one volume
+takes of a chunk are its *share*. A share is always one range of a file, because both the file and
+the volume's extent are row-major.
+
+`FileReads` cuts the shares into *pieces*, each with at most one checksum. The difficulty is that a
+saved checksum may cover the bytes of several volumes. Say a tensor of 10 MiB, whose digest has
+blocks of 4 MiB, is split in two:
 
     blocks     0-4       4-8          8-10
     volume 0   0-4       4-5
     volume 1                 5-8      8-10
 
-Each volume hashes the block that it has whole as it reads it. The middle block is *shared*: both
-read their own bytes of it, and then one hashes what the two have stored. DCP's CRCs need no such
-step, as those of the pieces can be joined. If only some rows are loaded, the rest of their blocks,
-or of their record, is read for its checksum and not kept.
+Each volume hashes its own whole block as it reads it. The middle block is *shared*: each volume
+reads its own bytes of it, and then one of them hashes what the two have stored. DCP's CRCs need no
+such step, because the CRCs of the pieces can be joined. If only some rows are loaded, the rest of
+their blocks, or of their DCP record, is read for the checksum and then dropped.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -32,18 +37,18 @@ from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.regions import Layout, Shape, Step, distance, local_shape, numel, packed_strides
 from meshstore_core.schema import Coordinates, Entry, Group, Kind, Schema, entry_name
 
-from .model import Checkpoint, Chunk, Raw, SavedTensor
+from .model import Checkpoint, Chunk, RawRange, SavedTensor
 from .plain_values import to_pickle
 
-MIN_CUT_BYTES = 1 << 20
+MIN_CUT_BYTES = 1 << 20  # a tensor up to this size is never split between volumes
 
 
 class Share(NamedTuple):
-    """What one volume takes of a chunk: some of its rows."""
+    """The rows of a chunk that one volume takes, and their place in that volume's extent."""
 
     rank: int
-    rows: slice
-    start: int  # and `stop`, among the chunk's bytes
+    rows: slice  # within the chunk
+    start: int  # `start:stop` is the same range in bytes
     stop: int
     offset: int  # of the first element, in the extent
     shape: Shape
@@ -51,7 +56,7 @@ class Share(NamedTuple):
     itemsize: int
 
     def target(self, start: int, stop: int) -> list[tuple[int, ...]]:
-        """The rows of a selection, for the places of some of the chunk's bytes."""
+        """Return where bytes `start:stop` of the chunk go, as the rows of a `Selection`."""
         start, stop, itemsize = start - self.start, stop - self.start, self.itemsize
         if self.strides == packed_strides(self.shape):
             return [(0, 1, self.offset + start, stop - start)]
@@ -64,10 +69,10 @@ class Share(NamedTuple):
 
 @dataclass(eq=False)
 class NeededChunk:
-    """A chunk that the load needs, and the shares of it, in the order of its rows."""
+    """A chunk that the load needs, with the volumes' shares of it in row order."""
 
     name: str
-    tensor: SavedTensor  # whole, as the checkpoint has it
+    tensor: SavedTensor  # the whole tensor, even if only some of its rows are loaded
     chunk: Chunk
     shares: list[Share]
 
@@ -77,15 +82,21 @@ class NeededChunk:
 
 
 @dataclass(eq=False)
-class Proof:
-    """The checksums that came back for one source, each after its start in the chunk and size."""
+class Verifier:
+    """Collects the checksums that were computed for one chunk, and compares them.
+
+    Attributes:
+        source: The chunk.
+        raw: Where its bytes lie in the file.
+        found: For each checksum, its start in the chunk, the size that it covers, and its value.
+    """
 
     source: NeededChunk
-    raw: Raw
+    raw: RawRange
     found: list[tuple[int, int, bytes]] = field(default_factory=list)
 
     def check(self) -> None:
-        """Raise unless they are those that were saved."""
+        """Raise `DamagedError` unless the checksums match those that were saved."""
         tensor, found = self.source.tensor, sorted(self.found)
         if tensor.digest is not None:
             known = tensor.block_hashes or list({at: each for at, _, each in found}.values())
@@ -93,7 +104,7 @@ class Proof:
                 tensor.check_hashes(known, self.source.name)
             is_intact = all(known[start // BLOCK] == each for start, _, each in found)
             if is_intact:
-                tensor.block_hashes = known  # a later load of other rows need not read all again
+                tensor.block_hashes = known  # so a later load of other rows reads only their blocks
         else:
             is_intact = self.raw.crc in (None, joined_crc((crc, size) for _, size, crc in found))
         if not is_intact:
@@ -101,21 +112,32 @@ class Proof:
 
 
 class FileRead(NamedTuple):
+    """One piece of a file, and the rank of the volume that reads it."""
+
     rank: int
     piece: Piece
-    proof: Proof
+    verifier: Verifier
 
 
 class SharedBlock(NamedTuple):
-    """A digest block that lies in several volumes."""
+    """A digest block whose bytes are stored in several volumes."""
 
-    proof: Proof
-    start: int
-    parts: list[tuple[int, int, int]]  # each a rank, an offset in its extent, and a size
+    verifier: Verifier
+    start: int  # in the chunk's bytes
+    parts: list[tuple[int, int, int]]  # each is a rank, an offset in its extent, and a size
 
 
 class LoadLayout:
-    """The checkpoint as the parts of a put. Mesh `n` is volume `n` alone, and the last is all."""
+    """Describes a checkpoint as a put with one part for each volume.
+
+    A load acts like a job whose rank `n` writes to volume `n`. Mesh `n` holds only that rank, and
+    is used for the tensors that stay whole. The last mesh holds all ranks, for the split ones.
+
+    Attributes:
+        schema: The schema of the put.
+        objects: The pickles of the entries that are not tensors, as the store keeps them.
+        sources: The chunks to read.
+    """
 
     def __init__(self, checkpoint: Checkpoint, volumes: int, allow_pickle: bool) -> None:
         self.volumes = volumes
@@ -126,6 +148,7 @@ class LoadLayout:
         self.sources = list(self._sources({item.value: entry_name(item.path) for item in tensors}))
 
     def coordinates(self, rank: int) -> Coordinates:
+        """Return a rank's coordinate in each mesh, or None where it is not a member."""
         return (*(() if n == rank else None for n in range(self.volumes)), (rank,))
 
     def _describe(self, checkpoint: Checkpoint, allow_pickle: bool) -> tuple[Schema, bytearray]:
@@ -146,15 +169,16 @@ class LoadLayout:
         return Schema(entries, groups), bytearray(msgpack.encode(pickles) if pickles else b"")
 
     def _place(self, tensors: list[SavedTensor]) -> dict[SavedTensor, tuple[int, int]]:
-        """Each tensor's group and slot."""
+        """Give each tensor a layout and a mesh, and return its group and slot in the schema."""
         count = self.volumes
+        # Split a tensor that is over a quarter of a volume's even share, to keep them balanced.
         large = max(sum(each.nbytes for each in tensors) // (4 * count), MIN_CUT_BYTES)
         cut = {t for t in tensors if count > 1 and t.nbytes > large and t.shape[0] >= count}
         total, before = sum(each.nbytes for each in tensors if each not in cut), 0
         for tensor in sorted(tensors, key=_place_in_files):
             if tensor in cut:
                 layout, mesh = Layout(tensor.shape, (count,), (Step(0, 0),)), count
-            else:  # the volume in whose even share its middle lies
+            else:  # divide the bytes evenly, and choose the volume that gets this tensor's middle
                 layout = Layout(tensor.shape)
                 mesh = (before + tensor.nbytes // 2) * count // (total + 1)
                 before += tensor.nbytes
@@ -172,10 +196,8 @@ class LoadLayout:
                     shares = []
                     for rank, tile in tiles:
                         start, stop = tile.region[0][0] if tile.region else (0, 1)
-                        rows, offset = (
-                            (first + start, first + stop),
-                            tile.offset + slot * tile.pitch,
-                        )
+                        rows = first + start, first + stop
+                        offset = tile.offset + slot * tile.pitch
                         if share := _share(whole, chunk, rank, rows, offset):
                             shares.append(share)
                     if shares:
@@ -183,74 +205,85 @@ class LoadLayout:
 
 
 class FileReads:
-    """What fills some volumes' extents, given where each source lies raw, if it does."""
+    """The reads that fill the extents of some ranks.
 
-    def __init__(self, sources: Mapping[NeededChunk, Raw | None], ranks: Collection[int]) -> None:
+    `sources` says for each chunk where its bytes lie in its file, or None if torch must decode it.
+    """
+
+    def __init__(
+        self, sources: Mapping[NeededChunk, RawRange | None], ranks: Collection[int]
+    ) -> None:
         self.reads: list[FileRead] = []
         self.shared: list[SharedBlock] = []
-        self.proofs: list[Proof] = []
-        self.decoded: list[tuple[NeededChunk, list[Share]]] = []  # by the caller, which has torch
+        self.verifiers: list[Verifier] = []
+        self.decoded: list[tuple[NeededChunk, list[Share]]] = []  # the caller decodes these
         for source, raw in sources.items():
             if not (shares := [share for share in source.shares if share.rank in ranks]):
                 continue
             if raw is None:
                 self.decoded.append((source, shares))
                 continue
-            self.proofs.append(proof := Proof(source, raw))
-            (self._by_range if source.tensor.digest is None else self._by_block)(proof, shares)
+            self.verifiers.append(verifier := Verifier(source, raw))
+            (self._by_range if source.tensor.digest is None else self._by_block)(verifier, shares)
 
     def check(self) -> None:
-        """Once every read and shared block has added its checksum to its proof."""
-        for proof in self.proofs:
-            proof.check()
+        """Verify every chunk. Call it once all reads and shared blocks have been hashed."""
+        for verifier in self.verifiers:
+            verifier.check()
 
-    def _by_range(self, proof: Proof, shares: list[Share]) -> None:
-        check, end = Check.NONE if proof.raw.crc is None else Check.CRC, 0
+    def _by_range(self, verifier: Verifier, shares: list[Share]) -> None:
+        """Plan a chunk that has a CRC or no checksum. A CRC needs every byte to be read."""
+        check, end = Check.NONE if verifier.raw.crc is None else Check.CRC, 0
         for share in shares:
             if check:
                 for start, stop in _in_blocks(end, share.start):
-                    self._add(proof, share, start, stop, check)
+                    self._add(verifier, share, start, stop, check)
             for start, stop in _in_blocks(share.start, share.stop):
-                self._add(proof, share, start, stop, check)
+                self._add(verifier, share, start, stop, check)
             end = share.stop
         if check:
-            for start, stop in _in_blocks(end, proof.source.nbytes):
-                self._add(proof, shares[-1], start, stop, check)
+            for start, stop in _in_blocks(end, verifier.source.nbytes):
+                self._add(verifier, shares[-1], start, stop, check)
 
-    def _by_block(self, proof: Proof, shares: list[Share]) -> None:
-        nbytes, readers = proof.source.nbytes, dict[int, list[Share]]()
+    def _by_block(self, verifier: Verifier, shares: list[Share]) -> None:
+        """Plan a chunk of our own format, which is verified one digest block at a time."""
+        nbytes, readers = verifier.source.nbytes, dict[int, list[Share]]()
         for share in shares:
             for start in range(share.start - share.start % BLOCK, share.stop, BLOCK):
                 readers.setdefault(start, []).append(share)
-        if proof.source.tensor.block_hashes is None:  # so only the whole tensor can be checked
+        if verifier.source.tensor.block_hashes is None:  # the digest can only be checked as a whole
             for start in range(0, nbytes, BLOCK):
                 readers.setdefault(start, [shares[start * len(shares) // nbytes]])
         for start, among in readers.items():
             stop = min(start + BLOCK, nbytes)
             ranges = [(max(start, each.start), min(stop, each.stop)) for each in among]
+            # If the volumes will not store all of a block between them, each reads it whole.
             if len(among) == 1 or sum(last - first for first, last in ranges) < stop - start:
                 for share in among:
-                    self._add(proof, share, start, stop, Check.BLOCK_HASH)
+                    self._add(verifier, share, start, stop, Check.BLOCK_HASH)
                 continue
-            self.shared.append(shared := SharedBlock(proof, start, []))
+            self.shared.append(shared := SharedBlock(verifier, start, []))
             for share, (first, last) in zip(among, ranges, strict=True):
-                self._add(proof, share, first, last, Check.NONE)
+                self._add(verifier, share, first, last, Check.NONE)
                 shared.parts.append((share.rank, share.offset + first - share.start, last - first))
 
-    def _add(self, proof: Proof, share: Share, start: int, stop: int, check: Check) -> None:
-        """Have the share's volume read these bytes of the chunk, and keep its own of them."""
-        piece = Piece(proof.raw.offset + start, stop - start, check)
+    def _add(self, verifier: Verifier, share: Share, start: int, stop: int, check: Check) -> None:
+        """Have a share's volume read bytes `start:stop` of the chunk, and keep its own."""
+        piece = Piece(verifier.raw.offset + start, stop - start, check)
         first, last = max(start, share.start), min(stop, share.stop)
         if first < last:
             piece.skipped, piece.kept = first - start, last - first
             piece.target = share.target(first, last)
-        self.reads.append(FileRead(share.rank, piece, proof))
+        self.reads.append(FileRead(share.rank, piece, verifier))
 
 
 def _share(
     tensor: SavedTensor, chunk: Chunk, rank: int, rows: tuple[int, int], offset: int
 ) -> Share | None:
-    """Of a volume that holds these rows of the tensor, at this offset in its extent."""
+    """Return a volume's share of a chunk, or None if it has none.
+
+    The volume holds `rows` of the tensor, starting at `offset` in its extent.
+    """
     (top, bottom), *inner = [runs[0] for runs in chunk.region] or [(0, 1)]
     first, last = max(top, rows[0]), min(bottom, rows[1])
     if first >= last:

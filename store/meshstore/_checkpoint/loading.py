@@ -1,8 +1,12 @@
-"""From a checkpoint to the store: one put for each volume, whose bytes that volume reads itself.
+"""Loads an opened checkpoint into the store.
 
-`load_plan` says who reads what. The caller reads only for a volume that cannot reach the files, and
-what only torch can decode. No part commits until every checksum has been checked, and each is taken
-from the very bytes that were stored.
+A load is an ordinary put with one part for each volume, except that the caller sends no tensor
+data. It tells each volume which ranges of which files to read, following `load_plan`. The caller
+reads data itself in only two cases: a volume cannot reach the files, or a chunk needs torch to
+decode it.
+
+No part commits until every checksum has been verified, and each checksum is computed from the same
+bytes that were stored. So a damaged checkpoint never becomes a visible version.
 """
 
 import asyncio
@@ -36,18 +40,19 @@ from .._put import commit as client
 from .._put.upload import Copy, Outgoing, Shard
 from .files import disk_errors
 from .load_plan import FileRead, FileReads, LoadLayout, NeededChunk, Share, SharedBlock
-from .model import Checkpoint, Raw, Rows, span_of
+from .model import Checkpoint, Elements, RawRange, span_of
 from .writing import Progress
 
 logger = logging.getLogger("meshstore")
 
 Task = TypeVar("Task")
 
-BATCH_BYTES = 2 * BLOCK
-DISK_BATCH_BYTES = 8 * BLOCK  # for a volume, as each request costs as much as reading 4 MiB
+BATCH_BYTES = 2 * BLOCK  # for object storage, and for what the caller reads
+# A volume reads a disk in larger batches, because each request costs as much as reading 4 MiB.
+DISK_BATCH_BYTES = 8 * BLOCK
 MAX_BATCH_TASKS = 1024
 BATCHES_IN_FLIGHT = 4  # for each volume; four times as many from object storage
-CALLERS_BATCHES = 4  # that the caller holds at a time
+CALLERS_BATCHES = 4  # how many batches the caller holds in memory at a time
 
 
 def _ignore(nbytes: int) -> None:
@@ -63,18 +68,18 @@ async def load_checkpoint(
     allow_pickle: bool = False,
     progress: Progress = _ignore,
 ) -> int:
-    """Put an opened checkpoint, or part of one, as one version of a key. Returns its number.
+    """Put an opened checkpoint, or part of one, as one version of a key, and return its number.
 
     Raises:
-        DamagedError: Its bytes are not those that were saved.
-        ReplacedError: A save replaced it meanwhile. Open it again.
+        DamagedError: The bytes are not those that were saved.
+        ReplacedError: A save replaced the checkpoint during the load. Open it again.
     """
 
     async def run() -> int:
         connection = await connection_to(store_name)
         volumes = max(len(connection.volumes), 1)
         placement = await in_thread(LoadLayout, checkpoint, volumes, allow_pickle)
-        sources = await _located(placement.sources, checkpoint.files[0])
+        sources = await _locate_chunks(placement.sources, checkpoint.files[0])
         load = _Load(checkpoint, sources, connection.address.secret, progress)
         job, numbers, parts = f"load-{os.urandom(8).hex()}", [], load.parts(placement, key)
 
@@ -96,46 +101,52 @@ async def load_checkpoint(
     try:
         return await bridge.run(run())
     except (CheckpointError, DiskError):
-        with contextlib.suppress(DiskError):  # the first error says more
+        with contextlib.suppress(DiskError):  # the original error is more useful
             await in_thread(checkpoint.raise_if_replaced)
         raise
 
 
-async def _located(sources: list[NeededChunk], where: Location) -> dict[NeededChunk, Raw | None]:
-    found = {each: None if each.chunk.load else Raw(each.chunk.offset) for each in sources}
+async def _locate_chunks(
+    sources: list[NeededChunk], where: Location
+) -> dict[NeededChunk, RawRange | None]:
+    """Find where each chunk's bytes lie in its file. None means that torch must decode it."""
+    found = {each: None if each.chunk.load else RawRange(each.chunk.offset) for each in sources}
     unknown = [(each, each.chunk.locate) for each in sources if each.chunk.locate]
-    for at in range(0, len(unknown), 256):  # so that it can be cancelled
-        some, calls = zip(*unknown[at : at + 256], strict=True)
+    for at in range(0, len(unknown), 256):  # in steps, so that it can be cancelled
+        chunks, calls = zip(*unknown[at : at + 256], strict=True)
         results = await in_thread(for_each, where, lambda locate: locate(), list(calls))
-        found.update(zip(some, results, strict=True))
+        found.update(zip(chunks, results, strict=True))
     return found
 
 
 class _Load:
-    """Gathers the parts' extents as their puts lease them, and fills them all in one round.
+    """One load. It waits until every part has leased an extent, and then fills them all.
 
-    A put that loses a volume starts again, and comes here with new extents. If the first round had
-    not ended, it fails for all parts, and all come again. After it, such a part is filled alone.
+    The extents are filled together, in one `_Round`, because a checksum can span volumes.
+
+    A put that loses a volume starts again, and comes back here with new extents. If the first round
+    had not ended by then, it fails for all parts, and they all come back. After a round has
+    succeeded, a part that starts again is filled alone.
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        sources: dict[NeededChunk, Raw | None],
+        sources: dict[NeededChunk, RawRange | None],
         secret: bytes,
         progress: Progress,
     ) -> None:
         self.checkpoint = checkpoint
         self.sources = sources
         self.settings = seal(checkpoint.files[0], secret)
-        self.callers_turn = asyncio.Semaphore(CALLERS_BATCHES)
+        self.caller_slots = asyncio.Semaphore(CALLERS_BATCHES)
         self._progress = progress
         self._unfilled: set[int] = set()
         self._waiting: dict[int, Copy] = {}
         self._next: asyncio.Future[asyncio.Task[None]] = asyncio.Future()
 
     def parts(self, placement: LoadLayout, key: str) -> dict[int, Outgoing]:
-        """By volume."""
+        """Return the parts to put, by the rank of their volume."""
         schema, objects, parts = placement.schema, placement.objects, {}
         for rank in range(placement.volumes):
             coordinates = placement.coordinates(rank)
@@ -153,14 +164,17 @@ class _Load:
         return parts
 
     async def fill_alone(self, rank: int, copy: Copy) -> None:
+        """Fill and verify one extent without the help of other volumes."""
         await _Round(self, {rank: copy}, _ignore).run()
 
     async def _feed(self, rank: int, copies: list[Copy]) -> None:
+        """Fill a part's extents. The put calls this where it would otherwise send data."""
         first, *replicas = copies
         await (self._join(rank, first) if self._unfilled else self.fill_alone(rank, first))
         await together(*(self._replicate(rank, first, each) for each in replicas))
 
     async def _join(self, rank: int, copy: Copy) -> None:
+        """Add an extent to the next round and wait for it. The last part to join starts it."""
         started = self._next
         self._waiting[rank] = copy
         if self._waiting.keys() == self._unfilled:
@@ -193,13 +207,14 @@ class _Load:
 
         try:
             await _Round(self, copies, count).run()
-        except (BrokenLinkError, asyncio.CancelledError):  # it may be tried again
+        except (BrokenLinkError, asyncio.CancelledError):  # it may run again, so undo its progress
             if done:
                 self._progress(-done)
             raise
         self._unfilled.clear()
 
     async def _replicate(self, rank: int, first: Copy, replica: Copy) -> None:
+        """Fill a replica from the verified first copy, or from the files if that fails."""
         source = first.transport.volume
         request = ImportCopy(replica.lease.id, source, first.extents.ids[0])
         seconds = patience(self.checkpoint.files[0], first.extents.sizes[0])
@@ -208,7 +223,7 @@ class _Load:
 
 
 class _Round:
-    """Fills some extents, by rank, and checks them."""
+    """One attempt to fill some extents, given by rank, and to verify them."""
 
     def __init__(self, load: _Load, copies: dict[int, Copy], progress: Progress) -> None:
         self._load = load
@@ -227,36 +242,43 @@ class _Round:
             limit, in_flight = BATCH_BYTES, 4 * BATCHES_IN_FLIGHT
         decoded = _batches(plan.decoded, lambda each: each[0].nbytes)
         await together(
-            *(_each(self._read, _by_file(reads, limit), in_flight) for reads in by_rank.values()),
-            _each(self._decode, decoded, CALLERS_BATCHES),
+            *(
+                _run_all(self._read, _by_file(reads, limit), in_flight)
+                for reads in by_rank.values()
+            ),
+            _run_all(self._decode, decoded, CALLERS_BATCHES),
         )
         try:
-            await _each(self._hash_shared, iter(plan.shared), 2 * len(self._copies))
-        except StoreError as error:  # as where the volumes cannot reach each other
-            logger.info("each volume reads its shared blocks whole, as %s", error)
+            await _run_all(self._hash_shared, iter(plan.shared), 2 * len(self._copies))
+        except StoreError as error:  # the volumes may be unable to reach each other
+            logger.info("a shared block could not be hashed, so each volume reads alone: %s", error)
             return await together(*map(self._load.fill_alone, self._copies, self._copies.values()))
         await in_thread(plan.check)
         await in_thread(checkpoint.check_unchanged)
 
     async def _read(self, batch: list[FileRead]) -> None:
-        rank, file = batch[0].rank, batch[0].proof.source.chunk.file
+        """Have a volume read a batch. Once it has failed to, the caller reads for it."""
+        rank, file = batch[0].rank, batch[0].verifier.source.chunk.file
         copy, pieces, checksums = self._copies[rank], [read.piece for read in batch], None
         if rank not in self._unable:
-            checksums = await self._read_there(copy, file, pieces)
+            checksums = await self._read_by_volume(copy, file, pieces)
         if checksums is None:
             self._unable.add(rank)
             checksums = []
-            for some in _batches(pieces, lambda piece: piece.size):
-                checksums += await self._read_here(copy, file, some)
-        for (_, piece, proof), checksum in zip(batch, checksums, strict=True):
+            for few in _batches(pieces, lambda piece: piece.size):
+                checksums += await self._read_by_caller(copy, file, few)
+        for (_, piece, verifier), checksum in zip(batch, checksums, strict=True):
             if piece.check:
-                proof.found.append((piece.offset - proof.raw.offset, piece.size, checksum))
+                verifier.found.append((piece.offset - verifier.raw.offset, piece.size, checksum))
         self._progress(sum(piece.kept for piece in pieces))
 
-    async def _read_there(
+    async def _read_by_volume(
         self, copy: Copy, file: Location, pieces: list[Piece]
     ) -> list[bytes] | None:
-        """None only once the volume has said that it stopped, so that it writes nothing later."""
+        """Ask a volume to read pieces. Return their checksums, or None if it cannot.
+
+        None means that the volume has stopped trying, so the caller can safely write those bytes.
+        """
         stamp = self._load.checkpoint.stamps[file]
         assert stamp is not None
         request = Import(copy.lease.id, str(file), self._load.settings, stamp.tag, pieces)
@@ -264,15 +286,17 @@ class _Round:
             reply = await copy.transport.link.call(
                 request, patience=patience(file, BATCHES_IN_FLIGHT * DISK_BATCH_BYTES)
             )
-        except UnicodeError:  # no message can hold this path
+        except UnicodeError:  # the path is not valid Unicode, so no request can carry it
             return None
         if reply.refusal:
-            logger.info("reading %s here, as %s: %s", file, copy.transport.link.peer, reply.refusal)
+            peer = copy.transport.link.peer
+            logger.info("%s could not read %s, so this process will: %s", peer, file, reply.refusal)
             return None
         return reply.checksums
 
-    async def _read_here(self, copy: Copy, file: Location, pieces: list[Piece]) -> list[bytes]:
-        async with self._load.callers_turn:
+    async def _read_by_caller(self, copy: Copy, file: Location, pieces: list[Piece]) -> list[bytes]:
+        """Read pieces in this process, send them to the volume, and return their checksums."""
+        async with self._load.caller_slots:
             memory = scratch(sum(piece.size for piece in pieces))
             with disk_errors("read", file):
                 buffers = end_to_end(pieces, memory)
@@ -283,12 +307,13 @@ class _Round:
         return checksums
 
     async def _decode(self, batch: list[tuple[NeededChunk, list[Share]]]) -> None:
-        async with self._load.callers_turn:
+        """Decode chunks with torch in this process, and send each volume its rows."""
+        async with self._load.caller_slots:
             loads = [source.chunk.load for source, _ in batch]
-            arrays: list[Rows] = await in_thread(
+            arrays: list[Elements] = await in_thread(
                 for_each, batch[0][0].chunk.file, lambda load: load(), loads
             )
-            by_rank: dict[int, list[tuple[Rows, Share]]] = {}
+            by_rank: dict[int, list[tuple[Elements, Share]]] = {}
             for array, (_, shares) in zip(arrays, batch, strict=True):
                 for share in shares:
                     rows = array[share.rows] if array.ndim else array
@@ -299,7 +324,8 @@ class _Round:
                 self._progress(target.nbytes)
 
     async def _hash_shared(self, shared: SharedBlock) -> None:
-        # By volume, as two ranks lie in one where a volume is down.
+        """Have one volume gather a shared block from the extents that hold it, and hash it."""
+        # Group by volume, because two ranks' extents share one while another volume is down.
         by_volume: dict[int, list[tuple[Copy, int, int, int]]] = {}
         nbytes = 0
         for rank, offset, size in shared.parts:
@@ -317,15 +343,17 @@ class _Round:
             )
         link = self._copies[shared.parts[0][0]].transport.link
         [[found]] = await link.call(HashBatch(FileBatch([nbytes], [(0, nbytes)], gathers)))
-        shared.proof.found.append((shared.start, nbytes, found))
+        shared.verifier.found.append((shared.start, nbytes, found))
 
 
 async def _write(copy: Copy, source: Span, target: Selection) -> None:
     await copy.transport.write(copy.lease, copy.extents, source, target)
 
 
-async def _each(work: Callable[[Task], Awaitable[None]], tasks: Iterator[Task], count: int) -> None:
-    """Do the tasks, `count` at a time."""
+async def _run_all(
+    work: Callable[[Task], Awaitable[None]], tasks: Iterator[Task], count: int
+) -> None:
+    """Run `work` on every task, `count` at a time."""
 
     async def worker() -> None:
         for task in tasks:
@@ -335,10 +363,10 @@ async def _each(work: Callable[[Task], Awaitable[None]], tasks: Iterator[Task], 
 
 
 def _by_file(reads: list[FileRead], limit: int) -> Iterator[list[FileRead]]:
-    """Batches, each of one file and in its order."""
+    """Group reads into batches that each cover one file, in ascending order of offset."""
 
     def file_of(read: FileRead) -> str:
-        return str(read.proof.source.chunk.file)
+        return str(read.verifier.source.chunk.file)
 
     reads.sort(key=lambda read: (file_of(read), read.piece.offset))
     for _, of_one_file in groupby(reads, file_of):

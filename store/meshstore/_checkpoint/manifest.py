@@ -1,4 +1,9 @@
-"""`meshstore.json`: what safetensors and its index cannot say. Written and read here alone."""
+"""Encodes and validates `meshstore.json`, and opens a checkpoint that has one.
+
+The manifest holds what safetensors files and their index cannot: the nesting of the value, tied
+tensors, the values that are not tensors, and the digests. docs/checkpoint-format.md specifies it.
+The order of the fields below is part of that format.
+"""
 
 import json
 from math import prod
@@ -27,7 +32,7 @@ from .files import (
 from .model import Checkpoint, CheckpointEntry, Chunk, SavedTensor, check_tree, checked_shape
 from .safetensors_file import Header, read_header
 
-FORMAT = 2  # the newest
+FORMAT = 2  # the newest format that this release reads and writes
 MANIFEST = "meshstore.json"
 INDEX = "model.safetensors.index.json"
 MAX_HELD_FILES = 256  # well below the usual limit of 1,024 descriptors
@@ -41,25 +46,31 @@ _KINDS: dict[str, Kind | None] = {"tensor": None} | {kind.name.lower(): kind for
 
 
 class FileRecord(msgspec.Struct):
+    """The manifest's description of one data file."""
+
     size: int
     header_digest: str
 
 
 class TensorRecord(msgspec.Struct, omit_defaults=True):
+    """The manifest's description of one tensor."""
+
     file: str
     dtype: str
     shape: list[int]
     digest: str
-    blocks: bytes = b""  # the hashes behind the digest, end to end, if there are several
+    blocks: bytes = b""  # the block hashes, concatenated, if the tensor has several blocks
 
 
 class Manifest(msgspec.Struct, omit_defaults=True):
+    """The contents of `meshstore.json`, apart from its checksum."""
+
     format: int
     files: dict[str, FileRecord]
     tensors: dict[str, TensorRecord]
     entries: list[tuple[list[str | int], str, Any]]
     version: int | None = None
-    save_id: str | None = None  # in object storage, where the index is written after this
+    save_id: str | None = None  # set in object storage, where the index may lag behind this
 
     @classmethod
     def of(
@@ -69,6 +80,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
         files: dict[str, FileRecord],
         tensors: dict[str, TensorRecord],
     ) -> "Manifest":
+        """Build a manifest for these entries, in the oldest format that can hold them."""
         entries = [
             (list(path), "tensor", names[value])
             if kind is None
@@ -84,6 +96,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
         return json.dumps({**fields, "checksum": _checksum(fields)}).encode() + b"\n"
 
     def index(self) -> dict[str, object]:
+        """Return the contents of the Hugging Face index that matches this manifest."""
         records = self.tensors.values()
         total = sum(prod(each.shape) * ITEMSIZES.get(each.dtype, 0) for each in records)
         weight_map = {name: record.file for name, record in self.tensors.items()}
@@ -93,16 +106,17 @@ class Manifest(msgspec.Struct, omit_defaults=True):
         return json.dumps(self.index(), indent=2).encode() + b"\n"
 
     def check_index(self, file: Location) -> None:
-        """We do not need the index, but other readers of the checkpoint do."""
+        """Raise unless the index file matches. Only other tools read it, but they rely on it."""
         if parse_json(read_all(file, MAX_INDEX_BYTES), file) != self.index():
             raise damaged(file, f"it disagrees with {MANIFEST}")
 
 
 def read_ours(folder: Location) -> Checkpoint:
+    """Open a checkpoint that meshstore wrote, and check its headers against the manifest."""
     file = folder / MANIFEST
     manifest = read_manifest(file)
     weights = {name: member(folder, name, file) for name in manifest.files}
-    # Held open, so that a save which replaces the directory does not disturb this reader.
+    # Keep the files open, so that a save which replaces the directory does not disturb this reader.
     for name in list(weights)[:MAX_HELD_FILES]:
         with disk_errors("read", weights[name]):
             weights[name] = weights[name].held()
@@ -114,7 +128,9 @@ def read_ours(folder: Location) -> Checkpoint:
         if kind not in _KINDS or (
             kind == "tensor" and not (type(value) is str and value in tensors)
         ):
-            raise damaged(file, f"its entry {path!r:.200} is of no known kind")
+            raise damaged(
+                file, f"its entry {path!r:.200} has an unknown kind or names an unknown tensor"
+            )
         items.append(
             CheckpointEntry(
                 tuple(path), _KINDS[kind], tensors[value] if kind == "tensor" else value
@@ -131,14 +147,15 @@ def read_ours(folder: Location) -> Checkpoint:
             raise
         files.remove(folder / INDEX)
         checkpoint.warnings.append(
-            f"{folder} is whole, but its save has not brought {INDEX} up to date, so other tools "
-            "may read an earlier checkpoint there, or none. Saving it again mends that."
+            f"{folder} is complete, but its save has not updated {INDEX}, so other tools may read "
+            "an earlier checkpoint there, or none. If that save is no longer running, save again "
+            "to repair the index."
         )
     return checkpoint
 
 
 def listed_files(folder: Location) -> set[str] | None:
-    """The names of our own files in a directory, or None if its manifest does not tell."""
+    """Return the names of a checkpoint's own files, or None without a valid manifest."""
     try:
         return {MANIFEST, INDEX, *read_manifest(folder / MANIFEST).files}
     except CheckpointError:
@@ -146,7 +163,7 @@ def listed_files(folder: Location) -> set[str] | None:
 
 
 def _oldest_format(items: list[CheckpointEntry]) -> int:
-    """What needs nothing of format 2 is written as format 1, which every release reads."""
+    """Return 1 unless an entry needs format 2, so that older releases read all they can."""
     for _, kind, value in items:
         if kind is None:
             if as_written(value.dtype, value.shape) != as_written(value.dtype, value.shape, 1):
@@ -163,26 +180,27 @@ def _has_newer_tag(data: object) -> bool:
 
 
 def read_manifest(file: Location) -> Manifest:
+    """Read a manifest, and check its format number, checksum and types."""
     fields = parse_json(read_all(file, MAX_JSON_BYTES), file)
     version = fields.get("format") if isinstance(fields, dict) else None
     if type(version) is int and version > FORMAT:
         raise CheckpointError(
-            f"{file} is of the newer format {version}, and this meshstore reads up to format "
+            f"{file} has the newer format {version}, and this meshstore reads up to format "
             f"{FORMAT}. Upgrade meshstore."
         )
     if version not in range(1, FORMAT + 1) or fields.pop("checksum", None) != _checksum(fields):
-        raise damaged(file, "its checksum does not match")
+        raise damaged(file, "its format number or its checksum is wrong")
     try:
         manifest = msgspec.convert(fields, Manifest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise damaged(file, f"{error!s:.200}") from None
     if not 0 <= (manifest.version or 0) <= MAX_VERSION:
-        raise damaged(file, f"its version {manifest.version} is no version's number")
+        raise damaged(file, f"its version {manifest.version} is out of range")
     return manifest
 
 
 def _checksum(fields: object) -> str:
-    """Of the content, not of its spelling, so that a change of line endings does no harm."""
+    """Hash the parsed content, so that a change of whitespace or line endings does no harm."""
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
 
 
@@ -209,7 +227,7 @@ def _tensor(
         if record.blocks:
             hashes = [record.blocks[at : at + 16] for at in range(0, len(record.blocks), 16)]
             if len(hashes) != -(-tensor.nbytes // BLOCK) or tensor_digest(hashes) != record.digest:
-                raise damaged(file, f"the block hashes of {name!r:.200} do not give its digest")
+                raise damaged(file, f"the block hashes of {name!r:.200} do not match its digest")
             tensor.block_hashes = hashes
         return tensor
     raise damaged(file, f"its tensor {name!r:.200} is not in {record.file!r:.200} as described")

@@ -1,4 +1,12 @@
-"""A checkpoint of any format, opened: its structure, and a way to read each tensor's bytes."""
+"""The description of an opened checkpoint, which is the same for every format.
+
+A `Checkpoint` is a flat list of entries that describes one nested value. Each tensor entry refers
+to a `SavedTensor`, which consists of `Chunk`s: boxes of the tensor, each at one place in one file.
+Our own format has one chunk for each tensor, and DCP has one for each shard that a rank saved.
+
+The description says where tensor data is, and the data is read only when a load, a conversion or a
+verification asks for it.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,12 +32,12 @@ from meshstore_core.storage import Info, Location
 from .dtypes import ITEMSIZES
 from .files import DamagedError, ReplacedError, damaged, read_into, stamps, unsupported
 
-Rows = NDArray[np.void]  # elements as opaque bytes
+Elements = NDArray[np.void]  # a tensor's elements as opaque items, which suits any dtype
 Reader = Callable[[int, memoryview], None]  # fills a buffer from a byte offset of the tensor
 
 
-class Raw(NamedTuple):
-    """Where a chunk lies row-major in its file, and the CRC-32 that the file has of those bytes."""
+class RawRange(NamedTuple):
+    """The file offset of a chunk's row-major bytes, and their CRC-32 if the file has one."""
 
     offset: int
     crc: int | None = None
@@ -37,30 +45,45 @@ class Raw(NamedTuple):
 
 @dataclass(eq=False)
 class Chunk:
-    """A box of a tensor. It lies row-major at `offset` in `file`, unless it takes a `load`.
+    """A box of a tensor, stored in one file.
 
-    Only a process with torch can `load`. For a volume's sake, `locate` tells whether the elements
-    lie raw in the file all the same.
+    Attributes:
+        region: The box, within the whole tensor.
+        file: The file that holds it.
+        offset: Where its row-major bytes start in the file, if `load` is None.
+        load: Decodes the chunk, for a format that needs torch. A volume cannot call this.
+        locate: For a chunk with `load`, looks whether its bytes lie row-major in the file anyway,
+            so that a volume can read them directly.
     """
 
     region: Region
     file: Location
     offset: int = 0
-    load: Callable[[], Rows] | None = None
-    locate: Callable[[], Raw | None] | None = None
+    load: Callable[[], Elements] | None = None
+    locate: Callable[[], RawRange | None] | None = None
 
 
 @dataclass(eq=False)
 class SavedTensor:
-    """Tied entries share one."""
+    """A tensor in a checkpoint. Tied entries share one instance, which compares by identity.
+
+    Attributes:
+        dtype: Torch's name for the dtype, such as "bfloat16".
+        shape: The shape of the whole tensor.
+        chunks: Where its data is. A tensor that is about to be written has none.
+        digest: The digest in the manifest, in our own format.
+        has_crc: Whether its file has CRCs. For DCP this is certain only after it has been read.
+        block_hashes: The hashes that the digest was computed from, where they are known.
+        part_of: For a range of rows of another tensor, that tensor and the first row.
+    """
 
     dtype: str
     shape: Shape
     chunks: list[Chunk] = field(default_factory=list)
     digest: str | None = None
-    has_crc: bool = False  # known for sure only once it has been read
-    block_hashes: list[bytes] | None = None  # those behind the digest, where they are known
-    part_of: "tuple[SavedTensor, int] | None" = None  # it is this tensor's rows from this one on
+    has_crc: bool = False
+    block_hashes: list[bytes] | None = None
+    part_of: "tuple[SavedTensor, int] | None" = None
 
     @property
     def itemsize(self) -> int:
@@ -72,20 +95,23 @@ class SavedTensor:
 
     @property
     def distinct_chunks(self) -> list[Chunk]:
-        """Of several copies of a box, the first."""
+        """The chunks, with only the first copy of a box that was saved several times."""
         first: dict[Region, Chunk] = {}
         for chunk in self.chunks:
             first.setdefault(chunk.region, chunk)
         return list(first.values())
 
     def reader(self) -> Reader:
-        """Keeps only the chunks that its last read needed."""
+        """Return a function that reads any range of the tensor's row-major bytes.
+
+        It caches only the decoded chunks that its last call needed, so read in ascending order.
+        """
         chunks = self.distinct_chunks
         if len(chunks) == 1 and chunks[0].load is None:
             return lambda start, into: read_into(chunks[0].file, chunks[0].offset + start, into)
-        loaded: dict[Chunk, Rows] = {}
+        loaded: dict[Chunk, Elements] = {}
 
-        def elements(chunk: Chunk, corner: Shape, shape: Shape) -> Rows:
+        def elements(chunk: Chunk, corner: Shape, shape: Shape) -> Elements:
             if chunk.load is None:
                 # Consecutive elements of the tensor are consecutive in a chunk too.
                 piece = np.empty(prod(shape) * self.itemsize, np.uint8)
@@ -107,7 +133,7 @@ class SavedTensor:
                     target = Span.of(into[:size])
                 else:
                     pieces = find_pieces([chunk.region for chunk in chunks], [region])
-                    sources = [chunks[at] for at in pieces.source]  # a box has one piece in a box
+                    sources = [chunks[at] for at in pieces.source]  # one piece from each chunk
                     corners, shapes = pieces.source_corner.tolist(), pieces.shape.tolist()
                     arrays = list(map(elements, sources, corners, shapes))
                     target = _places(pieces, local_shape(region), self.itemsize, into[:size])
@@ -120,20 +146,21 @@ class SavedTensor:
         return read
 
     def check_hashes(self, found: list[bytes], name: str) -> None:
-        """Raise unless these are the hashes of its blocks, as far as it has a digest."""
+        """Raise `DamagedError` if the tensor has a digest and these block hashes differ."""
         if self.digest not in (None, tensor_digest(found)):
             raise self.changed(name)
 
     def changed(self, name: str, chunk: Chunk | None = None) -> DamagedError:
+        """Return the error for a checksum that does not match."""
         file = (chunk or self.chunks[0]).file
         return damaged(file, f"the bytes of {name!r} are not those that were saved")
 
     def check_coverage(self, name: str, listed_in: Location) -> None:
-        """Raise unless the chunks lie inside the tensor and cover it once."""
+        """Drop empty chunks, and raise unless the rest cover the tensor exactly once."""
         self.chunks = [chunk for chunk in self.chunks if all(chunk.region)]
         boxes = list({chunk.region: None for chunk in self.chunks})
         if any(len(box) != len(self.shape) for box in boxes):
-            raise damaged(listed_in, f"the shards of {name!r} differ in their dims")
+            raise damaged(listed_in, f"the shards of {name!r} have different numbers of dims")
         if any(
             runs[0][1] > size for box in boxes for runs, size in zip(box, self.shape, strict=True)
         ):
@@ -145,10 +172,14 @@ class SavedTensor:
                 f"{prod(self.shape):,} elements. Is a file missing?"
             )
         if covered > prod(self.shape) or _any_overlap(boxes):
-            raise damaged(listed_in, f"the shards of {name!r} overlap, as if from two saves")
+            raise damaged(
+                listed_in, f"the shards of {name!r} overlap, so they may be from two saves"
+            )
 
 
 class CheckpointEntry(NamedTuple):
+    """One node of the saved value: a container, a tensor or another object."""
+
     path: Path
     kind: Kind | None  # None for a tensor
     value: Any  # a `SavedTensor`, an object in the JSON form of `plain_values`, or None
@@ -156,13 +187,25 @@ class CheckpointEntry(NamedTuple):
 
 @dataclass
 class Checkpoint:
+    """An opened checkpoint.
+
+    Attributes:
+        format: The name of its format, for display.
+        items: Its entries, with the root first and parents before their children.
+        files: The files that it consists of. The first names it in messages.
+        has_digests: Whether it is in our own format, in which every tensor has a digest.
+        warnings: What the reader left out or had to choose.
+        stamps: The state of each file before it was read, to detect a save that replaces it.
+        version: The version of the key that it was saved from, if it records that.
+    """
+
     format: str
-    items: list[CheckpointEntry]  # the root first, and parents before children
+    items: list[CheckpointEntry]
     files: list[Location]
     has_digests: bool = False
-    warnings: list[str] = field(default_factory=list)  # what was left out, or had to be chosen
-    stamps: dict[Location, Info | None] = field(default_factory=dict)  # from before any read
-    version: int | None = None  # of the key that it was saved from
+    warnings: list[str] = field(default_factory=list)
+    stamps: dict[Location, Info | None] = field(default_factory=dict)
+    version: int | None = None
 
     @property
     def tensors(self) -> list[SavedTensor]:
@@ -176,20 +219,21 @@ class Checkpoint:
         return (item for item in self.items if item.kind in (None, Kind.OBJECT))
 
     def check_unchanged(self) -> None:
-        """Call after the last read, and before its result is used.
+        """Raise `ReplacedError` if a save may have mixed its bytes into what was read.
 
-        Without digests, nothing else would show that some bytes came from a later save.
+        Call it after the last read and before using the result. A checkpoint with digests needs no
+        such check, because bytes from a later save would not match them.
         """
         if not self.has_digests:
             self.raise_if_replaced()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Keeps a read that a save overtook from being reported as damage."""
+        """Report a failed read as `ReplacedError`, not as damage, if a file has changed."""
         try:
             yield
         except (CheckpointError, DiskError):
-            with suppress(DiskError):  # the first error says more
+            with suppress(DiskError):  # the original error is more useful
                 self.raise_if_replaced()
             raise
 
@@ -202,6 +246,7 @@ class Checkpoint:
 
 
 def checked_shape(shape: object, name: str, file: Location) -> Shape:
+    """Validate a shape, or a list of offsets, that was read from a file."""
     if (
         not isinstance(shape, list | tuple)
         or not all(type(size) is int and size >= 0 for size in shape)
@@ -214,7 +259,7 @@ def checked_shape(shape: object, name: str, file: Location) -> Shape:
 
 
 def check_tree(items: list[CheckpointEntry], file: Location) -> None:
-    """Raise unless the items are one nested value that the store can hold."""
+    """Raise unless the entries form one nested value that the store can hold."""
     if not items or items[0].path:
         raise damaged(file, "it lists no value")
     if len(items) > MAX_ENTRIES or any(len(item.path) > MAX_NESTING for item in items):
@@ -230,7 +275,7 @@ def check_tree(items: list[CheckpointEntry], file: Location) -> None:
         if path[-1:] == (METADATA,):  # a get would drop it from any other container
             is_placed = is_placed and parent is Kind.ORDERED_DICT
         if not is_placed or path in kinds or not _is_name(path[-1]):
-            raise damaged(file, f"its entry {path!r:.200} has no place in its structure")
+            raise damaged(file, f"its entry {path!r:.200} does not fit into its structure")
         kinds[path] = kind
 
 
@@ -240,13 +285,14 @@ def too_large(file: Location) -> CheckpointError:
 
 
 def _is_name(name: object) -> bool:
+    """Whether a key can be part of a path: valid Unicode, or an int of 64 bits."""
     if type(name) is str:
         return name.isascii() or name.encode(errors="replace").decode() == name
     return type(name) is int and abs(name) < 2**63
 
 
-def span_of(arrays: list[Rows]) -> Span:
-    """The elements of some arrays, each in row-major order."""
+def span_of(arrays: list[Elements]) -> Span:
+    """Return the elements of some arrays, each in row-major order, as the source of a copy."""
     rows, places = [], list[int]()
     for number, array in enumerate(arrays):
         strides = tuple(stride // array.itemsize for stride in array.strides)
@@ -257,7 +303,7 @@ def span_of(arrays: list[Rows]) -> Span:
 
 
 def _places(pieces: Pieces, shape: Shape, itemsize: int, memory: memoryview) -> Span:
-    """The pieces' places in a packed tensor of this shape."""
+    """Return the pieces' places in a contiguous tensor of this shape, as the target of a copy."""
     strides = np.array(packed_strides(shape, itemsize))
     offsets = (pieces.target_corner * strides).sum(axis=1)
     rows = table(0, 1, offsets, itemsize, pieces.shape, strides)

@@ -1,4 +1,4 @@
-"""Verifying, converting and comparing checkpoints, with no store."""
+"""Verifies, converts and compares checkpoints without a store, for the command line."""
 
 import asyncio
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from .casting import ExportCast
 from .model import Checkpoint, CheckpointEntry, Reader, SavedTensor
 from .writing import (
     BATCH_BYTES,
-    File,
+    DataFile,
     Progress,
     Section,
     WriteOptions,
@@ -24,7 +24,7 @@ from .writing import (
 
 
 def read_digests(checkpoint: Checkpoint, progress: Progress) -> dict[SavedTensor, str]:
-    """Read every byte. Raises where a tensor's digest is not the one that was saved."""
+    """Read every tensor and return its digest. Raise if one differs from the saved digest."""
     buffer = np.empty(BATCH_BYTES, np.uint8).data
     digests: dict[SavedTensor, str] = {}
     with checkpoint.reading():
@@ -50,7 +50,7 @@ async def convert(
     dtype: str | None = None,
     is_export: bool = False,
 ) -> None:
-    """Write an opened checkpoint as a save would. `is_export` is as in `WriteOptions`."""
+    """Write an opened checkpoint in our own format. See `WriteOptions` for `is_export`."""
     cast = ExportCast(source.items, dtype)
     current: dict[SavedTensor, Reader] = {}
     one_at_a_time = asyncio.Lock()
@@ -66,9 +66,9 @@ async def convert(
         async with one_at_a_time:
             await in_thread(read, batch)
 
-    async def write_files(files: list[File]) -> None:
+    async def write_files(files: list[DataFile]) -> None:
         for file in files:
-            await write_file(file, cast.filling(fill), progress)
+            await write_file(file, cast.wrap_fill(fill), progress)
         cast.check_sources()
         source.check_unchanged()
 
@@ -81,7 +81,10 @@ async def convert(
 def differences(
     first: Checkpoint, second: Checkpoint, progress: Progress
 ) -> Iterator[tuple[str, str]]:
-    """The dotted name of each entry that differs, and how. Layout and nesting do not count."""
+    """Yield the dotted name of each entry that differs, with a description of how.
+
+    Sharding and nesting are ignored. This clears the digests of both checkpoints' tensors.
+    """
     # A damaged tensor is a difference to report, not a reason to stop.
     saved = {tensor: tensor.digest for tensor in first.tensors + second.tensors}
     for tensor in saved:
@@ -108,6 +111,7 @@ def describe(item: CheckpointEntry) -> str:
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[tuple[str, int], CheckpointEntry]:
+    """Index the leaves by dotted name, and by a counter for paths that have the same name."""
     found: dict[tuple[str, int], CheckpointEntry] = {}
     for item in checkpoint.leaves():
         if item.path[-1:] != (METADATA,):

@@ -1,7 +1,10 @@
-"""Tells what kind of checkpoint a path holds, and opens it.
+"""Detects which kind of checkpoint a path holds, and opens it with the right reader.
 
-A folder often holds more than one: a model and its adapter, two precisions, or an earlier save.
-We read the one that the folder's own tool would read, and warn of the rest by name.
+A folder often holds more than one: a model and its adapter, two precisions, or an earlier save. We
+read the one that the tool which wrote the folder would read, and name the others in a warning.
+
+A save may replace the files while they are being opened. So their stamps are compared before and
+after, and the opening starts again if they differ.
 """
 
 import contextlib
@@ -18,10 +21,10 @@ from .files import (
     ReplacedError,
     disk_errors,
     file_size,
+    first_few,
     member,
     optional_setting,
     read_range,
-    some,
     stamps,
     unsupported,
 )
@@ -30,14 +33,15 @@ from .model import Checkpoint
 from .readers import hugging_face
 from .selecting import EntryName, subtree
 
-MAX_ATTEMPTS = 20  # to open a checkpoint between two saves
+MAX_ATTEMPTS = 20  # to open a checkpoint that saves keep replacing
 
 
 def open_checkpoint(path: object, allow_pickle: bool, entry: EntryName | None = None) -> Checkpoint:
     """Open a checkpoint of any format, or one `entry` of it, and warn of whatever is left out.
 
-    This checks structure and coverage. A tensor's bytes are checked as they are read: do that
-    inside `Checkpoint.reading`, and then call `Checkpoint.check_unchanged`.
+    This checks the structure, and that the chunks cover each tensor. A tensor's bytes are checked
+    when they are read. Read them inside `Checkpoint.reading`, and call `Checkpoint.check_unchanged`
+    afterwards.
     """
     location = Location.of(path)
     for _ in range(MAX_ATTEMPTS):
@@ -56,6 +60,7 @@ def open_checkpoint(path: object, allow_pickle: bool, entry: EntryName | None = 
 def _open_unless_replaced(
     path: Location, allow_pickle: bool, entry: EntryName | None
 ) -> Checkpoint | None:
+    """Open a checkpoint, or return None if its files changed in the meantime."""
     found = _locate(path)
     is_folder = found.is_dir()
     before = _stamps(found, is_folder)
@@ -66,17 +71,18 @@ def _open_unless_replaced(
         if _stamps(found, found.is_dir()) == before:
             raise
         return None
-    # By name, as a file that is held open would never seem to change.
+    # Look the files up by name again, because one that is held open never seems to change.
     files = [file.parent / file.name for file in checkpoint.files]
     after = stamps(files)
     checkpoint.stamps = {file: before.get(file) or after[file] for file in files}
     is_whole = all(after.values()) and after == checkpoint.stamps
-    # Ours lists its other files, so it is of one save only if the manifest was there throughout.
+    # Our files are known to come from one save only if the manifest was there all along.
     is_whole &= not checkpoint.has_digests or checkpoint.files[0] in before
     return checkpoint if is_whole else None
 
 
 def _locate(location: Location) -> Location:
+    """Follow a path to a displaced checkpoint, a link's target, or a hub cache's snapshot."""
     if not isinstance(location, LocalPath):
         return location
     path = location.path
@@ -93,7 +99,7 @@ def _locate(location: Location) -> Location:
 
 
 def _stamps(path: Location, is_folder: bool) -> dict[Location, Info]:
-    """Of the files that may turn out to be the checkpoint at a path."""
+    """Return the stamps of all files that may turn out to be part of the checkpoint."""
     files = [path]
     if is_folder or _lists_others(path.name):
         folder, files = path if is_folder else path.parent, []
@@ -104,11 +110,12 @@ def _stamps(path: Location, is_folder: bool) -> dict[Location, Info]:
 
 
 def _lists_others(name: str) -> bool:
-    is_metadata = name == known.DCP_METADATA or known.DCP_RANK_METADATA.fullmatch(name)
-    return bool(name == MANIFEST or is_metadata or known.ANY_INDEX.fullmatch(name))
+    """Whether a file of this name lists other files: a manifest, DCP's metadata or an index."""
+    return bool(name == MANIFEST or known.is_dcp_metadata(name) or known.ANY_INDEX.fullmatch(name))
 
 
 def _check_size(checkpoint: Checkpoint) -> None:
+    """Refuse tensors that are far larger than the files which describe them."""
     file_bytes = sum(each.size for each in checkpoint.stamps.values() if each)
     allowance = Allowance(file_bytes, FREE_TENSOR_BYTES)
     for tensor in checkpoint.tensors:
@@ -128,11 +135,11 @@ def _open_file(file: Location, allow_pickle: bool, entry: EntryName | None = Non
         return _open_directory(file.parent, allow_pickle)
     if _lists_others(file.name):
         listed = list(file.parent.children())
-        if file.name != known.DCP_METADATA:  # the caller chose the ranks' own
+        if file.name != known.DCP_METADATA:  # the user chose the per-rank metadata
             listed = [name for name in listed if name != known.DCP_METADATA]
-        return _warning_of_the_rest(_dcp(file.parent, listed, allow_pickle, entry), file.parent)
+        return _warn_of_unread(_dcp(file.parent, listed, allow_pickle, entry), file.parent)
     if file.suffix == ".distcp":
-        raise CheckpointError(f"{file} holds one rank's records; pass its directory")
+        raise CheckpointError(f"{file} is only one rank's part of a checkpoint; pass its directory")
     if file.suffix == ".safetensors" or (start[8:] == b"{" and not start.startswith(b"PK")):
         return hugging_face.read_single(file)
     return _torch_save(file, allow_pickle)
@@ -145,20 +152,18 @@ def _open_directory(
     if MANIFEST in names:
         checkpoint = read_ours(folder)
     elif any(
-        name == known.DCP_METADATA
-        or known.DCP_RANK_METADATA.fullmatch(name)
-        or (name.endswith(".distcp") and known.holds_state(name))
+        known.is_dcp_metadata(name) or (name.endswith(".distcp") and known.holds_state(name))
         for name in names
     ):
         checkpoint = _dcp(folder, names, allow_pickle, entry)
     else:
         visible = [name for name in names if not name.startswith(".")]
         checkpoint = _open_model(folder, visible, allow_pickle)
-    return _warning_of_the_rest(checkpoint, folder)
+    return _warn_of_unread(checkpoint, folder)
 
 
 def _open_model(folder: Location, names: list[str], allow_pickle: bool) -> Checkpoint:
-    """A folder as Hugging Face's libraries leave it."""
+    """Open a folder that Hugging Face's libraries wrote, choosing files as they would."""
     if file := _chosen_by_config(folder) or _chosen_by_name(folder, names):
         if file.suffix == ".safetensors":
             return hugging_face.read_member(file)
@@ -171,22 +176,26 @@ def _open_model(folder: Location, names: list[str], allow_pickle: bool) -> Check
     if adapter := next((name for name in known.ADAPTERS if name in names), None):
         return _open_file(folder / adapter, allow_pickle)
     if known.megatron_backend(folder) == "zarr":
-        advice = "Have Megatron save it again as torch_dist."
+        advice = "Save it again from Megatron, in the torch_dist format."
         raise unsupported(folder, "Megatron's zarr format", advice)
-    held = some(known.unread(folder, []) or names) or "no files"
+    contents = "It has no visible files."
+    if held := first_few(known.unread(folder, []) or names):
+        contents = f"It has {held}. If one of those is the checkpoint, pass its path."
     raise CheckpointNotFoundError(
         f"{folder} holds no checkpoint of a supported kind: no {MANIFEST}, .safetensors, "
-        f".metadata or pytorch_model.bin. It has {held}; pass one of those if it is the checkpoint."
+        f".metadata or pytorch_model.bin. {contents}"
     )
 
 
 def _chosen_by_config(folder: Location) -> Location | None:
+    """Return the weights file that `config.json` names, if it names one."""
     config = folder / "config.json"
     name = optional_setting(config, "transformers_weights")
     return None if name is None else member(folder, name, config)
 
 
 def _chosen_by_name(folder: Location, names: list[str]) -> Location | None:
+    """Return the file with the most preferred standard name, or else the only index."""
     if name := next((name for name in known.PREFERRED if name in names), None):
         index = folder / f"{name}.index.json"
         # An index that lists this very file makes it one part of several.
@@ -204,11 +213,11 @@ def _chosen_by_name(folder: Location, names: list[str]) -> Location | None:
     return None
 
 
-def _warning_of_the_rest(checkpoint: Checkpoint, folder: Location) -> Checkpoint:
+def _warn_of_unread(checkpoint: Checkpoint, folder: Location) -> Checkpoint:
     if rest := known.unread(folder, checkpoint.files):
         checkpoint.warnings.append(
-            f"{folder}: reading {checkpoint.files[0].name}, and not {some(rest)}. To load one of "
-            "those, pass its path."
+            f"{folder}: reading {checkpoint.files[0].name}, and not {first_few(rest)}. To load "
+            "one of those, pass its path."
         )
     return checkpoint
 
@@ -216,12 +225,12 @@ def _warning_of_the_rest(checkpoint: Checkpoint, folder: Location) -> Checkpoint
 def _dcp(
     folder: Location, names: list[str], allow_pickle: bool, entry: EntryName | None
 ) -> Checkpoint:
-    from .readers.dcp import read_dcp  # the readers of pickles need torch, and the others do not
+    from .readers.dcp import read_dcp  # imported here, because it needs torch
 
     return read_dcp(folder, names, allow_pickle, entry)
 
 
 def _torch_save(file: Location, allow_pickle: bool) -> Checkpoint:
-    from .readers.torch_save import read_torch_save
+    from .readers.torch_save import read_torch_save  # imported here, because it needs torch
 
     return read_torch_save(file, allow_pickle)

@@ -1,7 +1,11 @@
-"""Ordinary training state as JSON, so that a checkpoint needs no pickle.
+"""Encodes ordinary training state as JSON, so that a checkpoint needs no pickle.
 
-None, booleans, strings, finite floats and small ints stand for themselves, and lists for lists.
-Anything else is an object with one member, whose name is its type.
+None, booleans, strings, finite floats, ints below 2**53 and lists are written as themselves. Any
+other supported value is a JSON object with one member, whose name is a tag for its type. So `(1,
+b"a")` becomes `{"tuple": [1, {"bytes": "YQ=="}]}`. docs/checkpoint-format.md lists the tags.
+
+Types are matched exactly, because a subclass would come back as its base class. A value of any
+other type is stored as a pickle, and only with `allow_pickle=True`.
 """
 
 import array
@@ -42,6 +46,7 @@ _MAPPINGS: dict[str, Any] = {
     "user_dict": collections.UserDict,
     "mapping_proxy": types.MappingProxyType,
 }
+_ARRAY_KINDS = "biufcSUMm"  # NumPy's codes for the dtypes that hold no Python objects
 _SCALARS = frozenset({bool, float, type(None)})
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 _FACTORIES = {"list": list, "dict": dict, "set": set, "int": int, "float": float, "": None}
@@ -49,35 +54,39 @@ _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
 class ReadArray(np.ndarray[Any, Any]):
-    """The base of a reader's stand-in for an array. It is kept as a plain one."""
+    """The base class of the arrays that `safe_globals` unpickles. They encode as plain arrays."""
 
 
 class NeedsPickleError(CheckpointError):
-    """A value is intact, but only a full pickle with its writer's packages can keep or read it."""
+    """A value is intact, but it needs an unrestricted pickle and the packages that define it."""
 
 
 class _NotPlainError(Exception):
+    """A value has no JSON form. The message describes the part that has none."""
+
     pass
 
 
 def to_json(value: object, what: str, allow_pickle: bool) -> Any:
+    """Return the JSON form of a value. `what` names the value in an error."""
     try:
-        size = spelled_size(value) - FREE_OBJECT_BYTES
+        size = expanded_size(value) - FREE_OBJECT_BYTES
         if size > 0 and size > MAX_GROWTH * len(objects.dumps(value, what)):
-            raise _NotPlainError("a value that repeats its own parts very many times")
+            raise _NotPlainError("a value that repeats the same data very many times")
         return _encode(value)
     except (_NotPlainError, RecursionError) as error:
         if allow_pickle:
             return {PICKLE: _text(objects.dumps(value, what))}
         culprit = error if isinstance(error, _NotPlainError) else "a cycle"
         raise NeedsPickleError(
-            f"{what} holds {culprit}, which only a pickle can keep. Store plain values, such as "
-            "its state_dict(), or pass allow_pickle=True to both save and load."
+            f"{what} holds {culprit}, which can only be stored as a pickle. Replace it with plain "
+            "values, such as its state_dict(), or pass allow_pickle=True when you save and load. "
+            "Loading a pickle can run any code, so allow it only for checkpoints that you trust."
         ) from None
 
 
 def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
-    """The value as the store keeps it. A saved pickle is passed on without being run."""
+    """Turn a JSON form into the pickle that the store keeps. A saved pickle is not run here."""
     is_pickle = isinstance(data, dict) and list(data) == [PICKLE]
     if is_pickle and not allow_pickle:
         raise CheckpointError(
@@ -90,11 +99,11 @@ def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
         raise DamagedError(f"{what} is damaged: {error!r:.200}") from None
 
 
-def spelled_size(value: object, *, count_tensors: bool = True) -> int:
-    """About how many bytes it takes to spell a value out. Raises `RecursionError` for a cycle.
+def expanded_size(value: object, *, count_tensors: bool = True) -> int:
+    """Estimate the bytes that a value takes once its shared parts are written out.
 
-    JSON repeats a part wherever it is referred to, so `x = [x, x]` doubles in size each time.
-    This visits each container once, and so takes no longer than reading the value did.
+    JSON repeats a part wherever it is referred to, so `x = [x, x]` doubles in size at each level.
+    This visits each container only once, so it is fast even then. A cycle raises `RecursionError`.
     """
     sizes: dict[int, int | None] = {}  # by id; None while a container is being measured
 
@@ -117,6 +126,7 @@ def spelled_size(value: object, *, count_tensors: bool = True) -> int:
 
 
 def _parts(value: Any) -> Iterable[object] | None:
+    """Return the children of a container, or None for any other value."""
     if type(value) in (int, str):
         return None
     if type(value) in (types.SimpleNamespace, collections.ChainMap):
@@ -171,7 +181,7 @@ def _encode(value: Any) -> Any:
     if kind is io.BytesIO and not value.closed:
         return {"bytes_io": [_text(value.getvalue()), value.tell()]}
     if kind is io.StringIO and not value.closed:
-        return {"string_io": list(value.__getstate__()[:3])}  # only this tells its `newline`
+        return {"string_io": list(value.__getstate__()[:3])}  # only its state has `newline`
     if kind is array.array:
         return {"typed_array": [value.typecode, _text(value.tobytes())]}
     if kind is slice:
@@ -186,7 +196,7 @@ def _encode(value: Any) -> Any:
         return {"dtype": dtype_name(value)}
     if kind is torch.device:
         return {"device": str(value)}
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _ARRAY_KINDS:
         tag = "array" if kind is np.ndarray else "scalar"
         plain = np.asarray(value)  # an empty string's own dtype has no size
         return {tag: [plain.dtype.str, list(plain.shape), _text(plain.tobytes())]}
@@ -198,7 +208,10 @@ def _encode(value: Any) -> Any:
 
 
 def as_rows(tensor: torch.Tensor) -> Any:
-    """A tensor's elements as a NumPy array of opaque bytes; no copy for a plain one on the CPU."""
+    """Return a tensor's elements as a NumPy array of opaque items, which suits any dtype.
+
+    The array shares the memory of a plain CPU tensor.
+    """
     if type(tensor) is not torch.Tensor:  # a wrapper's own storage is never initialised
         raise TypeError(f"expected a plain tensor, got a {type(tensor).__name__}")
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
@@ -242,7 +255,7 @@ def _dtype(name: str) -> torch.dtype:
 
 def _array(body: Any) -> Any:
     dtype, shape, text = body
-    if np.dtype(dtype).kind not in "biufcSUMm":
+    if np.dtype(dtype).kind not in _ARRAY_KINDS:
         raise ValueError(dtype)
     return np.frombuffer(_bytes(text), dtype).reshape(shape).copy()
 

@@ -1,6 +1,8 @@
-"""The header of one safetensors file.
+"""Encodes and validates the header of one safetensors file.
 
-The safetensors library neither writes a file piece by piece nor tells where a tensor lies in one.
+A file is the header's length in 8 bytes, the header as JSON, and then the tensors' bytes with no
+gaps. We do not use the safetensors library, because it can neither write a file piece by piece nor
+tell at which offset a tensor lies.
 """
 
 import json
@@ -11,7 +13,7 @@ import xxhash
 from meshstore_core.regions import whole_region
 from meshstore_core.storage import Location
 
-from .dtypes import BY_SPELLING, NOT_IN_TORCH, in_header
+from .dtypes import BY_HEADER_NAME, NOT_IN_TORCH, in_header
 from .files import (
     MAX_INDEX_BYTES,
     DamagedError,
@@ -25,11 +27,13 @@ from .files import (
 from .model import Chunk, SavedTensor, checked_shape
 
 METADATA_NAME = "__metadata__"
-OUR_MARK = "meshstore"
+OUR_MARK = "meshstore"  # a key in the metadata of every file that we write
 
 
 @dataclass
 class Header:
+    """A parsed header. `digest` is the hash of all bytes before the tensor data."""
+
     tensors: dict[str, SavedTensor]
     metadata: dict[str, object]
     digest: str
@@ -41,7 +45,7 @@ def header_digest(header: bytes) -> str:
 
 
 def encode_header(tensors: dict[str, SavedTensor]) -> bytes:
-    """For these tensors, end to end in this order."""
+    """Return all bytes before the data, for a file that holds these tensors in this order."""
     fields: dict[str, object] = {METADATA_NAME: {"format": "pt", OUR_MARK: "1"}}
     offset = 0
     for name, tensor in tensors.items():
@@ -53,11 +57,12 @@ def encode_header(tensors: dict[str, SavedTensor]) -> bytes:
         }
         offset += tensor.nbytes
     text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)  # so that the data is aligned
     return len(text).to_bytes(8, "little") + text
 
 
 def read_header(file: Location) -> Header:
+    """Read a header, and check that its tensors fill the rest of the file exactly."""
     size = file_size(file)
     prefix = read_range(file, 0, min(size, 8))
     length = int.from_bytes(prefix, "little")
@@ -68,7 +73,7 @@ def read_header(file: Location) -> Header:
     fields = parse_json(text, file)
     metadata = (fields.pop(METADATA_NAME, None) or {}) if isinstance(fields, dict) else None
     if not isinstance(metadata, dict):
-        raise damaged(file, "its header is no table of tensors")
+        raise damaged(file, "its header is not a table of tensors")
     tensors = {name: _tensor(name, field, file, 8 + length) for name, field in fields.items()}
     end = 8 + length
     for offset, nbytes in sorted((each.chunks[0].offset, each.nbytes) for each in tensors.values()):
@@ -82,21 +87,22 @@ def read_header(file: Location) -> Header:
 
 def _tensor(name: str, field: object, file: Location, data_start: int) -> SavedTensor:
     if not isinstance(field, dict) or not isinstance(field.get("dtype"), str):
-        raise damaged(file, f"{name!r:.200} is no tensor")
+        raise damaged(file, f"{name!r:.200} is not described as a tensor")
     if field["dtype"] in NOT_IN_TORCH:
-        raise unsupported(file, f"the dtype {field['dtype']} of {name!r:.200}", "torch lacks it.")
-    if field["dtype"] not in BY_SPELLING:
+        what = f"the dtype {field['dtype']} of {name!r:.200}"
+        raise unsupported(file, what, "PyTorch has no such dtype.")
+    if field["dtype"] not in BY_HEADER_NAME:
         raise DamagedError(
             f"{file} is damaged, or comes from a newer safetensors: the dtype "
             f"{field['dtype']!r:.40} of {name!r:.200} is not supported."
         )
     shape = checked_shape(field.get("shape"), name, file)
-    if field["dtype"] == "F4":  # safetensors counts the halves of torch's pairs
+    if field["dtype"] == "F4":  # safetensors counts 4-bit floats, and torch counts pairs of them
         if not shape or shape[-1] % 2:
             what = f"the odd number of 4-bit floats in a row of {name!r:.200}"
-            raise unsupported(file, what, "torch holds them in pairs.")
+            raise unsupported(file, what, "PyTorch stores them in pairs.")
         shape = (*shape[:-1], shape[-1] // 2)
-    tensor = SavedTensor(BY_SPELLING[field["dtype"]], shape)
+    tensor = SavedTensor(BY_HEADER_NAME[field["dtype"]], shape)
     match field.get("data_offsets"):
         case [int(start), int(stop)] if start >= 0 and stop - start == tensor.nbytes:
             tensor.chunks.append(Chunk(whole_region(shape), file, data_start + start))

@@ -1,4 +1,11 @@
-"""From the store to a checkpoint. Volumes write the files; the caller writes what they cannot."""
+"""Saves one version of a key from the store as a checkpoint.
+
+The caller plans the files and writes the manifest, but tensor data normally does not pass through
+it. Each data file is assigned to one volume, which gathers the shards from the other volumes,
+hashes them and writes the file. The caller writes a file itself in only two cases: the volume
+failed to, as when it cannot reach the storage, or the file needs torch for a cast or a Partial
+tensor.
+"""
 
 import logging
 import os
@@ -29,7 +36,7 @@ from .casting import ExportCast
 from .model import CheckpointEntry, SavedTensor
 from .plain_values import to_json
 from .selecting import EntryName, subtree
-from .writing import File, Progress, Section, WriteOptions, write_checkpoint, write_file
+from .writing import DataFile, Progress, Section, WriteOptions, write_checkpoint, write_file
 
 logger = logging.getLogger("meshstore")
 
@@ -45,10 +52,10 @@ async def save_version(
     dtype: str | None = None,
     is_claimed: bool = False,
 ) -> None:
-    """Write a version that the snapshot holds. `is_claimed` is as in `WriteOptions`."""
+    """Write a version that the snapshot holds. See `WriteOptions` for `is_claimed`."""
     key, tensors, items = held.manifest.key, dict[Found, SavedTensor](), list[CheckpointEntry]()
     for path, found in held.contents.entries.items():
-        if found.alike.kind < 0:
+        if found.alike.kind < 0:  # not a tensor; its value is filled in below
             items.append(CheckpointEntry(path, Kind(found.alike.kind), (path, found)))
             continue
         if found not in tensors:
@@ -56,7 +63,7 @@ async def save_version(
         items.append(CheckpointEntry(path, None, tensors[found]))
     if entry is not None:
         items = subtree(items, entry, label(key))
-    # Only now are objects read, so one outside the entry cannot stand in the way.
+    # Objects are read after selecting, so that one outside the entry cannot make the save fail.
     wanted = [item.value for item in items if item.kind is Kind.OBJECT]
     pickles = await snapshot.read_objects([(held, found) for _, found in wanted])
     values = {}
@@ -79,6 +86,8 @@ async def save_version(
 
 
 class _Save:
+    """Writes the data files of one save. `entries` gives each tensor's entry in the store."""
+
     def __init__(
         self,
         snapshot: Snapshot,
@@ -94,23 +103,23 @@ class _Save:
     async def run(self, target: Location, cast: ExportCast, options: WriteOptions) -> None:
         writers = self._writers()
 
-        async def write_files(files: list[File]) -> None:
-            left_over = list(filter(self._takes_torch, files))
-            remaining = filterfalse(self._takes_torch, files)
+        async def write_files(files: list[DataFile]) -> None:
+            left_over = list(filter(self._needs_torch, files))
+            remaining = filterfalse(self._needs_torch, files)
 
             async def work(volume: VolumeInfo) -> None:
                 for file in remaining:
                     if not await self._export(volume, file):
-                        return left_over.append(file)  # the other volumes may fare better
+                        return left_over.append(file)  # and leave the rest to other volumes
 
             await together(*map(work, writers))
             for file in (*left_over, *remaining):
-                await write_file(file, cast.filling(self._fill), self._progress)
+                await write_file(file, cast.wrap_fill(self._fill), self._progress)
 
         await write_checkpoint(target, cast.items, write_files, options, max(len(writers), 1))
 
     def _writers(self) -> list[VolumeInfo]:
-        """The volumes that hold the version, one of each host before a second of any."""
+        """Return the volumes that hold the version, ordered to spread the files over hosts."""
         holders = {at.volume for part in self._held.manifest.stored for at in part.locations}
         by_host = defaultdict(list)
         for volume in self._snapshot.connection.volumes.values():
@@ -118,13 +127,16 @@ class _Save:
                 by_host[volume.endpoint.domain].append(volume)
         return [volume for volume in chain(*zip_longest(*by_host.values())) if volume]
 
-    def _takes_torch(self, file: File) -> bool:
-        """To cast a tensor, or to reduce a Partial one."""
+    def _needs_torch(self, file: DataFile) -> bool:
+        """Whether a file has a tensor that must be cast, or a Partial one to reduce."""
         entries = map(self._entries.get, file.tensors.values())
         return any(each is None or each.alike.group.layout.partial for each in entries)
 
-    async def _export(self, volume: VolumeInfo, file: File) -> bool:
-        """Have a volume write a file. One host writes each, as NFS may tear a shared page."""
+    async def _export(self, volume: VolumeInfo, file: DataFile) -> bool:
+        """Have a volume write a file, and return whether it did.
+
+        A file has only one writer, because NFS can corrupt a page that two hosts write to.
+        """
         connection, path = self._snapshot.connection, file.path
         number, remaining, done = int.from_bytes(os.urandom(7)), file.batches(), 0
 
@@ -150,16 +162,18 @@ class _Save:
                     link.tell(EndFile(number, keep=False))
             # An endpoint such as localhost may be another server on the volume's host.
             if path.is_remote and not await in_thread(path.exists):
-                raise StoreError("it wrote to another server")
+                raise StoreError("its endpoint led to a different server")
         except (StoreError, UnicodeError) as error:
-            logger.info("writing %s here, as volume %d did not: %s", path, volume.rank, error)
+            logger.info(
+                "volume %d could not write %s, so this process will: %s", volume.rank, path, error
+            )
             self._progress(-done)
             await in_thread(file.renew)
             return False
         return True
 
     def _batch(self, batch: list[Section]) -> FileBatch:
-        """The batch is planned like any get, with a buffer for each of its boxes."""
+        """Plan how a volume gathers a batch. It is planned as a get, with a buffer per box."""
         wanted, windows = [], []
         for section in batch:
             for region, offset, size in _boxes(section):
@@ -179,6 +193,7 @@ class _Save:
         return FileBatch(sizes, [windows[at] for at in order], gathers)
 
     async def _fill(self, batch: list[tuple[Section, memoryview]]) -> None:
+        """Read a batch from the store into this process's buffers."""
         reads = []
         for section, window in batch:
             entry = self._entries[section.tensor]
@@ -190,7 +205,7 @@ class _Save:
 
 
 def _boxes(section: Section) -> Iterator[tuple[Region, int, int]]:
-    """A section's elements as regions, each with its offset in the section and its size."""
+    """Split a section into boxes of its tensor, each with its byte offset and size."""
     itemsize, offset = section.tensor.itemsize, 0
     first, count = section.start // itemsize, section.nbytes // itemsize
     for region in flat_boxes(section.tensor.shape, first, first + count):

@@ -1,4 +1,11 @@
-"""Picks part of a checkpoint's entries. Nothing here reads a file, so the rest is never read."""
+"""Selects part of a checkpoint's entries. This happens before tensor data is read.
+
+`subtree` implements `entry=`, which makes one entry the root of a new value. `select` keeps entries
+at their own paths, and is how a `Checkpointer` restores a batch at a time.
+
+Both keep the *codes* of the tensors that they select. Those are the quantized data and scales of a
+wrapper tensor, such as torchao's 8-bit optimizer state, which lie in hidden entries below `CODES`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,26 +13,26 @@ from dataclasses import replace
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
 
-from .files import some
+from .files import first_few
 from .model import Checkpoint, CheckpointEntry, SavedTensor
 
 EntryName = str | int | Sequence[str | int]  # a dotted name, or a path
 
 
 def select(checkpoint: Checkpoint, wanted: Mapping[Path, range | None]) -> Checkpoint:
-    """Some entries of a checkpoint, at the paths that they have in it, for a load.
+    """Return a checkpoint with only some entries, at their original paths.
 
-    Their parents come along, and so do the codes of a whole tensor. A list or tuple that lacks some
-    of its items becomes a dict with int keys.
+    The parents of those entries are kept, and so are the codes of a tensor that is taken whole. A
+    list or tuple that loses some of its items becomes a dict with int keys.
 
     Args:
         checkpoint: An opened checkpoint.
-        wanted: For each entry, None to take all of it and all below it. For a tensor, a range
-            takes those rows, as a smaller tensor.
+        wanted: The paths to keep. None takes the entry with everything below it. A range takes
+            those rows of a tensor, as a smaller tensor.
     """
     by_path = {item.path: item for item in checkpoint.items}
     if unknown := wanted.keys() - by_path.keys():
-        raise NotFoundError(f"{checkpoint.files[0]} has no entry {some(unknown)}")
+        raise NotFoundError(f"{checkpoint.files[0]} has no entry {first_few(unknown)}")
     whole = {path for path, rows in wanted.items() if rows is None}
     for path in by_path:  # parents come first
         if path and path[:-1] in whole and wanted.get(path) is None:
@@ -50,15 +57,16 @@ def select(checkpoint: Checkpoint, wanted: Mapping[Path, range | None]) -> Check
 
 
 def subtree(items: list[CheckpointEntry], entry: EntryName, what: str) -> list[CheckpointEntry]:
-    """One entry and all below it, as a value of its own. `what` names the whole, for errors.
+    """Return one entry and everything below it as a value of its own.
 
-    A dotted name may also be the start of flat names: "model" finds "model.bias", as "bias".
+    A dotted name may also be a prefix of flat names: "model" finds "model.bias", as "bias". `what`
+    names the checkpoint or key in an error.
     """
-    moved = _moved([item.path for item in items if item.path[:1] != (CODES,)], entry, what)
+    moved = _paths_within([item.path for item in items if item.path[:1] != (CODES,)], entry, what)
     found = [item._replace(path=moved[item.path]) for item in items if item.path in moved]
     if found[0].path:
         found.insert(0, CheckpointEntry((), Kind.DICT, None))
-    # A wrapper's codes lie at the top of the value, under the path of its tensor.
+    # Codes lie at the top of the value, keyed by the repr of their tensor's path, which changed.
     renamed = {repr(old): repr(new) for old, new in moved.items()}
     codes = [
         item._replace(path=(CODES, renamed[str(item.path[1])], *item.path[2:]))
@@ -71,14 +79,14 @@ def subtree(items: list[CheckpointEntry], entry: EntryName, what: str) -> list[C
 
 
 def may_hold(path: Path, entry: EntryName) -> bool:
-    """False only if the leaf at this path has nothing of the entry."""
+    """Whether the leaf at this path may overlap the entry. If not, a reader can skip it."""
     name = entry if isinstance(entry, str) else entry_name(_as_path(entry))
     ours, theirs = unwrapped_name(f"{entry_name(path)}."), unwrapped_name(f"{name}.")
     return not name or ours.startswith(theirs) or theirs.startswith(ours)
 
 
-def _moved(paths: list[Path], entry: EntryName, what: str) -> dict[Path, Path]:
-    """Each path inside the entry, and what it becomes."""
+def _paths_within(paths: list[Path], entry: EntryName, what: str) -> dict[Path, Path]:
+    """Map each path inside the entry to its path relative to the entry."""
     names = {path: entry_name(path) for path in paths if path and path[-1] != METADATA}
     if isinstance(entry, str):
         roots = [path for path, name in names.items() if name == entry] or [
@@ -89,7 +97,7 @@ def _moved(paths: list[Path], entry: EntryName, what: str) -> dict[Path, Path]:
     if len(roots) > 1:
         raise InvalidValueError(
             f"{what}: the entry {entry!r} is ambiguous, as it could mean "
-            f"{' or '.join(map(str, roots))}. Name it by that tuple."
+            f"{' or '.join(map(str, roots))}. Pass one of these tuples instead."
         )
     if roots:
         depth = len(roots[0])
@@ -102,20 +110,21 @@ def _moved(paths: list[Path], entry: EntryName, what: str) -> dict[Path, Path]:
             moved[path] = (names[path][len(entry) + 1 :],)
     if not moved:
         tops = dict.fromkeys(names[path].partition(".")[0] for path in names if len(path) == 1)
-        raise NotFoundError(f"{what} has no entry {entry!r}. It has {some(tops) or 'none'}.")
+        raise NotFoundError(f"{what} has no entry {entry!r}. It has {first_few(tops) or 'none'}.")
     if len(set(moved.values())) < len(moved):
-        raise InvalidValueError(f"{what}: two entries below {entry!r} have one dotted name")
+        raise InvalidValueError(f"{what}: two entries below {entry!r} have the same dotted name")
     return moved
 
 
 def _as_path(entry: object) -> Path:
     path = (entry,) if isinstance(entry, int) else entry
     if not isinstance(path, list | tuple) or not all(type(each) in (str, int) for each in path):
-        raise InvalidTypeError(f"an entry is a dotted name or a tuple, not {entry!r:.80}")
+        raise InvalidTypeError(f"entry must be a dotted name or a tuple, got {entry!r:.80}")
     return tuple(path)
 
 
 def _rows(item: CheckpointEntry, rows: range) -> SavedTensor:
+    """Return a range of a tensor's rows as a tensor of its own."""
     tensor: SavedTensor = item.value
     has_rows = item.kind is None and tensor.shape and rows.step == 1
     if not has_rows or not 0 <= rows.start <= rows.stop <= tensor.shape[0]:

@@ -1,7 +1,7 @@
-"""A folder of checkpoints, such as the steps of a run: listing them, removing one, clearing up.
+"""Lists, removes and cleans up the checkpoints in one folder, such as the steps of a run.
 
-All three block. A root that is missing counts as empty. Storage that refuses, or cannot be reached,
-raises `DiskError`.
+The functions block, and work alike on a disk and in a bucket. A missing root counts as empty. They
+raise `DiskError` if the storage refuses a request or cannot be reached.
 """
 
 import contextlib
@@ -20,14 +20,15 @@ Wanted = Callable[[str], object]  # says whether a child's name is of interest
 
 
 def committed(root: Location, wanted: Wanted = bool) -> list[str]:
-    """The names of the root's children whose save has committed, sorted. No file is read."""
+    """Return the sorted names of the root's children that have a manifest. No file is read."""
 
     def is_committed(name: str) -> bool:
         manifest = root / name / MANIFEST
         if isinstance(manifest, CloudPath):
             return manifest.object_info() is not None
         assert isinstance(manifest, LocalPath)
-        # A swap on NFS moves it aside and its successor in, so look again after looking aside.
+        # On NFS a save displaces the old checkpoint and then moves the new one in. That can
+        # happen between the first two checks, so look at the manifest a second time.
         target = manifest.path.parent
         is_aside = (disk_save.displaced(target) / MANIFEST).exists
         return (
@@ -41,10 +42,10 @@ def committed(root: Location, wanted: Wanted = bool) -> list[str]:
 
 
 def remove(checkpoint: Location) -> None:
-    """Remove a checkpoint's own files, and its folder if that leaves it empty.
+    """Delete a checkpoint's own files, and its folder if that leaves it empty.
 
-    It stops counting as committed before any of them goes. Of a link to a checkpoint, only the
-    link is removed. It is no error if there is no checkpoint.
+    The checkpoint stops counting as committed before any data file is deleted. For a symbolic link
+    to a checkpoint, only the link is deleted. It is not an error if there is no checkpoint.
     """
     with disk_errors("remove", checkpoint):
         if isinstance(checkpoint, LocalPath):
@@ -53,8 +54,8 @@ def remove(checkpoint: Location) -> None:
                 return checkpoint.delete() if (path / MANIFEST).exists() else None
             if not path.parent.is_dir():
                 return
-            disk_save.sweep(path, of_any_name=False)  # or a displaced one would take its place
-        with _alone(checkpoint):
+            disk_save.sweep(path, of_any_name=False)  # or a displaced copy would come back
+        with _locked_against_saves(checkpoint):
             names = set(checkpoint.children()) if checkpoint.is_dir() else set()
             if MANIFEST in names:
                 begin_removal(checkpoint)
@@ -63,10 +64,10 @@ def remove(checkpoint: Location) -> None:
 
 
 def clear_leftovers(root: Location, wanted: Wanted) -> None:
-    """Clear what killed saves and killed removals left of the wanted children, and nothing else.
+    """Delete what killed saves and removals left of the wanted children, and nothing else.
 
-    Call it only in the process that saves them. Object storage has no locks, so there another
-    process's running save looks like a killed one, and would fail.
+    Call it only in the process that saves them. Object storage has no locks, so a save that another
+    process is running there looks like a killed one, and would fail.
     """
 
     def clear(name: str) -> None:
@@ -75,7 +76,7 @@ def clear_leftovers(root: Location, wanted: Wanted) -> None:
             if folder.path.is_symlink():
                 return
             disk_save.sweep(folder.path, of_any_name=False)
-        with _alone(folder):
+        with _locked_against_saves(folder):
             names = folder.children() if folder.is_remote or folder.is_dir() else {}
             _finish(folder, names)
         if folder.is_remote:
@@ -86,25 +87,28 @@ def clear_leftovers(root: Location, wanted: Wanted) -> None:
 
 
 def _folders(root: Location, wanted: Wanted) -> list[str]:
+    """Return the wanted folders' names, including targets that have only a hidden sibling."""
     children = root.children()
     names = {name for name, info in children.items() if info.kind == "folder"}
     if children and isinstance(root, LocalPath):
         names = {name for name in names if not disk_save.is_sibling(name)}
-        names |= disk_save.with_siblings(children)
+        names |= disk_save.targets_of_siblings(children)
     return sorted(filter(wanted, names))
 
 
-def _alone(folder: Location) -> contextlib.AbstractContextManager[None]:
-    """Keeps a save from swapping the folder meanwhile, as far as its storage has locks."""
+def _locked_against_saves(folder: Location) -> contextlib.AbstractContextManager[None]:
+    """Keep saves from swapping the folder during the block, if its storage has locks."""
     if isinstance(folder, LocalPath):
         return disk_save.locked(folder.path.parent)
     return contextlib.nullcontext()
 
 
 def _finish(folder: Location, names: Collection[str]) -> None:
+    """Finish a removal that has begun, and delete the folder if nothing else is in it."""
     if finish_removal(folder, names, keep_marker=True):
         if isinstance(folder, LocalPath) and list(folder.children()) == [REMOVING]:
-            # With its marker, or a kill could leave an empty folder that nobody knows as ours.
+            # Delete the folder together with the marker. Deleting the marker first could leave,
+            # after a kill, an empty folder that nothing shows to be ours.
             with contextlib.suppress(OSError):
                 disk_save.discard(folder.path, folder.path)
         (folder / REMOVING).delete()

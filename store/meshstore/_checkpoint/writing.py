@@ -1,4 +1,13 @@
-"""Lays tensors out in files, and writes a checkpoint through a bounded buffer."""
+"""Divides tensors among data files, and writes a checkpoint in our own format.
+
+`ts.save` and `meshstore convert` share this code, and differ only in where the bytes come from. A
+tensor is cut into *sections* of at most `BATCH_BYTES`, and consecutive sections of a file form a
+*batch* of at most that size. A writer holds two batches at a time, so its memory does not grow with
+the checkpoint.
+
+The files go to a *staging* area, a `DiskSave` or a `BucketSave`, whose commit makes them the
+checkpoint.
+"""
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
@@ -29,18 +38,30 @@ MIN_FILE_BYTES = 64 << 20
 MAX_FILE_BYTES = 5 * 10**9
 MAX_FILE_TENSORS = 20_000  # keeps a header far below safetensors' limit
 
-Progress = Callable[[int], object]  # told of each further number of bytes done
+Progress = Callable[[int], object]  # called with the number of bytes done since the last call
 _Staging = disk_save.DiskSave | bucket_save.BucketSave
 
 
 class WriteOptions(NamedTuple):
-    version: int | None = None  # of the key, for the manifest
-    is_export: bool = False  # for other tools: tensors' names lose what torch's wrappers add
-    is_claimed: bool = False  # as in `ownership.check_replaceable`
+    """The options of one write.
+
+    Attributes:
+        version: The version of the key, to record in the manifest.
+        is_export: The files are meant for other tools, so tensor names lose what torch's wrappers
+            add, such as `_orig_mod.`.
+        is_claimed: The caller manages the target folder. See `file_names.check_replaceable`.
+    """
+
+    version: int | None = None
+    is_export: bool = False
+    is_claimed: bool = False
 
 
 class Section(NamedTuple):
-    """Whole digest blocks of one tensor, and where they go in its file."""
+    """Bytes `start:start + nbytes` of a tensor, which go to `offset` in its file.
+
+    It starts at a digest block, so it can be hashed without the rest of the tensor.
+    """
 
     tensor: SavedTensor
     start: int
@@ -49,7 +70,9 @@ class Section(NamedTuple):
 
 
 @dataclass
-class File:
+class DataFile:
+    """A data file that is being written, with the block hashes of its finished sections."""
+
     path: Location
     tensors: dict[str, SavedTensor]
     header: bytes
@@ -61,7 +84,7 @@ class File:
         return len(self.header) + sum(tensor.nbytes for tensor in self.tensors.values())
 
     def batches(self) -> Iterator[list[Section]]:
-        """The file's data, in batches of at most `BATCH_BYTES`."""
+        """Yield the file's sections in order, in batches of at most `BATCH_BYTES`."""
         batch: list[Section] = []
         room, offset = BATCH_BYTES, len(self.header)
         for tensor in self.tensors.values():
@@ -76,6 +99,7 @@ class File:
             yield batch
 
     def record(self, batch: list[Section], hashes: list[list[bytes]]) -> None:
+        """Keep the block hashes of each section of a batch, for the manifest."""
         for section, each in zip(batch, hashes, strict=True):
             self.hashes[section.tensor, section.start] = each
 
@@ -84,22 +108,30 @@ class File:
         return [each for start in starts for each in self.hashes[tensor, start]]
 
 
+# Copies the bytes of each section into the buffer that is paired with it.
 Fill = Callable[[list[tuple[Section, memoryview]]], Awaitable[None]]
 
 
 async def write_checkpoint(
     target: Location,
     items: list[CheckpointEntry],
-    write_files: Callable[[list[File]], Awaitable[None]],
+    write_files: Callable[[list[DataFile]], Awaitable[None]],
     options: WriteOptions,
     writers: int = 1,
 ) -> None:
-    """Write a checkpoint atomically. `write_files` fills its data files, and makes them durable.
+    """Write a checkpoint atomically.
 
-    There is one file for each of the `writers`, if the checkpoint is large enough.
+    Args:
+        target: The checkpoint's folder.
+        items: The entries to write.
+        write_files: Fills the data files, records their hashes, and makes them durable.
+        options: See `WriteOptions`.
+        writers: How many files can be written at once. A large enough checkpoint gets about that
+            many files, or more if they would exceed `MAX_FILE_BYTES`.
     """
     names = _tensor_names(items, options.is_export)
     with disk_errors("write", target):
+        # The thread appends to a list, so that the staging is closed even if this is cancelled.
         stagings: list[_Staging] = []
         try:
             await in_thread(lambda: stagings.append(_staging(target, options.is_claimed)))
@@ -111,7 +143,7 @@ async def write_checkpoint(
                 await in_thread(staging.close)
 
 
-async def write_file(file: File, fill: Fill, progress: Progress) -> None:
+async def write_file(file: DataFile, fill: Fill, progress: Progress) -> None:
     """Write one file from this process, filling one buffer while the other is written."""
     remaining, writer = file.batches(), OrderedWriter(file.path, file.size)
 
@@ -141,13 +173,15 @@ def _staging(target: Location, is_claimed: bool) -> _Staging:
 
 
 def _tensor_names(items: list[CheckpointEntry], is_export: bool) -> dict[SavedTensor, str]:
-    """Dotted names, made distinct where two paths spell the same. A tie goes by its first."""
+    """Give each tensor a unique dotted name. A tied tensor is named after its first entry."""
     names: dict[SavedTensor, str] = {}
     taken = {METADATA_NAME}
     for path, kind, tensor in items:
         if kind is None and tensor not in names:
             if tensor.dtype not in ITEMSIZES:
-                raise CheckpointError(f"{entry_name(path)!r}: no checkpoint holds a {tensor.dtype}")
+                raise CheckpointError(
+                    f"entry {entry_name(path)!r} has dtype {tensor.dtype}, which cannot be saved"
+                )
             name = entry_name(path) if path else "tensor"
             name = unwrapped_name(name) if is_export else name
             while name in taken:
@@ -157,7 +191,8 @@ def _tensor_names(items: list[CheckpointEntry], is_export: bool) -> dict[SavedTe
     return names
 
 
-def _lay_out(names: dict[SavedTensor, str], staging: _Staging, writers: int) -> list[File]:
+def _lay_out(names: dict[SavedTensor, str], staging: _Staging, writers: int) -> list[DataFile]:
+    """Divide the tensors among files of similar size. No tensor is split between files."""
     total = sum(tensor.nbytes for tensor in names)
     goal = min(max(total // writers, MIN_FILE_BYTES), MAX_FILE_BYTES)
     groups: list[list[SavedTensor]] = [[]]
@@ -173,7 +208,7 @@ def _lay_out(names: dict[SavedTensor, str], staging: _Staging, writers: int) -> 
         # Widest dtype first, so that every tensor is aligned.
         tensors = {names[each]: each for each in sorted(group, key=lambda each: -each.itemsize)}
         path = staging.new_file(number, len(groups))
-        files.append(File(path, tensors, encode_header(tensors), partial(staging.renew, path)))
+        files.append(DataFile(path, tensors, encode_header(tensors), partial(staging.renew, path)))
     return files
 
 
@@ -181,9 +216,10 @@ def _finish(
     staging: _Staging,
     items: list[CheckpointEntry],
     names: dict[SavedTensor, str],
-    files: list[File],
+    files: list[DataFile],
     version: int | None,
 ) -> None:
+    """Build the manifest and commit. A converted tensor must match its source's digest."""
     homes = {tensor: file for file in files for tensor in file.tensors.values()}
     records = {}
     for tensor, name in names.items():
@@ -197,6 +233,7 @@ def _finish(
     manifest.version, manifest.save_id = version, staging.save_id
     if len(encoded := manifest.encode()) > MAX_JSON_BYTES:
         raise CheckpointError(
-            "the values that are no tensors take over 1 GiB; store tensors instead"
+            "the values other than tensors take over 1 GiB as JSON, which is the limit for a "
+            "checkpoint. Convert large arrays or bytes to tensors."
         )
     staging.commit(manifest, encoded)

@@ -1,10 +1,13 @@
-"""Clients of object storage: whose settings they use, and what their errors may say.
+"""Creates the obstore client for a bucket, and turns its errors into ones that hold no secret.
 
-obstore takes keys, region and endpoint from the environment. A standing store's volumes were
-started with another environment than the job that saves, so a request to a volume carries the
-caller's variables, and the volume uses those *in place of* its own. A mixture could send one
-account's token to another's endpoint. A volume that was left to its own variables, and had none,
-would ask its host's metadata service for keys, and so act as somebody else.
+obstore takes its keys, region and endpoint from environment variables, which this package calls
+*settings*. The volumes of a standing store were started with a different environment than the job
+that saves. So a request to a volume carries the caller's settings, and the volume uses those
+*instead of* its own.
+
+Mixing the two could send one account's token to another account's endpoint. And a volume that used
+its own settings, and had none, would ask its host's metadata service for keys and so act as a
+different identity.
 """
 
 import errno
@@ -35,17 +38,22 @@ _REFUSED = re.compile(r"\b40[13] (Unauthorized|Forbidden)|InvalidToken|ExpiredTo
 _IN_URLS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S+")  # a password, or a signature
 
 _environment_lock = threading.Lock()
-_users: set[int] = set()  # the process that has made requests, which a forked child inherits
+# The pid of the process that has made requests. A forked child finds its parent's here.
+_user_pids: set[int] = set()
 
 
 def own_settings(scheme: str) -> dict[str, str]:
-    """This process's variables for one kind of storage."""
+    """Return this process's environment variables for one kind of storage, such as "s3"."""
     with _environment_lock:
         return _variables(scheme)
 
 
 class Bucket:
-    """One bucket, reached with some settings. `client` is obstore's."""
+    """One bucket, with the settings that reach it.
+
+    Attributes:
+        client: obstore's client. Make every call to it inside `errors`.
+    """
 
     def __init__(self, scheme: str, name: str, settings: Mapping[str, str]) -> None:
         self.scheme = scheme
@@ -56,25 +64,26 @@ class Bucket:
             self.client = _client(scheme, name, tuple(sorted(settings.items())))
         except ImportError:
             raise InvalidValueError(
-                f"{self.url} is in object storage, which takes meshstore's `cloud` extra. "
+                f"{self.url} is in object storage, which needs meshstore's `cloud` extra. "
                 "Run `pip install obstore`."
             ) from None
         except Exception as error:
-            why = f"the {_PREFIXES[scheme][0]}* variables do not hold up: {self._words(error)}"
+            why = f"the {_PREFIXES[scheme][0]}* variables are not valid: {self._message(error)}"
         else:
             return
-        raise InvalidValueError(f"cannot use {self.url}, as {why}")
+        # Raised outside the handler, so that obstore's error, which may hold a key, is not chained.
+        raise InvalidValueError(f"cannot use {self.url}, because {why}")
 
     @contextmanager
     def errors(self) -> Iterator[None]:
-        """Turns obstore's errors into `OSError`s that hold no secret, not even as their cause."""
-        if _users - {os.getpid()}:  # obstore's threads are gone, so a request would never end
+        """Turn obstore's errors into `OSError`s that hold no secret, even in their context."""
+        if _user_pids - {os.getpid()}:  # obstore's threads are gone, so a request would never end
             raise OSError(
                 errno.ECHILD,
-                "this process was forked from one that had used object storage, whose client does "
-                "not survive that. Start it with the 'spawn' method.",
+                "this process was forked from one that had used object storage, and the storage "
+                "client does not work after a fork. Start the process with the 'spawn' method.",
             )
-        _users.add(os.getpid())
+        _user_pids.add(os.getpid())
         try:
             yield
         except Exception as error:
@@ -87,10 +96,13 @@ class Bucket:
             explained.__context__ = None
 
     def _explained(self, error: Exception) -> OSError:
-        kind, text, words = type(error).__name__, str(error), self._words(error)
+        """Return an `OSError` whose `errno` classifies an obstore error, with advice."""
+        kind, text, words = type(error).__name__, str(error), self._message(error)
         variables = f"{_PREFIXES[self.scheme][0]}* variables"
         if _NO_BUCKET.search(text):
-            return OSError(errno.ENXIO, f"there is no bucket {self.url}. Create it first.")
+            return OSError(
+                errno.ENXIO, f"there is no bucket {self.url}. Check the name, or create it."
+            )
         if isinstance(error, FileNotFoundError) or kind == "NotFoundError":
             return OSError(errno.ENOENT, words)
         if kind in ("PreconditionError", "AlreadyExistsError"):
@@ -98,7 +110,7 @@ class Bucket:
         if kind in ("NotSupportedError", "NotImplementedError") or "501 Not Implemented" in text:
             return OSError(errno.EOPNOTSUPP, words)
         if kind in ("PermissionDeniedError", "UnauthenticatedError") or _REFUSED.search(text):
-            advice = f"Check the keys in the {variables}, and what they may do in this bucket."
+            advice = f"Check the keys in the {variables}, and their permissions for this bucket."
             return OSError(errno.EACCES, f"access was denied ({words}). {advice}")
         if "416 Range Not Satisfiable" in text:
             return OSError(errno.ERANGE, words)
@@ -107,8 +119,12 @@ class Bucket:
             advice += " AWS_ACCESS_KEY_ID is not set, and profiles in ~/.aws are not read."
         return OSError(errno.EIO, f"{words}. {advice}")
 
-    def _words(self, error: Exception) -> str:
-        """What went wrong. The rest of a server's reply may repeat the request, with its token."""
+    def _message(self, error: Exception) -> str:
+        """Return an error's message without secrets.
+
+        Only the status and the server's own code and message are kept where it has those, because
+        the rest of a reply may repeat the request with its token.
+        """
         text = str(error).partition("\n\nDebug source")[0]
         status, said = _STATUS.search(text), _SERVERS_WORDS.search(text)
         if parts := [*(status.groups() if status else ()), *(said.groups() if said else ())]:
@@ -132,7 +148,7 @@ def _client(scheme: str, name: str, items: tuple[tuple[str, str], ...]) -> Any:
         "backoff": {**pauses, "base": 4},
         "retry_timeout": timedelta(seconds=RETRY_SECONDS),
     }
-    # Whoever spells an endpoint with http:// has asked for plain HTTP.
+    # obstore refuses plain HTTP by default, but an http:// endpoint clearly asks for it.
     is_plain = any(_is_plain_endpoint(*each) for each in settings.items())
     is_decided = any(n.endswith("ALLOW_HTTP") for n in settings)
     options = {"allow_http": True} if is_plain and not is_decided else None
@@ -151,9 +167,11 @@ def _is_plain_endpoint(name: str, value: str) -> bool:
 
 @contextmanager
 def _environment(scheme: str, settings: dict[str, str]) -> Iterator[None]:
-    """obstore always reads the environment, and an argument can override but not unset it.
+    """Replace this process's variables for one kind of storage during the block.
 
-    In the caller's process the settings are the environment's, so nothing changes there.
+    obstore always reads the environment when it creates a client. An argument can override a
+    variable but cannot unset it. In the caller's process the settings came from the environment, so
+    nothing changes there.
     """
 
     def become(wanted: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
-"""A `Location` in object storage, through obstore.
+"""Implements `Location` for object storage, through obstore.
 
-A folder is only a prefix of names: it exists while some object has it. An object appears whole,
-when its upload finishes. obstore retries the requests that fail for a passing reason.
+A folder is only a prefix of names, so it exists as long as some object has that prefix. An object
+appears all at once, when its upload finishes. obstore retries requests after transient errors.
 """
 
 import contextlib
@@ -16,13 +16,15 @@ from .buckets import Bucket, own_settings
 from .location import FileWriter, Info, Location
 
 PART_BYTES = 8 << 20
-MAX_PARTS = 9000  # S3 takes 10,000
+MAX_PARTS = 9000  # S3 allows 10,000 in one upload
 PARTS_IN_FLIGHT = 4
-READ_BYTES = 1 << 20  # of a reply, held at a time
+READ_BYTES = 1 << 20  # how much of a reply is held in memory at a time
 ABORT_SECONDS = 5.0
 
 
 class CloudPath(Location):
+    """An object, or a prefix of objects, in a bucket. Create one with `Location.of`."""
+
     is_remote = True
 
     def __init__(self, bucket: Bucket, key: str) -> None:
@@ -32,17 +34,18 @@ class CloudPath(Location):
 
     @classmethod
     def parse(cls, scheme: str, rest: str, settings: Mapping[str, str] | None) -> "CloudPath":
+        """Parse the part of a URL after "://". Without `settings`, use this process's own."""
         name, *parts = rest.rstrip("/").split("/")
-        if "@" in rest.partition("/")[0] or ":" in name or "?" in rest:  # never show these
+        if "@" in rest.partition("/")[0] or ":" in name or "?" in rest:  # may be secret
             raise InvalidValueError(
-                f"this {scheme}:// URL holds keys, a port or a query. Spell it {scheme}://BUCKET/"
-                "PATH, and set the keys and the endpoint in the environment."
+                f"this {scheme}:// URL contains credentials, a port or a query. Write it as "
+                f"{scheme}://BUCKET/PATH, and set the keys and the endpoint in the environment."
             )
         is_name = rest.isprintable() and {"", ".", ".."}.isdisjoint(parts)
         if not is_name or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
             raise InvalidValueError(
-                f"{f'{scheme}://{rest}'!r} is no path in a bucket. Spell it {scheme}://BUCKET/PATH,"
-                " with no part that is empty, '.' or '..'."
+                f"{f'{scheme}://{rest}'!r} is not a valid path in a bucket. Write it as "
+                f"{scheme}://BUCKET/PATH, with no part that is empty, '.' or '..'."
             )
         settings = own_settings(scheme) if settings is None else settings
         return cls(Bucket(scheme, name, settings), "/".join(parts))
@@ -66,13 +69,14 @@ class CloudPath(Location):
 
     def info(self) -> Info | None:
         found = self.object_info()
-        # Some tools mark a folder with an empty object. And only a listing tells a missing bucket.
+        # Some tools mark a folder with an empty object. Also, only a listing reports a missing
+        # bucket as such.
         if (found is None or not found.size) and (self.children() or not self._key):
             return Info("folder")
         return found
 
     def object_info(self) -> Info | None:
-        """As `info`, in one request, where a folder of this name is of no interest."""
+        """Like `info`, but it ignores a folder of this name, and so needs only one request."""
         if self._key:
             with contextlib.suppress(FileNotFoundError), self._bucket.errors():
                 found = self._bucket.client.head(self._key)
@@ -117,9 +121,11 @@ class CloudPath(Location):
         self._put(data, "overwrite")
 
     def put_unless_changed(self, data: bytes, before: Info | None) -> None:
-        """Write the object only if it is still as `object_info` found it; else fail with ESTALE.
+        """Write the object only if `object_info` would still return `before`.
 
-        It fails with EOPNOTSUPP where the server says that it has no such writes.
+        Raises:
+            OSError: With ESTALE if the object has changed, and with EOPNOTSUPP if the server says
+                that it has no conditional writes.
         """
         if before is None:
             return self._put(data, "create")
@@ -136,10 +142,11 @@ class CloudPath(Location):
 
 
 class _Upload:
-    """Feeds one call of obstore's `put`, which runs on a thread of its own.
+    """A `FileWriter` that feeds one call of obstore's `put`, which runs on its own thread.
 
-    That call sends a few parts at a time, and asks for more bytes only as those finish, so memory
-    stays bounded. If its source fails, it has the server drop the parts.
+    That call sends a few parts at a time and asks for more bytes only as those finish, so memory
+    stays bounded. If its source raises, it tells the server to drop the parts, which is how `abort`
+    works.
     """
 
     def __init__(self, bucket: Bucket, key: str, size: int) -> None:
@@ -176,7 +183,7 @@ class _Upload:
         self._thread.join(ABORT_SECONDS)
 
     def interrupt(self) -> None:
-        self._end(OSError(errno.ECANCELED, "the upload was given up"))
+        self._end(OSError(errno.ECANCELED, "the upload was cancelled"))
 
     def _end(self, error: OSError | None) -> None:
         with self._changed:

@@ -1,4 +1,4 @@
-"""A `Location` on a mounted file system."""
+"""Implements `Location` for a mounted file system."""
 
 import contextlib
 import ctypes
@@ -16,10 +16,12 @@ from ..disk import sync, write_all
 from ..memory import PAGE, scratch
 from .location import FileWriter, Info, Location
 
-MAX_BUFFERS = 1024  # that one system call takes
+MAX_BUFFERS = 1024  # the most that one `preadv` accepts
 
 
 class LocalPath(Location):
+    """A file or directory at an absolute `path`."""
+
     is_remote = False
 
     def __init__(self, path: str | Path) -> None:
@@ -91,7 +93,7 @@ class LocalPath(Location):
             sync(self.path.parent)
 
     def held(self) -> "LocalPath":
-        """It stays open for as long as the result is referred to."""
+        """Return a copy that keeps the file open until the copy is garbage collected."""
         held = LocalPath(self.path)
         with self._opened() as fd:
             held._descriptor = os.dup(fd)
@@ -111,6 +113,8 @@ class LocalPath(Location):
 
 
 class _LocalWriter:
+    """A `FileWriter` for an open file descriptor, which it closes."""
+
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._offset = 0
@@ -118,7 +122,7 @@ class _LocalWriter:
     def write(self, data: memoryview) -> None:
         write_all(self._fd, data, self._offset)
         if len(data) >= 1 << 20:
-            # This starts the disk on these bytes now, so that the last fsync has little left to do.
+            # This starts writing the bytes to disk now, so the final fsync has little left to do.
             os.posix_fadvise(self._fd, self._offset, len(data), os.POSIX_FADV_DONTNEED)
         self._offset += len(data)
 
@@ -133,7 +137,7 @@ class _LocalWriter:
             os.close(fd)
 
     def interrupt(self) -> None:
-        """A system call on a disk cannot be ended early."""
+        """Do nothing, because a system call on a disk cannot be ended early."""
 
 
 def _info(status: os.stat_result) -> Info:
@@ -143,14 +147,9 @@ def _info(status: os.stat_result) -> Info:
     return Info("folder" if stat.S_ISDIR(status.st_mode) else "other", 0, tag)
 
 
-# Reads a large range of a local disk past the page cache, unless it is there already.
-#
-# Filling the cache takes more of the processor than the rest of a load together, and holds the
-# checkpoint in memory a second time. A direct read needs aligned memory, so it goes through a small
-# buffer. Network and FUSE file systems keep the ordinary way, as they depend on reading ahead.
+# Direct I/O
 
-
-MIN_BYTES = 1 << 20
+MIN_DIRECT_BYTES = 1 << 20
 ALIGNMENT = 4096
 BUFFER_BYTES = 2 * PAGE
 
@@ -159,28 +158,35 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 
 
 def read_uncached(fd: int, offset: int, buffers: Sequence[memoryview]) -> bool:
-    """Fill the buffers. False if this way does not suit, and they are to be read as usual."""
+    """Fill the buffers with direct I/O. Return False if they should be read normally.
+
+    Filling the page cache takes more CPU time than all the rest of a load, and holds the checkpoint
+    in memory a second time. So a large range on a local device bypasses the cache, unless it is
+    already there. Network and FUSE file systems are read normally, because they depend on
+    read-ahead.
+    """
     nbytes, status = sum(map(len, buffers)), os.fstat(fd)
     is_on_device = os.major(status.st_dev) != 0
-    if nbytes < MIN_BYTES or not is_on_device or offset + nbytes > status.st_size:
+    if nbytes < MIN_DIRECT_BYTES or not is_on_device or offset + nbytes > status.st_size:
         return False
     try:
         if _is_cached(fd, offset, nbytes):
             return False
         direct = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
-    except (OSError, ValueError):  # the file system lacks either, or the file has just shrunk
+    except (OSError, ValueError):  # no mmap or O_DIRECT here, or the file has just shrunk
         return False
     try:
-        return _read(direct, offset, _end_to_end(buffers))
+        return _read_direct(direct, offset, _end_to_end(buffers))
     except OSError as error:
-        if error.errno != errno.EINVAL:  # which means a device with larger blocks
+        if error.errno != errno.EINVAL:  # EINVAL means that the device needs a larger alignment
             raise
         return False
     finally:
         os.close(direct)
 
 
-def _read(fd: int, offset: int, target: Span) -> bool:
+def _read_direct(fd: int, offset: int, target: Span) -> bool:
+    """Read through a small buffer, as direct I/O must be aligned. Return False at an early end."""
     buffer, stop = scratch(BUFFER_BYTES), offset + target.nbytes
     source = Span.of(buffer)
     for start in range(offset - offset % ALIGNMENT, stop, BUFFER_BYTES):
@@ -193,7 +199,10 @@ def _read(fd: int, offset: int, target: Span) -> bool:
 
 
 def _is_cached(fd: int, offset: int, nbytes: int) -> bool:
-    """Whether most of it is. Of a file that this user may not write, Linux always says so."""
+    """Whether most of a range is in the page cache.
+
+    Linux always says that it is for a file that this user may not write.
+    """
     lead = offset % mmap.PAGESIZE
     pages = ctypes.create_string_buffer(-(-(lead + nbytes) // mmap.PAGESIZE))
     with mmap.mmap(fd, lead + nbytes, access=mmap.ACCESS_COPY, offset=offset - lead) as mapped:

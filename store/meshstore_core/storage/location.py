@@ -1,7 +1,7 @@
-"""`Location`: a file or folder, on a mounted disk or in object storage.
+"""Defines `Location`: a file or folder, on a mounted disk or in object storage.
 
-It offers only what both can do: look, list, read a range, write a file from start to end, and
-delete. There is no rename, so each of the two makes a save atomic in its own way.
+It offers only what both kinds of storage can do: inspect, list, read a range, write a file from
+start to end, and delete. It has no rename, so each kind makes a save atomic in its own way.
 
 Every method that touches storage blocks, and fails with an `OSError` whose `errno` says why.
 """
@@ -20,13 +20,15 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 CLOUD_SCHEMES = ("s3", "gs", "az")
-MAX_REQUESTS = 16  # small ones in flight, for `for_each`
+MAX_REQUESTS = 16  # how many requests `for_each` has in flight
 
 # `Path("s3://bucket")` drops one of the slashes, and must not become a folder called "s3:".
 _URL = re.compile(rf"({'|'.join(CLOUD_SCHEMES)})://?(.*)", re.DOTALL | re.IGNORECASE)
 
 
 class Info(NamedTuple):
+    """What storage reports about a file or folder."""
+
     kind: Literal["file", "folder", "other"]
     size: int = 0
     tag: str = ""  # changes when a file is written or replaced
@@ -34,19 +36,19 @@ class Info(NamedTuple):
 
 
 class FileWriter(Protocol):
-    """Writes one file from start to end. It ends with `finish` or with `abort`."""
+    """Writes one file from start to end. End it with `finish` or with `abort`."""
 
     def write(self, data: memoryview) -> None:
-        """Append. The caller may reuse `data` afterwards."""
+        """Append data. The caller may reuse the buffer afterwards."""
 
     def finish(self) -> None:
         """Return once the file is durable."""
 
     def abort(self) -> None:
-        """Give up, also after `finish` has failed. It does not raise."""
+        """Abandon the file. It may follow a failed `finish`, and never raises."""
 
     def interrupt(self) -> None:
-        """From another thread: have a `write` or `finish` that waits for the network fail now."""
+        """Make a `write` or `finish` that waits for the network on another thread fail now."""
 
 
 class Location(ABC):
@@ -56,16 +58,16 @@ class Location(ABC):
 
     @staticmethod
     def of(path: object, settings: Mapping[str, str] | None = None) -> "Location":
-        """From what a user passed. It touches no storage.
+        """Parse a path or URL that a user passed, without touching storage.
 
         Args:
             path: A path, an `s3://`, `gs://` or `az://` URL, or a `Location`.
-            settings: Another process's `Location.settings`, to use in place of the variables in
-                this process's environment.
+            settings: Another process's `Location.settings`, to use instead of the variables in this
+                process's environment.
 
         Raises:
-            InvalidTypeError: It is neither text nor a path.
-            InvalidValueError: It is malformed, or a URL that this installation cannot open.
+            InvalidTypeError: It is neither a string nor a path.
+            InvalidValueError: It is malformed, or is a URL that this installation cannot open.
         """
         from .cloud import CloudPath  # both derive from this class
         from .local import LocalPath
@@ -77,13 +79,13 @@ class Location(ABC):
         text = os.fsdecode(path)
         if url := _URL.fullmatch(text):
             return CloudPath.parse(url[1].lower(), url[2], settings)
-        if "://" in text:  # the rest may hold a password
+        if "://" in text:  # show only the scheme, as the rest may hold a password
             raise InvalidValueError(
-                f"a URL that starts with {text.partition('://')[0]!r:.40} is no path that "
-                "meshstore can open. Use s3://, gs://, az://, or a mounted file system."
+                f"meshstore cannot open a URL that starts with {text.partition('://')[0]!r:.40}. "
+                "Use s3://, gs://, az://, or a path on a mounted file system."
             )
         if not text or "\0" in text:
-            raise InvalidValueError(f"{text!r} is no path on a mounted file system")
+            raise InvalidValueError(f"{text!r} is not a valid path")
         return LocalPath(os.path.expanduser(text))
 
     # Names
@@ -108,7 +110,7 @@ class Location(ABC):
 
     @property
     def settings(self) -> Mapping[str, str]:
-        """What another process needs to reach it as this one does. They may be secret."""
+        """The variables that another process needs to reach it. They may hold secrets."""
         return {}
 
     def __repr__(self) -> str:
@@ -124,24 +126,26 @@ class Location(ABC):
 
     @abstractmethod
     def info(self) -> Info | None:
-        """None if nothing is there. Links are followed."""
+        """Describe what is here, or return None if nothing is. Links are followed."""
 
     @abstractmethod
     def children(self) -> dict[str, Info]:
-        """What a folder holds, by name; nothing if it is missing. The tags may be left out."""
+        """List a folder by name. A missing folder is empty, and the tags may be left out."""
 
     @abstractmethod
     def read_into(self, offset: int, buffers: Sequence[memoryview], tag: str | None = None) -> int:
-        """Fill the buffers in turn, and return the bytes read: fewer only at the file's end.
+        """Fill the buffers in order, starting at `offset`, and return the bytes read.
 
-        With a `tag`, it fails unless the file still has it.
+        That is fewer than the buffers hold only at the end of the file. With a `tag`, the read
+        fails unless the file's `Info` still has that tag.
         """
 
     @abstractmethod
     def writer(self, size: int) -> FileWriter:
-        """For a file of this size.
+        """Start writing a file of this size.
 
-        On a disk the file must exist, empty. That shows a volume that it sees the caller's disk.
+        On a disk the file must already exist, empty. The caller of a save creates it, so a volume
+        that can open it knows that it sees the same file system.
         """
 
     @abstractmethod
@@ -150,10 +154,13 @@ class Location(ABC):
 
     @abstractmethod
     def delete(self) -> None:
-        """Delete a file for good. It is no error if it is missing."""
+        """Delete a file durably. It is not an error if the file is missing."""
 
     def held(self) -> "Location":
-        """The same file, which goes on being read as it is now, if its storage allows that."""
+        """Return a location that keeps reading this file even if another replaces it.
+
+        Object storage cannot do that, so there it returns the location itself.
+        """
         return self
 
     def exists(self) -> bool:
@@ -164,7 +171,11 @@ class Location(ABC):
 
 
 def for_each(where: Location, work: Callable[[Task], Result], tasks: list[Task]) -> list[Result]:
-    """Do tasks that each make a few small requests: side by side where those take long."""
+    """Run `work` on each task, and return the results in order.
+
+    It is meant for tasks that make a few small requests each. They run on threads if `where` is
+    remote, to hide the latency, and one after another if not.
+    """
     if not where.is_remote or len(tasks) < 2:
         return list(map(work, tasks))
     results: dict[int, Result] = {}
@@ -178,7 +189,7 @@ def for_each(where: Location, work: Callable[[Task], Result], tasks: list[Task])
             except BaseException as error:
                 errors[at] = error
 
-    # No executor: those refuse work once `main` has returned, and a last save may run then.
+    # An executor would refuse work after the main thread has ended, when a last save may run.
     count = min(len(tasks), MAX_REQUESTS)
     threads = [threading.Thread(target=drain, daemon=True) for _ in range(count)]
     try:

@@ -1,6 +1,7 @@
-"""Reads a load's pieces from their files, and takes their checksums.
+"""Reads the pieces of a load from a file, and computes their checksums.
 
-A volume runs this on its own memory. The caller runs it for a volume that cannot reach the files.
+A volume runs this to fill its own memory. The caller runs it for a volume that cannot reach the
+files. `meshstore._checkpoint.load_plan` explains what a piece is.
 """
 
 import errno
@@ -11,17 +12,22 @@ from ..digests import checksum
 from ..messages.files import Piece
 from .location import Location
 
-MAX_GAP = 4096  # between two pieces that are still fetched as one, as DCP's records are
+# Pieces this close together are fetched in one read. DCP's records leave such gaps.
+MAX_GAP = 4096
 
 
 class TruncatedError(OSError):
-    """A file ends before a piece of it does."""
+    """A file ends before the range that was to be read from it."""
 
 
 def read_pieces(
     file: Location, tag: str | None, pieces: Sequence[Piece], buffers: Sequence[memoryview]
 ) -> list[bytes]:
-    """Read each piece into its buffer, and return the checksums. The pieces ascend in the file."""
+    """Read each piece into its buffer, and return the checksums.
+
+    Pass the pieces in file order, so that neighbours are fetched in one request. See
+    `Location.read_into` for `tag`.
+    """
     gap = memoryview(bytearray(MAX_GAP))
     runs: list[tuple[int, list[memoryview]]] = []
     end = 0
@@ -38,7 +44,7 @@ def read_pieces(
 
 
 def end_to_end(pieces: Sequence[Piece], memory: memoryview) -> list[memoryview]:
-    """A buffer for each piece, from the start of some memory."""
+    """Cut the start of `memory` into one buffer for each piece, with no gaps."""
     buffers = []
     for piece in pieces:
         buffers.append(memory[: piece.size])
@@ -47,7 +53,7 @@ def end_to_end(pieces: Sequence[Piece], memory: memoryview) -> list[memoryview]:
 
 
 def placing(pieces: Sequence[Piece]) -> tuple[Selection, Selection]:
-    """The copy plan from pieces that lie `end_to_end`, to their places in the extent."""
+    """Return the copy plan from the buffers of `end_to_end` to the pieces' places in an extent."""
     sources, start = [], 0
     for piece in pieces:
         if piece.kept:

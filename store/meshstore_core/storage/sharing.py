@@ -1,8 +1,9 @@
-"""How a caller names a file to a volume: with the caller's own keys, sealed.
+"""What a caller needs to have a volume use its storage: its sealed cloud keys, and a timeout.
 
-The store's connections are authenticated but not encrypted, and cloud keys are worth more than
-the store. So they travel XORed with a SHAKE-256 stream of the store's secret and a fresh nonce.
-That keeps them from whoever watches the network, and out of any log of a request.
+The store's connections are authenticated but not encrypted by default, and cloud keys give access
+to more than the store does. So they are *sealed*: XORed with a SHAKE-256 stream of the store's
+secret and a fresh nonce. That hides them from anyone who watches the network, and from any log of a
+request.
 """
 
 import hashlib
@@ -14,23 +15,24 @@ from msgspec import msgpack
 from .buckets import RETRY_SECONDS
 from .location import Location
 
-SLOWEST_DISK = 5e6  # bytes a second
+SLOWEST_DISK = 5e6  # the lowest rate that is waited for, in bytes per second
 
 _NONCE_BYTES = 16
 
 
 def patience(location: Location, nbytes: int) -> float:
-    """How long a volume may take to read or write some bytes, on top of the store's timeout."""
+    """Return the seconds that a volume may spend on these bytes, beyond the store's timeout."""
     return nbytes / SLOWEST_DISK + (RETRY_SECONDS if location.is_remote else 0)
 
 
 def seal(location: Location, secret: bytes) -> bytes:
-    """The settings that reach a location."""
+    """Encrypt a location's settings with the store's secret."""
     nonce = os.urandom(_NONCE_BYTES)
     return nonce + _masked(msgpack.encode(dict(location.settings)), secret, nonce)
 
 
 def unseal(sealed: bytes, secret: bytes) -> Mapping[str, str]:
+    """Decrypt what `seal` returned, to pass to `Location.of`."""
     plain = _masked(sealed[_NONCE_BYTES:], secret, sealed[:_NONCE_BYTES])
     return msgpack.decode(plain, type=dict[str, str])
 

@@ -1,4 +1,4 @@
-"""Writes a file from an event loop, in batches that may be ready out of order."""
+"""Writes a file from an event loop, in batches that may become ready out of order."""
 
 import asyncio
 import errno
@@ -9,7 +9,10 @@ from .location import FileWriter, Location
 
 
 class OrderedWriter:
-    """Each batch waits until those before it are written. Always end it with `close`."""
+    """Lets concurrent tasks write one file, which a `FileWriter` must get in order.
+
+    After one write has failed, all others fail too. Always end it with `close`.
+    """
 
     def __init__(self, file: Location, size: int) -> None:
         self._file = file
@@ -20,6 +23,7 @@ class OrderedWriter:
         self._turn = asyncio.Condition()
 
     async def write(self, offset: int, data: memoryview) -> None:
+        """Wait until all bytes before `offset` have been written, and then write these."""
         async with self._turn:
             await self._turn.wait_for(lambda: self._written >= offset or self._error)
             if not self._error and (self._written > offset or offset + len(data) > self._size):
@@ -37,10 +41,10 @@ class OrderedWriter:
             self._writer = None
 
     async def close(self) -> None:
-        """Give the file up, unless it was finished."""
+        """Abandon the file, unless `finish` has succeeded."""
         self._interrupt()
         async with self._turn:
-            self._fail(OSError(errno.ECANCELED, "the file was given up"))
+            self._fail(OSError(errno.ECANCELED, "the write was cancelled"))
             writer, self._writer = self._writer, None
             if writer is not None:
                 await in_thread(writer.abort)
@@ -55,7 +59,11 @@ class OrderedWriter:
         try:
             await in_thread(call, interrupt=self._interrupt)
         except BaseException as error:
-            self._fail(error if isinstance(error, OSError) else OSError(errno.ECANCELED, "ended"))
+            self._fail(
+                error
+                if isinstance(error, OSError)
+                else OSError(errno.ECANCELED, "the write was interrupted")
+            )
             raise
 
     def _fail(self, error: OSError) -> None:

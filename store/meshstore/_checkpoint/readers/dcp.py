@@ -1,7 +1,12 @@
-"""DCP directories: metadata that lists `torch.save` records in `.distcp` files.
+"""Reads the folders of `torch.distributed.checkpoint` (DCP).
 
-A save with `use_collectives=False` leaves one metadata file for each rank in place of the one for
-all. Each lists that rank's chunks, and its own copy of whatever is not sharded.
+A folder has a `.metadata` file that lists *records* in `.distcp` files. A record is the output of
+`torch.save` for one chunk of a tensor, or for one other value. Opening reads the other values. The
+chunks are read later: by a volume if `locate` finds their bytes in the record, and otherwise by
+`torch.load` in the caller.
+
+A save with `use_collectives=False` leaves one metadata file for each rank instead. Each lists that
+rank's chunks, and its own copy of whatever is not sharded.
 """
 
 import io
@@ -32,13 +37,21 @@ from ..file_names import (
     MEGATRON_COMMON,
     megatron_backend,
 )
-from ..files import MissingFileError, damaged, file_size, read_range, some, unsupported
+from ..files import (
+    ZIP_START,
+    MissingFileError,
+    damaged,
+    file_size,
+    first_few,
+    read_range,
+    unsupported,
+)
 from ..model import (
     Checkpoint,
     CheckpointEntry,
     Chunk,
-    Raw,
-    Rows,
+    Elements,
+    RawRange,
     SavedTensor,
     check_tree,
     too_large,
@@ -47,13 +60,13 @@ from ..plain_values import NeedsPickleError
 from ..selecting import EntryName, may_hold
 from .dcp_metadata import ListedTensor, Metadata, Record, read_metadata
 from .megatron import common_entries
-from .torch_save import readable, rows_of, safe_load, value_items
+from .torch_save import elements_of, readable, safe_load, value_items
 
 
 def read_dcp(
     folder: Location, names: list[str], allow_pickle: bool, entry: EntryName | None
 ) -> Checkpoint:
-    """With an `entry`, what lies outside it may be left out, and is then never read."""
+    """Open a DCP folder whose listing is `names`. Records outside `entry` may be skipped."""
     files = _metadata_files(folder, names)
     listings = for_each(folder, read_metadata, files)
     if entry is not None and any(may_hold(p, entry) for each in listings for p in each.entries):
@@ -93,13 +106,15 @@ def read_dcp(
         leaves |= common_entries(common, leaves.keys(), allow_pickle, allowance, left_out, warnings)
     if left_out:
         warnings.append(
-            f"{folder}: not loaded, as only a full pickle can read them: {some(left_out)}. If you "
-            "trust the checkpoint, install the packages that wrote it and pass allow_pickle=True."
+            f"{folder}: these entries were not loaded, because only a full pickle can read them: "
+            f"{first_few(left_out)}. That could run any code. If you trust the checkpoint, "
+            "install the packages that wrote it and pass allow_pickle=True."
         )
     if differing:
         warnings.append(
-            f"{folder}: the ranks saved different values of {some(differing)}, and the lowest "
-            "rank's are loaded. If these should be equal, the files come from different saves."
+            f"{folder}: the ranks saved different values of {first_few(differing)}, and the lowest "
+            "rank's are loaded. If the ranks should have had equal values, the files may come "
+            "from different saves."
         )
     items = _nested(leaves, listed_in)
     check_tree(items, listed_in)
@@ -107,7 +122,7 @@ def read_dcp(
 
 
 def _metadata_files(folder: Location, names: list[str]) -> list[Location]:
-    """The one for all ranks if there is one, as `dcp.load` chooses; or else each rank's."""
+    """Return `.metadata` if it exists, as `dcp.load` does, and otherwise each rank's file."""
     if DCP_METADATA in names or not any(map(DCP_RANK_METADATA.fullmatch, names)):
         return [folder / DCP_METADATA]
     found = (DCP_RANK_METADATA.fullmatch(name) or DCP_DATA.fullmatch(name) for name in names)
@@ -121,7 +136,10 @@ def _metadata_files(folder: Location, names: list[str]) -> list[Location]:
 def _merged(
     listings: list[Metadata],
 ) -> tuple[dict[EntryPath, ListedTensor | Record], list[str]]:
-    """All ranks' entries, and the names of those whose copies differ. The lowest rank's count."""
+    """Merge the ranks' entries, and also return the names of those whose copies differ.
+
+    Where several ranks saved an entry or a chunk, the lowest rank's copy is used.
+    """
     entries: dict[EntryPath, ListedTensor | Record] = {}
     differing: dict[EntryPath, None] = {}
     digests: dict[Record, bytes] = {}
@@ -167,7 +185,8 @@ def _tensor(
 
 def _load_chunk(
     record: Record, name: str, tensor: SavedTensor, shape: Shape, allow_pickle: bool
-) -> Rows:
+) -> Elements:
+    """Decode one record with torch, and check that it is the chunk that the metadata lists."""
     data = record.read()
     if data[4:10] == b'\0\0\0\0{"':
         what = "DCP's SerializationFormat.SAFETENSORS"
@@ -177,10 +196,10 @@ def _load_chunk(
     if isinstance(found, torch.Tensor):
         found = readable(found, name, record.file)
         if (dtype_name(found.dtype), found.shape) == (tensor.dtype, shape):
-            return rows_of(found, name, record.file)
-        if found.shape == shape:  # as from a planner that casts what it writes
+            return elements_of(found, name, record.file)
+        if found.shape == shape:  # a custom planner may cast what it writes
             what = f"{name!r:.200}, listed as {tensor.dtype} and written as {found.dtype},"
-            raise unsupported(record.file, what, "Use dcp.load.")
+            raise unsupported(record.file, what, "Read it with dcp.load instead.")
     why = f"its record at byte {record.offset:,} is not the {shape} shard of {name!r:.200}"
     raise damaged(record.file, why)
 
@@ -188,10 +207,10 @@ def _load_chunk(
 def _nested(
     leaves: dict[EntryPath, list[CheckpointEntry]], file: Location
 ) -> list[CheckpointEntry]:
-    """DCP keeps each leaf's path, in which an int indexes a list. A skipped index becomes None.
+    """Rebuild the containers around the leaves, from the path that DCP keeps for each leaf.
 
-    The keys of dicts stay the text that DCP made of them. Only a get's destination can tell
-    whether "2" was an int.
+    An int in a path indexes a list, and a skipped index becomes None. DCP turns dict keys into
+    strings, and they stay strings here. Only the destination of a get can tell that "2" was an int.
     """
     items = [CheckpointEntry((), Kind.DICT, None)]
     children: dict[EntryPath, dict[str | int, None]] = {}
@@ -199,7 +218,7 @@ def _nested(
         for depth, name in enumerate(path):
             children.setdefault(path[:depth], {})[name] = None
     if not children.keys().isdisjoint(leaves):
-        raise damaged(file, "two of its entries have one place")
+        raise damaged(file, "one of its entries lies inside another")
 
     def add_children(parent: EntryPath) -> None:
         names: Any = children.get(parent, {})
@@ -227,18 +246,12 @@ def _is_list(names: dict[str | int, None]) -> bool:
     return all(type(name) is int and name >= 0 for name in names)
 
 
-# Finds a tensor's elements inside one of DCP's records, so that a volume can read them itself.
-#
-# A record is what `torch.save` writes: a zip archive with a short pickle, and the tensor's storage
-# as it lay in memory. This reads only the two ends of the archive. It accepts the one plain case, a
-# dense row-major tensor of the listed dtype and shape. Anything else, damage included, is left for
-# `torch.load` to read or to refuse.
+# Finding a tensor's bytes inside a record
 
-
-END_BYTES = 2048  # at each end of a record: they hold all but the elements
+END_BYTES = 2048  # this much at each end of a record covers everything but the tensor's bytes
 MIN_RECORD_BYTES = 8 * END_BYTES  # a smaller one costs no more to read whole
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # its mark, and the lengths of the two fields after it
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # a zip member's signature, and two field lengths
 _STORAGES = {
     "DoubleStorage": "float64",
     "FloatStorage": "float32",
@@ -255,8 +268,14 @@ _STORAGES = {
 }
 
 
-def locate(record: Record, dtype: str, shape: Shape) -> Raw | None:
-    """Where the record's elements lie in its file, if it is the plain case."""
+def locate(record: Record, dtype: str, shape: Shape) -> RawRange | None:
+    """Find a tensor's bytes inside a record, so that a volume can read them without torch.
+
+    A record is a zip archive with a short pickle and the tensor's storage, uncompressed. This reads
+    only the two ends of the archive, and accepts only a dense row-major tensor of the listed dtype
+    and shape. For anything else, including damage, it returns None and leaves the record for
+    `torch.load` to read or refuse.
+    """
     if record.length < MIN_RECORD_BYTES:
         return None
     try:
@@ -267,8 +286,8 @@ def locate(record: Record, dtype: str, shape: Shape) -> Raw | None:
         return None
 
 
-def _locate(record: Record, dtype: str, shape: Shape) -> Raw | None:
-    stream = _Ends(record)
+def _locate(record: Record, dtype: str, shape: Shape) -> RawRange | None:
+    stream = _RecordEnds(record)
     with zipfile.ZipFile(stream) as archive:
         members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         if any(each.compress_type != zipfile.ZIP_STORED for each in members.values()):
@@ -282,14 +301,14 @@ def _locate(record: Record, dtype: str, shape: Shape) -> Raw | None:
     stream.seek(data.header_offset)
     mark, *lengths = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
     start, nbytes = stream.tell() + sum(lengths), prod(shape) * ITEMSIZES[dtype]
-    if mark != b"PK\x03\x04" or data.file_size != nbytes or start + nbytes > record.length:
+    if mark != ZIP_START or data.file_size != nbytes or start + nbytes > record.length:
         return None
-    return Raw(record.offset + start, data.CRC if has_crc else None)
+    return RawRange(record.offset + start, data.CRC if has_crc else None)
 
 
-@lru_cache(maxsize=1024)  # all layers' records have the same few pickles
+@lru_cache(maxsize=1024)  # the records of all layers repeat the same few pickles
 def _storage_key(pickled: bytes, dtype: str, shape: Shape, file: Location) -> str:
-    """The name of the tensor's storage in the archive. Raises unless it is the plain case."""
+    """Return the name of the tensor's storage in the archive. Raise unless `locate` accepts it."""
     check_pickle(io.BytesIO(pickled), len(pickled), file)
     match _TensorUnpickler(io.BytesIO(pickled)).load():
         # A further argument would mark the tensor as conjugated or negated.
@@ -298,7 +317,7 @@ def _storage_key(pickled: bytes, dtype: str, shape: Shape, file: Location) -> st
         case "v3", ("storage", "UntypedStorage", str(key), _, _), 0, size, strides, _, _, found:
             pass
         case _:
-            raise ValueError("it is no plain tensor")
+            raise ValueError("it is not a plain tensor")
     dims = zip(shape, strides, packed_strides(shape), strict=True)
     if (found, size) != (dtype, shape) or any(n > 1 and has != wants for n, has, wants in dims):
         raise ValueError("it is not the listed tensor, row-major")
@@ -306,7 +325,7 @@ def _storage_key(pickled: bytes, dtype: str, shape: Shape, file: Location) -> st
 
 
 class _TensorUnpickler(pickle.Unpickler):
-    """Gives the arguments that would rebuild a tensor. It knows no other global, and runs none."""
+    """Returns the arguments that would rebuild a tensor. It imports and runs nothing."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
@@ -321,8 +340,8 @@ class _TensorUnpickler(pickle.Unpickler):
         return saved
 
 
-class _Ends(io.RawIOBase):
-    """A record as a stream of which only the two ends can be read. It takes two requests."""
+class _RecordEnds(io.RawIOBase):
+    """A record as a stream in which only the two ends can be read, which costs two requests."""
 
     def __init__(self, record: Record) -> None:
         self._length = record.length

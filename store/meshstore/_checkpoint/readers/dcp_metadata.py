@@ -1,7 +1,8 @@
-"""DCP's `.metadata`: a pickle that lists each entry's records. It is read without being run.
+"""Parses DCP's `.metadata`, a pickle that lists each entry's records, without running it.
 
-Frameworks subclass DCP's classes and add fields of their own, so any class may be named in it.
-Each is read as an inert object, and only DCP's own fields are looked at.
+Frameworks subclass DCP's classes and add their own fields, so the pickle may name any class. No
+class is imported. Each is replaced by an inert one that only keeps its fields, and we read only the
+fields that DCP itself defines.
 """
 
 import io
@@ -22,7 +23,7 @@ from ..model import checked_shape, too_large
 
 
 class Record(NamedTuple):
-    """Where `torch.save` wrote one chunk of a tensor, or one value that is no tensor."""
+    """Where `torch.save` wrote one chunk of a tensor, or one value that is not a tensor."""
 
     file: Location
     offset: int
@@ -34,18 +35,22 @@ class Record(NamedTuple):
 
 @dataclass
 class ListedTensor:
+    """A tensor as the metadata lists it, with the record of each chunk."""
+
     dtype: str
     shape: Shape
     chunks: dict[Region, Record] = field(default_factory=dict)
 
 
 class Metadata(NamedTuple):
+    """The contents of one metadata file, and the sizes of the data files that it names."""
+
     entries: dict[EntryPath, ListedTensor | Record]
     file_sizes: dict[Location, int]
 
 
 class _Inert:
-    """Stands for a class, a function or an instance: it keeps its fields and runs nothing."""
+    """Replaces any class, function or instance in the pickle. It only keeps its fields."""
 
     fields: Any = None
 
@@ -83,7 +88,7 @@ def read_metadata(file: Location) -> Metadata:
             raise unsupported(file, f"a {type(root).__name__:.200} in place of DCP's Metadata")
         records, file_sizes = _records(fields["storage_data"], file)
         paths = fields.get("planner_data") or {}
-        if not isinstance(paths, dict):  # a planner of the writer's own keeps what it likes there
+        if not isinstance(paths, dict):  # a custom planner may keep anything there
             paths = {}
         entries = {
             _path(name, paths.get(name), file): _entry(name, listed, records, file)
@@ -92,9 +97,9 @@ def read_metadata(file: Location) -> Metadata:
     except StoreError:
         raise
     except Exception as error:
-        raise damaged(file, f"it is no metadata of DCP ({error!r:.200})") from None
+        raise damaged(file, f"it is not valid DCP metadata ({error!r:.200})") from None
     if len(entries) < len(fields["state_dict_metadata"]):
-        raise damaged(file, "two of its entries have one place")
+        raise damaged(file, "two of its entries have the same path")
     return Metadata(entries, file_sizes)
 
 
@@ -102,17 +107,19 @@ _Records = dict[tuple[str, Shape | None], Record]  # by an entry's name and a ch
 
 
 def _records(storage: dict[Any, Any], file: Location) -> tuple[_Records, dict[Location, int]]:
+    """Return the records and the data files' sizes. Raise if a record lies outside its file."""
     records, files = {}, dict[str, Location]()
     for index, info in storage.items():
         if not {"relative_path", "offset", "length"} <= set(getattr(info, "fields", None) or ()):
             what = f"a storage writer that places its data by {type(info).__name__:.200}"
-            raise unsupported(file, what, "Use dcp.load with that writer's own reader.")
+            raise unsupported(file, what, "Read it with dcp.load and that writer's own reader.")
         if (relative := info.fields["relative_path"]) not in files:
             files[relative] = member(file.parent, relative, file)
         data_file = files[relative]
         offset, length = info.fields["offset"], info.fields["length"]
         if extensions := info.fields.get("transform_descriptors"):
-            raise unsupported(data_file, f"the DCP extension {extensions!r:.200}", "Use dcp.load.")
+            what = f"the DCP extension {extensions!r:.200}"
+            raise unsupported(data_file, what, "Read it with dcp.load instead.")
         records[index.fields["fqn"], index.fields.get("offset")] = Record(data_file, offset, length)
     sizes = dict(zip(files.values(), for_each(file, file_size, [*files.values()]), strict=True))
     for data_file, offset, length in records.values():
@@ -122,7 +129,7 @@ def _records(storage: dict[Any, Any], file: Location) -> tuple[_Records, dict[Lo
 
 
 def _path(name: str, path: object, file: Location) -> EntryPath:
-    """The default planner keeps each entry's place in the nested state dict."""
+    """Return an entry's path in the nested state dict, if the planner kept it, or else its name."""
     if not path or not isinstance(path, tuple | list):
         return (name,)
     if len(path) > MAX_NESTING:

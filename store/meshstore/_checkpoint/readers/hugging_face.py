@@ -1,4 +1,8 @@
-"""safetensors as others write them: one file, files with an index, or torch's sharded ones."""
+"""Reads safetensors files that other tools wrote, and Hugging Face's indexes.
+
+A checkpoint is one file, several files with an index, a numbered series with no index, or the files
+that torch's `HuggingFaceStorageWriter` leaves for each rank.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,7 +12,15 @@ from meshstore_core.regions import box_region
 from meshstore_core.schema import METADATA, Kind
 from meshstore_core.storage import Location, for_each
 
-from ..files import MAX_INDEX_BYTES, MissingFileError, damaged, member, parse_json, read_all, some
+from ..files import (
+    MAX_INDEX_BYTES,
+    MissingFileError,
+    damaged,
+    first_few,
+    member,
+    parse_json,
+    read_all,
+)
 from ..manifest import MANIFEST
 from ..model import Checkpoint, CheckpointEntry, Chunk, SavedTensor, check_tree, checked_shape
 from ..safetensors_file import OUR_MARK, Header, read_header
@@ -19,6 +31,7 @@ _RANK_FILE = re.compile(r"shard-(\d+)-")
 
 
 def read_weight_map(index: Location) -> dict[str, Location]:
+    """Return the file of each tensor, by name, as an index lists them."""
     fields = parse_json(read_all(index, MAX_INDEX_BYTES), index)
     weight_map = fields.get("weight_map") if isinstance(fields, dict) else None
     if not isinstance(weight_map, dict):
@@ -29,7 +42,10 @@ def read_weight_map(index: Location) -> dict[str, Location]:
 def read_indexed(
     index: Location, read_file: Callable[[Location], Checkpoint], format_name: str
 ) -> Checkpoint:
-    """Only what the index lists, so that stale files are never mixed in."""
+    """Open what an index lists and nothing else, so that stale files are never mixed in.
+
+    `read_file` opens one listed file, which may be safetensors or `torch.save`.
+    """
     weight_map = read_weight_map(index)
     listed = list(dict.fromkeys(weight_map.values()))
     files = dict(zip(listed, map(_by_name, for_each(index, read_file, listed)), strict=True))
@@ -43,18 +59,19 @@ def read_indexed(
     held = (name for entries in files.values() for name in entries)
     if unlisted := [name for name in held if name not in weight_map and name != METADATA]:
         checkpoint.warnings.append(
-            f"{index} does not list {some(unlisted)}, which its files hold, so they are not "
+            f"{index} does not list {first_few(unlisted)}, which its files hold, so they are not "
             "loaded. If they belong to the model, add them to its weight_map."
         )
     return checkpoint
 
 
 def read_member(file: Location) -> Checkpoint:
-    """A file that was found in a directory, and not named by the caller."""
-    return _flat("safetensors", _others_header(file).tensors, [file])
+    """Open a file that was found in a folder or an index, and not named by the user."""
+    return _flat("safetensors", _foreign_header(file).tensors, [file])
 
 
 def read_single(file: Location) -> Checkpoint:
+    """Open one file that the user named. It may be a data file of our own format."""
     header = read_header(file)
     if _RANK_FILE.match(file.name) and _SHARDING in header.metadata:
         raise CheckpointError(f"{file} holds one rank's shards; pass its directory")
@@ -62,11 +79,12 @@ def read_single(file: Location) -> Checkpoint:
 
 
 def read_unindexed(folder: Location, files: list[Location]) -> Checkpoint:
+    """Open the files of a folder that has no index, if they clearly come from one save."""
     if by_rank := [file for file in files if _RANK_FILE.match(file.name)]:
         if len({found[3] for f in by_rank if (found := _SERIES.fullmatch(f.name))}) > 1:
             raise CheckpointError(
                 f"{folder} holds shards of different saves, as their '-of-' counts differ. "
-                "Move the stale ones away."
+                "Move the files of the older save to another directory."
             )
         return _read_sharded(folder, by_rank)
     numbered = filter(None, (_SERIES.fullmatch(file.name) for file in files))
@@ -74,7 +92,7 @@ def read_unindexed(folder: Location, files: list[Location]) -> Checkpoint:
     if len(series) > 1 or (not series and len(files) > 1):
         raise CheckpointError(
             f"{folder} has no index, and {[file.name for file in files[:6]]} may be from different "
-            "saves. Pass the one file to load, or move the stale ones away."
+            "saves. Pass the one file to load, or move the older files to another directory."
         )
     for found in series.values():
         numbers = range(1, min(int(found[3]), len(files) + 1) + 1)
@@ -83,14 +101,14 @@ def read_unindexed(folder: Location, files: list[Location]) -> Checkpoint:
         ]
     tensors: dict[str, SavedTensor] = {}
     for file in files:
-        for name, tensor in _others_header(file).tensors.items():
+        for name, tensor in _foreign_header(file).tensors.items():
             if tensors.setdefault(name, tensor) is not tensor:
                 raise damaged(file, f"{name!r:.200} is also in another file")
     return _flat("safetensors", tensors, files or [folder])
 
 
 def _read_sharded(folder: Location, files: list[Location]) -> Checkpoint:
-    """The format has no global shapes, so each is taken to end with its last shard."""
+    """Open torch's per-rank files. They lack global shapes, so the shards' ends give those."""
     ranks = {int(found[1]) for file in files if (found := _RANK_FILE.match(file.name))}
     if gap := next((n for n in range(1, len(ranks) + 1) if n not in ranks), None):
         raise MissingFileError(f"{folder}/shard-{gap:05}-*.safetensors is missing")
@@ -118,19 +136,21 @@ def _read_sharded(folder: Location, files: list[Location]) -> Checkpoint:
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[object, list[CheckpointEntry]]:
-    """Each entry at the top of a file, with all that is below it."""
+    """Group a file's entries by their top-level name."""
     found: dict[object, list[CheckpointEntry]] = {}
     for item in checkpoint.items[1:]:
         found.setdefault(item.path[0], []).append(item)
     return found
 
 
-def _others_header(file: Location) -> Header:
+def _foreign_header(file: Location) -> Header:
+    """Read a header. If meshstore wrote the file, its manifest has been lost, so raise."""
     header = read_header(file)
     if OUR_MARK in header.metadata:
         raise MissingFileError(
-            f"{file.parent / MANIFEST} is missing, and with it the structure, the other values and "
-            "the digests. Restore it, or load each .safetensors file by itself."
+            f"{file.parent / MANIFEST} is missing. It holds the checkpoint's nesting, its digests "
+            "and the values other than tensors. Restore it from a backup, or load each "
+            ".safetensors file by its own path to get only the tensors."
         )
     return header
 

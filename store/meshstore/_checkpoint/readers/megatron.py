@@ -1,7 +1,8 @@
-"""Megatron's `common.pt`, which lies beside a DCP checkpoint and holds all that is not sharded.
+"""Reads Megatron's `common.pt`, which lies in a DCP folder and holds all that is not sharded.
 
-Megatron's loader merges it into the state dict. It has the step, and next to that the run's
-arguments, which only a full pickle can read. So its entries are taken one by one.
+Megatron's loader merges this file into the state dict, and so do we. It holds plain values such as
+the step, but also the run's arguments, which need an unrestricted pickle and Megatron's classes. So
+its entries are converted one by one, and those that cannot be read are left out.
 """
 
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from meshstore_core.schema import entry_name
 from meshstore_core.storage import Location
 
 from ..expansion import ITEM_BYTES, Allowance
-from ..files import on_disk, some
+from ..files import first_few, on_disk
 from ..model import CheckpointEntry
 from ..plain_values import NeedsPickleError
 from .safe_globals import unknown_globals
@@ -29,20 +30,23 @@ def common_entries(
     needs_pickle: list[str],
     warnings: list[str],
 ) -> dict[EntryPath, list[CheckpointEntry]]:
-    """What the file adds to the `sharded` entries.
+    """Return the entries that the file adds to the `sharded` ones.
 
-    The names of what it cannot add go to `needs_pickle`, and any other trouble to `warnings`.
+    The names of entries that need a pickle are appended to `needs_pickle`. Any other problem with
+    the file is appended to `warnings`.
     """
     try:
         state, is_complete = _load(file, allow_pickle)
     except NeedsPickleError:
         needs_pickle.append(file.name)
         return {}
-    except CheckpointError as error:  # the tensors are of use without it
+    except CheckpointError as error:  # the tensors are useful even without this file
         warnings.append(f"{file.name} is not loaded. {error}")
         return {}
     if not _has_names(state):
-        warnings.append(f"{file} is not loaded, as it holds no state dict. Load it by itself.")
+        warnings.append(
+            f"{file} is not loaded, because it holds no state dict. Pass its path to load it."
+        )
         return {}
     taken = set(sharded)
     parents = {path[:depth] for path in taken for depth in range(1, len(path))}
@@ -69,13 +73,14 @@ def common_entries(
         add((name,), value)
     if clashes:
         warnings.append(
-            f"{file}: not loaded, as the DCP checkpoint has entries of these names: {some(clashes)}"
+            f"{file}: these entries were not loaded, because the DCP checkpoint has entries with "
+            f"the same names: {first_few(clashes)}"
         )
     return entries
 
 
 def _load(file: Location, allow_pickle: bool) -> tuple[Any, bool]:
-    """The file's value, and whether a full pickle read it. If not, it may hold `Unknown`s."""
+    """Return the file's value, and whether it is complete. If not, it may hold `Unknown`s."""
     with on_disk(file) as path:
         try:
             return safe_load(path, file, allow_pickle).value, allow_pickle
@@ -87,4 +92,5 @@ def _load(file: Location, allow_pickle: bool) -> tuple[Any, bool]:
 
 
 def _has_names(value: object) -> bool:
+    """Whether a value is a dict whose keys are all strings."""
     return isinstance(value, dict) and all(type(name) is str for name in value)

@@ -1,11 +1,12 @@
-"""What torch's `weights_only` unpickler needs for ordinary training state.
+"""Extends torch's `weights_only` unpickler to ordinary training state.
 
-Most of the standard library's containers are safe to allow as they are. Two groups get stand-ins:
+By default that unpickler refuses values as common as NumPy's random state. Most of the standard
+library's containers are safe to allow as they are. Two groups get substitutes:
 
-- NumPy's own constructors can make an array of objects out of any bytes. Ours make arrays of
-  numbers and strings only.
+- NumPy's own constructors can make an array of Python objects out of arbitrary bytes. Ours make
+  only arrays of numbers and strings.
 - torch's unpickler fills only plain lists and dicts. So a deque or a defaultdict is read as one of
-  those, and exchanged once the whole value has been loaded.
+  those, and is converted once the whole value has been loaded.
 """
 
 import array
@@ -26,6 +27,8 @@ from ..plain_values import ReadArray
 
 
 class _Dtype:
+    """Replaces `numpy.dtype` in a pickle, and allows only numbers and strings."""
+
     def __init__(self, code: str, *flags: object) -> None:
         self._code = code
         self._order: Any = "|"
@@ -37,7 +40,7 @@ class _Dtype:
     def plain(self) -> np.dtype[Any]:
         dtype = np.dtype(self._code)
         if dtype.kind not in "biufcSU":
-            # In the words that torch's unpickler has for what it does not allow.
+            # This is worded as torch words a refused global, which `torch_save` recognises.
             raise pickle.UnpicklingError(f"GLOBAL numpy.ndarray[{dtype.name}]")
         return dtype.newbyteorder(self._order)
 
@@ -57,7 +60,7 @@ def _scalar(dtype: _Dtype, data: bytes) -> object:
 
 
 class Unknown:
-    """Stands for any class or function that may not be run: it takes anything and does nothing."""
+    """Replaces a class or function that must not run. It accepts anything and does nothing."""
 
     def __init__(self, *args: object) -> None:
         pass
@@ -66,7 +69,7 @@ class Unknown:
         pass
 
 
-# Their contents are their attributes.
+# These containers keep their contents in attributes.
 _HOLDERS = (types.SimpleNamespace, collections.ChainMap, collections.UserDict, collections.UserList)
 _ALLOWED: list[Any] = [
     *(bytes, frozenset, slice, array.array, io.BytesIO, io.StringIO, *_HOLDERS),
@@ -93,12 +96,13 @@ def load_ordinary(load: Callable[[], Any], unknown: Iterable[str] = ()) -> Any:
 
 
 class _Containers:
-    """The containers that one load reads as plain lists and dicts."""
+    """Tracks the containers that one load reads as plain lists and dicts, to convert them."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
-        self._makers: dict[int, tuple[object, Callable[[Any], object]]] = {}  # by the plain's id
-        self._done: dict[int, tuple[object, object]] = {}  # keeps each alive, so its id stays
+        # By the id of a plain container: that container, and how to make the real one from it.
+        self._makers: dict[int, tuple[object, Callable[[Any], object]]] = {}
+        self._done: dict[int, tuple[object, object]] = {}  # keeps values alive, so ids stay unique
 
     def stand_ins(self) -> list[Any]:
         def deque(items: Iterable[object] = (), maxlen: int | None = None) -> object:
@@ -107,7 +111,7 @@ class _Containers:
         def default_dict(factory: Any = None) -> object:
             return self._plain({}, lambda found: collections.defaultdict(factory, found))
 
-        def inert_range(*bounds: int) -> object:  # a pickle could pass a real one to `set`
+        def inert_range(*bounds: int) -> object:  # `set` could expand a real, huge range
             return self._plain([], lambda _: range(*bounds))
 
         return [
@@ -117,7 +121,7 @@ class _Containers:
         ]
 
     def exchange(self, value: Any) -> Any:
-        """The value, with the real containers in place of the plain ones."""
+        """Return the value with the real containers in place of the plain ones."""
         if not self._makers or not isinstance(value, (dict, list, tuple, *_HOLDERS)):
             return value
         if id(value) not in self._done:
@@ -126,7 +130,8 @@ class _Containers:
         return self._done[id(value)][1]
 
     def _plain(self, plain: object, make: Callable[[Any], object]) -> object:
-        if threading.get_ident() != self._thread:  # its `torch.load` would keep the plain one
+        # Another thread's `torch.load` sees our globals too, but would never convert the result.
+        if threading.get_ident() != self._thread:
             raise pickle.UnpicklingError("this container is not an allowed global")
         self._makers[id(plain)] = plain, make
         return plain
@@ -142,7 +147,12 @@ class _Containers:
 
 @contextmanager
 def _allowing(ours: list[Any]) -> Iterator[None]:
-    """torch has one list for the process, and its own context drops what the user had added."""
+    """Add our globals to torch's process-wide list during the block, and then restore the list.
+
+    The user's entries for the same names, and for NumPy, are hidden meanwhile so that our
+    substitutes apply. torch's own context manager is not enough, because on exit it also removes
+    entries that the user had added.
+    """
     names = set(map(_name, ours))
     with _lock:
         theirs = torch.serialization.get_safe_globals()
@@ -150,7 +160,7 @@ def _allowing(ours: list[Any]) -> Iterator[None]:
             each for each in theirs if _name(each) in names or _name(each).startswith("numpy.")
         ]
         with torch.serialization.safe_globals(hidden):
-            pass  # torch's one public way to remove some
+            pass  # leaving this block is torch's only public way to remove some entries
         try:
             with torch.serialization.safe_globals(ours):
                 yield
@@ -159,7 +169,7 @@ def _allowing(ours: list[Any]) -> Iterator[None]:
 
 
 def unknown_globals(file: pathlib.Path) -> list[str]:
-    """What a `torch.save` file refers to that `load_ordinary` would refuse."""
+    """Return the globals in a `torch.save` file that `load_ordinary` would refuse."""
     with _allowing([*_ALLOWED, *_Containers().stand_ins()]):
         return torch.serialization.get_unsafe_globals_in_checkpoint(file)
 

@@ -1,4 +1,8 @@
-"""`torch.save` files and records, through torch's own `weights_only` unpickler."""
+"""Reads `torch.save` files, and DCP's records, with torch's own `weights_only` unpickler.
+
+Before torch sees a file, this checks its CRCs and that its pickle will not expand without bound. If
+torch then refuses it, the error says whether the file is damaged or needs `allow_pickle=True`.
+"""
 
 import io
 import pickle
@@ -26,27 +30,28 @@ from ..._values.dtypes import dtype_name
 from ..._values.tree import Node, flatten, flatten_state
 from ..dtypes import ITEMSIZES
 from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
-from ..files import check_file_type, damaged, disk_errors, on_disk, unsupported
+from ..files import ZIP_START, check_file_type, damaged, disk_errors, on_disk, unsupported
 from ..model import (
     Checkpoint,
     CheckpointEntry,
     Chunk,
-    Rows,
+    Elements,
     SavedTensor,
     check_tree,
     checked_shape,
     too_large,
 )
-from ..plain_values import NeedsPickleError, as_rows, spelled_size, to_json
+from ..plain_values import NeedsPickleError, as_rows, expanded_size, to_json
 from .safe_globals import load_ordinary
 
-_ZIP_START = b"PK\x03\x04"
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _OLD_PICKLES = 5  # the magic number, a version, the writer's system, the value, its storages
 _TRUST = "If you trust the file, pass allow_pickle=True."
 
 
 class Loaded(NamedTuple):
+    """A loaded value, and whether its bytes were verified by CRCs."""
+
     value: Any
     has_crc: bool
 
@@ -71,20 +76,22 @@ def safe_load(
     is_tensor: bool = False,
     unknown: Iterable[str] = (),
 ) -> Loaded:
-    """Load a file, or the bytes of one record in it.
+    """Load a file, or the bytes of one record. `file` names it in errors.
 
-    A record that `is_tensor` needs none of our additions to torch's list of safe globals, so
-    several threads can load such records at once. `unknown` is as in `load_ordinary`.
+    Pass `is_tensor` for a record that should hold only a tensor. That needs none of our additions
+    to torch's safe globals, and so no lock, which lets several threads load at once. See
+    `load_ordinary` for `unknown`.
 
     Raises:
-        NeedsPickleError: It is intact, but holds what may not or cannot be unpickled here.
+        NeedsPickleError: It is intact, but holds something that may not or cannot be unpickled
+            here.
     """
     has_crc = False
     try:
         with open(source, "rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
             size, _ = stream.seek(0, io.SEEK_END), stream.seek(0)
             start, _ = stream.read(32), stream.seek(0)
-            if is_zip := start.startswith(_ZIP_START):
+            if is_zip := start.startswith(ZIP_START):
                 has_crc = _check_zip(stream, size, file, allow_pickle)
             else:
                 _check_old_format(stream, start, size, file, allow_pickle)
@@ -106,7 +113,7 @@ def safe_load(
 def value_items(
     root: EntryPath, value: object, file: Location, allow_pickle: bool, allowance: Allowance
 ) -> list[CheckpointEntry]:
-    """A loaded value's entries, below `root`, as a put of it would make them."""
+    """Flatten a loaded value into entries below `root`, in the same way as a put would."""
     allowance.check(_size(value, count_tensors=False), file)
     items: list[CheckpointEntry] = []
     tied: dict[object, SavedTensor] = {}
@@ -115,7 +122,7 @@ def value_items(
         if kind is None:
             tensor = readable(leaf, name, file)
             identity = _identity(tensor) or id(leaf)
-            data = tied[identity] = tied.get(identity) or _held(tensor, name, file)
+            data = tied[identity] = tied.get(identity) or _saved_tensor(tensor, name, file)
         elif kind is Kind.OBJECT:
             allowance.spend(_size(leaf, count_tensors=True), file)
             data = to_json(leaf, f"{file}: entry {name!r}", allow_pickle)
@@ -125,8 +132,8 @@ def value_items(
 
 def _size(value: object, count_tensors: bool) -> int:
     try:
-        return spelled_size(value, count_tensors=count_tensors)
-    except RecursionError:  # a cycle is refused or kept as a pickle, and never spelled out
+        return expanded_size(value, count_tensors=count_tensors)
+    except RecursionError:  # a cycle is refused or kept as a pickle, and never expanded
         return 0
 
 
@@ -135,8 +142,8 @@ def _nodes(root: EntryPath, value: object, file: Location) -> list[Node]:
     try:
         if not root:
             return flatten(str(file), value, is_state_dict=is_state_dict)
-        # Inside a state dict a list of dicts is entries, also without tensors. Up to torch 2.3,
-        # DCP wrote an optimizer's whole `param_groups` as one record.
+        # Inside a state dict, a list of dicts becomes entries even if it has no tensors. Up to
+        # torch 2.3, DCP wrote an optimizer's whole `param_groups` as one record.
         nodes = flatten_state(str(file), value)
     except InvalidValueError:
         raise too_large(file) from None
@@ -144,25 +151,28 @@ def _nodes(root: EntryPath, value: object, file: Location) -> list[Node]:
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    """Equal for tied tensors, and None where that cannot be told."""
+    """Return a key that is equal for tied tensors, or None if the data has no address."""
     if is_wrapper(tensor) or not tensor.data_ptr():
         return None
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.data_ptr(), view
 
 
-def _held(tensor: torch.Tensor, name: str, file: Location) -> SavedTensor:
+def _saved_tensor(tensor: torch.Tensor, name: str, file: Location) -> SavedTensor:
     shape = checked_shape(tuple(tensor.shape), name, file)
-    chunk = Chunk(whole_region(shape), file, load=partial(rows_of, tensor, name, file))
+    chunk = Chunk(whole_region(shape), file, load=partial(elements_of, tensor, name, file))
     return SavedTensor(dtype_name(tensor.dtype), shape, [chunk])
 
 
 def _check_zip(stream: IO[bytes], size: int, file: Location, is_trusted: bool) -> bool:
-    """torch writes CRCs, unless told not to, but never checks them. False if there are none."""
+    """Validate the archive and its CRCs, and return whether it has any.
+
+    torch writes CRCs unless it is told not to, but it never checks them.
+    """
     with zipfile.ZipFile(stream) as archive:
         records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         if "constants.pkl" in records:
-            advice = "Save the state_dict() of what torch.jit.load gives."
+            advice = "Load it with torch.jit.load, and save the module's state_dict()."
             raise unsupported(file, "a TorchScript archive", advice)
         if "data.pkl" not in records:
             raise unsupported(file, "a zip archive that torch.save did not write")
@@ -185,6 +195,7 @@ def _check_zip(stream: IO[bytes], size: int, file: Location, is_trusted: bool) -
 def _check_old_format(
     stream: IO[bytes], start: bytes, size: int, file: Location, is_trusted: bool
 ) -> None:
+    """Validate a file that is not a zip archive, as torch wrote them before version 1.6."""
     if not start:
         raise damaged(file, "it is empty")
     is_pickle = start[:1] == pickle.PROTO
@@ -195,8 +206,8 @@ def _check_old_format(
     if not is_trusted:
         if not is_pickle:
             raise CheckpointError(
-                f"{file} does not start as a torch.save or safetensors file does. It is of a "
-                "format that is not supported, or its start was overwritten."
+                f"{file} does not start as a torch.save or safetensors file does. Either its "
+                "format is not supported, or its start was overwritten."
             )
         _check_protocol(start, file)
         for _ in range(_OLD_PICKLES):
@@ -204,6 +215,7 @@ def _check_old_format(
 
 
 def _check_protocol(start: bytes, file: Location) -> None:
+    """Refuse the pickle protocols that torch's `weights_only` unpickler cannot read."""
     if start[:2] in (pickle.PROTO + b"\x04", pickle.PROTO + b"\x05"):
         raise NeedsPickleError(
             f"{file} uses pickle protocol {start[1]}, which only a full pickle can load, and that "
@@ -214,9 +226,9 @@ def _check_protocol(start: bytes, file: Location) -> None:
 def _explained(
     error: Exception, file: Location, allow_pickle: bool, has_crc: bool
 ) -> CheckpointError:
-    """Why torch could not load a file. One whose CRCs hold is as it was written."""
+    """Return the error to raise for a failed `torch.load`. A file with valid CRCs is intact."""
     if isinstance(error, MemoryError):
-        return CheckpointError(f"{file} takes more memory to load than this process can have")
+        return CheckpointError(f"{file} needs more memory to load than this process can get")
     if allow_pickle and (has_crc or isinstance(error, ImportError | AttributeError)):
         return NeedsPickleError(
             f"{file} cannot be unpickled here ({error!r:.200}). Install the packages that wrote "
@@ -235,20 +247,17 @@ def _explained(
             )
         if has_crc:
             return NeedsPickleError(
-                f"{file} takes a full pickle, which could run any code. {_TRUST}"
+                f"{file} needs a full pickle, which could run any code. {_TRUST}"
             )
-        if "weights_only" in str(error):  # from torch, which does not tell the two apart
+        if "weights_only" in str(error):  # torch's error does not tell these cases apart
             return CheckpointError(
-                f"{file} is damaged, or takes a full pickle, which could run any code. {_TRUST}"
+                f"{file} is damaged, or needs a full pickle, which could run any code. {_TRUST}"
             )
     return damaged(file, f"torch cannot load it ({type(error).__name__})")
 
 
-# The values of a tensor that `torch.load` gave, whatever its class.
-
-
 def readable(tensor: torch.Tensor, name: str, file: Location) -> torch.Tensor:
-    """A plain tensor or a wrapper, for `rows_of`. Raises if it has no dense values to read."""
+    """Return a loaded tensor as a plain tensor or a wrapper. Raise if it has no dense values."""
     if isinstance(tensor, DTensor):
         for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
             if size > 1 and not placement.is_replicate():
@@ -269,18 +278,19 @@ def readable(tensor: torch.Tensor, name: str, file: Location) -> torch.Tensor:
     raise unsupported(file, f"{name!r:.200}, a {kind},", advice)
 
 
-def rows_of(tensor: torch.Tensor, name: str, file: Location) -> Rows:
-    """The elements of a `readable` tensor, as `dcp.load` would copy them to a plain one."""
-    rows: Rows = as_rows(_unwrap(tensor, name, file) if is_wrapper(tensor) else tensor)
+def elements_of(tensor: torch.Tensor, name: str, file: Location) -> Elements:
+    """Return the elements of a `readable` tensor, as `dcp.load` would copy them to a plain one."""
+    rows: Elements = as_rows(_unwrap(tensor, name, file) if is_wrapper(tensor) else tensor)
     return rows
 
 
 def _unwrap(wrapper: torch.Tensor, name: str, file: Location) -> torch.Tensor:
+    """Return the values of a wrapper subclass, and warn if it was quantized."""
     kind = f"{type(wrapper).__module__}.{type(wrapper).__qualname__}"
     refusal = unsupported(
         file,
         f"{name!r:.200}, a {kind} that does not copy its values to a plain tensor,",
-        "Load it with torch into the model that saved it.",
+        "Load it with PyTorch into the model that it was saved from.",
     )
     try:
         values = decode(wrapper)
@@ -289,8 +299,8 @@ def _unwrap(wrapper: torch.Tensor, name: str, file: Location) -> torch.Tensor:
     inner = (each for each in vars(wrapper).values() if isinstance(each, torch.Tensor))
     if not any((each.dtype, each.shape) == (wrapper.dtype, wrapper.shape) for each in inner):
         warnings.warn(
-            f"{file.parent}: tensors of {kind} load as the {wrapper.dtype} values that they stand "
-            "for, without their codes and scales. Quantizing those again may round differently.",
+            f"{file.parent}: tensors of {kind} are loaded as dequantized {wrapper.dtype} values, "
+            "without their codes and scales. Quantizing them again may round differently.",
             stacklevel=1,
         )
     return values
