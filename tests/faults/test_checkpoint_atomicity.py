@@ -15,11 +15,12 @@ from safetensors.numpy import load_file, save_file
 import meshstore as ts
 from meshstore._checkpoint import disk_save, offline
 from meshstore._checkpoint.opening import open_checkpoint
+from support.checkpoints import convert
 
 PRELUDE = """
 import asyncio, itertools, os, shutil, signal, sys
 from pathlib import Path
-from meshstore._checkpoint import directory, offline
+from meshstore._checkpoint import disk_save, offline
 from meshstore._checkpoint.opening import open_checkpoint
 
 root = Path(sys.argv[1])
@@ -64,10 +65,6 @@ except OSError as error:
     print(type(error).__name__, error.errno)
 shutil.copytree(root / "disk", root / "after")
 """
-
-
-def convert(source, target):
-    asyncio.run(offline.convert(open_checkpoint(source, False), target, int))
 
 
 def held_value(target):

@@ -22,13 +22,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load as from_bytes
 from safetensors.torch import save_file
-from test_checkpoint_atomicity import convert
-from test_checkpoint_export import assert_opens_as, tiny_llama
-from test_checkpoint_loading import noise, refusing
-from test_checkpoint_replacement import overtaken
-from test_checkpoint_saving import FORMAT_1, MIB, assert_identical, by_safetensors, put_sharded
-from test_checkpoint_sources import INDEX, WEIGHTS, command, in_name_order, loaded, write_series
-from test_checkpoint_values import format_1_state
 
 import meshstore as ts
 from meshstore._checkpoint import bucket_save, offline, writing
@@ -39,10 +32,31 @@ from meshstore_core.messages.files import Import
 from meshstore_core.net.link import Link
 from meshstore_core.storage import Location
 from support.buckets import KEY_ID, MINIO, SECRET, bucket, free_port, s3_server
+from support.checkpoints import (
+    FORMAT_1,
+    INDEX,
+    MIB,
+    WEIGHTS,
+    assert_identical,
+    assert_opens_as,
+    by_safetensors,
+    command,
+    convert,
+    format_1_state,
+    in_name_order,
+    loaded,
+    noise,
+    overtaken,
+    put_sharded,
+    refusing,
+    tiny_llama,
+    write_series,
+)
 from support.ranks import eventually
 from support.standing import Standing
 
 __all__ = ["bucket", "command", "loaded", "s3_server"]  # fixtures
+
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -172,7 +186,7 @@ async def test_volumes_upload_and_download(
 async def test_a_standing_store_uses_the_callers_keys_and_none_of_its_own(
     key, bucket, proxy, monkeypatch, callers_bytes, caplog
 ):
-    # Its own lead to a port that nothing listens on, or would spoil the signature.
+    # The store's own variables name a port that nothing listens on, and the wrong keys.
     nowhere = f"http://127.0.0.1:{free_port()}"
     own = {"AWS_ACCESS_KEY_ID": "another", "AWS_SESSION_TOKEN": "another's"}
     own |= dict.fromkeys(["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"], nowhere)
@@ -232,7 +246,7 @@ def value_at(s3_server, url):
     return ours, theirs
 
 
-@pytest.mark.filterwarnings("ignore:.*has not brought")
+@pytest.mark.filterwarnings("ignore:.*has not updated")
 @pytest.mark.parametrize("old", [None, 1])
 @pytest.mark.parametrize("how", ["killed", "refused"] if MINIO else ["killed"])  # moto is slow
 def test_a_save_that_ends_at_each_write(bucket, s3_server, proxy, save_value, old, how):
@@ -408,7 +422,7 @@ async def test_a_clear_error_with_no_secret_in_it(
     ["s3://", "s3://a//b", "s3://a/../b", "s3://id:hush@a/b", "az://a/b?sig=hush", "x://hush"],
 )
 def test_malformed_urls(bucket, url):
-    with pytest.raises(ts.InvalidValueError, match=r"Spell it|is no path") as refusal:
+    with pytest.raises(ts.InvalidValueError, match=r"Write it as|cannot open a URL") as refusal:
         Location.of(url)
     assert "hush" not in str(refusal.value)
 
@@ -444,7 +458,8 @@ def test_a_commit_is_conditional_in_the_other_clouds_too(proxy, scheme):
         file.put_unless_changed(b"1", file.object_info())
     [(path, headers)] = proxy.requests
     assert path == "/bucket/it"
-    assert headers["x-goog-if-generation-match"] == "7" or headers["If-Match"] == '"tag"'
+    name, value = {"gs": ("x-goog-if-generation-match", "7"), "az": ("If-Match", '"tag"')}[scheme]
+    assert headers[name] == value
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -474,7 +489,7 @@ def test_what_is_no_checkpoint_is_never_replaced(bucket, s3_server, save_value, 
     if name.startswith("model"):
         s3_server.write(f"{bucket}/it/config.json", b"{}")
     before = s3_server.sizes(bucket)
-    with pytest.raises(ts.CheckpointError, match=r"is not (a checkpoint of )?meshstore's"):
+    with pytest.raises(ts.CheckpointError, match=r"is not a checkpoint|meshstore did not write"):
         save_value(1, f"{bucket}/it")
     assert s3_server.sizes(bucket) == before
 

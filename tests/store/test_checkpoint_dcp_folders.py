@@ -18,9 +18,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from test_checkpoint_atomicity import convert
-from test_checkpoint_saving import assert_identical, by_safetensors
-from test_checkpoint_sources import in_name_order, loaded
 from torch.distributed.checkpoint import _async_process_executor, _version
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
@@ -29,11 +26,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._pytree import tree_map_only
 
 import meshstore as ts
-from meshstore._checkpoint.opening import open_checkpoint
 from meshstore.dcp import StoreReader, StoreWriter
+from support.checkpoints import assert_identical, by_safetensors, convert, in_name_order, loaded
 from support.oracle import as_rank, make_mesh, numbered, place
 
 __all__ = ["loaded"]  # a fixture
+
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -264,12 +262,6 @@ async def test_a_save_without_collectives(loaded, tmp_path):
         await loaded(folder)
 
 
-def test_a_tensor_inside_a_record_has_that_records_checksum(tmp_path):
-    dcp_save({"rng": (3, WEIGHT)}, tmp_path)
-    checkpoint = open_checkpoint(tmp_path, False)
-    assert len(checkpoint.tensors) == 1 and checkpoint.has_checksums
-
-
 async def test_files_that_the_metadata_does_not_list_are_named(loaded, tmp_path):
     dcp_save({"w": WEIGHT}, tmp_path)
     (tmp_path / "__1_0.distcp").touch()  # a rank that had nothing to write
@@ -346,7 +338,7 @@ async def test_megatron_with_its_classes(loaded, tmp_path, megatron):
 async def test_common_pt_never_replaces_an_entry_or_stops_the_load(loaded, tmp_path):
     dcp_save({"model": {"w": WEIGHT}}, tmp_path)
     torch.save({"model": {"w": 0, "version": 3}}, tmp_path / "common.pt")
-    with pytest.warns(UserWarning, match=r"common\.pt: not loaded.*'model\.w'"):
+    with pytest.warns(UserWarning, match=r"common\.pt: .*not loaded.*'model\.w'"):
         assert_identical(await loaded(tmp_path), {"model": {"w": WEIGHT, "version": 3}})
     (tmp_path / "common.pt").write_bytes((tmp_path / "common.pt").read_bytes()[:99])
     with pytest.warns(UserWarning, match=r"common\.pt is not loaded.*damaged"):

@@ -7,31 +7,24 @@ from argparse import Namespace
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from test_checkpoint_saving import MIB, assert_identical, by_safetensors, flip_bit, put_sharded
-from test_checkpoint_sources import command, in_name_order
 
 import meshstore as ts
+from support.checkpoints import (
+    MIB,
+    assert_identical,
+    assert_opens_as,
+    by_safetensors,
+    command,
+    flip_bit,
+    in_name_order,
+    put_sharded,
+    tiny_llama,
+)
 
 __all__ = ["command"]  # a fixture
 
+
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-
-def tiny_llama():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=50, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
-    return LlamaForCausalLM(config).eval()
-
-
-def assert_opens_as(folder, model, dtype):
-    found, report = type(model).from_pretrained(folder, dtype=dtype, output_loading_info=True)
-    assert not any(report.values()), report
-    assert found.lm_head.weight is found.model.embed_tokens.weight
-    expected = {name: each.to(dtype) for name, each in model.state_dict().items()}
-    assert_identical(dict(found.state_dict()), expected)
-    assert {each.dtype for each in by_safetensors(folder).values()} == {dtype}
 
 
 @pytest.mark.parametrize("way", ["save", "convert", "convert from DCP"])

@@ -12,14 +12,20 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from test_checkpoint_atomicity import convert
-from test_checkpoint_readers import with_checksum
-from test_checkpoint_saving import assert_identical, by_safetensors, round_trip
-from test_checkpoint_sources import in_name_order, loaded
 
 import meshstore as ts
+from support.checkpoints import (
+    assert_identical,
+    by_safetensors,
+    convert,
+    in_name_order,
+    loaded,
+    round_trip,
+    with_checksum,
+)
 
 __all__ = ["loaded"]  # a fixture
+
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import zlib
 from argparse import Namespace
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -13,13 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import save_file
-from test_checkpoint_atomicity import convert
-from test_checkpoint_readers import with_checksum
-from test_checkpoint_saving import MIB, assert_identical, flip_bit
-from test_checkpoint_sources import in_name_order
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
@@ -29,11 +22,17 @@ from meshstore._checkpoint.files import DamagedError
 from meshstore._checkpoint.loading import load_checkpoint
 from meshstore._checkpoint.opening import open_checkpoint
 from meshstore._checkpoint.selecting import select
-from meshstore_core.digests import Check, checksum, joined_crc
-from meshstore_core.messages.files import HashBatch, Import, ImportCopy, Imported
-from meshstore_core.net.link import Link
-from meshstore_core.storage import Location
-from support.oracle import seeded
+from meshstore_core.messages.files import HashBatch, Import, ImportCopy
+from support.checkpoints import (
+    MIB,
+    assert_identical,
+    convert,
+    flip_bit,
+    in_name_order,
+    noise,
+    refusing,
+    with_checksum,
+)
 from support.ranks import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -47,14 +46,6 @@ def four():
     asyncio.run(ts.initialize(4, store_name="four-volumes"))
     yield "four-volumes"
     asyncio.run(ts.shutdown("four-volumes"))
-
-
-def noise(*shape, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(sum(shape))
-    bits = torch.randint(
-        256, (*shape[:-1], shape[-1] * dtype.itemsize), generator=generator, dtype=torch.uint8
-    )
-    return bits.view(dtype)
 
 
 @asynccontextmanager
@@ -197,22 +188,6 @@ async def test_every_byte_that_is_used_is_checked(four, key, saved, state):
     await ts.delete(f"{key}-other", store_name=four)
 
 
-def refusing(monkeypatch, *kinds):
-    """Volumes act as if they could not reach the files, or each other."""
-    call = Link.call
-
-    async def refused(self, request, *args, **options):
-        if isinstance(request, Import) and Import in kinds:
-            request.path = "/nowhere/on/this/host"
-        elif isinstance(request, ImportCopy) and ImportCopy in kinds:
-            return Imported([], "no route")
-        elif isinstance(request, HashBatch) and HashBatch in kinds:
-            raise ts.UnavailableError("no route")
-        return await call(self, request, *args, **options)
-
-    monkeypatch.setattr(Link, "call", refused)
-
-
 @pytest.mark.parametrize("kind", ["ours", "DCP grid"])
 async def test_the_caller_reads_for_volumes_that_cannot(store, key, tmp_path, monkeypatch, kind):
     state = {"w": noise(1201, 1001)}
@@ -247,7 +222,7 @@ async def test_replicas_and_a_volume_that_dies(new_store, key, state, tmp_path, 
     await assert_loaded_without(0)
 
     await eventually(has_all_volumes)
-    read_there, done = loading._Round._read_there, []
+    read_there, done = loading._Round._read_by_volume, []
 
     async def fatal(self, copy, *args):
         if not victim:
@@ -255,7 +230,7 @@ async def test_replicas_and_a_volume_that_dies(new_store, key, state, tmp_path, 
             os.kill(victim[0], signal.SIGKILL)
         return await read_there(self, copy, *args)
 
-    monkeypatch.setattr(loading._Round, "_read_there", fatal)
+    monkeypatch.setattr(loading._Round, "_read_by_volume", fatal)
     refusing(monkeypatch, ImportCopy)
     await ts.load(folder, key, store_name=store, progress=done.append)
     assert victim and sum(done) == nbytes
@@ -329,29 +304,3 @@ async def test_a_checkpoint_remembers_its_version(any_store, key, tmp_path):
     assert await ts.load(tmp_path / "copy", f"{key}-b", store_name=any_store, version="saved") == 40
     with pytest.raises(ts.CheckpointError, match="does not say which version"):
         await ts.load(data_file(tmp_path / "ours"), key, store_name=any_store, version="saved")
-
-
-@pytest.mark.parametrize("is_cached", [True, False])
-def test_ranges_of_a_file_whether_or_not_it_is_cached(tmp_path, is_cached):
-    content, file = os.urandom(5 * MIB + 3), Location.of(tmp_path / "file")
-    file.put(content)
-    for offset, sizes in [
-        (0, [len(content)]),
-        (4097, [3, 2 * MIB, 0, MIB + 1]),
-        (MIB - 1, [1000] * 3000),
-        (4 * MIB, [MIB, 99]),
-    ]:
-        if not is_cached:
-            with open(file, "rb") as stream:
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        buffers, expected = list(map(bytearray, sizes)), content[offset : offset + sum(sizes)]
-        assert file.read_into(offset, list(map(memoryview, buffers))) == len(expected)
-        is_same = b"".join(buffers)[: len(expected)] == expected
-        assert is_same
-
-
-@seeded(50)
-@given(st.lists(st.binary(max_size=70), max_size=5))
-def test_crcs_join_as_zlib_would_take_them(parts):
-    found = joined_crc((checksum(Check.CRC, memoryview(part)), len(part)) for part in parts)
-    assert found == zlib.crc32(b"".join(parts))

@@ -1,7 +1,6 @@
-"""A load that a save overtakes, and what killed saves leave beside other checkpoints."""
+"""A load returns one whole checkpoint even if a save replaces it in the meantime."""
 
 import asyncio
-import os
 import shutil
 import threading
 
@@ -9,14 +8,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from test_checkpoint_atomicity import convert
-from test_checkpoint_saving import assert_identical
-from test_checkpoint_sources import in_name_order
 
 import meshstore as ts
-from meshstore._api import checkpoints
 from meshstore._checkpoint import disk_save, manifest, offline
 from meshstore._checkpoint.opening import open_checkpoint
+from support.checkpoints import assert_identical, convert, in_name_order, overtaken
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -34,19 +30,6 @@ def save(tmp_path):
         convert(tmp_path / "source.safetensors", target)
 
     return write
-
-
-def overtaken(monkeypatch, replace, times=1):
-    """Has `replace` run between a load's opening its checkpoint and its reading the tensors."""
-    remaining = iter(range(times))
-
-    def open_then_replace(*args):
-        checkpoint = open_checkpoint(*args)
-        if next(remaining, None) is not None:
-            replace()
-        return checkpoint
-
-    monkeypatch.setattr(checkpoints, "open_checkpoint", open_then_replace)
 
 
 async def load(path, key, store, **options):
@@ -136,60 +119,3 @@ async def test_loads_while_saves_go_on(any_store, key, tmp_path, save, monkeypat
         stop.set()
         await saving
     assert steps == sorted(steps)
-
-
-def test_a_checkpoint_lets_go_of_its_files(tmp_path, save):
-    def held():
-        links = (os.path.realpath(each.path) for each in os.scandir("/proc/self/fd"))
-        return [link for link in links if link.startswith(str(tmp_path))]
-
-    save(1, tmp_path / "ours")
-    checkpoint = open_checkpoint(tmp_path / "ours", False)
-    assert len(held()) == 1
-    del checkpoint
-    assert not held()
-
-
-def killed_save(target):
-    """A kill leaves the files, and drops the lock."""
-    staging = disk_save.DiskSave(target)
-    staging.write("model-00001-of-00001.safetensors", b"half")
-    os.close(staging._claim)
-    return staging.folder
-
-
-def test_a_save_clears_what_killed_saves_of_other_names_left(tmp_path, save):
-    run = tmp_path / "run"
-    running = disk_save.DiskSave(run / "step-150")
-    killed_save(run / "step-100")
-    (run / ".step-50.meshstore-new-0123456789ab").mkdir()  # as the first release names it
-    (run / ".notes").mkdir()
-    save(2, run / "step-200")
-    assert set(run.iterdir()) == {run / "step-200", run / ".notes", running.folder}
-    running.close()
-
-
-@pytest.mark.parametrize("why", ["another host", "no locks"])
-def test_a_save_whose_lock_is_unseen_is_left_until_idle(tmp_path, save, monkeypatch, why):
-    with monkeypatch.context() as patch:
-        if why == "another host":
-            patch.setattr(disk_save, "_this_host", lambda: "elsewhere")
-        partial = killed_save(tmp_path / "run" / "step-100")
-    if why == "no locks":
-        monkeypatch.setattr(disk_save, "_try_lock", lambda fd: None)
-    save(2, tmp_path / "run" / "step-200")
-    assert partial.exists()
-    monkeypatch.setattr(disk_save, "IDLE_SECONDS", -1)
-    save(2, tmp_path / "run" / "step-200")
-    assert os.listdir(tmp_path / "run") == ["step-200"]
-
-
-def test_a_displaced_checkpoint_is_cleared_only_if_it_was_replaced(tmp_path, save, monkeypatch):
-    only_copy, replaced = tmp_path / "run" / "best", tmp_path / "run" / "latest"
-    for target in only_copy, replaced:
-        save(1, target)
-    only_copy.rename(disk_save.displaced(only_copy))
-    shutil.copytree(replaced, disk_save.displaced(replaced))
-    monkeypatch.setattr(disk_save, "IDLE_SECONDS", -1)
-    save(2, tmp_path / "run" / "step-200")
-    assert set(os.listdir(tmp_path / "run")) == {".best.meshstore-old", "latest", "step-200"}

@@ -7,73 +7,38 @@ import json
 import resource
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
-from safetensors.torch import load_file, save_file
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
+from safetensors.torch import save_file
+from torch.distributed.tensor import Shard
 
 import meshstore as ts
 from meshstore._checkpoint import writing
 from meshstore._client.connection import Connection
-from meshstore_core.messages.to_controller import Begin
-from support.oracle import as_rank, make_mesh, numbered, place
+from meshstore_core.messages.to_controller import Begin, Commit
+from support.checkpoints import (
+    FORMAT_1,
+    LAYOUTS,
+    MIB,
+    assert_identical,
+    by_safetensors,
+    flip_bit,
+    put_sharded,
+    raw,
+    round_trip,
+    tiny_llama,
+)
+from support.oracle import as_rank, numbered, place
 from support.ranks import eventually
-
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
-MIB = 1 << 20
-LAYOUTS = {
-    "rows": ((3,), [Shard(0)]),
-    "columns": ((3,), [Shard(1)]),
-    "both": ((2, 2), [Shard(1), Shard(0)]),
-    "strided": ((2,), [_StridedShard(0, split_factor=3)]),
-    "replicated columns": ((2, 2), [Replicate(), Shard(1)]),
-    "partial": ((2,), [Partial()]),
-}
-
-
-def raw(tensor):
-    return tensor.reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
-
-
-def assert_identical(actual, expected):
-    """In type, order and bits."""
-    assert type(actual) is type(expected)
-    if isinstance(expected, torch.Tensor):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        is_same = raw(actual) == raw(expected)
-        assert is_same
-    elif isinstance(expected, np.ndarray):
-        np.testing.assert_array_equal(actual, expected, strict=True)
-    elif isinstance(expected, dict):
-        assert_identical(list(actual.items()), list(expected.items()))
-    elif isinstance(expected, list | tuple):
-        for pair in zip(actual, expected, strict=True):
-            assert_identical(*pair)
-    else:
-        assert repr(actual) == repr(expected)
-
-
-def by_safetensors(folder):
-    files = sorted(folder.glob("*.safetensors"))
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def documented_digest(tensor):
     data = raw(tensor)
     blocks = (data[at : at + 4 * MIB] for at in range(0, len(data), 4 * MIB))
     return xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, blocks)))
-
-
-def flip_bit(file, at):
-    data = bytearray(file.read_bytes())
-    data[at] ^= 1
-    file.write_bytes(data)
 
 
 @contextmanager
@@ -89,30 +54,9 @@ def small_files_only(*pids):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, before[pid])
 
 
-async def put_sharded(state, key, store, layout):
-    mesh_shape, placements = LAYOUTS[layout]
-    world = int(np.prod(mesh_shape))
-    for rank in range(world):
-        with as_rank(rank, world):
-            if layout == "partial":
-                mesh = make_mesh(mesh_shape)
-                terms = {name: t - 1 if rank else torch.ones_like(t) for name, t in state.items()}
-                part = {name: DTensor.from_local(t, mesh, placements) for name, t in terms.items()}
-            else:
-                part = {name: place(t, mesh_shape, placements) for name, t in state.items()}
-            await ts.put_state_dict(part, key, store)
-
-
-async def round_trip(value, key, store, path, **options):
-    await ts.put(key, value, store)
-    await ts.save(key, path, store_name=store, **options)
-    await ts.load(path, f"{key}-back", store_name=store, **options)
-    return await ts.get(f"{key}-back", store_name=store)
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 async def test_any_layout_gives_the_same_tensors_and_digests(store, key, tmp_path, layout):
-    # The large one spans two lots and five digest blocks, and no row ends with a block.
+    # The large one spans two batches and five digest blocks, and no row ends with a block.
     state = {"large": numbered((1506, 3001)), "small": numbered((6, 5, 3), torch.bfloat16)}
     await put_sharded(state, key, store, layout)
     assert all(volume.used_bytes for volume in (await ts.usage(store_name=store)).volumes)
@@ -184,21 +128,17 @@ async def test_puts_go_on_during_a_save(any_store, key, tmp_path):
 
 
 async def test_torch_and_transformers_read_ours(any_store, key, tmp_path):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=50, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
-    model, tokens, ours = LlamaForCausalLM(config).eval(), torch.arange(9)[None], tmp_path / "ours"
+    model, tokens, ours = tiny_llama(), torch.arange(9)[None], tmp_path / "ours"
     model.save_pretrained(tmp_path / "theirs", max_shard_size="5KB")
     await ts.load(tmp_path / "theirs", "theirs", store_name=any_store)
-    loaded = LlamaForCausalLM(config).eval()
+    loaded = tiny_llama()
     await ts.get_state_dict("theirs", loaded, store_name=any_store)
 
     await ts.put_state_dict(loaded.state_dict(), key, any_store)
     await ts.save(key, ours, store_name=any_store)
-    config.save_pretrained(ours)
+    model.config.save_pretrained(ours)
     await ts.save(key, ours, store_name=any_store)
-    again = LlamaForCausalLM.from_pretrained(ours)
+    again = type(model).from_pretrained(ours)
     assert again.lm_head.weight is again.model.embed_tokens.weight
     assert torch.equal(again(tokens).logits, model(tokens).logits)
 
@@ -273,16 +213,17 @@ async def test_per_rank_entries_are_reported(any_store, key, tmp_path, saved, wa
         assert name in str(refusal.value)
 
 
-async def test_a_load_commits_only_after_its_begin_is_answered(
-    any_store, key, tmp_path, monkeypatch
-):
-    call = Connection.call
-
-    async def with_slow_begins(self, request, *args):
+async def test_a_load_commits_only_after_its_begin_is_answered(any_store, key, monkeypatch):
+    # A commit that does not wait is sent before any reply arrives, so no delay is needed.
+    async def recorded(self, request, *args):
+        if isinstance(request, Commit):
+            was_answered.append(request.ticket in answered)
+        reply = await call(self, request, *args)
         if isinstance(request, Begin):
-            await asyncio.sleep(0.2)
-        return await call(self, request, *args)
+            answered.add(request.ticket)
+        return reply
 
-    monkeypatch.setattr(Connection, "call", with_slow_begins)
-    state = {"w": torch.arange(4.0)}
-    assert_identical(await round_trip(state, key, any_store, tmp_path), state)
+    call, answered, was_answered = Connection.call, set(), []
+    monkeypatch.setattr(Connection, "call", recorded)
+    await ts.load(FORMAT_1, key, store_name=any_store)
+    assert was_answered and all(was_answered)

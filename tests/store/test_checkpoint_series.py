@@ -7,8 +7,6 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from test_checkpoint_atomicity import convert
-from test_checkpoint_replacement import killed_save
 
 import meshstore as ts
 from meshstore._api.checkpoints import save_step
@@ -18,6 +16,7 @@ from meshstore._checkpoint.opening import open_checkpoint
 from meshstore._checkpoint.series import clear_leftovers, committed, remove
 from meshstore_core.storage import Location
 from support.buckets import bucket, s3_server
+from support.checkpoints import convert, killed_save
 
 __all__ = ["bucket", "s3_server"]  # fixtures
 

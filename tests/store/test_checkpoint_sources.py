@@ -1,4 +1,4 @@
-"""Checkpoints that others wrote, as people have them; and the commands that read them."""
+"""Loading checkpoints that other tools wrote: Hugging Face folders, `torch.save` files and DCP."""
 
 import json
 import subprocess
@@ -10,44 +10,22 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from test_checkpoint_saving import FORMAT_1, assert_identical, by_safetensors, flip_bit
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore._cli.app import main
+from support.checkpoints import (
+    FORMAT_1,
+    INDEX,
+    WEIGHTS,
+    assert_identical,
+    flip_bit,
+    in_name_order,
+    loaded,
+    write_series,
+)
 from support.oracle import loads_old_format_safely, numbered, place
 
-INDEX = "model.safetensors.index.json"
-WEIGHTS = {"a.bias": numbered((5,), torch.bfloat16), "é.weight": numbered((7, 5))}
-
-
-@pytest.fixture
-def loaded(any_store, key):
-    async def load(path, **options):
-        await ts.load(path, key, store_name=any_store, **options)
-        return await ts.get(key, store_name=any_store)
-
-    return load
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["meshstore", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
-
-
-def write_series(folder, write=save_file, pattern="model-{:05}-of-00002.safetensors", index=INDEX):
-    folder.mkdir(parents=True, exist_ok=True)
-    weight_map = {name: pattern.format(at) for at, name in enumerate(WEIGHTS, 1)}
-    for name, file in weight_map.items():
-        write({name: WEIGHTS[name]}, folder / file)
-    text = json.dumps({"weight_map": weight_map}, indent=2, ensure_ascii=False)
-    (folder / index).write_text(text, encoding="utf-8")
+__all__ = ["loaded"]  # a fixture
 
 
 async def test_hugging_face_directories(loaded, tmp_path, monkeypatch):
@@ -156,12 +134,6 @@ async def save_with_torch(folder):
     dcp.save(state, storage_writer=writer)
 
 
-def in_name_order(value):
-    if isinstance(value, dict):
-        return {name: in_name_order(value[name]) for name in sorted(value)}
-    return list(map(in_name_order, value)) if isinstance(value, list) else value
-
-
 async def test_what_three_ranks_of_torch_save(loaded, ranks, tmp_path):
     async with ranks.gloo():
         await ranks.all(save_with_torch, tmp_path)
@@ -186,70 +158,20 @@ async def test_what_three_ranks_of_torch_save(loaded, ranks, tmp_path):
         await loaded(tmp_path / "sharded")
 
 
-@pytest.mark.parametrize("path", ["nothing", ".", "", "ftp://bucket/model", None])
-async def test_what_is_no_checkpoint(loaded, tmp_path, monkeypatch, path):
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("nothing", "nothing is missing"),
+        (".", "holds no checkpoint"),
+        ("", "is not a valid path"),
+        ("ftp://bucket/model", "cannot open a URL"),
+        (None, "must be a str or a Path"),
+    ],
+)
+async def test_what_is_no_checkpoint(loaded, tmp_path, monkeypatch, path, message):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ts.StoreError, match=r"is missing|holds no checkpoint|no path|must be"):
+    with pytest.raises(ts.StoreError, match=message):
         await loaded(path)
-
-
-def test_convert_verify_and_diff(command, tmp_path):
-    source, ours = tmp_path / "dcp", tmp_path / "ours"
-    dcp.save({"model": WEIGHTS, "step": 3}, checkpoint_id=source, no_dist=True)
-    assert command("convert", source, ours)[0] == 0
-    assert_identical(
-        in_name_order(by_safetensors(ours)), {f"model.{n}": t for n, t in WEIGHTS.items()}
-    )
-    assert command("diff", source, ours) == (0, "The checkpoints are equal.\n")
-    assert json.loads(command("verify", ours, "--json")[1])["ok"]
-    assert command("convert", ours, source)[0] == 1
-
-    flip_bit(ours / "model-00001-of-00001.safetensors", -1)
-    for arguments in ("verify", ours), ("convert", ours, tmp_path / "copy"):
-        code, text = command(*arguments)
-        assert code == 1 and "model.a.bias" in text and "model-00001-of-00001" in text
-    assert not (tmp_path / "copy").exists()
-    assert '"ok": false' in command("verify", ours, "--json")[1]
-    assert command("diff", ours, tmp_path / "copy")[0] == 2
-    code, text = command("diff", source, ours, "--json")
-    found = json.loads(text)["differences"]
-    assert (code, [each["name"] for each in found]) == (1, ["model.a.bias"])
-
-
-def test_diff_tells_how_entries_differ(command, tmp_path):
-    torch.save({"shape": torch.ones(2), "step": 1, "a": 0, "same": 1.5}, tmp_path / "a.pt")
-    torch.save({"shape": torch.ones(3), "step": 2, "b": 0, "same": 1.5}, tmp_path / "b.pt")
-    code, text = command("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--json")
-    assert code == 1
-    assert {each["name"]: each["difference"] for each in json.loads(text)["differences"]} == {
-        "shape": "float32 [2] in A, float32 [3] in B",
-        "step": "1 in A, 2 in B",
-        "a": "only in A",
-        "b": "only in B",
-    }
-
-
-def test_inspect(command, tmp_path):
-    assert "tied to model.embed" in command("inspect", FORMAT_1)[1]
-    save_file({"[red]\x1b[2J": torch.ones(2)}, tmp_path / "odd.safetensors")
-    code, text = command("inspect", tmp_path / "odd.safetensors")
-    assert code == 0 and r"[red]\x1b[2J" in text
-    assert "no checksums" in command("verify", tmp_path / "odd.safetensors")[1]
-
-
-@pytest.mark.parametrize("has_crcs", [True, False])
-def test_verify_says_whether_it_had_checksums_to_go_by(command, tmp_path, has_crcs):
-    torch.serialization.set_crc32_options(has_crcs)
-    try:
-        torch.save(WEIGHTS, tmp_path / "zip")
-        torch.save(WEIGHTS, tmp_path / "old", _use_new_zipfile_serialization=False)
-        dcp.save(WEIGHTS, checkpoint_id=tmp_path / "dcp", no_dist=True)
-    finally:
-        torch.serialization.set_crc32_options(True)
-    for name, expected in {"zip": has_crcs, "old": False, "dcp": has_crcs}.items():
-        trust = ["--allow-pickle"] * (name == "old" and not loads_old_format_safely())
-        found = json.loads(command("verify", tmp_path / name, "--json", *trust)[1])
-        assert (found["ok"], found["has_checksums"]) == (True, expected)
 
 
 def test_our_files_are_read_without_torch():

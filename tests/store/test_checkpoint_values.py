@@ -5,18 +5,30 @@ import collections
 import json
 import random
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from test_checkpoint_atomicity import convert
-from test_checkpoint_readers import with_checksum
-from test_checkpoint_saving import FORMAT_1, MIB, assert_identical, by_safetensors, raw, round_trip
 
 import meshstore as ts
-from meshstore._values import objects
+from meshstore._checkpoint.plain_values import to_json
+from support.checkpoints import (
+    FORMAT_1,
+    MIB,
+    assert_identical,
+    by_safetensors,
+    capped_memory,
+    convert,
+    doubled,
+    format_1_state,
+    loaded,
+    raw,
+    round_trip,
+    with_checksum,
+)
 from support.oracle import numbered
+
+__all__ = ["loaded"]  # a fixture
 
 
 def training_state():
@@ -103,26 +115,6 @@ async def test_pickle_is_refused_by_name_on_both_sides(any_store, key, tmp_path)
     assert not await ts.exists("refused", any_store)
 
 
-def format_1_state():
-    embed = torch.tensor([[1.0, -2.0, 0.5], [3.0, 0.0, 8.0]], dtype=torch.bfloat16)
-    return {
-        "model": collections.OrderedDict(embed=embed, head=embed, mask=torch.tensor([True, False])),
-        "optim": {0: (torch.tensor(7), torch.tensor([1 - 2j], dtype=torch.complex128))},
-        "list": [torch.zeros(0, 2), None],
-        "plain": [True, "é", 0.1, 12, 2**70, float("-inf"), float("nan"), 1.5j, b"\0\xff"],
-        "containers": [(1,), {2}, frozenset({3}), range(1, 9, 2), bytearray(b"a"), Path("a/b")],
-        "mappings": {
-            (0, 1): collections.OrderedDict(a=1),
-            None: collections.Counter({5: 2}),
-            0.5: collections.defaultdict(list, a=[1]),
-            b"": collections.deque([1], 3),
-            "tensor": torch.tensor([1, 2], dtype=torch.int16),
-        },
-        "torch": [torch.Size([2, 3]), torch.float16, torch.device("cuda:1")],
-        "numpy": [np.array([[1, 2]], np.uint32), np.float32(0.25)],
-    }
-
-
 async def test_format_1_stays_readable(any_store, key):
     await ts.load(FORMAT_1, key, store_name=any_store)
     assert_identical(await ts.get_state_dict(key, store_name=any_store), format_1_state())
@@ -143,9 +135,15 @@ async def test_format_1_is_what_a_save_writes(any_store, key, tmp_path):
     assert files(tmp_path / "converted") == files(FORMAT_1)
 
 
-def test_a_pickle_finds_our_classes_under_the_modules_of_an_earlier_release():
-    for module, name in [
-        ("meshstore._planner.slices", "TensorSlice"),
-        ("meshstore_actors.protocol.errors", "NotFoundError"),
-    ]:
-        assert objects.loads(f"c{module}\n{name}\n.".encode(), "it") is getattr(ts, name)
+async def test_a_save_does_not_expand_a_value_that_repeats_itself(any_store, key, tmp_path):
+    with capped_memory(), pytest.raises(ts.CheckpointError, match=r"repeats.*allow_pickle"):
+        to_json(doubled(lambda x: [x, x]), "it", False)
+    state = {"x": doubled(lambda x: collections.deque([x, x]))}
+    found = (await round_trip(state, key, any_store, tmp_path, allow_pickle=True))["x"]
+    assert found[0] is found[1]
+
+
+async def test_what_real_checkpoints_repeat_still_loads(loaded, tmp_path):
+    state = {"mask": torch.arange(2048.0).expand(2048, 2048), "rows": [[0] * 100] * 100}
+    torch.save(state, tmp_path / "small.pt")
+    assert_identical(await loaded(tmp_path / "small.pt"), state | {"mask": state["mask"].clone()})

@@ -26,7 +26,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Server:
+class S3Server:
+    """The server's process, and ways to look at its objects without meshstore's code."""
+
     def __init__(self, folder):
         self.port = free_port()
         self.endpoint = f"http://127.0.0.1:{self.port}"
@@ -53,7 +55,7 @@ class Server:
             )
 
     def connect(self):
-        """`client` is boto3's, which shares no code with ours."""
+        """Wait until the server answers. `client` is boto3's, which shares no code with ours."""
         import boto3
 
         while True:
@@ -74,7 +76,7 @@ class Server:
         self._process.wait()
 
     def sizes(self, url):
-        """Of all objects below a URL, by their names from there."""
+        """Return the size of every object below a URL, by its name relative to that URL."""
         name, prefix = _split(url + "/")
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=name, Prefix=prefix)
         listed = (each for page in pages for each in page.get("Contents", ()))
@@ -87,10 +89,6 @@ class Server:
     def write(self, url, data):
         name, key = _split(url)
         self.client.put_object(Bucket=name, Key=key, Body=data)
-
-    def delete(self, url):
-        name, key = _split(url)
-        self.client.delete_object(Bucket=name, Key=key)
 
     def upload(self, folder, url):
         for file in filter(Path.is_file, folder.rglob("*")):
@@ -116,7 +114,7 @@ def s3_server(tmp_path_factory):
     if _servers:
         yield _servers[0]
         return
-    _servers.append(server := Server(tmp_path_factory.mktemp("s3")))
+    _servers.append(server := S3Server(tmp_path_factory.mktemp("s3")))
     try:
         server.connect()
         yield server

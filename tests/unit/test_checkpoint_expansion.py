@@ -1,9 +1,7 @@
 """A small file that stands for a huge value is refused by name, under a cap on memory."""
 
 import collections
-import contextlib
 import pickle
-import resource
 import types
 import zipfile
 
@@ -11,36 +9,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from test_checkpoint_readers import Calls
-from test_checkpoint_saving import assert_identical, round_trip
-from test_checkpoint_sources import command, loaded
 
 import meshstore as ts
 from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.plain_values import to_json
-from support.ranks import memory_kib
+from support.checkpoints import Calls, capped_memory, command, doubled
 
-__all__ = ["command", "loaded"]  # fixtures
+__all__ = ["command"]  # a fixture
+
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-
-@contextlib.contextmanager
-def capped_memory():
-    """This process may take 256 MiB more than it has."""
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = (memory_kib("self", "VmData") << 10) + (256 << 20)
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
-
-
-def doubled(pair, value=0):
-    for _ in range(40):
-        value = pair(value)
-    return value
 
 
 def tebibyte():
@@ -113,17 +90,3 @@ def test_a_cycle_is_not_spelled_out(tmp_path):
     torch.save(cycle, tmp_path / "small.pt")
     with capped_memory(), pytest.raises(ts.CheckpointError, match=r"small\.pt.*64 deep"):
         open_checkpoint(tmp_path / "small.pt", False)
-
-
-async def test_a_save_does_not_spell_such_a_value_out(any_store, key, tmp_path):
-    with capped_memory(), pytest.raises(ts.CheckpointError, match=r"repeats.*allow_pickle"):
-        to_json(EXPANDING["lists"](), "it", False)
-    state = {"x": EXPANDING["deques"]()}
-    found = (await round_trip(state, key, any_store, tmp_path, allow_pickle=True))["x"]
-    assert found[0] is found[1]
-
-
-async def test_what_real_checkpoints_repeat_still_loads(loaded, tmp_path):
-    state = {"mask": torch.arange(2048.0).expand(2048, 2048), "rows": [[0] * 100] * 100}
-    torch.save(state, tmp_path / "small.pt")
-    assert_identical(await loaded(tmp_path / "small.pt"), state | {"mask": state["mask"].clone()})

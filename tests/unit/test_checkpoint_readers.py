@@ -11,19 +11,19 @@ import pytest
 import safetensors
 import torch
 import torch.distributed.checkpoint as dcp
-import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save
-from test_checkpoint_saving import FORMAT_1
 
 import meshstore as ts
 from meshstore._checkpoint.offline import read_digests
 from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.plain_values import to_pickle
+from meshstore._values import objects
 from meshstore_core.planner.flat import flat_boxes
-from meshstore_core.schema import Kind
+from support.checkpoints import FORMAT_1, Calls, read, with_checksum, with_header
 from support.oracle import numbered, seeded, select, shapes
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 GOOD = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 WORDS = ["", "..", "/", "\0", "\ud800", "F32", "F4", "tensor", "dict", "list", "object", "int64"]
@@ -32,31 +32,6 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner),
     max_leaves=4,
 )
-
-
-def read(path):
-    """As much as a load does, short of a store."""
-    checkpoint = open_checkpoint(path, False)
-    digests = read_digests(checkpoint, int)
-    return [
-        (
-            name,
-            to_pickle(value, str(checkpoint.files[0]), False)
-            if kind is Kind.OBJECT
-            else kind or (value.dtype, value.shape, digests[value]),
-        )
-        for name, kind, value in checkpoint.items
-    ]
-
-
-def with_header(fields, data=bytes(8)):
-    text = fields if isinstance(fields, bytes) else json.dumps(fields).encode()
-    return len(text).to_bytes(8, "little") + text + data
-
-
-def with_checksum(fields):
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    return json.dumps({**fields, "checksum": xxhash.xxh3_128_hexdigest(text)})
 
 
 def mutated(value, draw):
@@ -133,14 +108,6 @@ def test_a_newer_format(tmp_path):
     (tmp_path / "meshstore.json").write_text('{"format": 3}')
     with pytest.raises(ts.CheckpointError, match=r"meshstore\.json.*newer format 3"):
         read(tmp_path)
-
-
-class Calls:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
 
 
 @pytest.mark.parametrize("where", ["torch.save", "metadata", "record"])
@@ -242,3 +209,17 @@ def test_flat_boxes(shape, data):
     found = [at for box in boxes for at in select(numbered(shape), box).flatten().tolist()]
     assert found == list(range(start, stop))
     assert len(boxes) <= max(2 * len(shape) - 1, 1)
+
+
+def test_a_pickle_finds_our_classes_under_the_modules_of_an_earlier_release():
+    for module, name in [
+        ("meshstore._planner.slices", "TensorSlice"),
+        ("meshstore_actors.protocol.errors", "NotFoundError"),
+    ]:
+        assert objects.loads(f"c{module}\n{name}\n.".encode(), "it") is getattr(ts, name)
+
+
+def test_a_tensor_inside_a_record_has_that_records_checksum(tmp_path):
+    dcp.save({"rng": (3, torch.ones(4))}, checkpoint_id=tmp_path, no_dist=True)
+    checkpoint = open_checkpoint(tmp_path, False)
+    assert len(checkpoint.tensors) == 1 and checkpoint.has_checksums
