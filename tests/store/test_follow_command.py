@@ -113,6 +113,17 @@ def test_it_resumes_a_server_that_refuses_only_if_its_weights_are_whole(
         assert "The server is left paused" in error_of(follow()) and server.is_paused
 
 
+def test_an_ambiguous_entry_is_not_taken_for_a_rollback(server, follow, any_store, key):
+    def read_the_entry():
+        with pytest.raises(ts.InvalidValueError) as caught:
+            ts.get(key, store_name=any_store, entry="a.b")
+        return str(caught.value)
+
+    ts.put(key, {"a": {"b": {"w": torch.ones(1)}}, "a.b": {"w": torch.ones(1)}}, any_store)
+    server.faults = [read_the_entry]
+    assert "the name is ambiguous" in error_of(follow("--entry", "a.b"))
+
+
 def test_it_gives_up_on_a_server_that_lacks_the_routes_or_is_down(server, follow):
     server.code = 404
     assert "VLLM_SERVER_DEV_MODE=1" in error_of(follow())

@@ -30,6 +30,15 @@ def values(state):
     return [each[0].item() for each in state.values()]
 
 
+async def test_advice_names_the_function_that_takes_its_arguments(any_store, key):
+    await ts.put(key, distinct("a", "b"), any_store)
+    with pytest.raises(ts.MismatchError, match="Only get_state_dict takes strict=") as caught:
+        await ts.get(key, blank("a"), store_name=any_store)
+    assert caught.value.unexpected == ["b"]
+    with pytest.raises(ts.MismatchError, match=r'pass strict="destination"\.$'):
+        await ts.get_state_dict(key, blank("a"), store_name=any_store)
+
+
 async def test_each_strictness_against_each_kind_of_leftover(any_store, key):
     await ts.put_state_dict(distinct("a", "b"), key, any_store)
 

@@ -137,7 +137,8 @@ async def _update(
         raise
     except StoreError as error:
         # After a rollback, a number means two versions until the older one's last pin goes.
-        is_in_store = "is ambiguous, as" not in str(error) and await bridge.run(watcher.has(mark))
+        has_two_meanings = f"version {mark.version} is ambiguous" in str(error)
+        is_in_store = not has_two_meanings and await bridge.run(watcher.has(mark))
         if is_in_store and await _is_readable(store_name, key, mark.version):
             left = " The server is left paused." if server.has_mixed_weights else ""
             raise StoreError(f"{error}{left}") from None

@@ -110,7 +110,7 @@ class _Get:
     ) -> None:
         self._snapshot = snapshot
         self._store_name, self._keys, self._version = store_name, keys, version
-        self._wants = requests
+        self._requests = requests
         self._view = view
         self._warnings: list[Warning] = []
         self._has_warned = False
@@ -135,7 +135,7 @@ class _Get:
                     return await self._attempt(snapshot)
                 if await bridge.run(self._try_to_repeat(snapshot, self._repeat, self._fingerprint)):
                     return [
-                        request.container and request.container.value for request in self._wants
+                        request.container and request.container.value for request in self._requests
                     ]
                 self._repeat = None
             except StoreError as error:
@@ -178,25 +178,25 @@ class _Get:
     async def _attempt(self, snapshot: Snapshot) -> list[Any]:
         """Hold the versions, match the destinations with them, and copy."""
         async with snapshot:
-            places = list(map(_locate, self._wants, snapshot.candidates))
+            places = list(map(_locate, self._requests, snapshot.candidates))
             collector = ReadCollector(snapshot, self._streams or self._unwrap())
             if self._view:
                 await collector.use_views(*places[0])
             for request, place in (
-                zip(self._wants, places, strict=True) if self.has_containers else ()
+                zip(self._requests, places, strict=True) if self.has_containers else ()
             ):
                 if request.container:
                     await request.container.prepare(collector, *place)
             with plain_torch():
                 values = [
-                    _bind(w, *at, collector) for w, at in zip(self._wants, places, strict=True)
+                    _bind(w, *at, collector) for w, at in zip(self._requests, places, strict=True)
                 ]
                 collector.settle()
             self._collect_warnings(collector)
             await collector.run()
         values = [value() if type(value) is _Later else value for value in values]
         self._collect_warnings(collector)
-        container, reads = self._wants[0].container, snapshot.last_direct
+        container, reads = self._requests[0].container, snapshot.last_direct
         is_repeatable = container and container.has_only_tensors and collector.has_one_pass
         if self._fingerprint and reads and is_repeatable and not self._has_warned:
             remember(self._fingerprint, places[0][0].contents, places[0][1], reads)
@@ -207,7 +207,7 @@ class _Get:
     ) -> bool:
         """Run an earlier get's reads again. Return False if the version is laid out otherwise."""
         async with snapshot:
-            held, root = _locate(self._wants[0], snapshot.candidates[0])
+            held, root = _locate(self._requests[0], snapshot.candidates[0])
             if repeat.contents is not held.contents or repeat.root != root:
                 return False
             torch.autograd.graph.increment_version(now.tensors)
@@ -220,7 +220,7 @@ class _Get:
                 self._warnings += request.container.take_warnings()
         for problem, names in collector.warnings.items():
             names = [name or "the value" for name in dict.fromkeys(names)]
-            what = label(self._wants[0].key) if len(self._wants) == 1 else "a batch"
+            what = label(self._requests[0].key) if len(self._requests) == 1 else "a batch"
             self._warnings.append(UserWarning(f"{what}: {problem}: {listed(names, 8)}."))
         collector.warnings.clear()
         if self.has_containers:

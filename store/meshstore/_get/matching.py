@@ -27,7 +27,7 @@ from typing import Any, Literal
 
 import torch
 
-from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, MismatchError
 from meshstore_core.planner.mapping import Recipe, stored_names
 from meshstore_core.regions import Shape
 from meshstore_core.schema import METADATA, Kind, Path, entry_name, label, unwrapped_name
@@ -99,6 +99,7 @@ class Destination:
     ) -> None:
         check_mapping(key, mapping)
         self._key, self._strict, self._mapping = key, strict, mapping
+        self._is_state_dict = is_state_dict
         if is_stateful(value):
             self._own = [Node((), Kind.OBJECT, value)]
         else:
@@ -225,7 +226,13 @@ class Destination:
         return taken
 
     def _check_leftovers(self, match: "_Match") -> None:
-        self._warnings += match.check_leftovers(self._strict, self._mapping, list(self._loaders))
+        try:
+            found = match.check_leftovers(self._strict, self._mapping, list(self._loaders))
+        except MismatchError as error:
+            if not self._is_state_dict:
+                error.args = (f"{error}\nOnly get_state_dict takes strict= and mapping=.",)
+            raise
+        self._warnings += found
 
     def _late_check(self, match: "_Match", at: Path) -> LateCheck:
         """Return the check for names that only the load hooks of the object at `at` can decide."""

@@ -134,9 +134,9 @@ async def _fill(
         )
     ranks.gather(None)
     with ranks.together():
-        want = GetRequest(what, container=destination, is_state_dict=True)
+        request = GetRequest(what, container=destination, is_state_dict=True)
         try:
-            [filled] = await get_values("", [want], snapshot.version, snapshot=snapshot)
+            [filled] = await get_values("", [request], snapshot.version, snapshot=snapshot)
         except Exception as error:
             await snapshot.finish(error)  # does nothing if the get has already called it
             raise
