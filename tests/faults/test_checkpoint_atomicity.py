@@ -3,19 +3,17 @@
 `convert` shares the writer with `ts.save` and needs no torch, so its process forks quickly.
 """
 
-import asyncio
 import errno
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
-import meshstore as ts
-from meshstore._checkpoint import disk_save, offline
+from meshstore._checkpoint import disk_save
 from meshstore._checkpoint.opening import open_checkpoint
-from support.checkpoints import convert
+from support.checkpoints import assert_users_files, convert, held_value, root
+
+__all__ = ["root"]  # a fixture
 
 PRELUDE = """
 import asyncio, itertools, os, shutil, signal, sys
@@ -67,30 +65,6 @@ shutil.copytree(root / "disk", root / "after")
 """
 
 
-def held_value(target):
-    checkpoint = open_checkpoint(target, False)
-    offline.read_digests(checkpoint, int)
-    [value] = np.unique(load_file(checkpoint.files[-1])["w"])
-    return value
-
-
-def assert_users_files(folder):
-    assert (folder / "config.json").read_text() == "{}"
-    assert (folder / "logs" / "run.txt").read_text() == "loss"
-
-
-@pytest.fixture
-def root(tmp_path):
-    """`old` holds ones and a user's files; `new.safetensors` holds twos."""
-    save_file({"w": np.full(9, 1)}, tmp_path / "old.safetensors")
-    save_file({"w": np.full(40_000, 2)}, tmp_path / "new.safetensors")
-    convert(tmp_path / "old.safetensors", tmp_path / "old")
-    (tmp_path / "old" / "config.json").write_text("{}")
-    (tmp_path / "old" / "logs").mkdir()
-    (tmp_path / "old" / "logs" / "run.txt").write_text("loss")
-    return tmp_path
-
-
 @pytest.mark.parametrize("way", ["exchange", "rename", "first"])
 def test_a_save_killed_at_each_step(root, way, monkeypatch):
     subprocess.run([sys.executable, "-c", PRELUDE + KILL_AT_EACH_STEP, root, way], check=True)
@@ -112,17 +86,6 @@ def test_a_save_killed_at_each_step(root, way, monkeypatch):
     assert values.count(1) >= 8 and values.count(2) >= 2
 
 
-def test_a_displaced_checkpoint_outlives_a_mkdir(root, monkeypatch):
-    monkeypatch.setattr(disk_save, "_exchange", lambda *paths: False)
-    target = root / "old"
-    target.rename(disk_save.displaced(target))
-    target.mkdir()
-    assert held_value(target) == 1
-    convert(root / "new.safetensors", target)
-    assert held_value(target) == 2
-    assert_users_files(target)
-
-
 def test_a_full_disk(root):
     (root / "disk").mkdir()
     mount = 'mount -t tmpfs -o size=128k tmpfs "$0" && exec "$@"'
@@ -134,34 +97,3 @@ def test_a_full_disk(root):
     assert [each.name for each in (root / "after").iterdir()] == ["saved"]
     assert held_value(root / "after" / "saved") == 1
     assert_users_files(root / "after" / "saved")
-
-
-@pytest.mark.parametrize("name", ["", "notes.txt", "model.safetensors", "meshstore.json"])
-def test_what_is_no_checkpoint_is_never_replaced(root, name):
-    file = root / "mine" / name
-    file.parent.mkdir(exist_ok=True)
-    file.write_text('{"volumes": 4}')
-    before = set(root.rglob("*"))
-    with pytest.raises(ts.CheckpointError, match="mine exists and is not a checkpoint"):
-        convert(root / "new.safetensors", root / "mine")
-    assert file.read_text() == '{"volumes": 4}'
-    assert set(root.rglob("*")) == before
-
-
-def test_a_damaged_checkpoint_is_replaced_through_a_link(root):
-    (root / "latest").symlink_to("old")
-    (root / "old" / "tokenizer.json").symlink_to("nowhere")
-    (root / "old" / "meshstore.json").write_text("{")
-    convert(root / "new.safetensors", root / "latest")
-    assert (root / "latest").is_symlink() and (root / "old" / "tokenizer.json").is_symlink()
-    assert held_value(root / "old") == 2
-    assert_users_files(root / "old")
-
-
-async def test_saves_to_one_path_at_once(tmp_path):
-    sources, target = [tmp_path / f"{n}.safetensors" for n in range(4)], tmp_path / "a" / "saved"
-    for value, file in enumerate(sources):
-        save_file({"w": np.full(1000, value)}, file)
-    await asyncio.gather(*(asyncio.to_thread(convert, file, target) for file in sources))
-    assert held_value(target) in range(4)
-    assert list(target.parent.iterdir()) == [target]

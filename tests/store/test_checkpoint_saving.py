@@ -214,10 +214,10 @@ async def test_per_rank_entries_are_reported(any_store, key, tmp_path, saved, wa
 
 
 async def test_a_load_commits_only_after_its_begin_is_answered(any_store, key, monkeypatch):
-    # A commit that does not wait is sent before any reply arrives, so no delay is needed.
     async def recorded(self, request, *args):
         if isinstance(request, Commit):
-            was_answered.append(request.ticket in answered)
+            # A part that did not wait for its Begin describes its put again in the Commit.
+            was_answered.append(request.put is None and request.ticket in answered)
         reply = await call(self, request, *args)
         if isinstance(request, Begin):
             answered.add(request.ticket)

@@ -1,4 +1,4 @@
-"""Helpers that the checkpoint tests share. Import the fixtures `loaded` and `command` by name."""
+"""Helpers that the checkpoint tests share. Import the fixtures by name."""
 
 import asyncio
 import collections
@@ -296,3 +296,31 @@ def doubled(pair, value=0):
     for _ in range(40):
         value = pair(value)
     return value
+
+
+# Replacing a checkpoint that has a user's files in it
+
+
+def held_value(target):
+    """Verify a checkpoint, and return the one value that its tensor "w" is filled with."""
+    checkpoint = open_checkpoint(target, False)
+    read_digests(checkpoint, int)
+    [value] = load_file(checkpoint.files[-1])["w"].unique().tolist()
+    return value
+
+
+def assert_users_files(folder):
+    assert (folder / "config.json").read_text() == "{}"
+    assert (folder / "logs" / "run.txt").read_text() == "loss"
+
+
+@pytest.fixture
+def root(tmp_path):
+    """A folder where `old` holds ones and a user's files, and `new.safetensors` holds twos."""
+    save_file({"w": torch.full((9,), 1)}, tmp_path / "old.safetensors")
+    save_file({"w": torch.full((40_000,), 2)}, tmp_path / "new.safetensors")
+    convert(tmp_path / "old.safetensors", tmp_path / "old")
+    (tmp_path / "old" / "config.json").write_text("{}")
+    (tmp_path / "old" / "logs").mkdir()
+    (tmp_path / "old" / "logs" / "run.txt").write_text("loss")
+    return tmp_path
