@@ -38,7 +38,7 @@ async def run_in_threads(
                     return
             work(task)
 
-    job = _Job(drain, max(threads, 1))
+    job = _ParallelCall(drain, max(threads, 1))
     await job.run()
 
 
@@ -50,7 +50,7 @@ async def in_thread(
     A cancellation first calls `interrupt`, which may tell the work to end early.
     """
     results: list[Result] = []
-    await _Job(lambda: results.append(work(*args)), 1).run(interrupt)
+    await _ParallelCall(lambda: results.append(work(*args)), 1).run(interrupt)
     return results[0]
 
 
@@ -84,7 +84,7 @@ async def _settle(running: Sequence[asyncio.Future[None]], interrupt: Callable[[
             raise error
 
 
-class _Job:
+class _ParallelCall:
     """One function, called once on each of several threads."""
 
     def __init__(self, work: Callable[[], None], threads: int) -> None:
@@ -136,11 +136,11 @@ class _Job:
             self._ended.set()
 
 
-class _Pool:
+class _ThreadPool:
     """Threads that start on demand. Unlike a `ThreadPoolExecutor`, it works after `main` ends."""
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
+        self._queue: SimpleQueue[_ParallelCall | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._calls = 0  # queued or running
@@ -148,7 +148,7 @@ class _Pool:
         # Twice the cores, so that a small copy need not queue behind a large one.
         self._max_threads = 2 * len(os.sched_getaffinity(0)) + 2
 
-    def submit(self, job: _Job) -> None:
+    def submit(self, job: _ParallelCall) -> None:
         with self._lock:
             if self._is_closed:
                 raise UnavailableError("this process is exiting")
@@ -194,9 +194,9 @@ class _Pool:
 
 def _after_fork() -> None:
     global _pool
-    _pool = _Pool()
+    _pool = _ThreadPool()
 
 
-_pool = _Pool()
+_pool = _ThreadPool()
 os.register_at_fork(after_in_child=_after_fork)
 after_exit_handlers(lambda: _pool.close())

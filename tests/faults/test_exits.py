@@ -119,7 +119,7 @@ async def test_calls_work_where_no_thread_can_be_started(any_store, key, monkeyp
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
     await ts.exists(key, any_store)
-    monkeypatch.setattr(workers, "_pool", workers._Pool())
+    monkeypatch.setattr(workers, "_pool", workers._ThreadPool())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     bridge.block(ts.put(key, torch.arange(COUNT), any_store))
     assert torch.equal(await ts.get(key, store_name=any_store), torch.arange(COUNT))

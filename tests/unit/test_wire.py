@@ -17,7 +17,7 @@ from meshstore_actors.volume.pool import HeldExtents
 from meshstore_actors.volume.service import VolumeService
 from meshstore_core.copying.plan import Rows
 from meshstore_core.messages.to_volume import ReadBytes, WriteBytes
-from meshstore_core.net.server import _Connection
+from meshstore_core.net.server import _AcceptedConnection
 
 SECRET = b"s" * 32
 SIZE = 128 << 10  # of an extent: enough for a payload to be received in place
@@ -30,7 +30,7 @@ class Peer:
 
     def __init__(self, volume):
         self.sent, self.is_dropped = bytearray(), False
-        self.wire = _Connection(volume.server)
+        self.wire = _AcceptedConnection(volume.server)
         self.wire.connection_made(self)
         nonces, self.sent = bytes(self.sent) + bytes(16), bytearray()
         self.feed(bytes(16) + hmac.digest(SECRET, b"meshstore 2 client" + nonces, "sha256"))

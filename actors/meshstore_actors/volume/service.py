@@ -55,7 +55,7 @@ from .peers import Peers
 from .pool import HeldExtents, Pool
 
 
-class _Lease(NamedTuple):
+class _GrantedLease(NamedTuple):
     held: HeldExtents
     is_writable: bool
 
@@ -74,7 +74,7 @@ class VolumeService:
         self.cache = HostCache(self.pool, self.peers)
         self.server = Server(VolumeRequest, lambda: _VolumeHandler(self), secret)
         self.reference = b""  # the pickled Monarch actor, which `Volume.start` sets
-        self.leases: dict[int, _Lease] = {}
+        self.leases: dict[int, _GrantedLease] = {}
         self.unclaimed: list[int] = []
         self.written_bytes = 0
         self.read_bytes = 0
@@ -151,7 +151,7 @@ class VolumeService:
         self.sent_bytes += changes.nbytes if changes else 0
         return changes
 
-    def _lease(self, lease: int) -> _Lease:
+    def _lease(self, lease: int) -> _GrantedLease:
         if lease not in self.leases:
             raise NotFoundError("the extents are gone, or their lease has ended")
         return self.leases[lease]
@@ -253,7 +253,7 @@ class _VolumeHandler:
             raise InvalidValueError(f"lease {lease} is in use")
 
     def _grant(self, lease: int, held: HeldExtents, is_writable: bool = False) -> HeldExtents:
-        self._service.leases[lease] = _Lease(held, is_writable)
+        self._service.leases[lease] = _GrantedLease(held, is_writable)
         self._leases.add(lease)
         return held
 

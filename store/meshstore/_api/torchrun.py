@@ -366,7 +366,7 @@ async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_sta
     still recover. So it leaves the wait to a thread, which gives up if the process turns out to be
     failing.
     """
-    error = bridge.callers_exception()
+    error = sys.exception()
     if isinstance(error, SystemExit) and not error.code:
         error = None
     leaving = _leave(meeting, env, store_name, has_started, _ExitWatcher(error))

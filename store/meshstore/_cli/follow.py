@@ -86,12 +86,12 @@ def follow(
     The server is sent the store's address, which holds its secret, so use a trusted network.
     """
     with checking_flags():
-        server = _Server(vllm, in_flight, check_seconds("--timeout", timeout))
+        server = _VllmServer(vllm, in_flight, check_seconds("--timeout", timeout))
         wanted = {"key": check_key(key), "entry": entry}
     on_store(store, address, lambda name: _follow(name, wanted, server))
 
 
-async def _follow(store_name: str, wanted: dict[str, Any], server: "_Server") -> None:
+async def _follow(store_name: str, wanted: dict[str, Any], server: "_VllmServer") -> None:
     # The first signal lets an update finish, so that the server is not left paused. A second one
     # ends the process at once.
     stopping = asyncio.Event()
@@ -126,7 +126,7 @@ async def _follow(store_name: str, wanted: dict[str, Any], server: "_Server") ->
 
 
 async def _update(
-    store_name: str, wanted: dict[str, Any], server: "_Server", watcher: Watcher, mark: Mark
+    store_name: str, wanted: dict[str, Any], server: "_VllmServer", watcher: Watcher, mark: Mark
 ) -> Mark | None:
     """Have the server load one version. Return the mark to wait beyond, or None for any version."""
     key, started = wanted["key"], time.monotonic()
@@ -158,7 +158,7 @@ async def _is_readable(store_name: str, key: str, version: int) -> bool:
         return False
 
 
-class _Server:
+class _VllmServer:
     """A client for vLLM's weight-update routes. Its methods block."""
 
     def __init__(self, url: str, in_flight: InFlight, timeout: float) -> None:

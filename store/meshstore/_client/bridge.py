@@ -13,7 +13,6 @@ import contextlib
 import contextvars
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -116,11 +115,6 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
     finally:
         asyncio._set_running_loop(outer)
     return task.result()
-
-
-def callers_exception() -> BaseException | None:
-    """Return the exception that the caller is handling, even from inside `block`."""
-    return sys.exception()
 
 
 @contextlib.contextmanager

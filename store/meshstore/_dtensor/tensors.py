@@ -61,7 +61,7 @@ class Local(NamedTuple):
     mesh: DeviceMesh | None
 
 
-class _Share(NamedTuple):
+class _RankLayout(NamedTuple):
     """What follows from a DTensor's spec for one rank. `shape` is that of its local tensor."""
 
     layout: Layout
@@ -71,8 +71,8 @@ class _Share(NamedTuple):
 
 
 # A cache by the id of each living `DTensorSpec`: its placements, shard order and tensor metadata,
-# the `_Share` that followed from them, and a weak reference that removes the entry.
-_known_specs: dict[int, tuple[object, object, object, _Share, object]] = {}
+# the `_RankLayout` that followed from them, and a weak reference that removes the entry.
+_known_specs: dict[int, tuple[object, object, object, _RankLayout, object]] = {}
 
 
 class Unwrapper:
@@ -83,7 +83,7 @@ class Unwrapper:
 
     def __init__(self, rank: int | None = None) -> None:
         self._rank = rank
-        self._shares: dict[object, _Share] = {}
+        self._shares: dict[object, _RankLayout] = {}
 
     def shares(self, tensor: torch.Tensor) -> list[Local]:
         """Return the rank's shares: one, unless the tensor has chunks like a `ShardedTensor`."""
@@ -137,7 +137,7 @@ class Unwrapper:
                 )
         return Local(data, layout, coordinate, mesh)
 
-    def _share(self, tensor: DTensor) -> _Share:
+    def _share(self, tensor: DTensor) -> _RankLayout:
         """Work out a DTensor's layout, and this rank's coordinate and local shape."""
         spec = tensor._spec
         placements = spec.placements
@@ -158,7 +158,7 @@ class Unwrapper:
             ranks = mesh_ranks(spec.mesh, self._rank)
             coordinate = dict(zip(ranks, layout.coordinates(), strict=True)).get(self._rank)
         shape = None if coordinate is None else local_shape(layout.region(coordinate))
-        share = self._shares[key] = _Share(layout, coordinate, spec.mesh, shape)
+        share = self._shares[key] = _RankLayout(layout, coordinate, spec.mesh, shape)
         return share
 
     def _data(self, tensor: torch.Tensor) -> torch.Tensor:

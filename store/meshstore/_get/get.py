@@ -304,7 +304,7 @@ _FACTS = (
 )
 
 
-class _Key(Struct, frozen=True, cache_hash=True, gc=False):
+class _RepeatKey(Struct, frozen=True, cache_hash=True, gc=False):
     call: tuple[object, ...]
     addresses: tuple[object, ...]
 
@@ -323,7 +323,7 @@ class Fingerprint(NamedTuple):
     caller holds.
     """
 
-    key: _Key
+    key: _RepeatKey
     facts: list[object]  # what is compared but need not be hashed
     tensors: list[torch.Tensor]  # this rank's local tensors
     specs: list[Any]  # objects whose ids are among the facts
@@ -341,7 +341,7 @@ class Repeat(NamedTuple):
     meshes: list["weakref.ref[Any]"]
 
 
-_repeats = BoundedCache[_Key, Repeat](CACHED_BYTES)
+_repeats = BoundedCache[_RepeatKey, Repeat](CACHED_BYTES)
 
 
 def fingerprint(call: tuple[object, ...], values: list[torch.Tensor]) -> Fingerprint | None:
@@ -359,7 +359,9 @@ def fingerprint(call: tuple[object, ...], values: list[torch.Tensor]) -> Fingerp
         return None
     ids = list(map(id, chain(specs, meshes)))
     kinds = list(map(type, values))
-    return Fingerprint(_Key(call, addresses), [facts, held, ids, kinds], tensors, specs, meshes)
+    return Fingerprint(
+        _RepeatKey(call, addresses), [facts, held, ids, kinds], tensors, specs, meshes
+    )
 
 
 def recall(now: Fingerprint) -> Repeat | None:

@@ -284,7 +284,7 @@ async def _call_with_schemas(
 # The version that each rank last began of each key, kept for a successor of the store.
 
 
-class _Step(NamedTuple):
+class _LastBegun(NamedTuple):
     """The last version that a rank began."""
 
     secret: bytes  # of the store that counted it
@@ -300,7 +300,7 @@ class _Step(NamedTuple):
 
 # A rank's last step for each set of meshes. A put with `version=`, or a failure, applies to all
 # meshes, and is kept under None.
-_Steps = dict[tuple[Shape, ...] | None, _Step]
+_Steps = dict[tuple[Shape, ...] | None, _LastBegun]
 _Name = tuple[str, Writer, str]  # of a store, a rank and a key
 _steps: OrderedDict[_Name, _Steps] = OrderedDict()
 
@@ -325,7 +325,7 @@ def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> 
         return []  # the parts of a writer with no job always have `version=`
     meshes = put.meshes if put.version is None else None
     return [
-        _note((store_name, put.writer, item.key), meshes, _Step(secret, generation, version))
+        _note((store_name, put.writer, item.key), meshes, _LastBegun(secret, generation, version))
         for item, generation, version in zip(
             put.items, numbered.generations, numbered.versions, strict=True
         )
@@ -345,11 +345,11 @@ def note_failed(store_name: str, secret: bytes, writer: Writer, keys: list[str])
     """Record that a rank's part failed. `secret` is that of the running store, or empty if none."""
     if writer.job and stores.was_found(store_name):  # before the first store, no rank can have put
         for key in keys:
-            _note((store_name, writer, key), None, _Step(secret, 0, AFTER_FAILURE))
+            _note((store_name, writer, key), None, _LastBegun(secret, 0, AFTER_FAILURE))
 
 
 def _note(
-    name: _Name, meshes: tuple[Shape, ...] | None, step: _Step
+    name: _Name, meshes: tuple[Shape, ...] | None, step: _LastBegun
 ) -> tuple[_Name, _Steps, _Steps]:
     before = _steps.pop(name, {})
     after = _steps[name] = {None: step} if meshes is None else {**before, meshes: step}

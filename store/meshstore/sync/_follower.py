@@ -53,7 +53,7 @@ ROUND_SECONDS = 5.0  # the longest that the other ranks wait for rank 0 in one c
 QUICK_TRIES = 4
 
 
-class _Outcome(NamedTuple):
+class _PhaseResult(NamedTuple):
     """How phase 2 or 3 ended on one rank."""
 
     has_failed: bool
@@ -238,7 +238,9 @@ class Follower:
         except Exception as error:
             failure = error
         is_lost, is_ambiguous = (isinstance(failure, e) for e in (DataLostError, ConflictError))
-        outcome = _Outcome(failure is not None, is_lost, is_ambiguous, _may_have_written(failure))
+        outcome = _PhaseResult(
+            failure is not None, is_lost, is_ambiguous, _may_have_written(failure)
+        )
         outcomes = ranks.gather(outcome)
         if not any(each.has_failed for each in outcomes):
             return True

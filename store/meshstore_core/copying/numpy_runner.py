@@ -20,7 +20,7 @@ _LIMIT = 2**63
 _Block = NDArray[np.uint8]
 
 
-class _Row(NamedTuple):
+class _TableRow(NamedTuple):
     buffers: range
     offset: int
     shape: tuple[int, ...]  # in bytes, so the last dim is the width
@@ -46,7 +46,7 @@ def prepare(cells: bytes, columns: int) -> tuple[Any, bytes]:
         raise ValueError("the table is not made of whole rows")
     table = np.frombuffer(cells, np.int64).reshape(-1, columns)
     rows = [
-        _Row(range(buffer, buffer + buffers), offset, (*dims[::2], width), (*dims[1::2], 1))
+        _TableRow(range(buffer, buffer + buffers), offset, (*dims[::2], width), (*dims[1::2], 1))
         for buffer, buffers, offset, width, *dims in table.tolist()
     ]
     ends = list(accumulate(row.nbytes for row in rows))
@@ -76,7 +76,7 @@ def copy(
             packed = packed[block.size :]
 
 
-def _rows(table: Any, start: int, stop: int) -> Iterator[tuple[_Row, int, int]]:
+def _rows(table: Any, start: int, stop: int) -> Iterator[tuple[_TableRow, int, int]]:
     """Yield each row that overlaps bytes `start:stop`, with the overlap relative to the row."""
     rows, ends = table
     number = bisect_right(ends, start)

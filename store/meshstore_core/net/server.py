@@ -83,7 +83,7 @@ class Server:
             with contextlib.suppress(InvalidValueError):
                 self._tls = tls.contexts().serving
             context = self._tls
-        loop, connection = asyncio.get_running_loop(), _Connection(self)
+        loop, connection = asyncio.get_running_loop(), _AcceptedConnection(self)
         try:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
@@ -94,7 +94,7 @@ class Server:
                 connection.close()
 
 
-class _Connection(Framed):
+class _AcceptedConnection(Framed):
     def __init__(self, server: Server) -> None:
         super().__init__(server.secret, server.name)
         self.is_settled = asyncio.Event()  # set once it is authenticated or closed

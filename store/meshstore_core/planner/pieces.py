@@ -41,7 +41,7 @@ class Pieces(NamedTuple):
         return inner
 
 
-class _Runs(NamedTuple):
+class _DimRuns(NamedTuple):
     """One dim's runs of many regions, region after region."""
 
     region: Ints
@@ -104,7 +104,7 @@ def _segments_by_dim(
     ]
 
 
-def _runs(regions: Sequence[Region], dim: int) -> _Runs:
+def _runs(regions: Sequence[Region], dim: int) -> _DimRuns:
     runs = [region[dim] for region in regions]
     counts = np.fromiter(map(len, runs), np.int64, len(runs))
     bounds = np.fromiter(chain.from_iterable(chain.from_iterable(runs)), np.int64)
@@ -112,10 +112,10 @@ def _runs(regions: Sequence[Region], dim: int) -> _Runs:
     before = np.concatenate(([0], np.cumsum(stop - start)))  # each run, over all regions
     ends = np.cumsum(counts)
     region, origin = np.repeat(np.arange(len(runs)), counts), before[ends - counts]
-    return _Runs(region, start, stop, before[:-1] - origin[region], before[ends] - origin)
+    return _DimRuns(region, start, stop, before[:-1] - origin[region], before[ends] - origin)
 
 
-def _segments(sources: _Runs, targets: _Runs, target_of: Ints) -> _Segments:
+def _segments(sources: _DimRuns, targets: _DimRuns, target_of: Ints) -> _Segments:
     # Shift each target to a range of its own on one number line, so that one search serves them
     # all.
     limit = np.zeros(len(targets.lengths), np.int64)
