@@ -29,13 +29,13 @@ docs: $(READY)
 test-clusters: $(READY)
 	$(BIN)/python -m pytest tests/hosts/clusters.py $(ARGS)
 	MESHSTORE_TEST_IPV6=1 $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
-		tests/hosts/clusters.py tests/hosts/test_hosts.py tests/hosts/test_torchrun.py tests/faults/test_service_faults.py
+		tests/hosts/clusters.py tests/hosts/test_hosts.py tests/hosts/test_torchrun.py tests/hosts/test_lost_host.py
 	MESHSTORE_TEST_TLS=1 $(BIN)/python -m pytest tests/hosts/test_hosts.py $(ARGS)
 
 # The tests that `make test` runs on each of the other transports, on NIXL over UCX's TCP.
 test-nixl: $(READY)
 	MESHSTORE_TEST_TRANSPORTS=NIXL $(BIN)/python -m pytest $(PARALLEL) -k NIXL \
-		--ignore tests/hosts/test_nixl.py $(ARGS)
+		--ignore tests/faults/test_nixl.py $(ARGS)
 
 # The tests of object storage, against a real MinIO in place of moto.
 test-minio: $(READY)

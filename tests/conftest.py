@@ -25,6 +25,8 @@ from meshstore._client.queries import listing
 from support.ranks import spawn_ranks
 from support.stores import TRANSPORTS, run_in_new_loop
 
+pytest.register_assert_rewrite("support.checkpoints")  # so that its asserts show their values
+
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("MONARCH_FILE_LOG", "error")
 # Actor processes import the test modules that define their classes.

@@ -52,8 +52,8 @@ from support.checkpoints import (
     tiny_llama,
     write_series,
 )
-from support.ranks import eventually
 from support.standing import Standing
+from support.waiting import eventually
 
 __all__ = ["bucket", "command", "loaded", "s3_server"]  # fixtures
 

@@ -33,7 +33,7 @@ from support.checkpoints import (
     refusing,
     with_checksum,
 )
-from support.ranks import eventually
+from support.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -32,7 +32,7 @@ from support.checkpoints import (
     tiny_llama,
 )
 from support.oracle import as_rank, numbered, place
-from support.ranks import eventually
+from support.waiting import eventually
 
 
 def documented_digest(tensor):

@@ -15,8 +15,9 @@ import meshstore.sync as ts
 from meshstore.sync import _follower
 from support.oracle import make_mesh, numbered, place
 from support.parked_waits import once_a_call_waits
-from support.ranks import eventually, own_rank
+from support.ranks import own_rank
 from support.standing import Standing
+from support.waiting import eventually
 
 
 def state(value):

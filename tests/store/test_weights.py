@@ -21,7 +21,7 @@ from meshstore._client.connection import Connection
 from meshstore_core.messages.to_controller import ListVolumes
 from meshstore_core.planner.strided import View, locate
 from support.oracle import as_rank, make_mesh, numbered, place, select
-from support.ranks import eventually
+from support.waiting import eventually
 
 SHAPES = {"scalar": (), "row": (24,), "matrix": (12, 10), "odd": (7, 9), "experts": (4, 6, 8)}
 SHAPES |= {"conv": (6, 1, 4, 3), "empty": (0, 4)}

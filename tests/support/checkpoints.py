@@ -28,7 +28,7 @@ from meshstore_core.messages.files import HashBatch, Import, ImportCopy, Importe
 from meshstore_core.net.link import Link
 from meshstore_core.schema import Kind
 from support.oracle import as_rank, make_mesh, numbered, place
-from support.ranks import memory_kib
+from support.processes import memory_kib
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 MIB = 1 << 20

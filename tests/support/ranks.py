@@ -8,8 +8,6 @@ import torch.distributed as dist
 from monarch.actor import Actor, context, endpoint
 
 import meshstore as ts
-from support.processes import is_alive, mapped_arenas, memory_kib  # noqa: F401
-from support.waiting import eventually  # noqa: F401
 
 
 class Rank(Actor):

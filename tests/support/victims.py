@@ -14,7 +14,6 @@ from meshstore._transports.base import Stream
 from meshstore._transports.shared_memory import SharedMemory
 from meshstore_core.copying.plan import Span, contiguous
 from meshstore_core.messages.to_controller import Commit, Wait
-from support.stores import uses  # noqa: F401
 from support.waiting import eventually
 
 # meshstore imports these on first use. Doing so here saves every forked child the time.
