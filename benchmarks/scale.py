@@ -142,14 +142,14 @@ class SimulatedController:
             match request := decode_request(encoded):
                 case Lookup():
                     [[version]] = state.sessions[session].read(request)
-                    manifest = version.manifest(state.catalog.placement.revision)
+                    manifest = version.manifest(state.catalog.extent_table.revision)
                     reply = [[Raw(manifest)]]
                 case Done(ticket):
                     reply = state.sessions[session].end_read(ticket)
                 case _:
                     reply = self.journal.apply(session, request, encoded)
             msgpack.encode(reply)
-            for extents in state.catalog.placement.take_freed().values():
+            for extents in state.catalog.extent_table.take_freed().values():
                 msgpack.encode(Free(extents))
         return manifest
 

@@ -102,7 +102,7 @@ def answer(state, session, encoded):
 
 
 def summary(state):
-    revision = state.catalog.placement.revision
+    revision = state.catalog.extent_table.revision
     return {
         name: (
             [(version.manifest(revision), version.pins) for version in key.versions],
@@ -153,7 +153,7 @@ class World:
         return result
 
     def free(self):
-        for volume, extents in self.state.catalog.placement.take_freed().items():
+        for volume, extents in self.state.catalog.extent_table.take_freed().items():
             assert not any(self.arenas[volume].find(each).freed for each in extents)
             self.arenas[volume].free(extents)
 
@@ -186,7 +186,7 @@ class World:
     def audit(self):
         for volume, arena in self.arenas.items():
             idle = [each for each, extent in arena.extents.items() if not extent.holds]
-            if orphans := self.state.catalog.placement.orphans(volume, idle):
+            if orphans := self.state.catalog.extent_table.orphans(volume, idle):
                 self.apply(Fence(volume, orphans))
 
     def find_room(self, parts):
@@ -479,7 +479,7 @@ class World:
                 answer(self.state, *record)
         for session in self.state.sessions.values():
             session.end_reads()
-        self.state.catalog.placement.take_freed()
+        self.state.catalog.extent_table.take_freed()
         self.holds = [hold for hold in self.holds if hold.found is None]
         self.audit()
         assert summary(self.twin) == summary(self.state)

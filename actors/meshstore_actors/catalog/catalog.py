@@ -36,8 +36,8 @@ Two more rules cover faults:
   put and exit before the next has even connected.
 
 Every method either succeeds, or raises and changes nothing. The controller then collects the
-effects: `placement.take_freed()` lists the extents that volumes may reuse, and `take_changed()` the
-keys whose waiters must be woken.
+effects: `extent_table.take_freed()` lists the extents that volumes may reuse, and
+`take_changed()` the keys whose waiters must be woken.
 """
 
 from collections import OrderedDict
@@ -68,7 +68,7 @@ class Deleted(NamedTuple):
     reached: int  # the highest version that it had before any of its deletes
 
 
-class Ticket(NamedTuple):
+class BegunPut(NamedTuple):
     """A put that has begun, with all that `commit` needs to finish it."""
 
     session: str
@@ -87,7 +87,7 @@ class Catalog:
 
     def __init__(self) -> None:
         self.schemas = SchemaTable()
-        self.placement = ExtentTable()
+        self.extent_table = ExtentTable()
         self.keys: dict[str, Key] = {}
         self.deleted: OrderedDict[str, Deleted] = OrderedDict()
         self.published = 0
@@ -100,7 +100,7 @@ class Catalog:
 
     # Putting
 
-    def begin(self, put: Put, session: str) -> Ticket:
+    def begin(self, put: Put, session: str) -> BegunPut:
         """Give each value of a put its version number, and check that it may join."""
         name, slots, warning = put.writer.job, list[Slot](), ""
         for item, schema in zip(put.items, self._schemas(put), strict=True):
@@ -120,14 +120,14 @@ class Catalog:
             numbered.versions.append(number)
             numbered.generations.append(key.generation or self._register(key).generation)
             self._job(key, name).begin(put, number, _origin(put, index) if put.origins else 0)
-        return Ticket(session, put, slots, numbered)
+        return BegunPut(session, put, slots, numbered)
 
-    def commit(self, ticket: Ticket, stored: list[StoredBytes | None]) -> None:
+    def commit(self, begun: BegunPut, stored: list[StoredBytes | None]) -> None:
         """Add the written bytes to their pending versions, and publish those that are complete.
 
         `stored` has None for each value that the writer was told not to write.
         """
-        session, put, slots, _ = ticket
+        session, put, slots, _ = begun
         wanted = admit(self.keys, put, slots)
         self._check_stored(put, stored)
         joined = []
@@ -137,7 +137,7 @@ class Catalog:
             if is_wanted:
                 joined.append(self._join(session, put, slot, written))
             else:
-                self.placement.free(written.locations)
+                self.extent_table.free(written.locations)
         for batch in (
             [link_batch(joined)] if put.meshes is not None else [[each] for each in joined]
         ):
@@ -205,12 +205,12 @@ class Catalog:
     def end_job(self, job: str) -> None:
         self._members.pop(job, None)
 
-    def make_room(self, under_way: Collection[Ticket]) -> None:
+    def make_room(self, under_way: Collection[BegunPut]) -> None:
         """Drop the pending versions of dead jobs, except those that a running put will join."""
         joining = {
-            slot.key.pending.get((ticket.put.writer.job, slot.number))
-            for ticket in under_way
-            for slot in ticket.slots
+            slot.key.pending.get((begun.put.writer.job, slot.number))
+            for begun in under_way
+            for slot in begun.slots
         }
         for pending in list(self._pending):
             batch = pending.batch or (pending,)
@@ -224,7 +224,7 @@ class Catalog:
         regained = []
         for pending in self._pending:
             away = list(pending.unreachable)
-            for writer in pending.recount(self.placement):
+            for writer in pending.recount(self.extent_table):
                 self.fail(writer, pending.key, pending.number, False)  # so that it may retry
             if any(writer in pending.parts for writer in away):
                 regained.append(pending)
@@ -324,12 +324,12 @@ class Catalog:
 
     def _check_stored(self, put: Put, stored: list[StoredBytes | None]) -> None:
         """Strike out the locations that can no longer be used. Raise if a value has none left."""
-        placement = self.placement
+        extent_table = self.extent_table
         for item, written in zip(put.items, stored, strict=True):
             if written is not None and written.nbytes:
-                written.locations = placement.usable(written)
+                written.locations = extent_table.usable(written)
                 if not written.locations or (
-                    placement.down and not placement.is_reachable(written)
+                    extent_table.down and not extent_table.is_reachable(written)
                 ):
                     raise VolumeLostError(f"{label(item.key)}: its volume was lost during the put")
 
@@ -366,7 +366,7 @@ class Catalog:
         return key.job(name)
 
     def _part(self, put: Put, item: PutItem, schema: Schema, stored: StoredBytes) -> Part:
-        self.placement.claim(stored)
+        self.extent_table.claim(stored)
         return Part(PartInfo(put.writer.rank, schema.digest, item.coordinates), schema, stored)
 
     def _join(self, session: str, put: Put, slot: Slot, stored: StoredBytes) -> Pending:
@@ -432,7 +432,7 @@ class Catalog:
     def _trim(self, key: Key) -> None:
         """Drop the versions beyond `keep` that are not pinned."""
         if len(key.versions) > key.keep:
-            for version in key.surplus(self.placement.losses):
+            for version in key.surplus(self.extent_table.losses):
                 if not version.pins:
                     key.versions.remove(version)
                     self._drop(version)
@@ -449,7 +449,7 @@ class Catalog:
         version.dropped = True
         if not version.readers:
             for part in version.parts:
-                self.placement.free(part.stored.locations)
+                self.extent_table.free(part.stored.locations)
 
     def _give_up(self, pending: Pending) -> None:
         """Drop a pending version that could still have been completed, and its whole batch."""
@@ -464,7 +464,7 @@ class Catalog:
             del pending.batch[pending]
             pending.batch = None
         for part in (*pending.parts.values(), *pending.unreachable.values()):
-            self.placement.free(part.stored.locations)
+            self.extent_table.free(part.stored.locations)
 
 
 def _origin(put: Put, index: int) -> int:

@@ -18,7 +18,7 @@ from meshstore_core.messages.to_controller import (
     Pin,
 )
 
-from .catalog import Catalog, Ticket
+from .catalog import BegunPut, Catalog
 from .versions import Version
 
 
@@ -27,13 +27,13 @@ class Session:
         self._catalog = catalog
         self._name = name
         self._jobs: set[str] = set()  # the jobs that this session keeps alive
-        self._puts: dict[int, Ticket] = {}
+        self._puts: dict[int, BegunPut] = {}
         self._answers: dict[int, list[int]] = {}  # kept until the client confirms that it has them
         self._pins: dict[int, Version] = {}
         self._reads: dict[int, list[list[Version]]] = {}
 
     @property
-    def puts(self) -> Iterable[Ticket]:
+    def puts(self) -> Iterable[BegunPut]:
         """The puts that have begun, and have neither committed nor failed."""
         return self._puts.values()
 
@@ -55,8 +55,8 @@ class Session:
         if request.ticket not in self._answers:
             if request.put is not None:
                 versions = self._catalog.put_whole(request.put, request.stored)
-            elif ticket := self._puts.get(request.ticket):
-                self._catalog.commit(ticket, request.stored)
+            elif begun := self._puts.get(request.ticket):
+                self._catalog.commit(begun, request.stored)
                 versions = self._puts.pop(request.ticket).numbered.versions
             else:
                 raise UnavailableError("the connection to the store broke during the put")
@@ -66,8 +66,8 @@ class Session:
     def abort(self, request: Abort) -> None:
         """Record that the client saw a put fail, even if the put was committed here."""
         numbers = self._answers.pop(request.ticket, None)
-        if ticket := self._puts.pop(request.ticket, None):
-            self._fail(ticket)
+        if begun := self._puts.pop(request.ticket, None):
+            self._fail(begun)
         elif request.is_part or numbers:
             for index, name in enumerate(request.keys):
                 number = numbers[index] if numbers else None
@@ -127,9 +127,9 @@ class Session:
         for earlier in answered:
             self._answers.pop(earlier, None)
 
-    def _fail(self, ticket: Ticket) -> None:
+    def _fail(self, begun: BegunPut) -> None:
         self._catalog.failures += 1
-        for slot in ticket.slots:
+        for slot in begun.slots:
             self._catalog.fail(
-                ticket.put.writer, slot.key, slot.number, ticket.put.meshes is not None
+                begun.put.writer, slot.key, slot.number, begun.put.meshes is not None
             )

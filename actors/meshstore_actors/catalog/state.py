@@ -69,7 +69,7 @@ class State:
 
     def apply(self, session: str, event: Event) -> object:
         """Apply one event, and return the reply for the client that sent it."""
-        placement = self.catalog.placement
+        extent_table = self.catalog.extent_table
         match event:
             case Commit():
                 return self.sessions[session].commit(event)
@@ -99,18 +99,18 @@ class State:
                 return first
             case Join(volume):
                 self._next_rank = max(self._next_rank, volume.rank + 1)
-                placement.join(volume)
+                extent_table.join(volume)
             case Lose(volume_id):
-                placement.lose(volume_id)
+                extent_table.lose(volume_id)
                 self.catalog.recount()
             case Silence(volume_id, is_down):
-                (placement.down.add if is_down else placement.down.discard)(volume_id)
+                (extent_table.down.add if is_down else extent_table.down.discard)(volume_id)
                 self.catalog.recount()
             case Fence(volume_id, extents):
-                placement.fence(volume_id, extents)
+                extent_table.fence(volume_id, extents)
             case Copied(pairs):
                 for original, copy in pairs:
-                    placement.add_copy(original, copy)
-                if placement.down:  # an original may have gone down while it was copied
+                    extent_table.add_copy(original, copy)
+                if extent_table.down:  # an original may have gone down while it was copied
                     self.catalog.recount()
         return None

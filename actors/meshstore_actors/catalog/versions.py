@@ -47,19 +47,19 @@ class Version(Struct, eq=False, gc=False):
     dropped: bool = False
     encoded: tuple[int, bytes] | None = None
 
-    def manifest(self, placement: int) -> bytes:
+    def manifest(self, revision: int) -> bytes:
         """Return the encoded `VersionInfo` that readers are sent.
 
-        It is encoded once for all of them, and again only when `placement`, which is
+        It is encoded once for all of them, and again only when `revision`, which is
         `ExtentTable.revision`, shows that some bytes have moved.
         """
-        if self.encoded and self.encoded[0] == placement:
+        if self.encoded and self.encoded[0] == revision:
             return self.encoded[1]
         sources = tuple([part.source for part in self.parts])
         stored = tuple([part.stored for part in self.parts])
         encoded = _encode(VersionInfo(self.key, self.generation, self.number, sources, stored))
         if len(sources) > 1:
-            self.encoded = placement, encoded
+            self.encoded = revision, encoded
         return encoded
 
     def is_lost(self) -> bool:
@@ -109,11 +109,11 @@ class Pending:
             self._counted.add(part.schema, part.source.coordinates, meshes)
         self.parts[writer] = part
 
-    def recount(self, placement: ExtentTable) -> list[Writer]:
+    def recount(self, extent_table: ExtentTable) -> list[Writer]:
         """Sort the parts again after a volume changed state. Return the writers of lost ones."""
         held = self.parts | self.unreachable
         lost = [writer for writer, part in held.items() if part.is_lost]
-        parts = {by: part for by, part in held.items() if placement.is_reachable(part.stored)}
+        parts = {by: part for by, part in held.items() if extent_table.is_reachable(part.stored)}
         self.unreachable = {
             by: part for by, part in held.items() if by not in parts and not part.is_lost
         }

@@ -139,7 +139,7 @@ class Journal:
             session.end_reads()
         # Do not repeat the effects of old events. The audit of each volume finds whatever the last
         # controller did not get to free.
-        state.catalog.placement.take_freed()
+        state.catalog.extent_table.take_freed()
         state.catalog.take_changed()
         self._plan_compaction()
         return state

@@ -68,7 +68,7 @@ class Metrics(Collector):
         counters = {
             "versions_published": ("Versions that have appeared", catalog.published),
             "puts_failed": ("Numbered puts that failed, or whose writer died", catalog.failures),
-            "volumes_lost": ("Volumes that have died", catalog.placement.losses),
+            "volumes_lost": ("Volumes that have died", catalog.extent_table.losses),
             "controller_restarts": ("Controllers that have died", self._restarts),
         }
         return [

@@ -32,26 +32,26 @@ REMOTE_REFUSALS = 30  # a few refusals from another host may come from a firewal
 
 class VolumeMonitor:
     def __init__(
-        self, address: Address, placement: ExtentTable, apply: Callable[[Event], None]
+        self, address: Address, extent_table: ExtentTable, apply: Callable[[Event], None]
     ) -> None:
         # Only events may change this set, because pending versions depend on it.
-        self.down = placement.down
+        self.down = extent_table.down
         self.changed = asyncio.Event()  # set when copies may need rebuilding
         self.links: dict[int, Link] = {}
         self._address = address
-        self._placement = placement
+        self._extent_table = extent_table
         self._apply = apply
         self._watchers: dict[int, asyncio.Task[None]] = {}
         self._silence: dict[int, int] = {}  # pulses since each volume last answered
 
     def start(self) -> None:
         self._clock = asyncio.create_task(self._count_pulses())
-        for volume in self._placement.volumes.values():
+        for volume in self._extent_table.volumes.values():
             self.watch(volume, None)
 
     def up(self) -> list[VolumeInfo]:
         """Return the volumes that answer, by rank."""
-        volumes = (each for each in self._placement.volumes.values() if each.id not in self.down)
+        volumes = (each for each in self._extent_table.volumes.values() if each.id not in self.down)
         return sorted(volumes, key=lambda volume: volume.rank)
 
     async def dial(self, volume: VolumeInfo) -> Link:
@@ -114,7 +114,7 @@ class VolumeMonitor:
             if volume in self.down:
                 self._apply(Silence(volume, is_down=False))
                 self.changed.set()
-            if orphans := self._placement.orphans(volume, pulse.unclaimed):
+            if orphans := self._extent_table.orphans(volume, pulse.unclaimed):
                 self._apply(Fence(volume, orphans))
         return pulse.usage
 

@@ -35,7 +35,7 @@ _Route = tuple[tuple[int, ...], int]  # the volumes with a copy, its source firs
 
 
 async def repair_forever(
-    monitor: VolumeMonitor, placement: ExtentTable, replicas: int, apply: Callable[[Event], None]
+    monitor: VolumeMonitor, extent_table: ExtentTable, replicas: int, apply: Callable[[Event], None]
 ) -> None:
     """Whenever the volumes change, copy the parts that have too few replicas."""
     failures: Counter[_Route] = Counter()
@@ -45,7 +45,7 @@ async def repair_forever(
     ) -> bool:
         source, target = volumes[route[0][0]], volumes[route[1]]
         try:
-            await _copy(monitor, placement, source, target, originals, apply)
+            await _copy(monitor, extent_table, source, target, originals, apply)
         except StoreError as error:
             logger.info("cannot copy from volume %d to %d yet: %s", source.rank, target.rank, error)
             failures[route] += TRIES if isinstance(error, StoreFullError) else 1
@@ -56,7 +56,9 @@ async def repair_forever(
         await monitor.changed.wait()
         monitor.changed.clear()
         volumes = {volume.id: volume for volume in monitor.up()}
-        originals = await _find_missing(placement, volumes, min(replicas, len(volumes)), failures)
+        originals = await _find_missing(
+            extent_table, volumes, min(replicas, len(volumes)), failures
+        )
         if not originals:
             failures.clear()
             continue
@@ -66,12 +68,15 @@ async def repair_forever(
 
 
 async def _find_missing(
-    placement: ExtentTable, volumes: dict[int, VolumeInfo], wanted: int, failures: Counter[_Route]
+    extent_table: ExtentTable,
+    volumes: dict[int, VolumeInfo],
+    wanted: int,
+    failures: Counter[_Route],
 ) -> dict[_Route, list[_Original]]:
     originals = defaultdict(list)
     targets: dict[tuple[int, ...], int] = {}
     for volume in volumes:
-        for count, (extent, stored) in enumerate(placement.extents_in(volume)):
+        for count, (extent, stored) in enumerate(extent_table.extents_in(volume)):
             holders = tuple(at.volume for at in stored.locations if at.volume in volumes)
             if len(holders) < wanted and holders[:1] == (volume,):
                 if holders not in targets:
@@ -94,7 +99,7 @@ def _choose_target(
 
 async def _copy(
     monitor: VolumeMonitor,
-    placement: ExtentTable,
+    extent_table: ExtentTable,
     source: VolumeInfo,
     target: VolumeInfo,
     originals: list[_Original],
@@ -108,7 +113,7 @@ async def _copy(
         batch, total = list[_Original](), 0
         while originals and total < BATCH_BYTES and len(batch) < most:
             extent, stored = originals.pop()
-            if placement.holds(ExtentRef(source.id, extent)):
+            if extent_table.holds(ExtentRef(source.id, extent)):
                 batch.append((extent, stored))
                 total += stored.nbytes
         try:

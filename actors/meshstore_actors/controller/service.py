@@ -69,7 +69,7 @@ class ControllerService:
         self.journal = Journal(journal)
         self.catalog = self.journal.state.catalog
         self.waiters = Waiters(self.journal)
-        self.monitor = VolumeMonitor(address, self.catalog.placement, self.apply)
+        self.monitor = VolumeMonitor(address, self.catalog.extent_table, self.apply)
         self.server = Server(ControllerRequest, lambda: _ControllerHandler(self), address.secret)
         self.clients: dict[str, _ControllerHandler] = {}  # by session
         self.observe: Callable[[str, float], None] | None = None
@@ -78,9 +78,9 @@ class ControllerService:
         endpoint = await self.server.listen(unix)
         self.monitor.start()
         if self.settings.replicas > 1:
-            placement, replicas = self.catalog.placement, self.settings.replicas
+            extent_table, replicas = self.catalog.extent_table, self.settings.replicas
             self._repair = asyncio.create_task(
-                repair_forever(self.monitor, placement, replicas, self.apply)
+                repair_forever(self.monitor, extent_table, replicas, self.apply)
             )
         asyncio.get_running_loop().call_later(RETURN_SECONDS, self._close_absent_sessions)
         return endpoint
@@ -111,7 +111,7 @@ class ControllerService:
             # same request to the successor.
             asyncio.get_running_loop().call_later(LAST_REPLY_SECONDS, os._exit, 1)
             return
-        self.monitor.free(self.catalog.placement.take_freed())
+        self.monitor.free(self.catalog.extent_table.take_freed())
         self.waiters.wake(self.catalog.take_changed())
 
     async def after_frees(self) -> None:
@@ -122,9 +122,9 @@ class ControllerService:
         """Add a volume unless it is known already, and give up the one that it replaces."""
         if replaces is not None:
             self.monitor.lose(replaces)
-        if volume.id not in self.catalog.placement.volumes:
+        if volume.id not in self.catalog.extent_table.volumes:
             link = await self.monitor.dial(volume)
-            if volume.id in self.catalog.placement.volumes:  # a repeated request came first
+            if volume.id in self.catalog.extent_table.volumes:  # a repeated request came first
                 return link.close()
             self.apply(Join(volume))
             self.monitor.watch(volume, link)
@@ -182,7 +182,7 @@ class _ControllerHandler:
                 service.journal.apply(self._name, request, encoded)
                 return service.after_frees()
             case Lookup():
-                revision = catalog.placement.revision
+                revision = catalog.extent_table.revision
                 found = self._sessions[self._name].read(request)
                 return [[Raw(version.manifest(revision)) for version in each] for each in found]
             case Done(ticket, seconds):
@@ -205,7 +205,7 @@ class _ControllerHandler:
                 return service.monitor.usage()
             case ListVolumes(known):
                 # Volume ids are random, so their sum identifies the set of volumes.
-                in_use = sum(catalog.placement.volumes) - sum(service.monitor.down)
+                in_use = sum(catalog.extent_table.volumes) - sum(service.monitor.down)
                 return None if known == in_use else service.monitor.up()
             case Hello():
                 return self._welcome(request)
@@ -226,7 +226,7 @@ class _ControllerHandler:
     def _notice_missing_copies(self, request: Commit) -> None:
         """Wake the repair task if a put wrote fewer replicas than it should have."""
         monitor = self._service.monitor
-        up = len(self._catalog.placement.volumes) - len(monitor.down)
+        up = len(self._catalog.extent_table.volumes) - len(monitor.down)
         wanted = min(self._service.settings.replicas, up)
         for stored in request.stored:
             if stored and stored.nbytes:
@@ -242,7 +242,7 @@ class _ControllerHandler:
         if key.versions:  # held like a read, so that its schemas stay until the client has them
             lookup = Lookup(request.ticket, [key.name], None)
             [[version]] = self._sessions[self._name].read(lookup)
-            newest = version.manifest(self._catalog.placement.revision)
+            newest = version.manifest(self._catalog.extent_table.revision)
         pending = sorted((each.stat() for each in key.pending.values()), key=lambda s: s.version)
         return Status([version.number for version in key.versions], pending, Raw(newest))
 

@@ -36,7 +36,6 @@ from meshstore_core.workers import in_thread, together
 from .._client import bridge
 from .._client.connection import new_ticket
 from .._client.stores import connection_to
-from .._put import commit as client
 from .._put.upload import Copy, Outgoing, Shard
 from .files import disk_errors
 from .load_plan import FileRead, FileReads, LoadLayout, NeededChunk, Share, SharedBlock
@@ -87,15 +86,15 @@ async def load_checkpoint(
             writer, ticket = Writer(job, rank), new_ticket()
             request = Put(writer, [part.item], (), version, keep, writers=len(parts))
             try:
-                numbers.append(await client.put(store_name, ticket, request, [part]))
+                numbers.append(await commit.put(store_name, ticket, request, [part]))
             except BaseException:
-                await client.abort(store_name, [Abort(ticket, writer, [key], is_part=False)])
+                await commit.abort(store_name, [Abort(ticket, writer, [key], is_part=False)])
                 raise
 
         try:
             await together(*(put(*each) for each in parts.items()))
         finally:
-            client.end_job(connection, job)
+            commit.end_job(connection, job)
         return numbers[0][0]
 
     try:

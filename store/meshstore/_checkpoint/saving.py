@@ -55,11 +55,11 @@ async def save_version(
     """Write a version that the snapshot holds. See `WriteOptions` for `is_claimed`."""
     key, tensors, items = held.manifest.key, dict[Found, SavedTensor](), list[CheckpointEntry]()
     for path, found in held.contents.entries.items():
-        if found.alike.kind < 0:  # not a tensor; its value is filled in below
-            items.append(CheckpointEntry(path, Kind(found.alike.kind), (path, found)))
+        if not found.info.is_tensor:  # not a tensor; its value is filled in below
+            items.append(CheckpointEntry(path, Kind(found.info.kind), (path, found)))
             continue
         if found not in tensors:
-            tensors[found] = SavedTensor(found.alike.group.dtype, found.alike.group.layout.shape)
+            tensors[found] = SavedTensor(found.info.group.dtype, found.info.group.layout.shape)
         items.append(CheckpointEntry(path, None, tensors[found]))
     if entry is not None:
         items = subtree(items, entry, label(key))
@@ -130,7 +130,7 @@ class _Save:
     def _needs_torch(self, file: DataFile) -> bool:
         """Whether a file has a tensor that must be cast, or a Partial one to reduce."""
         entries = map(self._entries.get, file.tensors.values())
-        return any(each is None or each.alike.group.layout.partial for each in entries)
+        return any(each is None or each.info.group.layout.partial for each in entries)
 
     async def _export(self, volume: VolumeInfo, file: DataFile) -> bool:
         """Have a volume write a file, and return whether it did.
@@ -197,7 +197,7 @@ class _Save:
         reads = []
         for section, window in batch:
             entry = self._entries[section.tensor]
-            dtype = stored_dtype(entry.alike.group)
+            dtype = stored_dtype(entry.info.group)
             for region, offset, size in _boxes(section):
                 flat = torch.frombuffer(window[offset:][:size], dtype=dtype)
                 reads.append(TensorRead(self._held, entry, region, flat.view(local_shape(region))))

@@ -52,15 +52,16 @@ class VolumeConnections:
         self._closed = False
         connection.on_close.append(self._close)
 
-    def for_writing(self, volumes: list[VolumeInfo], rank: int | None) -> list[VolumeInfo]:
+    def for_writing(self, volumes: list[VolumeInfo], index: int | None) -> list[VolumeInfo]:
         """Return the volumes for a put: the first, then its replicas, on other hosts if possible.
 
-        The strategy picks the first, unless `rank` gives its index.
+        The strategy picks the first, unless `index` names it.
         """
         if not volumes:
             raise BrokenLinkError("the store has no volume left")
         self._strategy = self._strategy or pickle.loads(self._settings.strategy)
-        chosen = [self._strategy._select(volumes) if rank is None else volumes[rank % len(volumes)]]
+        first = self._strategy._select(volumes) if index is None else volumes[index % len(volumes)]
+        chosen = [first]
         while len(chosen) < min(self._settings.replicas, len(volumes)):
             chosen.append(next_replica(chosen, volumes))
         return chosen

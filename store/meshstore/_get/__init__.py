@@ -6,8 +6,8 @@ Start in `get.py`, which lists the steps of a get in order. `_put/__init__.py` d
 Every get uses these files:
 
 - `get.py`: the entry point, `get_values`. It runs the steps, and remembers gets that repeat.
-- `snapshot.py`: all the I/O. It holds a version at the controller, plans the copies, and runs them
-  against the volumes.
+- `snapshot.py`: looks a version up at the controller, plans the copies, and has
+  `_client/volumes.py` run them against the volumes.
 - `reads.py`: checks each destination tensor against the stored one, and collects the reads.
 
 A get into a state dict or another container adds these:

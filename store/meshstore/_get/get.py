@@ -4,9 +4,9 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
 
 1. Unwrap (`_Get._unwrap`). Each destination tensor becomes this rank's local tensor and its layout,
    which gives the region of the global tensor that the rank wants.
-2. Hold (`Snapshot._open` in `snapshot.py`). The controller returns the version's parts: each one's
-   schema, its writer's mesh coordinates, and its extents. It keeps that version until the get ends,
-   even if newer ones are put.
+2. Look up (`Snapshot._open` in `snapshot.py`). The controller returns the version's parts: each
+   one's schema, its writer's mesh coordinates, and its extents. It keeps that version until the get
+   ends, even if newer ones are put.
 3. Match (`_locate`, then `_bind`). Each destination tensor is paired with a stored entry, by
    `matching.py` for a state dict. `ReadCollector.into` in `reads.py` checks its shape and dtype,
    and records a read of its region. With no destination, `new_tensor` allocates a CPU tensor for
@@ -19,14 +19,15 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
    leases the extents, and a transport runs the plan: straight from the volume's memory on the same
    host, and through a socket otherwise (see `_transports`). Tensors on a GPU, or that need a cast,
    pass through staging buffers.
-6. Finish. The hold is released, and the returned containers are built. Modules, optimizers and the
-   like have their `load_state_dict` called (`stateful.py`).
+6. Finish. The controller is told that the get is done, and the returned containers are built.
+   Modules, optimizers and the like have their `load_state_dict` called (`stateful.py`).
 
 A generator gets the same names into the same tensors at every step, so such a get is remembered,
 and its repeats skip steps 1 and 3: see `Fingerprint`. Plans are cached too.
 
 Steps 2, 4 and 5 run on the client's own event loop (`_client/bridge.py`), with large copies on
-worker threads. Code that may call the user's hooks runs on the caller's thread.
+worker threads. Code that may call the user's hooks runs on the caller's thread. Only a container
+can have hooks, so with no container steps 3 and 6 run on the client's loop too.
 """
 
 import weakref
@@ -51,8 +52,8 @@ from .._dtensor.modes import plain_torch, profiler_range
 from .._dtensor.tensors import Local, Unwrapper, gathered_parameters, plain_shares, simulated_ranks
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors, warn_caller
-from .._values.shares import with_box
-from .matching import Destination, shares_to_fill
+from .._values.shares import shares_to_fill, with_box
+from .matching import Destination
 from .names import EntryName, find_entry, listed
 from .reads import ReadCollector
 from .snapshot import CACHED_BYTES, HeldVersion, OvertakenError, Prepared, Snapshot
@@ -176,7 +177,7 @@ class _Get:
         return self._streams
 
     async def _attempt(self, snapshot: Snapshot) -> list[Any]:
-        """Hold the versions, match the destinations with them, and copy."""
+        """Look the versions up, match the destinations with them, and copy."""
         async with snapshot:
             places = list(map(_locate, self._requests, snapshot.candidates))
             collector = ReadCollector(snapshot, self._streams or self._unwrap())
@@ -270,10 +271,10 @@ def _locate(request: GetRequest, candidates: list[HeldVersion]) -> tuple[HeldVer
         raise NotFoundError(
             f"{label(request.key)} is not in the store; ts.keys() lists the keys that are."
         )
-    alike = found[0].contents.entries[found[1]].alike
-    if request.is_state_dict and alike.kind not in (Kind.DICT, Kind.ORDERED_DICT):
+    info = found[0].contents.entries[found[1]].info
+    if request.is_state_dict and info.kind not in (Kind.DICT, Kind.ORDERED_DICT):
         raise InvalidTypeError(
-            f"{label(request.key)} holds {alike.description}, not a state dict; use ts.get"
+            f"{label(request.key)} holds {info.description}, not a state dict; use ts.get"
         )
     return found
 
@@ -286,7 +287,7 @@ def _bind(request: GetRequest, held: HeldVersion, root: Path, collector: ReadCol
         return request.tensor
     if request.container:
         return _Later(request.container.bind(collector, held, root))
-    if request.box is None and held.contents.entries[root].alike.kind < 0:
+    if request.box is None and not held.contents.entries[root].info.is_tensor:
         return _Later(collector.new_value(held, root))
     return collector.new_tensor(held, root, request.box)
 

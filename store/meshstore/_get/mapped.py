@@ -73,7 +73,7 @@ class MappedVersion:
 
     def read(self, reads: list[TensorRead]) -> bool:
         """Fill CPU tensors of the stored dtype. Return False if `Snapshot.read` must do it."""
-        is_partial = any(read.entry.alike.group.layout.partial for read in reads)
+        is_partial = any(read.entry.info.group.layout.partial for read in reads)
         if not self._volumes or is_partial or os.getpid() != self._owner:
             return False
         plan = self._plan(reads)
@@ -105,7 +105,7 @@ class MappedVersion:
     def _plan(self, reads: list[TensorRead]) -> planner.ReadPlan:
         wanted = [(read.entry, read.region, read.tensor.stride()) for read in reads]
         # The key has the entries' numbers, so that the cache keeps no version's contents alive.
-        key = self._route.places, *[(e.alike.number, e.slot, *rest) for e, *rest in wanted]
+        key = self._route.places, *[(e.info.number, e.slot, *rest) for e, *rest in wanted]
         if (plan := _plans.get(key)) is None:
             plan = planner.plan_reads(
                 [self._route], [planner.RegionRead(0, *each) for each in wanted]

@@ -42,7 +42,7 @@ from .._dtensor.tensors import (
     storage_address,
 )
 from .._transports.staging import Streams
-from .._values.shares import unwrap
+from .._values.shares import shares_to_fill
 from .._values.tree import (
     Node,
     flatten,
@@ -63,22 +63,11 @@ from .names import (
     recipe_for,
     unknown_names,
 )
-from .reads import ReadCollector, Result, check_writable, memory_key
+from .reads import ReadCollector, Result, memory_key
 from .snapshot import HeldVersion
 from .stateful import LateCheck, OptimizerLoader, StatefulLoader, StoredSubtree, Take
 
 Strictness = bool | Literal["destination"]
-
-
-def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: Any) -> list[Local]:
-    """Return a destination tensor's local data, for each rank that this process acts as."""
-    shares = unwrap(unwrappers[0], key, path, tensor)
-    for unwrapper in unwrappers[1:]:
-        shares += unwrap(unwrapper, key, path, tensor)
-    for share in shares:
-        if not share.tensor.is_contiguous():
-            check_writable(share.tensor, key, path)
-    return shares
 
 
 class Destination:
@@ -485,7 +474,7 @@ class _Match:
             return False
         stored = {str(path[-1]) for path in contents.children.get(source, ())} - {METADATA}
         return stored != set(map(str, names)) and all(
-            self._entries[path].alike.kind < 0 for path in contents.below(source)
+            not self._entries[path].info.is_tensor for path in contents.below(source)
         )
 
     def _is_filled_by_tie(self, path: Path) -> bool:
@@ -502,9 +491,9 @@ class _Match:
         wanted = {entry_name(path): shapes.get(path, (-1,)) for path in own}
         offered = {}
         for path in stored:
-            name, alike = entry_name(path), self._entries[path].alike
+            name, info = entry_name(path), self._entries[path].info
             if path not in self._used or unwrapped_name(name) in wanted or name in wanted:
-                offered[name] = alike.group.layout.shape if alike.kind >= 0 else (-1,)
+                offered[name] = info.group.layout.shape if info.is_tensor else (-1,)
         return wanted, offered
 
     def _ties(self) -> list[list[str]]:

@@ -93,26 +93,6 @@ def separate(claims: list[Claim]) -> tuple[list[list[TensorRead]], list[Claim]]:
     return list(passes.values()), [claims[index] for index in sorted(losers)]
 
 
-def check_writable(tensor: torch.Tensor, key: str, path: Path) -> None:
-    """Refuse a non-contiguous destination whose elements overlap one another."""
-    if has_repeats(tensor):
-        raise InvalidValueError(
-            f"{label(key, path)}: elements of the destination share memory, as after expand(), so "
-            "it cannot be filled. Pass its clone() instead."
-        )
-
-
-def has_repeats(tensor: torch.Tensor) -> bool:
-    """Whether the strides may give two elements the same address."""
-    span = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1:
-            if stride < span:
-                return True
-            span += stride * (size - 1)
-    return False
-
-
 def _sources(claim: Claim) -> list[object]:
     return [(read.held, read.entry, read.region) for read in claim.reads]
 
@@ -189,7 +169,7 @@ class ReadCollector:
         """Plan a new copy of the entry at `root`, with everything in it."""
         nodes = []
         for path in held.contents.below(root):
-            kind = held.contents.entries[path].alike.kind
+            kind = held.contents.entries[path].info.kind
             if kind >= 0:
                 nodes.append(Node(path, None, self.new_tensor(held, path)))
             else:
@@ -203,7 +183,7 @@ class ReadCollector:
         if box is not None:
             check_tensor(held, path, box.shape)
             return self._allocate(held, entry, box.region(()))
-        region = whole_region(entry.alike.group.layout.shape)
+        region = whole_region(entry.info.group.layout.shape)
         if not path and not self._fresh:  # a lone tensor that is not viewed has nothing to share
             return self._allocate(held, entry, region)
         if (held, entry) not in self._fresh:  # tied entries stay tied
@@ -220,7 +200,7 @@ class ReadCollector:
     async def use_views(self, held: HeldVersion, root: Path) -> None:
         """Let `new_tensor` give views of the store's memory for the entries that allow one."""
         found = (held.contents.entries[path] for path in held.contents.below(root))
-        tensors = {entry for entry in found if entry.alike.kind >= 0}
+        tensors = {entry for entry in found if entry.info.is_tensor}
         views = await bridge.run(view_tensors(self.snapshot, held, tensors))
         self._fresh.update({(held, entry): view for entry, view in views.items()})
 
@@ -230,11 +210,11 @@ class ReadCollector:
         """Plan to fill `local`, which is at `path` in the destination, from the entry `source`."""
         tensor, layout, coordinate, _ = local
         entry = held.contents.entries[source]
-        alike = entry.alike
+        info = entry.info
         if (
-            alike.kind < 0
-            or layout.shape != alike.group.layout.shape
-            or tensor.dtype is not stored_dtype(alike.group)
+            not info.is_tensor
+            or layout.shape != info.group.layout.shape
+            or tensor.dtype is not stored_dtype(info.group)
         ):
             self._check(held, source, layout.shape, tensor.dtype)
         if coordinate is None or layout.partial or type(tensor) not in PLAIN_TYPES:
@@ -255,7 +235,7 @@ class ReadCollector:
         what, dtype = label(held.manifest.key, path), local.tensor.dtype
         entries = {name: self._check(held, at, None, dtype) for name, at in sources.items()}
         try:
-            resolved = resolve(recipe, lambda name: entries[name].alike.group.layout.shape)
+            resolved = resolve(recipe, lambda name: entries[name].info.group.layout.shape)
         except StoreError as error:
             raise type(error)(f"{what}: {error}") from None
         if resolved.shape != local.layout.shape:
@@ -336,7 +316,7 @@ class ReadCollector:
     ) -> Found:
         """Call `check_tensor`, and warn of a cast to or from a quantized dtype."""
         entry = check_tensor(held, source, shape, dtype)
-        stored = stored_dtype(entry.alike.group)
+        stored = stored_dtype(entry.info.group)
         if dtype is not stored and is_quantized(dtype):
             self.warn(_UNSCALED.format(stored=stored, dtype=dtype), source)
         elif dtype is not stored and is_quantized(stored) and _has_scale(held, source):
@@ -371,7 +351,7 @@ class ReadCollector:
         return None
 
     def _allocate(self, held: HeldVersion, entry: Found, region: Region) -> torch.Tensor:
-        dtype = stored_dtype(entry.alike.group)
+        dtype = stored_dtype(entry.info.group)
         tensor = torch.empty(local_shape(region), dtype=dtype, device=_CPU)
         if (nbytes := tensor.nbytes) >= 2 * PAGE:
             prefer_huge_pages(tensor.data_ptr(), nbytes)
@@ -389,7 +369,7 @@ class ReadCollector:
         stored = children.get((CODES, repr(source), own[0] if own else ""), [])
         boxes = {path: wrappers.named_box(str(path[-1])) for path in stored}
         if wrappers.box_name(region) is None or sum(map(numel, boxes.values())) != numel(
-            whole_region(held.contents.entries[source].alike.group.layout.shape)
+            whole_region(held.contents.entries[source].info.group.layout.shape)
         ):
             self.warn(_REENCODED, source)
             return []
@@ -468,12 +448,12 @@ def check_tensor(
 ) -> Found:
     """Return the entry at `path`. Raise unless it can fill this global shape and dtype."""
     entry, what = held.contents.entries[path], label(held.manifest.key, path)
-    if entry.alike.kind < 0:
+    if not entry.info.is_tensor:
         raise InvalidTypeError(
-            f"{what} holds {entry.alike.description}, but the destination is a tensor. Get it "
+            f"{what} holds {entry.info.description}, but the destination is a tensor. Get it "
             "without a destination tensor."
         )
-    group = entry.alike.group
+    group = entry.info.group
     if shape is not None and shape != group.layout.shape:
         raise InvalidValueError(
             f"{what} has shape {group.layout.shape}, but the destination's global shape is "

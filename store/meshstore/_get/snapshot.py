@@ -1,4 +1,4 @@
-"""Holds the versions that a get reads, and copies from them. All the I/O of a get is here.
+"""Looks up the versions that a get reads, and copies from them through `_client/volumes.py`.
 
 Entering a `Snapshot` asks the controller for each key's version. The controller answers for all
 keys at one moment, and keeps those versions until the snapshot is closed, so that a get never mixes
@@ -116,7 +116,7 @@ class Prepared:
             planner.RegionRead(numbers.setdefault(held, len(numbers)), entry, region, strides)
             for held, entry, region, strides in wanted
         ]
-        facts = attrgetter("version", "entry.alike.number", "entry.slot", "region", "strides")
+        facts = attrgetter("version", "entry.info.number", "entry.slot", "region", "strides")
         self.geometry = _Geometry(tuple(chain.from_iterable(map(facts, self.reads))))
         self._places = places
 
@@ -230,7 +230,7 @@ class Snapshot:
         staged: list[TensorRead] = []
         partial: list[TensorRead] = []
         for read in reads:
-            group = read.entry.alike.group
+            group = read.entry.info.group
             if group.layout.partial:
                 partial.append(read)
             else:
@@ -267,7 +267,7 @@ class Snapshot:
             await self._fetch(Prepared(wanted, versions, buffers.places), list(versions), buffers)
             self.has_written = True
 
-        tensors = [(read.tensor, stored_dtype(read.entry.alike.group)) for read in reads]
+        tensors = [(read.tensor, stored_dtype(read.entry.info.group)) for read in reads]
         await stage(tensors, move, streams, into_tensors=True)
 
     async def _reduce(self, read: TensorRead, streams: Streams) -> None:
@@ -276,7 +276,7 @@ class Snapshot:
         The terms are combined in their stored dtype and in order, so every reader gets the same
         bits.
         """
-        group, tensor = read.entry.alike.group, read.tensor
+        group, tensor = read.entry.info.group, read.tensor
         op, divisor = source_reduction(group.layout)
         total, term = (torch.empty(tensor.shape, dtype=stored_dtype(group)) for _ in range(2))
         for index in range(group.layout.terms):
@@ -290,13 +290,13 @@ class Snapshot:
 
     async def _read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
         reads = {}
-        for held, part in {(held, entry.alike.first_part) for held, entry in wanted}:
+        for held, part in {(held, entry.info.first_part) for held, entry in wanted}:
             (entry, start), stop = held.contents.pickles(part), held.manifest.stored[part].nbytes
             blob = torch.empty(stop - start, dtype=torch.uint8)
             reads[held, part] = TensorRead(held, entry, (((start, stop),),), blob)
         await self._fill(list(reads.values()))
         pickles = {key: _decode_objects(read.tensor.numpy().data) for key, read in reads.items()}
-        return [pickles[held, entry.alike.first_part][entry.slot] for held, entry in wanted]
+        return [pickles[held, entry.info.first_part][entry.slot] for held, entry in wanted]
 
     async def _fetch(
         self,
@@ -324,15 +324,15 @@ class Snapshot:
                 deadline = deadline or self.connection.deadline()
             await self._refresh()
 
-    async def _fetch_from(self, part: VolumePlan, extents: list[int], buffers: Buffers) -> None:
+    async def _fetch_from(self, planned: VolumePlan, extents: list[int], buffers: Buffers) -> None:
         """Run one volume's plan. If it fails, later plans prefer other replicas."""
-        connection, (source, target) = self.connection, part.plan
+        connection, (source, target) = self.connection, planned.plan
         try:
-            if (volume := connection.volumes.get(part.volume)) is None:
+            if (volume := connection.volumes.get(planned.volume)) is None:
                 raise BrokenLinkError("a volume that holds it was lost")
             await volumes_of(connection).read(volume, extents, source, Span(target, buffers))
         except StoreError:
-            self._suspects.add(part.volume)
+            self._suspects.add(planned.volume)
             raise
 
     # Planning, on the client's loop only

@@ -26,9 +26,10 @@ from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwra
 from .._dtensor.tensors import PLAIN_TYPES, is_dtensor
 from .._transports.staging import Streams
 from .._values.dtypes import can_cast, stored_dtype
+from .._values.shares import has_repeats
 from .._values.tree import holds_tensor
 from .names import NameMapping, mapped_container, paths_named, recipe_for
-from .reads import ReadCollector, has_repeats
+from .reads import ReadCollector
 from .snapshot import HeldVersion, Snapshot
 
 
@@ -112,16 +113,16 @@ class StoredSubtree:
         return None
 
     def kind(self, source: Path) -> int:
-        return self.contents.entries[source].alike.kind
+        return self.contents.entries[source].info.kind
 
     def children(self, source: Path) -> list[Path]:
         return [at for at in self.contents.children.get(source, ()) if at[-1] != METADATA]
 
     def outline(self, source: Path) -> torch.Tensor | None:
         """Return a meta tensor of a stored tensor's shape and dtype, or None for other entries."""
-        if (alike := self.contents.entries[source].alike).kind < 0:
+        if not (info := self.contents.entries[source].info).is_tensor:
             return None
-        return torch.empty(alike.group.layout.shape, dtype=stored_dtype(alike.group), device="meta")
+        return torch.empty(info.group.layout.shape, dtype=stored_dtype(info.group), device="meta")
 
     async def value(self, source: Path) -> Any:
         """Read a small entry at once, ahead of the get's own reads."""

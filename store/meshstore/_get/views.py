@@ -38,7 +38,7 @@ async def view_tensors(
     extents: dict[ExtentRef, NDArray[np.uint8] | None] = {}
     views, (route, locations) = {}, snapshot.route(held)
     for entry in entries:
-        group, shards = entry.alike.group, entry.alike.shards[0]
+        group, shards = entry.info.group, entry.info.shards[0]
         if group.layout.partial or len(shards.regions) != 1:
             continue
         holder = route.nearest(shards.holders[0])

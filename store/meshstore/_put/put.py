@@ -8,7 +8,7 @@ Each rank takes these steps by itself. There is no collective, and no rank waits
    extent that it will be copied to.
 2. Build the request (`_requests`). It names the writer, by job and rank, and says whether this is a
    whole value or a part that the controller must match with other ranks' parts.
-3. Number (`commit._begin`). The controller checks the part, and says which version it joins.
+3. Begin (`commit._begin`). The controller checks the part, and says which version it joins.
    Without `version=`, each rank's n-th put of a key joins the same version. A whole value with no
    `version=` skips this step, and is numbered when it commits.
 4. Write (`Upload.write` in `upload.py`). The strategy picks a volume, which allocates one extent

@@ -1,8 +1,11 @@
 """A rank's *share* of a tensor, which is the data that it holds locally, for a put or a get.
 
-`_dtensor/tensors.py` finds the shares. This module adds the entry's name to its errors, applies a
-`TensorSlice`, and gives the addresses that a copy plan needs.
+`_dtensor/tensors.py` finds the shares. This module adds the entry's name to its errors, checks that
+a destination can be filled, applies a `TensorSlice`, and gives the addresses that a copy plan
+needs.
 """
+
+from typing import Any
 
 import torch
 
@@ -20,6 +23,37 @@ def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> 
         return unwrapper.shares(tensor)
     except StoreError as error:
         raise type(error)(f"{label(key, path)}: {error}") from None
+
+
+def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: Any) -> list[Local]:
+    """Return a destination tensor's local data, for each rank that this process acts as."""
+    shares = unwrap(unwrappers[0], key, path, tensor)
+    for unwrapper in unwrappers[1:]:
+        shares += unwrap(unwrapper, key, path, tensor)
+    for share in shares:
+        if not share.tensor.is_contiguous():
+            _check_writable(share.tensor, key, path)
+    return shares
+
+
+def _check_writable(tensor: torch.Tensor, key: str, path: Path) -> None:
+    """Refuse a non-contiguous destination whose elements overlap one another."""
+    if has_repeats(tensor):
+        raise InvalidValueError(
+            f"{label(key, path)}: elements of the destination share memory, as after expand(), so "
+            "it cannot be filled. Pass its clone() instead."
+        )
+
+
+def has_repeats(tensor: torch.Tensor) -> bool:
+    """Whether the strides may give two elements the same address."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < span:
+                return True
+            span += stride * (size - 1)
+    return False
 
 
 def memory_of(tensors: list[torch.Tensor]) -> Buffers:

@@ -153,22 +153,22 @@ class StoreReader(StorageReader):
     async def _read_outline(self, version: int) -> _Outline:
         async with Snapshot(self._store_name, [self._key], version) as snapshot:
             [[held]] = snapshot.candidates
-            root = held.contents.entries[()].alike
+            root = held.contents.entries[()].info
             if root.kind not in (Kind.DICT, Kind.ORDERED_DICT):
                 raise InvalidTypeError(
                     f"{label(self._key)} holds {root.description}, not a state dict; use ts.get"
                 )
             reads, nodes = ReadCollector(snapshot, Streams(())), []
             for path in held.contents.below(()):
-                alike = held.contents.entries[path].alike
-                if alike.kind >= 0:
+                info = held.contents.entries[path].info
+                if info.is_tensor:
                     meta = torch.empty(
-                        alike.group.layout.shape, dtype=stored_dtype(alike.group), device="meta"
+                        info.group.layout.shape, dtype=stored_dtype(info.group), device="meta"
                     )
                     nodes.append(Node(path, None, meta))
                 else:  # DCP names the items of any mapping, also of one stored as an object
-                    value = reads.new_object(held, path) if alike.kind == Kind.OBJECT else None
-                    nodes.append(Node(path, Kind(alike.kind), value))
+                    value = reads.new_object(held, path) if info.kind == Kind.OBJECT else None
+                    nodes.append(Node(path, Kind(info.kind), value))
             reads.settle()
             await reads.run()
         state = unflatten(Node(path, kind, reads.resolve(value)) for path, kind, value in nodes)

@@ -31,11 +31,11 @@ from .._dtensor.private import HAS_LAZY_TENSORS
 from .._dtensor.tensors import Unwrapper
 from .._get.mapped import MappedVersion
 from .._get.names import EntryName, find_entry
-from .._get.reads import has_repeats
 from .._get.snapshot import HeldVersion, Snapshot, TensorRead
 from .._transports.staging import Streams, is_direct
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.naming import NamingErrors
+from .._values.shares import has_repeats
 
 logger = logging.getLogger("meshstore")
 
@@ -77,7 +77,7 @@ class Weights:
         contents = held.contents
         self._paths: dict[str, Path] = {}
         for path in contents.leaves(root):
-            if path != root and contents.entries[path].alike.kind >= 0:
+            if path != root and contents.entries[path].info.is_tensor:
                 name = unwrapped_name(entry_name(path[len(root) :]))
                 if self._paths.setdefault(name, path) != path:
                     raise InvalidValueError(
@@ -98,7 +98,7 @@ class Weights:
 
     def _shapes(self) -> dict[str, Shape]:
         entries = self._held.contents.entries
-        return {name: entries[path].alike.group.layout.shape for name, path in self._paths.items()}
+        return {name: entries[path].info.group.layout.shape for name, path in self._paths.items()}
 
     async def _open(self, snapshot: Snapshot) -> None:
         """Lease the version's memory on this host's volumes. This runs on the client's loop."""
@@ -113,7 +113,7 @@ class Weights:
         """
         if any(part.nbytes and not part.locations for part in self._held.manifest.stored):
             entries = {self._held.contents.entries[path] for path in self._paths.values()}
-            shapes = ((each, each.alike.group.layout.shape) for each in entries)
+            shapes = ((each, each.info.group.layout.shape) for each in entries)
             wanted = [
                 (self._held, each, whole_region(shape), packed_strides(shape))
                 for each, shape in shapes
@@ -132,14 +132,14 @@ class Weights:
             if not self._read_on_this_thread(reads):
                 bridge.block(self._snapshot.read(reads, Streams(read.tensor for read in reads)))
         with self._count_lock:
-            self.read_bytes += sum(numel(r.region) * r.entry.alike.group.itemsize for r in reads)
+            self.read_bytes += sum(numel(r.region) * r.entry.info.group.itemsize for r in reads)
 
     def _read_on_this_thread(self, reads: list[TensorRead]) -> bool:
         """Fill one target straight from this host's shared memory, with no round trip.
 
         Returns False if that cannot do all of `reads`. The caller then makes an ordinary read.
         """
-        dtype = stored_dtype(reads[0].entry.alike.group)
+        dtype = stored_dtype(reads[0].entry.info.group)
         if self._mapped is None or is_direct(reads[0].tensor, dtype):
             return self._mapped is not None and self._mapped.read(reads)
         if sum(read.tensor.numel() for read in reads) * dtype.itemsize > SMALL_BYTES:
@@ -178,8 +178,8 @@ class _StoredTensor:
         self._weights, self._held = weights, held
         self._entry: Found = held.contents.entries[path]
         self.name = label(held.manifest.key, path)
-        self.shape = self._entry.alike.group.layout.shape
-        self.dtype = stored_dtype(self._entry.alike.group)
+        self.shape = self._entry.info.group.layout.shape
+        self.dtype = stored_dtype(self._entry.info.group)
 
     def note_copy(self, finish: Callable[[], object]) -> None:
         self._weights._copies.append(weakref.WeakMethod(finish))

@@ -47,10 +47,11 @@ class EntryGroup:
         self._sources = contents.sources
         self._members = [(*contents.schemas[at], kind, shift) for at, kind, shift in members]
         schema, parts, kind, _ = self._members[0]
-        self.kind: int = kind
+        self.kind: int = kind  # a `Kind`, or for tensors the index of their group in the schema
+        self.is_tensor = kind >= 0
         self.description = schema.describe(kind)
         self.first_part: int = parts[0]  # of the lowest rank
-        if kind >= 0:
+        if self.is_tensor:
             self.group: Group = schema.groups[kind]
 
     @cached_property
@@ -82,9 +83,12 @@ class _PartBytes(EntryGroup):
 
 
 class Found(Struct, frozen=True, gc=False):
-    """One entry of a version: its group, and its slot there. Tied tensors compare equal."""
+    """One entry of a version: what it shares with its group, and its slot there.
 
-    alike: EntryGroup
+    Tied tensors compare equal.
+    """
+
+    info: EntryGroup
     slot: int
 
 
@@ -141,7 +145,7 @@ class Contents:
         if not root:
             return self._visible
         found = [root]
-        if self.entries[root].alike.kind < Kind.OBJECT:
+        if self.entries[root].info.kind < Kind.OBJECT:
             for path in found:
                 found += self.children.get(path, ())
         return found
@@ -159,7 +163,7 @@ class Contents:
         return self._leaves_among(self._visible)
 
     def _leaves_among(self, paths: list[Path]) -> list[Path]:
-        leaves = (path for path in paths if self.entries[path].alike.kind >= Kind.OBJECT)
+        leaves = (path for path in paths if self.entries[path].info.kind >= Kind.OBJECT)
         return [path for path in leaves if path[-1:] != (METADATA,)]
 
     def pickles(self, part: int) -> tuple[Found, int]:

@@ -91,7 +91,7 @@ def plan_reads(routes: Sequence[Route], reads: Sequence[RegionRead], term: int =
     distinct: dict[Route, Route] = {}  # the keys of a batch mostly have equal routes
     routes = [distinct.setdefault(route, route) for route in routes]
     for index, read in enumerate(reads):
-        key = routes[read.version], read.entry.alike, read.region, read.strides
+        key = routes[read.version], read.entry.info, read.region, read.strides
         found.setdefault(key, []).append(index)
 
     order: list[int] = []

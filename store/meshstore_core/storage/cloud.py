@@ -115,7 +115,7 @@ class CloudPath(Location):
         return done
 
     def writer(self, size: int) -> FileWriter:
-        return _Upload(self._bucket, self._key, size)
+        return _ObjectWriter(self._bucket, self._key, size)
 
     def put(self, data: bytes) -> None:
         self._put(data, "overwrite")
@@ -141,7 +141,7 @@ class CloudPath(Location):
             self._bucket.client.put(self._key, data, mode=mode, use_multipart=False)
 
 
-class _Upload:
+class _ObjectWriter:
     """A `FileWriter` that feeds one call of obstore's `put`, which runs on its own thread.
 
     That call sends a few parts at a time and asks for more bytes only as those finish, so memory

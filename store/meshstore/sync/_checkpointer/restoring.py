@@ -425,8 +425,8 @@ def _is_below(path: Path, roots: Mapping[Path, object]) -> bool:
 
 
 def _has_data(contents: Contents, path: Path) -> bool:
-    alike = contents.entries[path].alike
-    return alike.kind < 0 or all(alike.group.layout.shape)
+    info = contents.entries[path].info
+    return not info.is_tensor or all(info.group.layout.shape)
 
 
 def _unused_entry_warnings(what: str, paths: set[Path]) -> Iterator[Warning]:
