@@ -149,7 +149,7 @@ def _shared(held_rows: Rows, buffers: list[int], wanted_rows: Rows) -> Overlap:
     return Overlap(plan, list(zip(target.tolist(), (target + length).tolist(), strict=True)))
 
 
-class _CachedBatch:
+class _CacheEntry:
     """One cached batch. Its bytes are in `extent` once the task `filled` is done."""
 
     def __init__(self, batch: CachedBatch, rows: Rows, extent: int) -> None:
@@ -157,7 +157,7 @@ class _CachedBatch:
         self.rows = rows
         self.extent = extent
         self.nbytes = rows.stop - rows.start
-        self.overlaps: list[tuple[_CachedBatch, Overlap]] = []  # earlier batches, until filled
+        self.overlaps: list[tuple[_CacheEntry, Overlap]] = []  # earlier batches, until filled
         self.filled: asyncio.Task[None]
 
 
@@ -169,9 +169,9 @@ class HostCache:
         self._pool = pool
         self._peers = peers
         self._overlaps = Overlaps()
-        self._entries: dict[CachedBatch, _CachedBatch] = {}  # least recently used first
+        self._entries: dict[CachedBatch, _CacheEntry] = {}  # least recently used first
         # By origin and extent: the entries that use it, and between which of its bytes.
-        self._users: dict[tuple[int, int], dict[_CachedBatch, Range]] = {}
+        self._users: dict[tuple[int, int], dict[_CacheEntry, Range]] = {}
         self._sweepers: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}  # by origin
         self._avoided: dict[int, float] = {}  # suppliers that fell silent, and until when
 
@@ -198,14 +198,14 @@ class HostCache:
                 self._drop(entry)
         return self.nbytes < before
 
-    def _new_entry(self, request: Mirror, batch: CachedBatch) -> _CachedBatch:
+    def _new_entry(self, request: Mirror, batch: CachedBatch) -> _CacheEntry:
         origin, rows = request.origin, request.rows
         bounds = {
             (origin.id, batch.extents[buffer]): used
             for buffer, used in self._overlaps.bounds(batch, rows).items()
         }
         [extent], cold = self._pool.allocate([rows.stop - rows.start])
-        entry = self._entries[batch] = _CachedBatch(batch, rows, extent)
+        entry = self._entries[batch] = _CacheEntry(batch, rows, extent)
         self.nbytes += self._pool.arena.extents[extent].size
         entry.overlaps = self._overlapping(entry, bounds)
         is_new_version = self._users.keys().isdisjoint(bounds)
@@ -222,8 +222,8 @@ class HostCache:
         return entry
 
     def _overlapping(
-        self, entry: _CachedBatch, bounds: dict[tuple[int, int], Range]
-    ) -> list[tuple[_CachedBatch, Overlap]]:
+        self, entry: _CacheEntry, bounds: dict[tuple[int, int], Range]
+    ) -> list[tuple[_CacheEntry, Overlap]]:
         near = {
             other: None
             for source, (start, stop) in bounds.items()
@@ -234,7 +234,7 @@ class HostCache:
         found = [(each, shared(each.batch, each.rows, entry.batch, entry.rows)) for each in near]
         return [(other, overlap) for other, overlap in found if overlap.ranges]
 
-    def _drop(self, entry: _CachedBatch) -> None:
+    def _drop(self, entry: _CacheEntry) -> None:
         if self._entries.get(entry.batch) is entry:
             del self._entries[entry.batch]
             self.nbytes -= self._pool.arena.extents[entry.extent].size
@@ -263,9 +263,7 @@ class HostCache:
 
     # Filling an entry
 
-    async def _fill(
-        self, entry: _CachedBatch, origin: VolumeInfo, cold: list[memory.Range]
-    ) -> None:
+    async def _fill(self, entry: _CacheEntry, origin: VolumeInfo, cold: list[memory.Range]) -> None:
         batch, extents = entry.batch, list(entry.batch.extents)
         with HeldExtents(self._pool, [entry.extent]) as held:
             try:
@@ -288,7 +286,7 @@ class HostCache:
             finally:
                 entry.overlaps = []
 
-    async def _copy_overlaps(self, entry: _CachedBatch, into: Span) -> list[Range]:
+    async def _copy_overlaps(self, entry: _CacheEntry, into: Span) -> list[Range]:
         """Copy what earlier entries have of this one, and return the ranges that were filled."""
         filled: list[Range] = []
         for other, (plan, ranges) in entry.overlaps:
@@ -300,7 +298,7 @@ class HostCache:
         return filled
 
     async def _borrow(
-        self, supplier: VolumeInfo, origin: VolumeInfo, entry: _CachedBatch, into: Span
+        self, supplier: VolumeInfo, origin: VolumeInfo, entry: _CacheEntry, into: Span
     ) -> bool:
         """Fill an entry from another host's cache. False if that lacks it or does not answer."""
         if time.monotonic() < self._avoided.get(supplier.id, 0):
@@ -336,7 +334,7 @@ class HostCache:
                 self._avoided[supplier.id] = now + AVOID_SECONDS
                 raise
 
-    async def _patch(self, lease: Lease, base: _CachedBatch, into: Span) -> None:
+    async def _patch(self, lease: Lease, base: _CacheEntry, into: Span) -> None:
         """Fill an entry from the same batch of the previous version, and the changes to it."""
         with HeldExtents.take(self._pool, [base.extent]) as held:
             await copy(held.first_bytes(into.nbytes), into)

@@ -36,6 +36,7 @@ from meshstore_core.workers import in_thread, together
 from .._client import bridge
 from .._client.connection import new_ticket
 from .._client.stores import connection_to
+from .._put import commit
 from .._put.upload import Copy, Outgoing, Shard
 from .files import disk_errors
 from .load_plan import FileRead, FileReads, LoadLayout, NeededChunk, Share, SharedBlock
