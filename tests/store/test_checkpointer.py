@@ -254,6 +254,13 @@ def test_memory_does_not_bring_back_a_step_that_was_removed_or_replaced(opened, 
         assert restored(opened) == (2, 2)
 
 
+def test_a_mismatch_says_if_its_step_is_only_in_memory(opened, folder):
+    saved(opened, 1)
+    shutil.rmtree(folder)
+    with opened() as checkpoints, pytest.raises(ts.MismatchError, match="has lost all its steps"):
+        checkpoints.restore({"other": torch.zeros(1)})
+
+
 def test_an_exception_leaves_a_write_behind_and_the_next_job_finishes_it(opened, slow_disk, forget):
     with pytest.raises(ZeroDivisionError), opened() as checkpoints:
         checkpoints.save(1, state_at(1))

@@ -42,6 +42,17 @@ def test_it_polls_waits_skips_versions_and_leaves_none_pinned(any_store, key, mo
     assert follower.update(model, timeout=0) == 4 and holds(model, 4)
 
 
+def test_a_long_wait_for_the_first_version_is_logged_once(any_store, key, monkeypatch, caplog):
+    monkeypatch.setattr(_follower, "QUIET_SECONDS", 0)
+    ts.put_state_dict(state(1), key, any_store)
+    right, mistyped = (ts.Follower(name, store_name=any_store) for name in (key, "polciy"))
+    for _ in range(3):
+        right.update(state(0), timeout=0)
+        mistyped.update(state(0), timeout=0)
+    [message] = caplog.messages
+    assert "'polciy': still waiting for a first version" in message
+
+
 @pytest.mark.parametrize("number", [3, 5, 8])
 def test_it_follows_a_rollback_to_any_number(any_store, key, number):
     follower, model = ts.Follower(key, store_name=any_store), state(0)

@@ -170,8 +170,8 @@ async def _locate(name: str) -> Address:
         names = sorted({*running, *_joined})
         raise UnavailableError(f"no store is named {name!r}; pass one of {names} as store_name.")
     raise UnavailableError(
-        f"no store named {name!r} is running; await ts.initialize() first, or ts.connect() to "
-        "reach another job's store."
+        f"this process has no store (the name asked for is {name!r}). Call ts.connect() to join a "
+        "store that is running, as under `meshstore serve`, or ts.initialize() to start one."
     )
 
 

@@ -51,6 +51,7 @@ ROUND_SECONDS = 5.0  # the longest that the other ranks wait for rank 0 in one c
 # A version may vanish while it is read. This many rounds follow at once, even past the timeout.
 # Later ones pause first, and stop at the timeout.
 QUICK_TRIES = 4
+QUIET_SECONDS = 10.0  # a longer wait for the first version is logged, as the key may be mistyped
 
 
 class _PhaseResult(NamedTuple):
@@ -104,6 +105,7 @@ class Follower:
         self._version: int | None = None
         self._seen: Mark | None = None  # the last version that was loaded, or skipped as lost
         self._is_mixed = False  # whether a failed read may have overwritten part of the model
+        self._quiet_until: float | None = None  # infinite once there is nothing left to log
 
     @property
     def version(self) -> int | None:
@@ -173,7 +175,9 @@ class Follower:
                 time.sleep(min(left, RETRY_SECONDS))
             waiting = self._watcher.pin_next(self._seen, min(left, ROUND_SECONDS))
             if (pinned := bridge.block(bridge.run(waiting))) is None:
+                self._log_long_first_wait(started)
                 return None, left <= ROUND_SECONDS
+            self._quiet_until = math.inf
             pins.callback(pinned.release_now)
             return pinned.mark, False
 
@@ -202,6 +206,17 @@ class Follower:
                 )
             if has_timed_out:
                 return None
+
+    def _log_long_first_wait(self, started: float) -> None:
+        if self._quiet_until is None:
+            self._quiet_until = started + QUIET_SECONDS
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = math.inf
+            logger.warning(
+                "%s: still waiting for a first version. If the trainer is putting already, check "
+                "the key's name with `meshstore ls` or ts.keys().",
+                label(self._key),
+            )
 
     def _load(self, ranks: Ranks, mark: Mark, read: Callable[[int], None], pins: ExitStack) -> bool:
         """Phases 2 and 3. Return False if the version cannot be read, so a new round is needed."""

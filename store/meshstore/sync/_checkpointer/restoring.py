@@ -102,11 +102,12 @@ def restore_step(
         tops = tuple(f"{name}." for name in state)
         error.unexpected = [name for name in error.unexpected if name.startswith(tops)]
         others = f" It has {listed(error.unexpected, 8)} instead." if error.unexpected else ""
-        error.args = (
-            f"{what} lacks {listed(error.missing, 8)}.{others} Restore without the entries that "
-            "are new, and add them to the state afterwards. If entries were renamed, load the step "
-            "with ts.load, and read it with ts.get_state_dict and its mapping= argument.",
+        advice = found.warning or (
+            "Restore without the entries that are new, and add them to the state afterwards. If "
+            "entries were renamed, load the step with ts.load, and read it with ts.get_state_dict "
+            "and its mapping= argument. `meshstore inspect` lists a step's entries."
         )
+        error.args = (f"{what} lacks {listed(error.missing, 8)}.{others} {advice}",)
         raise
 
 
@@ -452,7 +453,9 @@ def _unmatched_rank_warnings(what: str, by_rank: list[dict[Path, set[int]]]) -> 
             cases.setdefault(", and ".join(facts), []).append(entry_name(path))
     for case, names in cases.items():
         yield UserWarning(
-            f"{what} was saved by a different set of ranks. For the PerRank entries {names}, {case}"
+            f"{what} was saved by a different set of ranks. For the PerRank entries {names}, "
+            f"{case}. If they must carry over, as a position in the data does, save one value for "
+            "the whole job, and derive each rank's from it."
         )
 
 

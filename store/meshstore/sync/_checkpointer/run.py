@@ -388,7 +388,7 @@ class Run:
             seen = seen._replace(key="")
             warning = (
                 f"{self._root} has lost all its steps, but the store still had one in memory, and "
-                "that was restored. If you meant to start from scratch, use another folder, or "
+                "restore took that. If you meant to start from scratch, use another folder, or "
                 f"also delete the store's keys under {self._prefix!r}."
             )
         return [
