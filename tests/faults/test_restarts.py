@@ -127,7 +127,7 @@ async def test_a_store_that_stays_away_fails_its_clients_calls_until_it_returns(
         second.ready()
         assert await ts.put("new", 2, key) == 1
         assert await ts.keys(store_name=filed) == ["new"]
-        with pytest.raises(ts.UnavailableError, match="successor"):
+        with pytest.raises(ts.UnavailableError, match="with its new address"):
             await ts.keys(store_name=fixed)
         with pytest.raises(ts.UnavailableError):
             await ts.connect(first.text, store_name=fixed)

@@ -16,4 +16,6 @@ def test_the_latency_tracker_logs_each_step_and_the_whole(caplog, monkeypatch):
         tracker.track_step("get", torch.empty(10**9, device="meta"))
         tracker.track_e2e()
     expected = ["sync:put took 0.500000 s", "sync:get took 2.000000 s (2.00 GB/s)"]
-    assert caplog.messages == [*expected, "sync took 3.000000 s"]
+    # Once Monarch has started in this process, it puts the actor's name before every message.
+    messages = [each.rpartition("] ")[2] for each in caplog.messages]
+    assert messages == [*expected, "sync took 3.000000 s"]
