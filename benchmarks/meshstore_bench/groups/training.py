@@ -141,13 +141,13 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         return Reference("DCP", times[f"DCP {name}"])
 
     yield Row(title, times["ours stall"], nbytes, Reference("copy", times["copy"]), target=1.2)
-    yield Row("  beside dcp.async_save", times["ours stall"], nbytes, beside("stall"))
-    yield Row("  until it is durable", times["ours durable"], nbytes, beside("durable"))
+    yield Row("  the stall of a save", times["ours stall"], nbytes, beside("stall"))
+    yield Row("  a save, until durable", times["ours durable"], nbytes, beside("durable"))
     yield Row(
         "  peak memory for saving", peaks["ours"], 0, Reference("DCP", peaks["DCP"]), unit="MB"
     )
-    yield Row("Restore it from disk, not cached", times["disk"], nbytes, beside("load"))
-    yield Row("  from the store's memory", times["memory"], nbytes, beside("load"))
+    yield Row("Restore from disk, not cached", times["disk"], nbytes, beside("load"))
+    yield Row("Restore from the store's memory", times["memory"], nbytes, beside("load"))
 
 
 @contextmanager
