@@ -26,7 +26,7 @@ class Session:
     def __init__(self, catalog: Catalog, name: str) -> None:
         self._catalog = catalog
         self._name = name
-        self._jobs: set[str] = set()  # the jobs that this session keeps alive
+        self._jobs: set[str] = set()  # the jobs that it keeps alive
         self._puts: dict[int, BegunPut] = {}
         self._answers: dict[int, list[int]] = {}  # kept until the client confirms that it has them
         self._pins: dict[int, Version] = {}

@@ -31,7 +31,7 @@ from .stores import connection_to
 
 logger = logging.getLogger("meshstore")
 
-PARK_SECONDS = 10.0  # the longest single request; asking again shows that the controller lives
+PARK_SECONDS = 10.0  # the longest single request; asking again checks the controller
 REPLY_SECONDS = 1.0  # allowed beyond a wait's timeout, before the store counts as unreachable
 RETRY_SECONDS = 0.2
 MAX_REMEMBERED = 4096

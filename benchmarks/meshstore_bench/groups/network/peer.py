@@ -153,12 +153,12 @@ class ReaderHost(_Side):
         into = _bytes_of(self.arrived)
         offsets = iter(range(0, len(into), CALL_BYTES))
 
-        async def lane() -> None:
+        async def caller() -> None:
             for offset in offsets:
                 into[offset : offset + CALL_BYTES] = await self.actor.at.call_one(offset)
 
         with Stopwatch() as watch:
-            await asyncio.gather(*(lane() for _ in range(CALLS_IN_FLIGHT)))
+            await asyncio.gather(*(caller() for _ in range(CALLS_IN_FLIGHT)))
         return watch.seconds
 
     async def get_whole(self) -> float:
