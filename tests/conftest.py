@@ -29,6 +29,9 @@ pytest.register_assert_rewrite("support.checkpoints")  # so that its asserts sho
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("MONARCH_FILE_LOG", "error")
+# Idle threads of torch and NumPy would spin, on cores that the tests' other processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Actor processes import the test modules that define their classes.
 TESTS = Path(__file__).parent
 FOLDERS = [str(TESTS / name) for name in ("", "store", "faults", "hosts")]
@@ -59,9 +62,11 @@ def shared_stores():
             started.add(name)
         return name
 
+    async def stop_all():
+        await asyncio.gather(*map(ts.shutdown, started))
+
     yield store_for
-    for name in started:
-        asyncio.run(ts.shutdown(name))
+    asyncio.run(stop_all())
 
 
 def emptied_after_use(name):

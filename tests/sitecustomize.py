@@ -5,4 +5,4 @@ The cycle collector slows the import of torch, and the suite starts dozens of su
 
 import gc
 
-gc.set_threshold(20_000)
+gc.set_threshold(200_000)

@@ -35,10 +35,11 @@ def seeded(examples):
 def addresses(rows):
     """The buffer and offset of each selected byte, in order."""
     return [
-        (buffer, offset + sum(i * s for i, s in zip(index, dims[1::2], strict=True)) + byte)
+        (buffer, start + byte)
         for first, buffers, offset, width, *dims in rows
         for buffer in range(first, first + buffers)
         for index in itertools.product(*map(range, dims[::2]))
+        for start in [offset + sum(i * s for i, s in zip(index, dims[1::2], strict=True))]
         for byte in range(width)
     ]
 
