@@ -12,6 +12,7 @@ values with the `key` fixture. A test that harms its store takes `new_store`.
 """
 
 import asyncio
+import gc
 import os
 import tempfile
 import uuid
@@ -39,6 +40,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.ge
 
 # UCX keeps to TCP on loopback, as it would otherwise copy between the processes of one host.
 os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS="tcp")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # later collections need not scan torch and the test modules again
 
 
 @pytest.fixture(scope="session", autouse=True)

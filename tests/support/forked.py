@@ -6,6 +6,7 @@ Use a real `subprocess` where a test is about what a new interpreter imports.
 import atexit
 import ctypes
 import functools
+import gc
 import os
 import pickle
 import runpy
@@ -93,6 +94,7 @@ def _serve(connection):
     import torch._dynamo  # as the first optimizer does
     import torch.distributed.fsdp  # noqa: F401
 
+    gc.freeze()  # a child that scanned what was imported would copy every page of it
     while (message := socket.recv_fds(connection, 1 << 20, 3))[0]:
         verb, *details = pickle.loads(message[0])
         if verb == "poll":
