@@ -9,14 +9,18 @@ KERNEL := store/meshstore_core/copying/_kernel.c
 COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo docs test test-unit test-clusters test-minio test-nixl test-sanitized test-torch test-vllm \
-	lint bench soak constraints
+.PHONY: demo docs test test-unit test-programs test-clusters test-minio test-nixl test-sanitized \
+	test-torch test-vllm lint bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
 
 test: $(READY)
-	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) --ignore tests/programs $(ARGS)
+
+# The examples, the manual's programs and the benchmark. Most of their time goes to importing torch.
+test-programs: $(READY)
+	$(BIN)/python -m pytest $(PARALLEL) tests/programs $(ARGS)
 
 # The tests that start no process.
 test-unit: $(READY)

@@ -1,11 +1,12 @@
 """Fixtures for all tests. The folders sort the tests by what they need:
 
-    unit/     nothing: these start no process
-    store/    a store on one host
-    faults/   a store whose processes, or whose clients, are killed, stopped or forked
-    hosts/    network namespaces or launchers
-    engines/  an inference engine, in an environment of its own
-    support/  no tests, but the helpers that they share: no test module imports another
+    unit/      nothing: these start no process
+    store/     a store on one host
+    faults/    a store whose processes, or whose clients, are killed, stopped or forked
+    hosts/     network namespaces or launchers
+    programs/  whole programs: the examples, those in the manual, and the benchmark
+    engines/   an inference engine, in an environment of its own
+    support/   no tests, but the helpers that they share: no test module imports another
 
 Starting a store takes a second, so most tests share one. Take `store` or `any_store`, and name
 values with the `key` fixture. A test that harms its store takes `new_store`.
