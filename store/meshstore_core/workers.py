@@ -144,6 +144,8 @@ class _ThreadPool:
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._calls = 0  # queued or running
+        self._inline_jobs = 0  # running on their callers' threads
+        self._inline_job_ended = threading.Condition(self._lock)
         self._is_closed = False
         # Twice the cores, so that a small copy need not queue behind a large one.
         self._max_threads = 2 * len(os.sched_getaffinity(0)) + 2
@@ -158,15 +160,22 @@ class _ThreadPool:
                 for _ in range(job.threads):
                     self._queue.put(job)
                 return
+            self._inline_jobs += 1
         # No thread could be started. Blocking the event loop is better than failing.
-        for _ in range(job.threads):
-            job.call()
-            job.report()
+        try:
+            for _ in range(job.threads):
+                job.call()
+                job.report()
+        finally:
+            with self._lock:
+                self._inline_jobs -= 1
+                self._inline_job_ended.notify_all()
 
     def close(self) -> None:
         """Finish what was submitted, and take no more."""
         with self._lock:
             self._is_closed = True
+            self._inline_job_ended.wait_for(lambda: not self._inline_jobs)
         for _ in self._threads:
             self._queue.put(None)
         for thread in self._threads:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import pytest
 import torch
 
 import meshstore as ts
@@ -39,6 +40,8 @@ def after_main():
 
 atexit.register(lambda: asyncio.run(use("handler")))  # so it runs after any of meshstore's
 import meshstore as ts
+if (3, 12) <= sys.version_info < (3, 12, 3):  # the advice of docs/promises.md for these releases
+    asyncio.run(ts.connect(store_name=store))
 threading.Thread(target=after_main).start()
 """
 
@@ -93,7 +96,7 @@ async def test_a_driver_finishes_an_async_save_and_saves_its_store_at_exit(any_s
 
 
 DAEMON = """
-import asyncio, atexit, os, threading, time
+import asyncio, atexit, os, sys, threading, time
 atexit.register(lambda: (has_begun.wait(), os.write(1, b"handler ")))
 from meshstore_core import workers
 from support.waiting import wait_until
@@ -104,13 +107,16 @@ def work():
     time.sleep(0.1)  # time must pass: an interpreter that did not wait would have ended by then
     os.write(1, b"work")
 
+if sys.argv[1] == "inline":
+    workers._pool._max_threads = 0  # as where no thread can be started
 has_begun = threading.Event()
 threading.Thread(target=asyncio.run, args=(workers.in_thread(work),), daemon=True).start()
 """
 
 
-def test_no_copy_is_under_way_when_the_interpreter_ends():
-    done = run(DAEMON)
+@pytest.mark.parametrize("where", ["pool", "inline"])
+def test_no_copy_is_under_way_when_the_interpreter_ends(where):
+    done = run(DAEMON, where)
     assert (done.returncode, done.stdout) == (0, "handler work")
 
 
