@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import meshstore.sync as ts
-from meshstore.sync._checkpointer import run
+from meshstore._jobs.checkpointer import run
 from support.forked import Script
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")

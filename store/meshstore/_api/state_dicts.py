@@ -11,9 +11,10 @@ from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key, check_store_name
 from .._get.get import GetRequest, get_values
-from .._get.matching import Destination, Strictness
 from .._get.names import EntryName, NameMapping
 from .._put.put import PutOptions, put_values
+from .._state.destination import Destination, Strictness
+from .._state.entries import entries_of
 from .._values.tree import Stateful
 from .clients import registered
 
@@ -108,6 +109,7 @@ async def put_state_dict(
         keep,
         writers,
         is_state_dict=True,
+        flatten=entries_of,
         delta=bool(delta),
         transfer_dtype=transfer_dtype,
         preserve_dtype_keys=preserve_dtype_keys,

@@ -12,9 +12,9 @@ from meshstore_core.schema import label
 
 from .._arguments import DEFAULT_STORE, check_key, check_keys
 from .._get.get import GetRequest, get_values
-from .._get.matching import Destination
 from .._get.names import EntryName
 from .._put.put import PutOptions, put_values
+from .._state.destination import Destination
 from .._values.tree import is_stateful, walk
 
 

@@ -34,7 +34,7 @@ import weakref
 from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from msgspec import Struct
@@ -53,10 +53,31 @@ from .._dtensor.tensors import Local, Unwrapper, gathered_parameters, plain_shar
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors, warn_caller
 from .._values.shares import shares_to_fill, with_box
-from .matching import Destination
 from .names import EntryName, find_entry, listed
-from .reads import ReadCollector
+from .reads import ReadCollector, Result
 from .snapshot import CACHED_BYTES, HeldVersion, OvertakenError, Prepared, Snapshot
+
+
+class Container(Protocol):
+    """A destination of many entries. `_state/destination.py` has it, and explains each method."""
+
+    tensors: list[torch.Tensor]
+    has_only_tensors: bool
+
+    @property
+    def value(self) -> object: ...
+
+    def outline(self) -> tuple[object, ...] | None: ...
+
+    def unwrap(self, unwrappers: list[Unwrapper]) -> None: ...
+
+    def on_devices(self) -> Iterable[torch.Tensor]: ...
+
+    async def prepare(self, collector: ReadCollector, held: HeldVersion, root: Path) -> None: ...
+
+    def bind(self, collector: ReadCollector, held: HeldVersion, root: Path) -> Result: ...
+
+    def take_warnings(self) -> list[Warning]: ...
 
 
 class GetRequest(Struct, gc=False):
@@ -64,7 +85,7 @@ class GetRequest(Struct, gc=False):
 
     key: str
     tensor: Any = None
-    container: Destination | None = None
+    container: Container | None = None
     box: Layout | None = None  # from `tensor_slice_spec`
     entry: EntryName | None = None
     is_state_dict: bool = False

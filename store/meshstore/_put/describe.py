@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator
 from fnmatch import translate
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from msgspec import msgpack
@@ -37,7 +37,7 @@ from .._values.dtypes import can_cast, can_reduce, dtype_name, is_quantized
 from .._values.naming import warn_caller
 from .._values.objects import dumps
 from .._values.shares import unwrap, with_box
-from .._values.tree import Node, flatten, flatten_state, is_stateful, module_state
+from .._values.tree import Node
 from .upload import Outgoing, Shard
 
 _CODE_DTYPES = (torch.int8, torch.uint8, torch.int32)  # quantized weights are packed into these
@@ -187,9 +187,7 @@ class Describer:
                         add_tensor(path, value, local, cast)
                 elif kind is Kind.OBJECT:
                     entries.append(Entry(path, int(kind), len(pickles)))
-                    pickles.append(
-                        value.data if type(value) is Pickle else dumps(value, label(key, path))
-                    )
+                    pickles.append(dumps(value, label(key, path)))
                 else:
                     entries.append(Entry(path, int(kind), 0))
 
@@ -219,39 +217,6 @@ class Describer:
             ranks = tuple(mesh_ranks(mesh, self._rank))
             self._mesh_ranks[id(mesh)] = _compress(tuple(mesh.shape), ranks)
         return self._mesh_ranks[id(mesh)]
-
-
-class Pickle(NamedTuple):
-    """An object that has been pickled already."""
-
-    data: bytes
-
-
-def entries_of(key: str, value: object, *, is_state_dict: bool) -> list[Node]:
-    """Flatten a value into nodes.
-
-    An object in a state dict is normally pickled. If that fails and the object has a
-    `state_dict()`, as a sharded module does, its state dict is stored in its place.
-    """
-    if not is_state_dict:
-        return flatten(key, value, is_state_dict=False)
-    nodes = []
-    for node in flatten(key, value, is_state_dict=True):
-        if node.kind is not Kind.OBJECT or not is_stateful(node.value):
-            nodes.append(node)
-            continue
-        try:
-            nodes.append(node._replace(value=Pickle(dumps(node.value, label(key, node.path)))))
-        except InvalidTypeError:
-            inner = flatten_state(key, _state_of(node.value))
-            nodes += (Node(node.path + path, kind, value) for path, kind, value in inner)
-    return nodes
-
-
-def _state_of(value: Any) -> Any:
-    if isinstance(value, torch.nn.Module):
-        return module_state(value)
-    return value.state_dict()
 
 
 def _decoded(key: str, path: Path, wrapper: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ Steps 1 and 2 run on the caller's thread, and the rest on the client's own event
 way back.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,10 +50,14 @@ from .._dtensor.tensors import describes_chunks, is_dtensor, simulated_ranks
 from .._process import mesh_place, process_token
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors
-from .._values.tree import walk
+from .._values.tree import Flat, flatten, walk
 from . import commit
-from .describe import Describer, TransferCast, entries_of
+from .describe import Describer, TransferCast
 from .upload import Outgoing
+
+
+def _as_value(key: str, value: object) -> Flat:
+    return Flat(flatten(key, value, is_state_dict=False))
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class PutOptions:
     writers: int | None
     slice_spec: TensorSlice | None = None
     is_state_dict: bool = False
+    flatten: Callable[[str, object], Flat] = _as_value  # the state adapter's, for a state dict
     delta: bool = False
     transfer_dtype: object = None
     preserve_dtype_keys: object = ()
@@ -127,10 +132,7 @@ def _describe(
     spec, dtype = options.slice_spec, options.transfer_dtype
     box = None if spec is None else slice_layout(spec, label(next(iter(values))))
     cast = None if dtype is None else TransferCast(dtype, options.preserve_dtype_keys)
-    trees = {
-        key: entries_of(key, value, is_state_dict=options.is_state_dict)
-        for key, value in values.items()
-    }
+    trees = {key: options.flatten(key, value).nodes for key, value in values.items()}
     if cast is not None:
         for key, tree in trees.items():
             cast.warn_of_losses(key, tree)

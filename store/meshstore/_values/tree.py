@@ -31,6 +31,14 @@ class Node(NamedTuple):
     value: Any
 
 
+class Flat(NamedTuple):
+    """A flattened value, as a put takes it."""
+
+    nodes: list[Node]
+    # The entries that may differ between ranks, as torch itself takes them from the first.
+    from_first_rank: frozenset[Path] = frozenset()
+
+
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 

@@ -32,7 +32,7 @@ from .._arguments import DEFAULT_STORE
 from .._client import stores
 from .._client.following import Mark
 from .._client.joined import Joined
-from ..sync._ranks import Ranks
+from .._jobs.ranks import Ranks
 from ..sync._weights import Weights
 from . import UNCHANGED, layers
 

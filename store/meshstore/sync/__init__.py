@@ -68,10 +68,10 @@ from meshstore import (
 from meshstore import __version__ as __version__
 from meshstore import spmd as spmd
 
+from .._jobs.checkpointer.checkpointer import Checkpointer
+from .._jobs.checkpointer.state import PerRank
+from .._jobs.follower import Follower
 from ._blocking import blocking, blocking_client, blocking_context
-from ._checkpointer.checkpointer import Checkpointer
-from ._checkpointer.state import PerRank
-from ._follower import Follower
 from ._weights import weights
 
 address = blocking(_async.address)

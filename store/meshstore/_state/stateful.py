@@ -24,13 +24,13 @@ from meshstore_core.planner.mapping import stored_names
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
 
 from .._dtensor.tensors import PLAIN_TYPES, is_dtensor
+from .._get.names import NameMapping, mapped_container, paths_named, recipe_for
+from .._get.reads import ReadCollector
+from .._get.snapshot import HeldVersion, Snapshot
 from .._transports.staging import Streams
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.shares import has_repeats
 from .._values.tree import holds_tensor
-from .names import NameMapping, mapped_container, paths_named, recipe_for
-from .reads import ReadCollector
-from .snapshot import HeldVersion, Snapshot
 
 
 class Take(NamedTuple):

@@ -21,7 +21,7 @@ from ..._api import lifecycle
 from ..._api.torchrun import initialize_spmd
 from ..._client import bridge, stores
 from ..._process import mesh_place
-from .._ranks import Ranks
+from ..ranks import Ranks
 
 
 class Hosting:

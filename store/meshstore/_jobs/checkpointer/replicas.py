@@ -26,7 +26,7 @@ from ..._dtensor.tensors import PLAIN_TYPES, is_dtensor
 from ..._get.names import listed
 from ..._values.naming import warn_caller
 from ..._values.tree import Node, flatten, unflatten
-from .._ranks import Ranks
+from ..ranks import Ranks
 from .state import StoredForm, groups_by_digest
 
 # The first save hashes all of a tensor. To keep the stall short, later ones take this many

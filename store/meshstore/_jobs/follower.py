@@ -39,11 +39,11 @@ from .._api.state_dicts import get_state_dict
 from .._arguments import DEFAULT_STORE, check_key, check_seconds
 from .._client import bridge
 from .._client.following import RETRY_SECONDS, Mark, Watcher, pin
-from .._get.matching import Strictness
 from .._get.names import NameMapping
+from .._state.destination import Strictness
 from .._values.naming import NamingErrors
 from .._values.tree import Stateful
-from ._ranks import Ranks
+from .ranks import Ranks
 
 logger = logging.getLogger("meshstore")
 

@@ -39,7 +39,7 @@ from ..._checkpoint.manifest import MANIFEST
 from ..._client import bridge
 from ..._get.names import listed
 from ..._values.naming import warn_caller
-from .._ranks import Ranks
+from ..ranks import Ranks
 from .hosting import Hosting
 from .replicas import Replicas
 from .restoring import restore_step

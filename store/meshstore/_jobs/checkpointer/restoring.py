@@ -39,12 +39,12 @@ from ..._checkpoint.opening import open_checkpoint
 from ..._checkpoint.selecting import select
 from ..._client import bridge
 from ..._get.get import GetRequest, get_values
-from ..._get.matching import Destination
 from ..._get.names import listed
 from ..._get.snapshot import HeldVersion, Snapshot, TensorRead
+from ..._state.destination import Destination
 from ..._transports.staging import Streams
 from ..._values.tree import flatten_state
-from .._ranks import Ranks
+from ..ranks import Ranks
 from .run import Candidate, Run
 from .state import Target
 

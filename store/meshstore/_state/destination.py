@@ -41,6 +41,18 @@ from .._dtensor.tensors import (
     is_dtensor,
     storage_address,
 )
+from .._get.names import (
+    Mismatch,
+    NameMapping,
+    check_mapping,
+    find_entry,
+    mapped_container,
+    paths_named,
+    recipe_for,
+    unknown_names,
+)
+from .._get.reads import ReadCollector, Result, memory_key
+from .._get.snapshot import HeldVersion
 from .._transports.staging import Streams
 from .._values.shares import shares_to_fill
 from .._values.tree import (
@@ -53,18 +65,6 @@ from .._values.tree import (
     walk,
 )
 from .modules import ModuleLoader
-from .names import (
-    Mismatch,
-    NameMapping,
-    check_mapping,
-    find_entry,
-    mapped_container,
-    paths_named,
-    recipe_for,
-    unknown_names,
-)
-from .reads import ReadCollector, Result, memory_key
-from .snapshot import HeldVersion
 from .stateful import LateCheck, OptimizerLoader, StatefulLoader, StoredSubtree, Take
 
 Strictness = bool | Literal["destination"]
