@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import meshstore as ts
+from meshstore._put.put import PutOptions, put_values
 from meshstore_actors.volume.arena import SLACK
 from support.stores import uses
 
@@ -32,6 +33,20 @@ async def test_full_volume_says_the_sizes_and_the_fix_and_keeps_its_values(new_s
     await ts.delete("kept", store_name=store)
     await ts.put("new", filled(16, 3), store)
     assert torch.equal(await ts.get("new", store_name=store), filled(16, 3))
+
+
+async def test_caches_give_way_unless_they_are_pinned_or_being_put(new_store):
+    store = await new_store(1, capacity=16 * MIB)
+    for name in ("idle", "pinned", "pending"):
+        await put_values(store, {name: filled(4, 1)}, PutOptions(1, 1, None, is_cache=True))
+    await put_values(store, {"pending": 0}, PutOptions(2, 1, 2, is_cache=True))
+    async with ts.pin("pinned", store_name=store):
+        await ts.put("new", filled(6, 2), store)
+        assert await ts.keys(store_name=store) == ["new", "pending", "pinned"]
+        with pytest.raises(ts.StoreFullError):
+            await ts.put("more", filled(4, 2), store)
+    await ts.put("more", filled(4, 2), store)
+    assert await ts.keys(store_name=store) == ["more", "new", "pending"]
 
 
 ROUND_TRIP = """

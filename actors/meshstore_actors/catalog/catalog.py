@@ -117,6 +117,7 @@ class Catalog:
         # All checks have passed. Only from here on does anything change.
         self._members.setdefault(name, set()).add(session)
         for index, (key, number, _, _) in enumerate(slots):
+            key.is_cache = put.is_cache
             numbered.versions.append(number)
             numbered.generations.append(key.generation or self._register(key).generation)
             self._job(key, name).begin(put, number, _origin(put, index) if put.origins else 0)
@@ -151,6 +152,7 @@ class Catalog:
         for item, schema, written in zip(put.items, schemas, stored, strict=True):
             assert written is not None
             key = self.keys.get(item.key) or self._register(Key(item.key, 0))
+            key.is_cache = put.is_cache
             number = self._unused(key, put.writer.job)
             parts = (self._part(put, item, schema, written),)
             self._publish(key, put.writer.job, number, parts, put.keep)
@@ -206,7 +208,7 @@ class Catalog:
         self._members.pop(job, None)
 
     def make_room(self, under_way: Collection[BegunPut]) -> None:
-        """Drop the pending versions of dead jobs, except those that a running put will join."""
+        """Drop dead jobs' pending versions and idle caches, except what a running put will join."""
         joining = {
             slot.key.pending.get((begun.put.writer.job, slot.number))
             for begun in under_way
@@ -218,6 +220,10 @@ class Catalog:
                 each not in joining and self._is_abandoned(each) for each in batch
             ):
                 self._give_up(pending)
+        written = {slot.key for begun in under_way for slot in begun.slots}
+        caches = [key for key in self.keys.values() if key.is_cache and key not in written]
+        idle = [key for key in caches if not key.pending and not key.is_pinned]
+        self.delete([key.name for key in idle], missing_ok=False)
 
     def recount(self) -> None:
         """Check the pending versions again after a volume was lost, went down or came back."""

@@ -147,6 +147,7 @@ class Key:
     __slots__ = (
         "_lost",
         "generation",
+        "is_cache",
         "jobs",
         "keep",
         "name",
@@ -159,6 +160,7 @@ class Key:
         self.name = name
         self.generation = generation
         self.keep = 1
+        self.is_cache = False  # as its last put said
         self.versions: list[Version] = []  # ascending
         self.pending: dict[tuple[str, int], Pending] = {}
         self.jobs: dict[str, Job] = {}  # least recently used first
@@ -169,6 +171,10 @@ class Key:
     @property
     def newest(self) -> int:
         return self.versions[-1].number if self.versions else -1
+
+    @property
+    def is_pinned(self) -> bool:
+        return any(version.pins for version in self.versions)
 
     def surplus(self, losses: int) -> list[Version]:
         """Return the versions beyond `keep`: first any that have lost data, then the oldest."""

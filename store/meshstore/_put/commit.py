@@ -4,7 +4,7 @@
 copy the bytes and sends the commit. It recovers from three faults:
 
 - If a volume is lost, the bytes are written again to the volumes that remain.
-- If a volume is full, the controller is asked once to drop what dead jobs left pending.
+- If a volume is full, the controller is asked once to drop caches and dead jobs' parts.
 - If the store stops and this process follows it to a successor, the whole put starts again there.
 
 Parts without `version=` are matched by count, so the controller must hear of every part of a rank

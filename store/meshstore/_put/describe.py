@@ -46,7 +46,7 @@ _CODE_DTYPES = (torch.int8, torch.uint8, torch.int32)  # quantized weights are p
 class TransferCast:
     """Decides which entries `transfer_dtype` casts, given `preserve_dtype_keys`."""
 
-    def __init__(self, dtype: object, preserved: object) -> None:
+    def __init__(self, dtype: object, preserved: object, exact_paths: frozenset[Path]) -> None:
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise InvalidTypeError(f"transfer_dtype must be a floating torch.dtype, got {dtype!r}")
         is_list = isinstance(preserved, Iterable) and not isinstance(preserved, str)
@@ -54,6 +54,7 @@ class TransferCast:
         if not all(isinstance(name, str) for name in names):
             raise InvalidTypeError(f"preserve_dtype_keys must hold names, got {preserved!r:.80}")
         self._dtype = dtype
+        self._exact_paths = exact_paths
         self._names = set(names)
         globs = [translate(name) for name in names if re.search(r"[*?]", name)]
         self._globs = re.compile("|".join(globs)) if globs else None
@@ -94,6 +95,8 @@ class TransferCast:
     def _casts(self, path: Path, own: torch.dtype, dims: int) -> bool:
         # A scalar is a counter or a rate, such as AdamW's step: bf16 would round 1001 to 1000.
         if own is self._dtype or not own.is_floating_point or not dims:
+            return False
+        if path in self._exact_paths:
             return False
         is_wider = self._dtype.itemsize > own.itemsize
         return not is_wider and not (self._names and self._is_preserved(entry_name(path)))

@@ -38,7 +38,7 @@ from meshstore_core.messages.records import Writer
 from meshstore_core.messages.to_controller import Abort, Put
 from meshstore_core.planner.slices import TensorSlice, slice_layout, slice_rank
 from meshstore_core.regions import Shape, box_region
-from meshstore_core.schema import label
+from meshstore_core.schema import Path, label
 
 from .._arguments import check_count, check_key, check_store_name, check_version, is_key
 from .._client import bridge
@@ -74,6 +74,9 @@ class PutOptions:
     transfer_dtype: object = None
     preserve_dtype_keys: object = ()
     writer: Writer | None = None  # the rank that these shards came from, if not this process
+    check_replicas: bool = True  # False if the caller has compared the ranks' entries itself
+    is_cache: bool = False  # whether the store may delete the key when a volume is full
+    exact_dtype_paths: frozenset[Path] = frozenset()  # entries that `transfer_dtype` leaves alone
 
 
 async def put_values(
@@ -131,7 +134,9 @@ def _describe(
         check_key(key)
     spec, dtype = options.slice_spec, options.transfer_dtype
     box = None if spec is None else slice_layout(spec, label(next(iter(values))))
-    cast = None if dtype is None else TransferCast(dtype, options.preserve_dtype_keys)
+    cast = None
+    if dtype is not None:
+        cast = TransferCast(dtype, options.preserve_dtype_keys, options.exact_dtype_paths)
     trees = {key: options.flatten(key, value).nodes for key, value in values.items()}
     if cast is not None:
         for key, tree in trees.items():
@@ -164,7 +169,8 @@ def _requests(
                 label(outgoing[0].item.key), meshes is not None, version, options.slice_spec
             )
         items = [value.item for value in outgoing]
-        puts.append((Put(writer, items, meshes, version, keep, writers), outgoing))
+        request = Put(writer, items, meshes, version, keep, writers, is_cache=options.is_cache)
+        puts.append((request, outgoing))
         if meshes is None:  # a whole value is the same on every simulated rank
             break
     return puts

@@ -64,6 +64,7 @@ class Put(Struct, array_like=True):
     writers: int | None = None
     definitions: list[bytes] = []  # schemas that the controller may not know yet
     origins: Origins | None = None
+    is_cache: bool = False  # whether `MakeRoom` may delete its keys
 
 
 class Numbered(Struct, array_like=True):
@@ -128,7 +129,7 @@ class EndJob(Request[None]):
 
 
 class MakeRoom(Request[None]):
-    """Drop what dead jobs left pending, as a volume is full. Answered once that is freed."""
+    """A volume is full: drop caches and dead jobs' parts. Answered once they are freed."""
 
 
 class Delete(Request[list[int]]):
