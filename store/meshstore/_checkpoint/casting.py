@@ -3,7 +3,9 @@
 The cast works a batch at a time, so it never needs a whole tensor in memory.
 """
 
+import re
 import warnings
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -19,6 +21,10 @@ from .writing import Fill, Section
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 # A layer counts as quantized if it has a tensor whose dtype starts with one of these.
 _QUANTIZED_DTYPES = ("int8", "uint8", "int32", "float8", "float4")
+_HALVES = ("bfloat16", "float16")
+# The biases that balance a mixture of experts, as transformers, torchtitan and Megatron name them.
+# They differ by less than 16 bits can tell, and those differences choose the experts.
+_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def check_dtype(dtype: object) -> str | None:
@@ -33,6 +39,36 @@ def check_dtype(dtype: object) -> str | None:
             "be quantized by a cast; for that, quantize the tensors before you save them."
         )
     return name
+
+
+def kept_in_float32(
+    tensors: Mapping[str, tuple[str, int]], dtype: str, patterns: Iterable[str], is_one_model: bool
+) -> set[str]:
+    """Return the names that a cast to 16 bits must leave alone.
+
+    Args:
+        tensors: The dtype and the number of elements of each tensor, by name.
+        dtype: The dtype of the cast.
+        patterns: What transformers keeps in float32, as it writes that: parts of names, with `*`.
+        is_one_model: The tensors are one model's. If most of it has 16 bits already, then whatever
+            is still in float32 is so on purpose.
+    """
+    if dtype not in _HALVES:
+        return set()
+    pattern = re.compile("|".join([*_ROUTER_BIASES, *patterns]).replace("*", ".*"))
+    kept = set(filter(pattern.search, tensors))
+    if is_one_model and main_dtype(tensors) in _HALVES:
+        kept |= {name for name, (own, _) in tensors.items() if own == "float32"}
+    return kept
+
+
+def main_dtype(tensors: Mapping[str, tuple[str, int]]) -> str | None:
+    """Return the one of `FLOATS` that most elements have, apart from quantization scales."""
+    counts: dict[str, int] = {}
+    for name, (dtype, count) in tensors.items():
+        if dtype in FLOATS and "scale" not in name.rpartition(".")[2]:
+            counts[dtype] = counts.get(dtype, 0) + count
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 class ExportCast:

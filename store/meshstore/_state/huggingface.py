@@ -1,0 +1,147 @@
+"""What transformers and PEFT know about a model, for a publish and for a later export.
+
+A state dict does not say which config it belongs to, which of its ties that config declares, or
+which tensors must stay in float32. So `describe` asks the live model, and the *facts* travel with
+the weights, in the state dict's `_metadata[""]["meshstore"]`. They are plain JSON:
+
+    config             The content of `config.json`.
+    generation_config  The content of `generation_config.json`, if the model generates.
+    ties               For each name that the config ties, the name that it is tied to.
+    float32            For "float16" and "bfloat16", patterns of the names that stay in float32.
+    adapter            In place of all those for a PEFT model: see `peft_models.describe_adapter`.
+    names              "disk" if the entries have the names on disk, and not the model's own.
+
+Neither library is imported until a model of theirs turns up, so both stay optional.
+"""
+
+import json
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshstore_core.errors import InvalidValueError
+
+from .._checkpoint.casting import kept_in_float32
+from .._values.dtypes import dtype_name
+from . import peft_models
+
+Facts = dict[str, Any]
+
+
+def is_transformers_model(module: object) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def describe(module: nn.Module) -> Facts | None:
+    """Return the facts of a transformers or PEFT model, or None for any other module."""
+    if peft_models.has_adapter(module):
+        return {"adapter": peft_models.describe_adapter(module)}
+    return _describe_base(module)
+
+
+def for_inference(
+    module: nn.Module, state_dict: Mapping[str, Any], dtype: torch.dtype | None, peft: str | None
+) -> tuple[Mapping[str, Any], set[str]]:
+    """Return the state dict to publish, and the names in it that a cast must leave alone.
+
+    The result's `_metadata` has the facts of what is published, which with `peft` are not those
+    that `describe` gives. With `peft="merged"`, every rank of a sharded model must call this.
+    """
+    if peft not in (None, "adapter", "merged"):
+        raise InvalidValueError(f'peft must be None, "adapter" or "merged", got {peft!r:.80}')
+    if peft is not None and not peft_models.has_adapter(module):
+        raise InvalidValueError(
+            f"peft={peft!r} needs a PEFT model, and this {type(module).__name__} has no adapter. "
+            "Pass what get_peft_model returned, or leave peft out."
+        )
+    base = peft_models.base_model(module)
+    versions = getattr(state_dict, "_metadata", {})
+    facts: Facts | None
+    if peft == "adapter":
+        adapter = peft_models.describe_adapter(module)
+        state_dict = peft_models.adapter_state(module, state_dict, adapter.pop("names"))
+        facts, versions = {"adapter": adapter, "names": "disk"}, {}
+    elif peft == "merged":
+        state_dict = peft_models.merged_state(module, state_dict)
+        facts, versions = _describe_base(base), peft_models.below_base(module, versions)
+    else:
+        facts = describe(module)
+    published: Any = OrderedDict(state_dict)
+    published._metadata = OrderedDict(versions)
+    if facts is not None:
+        published._metadata[""] = {**versions.get("", {}), "meshstore": facts}
+    if dtype is None:
+        return published, set()
+    has_adapter = peft_models.has_adapter(module) and peft != "merged"
+    return published, _kept_precise(base, published, dtype, has_adapter)
+
+
+def stored_names(module: nn.Module, stored_metadata: Any) -> dict[str, str] | None:
+    """Return the stored name of each entry to fill, or None if all are stored under their own.
+
+    `stored_metadata` is the `_metadata` of the stored state dict, or None.
+    """
+    facts = (stored_metadata or {}).get("", {}).get("meshstore") or {}
+    if facts.get("names") != "disk":
+        return None
+    if "adapter" in facts and peft_models.has_adapter(module):
+        return peft_models.names_to_fill(module, facts["adapter"])
+    if "adapter" not in facts and is_transformers_model(module):
+        raise InvalidValueError(
+            "the stored weights are an export, in the names and layout that transformers uses on "
+            "disk, which are not the model's own. Fill the model from the export's folder with "
+            "ts.load_pretrained."
+        )
+    return None
+
+
+def _describe_base(model: Any) -> Facts | None:
+    if not is_transformers_model(model):
+        return None
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+    config.pop("transformers_weights", None)  # it names a file of the folder that it came from
+    facts = {"config": config, "ties": declared_ties(model), "float32": _float32_patterns(model)}
+    if getattr(model, "generation_config", None) is not None:
+        text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+        facts["generation_config"] = json.loads(text)
+    return facts
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """Return, for each name that the model's config ties, the name that it is tied to."""
+    try:
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    except ValueError:  # a pipeline stage lacks some of the modules that the patterns name
+        return dict(model.all_tied_weights_keys)
+
+
+def _float32_patterns(model: Any) -> dict[str, list[str]]:
+    halves = torch.float16, torch.bfloat16
+    return {dtype_name(dtype): sorted(model._get_dtype_plan(dtype)) for dtype in halves}
+
+
+def _kept_precise(
+    base: nn.Module, state_dict: Mapping[str, Any], dtype: torch.dtype, has_adapter: bool
+) -> set[str]:
+    """Return the names of the float32 buffers, and of the weights that are float32 on purpose."""
+    patterns: list[str] = []
+    if is_transformers_model(base):
+        patterns = _float32_patterns(base).get(dtype_name(dtype), [])
+    tensors = {name: value for name, value in state_dict.items() if torch.is_tensor(value)}
+    sizes = {name: (dtype_name(tensor.dtype), tensor.numel()) for name, tensor in tensors.items()}
+    # PEFT trains an adapter in float32 beside a base model of 16 bits, only to train it well.
+    kept = kept_in_float32(sizes, dtype_name(dtype), patterns, is_one_model=not has_adapter)
+    # A buffer is a statistic or a bias that the model updates in steps too small for 16 bits.
+    buffers = {buffer.data_ptr() for buffer in base.buffers() if type(buffer) is torch.Tensor}
+    buffer_ids = set(map(id, base.buffers()))
+    for name, tensor in tensors.items():
+        is_alias = type(tensor) is torch.Tensor and tensor.data_ptr() in buffers
+        if tensor.dtype == torch.float32 and (is_alias or id(tensor) in buffer_ids):
+            kept.add(name)
+    return kept
