@@ -19,6 +19,8 @@ class StoreError(RuntimeError):
         NotFoundError True
     """
 
+    has_written: bool | None = None  # set by a get: whether it had begun to fill its destination
+
 
 class NotFoundError(StoreError, KeyError):
     """A key, entry or version is missing. It is a `KeyError`.

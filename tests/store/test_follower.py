@@ -12,7 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore
 import meshstore.sync as ts
-from meshstore.sync import _follower
+from meshstore._get.snapshot import Snapshot
+from meshstore._jobs import follower as _follower
 from support.oracle import make_mesh, numbered, place
 from support.parked_waits import once_a_call_waits
 from support.ranks import own_rank
@@ -68,7 +69,7 @@ def test_it_follows_a_rollback_to_any_number(any_store, key, number):
 
 def test_it_waits_while_a_rollback_has_given_a_number_to_two_versions(any_store, key, monkeypatch):
     follower, model = ts.Follower(key, store_name=any_store), state(0)
-    get = _follower.get_state_dict
+    fetch = Snapshot._fetch_from
 
     def roll_back(value, version=5):
         ts.delete(key, store_name=any_store)
@@ -121,8 +122,8 @@ def test_it_follows_a_restart_and_raises_for_a_half_written_model(tmp_path, monk
 
     async def stop_halfway(*args, **options):
         model["b"].fill_(-1)
-        first.stop()
-        await get(*args, **options)
+        await asyncio.to_thread(first.stop)
+        await fetch(*args, **options)
 
     with Standing(*flags, "--timeout", 1) as first:
         ts.connect(first.ready().text, store_name="by text")
@@ -131,7 +132,7 @@ def test_it_follows_a_restart_and_raises_for_a_half_written_model(tmp_path, monk
         assert follower.update(model) == by_text.update(model) == 1
         ts.put_state_dict(state(2), "p", "followed")
         with monkeypatch.context() as patch:
-            patch.setattr(_follower, "get_state_dict", stop_halfway)
+            patch.setattr(Snapshot, "_fetch_from", stop_halfway)
             with pytest.raises(ts.UnavailableError, match="a mix of two versions"):
                 follower.update(model, timeout=0)
     assert follower.version is None

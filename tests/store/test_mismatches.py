@@ -128,17 +128,31 @@ async def test_the_advised_mapping_leaves_plain_values_alone(any_store, key):
     assert into["step"] == 5 and torch.equal(into["model"][0].weight, saved.weight)
 
 
-async def test_casts_to_and_from_fp8_warn_of_the_scale(any_store, key):
-    quantized = {"fc.weight": torch.ones(2).to(FP8), "fc.weight_scale": torch.ones(1)}
+async def test_a_cast_to_or_from_fp8_that_would_lose_its_scale_is_refused(any_store, key):
+    quantized = {"fc.weight": torch.ones(2).to(FP8), "fc.weight_scale": torch.full((2,), 3.0)}
     await ts.put_state_dict(quantized | {"wide": torch.full((2,), 1e3).bfloat16()}, key, any_store)
-    with pytest.warns(UserWarning, match=r"no scale.*\['wide'\]") as caught:
+    with pytest.raises(ts.InvalidTypeError, match=r"'wide'.*no scale"):
         await ts.get(key, torch.zeros(2, dtype=FP8), entry="wide", store_name=any_store)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="scale.*is not applied"):
-        await ts.get_state_dict(key, blank("fc.weight"), False, any_store)
-    await ts.get_state_dict(key, blank("wide"), False, any_store)
-    with pytest.warns(UserWarning, match="transfer_dtype.*no scale"):
-        await ts.put_state_dict(blank("w"), key, any_store, transfer_dtype=FP8)
+    into = blank("wide", "fc.weight")
+    with pytest.raises(ts.InvalidTypeError, match=r"scale 'fc\.weight_scale'.*does not apply"):
+        await ts.get_state_dict(key, into, False, any_store)
+    assert values(into) == [0, 0]
+    into |= blank("fc.weight_scale")
+    assert values(await ts.get_state_dict(key, into, True, any_store)) == [1e3, 1, 3]
+
+
+async def test_a_cast_that_would_overflow_is_refused_before_anything_is_written(any_store, key):
+    saved = {"a": torch.ones(2), "b": torch.tensor([-torch.inf, 65_000])}
+    await ts.put_state_dict(saved, key, any_store)
+    into = {name: torch.zeros(2).half() for name in saved}
+    await ts.get_state_dict(key, into, store_name=any_store)
+    expected = {name: each.half() for name, each in saved.items()}
+    assert_close(into, expected)
+    await ts.put_state_dict({"a": torch.zeros(2), "b": saved["b"] * 2}, key, any_store)
+    with pytest.raises(ts.InvalidValueError, match=r"'b' has values that are too large") as raised:
+        await ts.get_state_dict(key, into, store_name=any_store)
+    assert_close(into, expected)
+    assert "undefined" not in str(raised.value)
 
 
 async def test_transfer_dtype_never_widens_and_warns_of_rounded_scales(any_store, key):
@@ -152,29 +166,37 @@ async def test_transfer_dtype_never_widens_and_warns_of_rounded_scales(any_store
     assert [each.dtype for each in got.values()] == [FP8, torch.float32, torch.bfloat16]
 
 
-async def test_untied_weights_into_a_tied_model_warn(any_store, key):
+async def test_untied_weights_into_a_tied_model_are_refused(any_store, key):
     saved, ours = (nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, False)) for _ in range(2))
     ours[1].weight = ours[0].weight
+    before = ours[0].weight.clone()
     await ts.put_state_dict(saved.state_dict(), key, any_store)
-    with pytest.warns(UserWarning, match=r"share memory.*\['0.weight'\]"):
+    with pytest.raises(ts.InvalidValueError, match=r"\['0.weight', '1.weight'\] share memory"):
         await ts.get_state_dict(key, ours, store_name=any_store)
-    assert torch.equal(ours[0].weight, saved[1].weight)
-    await ts.put_state_dict({n: v.clone() for n, v in ours.state_dict().items()}, key, any_store)
-    await ts.get_state_dict(key, ours, store_name=any_store)  # equal copies, as DCP saves a tie
+    assert torch.equal(ours[0].weight, before)
+    copies = {name: saved[0].weight.clone() for name in ours.state_dict()}  # as DCP saves a tie
+    await ts.put_state_dict(copies, key, any_store)
+    await ts.get_state_dict(key, ours, store_name=any_store)
+    assert torch.equal(ours[0].weight, saved[0].weight)
 
 
-async def test_overlapping_views_warn_and_interleaved_ones_do_not(any_store, key):
+async def test_overlapping_views_are_filled_only_if_their_stored_values_agree(any_store, key):
     size = 1 << 20  # enough for the copy to take several threads
     await ts.put_state_dict(
         {"a": torch.ones(2 * size), "b": torch.full((2 * size,), 2.0)}, key, any_store
     )
     buffer = torch.zeros(3 * size)
-    with pytest.warns(UserWarning, match=r"share memory.*\['b'\]"):
-        await ts.get_state_dict(key, {"b": buffer[size:], "a": buffer[: 2 * size]}, True, any_store)
-    assert buffer.view(3, size).mean(1).tolist() == [1, 1, 2]
+    views = {"b": buffer[size:], "a": buffer[: 2 * size]}
+    with pytest.raises(ts.InvalidValueError, match=r"\['a', 'b'\] share memory"):
+        await ts.get_state_dict(key, views, True, any_store)
+    assert not buffer.any()
     columns = torch.zeros(2 * size, 2)
     await ts.get_state_dict(key, {"a": columns[:, 0], "b": columns[:, 1]}, store_name=any_store)
     assert columns.mean(0).tolist() == [1, 2]
+    whole = numbered((3 * size,))
+    await ts.put_state_dict({"b": whole[size:], "a": whole[: 2 * size]}, key, any_store)
+    await ts.get_state_dict(key, views, True, any_store)
+    assert torch.equal(buffer, whole)
 
 
 async def test_a_vocabulary_is_padded_with_zeros(any_store, key):

@@ -29,7 +29,8 @@ from meshstore_core.workers import in_thread, together
 from .._client import bridge
 from .._client.volumes import volumes_of
 from .._dtensor.modes import plain_torch
-from .._get.snapshot import HeldVersion, Snapshot, TensorRead
+from .._get.snapshot import Snapshot
+from .._get.source import HeldVersion, TensorRead
 from .._values import objects
 from .._values.dtypes import stored_dtype
 from .casting import ExportCast

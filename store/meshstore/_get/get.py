@@ -11,7 +11,7 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
    `matching.py` for a state dict. `ReadCollector.into` in `reads.py` checks its shape and dtype,
    and records a read of its region. With no destination, `new_tensor` allocates a CPU tensor for
    the whole entry. Mismatched names, shapes and dtypes raise here, before anything is written.
-4. Plan (`ReadCollector.run` calls `Snapshot.read`, which calls `_plan`). The planner, in
+4. Plan (`ReadCollector.run` calls `Source.read`, which leads to `Snapshot._plan`). The planner, in
    `meshstore_core/planner/reads.py`, intersects the wanted regions with those that the writers put,
    and makes one copy plan for each volume. All resharding happens here: the store keeps the shards
    as they were put, and never assembles the global tensor.
@@ -55,7 +55,8 @@ from .._values.naming import NamingErrors, warn_caller
 from .._values.shares import shares_to_fill, with_box
 from .names import EntryName, find_entry, listed
 from .reads import ReadCollector, Result
-from .snapshot import CACHED_BYTES, HeldVersion, OvertakenError, Prepared, Snapshot
+from .snapshot import CACHED_BYTES, OvertakenError, Prepared, Snapshot
+from .source import HeldVersion, Source
 
 
 class Container(Protocol):
@@ -97,16 +98,16 @@ async def get_values(
     requests: list[GetRequest],
     version: int | None,
     view: bool = False,
-    snapshot: Snapshot | None = None,
+    source: Source | None = None,
 ) -> list[Any]:
     """Read each request's key, and return the filled destinations or the new values.
 
-    With `view`, new tensors lie in the volumes' memory where possible. A `snapshot` is read in
-    place of the store, which is how a `Checkpointer` restores from files.
+    With `view`, new tensors lie in the volumes' memory where possible. A `source`, such as a
+    checkpoint's files, is read in place of the store.
     """
     keys = [request.key for request in requests]
     with NamingErrors(keys), profiler_range("meshstore::get"):
-        get = _Get(store_name, keys, requests, check_version(version), view, snapshot)
+        get = _Get(store_name, keys, requests, check_version(version), view, source)
         if all(request.shares and _is_outside_mesh(request.shares) for request in requests):
             return [request.tensor for request in requests]
         if get.has_containers:
@@ -128,9 +129,9 @@ class _Get:
         requests: list[GetRequest],
         version: int | None,
         view: bool,
-        snapshot: Snapshot | None,
+        source: Source | None,
     ) -> None:
-        self._snapshot = snapshot
+        self._source = source
         self._store_name, self._keys, self._version = store_name, keys, version
         self._requests = requests
         self._view = view
@@ -140,7 +141,7 @@ class _Get:
         self.has_containers = any(request.container for request in filled)
         self._streams: Streams | None = None
         self._fingerprint = self._repeat = None
-        container = requests[0].container if len(requests) == 1 and snapshot is None else None
+        container = requests[0].container if len(requests) == 1 and source is None else None
         if container and (outline := container.outline()):
             self._fingerprint = fingerprint(outline, container.tensors)
             self._repeat = self._fingerprint and recall(self._fingerprint)
@@ -151,21 +152,23 @@ class _Get:
         """Run the get, and start again if its version vanishes or its store restarts."""
         has_written = False
         while True:
-            snapshot = self._snapshot or Snapshot(self._store_name, self._keys, self._version)
+            source = self._source or Snapshot(self._store_name, self._keys, self._version)
             try:
-                if not (self._repeat and self._fingerprint):
-                    return await self._attempt(snapshot)
-                if await bridge.run(self._try_to_repeat(snapshot, self._repeat, self._fingerprint)):
+                if not (self._repeat and self._fingerprint and isinstance(source, Snapshot)):
+                    return await self._attempt(source)
+                if await bridge.run(self._try_to_repeat(source, self._repeat, self._fingerprint)):
                     return [
                         request.container and request.container.value for request in self._requests
                     ]
                 self._repeat = None
             except StoreError as error:
-                has_written |= snapshot.has_written and bool(self._filled)
+                has_written |= source.has_written and bool(self._filled)
                 # A get with `version=` is not retried, as that number may mean other weights in a
                 # new store.
-                if isinstance(error, OvertakenError | RestartError) and self._version is None:
+                can_start_over = self._version is None and self._source is None
+                if isinstance(error, OvertakenError | RestartError) and can_start_over:
                     continue
+                error.has_written = has_written
                 if has_written:
                     error.args = (
                         f"{error} (The copy had begun, so the destination is undefined. Do not use "
@@ -197,11 +200,11 @@ class _Get:
         self._streams = Streams(chain.from_iterable(map(_on_devices, filled)))
         return self._streams
 
-    async def _attempt(self, snapshot: Snapshot) -> list[Any]:
+    async def _attempt(self, source: Source) -> list[Any]:
         """Look the versions up, match the destinations with them, and copy."""
-        async with snapshot:
-            places = list(map(_locate, self._requests, snapshot.candidates))
-            collector = ReadCollector(snapshot, self._streams or self._unwrap())
+        async with source:
+            places = list(map(_locate, self._requests, source.candidates))
+            collector = ReadCollector(source, self._streams or self._unwrap())
             if self._view:
                 await collector.use_views(*places[0])
             for request, place in (
@@ -218,10 +221,11 @@ class _Get:
             await collector.run()
         values = [value() if type(value) is _Later else value for value in values]
         self._collect_warnings(collector)
-        container, reads = self._requests[0].container, snapshot.last_direct
-        is_repeatable = container and container.has_only_tensors and collector.has_one_pass
-        if self._fingerprint and reads and is_repeatable and not self._has_warned:
-            remember(self._fingerprint, places[0][0].contents, places[0][1], reads)
+        container = self._requests[0].container
+        is_repeatable = container and container.has_only_tensors and not self._has_warned
+        if self._fingerprint and is_repeatable and collector.is_one_copy:
+            assert isinstance(source, Snapshot) and source.last_copy is not None
+            remember(self._fingerprint, places[0][0].contents, places[0][1], source.last_copy)
         return values
 
     async def _try_to_repeat(
@@ -240,11 +244,15 @@ class _Get:
         for request in self._filled:
             if request.container:
                 self._warnings += request.container.take_warnings()
-        for problem, names in collector.warnings.items():
-            names = [name or "the value" for name in dict.fromkeys(names)]
-            what = label(self._requests[0].key) if len(self._requests) == 1 else "a batch"
-            self._warnings.append(UserWarning(f"{what}: {problem}: {listed(names, 8)}."))
-        collector.warnings.clear()
+        if collector.reencoded:
+            self._warnings.append(
+                UserWarning(
+                    f"{listed(list(dict.fromkeys(collector.reencoded)), 8)}: the stored codes do "
+                    "not fit the destination's tensor subclass or its shards, so the values are "
+                    "encoded anew, which may round differently."
+                )
+            )
+            collector.reencoded.clear()
         if self.has_containers:
             self.emit_warnings()
 
@@ -277,7 +285,7 @@ def _locate(request: GetRequest, candidates: list[HeldVersion]) -> tuple[HeldVer
     mean the entry "w" of the key "model", and it has the versions of all such shorter keys.
     """
     first = candidates[0]
-    if first.manifest.key == request.key:
+    if first.manifest.key == request.key or not first.manifest.generation:  # files have no key
         if request.entry is None and not request.is_state_dict:
             return first, ()
         found = (

@@ -23,7 +23,8 @@ from meshstore_core.planner import reads as planner
 from .._client.volumes import volumes_of
 from .._transports.shared_memory import SharedMemory
 from .._values.shares import memory_of
-from .snapshot import CACHED_BYTES, HeldVersion, Snapshot, TensorRead
+from .snapshot import CACHED_BYTES, Snapshot
+from .source import HeldVersion, TensorRead
 
 _plans = BoundedCache[object, planner.ReadPlan](CACHED_BYTES)
 

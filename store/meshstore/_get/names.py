@@ -19,7 +19,7 @@ from meshstore_core.planner.mapping import Recipe
 from meshstore_core.regions import Shape
 from meshstore_core.schema import Path, entry_name, label, unwrapped_name
 
-from .snapshot import HeldVersion
+from .source import HeldVersion
 
 EntryName = str | int | Sequence[str | int]
 NameMapping = Mapping[Any, Recipe] | Callable[[str], Recipe | None]

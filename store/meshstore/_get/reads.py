@@ -4,20 +4,16 @@ A `ReadCollector` is used in three phases:
 
 1. The get names what it wants. `into` and `into_by_recipe` fill the caller's tensors, and
    `new_tensor` and `new_value` allocate new ones. These check shapes and dtypes, but read nothing.
-2. `settle` orders the reads of destinations that share memory, such as tied weights or overlapping
-   views of one buffer. The last one wins, as in `load_state_dict`.
-3. `run` passes the reads to the `Snapshot`. It then does what a copy of bytes cannot: it fills
-   padding with constants, and encodes values into wrappers such as quantized tensors.
+2. `settle` finds the destinations that share memory, and makes the checks that need no values.
+3. `run` makes the checks that do, and passes the reads to the `Source`. It then does what a copy of
+   bytes cannot: it fills padding with constants, and encodes values into wrappers such as quantized
+   tensors.
 """
 
 from collections.abc import Callable
-from operator import add, gt
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from msgspec import Struct
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.memory import PAGE, prefer_huge_pages
@@ -32,90 +28,16 @@ from .._client import bridge
 from .._dtensor import wrappers
 from .._dtensor.modes import plain_torch
 from .._dtensor.tensors import PLAIN_TYPES, Local
-from .._transports.staging import Streams
+from .._transports.staging import Streams, is_direct
 from .._values import objects
-from .._values.dtypes import can_cast, is_quantized, stored_dtype
-from .._values.shares import reach
+from .._values.dtypes import can_cast, is_quantized, may_overflow, overflows, stored_dtype
 from .._values.tree import Node, unflatten
-from .snapshot import HeldVersion, Snapshot, TensorRead
+from .aliases import Claim, check_agreement, find_aliases, memory_key
+from .snapshot import Snapshot
+from .source import HeldVersion, Source, TensorRead
 from .views import view_tensors
 
-# How many earlier tensors each is tested against for overlap. This bounds the work where thousands
-# of views interleave in one buffer.
-MAX_COMPARED = 64
-
-
-class Claim(Struct, gc=False):
-    """One of the caller's tensors, and the reads that fill it."""
-
-    tensor: torch.Tensor
-    path: Path
-    reads: list[TensorRead]
-
-
-def memory_key(tensor: torch.Tensor) -> object:
-    """Return a key that is equal for tensors with exactly the same elements in memory."""
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
-def separate(claims: list[Claim]) -> tuple[list[list[TensorRead]], list[Claim]]:
-    """Split the reads into passes, such that the last claim on any memory is written last.
-
-    The reads of one pass run concurrently, so they must not overlap. Usually nothing overlaps, and
-    there is one pass. Also returns the claims that another stored tensor overwrites, wholly or in
-    part.
-    """
-    starts = [claim.tensor.data_ptr() for claim in claims]
-    stops = list(map(add, starts, [reach(claim.tensor) for claim in claims]))
-    if not any(map(gt, sorted(stops), sorted(starts)[1:])):
-        return [[read for claim in claims for read in claim.reads]], []
-
-    last = {memory_key(claim.tensor): index for index, claim in enumerate(claims)}
-    losers = {
-        index
-        for index, claim in enumerate(claims)
-        if _sources(claim) != _sources(claims[last[memory_key(claim.tensor)]])
-    }
-    before: dict[int, list[int]] = {index: [] for index in sorted(last.values())}
-    nearby: list[int] = []
-    for index in sorted(before, key=starts.__getitem__):
-        nearby = [other for other in nearby[-MAX_COMPARED:] if stops[other] > starts[index]]
-        for other in nearby:
-            if _overlap(claims[index].tensor, claims[other].tensor):
-                before[max(index, other)].append(min(index, other))
-                losers.add(min(index, other))
-        nearby.append(index)
-    passes: dict[int, list[TensorRead]] = {0: []}
-    number: dict[int, int] = {}
-    for index, earlier in before.items():
-        number[index] = max((number[other] + 1 for other in earlier), default=0)
-        passes.setdefault(number[index], []).extend(claims[index].reads)
-    return list(passes.values()), [claims[index] for index in sorted(losers)]
-
-
-def _sources(claim: Claim) -> list[object]:
-    return [(read.held, read.entry, read.region) for read in claim.reads]
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors share an element. Column views of one buffer interleave, but do not."""
-    try:
-        return np.shares_memory(_as_array(first), _as_array(second), 100_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    """Return an array with the tensor's address and strides. It must never be read."""
-    interface = {
-        "version": 3,
-        "typestr": f"|V{tensor.itemsize}",
-        "data": (tensor.data_ptr(), True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
+CHECKED_BYTES = 64 << 20  # how much is held at a time to check a cast, unless one shard is larger
 
 Result = Callable[[], Any]  # returns a value, once `ReadCollector.run` has ended
 
@@ -140,37 +62,36 @@ class ReadCollector:
     """The reads of one get.
 
     Attributes:
-        warnings: For each warning's text, the names of the entries that it applies to. The get
-            emits each text once, with the list of names.
+        reencoded: The names of the wrappers that could not take their stored codes.
     """
 
-    def __init__(self, snapshot: Snapshot, streams: Streams) -> None:
-        self.snapshot = snapshot
+    def __init__(self, source: Source, streams: Streams) -> None:
+        self.source = source
         self.streams = streams
-        self.warnings: dict[str, list[str]] = {}
+        self.reencoded: list[str] = []
         self._reads: list[TensorRead] = []  # those into new tensors
         self._claims: list[Claim] = []  # the caller's tensors
-        self._passes: list[list[TensorRead]] = []
+        self._aliases: list[list[Claim]] = []
+        self._entries: set[Found] = set()  # all that go into the caller's tensors
+        self._casts: list[tuple[HeldVersion, Path, torch.dtype]] = []
         self._constants: list[tuple[torch.Tensor, int]] = []
         self._encoded: list[_Encoded] = []
-        self._overwritten: list[tuple[Claim, torch.Tensor]] = []  # with what each should hold
         self._fresh: dict[tuple[HeldVersion, Found], torch.Tensor] = {}  # new tensors, by entry
         self._empty: set[Layout] = set()  # of destinations that have no elements on this rank
         self._claimed: tuple[int, set[object]] = 0, set()  # for `fills`: claims seen, their keys
         self._pickled: list[tuple[HeldVersion, Path]] = []
         self._objects: list[object] = []
 
-    def warn(self, problem: str, path: Path) -> None:
-        self.warnings.setdefault(problem, []).append(entry_name(path))
-
     # New values
 
-    def new_value(self, held: HeldVersion, root: Path) -> Result:
-        """Plan a new copy of the entry at `root`, with everything in it."""
+    def new_value(self, held: HeldVersion, root: Path, as_meta: bool = False) -> Result:
+        """Plan a new copy of the entry at `root`. With `as_meta`, its tensors are not read."""
         nodes = []
         for path in held.contents.below(root):
             kind = held.contents.entries[path].info.kind
-            if kind >= 0:
+            if kind >= 0 and as_meta:
+                nodes.append(Node(path, None, outline(held.contents.entries[path])))
+            elif kind >= 0:
                 nodes.append(Node(path, None, self.new_tensor(held, path)))
             else:
                 value = self.new_object(held, path) if kind == Kind.OBJECT else None
@@ -201,7 +122,8 @@ class ReadCollector:
         """Let `new_tensor` give views of the store's memory for the entries that allow one."""
         found = (held.contents.entries[path] for path in held.contents.below(root))
         tensors = {entry for entry in found if entry.info.is_tensor}
-        views = await bridge.run(view_tensors(self.snapshot, held, tensors))
+        assert isinstance(self.source, Snapshot)
+        views = await bridge.run(view_tensors(self.source, held, tensors))
         self._fresh.update({(held, entry): view for entry, view in views.items()})
 
     # The caller's tensors
@@ -211,6 +133,7 @@ class ReadCollector:
         tensor, layout, coordinate, _ = local
         entry = held.contents.entries[source]
         info = entry.info
+        self._entries.add(entry)
         if (
             not info.is_tensor
             or layout.shape != info.group.layout.shape
@@ -267,61 +190,85 @@ class ReadCollector:
     # Running
 
     def settle(self) -> None:
-        """Order the reads. Call it after the last one is added, and before `run`."""
-        self._passes, aliased = separate(self._claims)
-        for claim in aliased:
-            # Many checkpoints hold tied weights twice, which deserves no warning. Only the values
-            # show whether they differ, so the overwritten one is read too, and compared.
-            if len(claim.reads) == 1 and (read := claim.reads[0]).tensor is claim.tensor:
-                expected = torch.empty(claim.tensor.shape, dtype=claim.tensor.dtype, device=_CPU)
-                self._reads.append(TensorRead(read.held, read.entry, read.region, expected))
-                self._overwritten.append((claim, expected))
-            else:
-                self.warn(_ALIASED, claim.path)
-        self._passes[0] += self._reads
+        """Check the reads as a whole. Call it after the last one is added, and before `run`."""
+        self._claims, self._aliases = find_aliases(self._claims)
+        for held, path, dtype in self._casts:
+            self._check_scale_is_read(held, path, dtype)
 
     @property
-    def has_one_pass(self) -> bool:
-        """Whether `run` is a single `Snapshot.read`, into the caller's own tensors."""
-        return len(self._passes) == 1 and not (self._reads or self._constants or self._encoded)
+    def is_one_copy(self) -> bool:
+        """Whether `run` only copies bytes into the caller's tensors, so that it can be repeated."""
+        if self._reads or self._constants or self._encoded or self._aliases:
+            return False
+        for claim in self._claims:
+            for read in claim.reads:
+                group = read.entry.info.group
+                if group.layout.partial or not is_direct(read.tensor, stored_dtype(group)):
+                    return False
+        return bool(self._claims)
 
     async def run(self) -> None:
-        """Read everything. Objects come first, so that a bad pickle changes no tensor."""
-        snapshot = self.snapshot
+        """Read everything. What may still be refused comes first, and changes no tensor."""
+        source = self.source
         if self._pickled:
             wanted = [(held, held.contents.entries[path]) for held, path in self._pickled]
-            pickles = await snapshot.read_objects(wanted)
+            pickles = await source.read_objects(wanted)
             names = [label(held.manifest.key, path) for held, path in self._pickled]
             self._objects = await bridge.off_loop(_unpickled, pickles, names)
+        for aliases in self._aliases:
+            await check_agreement(source, aliases)
+        if self._casts:
+            await self._check_ranges()
+        reads = [read for claim in self._claims for read in claim.reads]
         if touched := [claim.tensor for claim in self._claims] + [t for t, _ in self._constants]:
             torch.autograd.graph.increment_version(touched)  # as a `copy_` would, for autograd
-        for reads in self._passes:
-            await snapshot.read(reads, self.streams)
+            await source.read(reads + self._reads, self.streams)
+        else:
+            await source.peek(self._reads)
         if self._constants:
             await in_thread(self.streams.fill, self._constants)
         if self._encoded:
             await in_thread(self._encode)
-        if self._overwritten:
-            await in_thread(self._compare_overwritten)
-
-    def _compare_overwritten(self) -> None:
-        for claim, expected in self._overwritten:
-            with self.streams.after_caller(claim.tensor.device):
-                held = torch.empty_like(expected).copy_(claim.tensor.detach())
-            if not torch.equal(*(each.view(-1).view(torch.uint8) for each in (held, expected))):
-                self.warn(_ALIASED, claim.path)
 
     def _check(
         self, held: HeldVersion, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
     ) -> Found:
-        """Call `check_tensor`, and warn of a cast to or from a quantized dtype."""
+        """Call `check_tensor`, and note a cast for the later checks."""
         entry = check_tensor(held, source, shape, dtype)
-        stored = stored_dtype(entry.info.group)
-        if dtype is not stored and is_quantized(dtype):
-            self.warn(_UNSCALED.format(stored=stored, dtype=dtype), source)
-        elif dtype is not stored and is_quantized(stored) and _has_scale(held, source):
-            self.warn(_STILL_SCALED.format(stored=stored, dtype=dtype), source)
+        self._entries.add(entry)
+        if dtype is not stored_dtype(entry.info.group):
+            self._casts.append((held, source, dtype))
         return entry
+
+    def _check_scale_is_read(self, held: HeldVersion, path: Path, dtype: torch.dtype) -> None:
+        """Refuse to widen an 8-bit float without its scale, as it would pass for the weight."""
+        contents = held.contents
+        stored = stored_dtype(contents.entries[path].info.group)
+        if not is_quantized(stored):
+            return
+        scales = contents.scales.get(entry_name(path).rpartition(".")[0], [])
+        if scales and self._entries.isdisjoint(contents.entries[scale] for scale in scales):
+            raise InvalidTypeError(
+                f"{label(held.manifest.key, path)} is {stored} with the scale "
+                f"{entry_name(scales[0])!r}, which a cast to {dtype} does not apply. Get the scale "
+                "in the same call, and apply it yourself."
+            )
+
+    async def _check_ranges(self) -> None:
+        """Read what a cast may overflow, and raise if it would."""
+        batch: list[tuple[Claim, TensorRead]] = []
+        nbytes = 0
+        for claim in self._claims:
+            for read in claim.reads:
+                stored = stored_dtype(read.entry.info.group)
+                if may_overflow(stored, read.tensor.dtype):
+                    values = torch.empty(read.tensor.shape, dtype=stored, device=_CPU)
+                    batch.append((claim, TensorRead(read.held, read.entry, read.region, values)))
+                    nbytes += values.nbytes
+            if nbytes >= CHECKED_BYTES or claim is self._claims[-1]:
+                await self.source.peek([read for _, read in batch])
+                await in_thread(_raise_on_overflow, batch)
+                batch, nbytes = [], 0
 
     def _target(
         self, held: HeldVersion, source: Path | None, local: Local
@@ -371,7 +318,7 @@ class ReadCollector:
         if wrappers.box_name(region) is None or sum(map(numel, boxes.values())) != numel(
             whole_region(held.contents.entries[source].info.group.layout.shape)
         ):
-            self.warn(_REENCODED, source)
+            self.reencoded.append(label(held.manifest.key, source))
             return []
         return [
             ({str(each[-1]): self.new_tensor(held, each) for each in children[path]}, box)
@@ -396,7 +343,7 @@ class ReadCollector:
                     if codes:
                         continue
                 except Exception:  # as when the wrapper cannot be sliced at that boundary
-                    self.warnings.setdefault(_REENCODED, []).append(what)
+                    self.reencoded.append(what)
                 try:
                     wrapper.copy_(values.to(wrapper.device))
                 except Exception as error:
@@ -408,27 +355,20 @@ class ReadCollector:
 
 _CPU = torch.device("cpu")
 
-# Warnings. The names of the entries that each applies to follow its last words.
-_ALIASED = (
-    "destinations that share memory are filled from stored tensors that differ, and the last one "
-    "wins. Untie the destinations to get both. Overwritten"
-)
-_UNSCALED = (
-    "{stored} is cast to {dtype} with no scale, so large values saturate and small ones vanish. "
-    "Get it into a wider tensor, and quantize that. Entries that were cast"
-)
-_STILL_SCALED = (
-    "{stored} is cast to {dtype}, but the scale that is stored beside it is not applied. Get the "
-    "scale too, and apply it yourself. Entries that were cast"
-)
-_REENCODED = (
-    "the stored codes do not fit the destination's tensor subclass or its shards, so the values "
-    "are encoded anew, which may round differently. Entries that were encoded"
-)
+
+def outline(entry: Found) -> torch.Tensor:
+    """Return a meta tensor of a stored tensor's shape and dtype."""
+    group = entry.info.group
+    return torch.empty(group.layout.shape, dtype=stored_dtype(group), device="meta")
 
 
-def _has_scale(held: HeldVersion, source: Path) -> bool:
-    return entry_name(source).rpartition(".")[0] in held.contents.scaled_layers
+def _raise_on_overflow(batch: list[tuple[Claim, TensorRead]]) -> None:
+    for claim, read in batch:
+        if overflows(read.tensor, claim.tensor.dtype):
+            raise InvalidValueError(
+                f"{label(read.held.manifest.key, claim.path)} has values that are too large for "
+                f"{claim.tensor.dtype}, and would become inf. Pass a destination of a wider dtype."
+            )
 
 
 def _unpickled(pickles: list[bytes], names: list[str]) -> list[object]:
@@ -465,5 +405,10 @@ def check_tensor(
         raise InvalidTypeError(
             f"{what} is {stored}, but the destination is {dtype}, and a get casts only between "
             "floating types. Pass a destination of the stored dtype."
+        )
+    if dtype is not None and dtype is not stored and is_quantized(dtype):
+        raise InvalidTypeError(
+            f"{what} is {stored}, and a cast to {dtype} has no scale, so large values would "
+            "saturate and small ones vanish. Get it into a wider tensor, and quantize that."
         )
     return entry

@@ -4,14 +4,11 @@ Entering a `Snapshot` asks the controller for each key's version. The controller
 keys at one moment, and keeps those versions until the snapshot is closed, so that a get never mixes
 the bytes of two versions.
 
-`Snapshot.read` then takes `TensorRead`s, each a region of a stored tensor and a tensor to fill:
+To copy from them:
 
-1. `_read` sorts them by how they can be filled. *Direct* reads go straight into the tensor's
-   memory. *Staged* reads, for a GPU or a cast, go through host buffers. A *Partial* source is read
-   term by term, and reduced.
-2. `_plan` picks the nearest replica of each part, and has the planner make one copy plan for each
+1. `_plan` picks the nearest replica of each part, and has the planner make one copy plan for each
    volume. A plan has no addresses or extents in it, so it is cached and serves later versions.
-3. `_fetch` runs the volumes' plans concurrently. If a volume fails, it asks the controller where
+2. `_fetch` runs the volumes' plans concurrently. If a volume fails, it asks the controller where
    the parts now are, and plans again, until the store's timeout.
 """
 
@@ -20,35 +17,32 @@ import time
 from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
+from typing import Self
 
 import numpy as np
 import torch
 import xxhash
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from meshstore_core import host
 from meshstore_core.caches import BoundedCache
 from meshstore_core.copying.plan import Buffers, Span
 from meshstore_core.errors import DataLostError, NotFoundError, StoreError, UnknownSchemaError
-from meshstore_core.messages.records import ExtentRef, PartInfo, VersionInfo
+from meshstore_core.messages.records import ExtentRef, PartInfo
 from meshstore_core.messages.to_controller import Done, Lookup
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.planner import reads as planner
-from meshstore_core.planner.contents import Contents, Found
-from meshstore_core.planner.placements import source_reduction
+from meshstore_core.planner.contents import Contents
 from meshstore_core.planner.reads import ReadPlan, Route, VolumePlan
-from meshstore_core.regions import Region, Shape, packed_strides, subregion
 from meshstore_core.schema import label
-from meshstore_core.workers import in_thread, together
+from meshstore_core.workers import together
 
 from .._client import bridge
 from .._client.connection import RETRY_SECONDS, Connection, new_ticket
 from .._client.following import check_pins
 from .._client.stores import connection_to
 from .._client.volumes import volumes_of
-from .._transports.staging import Box, Streams, is_direct, stage
-from .._values.dtypes import divide, fold, stored_dtype
-from .._values.shares import memory_of
+from .source import HeldVersion, Source, TensorRead, Wanted, wanted_by
 
 CACHED_BYTES = 64 << 20  # for contents, and as much again for plans
 
@@ -61,7 +55,6 @@ _DOWN, _LOST = -1, -2
 _Plans = tuple[list[int], list[tuple[VolumePlan, list[int]]]]
 
 _volume = attrgetter("volume")
-_decode_objects = msgpack.Decoder(list[bytes]).decode
 _contents = BoundedCache[tuple[PartInfo, ...], Contents](CACHED_BYTES)
 _plans = BoundedCache[object, ReadPlan](CACHED_BYTES)
 # Picks among equally near replicas. It differs between hosts, which spreads the load. The ranks of
@@ -73,30 +66,10 @@ class OvertakenError(NotFoundError):
     """The hold on a version ended with a broken connection, and the version was then dropped."""
 
 
-class HeldVersion(Struct, eq=False, gc=False):
-    """One version of one key."""
-
-    manifest: VersionInfo  # the controller's record: its parts, and their extents
-    contents: Contents  # its entries, and which part holds which region of each
-
-
-class TensorRead(Struct, gc=False):
-    """Fill `tensor` with a region of a stored tensor."""
-
-    held: HeldVersion
-    entry: Found
-    region: Region
-    tensor: torch.Tensor
-
-
 class _Geometry(Struct, frozen=True, cache_hash=True, gc=False):
     """A key for the plan cache: all that a plan depends on in some reads."""
 
     values: tuple[object, ...]
-
-
-# A region of a stored tensor, and the strides of the buffer that is to take it.
-Wanted = tuple[HeldVersion, Found, Region, Shape]
 
 
 class Prepared:
@@ -125,29 +98,23 @@ class Prepared:
         return Buffers(np.frombuffer(self._places, np.int64).reshape(-1, 2)[order].tobytes(), owner)
 
 
-class Snapshot:
-    """Holds some keys' versions for the length of an `async with` block, and reads from them.
-
-    Its public coroutines may be awaited from any event loop.
+class Snapshot(Source):
+    """Holds some keys' versions in a store for the length of an `async with` block.
 
     Attributes:
-        candidates: For each key, its own version, or else the versions of the shorter keys that it
-            may name an entry of.
-        has_written: Whether a destination may have been changed, which an error then mentions.
-        last_direct: The reads of the last `read`, if all were direct, for a get that repeats.
+        last_copy: The reads of the last copy, for a get that repeats.
     """
 
     def __init__(self, store_name: str, keys: list[str], version: int | None) -> None:
-        self.candidates: list[list[HeldVersion]] = []
-        self.has_written = False
-        self.last_direct: Prepared | None = None
+        super().__init__()
+        self.last_copy: Prepared | None = None
         self._started = time.monotonic()
         self._store_name = store_name
         self._lookup = Lookup(new_ticket(), keys, version)
         self._connection: Connection | None = None
         self._suspects: set[int] = set()  # the volumes from which a read has failed
 
-    async def __aenter__(self) -> "Snapshot":
+    async def __aenter__(self) -> Self:
         try:
             await bridge.run(self._open())
         except BaseException:
@@ -169,20 +136,15 @@ class Snapshot:
         assert self._connection is not None
         return self._connection
 
-    async def read(self, reads: list[TensorRead], streams: Streams | None = None) -> None:
-        """Fill each read's tensor. `streams` is needed if any of them is on a GPU."""
-        if reads:
-            await bridge.run(self._read(reads, streams or Streams(())))
-
     async def read_again(
         self, reads: Prepared, held: HeldVersion, tensors: list[torch.Tensor]
     ) -> None:
         """Run an earlier get's reads against `held`. Their addresses must lie in `tensors`."""
-        await bridge.run(self._fetch(reads, [held], tensors, is_destination=True))
+        await bridge.run(self._fetch(reads, [held], tensors))
 
-    async def read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
-        """Return the pickles of some non-tensor entries."""
-        return await bridge.run(self._read_objects(wanted)) if wanted else []
+    def check_readable(self, reads: list[TensorRead]) -> None:
+        if any(map(_has_lost_parts, {read.held for read in reads})):
+            self.plan_once(wanted_by(reads))
 
     # Holding the versions
 
@@ -225,86 +187,13 @@ class Snapshot:
 
     # Reading
 
-    async def _read(self, reads: list[TensorRead], streams: Streams) -> None:
-        direct: list[TensorRead] = []
-        staged: list[TensorRead] = []
-        partial: list[TensorRead] = []
-        for read in reads:
-            group = read.entry.info.group
-            if group.layout.partial:
-                partial.append(read)
-            else:
-                (direct if is_direct(read.tensor, stored_dtype(group)) else staged).append(read)
-        if staged and any(map(_has_lost_parts, {read.held for read in staged})):
-            self.plan_once(_wanted(staged))  # raises for lost data before anything is written
-        if direct:
-            prepared = await self._fill(direct, is_destination=True)
-            self.last_direct = None if staged or partial else prepared
-        if staged:
-            await self._fill_staged(staged, streams)
-        for read in partial:
-            await self._reduce(read, streams)
-
-    async def _fill(
-        self, reads: list[TensorRead], term: int = 0, is_destination: bool = False
-    ) -> Prepared:
-        """Copy straight into CPU tensors. `is_destination` is False for temporary ones."""
-        versions, memory = dict[HeldVersion, int](), memory_of([read.tensor for read in reads])
-        prepared = Prepared(_wanted(reads), versions, memory.places)
-        await self._fetch(prepared, list(versions), memory, term, is_destination)
-        return prepared
-
-    async def _fill_staged(self, reads: list[TensorRead], streams: Streams) -> None:
-        """Fill tensors that are on a GPU or need a cast, one staging buffer at a time."""
-
-        async def move(batch: list[Box], buffers: Buffers) -> None:
-            wanted = []
-            for box in batch:
-                read = reads[box.tensor]
-                region = subregion(read.region, box.corner, box.shape)
-                wanted.append((read.held, read.entry, region, packed_strides(box.shape)))
-            versions: dict[HeldVersion, int] = {}
-            await self._fetch(Prepared(wanted, versions, buffers.places), list(versions), buffers)
-            self.has_written = True
-
-        tensors = [(read.tensor, stored_dtype(read.entry.info.group)) for read in reads]
-        await stage(tensors, move, streams, into_tensors=True)
-
-    async def _reduce(self, read: TensorRead, streams: Streams) -> None:
-        """Read a Partial tensor's terms one by one, and reduce them.
-
-        The terms are combined in their stored dtype and in order, so every reader gets the same
-        bits.
-        """
-        group, tensor = read.entry.info.group, read.tensor
-        op, divisor = source_reduction(group.layout)
-        total, term = (torch.empty(tensor.shape, dtype=stored_dtype(group)) for _ in range(2))
-        for index in range(group.layout.terms):
-            await self._fill(
-                [TensorRead(read.held, read.entry, read.region, term if index else total)], index
-            )
-            if index:
-                await in_thread(fold, op, total, term)
-        self.has_written = True
-        await in_thread(lambda: streams.assign(tensor, divide(total, divisor)))
-
-    async def _read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
-        reads = {}
-        for held, part in {(held, entry.info.first_part) for held, entry in wanted}:
-            (entry, start), stop = held.contents.pickles(part), held.manifest.stored[part].nbytes
-            blob = torch.empty(stop - start, dtype=torch.uint8)
-            reads[held, part] = TensorRead(held, entry, (((start, stop),),), blob)
-        await self._fill(list(reads.values()))
-        pickles = {key: _decode_objects(read.tensor.numpy().data) for key, read in reads.items()}
-        return [pickles[held, entry.info.first_part][entry.slot] for held, entry in wanted]
+    async def _copy(self, wanted: Sequence[Wanted], buffers: Buffers, term: int = 0) -> None:
+        versions: dict[HeldVersion, int] = {}
+        self.last_copy = Prepared(wanted, versions, buffers.places)
+        await self._fetch(self.last_copy, list(versions), buffers, term)
 
     async def _fetch(
-        self,
-        reads: Prepared,
-        versions: list[HeldVersion],
-        owner: object,
-        term: int = 0,
-        is_destination: bool = False,
+        self, reads: Prepared, versions: list[HeldVersion], owner: object, term: int = 0
     ) -> None:
         """Plan and copy into memory that `owner` keeps alive. If a volume fails, plan again."""
         deadline = None
@@ -312,7 +201,7 @@ class Snapshot:
             try:
                 order, plans = self._plan(reads, versions, term)
                 buffers = reads.buffers(order, owner)
-                self.has_written |= is_destination
+                self.has_written = True
                 return await together(*[self._fetch_from(*each, buffers) for each in plans])
             except DataLostError:
                 raise
@@ -394,10 +283,6 @@ class Snapshot:
         if volume in self._suspects:
             return _SUSPECT
         return _NEAR if found.endpoint.domain == host.domain() else _FAR
-
-
-def _wanted(reads: list[TensorRead]) -> list[Wanted]:
-    return [(read.held, read.entry, read.region, read.tensor.stride()) for read in reads]
 
 
 def _has_lost_parts(held: HeldVersion) -> bool:

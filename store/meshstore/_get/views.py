@@ -25,7 +25,8 @@ from .._client import bridge, forks
 from .._client.volumes import VolumeConnections, volumes_of
 from .._transports.shared_memory import SharedMemory
 from .._values.dtypes import stored_dtype
-from .snapshot import HeldVersion, Snapshot
+from .snapshot import Snapshot
+from .source import HeldVersion
 
 
 async def view_tensors(

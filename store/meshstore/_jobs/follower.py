@@ -29,8 +29,8 @@ from meshstore_core.errors import (
     ConflictError,
     DataLostError,
     InvalidTypeError,
-    MismatchError,
     NotFoundError,
+    StoreError,
     UnavailableError,
 )
 from meshstore_core.schema import label
@@ -279,10 +279,5 @@ def _check_model(model: object) -> None:
 
 
 def _may_have_written(failure: Exception | None) -> bool:
-    """Whether a read that ended with `failure`, or with none, may have changed the model.
-
-    A get raises these three errors from the checks that it makes before copying. If one comes up
-    after copying has begun, its message says that the destination is undefined.
-    """
-    is_from_checks = isinstance(failure, MismatchError | DataLostError | ConflictError)
-    return not is_from_checks or "destination is undefined" in str(failure)
+    """Whether a read that ended with `failure`, or with none, may have changed the model."""
+    return not (isinstance(failure, StoreError) and failure.has_written is False)

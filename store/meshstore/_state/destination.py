@@ -41,6 +41,7 @@ from .._dtensor.tensors import (
     is_dtensor,
     storage_address,
 )
+from .._get.aliases import memory_key
 from .._get.names import (
     Mismatch,
     NameMapping,
@@ -51,8 +52,8 @@ from .._get.names import (
     recipe_for,
     unknown_names,
 )
-from .._get.reads import ReadCollector, Result, memory_key
-from .._get.snapshot import HeldVersion
+from .._get.reads import ReadCollector, Result
+from .._get.source import HeldVersion
 from .._transports.staging import Streams
 from .._values.shares import shares_to_fill
 from .._values.tree import (
@@ -165,7 +166,7 @@ class Destination:
                 self._nodes.append(node)
                 continue
             stored = StoredSubtree(
-                collector.snapshot, held, root, node.path, self._mapping, loader.state
+                collector.source, held, root, node.path, self._mapping, loader.state
             )
             if stored.is_one_value:
                 self._nodes.append(node)

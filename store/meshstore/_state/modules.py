@@ -25,7 +25,7 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import METADATA, Path, entry_name, unwrapped_name
 
 from .._dtensor.tensors import PLAIN_TYPES, storage_address
-from .._get.reads import memory_key
+from .._get.aliases import memory_key
 from .._values.tree import module_state
 from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take, temporary
 

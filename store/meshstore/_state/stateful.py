@@ -26,7 +26,7 @@ from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwra
 from .._dtensor.tensors import PLAIN_TYPES, is_dtensor
 from .._get.names import NameMapping, mapped_container, paths_named, recipe_for
 from .._get.reads import ReadCollector
-from .._get.snapshot import HeldVersion, Snapshot
+from .._get.source import HeldVersion, Source
 from .._transports.staging import Streams
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.shares import has_repeats
@@ -55,14 +55,14 @@ class StoredSubtree:
 
     def __init__(
         self,
-        snapshot: Snapshot,
+        source: Source,
         held: HeldVersion,
         root: Path,
         at: Path,
         mapping: NameMapping | None,
         own_state: object,
     ) -> None:
-        self._snapshot, self._held, self._mapping, self._at = snapshot, held, mapping, at
+        self._source, self._held, self._mapping, self._at = source, held, mapping, at
         self.contents = held.contents
         self.moved = self._moved(own_state) if mapping is not None and at else None
         self._base = self.moved or root + at
@@ -126,11 +126,9 @@ class StoredSubtree:
 
     async def value(self, source: Path) -> Any:
         """Read a small entry at once, ahead of the get's own reads."""
-        collector = ReadCollector(self._snapshot, Streams(()))
-        result, has_written = collector.new_value(self._held, source), self._snapshot.has_written
-        collector.settle()
+        collector = ReadCollector(self._source, Streams(()))
+        result = collector.new_value(self._held, source)
         await collector.run()
-        self._snapshot.has_written = has_written
         return result()
 
     def shaped(self, source: Path, own: Any, is_in_place: bool = True) -> Any:

@@ -37,6 +37,21 @@ def is_quantized(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
+def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether the target's range is narrower by more than rounding, as float16's is."""
+    return source is not target and torch.finfo(source).max > 2 * torch.finfo(target).max
+
+
+def overflows(values: torch.Tensor, target: torch.dtype) -> bool:
+    """Whether a cast would turn one of these finite values into inf."""
+    if not values.numel():
+        return False
+    # This quick test nearly always passes, and then spares the full one.
+    if torch.stack(values.aminmax()).to(target).isfinite().all():
+        return False
+    return bool((values.to(target).isinf() & values.isfinite()).any())
+
+
 def fold(op: str, total: torch.Tensor, term: torch.Tensor) -> None:
     """Combine one term of a Partial tensor into `total`, in place."""
     _FOLDS[op](total, term, out=total)  # type: ignore[operator]

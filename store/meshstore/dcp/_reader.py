@@ -35,9 +35,8 @@ from .._dtensor.tensors import is_dtensor
 from .._get.reads import ReadCollector
 from .._get.snapshot import Snapshot
 from .._transports.staging import Streams
-from .._values.dtypes import stored_dtype
 from .._values.naming import NamingErrors
-from .._values.tree import Node, unflatten, walk
+from .._values.tree import walk
 from ._common import CheckpointId, done, finish_device_work, nested, plain_planner
 
 
@@ -158,23 +157,13 @@ class StoreReader(StorageReader):
                 raise InvalidTypeError(
                     f"{label(self._key)} holds {root.description}, not a state dict; use ts.get"
                 )
-            reads, nodes = ReadCollector(snapshot, Streams(())), []
-            for path in held.contents.below(()):
-                info = held.contents.entries[path].info
-                if info.is_tensor:
-                    meta = torch.empty(
-                        info.group.layout.shape, dtype=stored_dtype(info.group), device="meta"
-                    )
-                    nodes.append(Node(path, None, meta))
-                else:  # DCP names the items of any mapping, also of one stored as an object
-                    value = reads.new_object(held, path) if info.kind == Kind.OBJECT else None
-                    nodes.append(Node(path, Kind(info.kind), value))
-            reads.settle()
+            reads = ReadCollector(snapshot, Streams(()))
+            result = reads.new_value(held, (), as_meta=True)
             await reads.run()
-        state = unflatten(Node(path, kind, reads.resolve(value)) for path, kind, value in nodes)
+        state = result()
         namer = DefaultSavePlanner(flatten_sharded_tensors=False)
         namer.set_up_planner(state)
-        unread = {node.path for node in nodes if node.kind is not Kind.OBJECT}
+        unread = {p for p, entry in held.contents.entries.items() if entry.info.kind != Kind.OBJECT}
         return _Outline(version, state, unread, namer.state_dict, namer.mappings)
 
     async def _read(self, version: int, planner: DefaultLoadPlanner) -> None:

@@ -31,7 +31,8 @@ from .._dtensor.private import HAS_LAZY_TENSORS
 from .._dtensor.tensors import Unwrapper
 from .._get.mapped import MappedVersion
 from .._get.names import EntryName, find_entry
-from .._get.snapshot import HeldVersion, Snapshot, TensorRead
+from .._get.snapshot import Snapshot
+from .._get.source import HeldVersion, TensorRead
 from .._transports.staging import Streams, is_direct
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.naming import NamingErrors

@@ -127,10 +127,14 @@ class Contents:
         return names
 
     @cached_property
-    def scaled_layers(self) -> set[str]:
-        """The layers, such as "mlp.up", that have an entry with "scale" in its name."""
-        parts = (name.rpartition(".") for name in self.by_name)
-        return {layer for layer, _, last in parts if "scale" in last}
+    def scales(self) -> dict[str, list[Path]]:
+        """For each layer, such as "mlp.up", its entries that have "scale" in their names."""
+        scales: dict[str, list[Path]] = {}
+        for name, paths in self.by_name.items():
+            layer, _, last = name.rpartition(".")
+            if "scale" in last:
+                scales.setdefault(layer, []).extend(paths)
+        return scales
 
     @cached_property
     def children(self) -> dict[Path, list[Path]]:

@@ -40,7 +40,8 @@ from ..._checkpoint.selecting import select
 from ..._client import bridge
 from ..._get.get import GetRequest, get_values
 from ..._get.names import listed
-from ..._get.snapshot import HeldVersion, Snapshot, TensorRead
+from ..._get.snapshot import Snapshot
+from ..._get.source import HeldVersion, Source, TensorRead
 from ..._state.destination import Destination
 from ..._transports.staging import Streams
 from ..._values.tree import flatten_state
@@ -137,7 +138,7 @@ async def _fill(
     with ranks.together():
         request = GetRequest(what, container=destination, is_state_dict=True)
         try:
-            [filled] = await get_values("", [request], snapshot.version, snapshot=snapshot)
+            [filled] = await get_values("", [request], snapshot.version, source=snapshot)
         except Exception as error:
             await snapshot.finish(error)  # does nothing if the get has already called it
             raise
@@ -192,8 +193,7 @@ class _StepSnapshot(Snapshot, ABC):
     def paths_read(self) -> Iterator[Path]:
         return (path for path, each in self._visible.entries.items() if each in self._read_entries)
 
-    async def __aenter__(self) -> "Snapshot":
-        return self
+    __aenter__ = Source.__aenter__
 
     async def __aexit__(self, *details: object) -> None:
         # The rounds must end before the get calls `load_state_dict`, which may use collectives too.
