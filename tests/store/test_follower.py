@@ -69,7 +69,7 @@ def test_it_follows_a_rollback_to_any_number(any_store, key, number):
 
 def test_it_waits_while_a_rollback_has_given_a_number_to_two_versions(any_store, key, monkeypatch):
     follower, model = ts.Follower(key, store_name=any_store), state(0)
-    fetch = Snapshot._fetch_from
+    get = _follower.get_state_dict
 
     def roll_back(value, version=5):
         ts.delete(key, store_name=any_store)
@@ -118,7 +118,7 @@ def test_bad_input_is_refused(any_store, key):
 def test_it_follows_a_restart_and_raises_for_a_half_written_model(tmp_path, monkeypatch):
     flags, model = ("--name", "followed", "--address-file", tmp_path / "address"), state(0)
     follower, by_text = (ts.Follower("p", store_name=name) for name in ("followed", "by text"))
-    get = _follower.get_state_dict
+    fetch = Snapshot._fetch_from
 
     async def stop_halfway(*args, **options):
         model["b"].fill_(-1)
