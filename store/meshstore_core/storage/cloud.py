@@ -6,6 +6,7 @@ appears all at once, when its upload finishes. obstore retries requests after tr
 
 import contextlib
 import errno
+import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,10 @@ MAX_PARTS = 9000  # S3 allows 10,000 in one upload
 PARTS_IN_FLIGHT = 4
 READ_BYTES = 1 << 20  # how much of a reply is held in memory at a time
 ABORT_SECONDS = 5.0
+MAX_SERVER_COPY = 5 * 10**9  # S3 copies no more bytes than this in one request
+
+# The metadata in which a write leaves a random id, to recognise its object after a lost reply.
+WRITE_ID = "meshstorewrite"
 
 
 class CloudPath(Location):
@@ -79,16 +84,18 @@ class CloudPath(Location):
         """Like `info`, but it ignores a folder of this name, and so needs only one request."""
         if self._key:
             with contextlib.suppress(FileNotFoundError), self._bucket.errors():
-                found = self._bucket.client.head(self._key)
-                return Info("file", found["size"], found["e_tag"] or "", found["version"])
+                return _info(self._bucket.client.head(self._key))
         return None
 
     def children(self) -> dict[str, Info]:
         with self._bucket.errors():
             listed = self._bucket.client.list_with_delimiter(self._key or None)
-        found = {each["path"]: Info("file", each["size"]) for each in listed["objects"]}
+        found = {each["path"]: _info(each) for each in listed["objects"]}
         found |= dict.fromkeys(listed["common_prefixes"], Info("folder"))
         return {key.rpartition("/")[2]: info for key, info in found.items() if key != self._key}
+
+    def names(self) -> list[str]:
+        return sorted(self.children())
 
     def read_into(self, offset: int, buffers: Sequence[memoryview], tag: str | None = None) -> int:
         unfilled, done = [each for each in reversed(buffers) if each], 0
@@ -120,6 +127,52 @@ class CloudPath(Location):
     def put(self, data: bytes) -> None:
         self._put(data, "overwrite")
 
+    def create(self, data: bytes) -> bool:
+        if self.object_info() is not None:  # a server may ignore the condition
+            return False
+        write_id = os.urandom(16).hex()
+        for attempt in range(3):
+            try:
+                self._put(data, "create", write_id)
+                return True
+            except OSError as error:
+                if error.errno == errno.EOPNOTSUPP:
+                    self._put(data, "overwrite", write_id)
+                with contextlib.suppress(FileNotFoundError), self._bucket.errors():
+                    reply = self._bucket.client.get(self._key, options={"head": True})
+                    return bool(reply.attributes.get(WRITE_ID) == write_id)
+                if error.errno == errno.EACCES or attempt == 2:
+                    raise
+        return False
+
+    def copy_to(self, target: Location) -> None:
+        if not isinstance(target, CloudPath) or target._bucket.url != self._bucket.url:
+            raise OSError(errno.EXDEV, f"{target} is not in {self._bucket.url}")
+        info = self.object_info()
+        if info is None:
+            raise OSError(errno.ENOENT, f"{self} is missing")
+        if info.size <= MAX_SERVER_COPY:
+            try:
+                with self._bucket.errors():
+                    self._bucket.client.copy(self._key, target._key)
+                return
+            except OSError as error:
+                if error.errno != errno.EOPNOTSUPP:
+                    raise
+        self._stream_to(target, info)
+
+    def _stream_to(self, target: "CloudPath", info: Info) -> None:
+        buffer = memoryview(bytearray(PART_BYTES))
+        writer = target.writer(info.size)
+        try:
+            for offset in range(0, info.size, len(buffer)):
+                size = self.read_into(offset, [buffer], info.tag)
+                writer.write(buffer[:size])
+            writer.finish()
+        except BaseException:
+            writer.abort()
+            raise
+
     def put_unless_changed(self, data: bytes, before: Info | None) -> None:
         """Write the object only if `object_info` would still return `before`.
 
@@ -136,9 +189,17 @@ class CloudPath(Location):
         with contextlib.suppress(FileNotFoundError), self._bucket.errors():
             self._bucket.client.delete(self._key)
 
-    def _put(self, data: bytes, mode: object) -> None:
+    def _put(self, data: bytes, mode: object, write_id: str = "none") -> None:
         with self._bucket.errors():
-            self._bucket.client.put(self._key, data, mode=mode, use_multipart=False)
+            self._bucket.client.put(
+                self._key, data, mode=mode, use_multipart=False, attributes={WRITE_ID: write_id}
+            )
+
+
+def _info(described: Mapping[str, Any]) -> Info:
+    """Convert obstore's description of an object."""
+    modified = described["last_modified"].timestamp()
+    return Info("file", described["size"], described["e_tag"] or "", described["version"], modified)
 
 
 class _ObjectWriter:

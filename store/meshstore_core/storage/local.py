@@ -5,10 +5,14 @@ import ctypes
 import errno
 import mmap
 import os
+import re
+import shutil
 import stat
 import weakref
 from collections.abc import Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO
 
 from ..copying.engine import BEST_METHOD, copy_now
 from ..copying.plan import Buffers, Selection, Span
@@ -17,6 +21,10 @@ from ..memory import PAGE, scratch
 from .location import FileWriter, Info, Location
 
 MAX_BUFFERS = 1024  # the most that one `preadv` accepts
+
+_TEMPORARY = re.compile(r"\.meshstore-[0-9a-f]{16}\.partial")
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 
 
 class LocalPath(Location):
@@ -59,6 +67,12 @@ class LocalPath(Location):
                     found[entry.name] = Info("other")
         return found
 
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self.path))
+        except FileNotFoundError:
+            return []
+
     def read_into(self, offset: int, buffers: Sequence[memoryview], tag: str | None = None) -> int:
         with self._opened() as fd:
             if tag is not None and _info(os.fstat(fd)).tag != tag:
@@ -81,11 +95,18 @@ class LocalPath(Location):
         return _LocalWriter(os.open(self.path, os.O_WRONLY))
 
     def put(self, data: bytes) -> None:
-        with open(self.path, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        sync(self.path.parent)
+        with _staged(BytesIO(data), self.path.parent) as temporary:
+            temporary.replace(self.path)
+
+    def create(self, data: bytes) -> bool:
+        with _staged(BytesIO(data), self.path.parent) as temporary:
+            return _name_if_free(temporary, self.path)
+
+    def copy_to(self, target: Location) -> None:
+        if not isinstance(target, LocalPath):
+            raise OSError(errno.EXDEV, f"{target} is not on a disk")
+        with open(self.path, "rb") as source, _staged(source, target.path.parent) as temporary:
+            temporary.replace(target.path)
 
     def delete(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -143,8 +164,68 @@ class _LocalWriter:
 def _info(status: os.stat_result) -> Info:
     tag = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
     if stat.S_ISREG(status.st_mode):
-        return Info("file", status.st_size, tag)
-    return Info("folder" if stat.S_ISDIR(status.st_mode) else "other", 0, tag)
+        return Info("file", status.st_size, tag, modified=status.st_mtime)
+    if stat.S_ISDIR(status.st_mode):
+        return Info("folder", 0, tag, modified=status.st_mtime)
+    return Info("other", 0, tag, modified=status.st_mtime)
+
+
+# Files that appear whole
+
+
+def is_temporary(name: str) -> bool:
+    """Whether this names a file that `put`, `create` or `copy_to` is writing, or was killed in."""
+    return _TEMPORARY.fullmatch(name) is not None
+
+
+@contextlib.contextmanager
+def _staged(source: BinaryIO, folder: Path) -> Iterator[Path]:
+    """Write a durable temporary file, which the block gives its real name."""
+    _make_folder(folder)
+    temporary = folder / f".meshstore-{os.urandom(8).hex()}.partial"
+    try:
+        with open(temporary, "xb") as file:
+            shutil.copyfileobj(source, file)
+            file.flush()
+            os.fsync(file.fileno())
+        yield temporary
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+    sync(folder)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def _name_if_free(file: Path, name: Path) -> bool:
+    """Give a file a name unless that is taken. Only a hard link does so atomically on NFS."""
+    try:
+        os.link(file, name)
+    except OSError as error:
+        if error.errno in _NO_HARD_LINKS:
+            return _rename_if_free(file, name)
+        # NFS repeats a request whose reply was lost, and then reports our own link as a failure.
+        if file.stat().st_nlink > 1:
+            return True
+        if error.errno == errno.EEXIST:
+            return False
+        raise
+    return True
+
+
+def _rename_if_free(file: Path, name: Path) -> bool:
+    """Stand in for a hard link on file systems without them, such as a bucket under FUSE."""
+    if not _libc.renameat2(_AT_FDCWD, bytes(file), _AT_FDCWD, bytes(name), _RENAME_NOREPLACE):
+        return True
+    if os.path.lexists(name):
+        return False
+    file.rename(name)  # this file system offers no way to close the gap after the check
+    return True
 
 
 # Direct I/O

@@ -11,8 +11,9 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from ..errors import InvalidTypeError, InvalidValueError
 
@@ -26,13 +27,17 @@ MAX_REQUESTS = 16  # how many requests `for_each` has in flight
 _URL = re.compile(rf"({'|'.join(CLOUD_SCHEMES)})://?(.*)", re.DOTALL | re.IGNORECASE)
 
 
-class Info(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Info:
     """What storage reports about a file or folder."""
 
     kind: Literal["file", "folder", "other"]
     size: int = 0
     tag: str = ""  # changes when a file is written or replaced
     generation: str | None = None  # what GCS wants in place of the tag, for a conditional write
+    # Seconds since the epoch, by the storage's clock, or 0 for a folder in a bucket. It is not
+    # compared, because a server may round it differently in different replies.
+    modified: float = field(default=0.0, compare=False)
 
 
 class FileWriter(Protocol):
@@ -133,6 +138,10 @@ class Location(ABC):
         """List a folder by name. A missing folder is empty, and the tags may be left out."""
 
     @abstractmethod
+    def names(self) -> list[str]:
+        """Return the sorted names in a folder, with no request or `stat` for each."""
+
+    @abstractmethod
     def read_into(self, offset: int, buffers: Sequence[memoryview], tag: str | None = None) -> int:
         """Fill the buffers in order, starting at `offset`, and return the bytes read.
 
@@ -150,7 +159,22 @@ class Location(ABC):
 
     @abstractmethod
     def put(self, data: bytes) -> None:
-        """Write a small file, and return once it is durable."""
+        """Write or replace a small file atomically, and return once it is durable.
+
+        Missing parent folders are made. On a disk, a process that is killed in here may leave a
+        hidden file beside it, which `local.is_temporary` recognises.
+        """
+
+    @abstractmethod
+    def create(self, data: bytes) -> bool:
+        """Like `put`, but if a file is already here, leave it alone and return False.
+
+        Of several processes that try at once, exactly one gets True, whatever data they pass.
+        """
+
+    @abstractmethod
+    def copy_to(self, target: "Location") -> None:
+        """Copy this file to a place in the same bucket, or on a disk. The copy appears whole."""
 
     @abstractmethod
     def delete(self) -> None:
