@@ -10,6 +10,7 @@ nav:
       - weight-sync.md
       - vllm.md
       - checkpoints.md
+      - hugging-face.md
       - deployment.md
       - security.md
   - Reference:

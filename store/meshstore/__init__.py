@@ -84,7 +84,7 @@ from .transport.types import TensorSlice
 from .utils import spawn_actors
 
 if TYPE_CHECKING:
-    from ._api.checkpoints import load, save
+    from ._api.checkpoints import load, load_pretrained, save
     from ._api.state_dicts import get_state_dict, put_state_dict, view
     from ._api.store_actor import StoreActor as StoreActor
     from ._api.tensors import get, get_batch, put, put_batch
@@ -97,7 +97,7 @@ __version__ = "0.1.0"
 # These are imported on first use. They need torch, which takes seconds to import, and most commands
 # of the command line never use it.
 _ON_FIRST_USE = {
-    "._api.checkpoints": ("load", "save"),
+    "._api.checkpoints": ("load", "load_pretrained", "save"),
     "._api.state_dicts": ("get_state_dict", "put_state_dict", "view"),
     "._api.store_actor": ("StoreActor",),
     "._api.tensors": ("get", "get_batch", "put", "put_batch"),
@@ -156,6 +156,7 @@ __all__ = [
     "initialize_spmd",
     "keys",
     "load",
+    "load_pretrained",
     "pin",
     "plan",
     "put",

@@ -248,9 +248,9 @@ async def test_a_save_without_collectives(loaded, tmp_path):
         with warnings.catch_warnings(action="error"):
             assert_identical(in_name_order(await loaded(path)), in_name_order(expected))
 
-    with pytest.warns(UserWarning, match="different values of 'rng', 'seen', and the lowest"):
-        found = await loaded(tmp_path / "own")
-    assert (found["rng"].item(), found["seen"]) == (0, 0)
+    with pytest.raises(ts.CheckpointError, match="different values of 'rng', 'seen'"):
+        await loaded(tmp_path / "own")
+    assert_identical(await loaded(tmp_path / "own", entry="bias"), expected["bias"])
 
     with pytest.raises(ts.CheckpointError, match="pass its directory"):
         await loaded(folder / "__1_0.distcp")
@@ -335,14 +335,17 @@ async def test_megatron_with_its_classes(loaded, tmp_path, megatron):
     assert found["rerun_state/shard_0_1"] == [{"mode": megatron.Mode.DISABLED}]
 
 
-async def test_common_pt_never_replaces_an_entry_or_stops_the_load(loaded, tmp_path):
+async def test_common_pt_neither_replaces_an_entry_nor_goes_missing(loaded, tmp_path):
     dcp_save({"model": {"w": WEIGHT}}, tmp_path)
     torch.save({"model": {"w": 0, "version": 3}}, tmp_path / "common.pt")
-    with pytest.warns(UserWarning, match=r"common\.pt: .*not loaded.*'model\.w'"):
-        assert_identical(await loaded(tmp_path), {"model": {"w": WEIGHT, "version": 3}})
+    with pytest.raises(ts.CheckpointError, match=r"common\.pt and .* both have 'model\.w'"):
+        await loaded(tmp_path)
     (tmp_path / "common.pt").write_bytes((tmp_path / "common.pt").read_bytes()[:99])
-    with pytest.warns(UserWarning, match=r"common\.pt is not loaded.*damaged"):
+    with pytest.warns(UserWarning, match=r"common\.pt is not loaded.*damaged"):  # not Megatron's
         assert_identical(await loaded(tmp_path), {"model": {"w": WEIGHT}})
+    (tmp_path / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
+    with pytest.raises(ts.CheckpointError, match=r"common\.pt is damaged"):
+        await loaded(tmp_path)
 
 
 class Cipher(StreamTransformExtension):

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from argparse import Namespace
+from fractions import Fraction
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import meshstore as ts
+import meshstore.sync as blocking
 from support.checkpoints import (
     MIB,
     assert_identical,
@@ -35,7 +36,7 @@ async def test_an_export_opens_in_transformers(any_store, key, tmp_path, command
         "_orig_mod." + name.replace("layers.1.", "layers.1._checkpoint_wrapped_module."): tensor
         for name, tensor in model.state_dict().items()
     }
-    state = {"model": weights, "optimizer": {"exp_avg": torch.ones(3)}, "args": Namespace(lr=1)}
+    state = {"model": weights, "optimizer": {"exp_avg": torch.ones(3)}, "rate": Fraction(1, 3)}
     model.config.save_pretrained(folder)
     (folder / "model.safetensors.index.json").write_text("of the weights that were not downloaded")
     await ts.put_state_dict(state, key, any_store)
@@ -88,21 +89,23 @@ async def test_a_cast_gives_what_torch_gives(any_store, key, tmp_path, command, 
     assert_identical(by_safetensors(tmp_path / "converted"), expected)
 
 
-async def test_what_a_cast_leaves_alone_and_what_it_warns_of(any_store, key, tmp_path):
+async def test_what_a_cast_leaves_alone_and_what_it_refuses(any_store, key, tmp_path):
     kept = {
         "ids": torch.arange(3),
         "q.weight": torch.ones(2, 2).to(torch.float8_e4m3fn),
         "q.weight_scale": torch.full((2,), 1.001),
+        "router.expert_bias": torch.full((2,), 1.0001),
         "step": torch.tensor(2049.0),
     }
     cast = {
         "empty": torch.ones(0, 2),
-        "huge": torch.tensor([1e6, 1.0]),
         "norm.scale": torch.ones(2),
     }
     cast["mask"] = torch.tensor([float("-inf"), float("nan")])
     await ts.put_state_dict(kept | cast, key, any_store)
-    with pytest.warns(UserWarning, match=r": 'huge' had values that are too large for float16"):
+    await ts.save(key, tmp_path, dtype="float16", store_name=any_store)
+    await ts.put_state_dict({"huge": torch.tensor([1e6, 1.0])}, key, any_store)
+    with pytest.raises(ts.CheckpointError, match="'huge' has values that are too large"):
         await ts.save(key, tmp_path, dtype="float16", store_name=any_store)
     expected = kept | {name: tensor.half() for name, tensor in cast.items()}
     assert_identical(in_name_order(by_safetensors(tmp_path)), in_name_order(expected))
@@ -151,6 +154,11 @@ async def test_an_entry_is_a_value_of_its_own(any_store, key, tmp_path, entry, e
         await ts.load(tmp_path / "part", "part", store_name=any_store)
 
     await ts.put_state_dict(NESTED, key, any_store)
+    if isinstance(expected, Exception):
+        with pytest.raises(type(expected)):
+            await ts.get(key, entry=entry, store_name=any_store)
+    else:
+        assert_identical(await ts.get(key, entry=entry, store_name=any_store), expected)
     await ts.save(key, tmp_path / "all", store_name=any_store)
     for call in (
         by_save,
@@ -163,6 +171,34 @@ async def test_an_entry_is_a_value_of_its_own(any_store, key, tmp_path, entry, e
         else:
             await call()
             assert_identical(await ts.get("part", store_name=any_store), expected)
+
+
+async def test_an_entry_is_never_half_a_model(any_store, key, tmp_path, command):
+    weights = tiny_llama().state_dict()
+    await ts.put_state_dict(weights, key, any_store)
+    await ts.save(key, tmp_path / "ours", store_name=any_store)
+    dcp.save(weights, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    refusal = r"'lm_head\.weight' lies beside them"
+    with pytest.raises(ts.InvalidValueError, match=refusal):
+        await ts.save(key, tmp_path / "half", entry="model", store_name=any_store)
+    with pytest.raises(ts.InvalidValueError, match=refusal):
+        await ts.get(key, entry="model", store_name=any_store)
+    with pytest.raises(ts.InvalidValueError, match=refusal):
+        await ts.load(tmp_path / "ours", "half", entry="model", store_name=any_store)
+    words = "convert", tmp_path / "dcp", tmp_path / "half", "--entry", "model"
+    code, text = await asyncio.to_thread(command, *words)
+    assert code == 1 and "lm_head.weight" in text
+    assert not (tmp_path / "half").exists()
+
+
+def test_a_prefix_of_flat_names_fills_a_module_and_feeds_a_loader(any_store, key):
+    model, other = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    flat = {f"model._orig_mod.{name}": tensor for name, tensor in model.state_dict().items()}
+    blocking.put_state_dict(flat | {"optimizer.step": ONE}, key, any_store)
+    blocking.get(key, other, entry="model", store_name=any_store)
+    assert_identical(other.state_dict(), model.state_dict())
+    with blocking.weights(key, entry="model", store_name=any_store) as weights:
+        assert_identical({name: w.clone() for name, w in weights}, dict(model.state_dict()))
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, "bf16", 16, torch.Size([1])])

@@ -120,9 +120,8 @@ async def test_an_ordinary_folder_gets_no_warning(loaded, tmp_path):
         assert_identical(await loaded(tmp_path), WEIGHTS)
 
 
-async def test_what_an_index_leaves_out_is_named(loaded, tmp_path):
+async def test_what_an_index_leaves_out_of_its_files_is_read_too(loaded, tmp_path):
     state = {"w": torch.ones(2), "_extra_state": {"scale": torch.ones(1), "recipe": "delayed"}}
     write_index(tmp_path / "pytorch_model.bin.index.json", state, "part.bin")
     torch.save(state | {"head": torch.zeros(2)}, tmp_path / "part.bin")
-    with pytest.warns(UserWarning, match="does not list 'head'"):
-        assert_identical(await loaded(tmp_path), state)
+    assert_identical(await loaded(tmp_path), state | {"head": torch.zeros(2)})

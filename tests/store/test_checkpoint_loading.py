@@ -4,8 +4,8 @@ import asyncio
 import json
 import os
 import signal
-from argparse import Namespace
 from contextlib import asynccontextmanager
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -290,7 +290,7 @@ async def test_select_keeps_paths_ties_and_objects(any_store, key, tmp_path):
 
 
 async def test_an_entry_of_dcp_needs_no_pickle_for_the_rest(any_store, key, tmp_path):
-    state = {"model": {"w": noise(3)}, "args": Namespace(lr=1)}
+    state = {"model": {"w": noise(3)}, "rate": Fraction(1, 3)}
     dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
     await ts.load(tmp_path, key, store_name=any_store, entry="model")
     assert_identical(await ts.get_state_dict(key, store_name=any_store), state["model"])

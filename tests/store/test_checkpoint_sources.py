@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 from argparse import Namespace
+from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,11 +108,20 @@ async def test_arrays_that_numpy_1_pickled(loaded, tmp_path):
 
 
 async def test_torch_save_with_a_class_takes_allow_pickle(loaded, tmp_path):
-    state, file = {"w": torch.ones(2), "args": Namespace(lr=0.1)}, tmp_path / "last.pt"
+    state, file = {"w": torch.ones(2), "rate": Fraction(1, 10)}, tmp_path / "last.pt"
     torch.save(state, file)
-    with pytest.raises(ts.CheckpointError, match=r"last\.pt.*argparse\.Namespace.*allow_pickle"):
+    with pytest.raises(ts.CheckpointError, match=r"last\.pt.*fractions\.Fraction.*allow_pickle"):
         await loaded(file)
     assert_identical(await loaded(file, allow_pickle=True), state)
+
+
+async def test_torch_save_with_arguments_needs_no_pickle(loaded, tmp_path, any_store, key):
+    args = Namespace(lr=0.1, dtype=torch.bfloat16, data=Namespace(a=[1]), model=SimpleNamespace())
+    state = {"w": torch.ones(2), "args": args}
+    torch.save(state, tmp_path / "last.pt")
+    assert_identical(await loaded(tmp_path / "last.pt"), state)
+    await ts.save(key, tmp_path / "ours", store_name=any_store)
+    assert_identical(await loaded(tmp_path / "ours"), state)
 
 
 def sharded_state(shard):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 import meshstore as ts
+from meshstore._checkpoint.files import DamagedError
 from meshstore._checkpoint.offline import read_digests
 from meshstore._checkpoint.opening import open_checkpoint
 from meshstore._values import objects
@@ -102,6 +103,16 @@ def test_an_index_cannot_leave_its_directory(tmp_path, file):
     index.write_text(json.dumps({"weight_map": {"w": str(outside) if file == "OUT" else file}}))
     with pytest.raises(ts.CheckpointError, match=r"index\.json is damaged"):
         read(index.parent)
+
+
+@pytest.mark.parametrize("bit", range(4))
+def test_a_flipped_bit_in_the_format_number_is_damage(tmp_path, bit):
+    shutil.copytree(FORMAT_1, tmp_path / "copy")
+    manifest = tmp_path / "copy" / "meshstore.json"
+    flipped = f'"format": {1 ^ (1 << bit)}'
+    manifest.write_text(manifest.read_text().replace('"format": 1', flipped))
+    with pytest.raises(DamagedError):
+        read(tmp_path / "copy")
 
 
 def test_a_newer_format(tmp_path):

@@ -1,7 +1,8 @@
-"""`save` and `load`, which move one version between the store and a checkpoint's files."""
+"""`save` and `load`, which move a version between the store and files, and `load_pretrained`."""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -15,10 +16,13 @@ from .._checkpoint.casting import check_dtype
 from .._checkpoint.files import ReplacedError
 from .._checkpoint.loading import load_checkpoint
 from .._checkpoint.opening import open_checkpoint
+from .._checkpoint.rewriting import Rewrite
 from .._checkpoint.saving import save_version
 from .._checkpoint.selecting import EntryName
 from .._dtensor.modes import profiler_range
 from .._get.snapshot import Snapshot
+from .._state.exporting import plan_export
+from .._state.pretrained import fill_from_folder
 from .._values.naming import NamingErrors
 from .following import pin
 
@@ -43,6 +47,9 @@ async def save(
     cannot. The save is atomic: even after a crash, the path holds either the old checkpoint or the
     new one, complete.
 
+    If the value is a transformers or PEFT model, the folder is one that `from_pretrained` loads as
+    the same model, with its `config.json` or `adapter_config.json`.
+
     To checkpoint a training loop, use `meshstore.sync.Checkpointer`, which puts, saves in the
     background and removes old steps.
 
@@ -54,8 +61,9 @@ async def save(
         version: The version to save; by default the newest complete one.
         entry: Save only this entry or subtree, such as `"model"`, as if it were the whole value. It
             is a dotted name, or a path as a tuple.
-        dtype: Cast floating tensors to bfloat16, float16, float32 or float64. Scalars, and
-            quantized weights with their scales, stay as they are.
+        dtype: Cast floating tensors to bfloat16, float16, float32 or float64. Scalars,
+            quantized weights with their scales, and what a model keeps in float32 on purpose stay
+            as they are.
         allow_pickle: Also save values that only a pickle can hold. Loading then needs it too.
             Ordinary training state does not need it.
         store_name: The store that holds the key.
@@ -67,7 +75,8 @@ async def save(
 
     Raises:
         NotFoundError: There is no such key, version or entry.
-        CheckpointError: The path holds something else, or a value needs `allow_pickle`.
+        CheckpointError: The path holds something else, a value needs `allow_pickle` or is too
+            large for `dtype`, or the weights do not fit the `config.json` that is there.
         DiskError: The storage refused a write, or could not be reached.
 
     Example:
@@ -109,6 +118,7 @@ async def _save(
     key = check_key(key)
     with NamingErrors([key]), profiler_range("meshstore::save"):
         target, cast_to = Location.of(path), check_dtype(dtype)
+        plan = partial(plan_export, target=target, dtype=cast_to, has_entry=entry is not None)
         async with (
             pin(key, version=version, store_name=store_name) as number,
             Snapshot(store_name, [key], number) as snapshot,
@@ -121,7 +131,7 @@ async def _save(
                 progress or _ignore,
                 allow_pickle=allow_pickle,
                 entry=entry,
-                dtype=cast_to,
+                plan=Rewrite if is_claimed else plan,
                 is_claimed=is_claimed,
             )
         return number
@@ -210,6 +220,42 @@ async def load(
             except ReplacedError:
                 count(-reported)
         return await attempt()
+
+
+async def load_pretrained(
+    model: torch.nn.Module, folder: str | os.PathLike[str] | Location
+) -> None:
+    """Fill a transformers model from a Hugging Face folder, as `from_pretrained` would.
+
+    **Every rank calls it**, and reads only its own shards from the files. It needs no store and no
+    collective. The model may be sharded by FSDP2 or tensor parallelism, and may still be on the
+    meta device. Its tensors then go to their mesh's device, or else to torch's default device.
+
+    Names and fused weights are converted by transformers' own table. Buffers that no folder holds,
+    such as rotary frequencies, are computed. Weights are cast to the model's dtype.
+
+    Args:
+        model: A transformers model, built from the folder's config. It may be a pipeline stage
+            whose layers have kept their numbers.
+        folder: A directory, such as `huggingface_hub.snapshot_download` returns, or an `s3://`,
+            `gs://` or `az://` URL.
+
+    Raises:
+        MismatchError: The folder leaves part of the model unfilled, or has other shapes.
+        CheckpointError: A file is missing or damaged.
+
+    Example:
+        >>> from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config
+        >>> tiny = GPT2Config(n_layer=1, n_head=1, n_embd=4)
+        >>> AutoModelForCausalLM.from_config(tiny).save_pretrained("tiny")
+        >>> with torch.device("meta"):
+        ...     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("tiny"))
+        >>> await ts.load_pretrained(model, "tiny")  # after any fully_shard
+        >>> model.device
+        device(type='cpu')
+    """
+    with profiler_range("meshstore::load_pretrained"):
+        await fill_from_folder(model, Location.of(folder))
 
 
 def _ignore(nbytes: int) -> None:

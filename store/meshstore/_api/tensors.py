@@ -164,8 +164,8 @@ async def get(
         store_name: The store to read from.
         entry: Read only this entry of a state dict, as if it were the whole value. It is a dotted
             name such as `"model.bias"`, or a path such as `("model", "bias")`. **It may name a
-            whole subtree**, such as `"model"`, if that was put as a nested dict. It does not match
-            the start of the names in a flat dict.
+            whole subtree**, such as `"model"`, or the start of flat names such as `"model.bias"`
+            if no other weights lie beside those.
         version: The version to read; by default the newest complete one.
 
     Returns:

@@ -7,6 +7,7 @@ are `ts.save` and `ts.load`, in `_api/checkpoints.py`.
 To follow a save, read in this order:
     saving            Takes a version from the store, and has the volumes write it.
     writing           Divides tensors among files, writes the files, and builds the manifest.
+    rewriting         Casts, copies and converts tensors on their way into the files.
     disk_save         Makes the new checkpoint appear atomically on a file system.
     bucket_save       Does the same in object storage, which has no rename.
 
@@ -25,7 +26,7 @@ Our own format:
 Used in both directions:
     model             `Checkpoint`, `SavedTensor` and `Chunk`: an opened checkpoint.
     selecting         `entry=`, and the other ways to take part of a checkpoint.
-    casting           `dtype=`.
+    casting           Which tensors `dtype=` changes.
     files             Reading a file, and the errors for one that is missing or damaged.
     file_names        Which files of a folder are a checkpoint's, and removing those.
     expansion         Limits on how large a value a small file may describe.

@@ -4,7 +4,7 @@ Object storage has no rename, so the new checkpoint is written beside the old on
 
 1. The data files are uploaded under names that contain a random id of this save.
 2. The manifest is written. It is one small object, and writing it commits the save.
-3. The index is written, for other tools.
+3. What other tools read is written: any config, a copy of an adapter's file, and the index.
 4. The data files of other saves are deleted.
 
 Wherever the process is killed, the manifest and the index each list the files of one complete save.
@@ -52,6 +52,7 @@ class BucketSave:
     def __init__(self, target: CloudPath, is_claimed: bool) -> None:
         self._target = target
         self._files: list[Location] = []
+        self._copies: dict[str, Location] = {}
         self._may_have_committed = False
         if not (names := target.children()) and target.object_info() is not None:
             raise not_replaceable(target)
@@ -70,16 +71,21 @@ class BucketSave:
         self.save_id = os.urandom(8).hex()
         _running.add(self.save_id)
 
-    def new_file(self, number: int, count: int) -> Location:
-        """Return the location for data file `number` of `count`, counting from 1."""
-        name = f"model-{self.save_id}-{number:05}-of-{count:05}.safetensors"
-        self._files.append(self._target / name)
+    def new_file(self, number: int, count: int, name: str | None = None) -> Location:
+        """Return the location for data file `number` of `count`, counting from 1.
+
+        If it must have a fixed `name`, it is copied there after the commit.
+        """
+        own_name = f"model-{self.save_id}-{number:05}-of-{count:05}.safetensors"
+        self._files.append(self._target / own_name)
+        if name is not None:
+            self._copies[name] = self._files[-1]
         return self._files[-1]
 
     def renew(self, file: Location) -> None:
         """Do nothing: an object appears only when complete, so it can be uploaded again."""
 
-    def commit(self, manifest: Manifest, encoded: bytes) -> None:
+    def commit(self, manifest: Manifest, encoded: bytes, side_files: dict[str, bytes]) -> None:
         """Make this save the checkpoint. Call it once every data file has been uploaded."""
         target = self._target
         replaced = data_files(target) if self._before else []
@@ -90,6 +96,10 @@ class BucketSave:
         if not is_first or any(sizes.get(name) != r.size for name, r in manifest.files.items()):
             raise self._overtaken()
         self._write_manifest(encoded)
+        for name, data in side_files.items():
+            (target / name).put(data)
+        for name, file in self._copies.items():
+            file.copy_to(target / name)
         (target / INDEX).put(manifest.encode_index())
         stale = {*replaced, *filter(save_id, present)} - manifest.files.keys()
         try:

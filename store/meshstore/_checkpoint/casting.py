@@ -1,22 +1,11 @@
-"""Implements `dtype=`: chooses which tensors to cast, and casts them as they are written.
-
-The cast works a batch at a time, so it never needs a whole tensor in memory.
-"""
+"""The rules of `dtype=`: which tensors a cast changes. `rewriting` does the cast itself."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
-from meshstore_core.digests import BLOCK, block_hashes
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
-from meshstore_core.schema import CODES, entry_name
-from meshstore_core.workers import in_thread
 
-from .files import first_few
-from .model import CheckpointEntry, SavedTensor
-from .writing import Fill, Section
+from .model import SavedTensor
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 # A layer counts as quantized if it has a tensor whose dtype starts with one of these.
@@ -55,11 +44,15 @@ def kept_in_float32(
     """
     if dtype not in _HALVES:
         return set()
-    pattern = re.compile("|".join([*_ROUTER_BIASES, *patterns]).replace("*", ".*"))
-    kept = set(filter(pattern.search, tensors))
+    kept = set(filter(float32_pattern(patterns).search, tensors))
     if is_one_model and main_dtype(tensors) in _HALVES:
         kept |= {name for name, (own, _) in tensors.items() if own == "float32"}
     return kept
+
+
+def float32_pattern(patterns: Iterable[str]) -> re.Pattern[str]:
+    """Compile transformers' patterns, together with the known names of router biases."""
+    return re.compile("|".join([*_ROUTER_BIASES, *patterns]).replace("*", ".*"))
 
 
 def main_dtype(tensors: Mapping[str, tuple[str, int]]) -> str | None:
@@ -71,105 +64,20 @@ def main_dtype(tensors: Mapping[str, tuple[str, int]]) -> str | None:
     return max(counts, key=counts.__getitem__, default=None)
 
 
-class ExportCast:
-    """The cast of one save or conversion. With `dtype=None` it changes nothing.
+def castable(tensors: list[tuple[str, SavedTensor]]) -> set[SavedTensor]:
+    """Return the floating-point tensors that a cast may change, given each with its name.
 
-    Only floating-point tensors are cast. Two kinds keep their dtype even so: scalars, such as a
-    step count, which bfloat16 would round, and the scales of quantized weights.
-
-    Attributes:
-        items: The entries as they will be written, with each cast tensor in place of its source.
+    Those exclude scalars, such as a step count, which bfloat16 would round, and the scales of
+    quantized weights.
     """
-
-    def __init__(self, items: list[CheckpointEntry], dtype: str | None) -> None:
-        self.items = items
-        self._dtype = dtype
-        # For each cast tensor, its source and its name.
-        self._sources: dict[SavedTensor, tuple[SavedTensor, str]] = {}
-        # The block hashes of each section of a source, by the source and the section's first block.
-        self._hashes: dict[tuple[SavedTensor, int], list[bytes]] = {}
-        self._overflowed: dict[str, None] = {}  # names, as an ordered set
-        if dtype is not None:
-            self.items = self._cast_items(items, dtype)
-
-    @property
-    def tensors(self) -> set[SavedTensor]:
-        return {item.value for item in self.items if item.kind is None}
-
-    def wrap_fill(self, fill: Fill) -> Fill:
-        """Given a `Fill` for the source tensors, return one for the tensors in `items`."""
-
-        async def fill_cast(batch: list[tuple[Section, memoryview]]) -> None:
-            uncast = [self._source(*each) for each in batch]
-            await fill(uncast)
-            await in_thread(self._convert, uncast, batch)
-
-        return fill_cast if self._sources else fill
-
-    def check_sources(self) -> None:
-        """Raise `DamagedError` unless the sources matched their digests. Call it last."""
-        hashes: dict[SavedTensor, list[bytes]] = {}
-        for source, block in sorted(self._hashes, key=lambda each: each[1]):
-            hashes.setdefault(source, []).extend(self._hashes[source, block])
-        for source, name in self._sources.values():
-            source.check_hashes(hashes.get(source, []), name)
-
-    def warn_of_overflows(self, what: str) -> None:
-        if self._overflowed:
-            warnings.warn(
-                f"{what}: {first_few(self._overflowed)} had values that are too large for "
-                f"{self._dtype}, and were written as infinity. Save again with a dtype that has a "
-                "wider range.",
-                stacklevel=4,
-            )
-
-    def _cast_items(self, items: list[CheckpointEntry], dtype: str) -> list[CheckpointEntry]:
-        tensors = [(entry_name(p), t) for p, kind, t in items if kind is None and CODES not in p]
-        quantized = {
-            n.rpartition(".")[0] for n, t in tensors if t.dtype.startswith(_QUANTIZED_DTYPES)
-        }
-        cast: dict[SavedTensor, SavedTensor] = {}
-        for name, tensor in tensors:
-            layer, _, last = name.rpartition(".")
-            is_scale = "scale" in last and layer in quantized
-            is_other_float = tensor.dtype in FLOATS and tensor.dtype != dtype
-            if is_other_float and tensor.shape and not is_scale and tensor not in cast:
-                cast[tensor] = SavedTensor(dtype, tensor.shape)
-                self._sources[cast[tensor]] = tensor, name
-        # A quantized wrapper's codes would restore its values from before the cast, so drop them.
-        stale = {repr(path) for path, kind, value in items if kind is None and value in cast}
-        return [
-            CheckpointEntry(path, kind, cast.get(value, value) if kind is None else value)
-            for path, kind, value in items
-            if not (len(path) > 1 and path[0] == CODES and path[1] in stale)
-        ]
-
-    def _source(self, section: Section, window: memoryview) -> tuple[Section, memoryview]:
-        """Return the section of the source that a section is cast from, and a buffer for it.
-
-        A section starts at a multiple of four digest blocks, and item sizes differ by at most four
-        times. So the source's section also starts at a block, and can be hashed.
-        """
-        if section.tensor not in self._sources:
-            return section, window
-        source, itemsize = self._sources[section.tensor][0], section.tensor.itemsize
-        start, size = (n // itemsize * source.itemsize for n in (section.start, section.nbytes))
-        return Section(source, start, size, 0), np.empty(size, np.uint8).data
-
-    def _convert(
-        self, sources: list[tuple[Section, memoryview]], batch: list[tuple[Section, memoryview]]
-    ) -> None:
-        import torch  # imported here, so that a conversion without a cast does not need it
-
-        for (source, data), (section, window) in zip(sources, batch, strict=True):
-            if source is section:
-                continue
-            if source.tensor.digest is not None:
-                self._hashes[source.tensor, source.start // BLOCK] = block_hashes(data)
-            before = torch.frombuffer(data, dtype=getattr(torch, source.tensor.dtype))
-            after = torch.frombuffer(window, dtype=getattr(torch, section.tensor.dtype))
-            after.copy_(before)
-            # This quick test nearly always passes, and then spares the full one below.
-            is_finite = all(each.isfinite() for each in after.aminmax())
-            if not is_finite and (after.isinf() & before.isfinite()).any():
-                self._overflowed[self._sources[section.tensor][1]] = None
+    quantized_layers = set()
+    for name, tensor in tensors:
+        if tensor.dtype.startswith(_QUANTIZED_DTYPES):
+            quantized_layers.add(name.rpartition(".")[0])
+    chosen = set()
+    for name, tensor in tensors:
+        layer, _, leaf = name.rpartition(".")
+        is_scale = "scale" in leaf and layer in quantized_layers
+        if tensor.dtype in FLOATS and tensor.shape and not is_scale:
+            chosen.add(tensor)
+    return chosen

@@ -124,9 +124,9 @@ class DiskSave:
             self._lock_fd = os.open(self.folder, os.O_RDONLY)
             _try_lock(self._lock_fd)
 
-    def new_file(self, number: int, count: int) -> Location:
+    def new_file(self, number: int, count: int, name: str | None = None) -> Location:
         """Create data file `number` of `count`, empty. `Location.writer` needs it to exist."""
-        file = self.folder / f"model-{number:05}-of-{count:05}.safetensors"
+        file = self.folder / (name or f"model-{number:05}-of-{count:05}.safetensors")
         file.touch(exist_ok=False)
         return LocalPath(file)
 
@@ -139,15 +139,17 @@ class DiskSave:
         (self.folder / file.name).unlink()
         (self.folder / file.name).touch()
 
-    def commit(self, manifest: Manifest, encoded: bytes) -> None:
+    def commit(self, manifest: Manifest, encoded: bytes, side_files: dict[str, bytes]) -> None:
         """Make this save the checkpoint. Call it once every data file has been synced."""
+        for name, data in side_files.items():
+            self._write(name, data)
         self._write(INDEX, manifest.encode_index())
         self._write(MANIFEST, encoded)
         target = self._target
         with locked(target.parent):
             self._check_target()
             if target.exists():
-                self._keep_users_files()
+                self._keep_users_files(side_files)
             sync(self.folder)
             if not target.exists():
                 os.rename(self.folder, target)
@@ -182,14 +184,14 @@ class DiskSave:
                 "Save to a directory inside it."
             )
 
-    def _keep_users_files(self) -> None:
-        """Link everything in the target that is not the old checkpoint's into the sibling."""
+    def _keep_users_files(self, replaced: Iterable[str]) -> None:
+        """Link everything in the target that is neither ours nor `replaced` into the sibling."""
         ours = listed_files(LocalPath(self._target))
         if ours is None:
             ours = {MANIFEST, INDEX} if (self._target / MANIFEST).exists() else set()
         shutil.copymode(self._target, self.folder)
         for entry in self._target.iterdir():
-            if entry.name in ours:
+            if entry.name in ours or entry.name in replaced:
                 continue
             # Rename stray weights, which other tools would mistake for part of the new checkpoint.
             kept = self.folder / entry.name

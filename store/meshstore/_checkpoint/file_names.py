@@ -17,7 +17,7 @@ from collections.abc import Collection
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
 
-from .files import MAX_INDEX_BYTES, optional_setting, parse_json, read_all
+from .files import MAX_INDEX_BYTES, optional_json, parse_json, read_all
 from .manifest import INDEX, MANIFEST, listed_files
 
 DCP_METADATA = ".metadata"
@@ -69,7 +69,7 @@ def holds_state(name: str) -> bool:
 
 def megatron_backend(folder: Location) -> object:
     """Return Megatron's format, such as "torch_dist", or None if it did not write this."""
-    return optional_setting(folder / "metadata.json", "sharded_backend")
+    return optional_json(folder / "metadata.json").get("sharded_backend")
 
 
 def without_variants(names: list[str]) -> list[str]:

@@ -156,20 +156,20 @@ def parse_json(data: bytes | str, file: Location) -> Any:
         raise damaged(file, f"its JSON does not parse ({error!s:.200})") from None
 
 
-def optional_setting(file: Location, name: str) -> object:
-    """Return a member of a JSON file, or None if the file is missing or lacks it.
+def optional_json(file: Location) -> dict[str, Any]:
+    """Return the members of a JSON file, or none if the file is missing.
 
     Names like `config.json` are common, so a file that does not parse is no error either.
     """
     try:
         fields = parse_json(read_all(file, MAX_INDEX_BYTES), file)
     except CheckpointError:
-        return None
+        return {}
     except DiskError:
         if file.is_remote:  # an outage must not change which checkpoint is read
             raise
-        return None
-    return fields.get(name) if isinstance(fields, dict) else None
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def member(folder: Location, name: object, listed_in: Location) -> Location:

@@ -183,7 +183,7 @@ def read_manifest(file: Location) -> Manifest:
     """Read a manifest, and check its format number, checksum and types."""
     fields = parse_json(read_all(file, MAX_JSON_BYTES), file)
     version = fields.get("format") if isinstance(fields, dict) else None
-    if type(version) is int and version > FORMAT:
+    if type(version) is int and version > FORMAT and not _had_known_format(fields):
         raise CheckpointError(
             f"{file} has the newer format {version}, and this meshstore reads up to format "
             f"{FORMAT}. Upgrade meshstore."
@@ -197,6 +197,13 @@ def read_manifest(file: Location) -> Manifest:
     if not 0 <= (manifest.version or 0) <= MAX_VERSION:
         raise damaged(file, f"its version {manifest.version} is out of range")
     return manifest
+
+
+def _had_known_format(fields: dict[str, Any]) -> bool:
+    """Whether the checksum is right for another format number, which damage has then changed."""
+    content = {name: value for name, value in fields.items() if name != "checksum"}
+    checksums = [_checksum(content | {"format": number}) for number in range(1, FORMAT + 1)]
+    return fields.get("checksum") in checksums
 
 
 def _checksum(fields: object) -> str:

@@ -10,14 +10,13 @@ from meshstore_core.schema import METADATA, Kind, entry_name
 from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread
 
-from .casting import ExportCast
 from .model import Checkpoint, CheckpointEntry, Reader, SavedTensor
+from .rewriting import Rewrite
 from .writing import (
     BATCH_BYTES,
     DataFile,
     Progress,
     Section,
-    WriteOptions,
     write_checkpoint,
     write_file,
 )
@@ -47,11 +46,10 @@ async def convert(
     source: Checkpoint,
     target: object,
     progress: Progress,
-    dtype: str | None = None,
-    is_export: bool = False,
+    rewrite: Rewrite | None = None,
 ) -> None:
-    """Write an opened checkpoint in our own format. See `WriteOptions` for `is_export`."""
-    cast = ExportCast(source.items, dtype)
+    """Write an opened checkpoint in our own format. A `rewrite` changes what is written."""
+    rewrite = rewrite or Rewrite(source.items)
     current: dict[SavedTensor, Reader] = {}
     one_at_a_time = asyncio.Lock()
 
@@ -68,14 +66,13 @@ async def convert(
 
     async def write_files(files: list[DataFile]) -> None:
         for file in files:
-            await write_file(file, cast.wrap_fill(fill), progress)
-        cast.check_sources()
+            await write_file(file, rewrite.wrap_fill(fill), progress)
+        rewrite.check_sources()
         source.check_unchanged()
 
-    options = WriteOptions(source.version, is_export)
+    options = rewrite.options._replace(version=source.version)
     with source.reading():
-        await write_checkpoint(Location.of(target), cast.items, write_files, options)
-    cast.warn_of_overflows(str(target))
+        await write_checkpoint(Location.of(target), rewrite.items, write_files, options)
 
 
 def differences(

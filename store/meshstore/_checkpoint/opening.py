@@ -23,7 +23,7 @@ from .files import (
     file_size,
     first_few,
     member,
-    optional_setting,
+    optional_json,
     read_range,
     stamps,
     unsupported,
@@ -190,7 +190,7 @@ def _open_model(folder: Location, names: list[str], allow_pickle: bool) -> Check
 def _chosen_by_config(folder: Location) -> Location | None:
     """Return the weights file that `config.json` names, if it names one."""
     config = folder / "config.json"
-    name = optional_setting(config, "transformers_weights")
+    name = optional_json(config).get("transformers_weights")
     return None if name is None else member(folder, name, config)
 
 
@@ -214,7 +214,10 @@ def _chosen_by_name(folder: Location, names: list[str]) -> Location | None:
 
 
 def _warn_of_unread(checkpoint: Checkpoint, folder: Location) -> Checkpoint:
-    if rest := known.unread(folder, checkpoint.files):
+    rest = known.unread(folder, checkpoint.files)
+    if checkpoint.has_digests and folder.is_remote:  # a save to a bucket copies an adapter's file
+        rest = [name for name in rest if name != known.ADAPTERS[0]]
+    if rest:
         checkpoint.warnings.append(
             f"{folder}: reading {checkpoint.files[0].name}, and not {first_few(rest)}. To load "
             "one of those, pass its path."

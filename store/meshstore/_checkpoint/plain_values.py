@@ -8,6 +8,7 @@ Types are matched exactly, because a subclass would come back as its base class.
 other type is stored as a pickle, and only with `allow_pickle=True`.
 """
 
+import argparse
 import array
 import collections
 import io
@@ -94,7 +95,7 @@ def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
             "pass allow_pickle=True."
         )
     try:
-        return _bytes(data[PICKLE]) if is_pickle else objects.dumps(_decode(data), what)
+        return _bytes(data[PICKLE]) if is_pickle else objects.dumps(from_json(data), what)
     except Exception as error:
         raise DamagedError(f"{what} is damaged: {error!r:.200}") from None
 
@@ -129,7 +130,7 @@ def _parts(value: Any) -> Iterable[object] | None:
     """Return the children of a container, or None for any other value."""
     if type(value) in (int, str):
         return None
-    if type(value) in (types.SimpleNamespace, collections.ChainMap):
+    if type(value) in (types.SimpleNamespace, argparse.Namespace, collections.ChainMap):
         return [vars(value)]
     if type(value) is slice:
         return value.start, value.stop, value.step
@@ -178,6 +179,8 @@ def _encode(value: Any) -> Any:
         return {"chain_map": _encode(value.maps)}
     if kind is types.SimpleNamespace:
         return {"namespace": _encode(vars(value))}
+    if kind is argparse.Namespace:  # it shares a tag, so that every reader of format 2 can load it
+        return {"namespace": _encode(collections.OrderedDict(vars(value)))}
     if kind is io.BytesIO and not value.closed:
         return {"bytes_io": [_text(value.getvalue()), value.tell()]}
     if kind is io.StringIO and not value.closed:
@@ -225,16 +228,17 @@ def as_rows(tensor: torch.Tensor) -> Any:
     )
 
 
-def _decode(data: Any) -> Any:
+def from_json(data: Any) -> Any:
+    """Return the value of a JSON form that holds no pickle."""
     if isinstance(data, list):
-        return list(map(_decode, data))
+        return list(map(from_json, data))
     if not isinstance(data, dict):
         return data
     [(tag, body)] = data.items()
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](map(_decode, body))
+        return _SEQUENCES[tag](map(from_json, body))
     if tag in _MAPPINGS:
-        return _MAPPINGS[tag]({_decode(name): _decode(each) for name, each in body})
+        return _MAPPINGS[tag]({from_json(name): from_json(each) for name, each in body})
     return _DECODERS[tag](body)
 
 
@@ -269,6 +273,11 @@ def _tensor(body: Any) -> torch.Tensor:
     return torch.frombuffer(raw, dtype=_dtype(name)).view(shape)
 
 
+def _namespace(body: Any) -> object:
+    kind = argparse.Namespace if "ordered_dict" in body else types.SimpleNamespace
+    return kind(**from_json(body))
+
+
 def _bytes_io(body: Any) -> io.BytesIO:
     stream = io.BytesIO(_bytes(body[0]))
     stream.seek(body[1])
@@ -284,18 +293,18 @@ def _string_io(body: Any) -> io.StringIO:
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "int": lambda body: int(body, 16),
     "float": float,
-    "default_dict": lambda body: collections.defaultdict(_FACTORIES[body[0]], _decode(body[1])),
-    "deque": lambda body: collections.deque(_decode(body[0]), body[1]),
+    "default_dict": lambda body: collections.defaultdict(_FACTORIES[body[0]], from_json(body[1])),
+    "deque": lambda body: collections.deque(from_json(body[0]), body[1]),
     "bytes": _bytes,
     "bytearray": lambda body: bytearray(_bytes(body)),
-    "chain_map": lambda body: collections.ChainMap(*_decode(body)),
-    "namespace": lambda body: types.SimpleNamespace(**_decode(body)),
+    "chain_map": lambda body: collections.ChainMap(*from_json(body)),
+    "namespace": _namespace,
     "bytes_io": _bytes_io,
     "string_io": _string_io,
     "typed_array": lambda body: array.array(body[0], _bytes(body[1])),
-    "slice": lambda body: slice(*_decode(body)),
-    "complex": lambda body: complex(*_decode(body)),
-    "range": lambda body: range(*_decode(body)),
+    "slice": lambda body: slice(*from_json(body)),
+    "complex": lambda body: complex(*from_json(body)),
+    "range": lambda body: range(*from_json(body)),
     "path": pathlib.Path,
     "dtype": _dtype,
     "device": torch.device,

@@ -3,14 +3,14 @@
 The caller plans the files and writes the manifest, but tensor data normally does not pass through
 it. Each data file is assigned to one volume, which gathers the shards from the other volumes,
 hashes them and writes the file. The caller writes a file itself in only two cases: the volume
-failed to, as when it cannot reach the storage, or the file needs torch for a cast or a Partial
-tensor.
+failed to, as when it cannot reach the storage, or the file needs torch for a `Rewrite` or a
+Partial tensor.
 """
 
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, filterfalse, zip_longest
 
 import torch
@@ -33,9 +33,9 @@ from .._get.snapshot import Snapshot
 from .._get.source import HeldVersion, TensorRead
 from .._values import objects
 from .._values.dtypes import stored_dtype
-from .casting import ExportCast
 from .model import CheckpointEntry, SavedTensor
 from .plain_values import to_json
+from .rewriting import Rewrite
 from .selecting import EntryName, subtree
 from .writing import DataFile, Progress, Section, WriteOptions, write_checkpoint, write_file
 
@@ -50,10 +50,13 @@ async def save_version(
     *,
     allow_pickle: bool,
     entry: EntryName | None = None,
-    dtype: str | None = None,
+    plan: Callable[[list[CheckpointEntry]], Rewrite] = Rewrite,
     is_claimed: bool = False,
 ) -> None:
-    """Write a version that the snapshot holds. See `WriteOptions` for `is_claimed`."""
+    """Write a version that the snapshot holds.
+
+    `plan` decides what to write for the entries. See `WriteOptions` for `is_claimed`.
+    """
     key, tensors, items = held.manifest.key, dict[Found, SavedTensor](), list[CheckpointEntry]()
     for path, found in held.contents.entries.items():
         if not found.info.is_tensor:  # not a tensor; its value is filled in below
@@ -77,13 +80,10 @@ async def save_version(
             items[at] = CheckpointEntry(
                 path, kind, values[value[0]] if kind is Kind.OBJECT else None
             )
-    cast = ExportCast(items, dtype)
-    options = WriteOptions(
-        held.manifest.version, entry is not None or dtype is not None, is_claimed
-    )
+    rewrite = await in_thread(plan, items)
+    options = rewrite.options._replace(version=held.manifest.version, is_claimed=is_claimed)
     save = _Save(snapshot, held, {tensor: found for found, tensor in tensors.items()}, progress)
-    await bridge.run(save.run(target, cast, options))
-    cast.warn_of_overflows(label(key))
+    await bridge.run(save.run(target, rewrite, options))
 
 
 class _Save:
@@ -101,7 +101,7 @@ class _Save:
         self._entries = entries
         self._progress = progress
 
-    async def run(self, target: Location, cast: ExportCast, options: WriteOptions) -> None:
+    async def run(self, target: Location, rewrite: Rewrite, options: WriteOptions) -> None:
         writers = self._writers()
 
         async def write_files(files: list[DataFile]) -> None:
@@ -115,9 +115,9 @@ class _Save:
 
             await together(*map(work, writers))
             for file in (*left_over, *remaining):
-                await write_file(file, cast.wrap_fill(self._fill), self._progress)
+                await write_file(file, rewrite.wrap_fill(self._fill), self._progress)
 
-        await write_checkpoint(target, cast.items, write_files, options, max(len(writers), 1))
+        await write_checkpoint(target, rewrite.items, write_files, options, max(len(writers), 1))
 
     def _writers(self) -> list[VolumeInfo]:
         """Return the volumes that hold the version, ordered to spread the files over hosts."""
@@ -129,7 +129,7 @@ class _Save:
         return [volume for volume in chain(*zip_longest(*by_host.values())) if volume]
 
     def _needs_torch(self, file: DataFile) -> bool:
-        """Whether a file has a tensor that must be cast, or a Partial one to reduce."""
+        """Whether a file has a tensor that must be rewritten, or a Partial one to reduce."""
         entries = map(self._entries.get, file.tensors.values())
         return any(each is None or each.info.group.layout.partial for each in entries)
 

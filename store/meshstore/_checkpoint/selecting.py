@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
+from meshstore_core.subtrees import nest
 
 from .files import first_few
 from .model import Checkpoint, CheckpointEntry, SavedTensor
@@ -62,7 +63,7 @@ def subtree(items: list[CheckpointEntry], entry: EntryName, what: str) -> list[C
     A dotted name may also be a prefix of flat names: "model" finds "model.bias", as "bias". `what`
     names the checkpoint or key in an error.
     """
-    moved = _paths_within([item.path for item in items if item.path[:1] != (CODES,)], entry, what)
+    moved = _paths_within(items, entry, what)
     found = [item._replace(path=moved[item.path]) for item in items if item.path in moved]
     if found[0].path:
         found.insert(0, CheckpointEntry((), Kind.DICT, None))
@@ -85,8 +86,9 @@ def may_hold(path: Path, entry: EntryName) -> bool:
     return not name or ours.startswith(theirs) or theirs.startswith(ours)
 
 
-def _paths_within(paths: list[Path], entry: EntryName, what: str) -> dict[Path, Path]:
+def _paths_within(items: list[CheckpointEntry], entry: EntryName, what: str) -> dict[Path, Path]:
     """Map each path inside the entry to its path relative to the entry."""
+    paths = [item.path for item in items if item.path[:1] != (CODES,)]
     names = {path: entry_name(path) for path in paths if path and path[-1] != METADATA}
     if isinstance(entry, str):
         roots = [path for path, name in names.items() if name == entry] or [
@@ -102,18 +104,15 @@ def _paths_within(paths: list[Path], entry: EntryName, what: str) -> dict[Path, 
     if roots:
         depth = len(roots[0])
         return {path: path[depth:] for path in paths if path[:depth] == roots[0]}
-    moved: dict[Path, Path] = {}
-    for path in paths:
-        if path[:-1] in moved:
-            moved[path] = (*moved[path[:-1]], path[-1])
-        elif isinstance(entry, str) and names.get(path, "").startswith(f"{entry}."):
-            moved[path] = (names[path][len(entry) + 1 :],)
-    if not moved:
+    root: Path = ()
+    nested: dict[Path, Path] = {}
+    if isinstance(entry, str):
+        is_tensor = {item.path: item.kind is None for item in items if item.path[:1] != (CODES,)}
+        root, nested = nest(is_tensor, entry, what)
+    if not nested:
         tops = dict.fromkeys(names[path].partition(".")[0] for path in names if len(path) == 1)
         raise NotFoundError(f"{what} has no entry {entry!r}. It has {first_few(tops) or 'none'}.")
-    if len(set(moved.values())) < len(moved):
-        raise InvalidValueError(f"{what}: two entries below {entry!r} have the same dotted name")
-    return moved
+    return {old: new[len(root) :] for old, new in nested.items()}
 
 
 def _as_path(entry: object) -> Path:

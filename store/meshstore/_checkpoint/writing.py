@@ -9,7 +9,7 @@ The files go to a *staging* area, a `DiskSave` or a `BucketSave`, whose commit m
 checkpoint.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -50,11 +50,16 @@ class WriteOptions(NamedTuple):
         is_export: The files are meant for other tools, so tensor names lose what torch's wrappers
             add, such as `_orig_mod.`.
         is_claimed: The caller manages the target folder. See `file_names.check_replaceable`.
+        only_file: A name for the one data file, for a reader that follows no index, as PEFT.
+        side_files: Returns the files to commit with the data, such as `config.json`, by name. It
+            is given each tensor's digest, which is known only once the data is written.
     """
 
     version: int | None = None
     is_export: bool = False
     is_claimed: bool = False
+    only_file: str | None = None
+    side_files: Callable[[Mapping[SavedTensor, str]], dict[str, bytes]] | None = None
 
 
 class Section(NamedTuple):
@@ -135,9 +140,9 @@ async def write_checkpoint(
         stagings: list[_Staging] = []
         try:
             await in_thread(lambda: stagings.append(_staging(target, options.is_claimed)))
-            files = await in_thread(_lay_out, names, stagings[0], writers)
+            files = await in_thread(_lay_out, names, stagings[0], writers, options.only_file)
             await write_files(files)
-            await in_thread(_finish, stagings[0], items, names, files, options.version)
+            await in_thread(_finish, stagings[0], items, names, files, options)
         finally:
             for staging in stagings:
                 await in_thread(staging.close)
@@ -191,14 +196,17 @@ def _tensor_names(items: list[CheckpointEntry], is_export: bool) -> dict[SavedTe
     return names
 
 
-def _lay_out(names: dict[SavedTensor, str], staging: _Staging, writers: int) -> list[DataFile]:
+def _lay_out(
+    names: dict[SavedTensor, str], staging: _Staging, writers: int, only_file: str | None
+) -> list[DataFile]:
     """Divide the tensors among files of similar size. No tensor is split between files."""
     total = sum(tensor.nbytes for tensor in names)
     goal = min(max(total // writers, MIN_FILE_BYTES), MAX_FILE_BYTES)
     groups: list[list[SavedTensor]] = [[]]
     size = 0
     for tensor in names:
-        if (size and size + tensor.nbytes // 2 > goal) or len(groups[-1]) == MAX_FILE_TENSORS:
+        is_full = (size and size + tensor.nbytes // 2 > goal) or len(groups[-1]) == MAX_FILE_TENSORS
+        if is_full and only_file is None:
             groups.append([])
             size = 0
         groups[-1].append(tensor)
@@ -207,7 +215,7 @@ def _lay_out(names: dict[SavedTensor, str], staging: _Staging, writers: int) -> 
     for number, group in enumerate(groups, 1):
         # Widest dtype first, so that every tensor is aligned.
         tensors = {names[each]: each for each in sorted(group, key=lambda each: -each.itemsize)}
-        path = staging.new_file(number, len(groups))
+        path = staging.new_file(number, len(groups), only_file)
         files.append(DataFile(path, tensors, encode_header(tensors), partial(staging.renew, path)))
     return files
 
@@ -217,7 +225,7 @@ def _finish(
     items: list[CheckpointEntry],
     names: dict[SavedTensor, str],
     files: list[DataFile],
-    version: int | None,
+    options: WriteOptions,
 ) -> None:
     """Build the manifest and commit. A converted tensor must match its source's digest."""
     homes = {tensor: file for file in files for tensor in file.tensors.values()}
@@ -230,10 +238,11 @@ def _finish(
         records[name] = TensorRecord(home, tensor.dtype, shape, tensor_digest(hashes), blocks)
     listed = {file.path.name: FileRecord(file.size, header_digest(file.header)) for file in files}
     manifest = Manifest.of(items, names, listed, records)
-    manifest.version, manifest.save_id = version, staging.save_id
+    manifest.version, manifest.save_id = options.version, staging.save_id
     if len(encoded := manifest.encode()) > MAX_JSON_BYTES:
         raise CheckpointError(
             "the values other than tensors take over 1 GiB as JSON, which is the limit for a "
             "checkpoint. Convert large arrays or bytes to tensors."
         )
-    staging.commit(manifest, encoded)
+    digests = {tensor: records[name].digest for tensor, name in names.items()}
+    staging.commit(manifest, encoded, options.side_files(digests) if options.side_files else {})

@@ -13,12 +13,12 @@ import typer
 
 from meshstore_core.errors import StoreError
 from meshstore_core.schema import METADATA, entry_name
-from meshstore_core.storage import Location
 
 from .._checkpoint import offline
-from .._checkpoint.casting import ExportCast, check_dtype
+from .._checkpoint.casting import check_dtype
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.opening import open_checkpoint
+from .._state.exporting import open_for_export
 from .output import (
     Json,
     checking_flags,
@@ -122,17 +122,17 @@ def convert(
     """Rewrite a checkpoint as safetensors, in meshstore's format.
 
     To export a model from a training checkpoint, pass for example --entry model --dtype bfloat16.
+    A transformers or PEFT model is written with its config, as from_pretrained loads it.
     """
     with checking_flags():
         dtype = check_dtype(dtype)
-    target, checkpoint = Location.of(dest), open_checkpoint(source, allow_pickle, entry)
-    is_export = entry is not None or dtype is not None
-    nbytes = sum(tensor.nbytes for tensor in ExportCast(checkpoint.items, dtype).tensors)
+    checkpoint, rewrite = open_for_export(source, dest, entry, dtype, allow_pickle)
+    nbytes = sum(tensor.nbytes for tensor in rewrite.tensors)
     with progress_bar("converting", nbytes) as progress:
-        asyncio.run(offline.convert(checkpoint, target, progress, dtype, is_export))
+        asyncio.run(offline.convert(checkpoint, dest, progress, rewrite))
     if as_json:
         return print_json({"path": dest, "nbytes": nbytes})
-    print_line(f"Wrote {count(len(checkpoint.tensors), 'tensor')}, {size(nbytes)}, to {dest}")
+    print_line(f"Wrote {count(len(rewrite.tensors), 'tensor')}, {size(nbytes)}, to {dest}")
 
 
 @plain_warnings()

@@ -29,8 +29,13 @@ def find_entry(options: Sequence[tuple[HeldVersion, Any]], asked: str) -> tuple[
     """Return the one entry that a name means, or raise if there is none or several.
 
     `options` pairs each version to search with the name to look for in it. `asked` is the key that
-    the caller gave, for the error.
+    the caller gave. In that key's own version, a name may also be a prefix of flat names, and the
+    version's contents then change to have those in a dict.
     """
+    held, name = options[0]
+    is_own_version = held.manifest.key == asked or not held.manifest.generation  # files have no key
+    if is_own_version and isinstance(name, str) and not paths_named(held, name):
+        held.contents = held.contents.nested(name, label(asked))
     matches = [(held, path) for held, name in options for path in paths_named(held, name)]
     if len(matches) > 1:
         meanings = " or ".join(f"{path} of key {held.manifest.key!r}" for held, path in matches)

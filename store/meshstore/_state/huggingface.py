@@ -8,6 +8,8 @@ the weights, in the state dict's `_metadata[""]["meshstore"]`. They are plain JS
     generation_config  The content of `generation_config.json`, if the model generates.
     ties               For each name that the config ties, the name that it is tied to.
     float32            For "float16" and "bfloat16", patterns of the names that stay in float32.
+    conversion         If transformers has other names on disk: "optional" where it also reads the
+                       model's own, and "required" where it would misread those.
     adapter            In place of all those for a PEFT model: see `peft_models.describe_adapter`.
     names              "disk" if the entries have the names on disk, and not the model's own.
 
@@ -27,7 +29,8 @@ from meshstore_core.errors import InvalidValueError
 
 from .._checkpoint.casting import kept_in_float32
 from .._values.dtypes import dtype_name
-from . import peft_models
+from . import conversions, peft_models
+from .module_copies import own_class
 
 Facts = dict[str, Any]
 
@@ -104,9 +107,10 @@ def _describe_base(model: Any) -> Facts | None:
     if not is_transformers_model(model):
         return None
     config = json.loads(model.config.to_json_string())
-    config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+    config["architectures"] = [own_class(model).__name__]
     config.pop("transformers_weights", None)  # it names a file of the folder that it came from
-    facts = {"config": config, "ties": declared_ties(model), "float32": _float32_patterns(model)}
+    facts = {"config": config, "ties": declared_ties(model), "float32": float32_patterns(model)}
+    facts["conversion"] = conversions.need_of_conversion(model)
     if getattr(model, "generation_config", None) is not None:
         text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
         facts["generation_config"] = json.loads(text)
@@ -121,7 +125,8 @@ def declared_ties(model: Any) -> dict[str, str]:
         return dict(model.all_tied_weights_keys)
 
 
-def _float32_patterns(model: Any) -> dict[str, list[str]]:
+def float32_patterns(model: Any) -> dict[str, list[str]]:
+    """Return, for each dtype of 16 bits, patterns of the names that stay in float32."""
     halves = torch.float16, torch.bfloat16
     return {dtype_name(dtype): sorted(model._get_dtype_plan(dtype)) for dtype in halves}
 
@@ -132,7 +137,7 @@ def _kept_precise(
     """Return the names of the float32 buffers, and of the weights that are float32 on purpose."""
     patterns: list[str] = []
     if is_transformers_model(base):
-        patterns = _float32_patterns(base).get(dtype_name(dtype), [])
+        patterns = float32_patterns(base).get(dtype_name(dtype), [])
     tensors = {name: value for name, value in state_dict.items() if torch.is_tensor(value)}
     sizes = {name: (dtype_name(tensor.dtype), tensor.numel()) for name, tensor in tensors.items()}
     # PEFT trains an adapter in float32 beside a base model of 16 bits, only to train it well.

@@ -5,7 +5,6 @@ sharded tensors, so it is run on placeholders, which shows which entry it saves 
 `merge_and_unload` changes the model, so each layer's own `merge` is run on a copy of that layer.
 """
 
-import copy
 import json
 import os
 import sys
@@ -21,6 +20,7 @@ from meshstore_core.schema import unwrapped_name
 
 from .._dtensor.tensors import is_dtensor
 from .._values.tree import module_state
+from .module_copies import copy_module, own_class, own_shard
 
 _PREFIX = "base_model.model."  # what a `PeftModel` puts before the base model's names
 
@@ -48,8 +48,8 @@ def describe_adapter(model: Any) -> dict[str, Any]:
         config["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
     if config.get("task_type") is None:
         config["auto_mapping"] = {
-            "base_model_class": type(base).__name__.removeprefix("FSDP"),
-            "parent_library": _library_of(base),
+            "base_model_class": own_class(base).__name__,
+            "parent_library": own_class(base).__module__,
         }
     is_resized = _is_resized(base, config["base_model_name_or_path"])
     return {
@@ -140,12 +140,6 @@ def _config(model: Any) -> Any:
     return model.peft_config[_active_adapters(model)[0]]
 
 
-def _library_of(model: nn.Module) -> str:
-    """Return the Python module of a model's class, and not of the subclass that FSDP2 makes."""
-    modules = (kind.__module__ for kind in type(model).__mro__)
-    return next(name for name in modules if not name.startswith("torch.distributed"))
-
-
 def _is_resized(base: Any, source: str | None) -> bool:
     """Whether the vocabulary has changed since the base model was loaded.
 
@@ -220,8 +214,19 @@ def _adapted_layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]
 
 @torch.no_grad()
 def _merged_layer(layer: nn.Module, prefix: str) -> dict[str, torch.Tensor]:
+    if any(weight.itemsize == 1 or not weight.is_floating_point() for weight in layer.parameters()):
+        raise InvalidValueError(
+            f"{prefix[:-1]!r} is quantized, so merging would round the adapter away. Publish it "
+            'with peft="adapter".'
+        )
     originals: dict[tuple[nn.Module, str], Any] = {}
-    whole = _gathered_copy(layer, prefix, originals)
+
+    def gathered(owner: nn.Module, name: str, tensor: Any) -> torch.Tensor:
+        originals[owner, name] = tensor
+        values: torch.Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+        return values.detach().clone()
+
+    whole = copy_module(layer, gathered)
     try:
         if hasattr(whole, "unload_and_optionally_merge_module"):
             plain = whole.unload_and_optionally_merge_module(True, False, None)
@@ -236,40 +241,5 @@ def _merged_layer(layer: nn.Module, prefix: str) -> dict[str, torch.Tensor]:
     for name, tensor in plain.state_dict().items():
         owner, _, leaf = name.rpartition(".")
         original = originals.get((plain.get_submodule(owner), leaf))
-        tensors[unwrapped_name(prefix + name)] = _sharded_like(original, tensor)
+        tensors[unwrapped_name(prefix + name)] = own_shard(original, tensor)
     return tensors
-
-
-def _gathered_copy(module: Any, prefix: str, originals: dict[tuple[nn.Module, str], Any]) -> Any:
-    """Copy a module with whole tensors, and note each one's original. `deepcopy` fails on FSDP."""
-    clone = object.__new__(type(module))
-    for name, value in vars(module).items():
-        vars(clone)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    for name, child in module._modules.items():
-        if child is not None:
-            clone._modules[name] = _gathered_copy(child, prefix, originals)
-    for table in clone._parameters, clone._buffers:
-        for name, tensor in table.items():
-            if tensor is None:
-                continue
-            if table is clone._parameters and (
-                tensor.itemsize == 1 or not tensor.is_floating_point()
-            ):
-                raise InvalidValueError(
-                    f"{prefix[:-1]!r} is quantized, so merging would round the adapter away. "
-                    'Publish it with peft="adapter".'
-                )
-            originals[clone, name] = tensor
-            values = (tensor.full_tensor() if is_dtensor(tensor) else tensor).detach().clone()
-            table[name] = nn.Parameter(values, False) if table is clone._parameters else values
-    return clone
-
-
-def _sharded_like(original: Any, whole: torch.Tensor) -> torch.Tensor:
-    if not is_dtensor(original):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    mesh, placements = original.device_mesh, original.placements
-    # The clone lets go of the whole tensor, of which a shard may be a view.
-    return distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()

@@ -87,6 +87,7 @@ initialize = blocking(_async.initialize)
 initialize_spmd = blocking(_async.initialize_spmd)
 keys = blocking(_async.keys)
 load = blocking(_async.load)
+load_pretrained = blocking(_async.load_pretrained)
 pin = blocking_context(_async.pin)
 put = blocking(_async.put)
 put_batch = blocking(_async.put_batch)
@@ -152,6 +153,7 @@ __all__ = [
     "initialize_spmd",
     "keys",
     "load",
+    "load_pretrained",
     "pin",
     "plan",
     "put",

@@ -5,6 +5,7 @@ result depends only on which rank put which schema at which coordinates. In a tr
 stays the same, so one `Contents` serves every version.
 """
 
+import copy
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ..limits import MAX_VERSION
 from ..messages.records import PartInfo
 from ..regions import Layout, Region
 from ..schema import CODES, METADATA, Entry, Group, Kind, Path, Schema, entry_name, unwrapped_name
+from ..subtrees import nest
 
 # Where a group of entries occurs. For each schema that has them: the schema's index, their kind in
 # it, and how far their slots there are from their slots in the first such schema.
@@ -102,6 +104,7 @@ class Contents:
             parts.setdefault(source.schema, []).append(index)
         self.schemas = [(schemas[digest], indices) for digest, indices in parts.items()]
         self.entries = self._unite()
+        self._nested: dict[str, Contents] = {}
         self._pickles: dict[int, tuple[Found, int]] = {}
         # A rough size for the cache, including what is computed later.
         self.nbytes = sum(
@@ -143,6 +146,25 @@ class Contents:
             if path and path != (CODES,):
                 children.setdefault(path[:-1], []).append(path)
         return children
+
+    def nested(self, prefix: str, what: str) -> "Contents":
+        """Return these contents with a dict around the flat names that start with `prefix`."""
+        if prefix not in self._nested:
+            is_tensor = {path: entry.info.is_tensor for path, entry in self.entries.items()}
+            root, moved = nest(is_tensor, prefix, what)
+            if not moved:
+                return self
+            nested = copy.copy(self)
+            for name, attribute in vars(Contents).items():
+                if isinstance(attribute, cached_property):
+                    vars(nested).pop(name, None)
+            nested.entries, nested._nested = {}, {}
+            for path, entry in self.entries.items():
+                if path in moved:
+                    nested.entries.setdefault(root, self.entries[root[:-1]])  # also a dict
+                nested.entries[moved.get(path, path)] = entry
+            self._nested[prefix] = nested
+        return self._nested[prefix]
 
     def below(self, root: Path) -> list[Path]:
         """Return `root` and every path inside it, parents first."""

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import xxhash
 
-from meshstore_core.errors import DiskError
+from meshstore_core.errors import CheckpointError, DiskError
 from meshstore_core.limits import MAX_ENTRIES
 from meshstore_core.regions import Shape, local_shape, packed_strides
 from meshstore_core.schema import Kind, entry_name
@@ -71,9 +71,17 @@ def read_dcp(
     listings = for_each(folder, read_metadata, files)
     if entry is not None and any(may_hold(p, entry) for each in listings for p in each.entries):
         for each in listings:
-            for path in [path for path in each.entries if not may_hold(path, entry)]:
-                del each.entries[path]
+            for path, listed in list(each.entries.items()):
+                if not may_hold(path, entry) and not _is_beside(path, listed, entry):
+                    del each.entries[path]
     entries, differing = _merged(listings)
+    differing = [path for path in differing if entry is None or may_hold(path, entry)]
+    if differing:
+        raise CheckpointError(
+            f"{folder}: the ranks saved different values of "
+            f"{first_few(list(map(entry_name, differing)))}, and a key holds only one. Pass "
+            "entry= to load a part that they agree on, or read the folder with dcp.load."
+        )
     file_sizes = {file: size for each in listings for file, size in each.file_sizes.items()}
     listed_in, common = files[0] if len(files) == 1 else folder, folder / MEGATRON_COMMON
     if has_common := MEGATRON_COMMON in names:
@@ -110,15 +118,14 @@ def read_dcp(
             f"{first_few(left_out)}. That could run any code. If you trust the checkpoint, "
             "install the packages that wrote it and pass allow_pickle=True."
         )
-    if differing:
-        warnings.append(
-            f"{folder}: the ranks saved different values of {first_few(differing)}, and the lowest "
-            "rank's are loaded. If the ranks should have had equal values, the files may come "
-            "from different saves."
-        )
     items = _nested(leaves, listed_in)
     check_tree(items, listed_in)
     return Checkpoint("DCP", items, [*files, *file_sizes], warnings=warnings)
+
+
+def _is_beside(path: EntryPath, listed: object, entry: EntryName) -> bool:
+    """Whether it is a tensor in a dict above the entry. It may show that to be half a model."""
+    return isinstance(listed, ListedTensor) and (len(path) == 1 or may_hold(path[:-1], entry))
 
 
 def _metadata_files(folder: Location, names: list[str]) -> list[Location]:
@@ -135,11 +142,8 @@ def _metadata_files(folder: Location, names: list[str]) -> list[Location]:
 
 def _merged(
     listings: list[Metadata],
-) -> tuple[dict[EntryPath, ListedTensor | Record], list[str]]:
-    """Merge the ranks' entries, and also return the names of those whose copies differ.
-
-    Where several ranks saved an entry or a chunk, the lowest rank's copy is used.
-    """
+) -> tuple[dict[EntryPath, ListedTensor | Record], list[EntryPath]]:
+    """Merge the ranks' entries, and also return the paths of those whose copies differ."""
     entries: dict[EntryPath, ListedTensor | Record] = {}
     differing: dict[EntryPath, None] = {}
     digests: dict[Record, bytes] = {}
@@ -168,7 +172,7 @@ def _merged(
                 continue
             if path not in differing and not all(a == b or are_equal(a, b) for a, b in copies):
                 differing[path] = None
-    return entries, list(map(entry_name, differing))
+    return entries, list(differing)
 
 
 def _tensor(

@@ -16,7 +16,6 @@ from ..files import (
     MAX_INDEX_BYTES,
     MissingFileError,
     damaged,
-    first_few,
     member,
     parse_json,
     read_all,
@@ -42,27 +41,27 @@ def read_weight_map(index: Location) -> dict[str, Location]:
 def read_indexed(
     index: Location, read_file: Callable[[Location], Checkpoint], format_name: str
 ) -> Checkpoint:
-    """Open what an index lists and nothing else, so that stale files are never mixed in.
+    """Open the files that an index lists and no others, so that stale ones are never mixed in.
 
+    All that those files hold is read, as transformers does.
     `read_file` opens one listed file, which may be safetensors or `torch.save`.
     """
     weight_map = read_weight_map(index)
     listed = list(dict.fromkeys(weight_map.values()))
     files = dict(zip(listed, map(_by_name, for_each(index, read_file, listed)), strict=True))
+    homes: dict[object, Location] = dict(weight_map.items())
+    for file, entries in files.items():
+        for name in entries:
+            is_unlisted = name not in weight_map and name != METADATA
+            if is_unlisted and homes.setdefault(name, file) != file:
+                raise damaged(index, f"it does not say which of two files has {name!r:.200}")
     items = [CheckpointEntry((), Kind.DICT, None)]
-    for name, file in weight_map.items():
+    for name, file in homes.items():
         if name not in files[file]:
             raise damaged(file, f"it lacks {name!r:.200}, which {index.name} places there")
         items += files[file][name]
     check_tree(items, index)
-    checkpoint = Checkpoint(format_name, items, [index, *files])
-    held = (name for entries in files.values() for name in entries)
-    if unlisted := [name for name in held if name not in weight_map and name != METADATA]:
-        checkpoint.warnings.append(
-            f"{index} does not list {first_few(unlisted)}, which its files hold, so they are not "
-            "loaded. If they belong to the model, add them to its weight_map."
-        )
-    return checkpoint
+    return Checkpoint(format_name, items, [index, *files])
 
 
 def read_member(file: Location) -> Checkpoint:

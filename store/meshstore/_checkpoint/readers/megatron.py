@@ -15,6 +15,7 @@ from meshstore_core.schema import entry_name
 from meshstore_core.storage import Location
 
 from ..expansion import ITEM_BYTES, Allowance
+from ..file_names import megatron_backend
 from ..files import first_few, on_disk
 from ..model import CheckpointEntry
 from ..plain_values import NeedsPickleError
@@ -32,15 +33,17 @@ def common_entries(
 ) -> dict[EntryPath, list[CheckpointEntry]]:
     """Return the entries that the file adds to the `sharded` ones.
 
-    The names of entries that need a pickle are appended to `needs_pickle`. Any other problem with
-    the file is appended to `warnings`.
+    The names of entries that need a pickle are appended to `needs_pickle`. A file of this name that
+    is not Megatron's and holds no state dict is named in `warnings`.
     """
     try:
         state, is_complete = _load(file, allow_pickle)
     except NeedsPickleError:
         needs_pickle.append(file.name)
         return {}
-    except CheckpointError as error:  # the tensors are useful even without this file
+    except CheckpointError as error:
+        if megatron_backend(file.parent) is not None:
+            raise
         warnings.append(f"{file.name} is not loaded. {error}")
         return {}
     if not _has_names(state):
@@ -72,9 +75,9 @@ def common_entries(
     for name, value in state.items():
         add((name,), value)
     if clashes:
-        warnings.append(
-            f"{file}: these entries were not loaded, because the DCP checkpoint has entries with "
-            f"the same names: {first_few(clashes)}"
+        raise CheckpointError(
+            f"{file} and the DCP checkpoint beside it both have {first_few(clashes)}, so they may "
+            "be from different saves. Move the one that you do not want to another folder."
         )
     return entries
 

@@ -9,6 +9,7 @@ library's containers are safe to allow as they are. Two groups get substitutes:
   those, and is converted once the whole value has been loaded.
 """
 
+import argparse
 import array
 import collections
 import io
@@ -70,7 +71,13 @@ class Unknown:
 
 
 # These containers keep their contents in attributes.
-_HOLDERS = (types.SimpleNamespace, collections.ChainMap, collections.UserDict, collections.UserList)
+_HOLDERS = (
+    argparse.Namespace,
+    types.SimpleNamespace,
+    collections.ChainMap,
+    collections.UserDict,
+    collections.UserList,
+)
 _ALLOWED: list[Any] = [
     *(bytes, frozenset, slice, array.array, io.BytesIO, io.StringIO, *_HOLDERS),
     *(list, dict, int, float),  # the factories of a defaultdict

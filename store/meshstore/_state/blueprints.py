@@ -1,0 +1,156 @@
+"""Builds a transformers model on the meta device from a config, to ask it what an export needs.
+
+Such a model takes no memory. Only classes that transformers itself has are built, so a config never
+runs code of its own.
+"""
+
+import copy
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from meshstore_core.errors import CheckpointError
+from meshstore_core.storage import Location
+
+from .._checkpoint.casting import float32_pattern
+from .._checkpoint.files import first_few
+from .._checkpoint.model import SavedTensor
+from .conversions import Converted, from_disk, unchanged
+from .huggingface import declared_ties, float32_patterns
+
+
+class Fit(NamedTuple):
+    """How a folder's tensors fit a model.
+
+    Attributes:
+        found: What fills each of the model's names. A tied name has what its partner has.
+        computed: The names that are missing, but that transformers computes.
+        faults: A description of each name that stays unfilled, or whose shape differs.
+        unused: The tensors that it has no place for, each with the name that it would have there.
+    """
+
+    found: dict[str, Converted]
+    computed: list[str]
+    faults: list[str]
+    unused: dict[str, str]
+
+
+def fit_of(model: Any, tensors: Mapping[str, SavedTensor]) -> Fit:
+    found, unused = from_disk(model, tensors)
+    ties = declared_ties(model)
+    for name, own_name in unused.items():
+        if own_name in ties.values():  # another pipeline stage has the embedding of this one's head
+            found[own_name] = unchanged(name, tensors[name])
+    for _ in range(2):  # the first round may fill only the name that the others are tied to
+        for name, partner in (*ties.items(), *((to, name) for name, to in ties.items())):
+            if name not in found and partner in found:
+                found[name] = found[partner]
+    optional = [*(model._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
+    optional += map(re.escape, model._keys_to_ignore_on_save or ())
+    computed, faults = [], []
+    for name, tensor in model.state_dict().items():
+        if name in found:
+            shape, stored_shape = tuple(tensor.shape), found[name].tensor.shape
+            if shape != stored_shape:
+                faults.append(f"{name} is {stored_shape} and not {shape}")
+        elif any(re.search(pattern, name) for pattern in optional):
+            computed.append(name)
+        else:
+            faults.append(f"{name} is missing")
+    return Fit(found, computed, faults, unused)
+
+
+def build_model(config: dict[str, Any], architecture: str) -> Any:
+    """Return the model, or None if transformers is not installed or cannot build it."""
+    try:
+        import transformers
+
+        model_class = getattr(transformers, architecture)
+        config_class = model_class.config_class
+        fields = config_class._decode_special_floats(copy.deepcopy(config))
+        with torch.device("meta"):
+            return model_class(config_class.from_dict(fields))
+    except Exception:  # a model's constructor may raise anything for a config that is not its own
+        return None
+
+
+def facts_for_tensors(
+    config: dict[str, Any], tensors: Mapping[str, SavedTensor], folder: Location
+) -> dict[str, Any]:
+    """Return the facts that transformers can add to a config, in terms of these tensors' names.
+
+    Raises:
+        CheckpointError: `from_pretrained` would leave part of the model unfilled.
+    """
+    model, fit = _best_fit(config, tensors)
+    if model is None:
+        return {"ties": _likely_tie(config, tensors)}
+    if fit.faults and "quantization_config" not in config:  # which changes names and shapes
+        raise CheckpointError(
+            f"the weights do not fit the {type(model).__name__} that {folder}/config.json "
+            f"describes: {first_few(fit.faults, 6)}. Pass the entry that holds the whole model, "
+            "and write its own config there with model.config.save_pretrained."
+        )
+    ties = {}
+    for name, partner in declared_ties(model).items():
+        if name in fit.found and fit.found[name].recipe != fit.found[partner].recipe:
+            ties[fit.found[name].recipe] = fit.found[partner].recipe
+    float32: dict[str, list[str]] = {}
+    for dtype, patterns in float32_patterns(model).items():
+        float32[dtype] = []
+        for name in filter(float32_pattern(patterns).search, fit.found):
+            sources = fit.found[name].computation.sources
+            float32[dtype] += [f"^{re.escape(source)}$" for source in sources]
+    architectures = [type(model).__name__]
+    return {"config": config | {"architectures": architectures}, "ties": ties, "float32": float32}
+
+
+def _best_fit(config: dict[str, Any], tensors: Mapping[str, SavedTensor]) -> tuple[Any, Fit]:
+    """Return the model that the tensors are for.
+
+    That is the config's architecture, unless they have another head, as after a fine-tuning of the
+    model whose config was copied.
+    """
+    best: tuple[Any, Fit] = None, Fit({}, [], [], {})
+    stated = (config.get("architectures") or [])[:1]
+    for architecture in _architectures(config, stated):
+        model = build_model(config, architecture)
+        if model is None and architecture in stated:
+            break
+        if model is None:
+            continue
+        fit = fit_of(model, tensors)
+        if best[0] is None or _misfit(fit) < _misfit(best[1]):
+            best = model, fit
+        has_other_head = fit.faults and fit.unused and "quantization_config" not in config
+        if _misfit(fit) == (0, 0) or (architecture in stated and not has_other_head):
+            break
+    return best
+
+
+def _misfit(fit: Fit) -> tuple[int, int]:
+    return len(fit.faults), len(fit.unused)
+
+
+def _architectures(config: dict[str, Any], stated: list[str]) -> Iterator[str]:
+    yield from stated
+    try:
+        from transformers import CONFIG_MAPPING
+
+        package = CONFIG_MAPPING[config["model_type"]].__module__.rpartition(".")[0]
+    except (ImportError, KeyError):
+        return
+    for name in sorted(sys.modules[package].__all__):
+        if re.search("For[A-Z]|Model$", name) and "PreTrained" not in name:
+            yield name
+
+
+def _likely_tie(config: dict[str, Any], tensors: Mapping[str, SavedTensor]) -> dict[str, str]:
+    """Return the tie of the head, as most models name it, if the config says that there is one."""
+    embeddings = [name for name in tensors if name.endswith(".embed_tokens.weight")]
+    if config.get("tie_word_embeddings") and len(embeddings) == 1:
+        return {"lm_head.weight": embeddings[0]}
+    return {}

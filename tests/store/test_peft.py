@@ -1,0 +1,182 @@
+"""A PEFT model's adapter and its merged weights, against what PEFT itself saves and merges."""
+
+import copy
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import meshstore.sync as ts
+from meshstore._state.huggingface import for_inference, stored_names
+from meshstore_core.schema import unwrapped_name
+from support.buckets import bucket, s3_server
+from support.checkpoints import assert_identical, in_name_order
+from support.forked import Script
+from support.hugging_face import assert_same_logits, opened, shard, tiny
+from support.oracle import as_rank
+
+__all__ = ["bucket", "s3_server"]  # fixtures
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+ADAPTERS = {
+    "LoRA": lambda: peft.LoraConfig(target_modules=["q_proj", "v_proj"], modules_to_save=["norm"]),
+    "DoRA": lambda: peft.LoraConfig(target_modules=["up_proj"], use_dora=True),
+    "LoRA on the embedding": lambda: peft.LoraConfig(target_modules=["embed_tokens", "lm_head"]),
+    "trainable tokens": lambda: peft.LoraConfig(trainable_token_indices=[3, 4]),
+    "IA3": lambda: peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]),
+}
+
+
+def trained(config, base=None):
+    model = peft.get_peft_model(base or tiny("MistralForCausalLM"), config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def published(model, mode, dtype=None):
+    state = {unwrapped_name(name): tensor for name, tensor in model.state_dict().items()}
+    return for_inference(model, state, dtype, mode)
+
+
+def assert_same_adapter(folder, expected):
+    files = [load_file(each / "adapter_model.safetensors") for each in (folder, expected)]
+    assert_identical(*map(in_name_order, files))
+    ours, theirs = (
+        json.loads((each / "adapter_config.json").read_text()) for each in (folder, expected)
+    )
+    if theirs.get("target_modules"):
+        theirs["target_modules"].sort()
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_a_sharded_adapter_is_saved_as_peft_saves_it(any_store, key, tmp_path, kind):
+    expected = trained(ADAPTERS[kind]())
+    expected.save_pretrained(tmp_path / "peft")
+    for rank in range(2):
+        with as_rank(rank, 2):  # where a gather would give wrong values
+            model = copy.deepcopy(expected)
+            layers = model.get_base_model().model.layers
+            layers[1] = checkpoint_wrapper(layers[1])
+            shard(model, 2)
+            ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+            ts.put_state_dict({"model": published(model, None)[0]}, "whole", any_store)
+    ts.save(key, tmp_path / "published", store_name=any_store)
+    ts.save("whole", tmp_path / "export", entry="model", store_name=any_store)
+    for name in "published", "export":
+        assert_same_adapter(tmp_path / name, tmp_path / "peft")
+    base = tiny("MistralForCausalLM")
+    assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "published"), expected)
+
+
+def test_the_buffers_of_a_saved_module_belong_to_the_adapter(any_store, key, tmp_path):
+    config = peft.LoraConfig(target_modules=["0"], modules_to_save=["1"])
+    model = trained(config, nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)))
+    model.train()(torch.randn(8, 3))
+    model.save_pretrained(tmp_path / "peft")
+    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    ts.save(key, tmp_path / "ours", store_name=any_store)
+    assert_same_adapter(tmp_path / "ours", tmp_path / "peft")
+    assert "base_model.model.1.running_mean" in ts.get_state_dict(key, store_name=any_store)
+
+
+def test_a_learned_prompt_is_saved_as_peft_computes_it(any_store, key, tmp_path):
+    model = trained(peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    model.save_pretrained(tmp_path / "peft")
+    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    ts.save(key, tmp_path / "ours", store_name=any_store)
+    assert_same_adapter(tmp_path / "ours", tmp_path / "peft")
+    with pytest.raises(ts.InvalidValueError, match="cannot be merged"):
+        published(model, "merged")
+
+
+def test_resized_embeddings_belong_to_the_adapter(any_store, key, tmp_path):
+    tiny("MistralForCausalLM").save_pretrained(tmp_path / "base")
+    base = opened(type(tiny("MistralForCausalLM")), tmp_path / "base")
+    base.resize_token_embeddings(44, mean_resizing=False)
+    model = trained(peft.LoraConfig(), base)
+    model.save_pretrained(tmp_path / "peft")
+    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    ts.save(key, tmp_path / "ours", store_name=any_store)
+    assert_same_adapter(tmp_path / "ours", tmp_path / "peft")
+
+
+@pytest.mark.filterwarnings("error:.*and not 'adapter_model")
+def test_an_adapter_in_a_bucket_has_its_usual_name(any_store, key, tmp_path, bucket, s3_server):
+    model = trained(ADAPTERS["LoRA"]())
+    model.save_pretrained(tmp_path / "peft")
+    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    for _ in range(2):
+        ts.save(key, f"{bucket}/lora", store_name=any_store)
+    for name in "adapter_model.safetensors", "adapter_config.json":
+        s3_server.client.download_file(bucket[5:], f"lora/{name}", str(tmp_path / name))
+    assert_same_adapter(tmp_path, tmp_path / "peft")
+    ts.load(f"{bucket}/lora", key, store_name=any_store)
+
+
+def test_an_adapter_with_another_scale_is_not_followed():
+    state = published(trained(peft.LoraConfig(lora_alpha=16)), "adapter")[0]
+    with pytest.raises(ts.InvalidValueError, match="lora_alpha=16"):
+        stored_names(trained(peft.LoraConfig(lora_alpha=8)), state._metadata)
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_merged_weights_are_the_trained_model(any_store, key, tmp_path, kind):
+    model = trained(ADAPTERS[kind]())
+    before = copy.deepcopy(model.state_dict())
+    ts.put_state_dict(published(model, "merged")[0], key, any_store)
+    assert_identical(model.state_dict(), before)
+    ts.save(key, tmp_path, store_name=any_store)
+    expected = model.merge_and_unload()
+    assert_identical(opened(type(expected), tmp_path).state_dict(), expected.state_dict())
+
+
+MERGE_ON_TWO_RANKS = """
+import copy, sys, peft, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from meshstore._state.huggingface import for_inference
+from support.hugging_face import logits, shard, tiny
+
+dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+model = peft.get_peft_model(tiny("MistralForCausalLM"), config).eval()
+expected = copy.deepcopy(model).merge_and_unload().state_dict()
+fully_shard(model.get_base_model().lm_head)
+before = logits(shard(model, 2))
+merged, _ = for_inference(model, model.state_dict(), None, "merged")
+torch.testing.assert_close({n: t.full_tensor() for n, t in merged.items()}, dict(expected))
+assert torch.equal(logits(model), before)
+dist.destroy_process_group()
+"""
+
+
+def test_a_merge_under_fsdp2_keeps_the_shards(tmp_path):
+    (tmp_path / "merge.py").write_text(MERGE_ON_TWO_RANKS)
+    ranks = [
+        Script(
+            tmp_path / "merge.py", f"file://{tmp_path}/group", rank, log=tmp_path / f"{rank}.log"
+        )
+        for rank in range(2)
+    ]
+    for rank in ranks:
+        assert rank.wait() == 0, rank.output
+
+
+def test_a_cast_leaves_alone_what_is_float32_on_purpose():
+    router = nn.Linear(2, 2)
+    router.register_buffer("load", torch.zeros(2))
+    assert published(router, None, torch.bfloat16)[1] == {"load"}
+    kept = published(tiny("Glm4MoeForCausalLM"), None, torch.bfloat16)[1]
+    assert kept == {
+        f"model.layers.1.mlp.gate.{name}" for name in ("weight", "e_score_correction_bias")
+    }
+    with pytest.raises(ts.InvalidValueError, match="has no adapter"):
+        published(router, "merged")
