@@ -250,6 +250,15 @@ def test_a_copied_config_must_describe_the_weights(any_store, key, tmp_path):
     assert_same_logits(opened(type(classifier), tmp_path), classifier)
 
 
+def test_a_layout_that_transformers_might_misread_is_refused(any_store, key, tmp_path):
+    """Its experts are transposed on disk under the same name."""
+    model = tiny("Qwen3VLMoeForConditionalGeneration")
+    model.config.save_pretrained(tmp_path)
+    ts.put_state_dict(for_inference(model, model.state_dict(), None, None)[0], key, any_store)
+    with pytest.raises(ts.CheckpointError, match="would misread this model"):
+        ts.save(key, tmp_path, store_name=any_store)
+
+
 def test_a_plain_save_opens_in_transformers_and_loads_back_as_it_was(any_store, key, tmp_path):
     model = tiny("MixtralForCausalLM")
     ts.put_state_dict(for_inference(model, model.state_dict(), None, None)[0], key, any_store)

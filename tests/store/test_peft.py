@@ -16,7 +16,7 @@ from meshstore_core.schema import unwrapped_name
 from support.buckets import bucket, s3_server
 from support.checkpoints import assert_identical, in_name_order
 from support.forked import Script
-from support.hugging_face import assert_same_logits, opened, shard, tiny
+from support.hugging_face import assert_same_logits, logits, opened, shard, tiny
 from support.oracle import as_rank
 
 __all__ = ["bucket", "s3_server"]  # fixtures
@@ -137,6 +137,14 @@ def test_merged_weights_are_the_trained_model(any_store, key, tmp_path, kind):
     ts.save(key, tmp_path, store_name=any_store)
     expected = model.merge_and_unload()
     assert_identical(opened(type(expected), tmp_path).state_dict(), expected.state_dict())
+
+
+def test_a_merge_into_a_tied_head_leaves_the_embedding_alone(any_store, key, tmp_path):
+    model = trained(peft.LoraConfig(target_modules=["lm_head"]), tiny())
+    ts.put_state_dict(published(model, "merged")[0], key, any_store)
+    ts.save(key, tmp_path, store_name=any_store)
+    assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False
+    torch.testing.assert_close(logits(opened(type(tiny()), tmp_path)), logits(model))
 
 
 MERGE_ON_TWO_RANKS = """

@@ -78,12 +78,15 @@ def build_model(config: dict[str, Any], architecture: str) -> Any:
 
 
 def facts_for_tensors(
-    config: dict[str, Any], tensors: Mapping[str, SavedTensor], folder: Location
+    config: dict[str, Any], tensors: Mapping[str, SavedTensor], folder: Location, is_from_disk: bool
 ) -> dict[str, Any]:
     """Return the facts that transformers can add to a config, in terms of these tensors' names.
 
+    `is_from_disk` says that the tensors are known to have transformers' layout on disk.
+
     Raises:
-        CheckpointError: `from_pretrained` would leave part of the model unfilled.
+        CheckpointError: `from_pretrained` would leave part of the model unfilled, or might misread
+            it.
     """
     model, fit = _best_fit(config, tensors)
     if model is None:
@@ -94,6 +97,13 @@ def facts_for_tensors(
             f"describes: {first_few(fit.faults, 6)}. Pass the entry that holds the whole model, "
             "and write its own config there with model.config.save_pretrained."
         )
+    for name, converted in fit.found.items():
+        looks_the_same = name in tensors and converted.tensor.shape == tensors[name].shape
+        if looks_the_same and converted.recipe is None and not is_from_disk:
+            raise CheckpointError(
+                f"transformers rearranges {name!r} as it loads, and a state dict does not say "
+                "whether that has been done. Store the model itself, and export that."
+            )
     ties = {}
     for name, partner in declared_ties(model).items():
         if name in fit.found and fit.found[name].recipe != fit.found[partner].recipe:

@@ -84,7 +84,7 @@ def plan_export(
     tensors = {_name(item.path): item.value for item in items if _is_visible_tensor(item)}
     facts = _stored_facts(items) if tensors else {}
     if facts.get("names") == "disk" and "adapter" not in facts:
-        facts = _ask_transformers(facts, tensors, target)
+        facts = _ask_transformers(facts, tensors, target, is_from_disk=True)
     elif not facts and tensors and _is_flat(items):
         facts = _facts_from_files(tensors, source_folder, target)
     if "adapter" in facts and (is_export or facts.get("names") == "disk"):
@@ -126,15 +126,18 @@ def _facts_from_files(tensors: _Tensors, source: Location | None, target: Locati
             config.pop("transformers_weights", None)
             generation_config = optional_json(folder / GENERATION_CONFIG)
             facts = {"config": config, "generation_config": generation_config}
-            return _ask_transformers(facts, tensors, folder)
+            return _ask_transformers(facts, tensors, folder, is_from_disk=folder is source)
     return {}
 
 
-def _ask_transformers(facts: _Facts, tensors: _Tensors, folder: Location) -> _Facts:
+def _ask_transformers(
+    facts: _Facts, tensors: _Tensors, folder: Location, is_from_disk: bool
+) -> _Facts:
     """Complete the facts for tensors that are to keep their names, and check that they fit."""
     from .blueprints import facts_for_tensors
 
-    return facts | {"conversion": None} | facts_for_tensors(facts["config"], tensors, folder)
+    learned = facts_for_tensors(facts["config"], tensors, folder, is_from_disk)
+    return facts | learned | {"conversion": None}
 
 
 # What is written

@@ -17,6 +17,7 @@ Neither library is imported until a model of theirs turns up, so both stay optio
 """
 
 import json
+import logging
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -32,19 +33,28 @@ from .._values.dtypes import dtype_name
 from . import conversions, peft_models
 from .module_copies import own_class
 
+logger = logging.getLogger("meshstore")
+
 Facts = dict[str, Any]
 
 
 def is_transformers_model(module: object) -> bool:
+    """Whether it is a model of a release of transformers that can answer what is asked here."""
     modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+    if modeling is None or not isinstance(module, modeling.PreTrainedModel):
+        return False
+    return hasattr(module, "get_expanded_tied_weights_keys") and hasattr(module, "_get_dtype_plan")
 
 
 def describe(module: nn.Module) -> Facts | None:
     """Return the facts of a transformers or PEFT model, or None for any other module."""
-    if peft_models.has_adapter(module):
-        return {"adapter": peft_models.describe_adapter(module)}
-    return _describe_base(module)
+    try:
+        if peft_models.has_adapter(module):
+            return {"adapter": peft_models.describe_adapter(module)}
+        return _describe_base(module)
+    except Exception as error:  # as for a config that is not JSON, which must not stop a checkpoint
+        logger.info("a %s is stored without its config: %r", type(module).__name__, error)
+        return None
 
 
 def for_inference(

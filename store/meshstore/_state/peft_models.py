@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -23,6 +24,8 @@ from .._values.tree import module_state
 from .module_copies import copy_module, own_class, own_shard
 
 _PREFIX = "base_model.model."  # what a `PeftModel` puts before the base model's names
+
+_answers = WeakKeyDictionary[Any, tuple[object, dict[str, str] | None]]()  # see `_names_on_disk`
 
 
 def has_adapter(module: object) -> bool:
@@ -162,6 +165,15 @@ def _is_resized(base: Any, source: str | None) -> bool:
 
 
 def _names_on_disk(model: Any, is_resized: bool) -> dict[str, str] | None:
+    """Return the name on disk of each entry that PEFT saves. Asking is too slow for every step."""
+    parameter_names = [name for name, _ in model.named_parameters()]
+    question = _active_adapters(model), is_resized, parameter_names
+    if model not in _answers or _answers[model][0] != question:
+        _answers[model] = question, _ask_for_names(model, is_resized)
+    return _answers[model][1]
+
+
+def _ask_for_names(model: Any, is_resized: bool) -> dict[str, str] | None:
     if _config(model).is_prompt_learning or len(_active_adapters(model)) > 1:
         return None
     placeholders = {}

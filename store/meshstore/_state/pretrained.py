@@ -98,7 +98,7 @@ def _transformers_model(model: Any) -> Any:
         model = inner
     if not is_transformers_model(model) or has_adapter(model):
         raise InvalidTypeError(
-            f"load_pretrained takes a transformers model with no adapter, and got a "
+            f"load_pretrained takes a model of transformers 5 with no adapter, and got a "
             f"{type(model).__name__}. Add any adapter afterwards. For another kind of model, use "
             "ts.load and ts.get_state_dict."
         )
