@@ -45,6 +45,7 @@ test-nixl: $(READY)
 test-minio: $(READY)
 	MESHSTORE_TEST_MINIO=$(MINIO) $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
 		tests/store/test_checkpoint_buckets.py tests/store/test_checkpoint_series.py \
+		tests/store/test_bucket_access.py tests/store/test_storage.py \
 		tests/faults/test_killed_training.py -k "not (killed_run and not s3)"
 
 # On another release of torch, in an environment of its own: make test-torch TORCH=2.11

@@ -18,7 +18,7 @@ from typing import Any
 from monarch.actor import Actor, HostMesh, ProcMesh, this_host
 from msgspec.structs import replace
 
-from meshstore_core import addresses, host
+from meshstore_core import addresses, host, workers
 from meshstore_core.errors import StoreError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.requests import Request, ask
@@ -42,11 +42,17 @@ SPAWN_SECONDS = 30.0
 MAX_BACKOFF_SECONDS = 10.0
 
 
+def _prepare_process() -> None:
+    host.use_the_jobs_cpus()
+    workers.fit_to_cpus()
+    use_uvloop()
+
+
 class _Process:
     """One actor in a proc mesh of its own, so that it can be replaced alone."""
 
     def __init__(self, on: HostMesh, name: str, actor: type[Actor]) -> None:
-        self.procs: ProcMesh = on.spawn_procs(name=name, bootstrap=use_uvloop)
+        self.procs: ProcMesh = on.spawn_procs(name=name, bootstrap=_prepare_process)
         self.actor: Any = self.procs.spawn(name, actor)
 
     async def stop(self) -> None:

@@ -1,11 +1,15 @@
-"""How much memory this host or container has, and which processes can share it."""
+"""The memory and CPUs that this host gives a store, and which processes can share them."""
 
+import contextlib
 import os
+import resource
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 DEFAULT_SHARE = 0.75  # of a host's memory, for all its volumes together
+RANGE_PER_CAPACITY = 4  # a volume's address range is this many times its capacity
+ADDRESS_SPACE_SHARE = 0.5  # of `ulimit -v`, for those ranges; a client maps all on its host
 
 
 @cache
@@ -28,7 +32,45 @@ def available_memory() -> int:
 
 
 def default_capacity(volumes_on_host: int) -> int:
-    return int(total_memory() * DEFAULT_SHARE) // volumes_on_host
+    capacity = int(total_memory() * DEFAULT_SHARE)
+    limit = address_space_limit()
+    if limit is not None:
+        capacity = min(capacity, int(limit * ADDRESS_SPACE_SHARE) // RANGE_PER_CAPACITY)
+    return capacity // volumes_on_host
+
+
+def address_space_limit() -> int | None:
+    """Return the bytes that `ulimit -v` lets this process map, or None if it sets no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return limit
+
+
+def use_the_jobs_cpus() -> None:
+    """Let this process run on the CPUs of all the tasks that srun has bound on this host.
+
+    A store's processes are started by one rank, and inherit its binding. But they serve all ranks.
+    """
+    cpus = os.sched_getaffinity(0) | _cpus_bound_by_srun()
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            os.sched_setaffinity(int(thread), cpus)  # the kernel keeps it within our cgroup
+
+
+def _cpus_bound_by_srun() -> set[int]:
+    """Parse srun's list, which has a CPU's number or a hexadecimal mask for each task."""
+    kind = os.environ.get("SLURM_CPU_BIND_TYPE", "")
+    cpus = set()
+    for task in os.environ.get("SLURM_CPU_BIND_LIST", "").split(","):
+        binding = task.partition("*")[0]  # a count of repeats may follow
+        with contextlib.suppress(ValueError):
+            if kind.startswith("mask_cpu"):
+                mask = int(binding, 16)
+                cpus |= {cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1}
+            elif kind.startswith("map_cpu"):
+                cpus.add(int(binding, 0))
+    return cpus
 
 
 def _meminfo(field: str) -> int:

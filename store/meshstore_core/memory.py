@@ -6,10 +6,14 @@ open or mapped, and it does not count against the size of /dev/shm, which is sma
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import weakref
 from collections.abc import Callable
+
+from .errors import InvalidValueError
+from .host import RANGE_PER_CAPACITY, address_space_limit
 
 PAGE = 2 << 20  # memory is faulted in and returned in huge pages
 SMALL_PAGE = mmap.PAGESIZE  # used only between scattered values, when room is short
@@ -122,7 +126,14 @@ def prefer_huge_pages(address: int, size: int) -> None:
 
 def _mmap(address: int, size: int, protection: int, flags: int, fd: int, offset: int) -> int:
     mapped: int = _libc.mmap(address, size, protection, flags | _MAP_NORESERVE, fd, offset)
-    if mapped == -1:
-        errno = ctypes.get_errno()
-        raise OSError(errno, f"cannot map {size:,} bytes: {os.strerror(errno)}")
-    return mapped
+    if mapped != -1:
+        return mapped
+    code, limit = ctypes.get_errno(), address_space_limit()
+    if code == errno.ENOMEM and limit is not None:
+        raise InvalidValueError(
+            f"cannot map {size:,} bytes of the store, because `ulimit -v` limits process "
+            f"{os.getpid()} to {limit:,} bytes of addresses. A volume takes {RANGE_PER_CAPACITY} "
+            "times its capacity in addresses, though not in memory, in its own process and in each "
+            "client on its host. Run `ulimit -v unlimited`, or lower capacity=."
+        )
+    raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")

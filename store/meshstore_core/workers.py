@@ -147,6 +147,9 @@ class _ThreadPool:
         self._inline_jobs = 0  # running on their callers' threads
         self._inline_job_ended = threading.Condition(self._lock)
         self._is_closed = False
+        self.fit_to_cpus()
+
+    def fit_to_cpus(self) -> None:
         # Twice the cores, so that a small copy need not queue behind a large one.
         self._max_threads = 2 * len(os.sched_getaffinity(0)) + 2
 
@@ -204,6 +207,11 @@ class _ThreadPool:
 def _after_fork() -> None:
     global _pool
     _pool = _ThreadPool()
+
+
+def fit_to_cpus() -> None:
+    """Size the pool anew, in a process that has changed which CPUs it may use."""
+    _pool.fit_to_cpus()
 
 
 _pool = _ThreadPool()

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import http.client
 import itertools
 import json
 import logging
@@ -13,9 +12,7 @@ import signal
 import sys
 import threading
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -31,7 +28,17 @@ from meshstore._checkpoint.series import clear_leftovers, committed
 from meshstore_core.messages.files import Import
 from meshstore_core.net.link import Link
 from meshstore_core.storage import Location
-from support.buckets import KEY_ID, MINIO, SECRET, bucket, free_port, s3_server
+from support.buckets import (
+    DROP,
+    LOSE_REPLY,
+    MINIO,
+    SECRET,
+    Forwarder,
+    bucket,
+    free_port,
+    proxy,
+    s3_server,
+)
 from support.checkpoints import (
     FORMAT_1,
     INDEX,
@@ -55,80 +62,10 @@ from support.checkpoints import (
 from support.standing import Standing
 from support.waiting import eventually
 
-__all__ = ["bucket", "command", "loaded", "s3_server"]  # fixtures
+__all__ = ["bucket", "command", "loaded", "proxy", "s3_server"]  # fixtures
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-DROP, LOSE_REPLY = "drop", "lose the reply"
-CODES = {403: "AccessDenied", 501: "NotImplemented", 503: "SlowDown"}
-
-
-class Request(NamedTuple):
-    method: str
-    path: str
-    headers: dict
-    nbytes: int
-
-
-class Proxy(ThreadingHTTPServer):
-    """`fault` is asked about each request, and may give a status, `DROP` or `LOSE_REPLY`."""
-
-    request_queue_size = 128
-
-    def __init__(self, port):
-        super().__init__(("127.0.0.1", 0), Forwarder)
-        self.upstream, self.requests, self.fault = port, [], lambda request: None
-
-    def handle_error(self, *args):
-        """Clients that give up close their connections."""
-
-
-class Forwarder(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def forward(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        self.server.requests.append(request := Request(self.command, self.path, headers, len(body)))
-        fault = self.server.fault(request)
-        if not MINIO and f"={KEY_ID}/" not in headers["authorization"]:
-            fault = 403  # moto takes any keys
-        if fault in CODES:  # as S3 does, it repeats the request
-            text = f"<Error><Code>{CODES[fault]}</Code><Request>{headers}</Request></Error>"
-            return self.reply(fault, [("Content-Length", len(text))], text.encode())
-        if fault != DROP:
-            upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-            upstream.request(self.command, self.path, body, headers)
-            with upstream.getresponse() as reply:
-                data = reply.read()
-            upstream.close()
-        if fault:
-            self.close_connection = True
-            return
-        length = reply.getheader("Content-Length", 0) if self.command == "HEAD" else len(data)
-        framing = "content-length", "transfer-encoding", "connection"
-        kept = [each for each in reply.getheaders() if each[0].lower() not in framing]
-        self.reply(reply.status, [*kept, ("Content-Length", length)], data)
-
-    def reply(self, status, headers, data):
-        self.send_response_only(status)
-        for header in headers:
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else data)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
-
-
-@pytest.fixture
-def proxy(s3_server, bucket, monkeypatch):
-    with Proxy(s3_server.port) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
-        yield server
-        server.shutdown()
 
 
 def open_uploads(s3_server, bucket):
@@ -428,10 +365,16 @@ def test_malformed_urls(bucket, url):
 
 
 class OneObject(Forwarder):
-    """Stands for a server of any cloud, which has one object and refuses to replace it."""
+    """Stands for a server of any cloud, whose one object changes before each write."""
 
     def do_HEAD(self):
         known = {"ETag": '"tag"', "x-goog-generation": 7, "Content-Length": 1}
+        if self.server.requests:
+            known |= {
+                "ETag": '"new"',
+                "x-goog-meta-meshstorewrite": 1,
+                "x-ms-meta-meshstorewrite": 1,
+            }
         self.reply(200, [*known.items(), ("Last-Modified", self.date_time_string())], b"")
 
     def do_PUT(self):
@@ -441,7 +384,7 @@ class OneObject(Forwarder):
 
 
 @pytest.mark.parametrize("scheme", ["gs", "az"])
-def test_a_commit_is_conditional_in_the_other_clouds_too(proxy, scheme):
+def test_a_commit_is_conditional_in_the_other_clouds_too(proxy, scheme, monkeypatch):
     proxy.RequestHandlerClass, endpoint = OneObject, f"http://127.0.0.1:{proxy.server_port}"
     account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
     account |= {"gcs_base_url": endpoint, "disable_oauth": True}
@@ -453,9 +396,10 @@ def test_a_commit_is_conditional_in_the_other_clouds_too(proxy, scheme):
             "AZURE_STORAGE_ENDPOINT": endpoint,
         },
     }
-    file = Location.of(f"{scheme}://bucket/it", settings[scheme])
-    with pytest.raises(OSError, match="it has been replaced"):
-        file.put_unless_changed(b"1", file.object_info())
+    for name, value in settings[scheme].items():
+        monkeypatch.setenv(name, value)
+    file = Location.of(f"{scheme}://bucket/it")
+    assert not file.put_unless_changed(b"1", file.object_info())
     [(path, headers)] = proxy.requests
     assert path == "/bucket/it"
     name, value = {"gs": ("x-goog-if-generation-match", "7"), "az": ("If-Match", '"tag"')}[scheme]

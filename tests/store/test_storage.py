@@ -3,11 +3,12 @@
 import errno
 import os
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from meshstore_core.storage import Location, cloud
+from meshstore_core.storage import Location, cloud, local
 from support.buckets import MINIO, bucket, s3_server
 
 __all__ = ["bucket", "s3_server"]  # fixtures
@@ -72,3 +73,14 @@ def test_copying_and_listing(folder, monkeypatch, server_limit):
         assert info.modified == pytest.approx(time.time(), abs=600)
     with pytest.raises(FileNotFoundError):
         (folder / "missing").copy_to(file)
+
+
+def test_lustre_is_read_with_read_ahead(tmp_path, monkeypatch):
+    """Lustre makes up a device number whose major is not 0, unlike NFS and FUSE."""
+    size = local.MIN_DIRECT_BYTES
+    (tmp_path / "file").write_bytes(bytes(size))
+    as_on_lustre = types.SimpleNamespace(st_dev=os.makedev(1273, 181606), st_size=size)
+    monkeypatch.setattr(local, "_is_cached", lambda *where: False)
+    with open(tmp_path / "file", "rb") as file, monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", lambda fd: as_on_lustre)
+        assert not local.read_uncached(file.fileno(), 0, [memoryview(bytearray(size))])

@@ -2,17 +2,25 @@
 
 The server is moto, or a real MinIO if MESHSTORE_TEST_MINIO names its program. With no keys, a
 client would ask the cloud's metadata address for some. So a test must take its URLs from `bucket`,
-which sets static keys and the endpoint first.
+which sets static keys and the endpoint first. `proxy` stands before the server, to record requests
+and to make them fail: `proxy.fault = cut_replies(0.1, seed=0)`.
 """
 
 import contextlib
+import http.client
 import os
+import random
 import socket
+import struct
 import subprocess
 import sys
+import threading
 import time
 import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -37,6 +45,9 @@ class S3Server:
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_REGION": "us-east-1",
             "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": str(folder / "no-config"),
+            "AWS_SHARED_CREDENTIALS_FILE": str(folder / "no-credentials"),
         }
         if MINIO:
             command = [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", folder]
@@ -44,7 +55,7 @@ class S3Server:
         else:
             command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", self.port]
         own = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET}
-        quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "AWS_EC2_METADATA_DISABLED": "true"}
+        quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
         self._log = folder.with_name("s3-server.log")
         with open(self._log, "w") as log:
             self._process = subprocess.Popen(
@@ -125,10 +136,108 @@ def s3_server(tmp_path_factory):
 @pytest.fixture
 def bucket(s3_server, monkeypatch):
     """The URL of an empty bucket. This process, and those that it starts, have its keys."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
         monkeypatch.delenv(name)
     for name, value in s3_server.variables.items():
         monkeypatch.setenv(name, value)
     name = f"test-{uuid.uuid4().hex[:12]}"
     s3_server.client.create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+# What the proxy can do to a request. After all but the first, the request has taken effect.
+DROP, LOSE_REPLY, CUT_REPLY, RESET = "drop", "lose the reply", "cut the reply short", "reset"
+CODES = {403: "AccessDenied", 500: "InternalError", 501: "NotImplemented", 503: "SlowDown"}
+
+
+def cut_replies(share, seed):
+    """Return a `Proxy.fault` that breaks the connection for a share of all replies."""
+    generator = random.Random(seed)
+
+    def fault(request):
+        if generator.random() < share:
+            return generator.choice([LOSE_REPLY, CUT_REPLY, RESET])
+        return None
+
+    return fault
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: dict
+    nbytes: int
+
+
+class Proxy(ThreadingHTTPServer):
+    """`fault` is asked about each request, and may give a status or one of the faults above.
+
+    It serves as an endpoint, and as the kind of proxy that HTTP_PROXY names.
+    """
+
+    request_queue_size = 128
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), Forwarder)
+        self.upstream, self.requests, self.fault = port, [], lambda request: None
+        self.faults = 0
+
+    def handle_error(self, *args):
+        """Clients that give up close their connections."""
+
+
+class Forwarder(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        path = urlsplit(self.path)._replace(scheme="", netloc="").geturl()
+        request = Request(self.command, path, headers, len(body))
+        self.server.requests.append(request)
+        fault = self.server.fault(request)
+        self.server.faults += bool(fault)
+        if not MINIO and f"={KEY_ID}/" not in headers["authorization"]:
+            fault = 403  # moto takes any keys
+        if fault in CODES:  # as S3 does, it repeats the request
+            text = f"<Error><Code>{CODES[fault]}</Code><Request>{headers}</Request></Error>"
+            return self.reply(fault, [("Content-Length", len(text))], text.encode())
+        if fault:
+            self.close_connection = True
+        if fault == DROP:
+            return
+        upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+        upstream.request(self.command, path, body, headers)
+        with upstream.getresponse() as reply:
+            data = reply.read()
+        upstream.close()
+        length = reply.getheader("Content-Length", 0) if self.command == "HEAD" else len(data)
+        framing = "content-length", "transfer-encoding", "connection"
+        kept = [header for header in reply.getheaders() if header[0].lower() not in framing]
+        kept.append(("Content-Length", length))
+        if not fault:
+            self.reply(reply.status, kept, data)
+        elif fault == CUT_REPLY and data:
+            self.reply(reply.status, kept, data[: len(data) // 2])
+        elif fault == RESET:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+
+    def reply(self, status, headers, data):
+        self.send_response_only(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+
+@pytest.fixture
+def proxy(s3_server, bucket, monkeypatch):
+    with Proxy(s3_server.port) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        yield server
+        server.shutdown()

@@ -37,6 +37,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from meshstore_core.errors import NotFoundError, StoreFullError
+from meshstore_core.host import RANGE_PER_CAPACITY
 from meshstore_core.memory import PAGE, SMALL_PAGE, Range
 from meshstore_core.schema import aligned
 
@@ -59,7 +60,7 @@ class Arena:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         # Address space is free, so holes between extents need not make a put fail.
-        self.size = aligned(4 * capacity, PAGE) + SLACK
+        self.size = aligned(RANGE_PER_CAPACITY * capacity, PAGE) + SLACK
         self.used = 0
         self.extents: dict[int, Extent] = {}
         self._last_id = 0

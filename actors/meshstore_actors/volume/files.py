@@ -40,9 +40,6 @@ from .peers import Peers
 from .pool import HeldExtents, Pool
 
 MAX_BATCH_BYTES = 32 << 20
-# One caller's reads may take half of the worker threads, so that a slow disk cannot hold up all
-# copies.
-MAX_READS = len(os.sched_getaffinity(0)) + 1
 
 _closing: set[asyncio.Task[None]] = set()
 
@@ -58,7 +55,9 @@ class Files:
         self._secret = secret
         self._writable = writable
         self._writers: dict[int, OrderedWriter] = {}
-        self._reads = asyncio.Semaphore(MAX_READS)
+        # One caller's reads may take half of the worker threads, so that a slow disk cannot hold up
+        # all copies.
+        self._reads = asyncio.Semaphore(len(os.sched_getaffinity(0)) + 1)
 
     def handle(self, request: FileRequest) -> Coroutine[Any, Any, object]:
         match request:

@@ -5,7 +5,7 @@ Object storage has no rename, so the new checkpoint is written beside the old on
 1. The data files are uploaded under names that contain a random id of this save.
 2. The manifest is written. It is one small object, and writing it commits the save.
 3. What other tools read is written: any config, a copy of an adapter's file, and the index.
-4. The data files of other saves are deleted.
+4. The data files of other saves are deleted, and their unfinished uploads are aborted.
 
 Wherever the process is killed, the manifest and the index each list the files of one complete save.
 
@@ -15,7 +15,6 @@ them began before our commit too, so none of them can still commit.
 """
 
 import contextlib
-import errno
 import logging
 import os
 from collections.abc import Collection
@@ -23,6 +22,7 @@ from collections.abc import Collection
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.cloud import CloudPath
+from meshstore_core.storage.s3 import Upload
 
 from .file_names import (
     OUR_DATA,
@@ -32,12 +32,10 @@ from .file_names import (
     not_replaceable,
     save_id,
 )
-from .files import MAX_JSON_BYTES, MissingFileError, read_all
+from .files import MissingFileError
 from .manifest import INDEX, MANIFEST, Manifest, read_manifest
 
 logger = logging.getLogger("meshstore")
-
-COMMIT_ATTEMPTS = 3  # obstore does not repeat a conditional write whose reply was lost
 
 _running: set[str] = set()  # the ids of the saves that this process is running
 
@@ -56,8 +54,13 @@ class BucketSave:
         self._may_have_committed = False
         if not (names := target.children()) and target.object_info() is not None:
             raise not_replaceable(target)
-        if finish_removal(target, names):
-            is_claimed, names = True, target.children()
+        try:
+            if finish_removal(target, names):
+                is_claimed, names = True, target.children()
+        except OSError as error:  # our commit replaces what the removal has left
+            logger.warning("the old files in %s could not be cleaned up: %s", target, error)
+            is_claimed = True
+            names.pop(INDEX, None)
         check_replaceable(target, names, is_claimed)
         self._before = (target / MANIFEST).object_info()
         # A save on a disk renames such files to end in ".stale", but a bucket has no rename.
@@ -90,6 +93,7 @@ class BucketSave:
         target = self._target
         replaced = data_files(target) if self._before else []
         present = target.children()
+        uploads = _unfinished_uploads(target)
         # A server may ignore the condition, so this is checked here as well.
         is_first = (target / MANIFEST).object_info() == self._before
         sizes = {name: info.size for name, info in present.items()}
@@ -104,6 +108,9 @@ class BucketSave:
         stale = {*replaced, *filter(save_id, present)} - manifest.files.keys()
         try:
             _delete([target / name for name in stale])
+            for upload in uploads:
+                if save_id(upload.name):
+                    upload.abort()
             # Files of another id mean a later save, whose index ours may have overwritten.
             if set(map(save_id, target.children())) - {None, self.save_id}:
                 _repair_index(target, read_manifest(target / MANIFEST))
@@ -120,30 +127,10 @@ class BucketSave:
                 _delete(self._files)
 
     def _write_manifest(self, encoded: bytes) -> None:
-        """Write the manifest conditionally. After an error, find out whether it was written."""
-        file, self._may_have_committed = self._target / MANIFEST, True
-        for attempt in range(COMMIT_ATTEMPTS):
-            try:
-                return file.put_unless_changed(encoded, self._before)
-            except OSError as error:
-                if error.errno == errno.EOPNOTSUPP:
-                    return file.put(encoded)
-                # Look for a change first and read the manifest second, because a request whose
-                # reply was lost may take effect at any moment.
-                is_changed = file.object_info() != self._before
-                if is_changed and self._is_committed(encoded):
-                    return
-                if is_changed:
-                    self._may_have_committed = False
-                    raise self._overtaken() from None
-                if error.errno == errno.EACCES or attempt == COMMIT_ATTEMPTS - 1:
-                    raise
-
-    def _is_committed(self, encoded: bytes) -> bool:
-        try:
-            return read_all(self._target / MANIFEST, MAX_JSON_BYTES) == encoded
-        except MissingFileError:
-            return False
+        self._may_have_committed = True
+        if not (self._target / MANIFEST).put_unless_changed(encoded, self._before):
+            self._may_have_committed = False
+            raise self._overtaken()
 
     def _overtaken(self) -> CheckpointError:
         return CheckpointError(
@@ -173,6 +160,27 @@ def sweep(folder: Location, names: Collection[str]) -> None:
         kept = set(manifest.files)
         _repair_index(folder, manifest)
     _delete([folder / n for n in set(names) - kept if save_id(n) and save_id(n) not in running])
+
+
+def abort_uploads(root: Location) -> None:
+    """Abort the uploads that killed saves left anywhere below a folder. It never fails.
+
+    No other process may be saving there. On a disk it does nothing.
+    """
+    if isinstance(root, CloudPath):
+        with contextlib.suppress(OSError):
+            for upload in _unfinished_uploads(root):
+                owner = save_id(upload.name)
+                if owner and owner not in _running:
+                    upload.abort()
+
+
+def _unfinished_uploads(folder: CloudPath) -> list[Upload]:
+    try:
+        return folder.unfinished_uploads()
+    except OSError as error:  # listing them is a permission of its own, which many keys lack
+        logger.info("the unfinished uploads in %s could not be listed: %s", folder, error)
+        return []
 
 
 def _repair_index(folder: Location, manifest: Manifest) -> None:

@@ -30,7 +30,7 @@ from meshstore_core.messages.to_controller import Abort, Put, PutItem
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.reading import end_to_end, placing, read_pieces
-from meshstore_core.storage.sharing import patience, seal
+from meshstore_core.storage.sharing import patience, report_takeover, seal
 from meshstore_core.workers import in_thread, together
 
 from .._client import bridge
@@ -138,7 +138,7 @@ class _Load:
     ) -> None:
         self.checkpoint = checkpoint
         self.sources = sources
-        self.settings = seal(checkpoint.files[0], secret)
+        self.secret = secret
         self.caller_slots = asyncio.Semaphore(CALLERS_BATCHES)
         self._progress = progress
         self._unfilled: set[int] = set()
@@ -281,7 +281,9 @@ class _Round:
         """
         stamp = self._load.checkpoint.stamps[file]
         assert stamp is not None
-        request = Import(copy.lease.id, str(file), self._load.settings, stamp.tag, pieces)
+        with disk_errors("read", file):
+            settings = await seal(file, self._load.secret)
+        request = Import(copy.lease.id, str(file), settings, stamp.tag, pieces)
         try:
             reply = await copy.transport.link.call(
                 request, patience=patience(file, BATCHES_IN_FLIGHT * DISK_BATCH_BYTES)
@@ -289,8 +291,7 @@ class _Round:
         except UnicodeError:  # the path is not valid Unicode, so no request can carry it
             return None
         if reply.refusal:
-            peer = copy.transport.link.peer
-            logger.info("%s could not read %s, so this process will: %s", peer, file, reply.refusal)
+            report_takeover(copy.transport.link.peer, "read", file, reply.refusal)
             return None
         return reply.checksums
 

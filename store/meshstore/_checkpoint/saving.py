@@ -7,7 +7,6 @@ failed to, as when it cannot reach the storage, or the file needs torch for a `R
 Partial tensor.
 """
 
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -23,7 +22,7 @@ from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.regions import Region, local_shape, numel, packed_strides
 from meshstore_core.schema import Kind, label
 from meshstore_core.storage import Location
-from meshstore_core.storage.sharing import patience, seal
+from meshstore_core.storage.sharing import patience, report_takeover, seal
 from meshstore_core.workers import in_thread, together
 
 from .._client import bridge
@@ -38,8 +37,6 @@ from .plain_values import to_json
 from .rewriting import Rewrite
 from .selecting import EntryName, subtree
 from .writing import DataFile, Progress, Section, WriteOptions, write_checkpoint, write_file
-
-logger = logging.getLogger("meshstore")
 
 
 async def save_version(
@@ -153,7 +150,7 @@ class _Save:
         try:
             with volumes_of(connection).while_up(volume):
                 link = (await volumes_of(connection).transport(volume)).link
-                settings = seal(path, connection.address.secret)
+                settings = await seal(path, connection.address.secret)
                 try:
                     begin = BeginFile(number, str(path), settings, file.size, file.header)
                     await link.call(begin, patience=patience(path, len(file.header)))
@@ -165,9 +162,7 @@ class _Save:
             if path.is_remote and not await in_thread(path.exists):
                 raise StoreError("its endpoint led to a different server")
         except (StoreError, UnicodeError) as error:
-            logger.info(
-                "volume %d could not write %s, so this process will: %s", volume.rank, path, error
-            )
+            report_takeover(f"volume {volume.rank}", "write", path, error)
             self._progress(-done)
             await in_thread(file.renew)
             return False

@@ -5,7 +5,9 @@ Both the client and the volumes use this package, so it does not import torch.
     location  The interface, and `Location.of`, which parses a path or a URL. Start here.
     local     `LocalPath`, the implementation for a file system.
     cloud     `CloudPath`, the implementation for S3, GCS and Azure.
-    buckets   The obstore client behind a `CloudPath`: its settings, retries and errors.
+    buckets   Makes a `CloudPath`'s requests, with retries and clear errors.
+    settings  Finds the keys, endpoint and proxy for a request.
+    s3        The few S3 requests that obstore cannot make.
     sharing   How the caller passes its cloud keys to a volume, and how long it waits for it.
     reading   Reads the pieces of a load, and computes their checksums.
     writing   Writes the batches of a save in order, from an event loop.

@@ -1,104 +1,141 @@
-"""Creates the obstore client for a bucket, and turns its errors into ones that hold no secret.
+"""Makes the requests to a bucket: with current keys, with retries, and with no secret in an error.
 
-obstore takes its keys, region and endpoint from environment variables, which this package calls
-*settings*. The volumes of a standing store were started with a different environment than the job
-that saves. So a request to a volume carries the caller's settings, and the volume uses those
-*instead of* its own.
+Every request goes through `Bucket.request`. obstore's own retries are off, because they skip much
+that is safe to repeat here, such as a delete, or a listing whose reply was cut. The one exception
+is the parts of an upload, which only obstore can repeat, and does within the same bounds.
 
-Mixing the two could send one account's token to another account's endpoint. And a volume that used
-its own settings, and had none, would ask its host's metadata service for keys and so act as a
-different identity.
+The volumes of a standing store were started with a different environment than the job that saves.
+So a request to a volume carries the caller's `Settings`, and the volume uses those *instead of* its
+own. Mixing the two could send one account's token to another account's endpoint.
 """
 
+import contextlib
 import errno
 import os
+import random
 import re
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
-from ..errors import InvalidValueError
+from .settings import PREFIXES, Settings, as_environment, current, forget_keys
+
+Result = TypeVar("Result")
 
 DEFAULT_ATTEMPTS = 13  # for each request; the random pauses between them add up to about 45 s
 RETRY_SECONDS = 120  # after which a request is not tried again
+FIRST_PAUSE = 0.1
+LONGEST_PAUSE = 10.0
 
-_PREFIXES = {
-    "s3": ("AWS_",),
-    "gs": ("GOOGLE_", "SERVICE_ACCOUNT"),
-    "az": ("AZURE_", "IDENTITY_ENDPOINT"),
-}
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|SAS|PASSWORD")
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|SAS|PASSWORD|CONNECTION_STRING", re.IGNORECASE)
 _STATUS = re.compile(r"status code: (\d+[\w ]*)")
 _SERVERS_WORDS = re.compile(r"<Code>(.*?)</Code>(?:.*?<Message>(.*?)</Message>)?", re.DOTALL)
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
 _REFUSED = re.compile(r"\b40[13] (Unauthorized|Forbidden)|InvalidToken|ExpiredToken")
 _IN_URLS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\S+")  # a password, or a signature
+_PASSING = re.compile(
+    r"status code: (5\d\d|408|429)|<Code>(RequestTimeout|IncompleteBody|InternalError|SlowDown)"
+    r"|HTTP error|response body|invalid \w+ response",
+    re.IGNORECASE,
+)
+_BAD_CERTIFICATE = re.compile(r"InvalidCertificate|CERTIFICATE_VERIFY_FAILED")
 
-_environment_lock = threading.Lock()
 # The pid of the process that has made requests. A forked child finds its parent's here.
 _user_pids: set[int] = set()
+_jitter = random.SystemRandom()  # the global generator is part of a training run's state
 
 
-def own_settings(scheme: str) -> dict[str, str]:
-    """Return this process's environment variables for one kind of storage, such as "s3"."""
-    with _environment_lock:
-        return _variables(scheme)
+class PassingError(OSError):
+    """A request failed in a way that may not happen again. It may have taken effect."""
+
+
+class FinalError(Exception):
+    """Raised from a client's error by work that must not be repeated."""
+
+
+def _client(bucket: "Bucket", settings: Settings) -> Any:
+    return _store(bucket.scheme, bucket.name, settings, bucket.is_borrowed, 1)
+
+
+def uploading_client(bucket: "Bucket", settings: Settings) -> Any:
+    """Return a client that repeats the parts of an upload itself."""
+    return _store(bucket.scheme, bucket.name, settings, bucket.is_borrowed, _attempts(settings))
 
 
 class Bucket:
-    """One bucket, with the settings that reach it.
+    """One bucket. It uses the settings of the caller that `borrowed` came from, or else our own."""
 
-    Attributes:
-        client: obstore's client. Make every call to it inside `errors`.
-    """
-
-    def __init__(self, scheme: str, name: str, settings: Mapping[str, str]) -> None:
+    def __init__(self, scheme: str, name: str, borrowed: Settings | None) -> None:
         self.scheme = scheme
+        self.name = name
         self.url = f"{scheme}://{name}"
-        self.settings = settings
-        self._secrets = [v for n, v in settings.items() if _SECRET_NAME.search(n) and len(v) > 3]
-        try:
-            self.client = _client(scheme, name, tuple(sorted(settings.items())))
-        except ImportError:
-            raise InvalidValueError(
-                f"{self.url} is in object storage, which needs meshstore's `cloud` extra. "
-                "Run `pip install obstore`."
-            ) from None
-        except Exception as error:
-            why = f"the {_PREFIXES[scheme][0]}* variables are not valid: {self._message(error)}"
-        else:
-            return
-        # Raised outside the handler, so that obstore's error, which may hold a key, is not chained.
-        raise InvalidValueError(f"cannot use {self.url}, because {why}")
+        self.is_borrowed = borrowed is not None
+        self._borrowed = borrowed
 
-    @contextmanager
-    def errors(self) -> Iterator[None]:
-        """Turn obstore's errors into `OSError`s that hold no secret, even in their context."""
-        if _user_pids - {os.getpid()}:  # obstore's threads are gone, so a request would never end
-            raise OSError(
-                errno.ECHILD,
-                "this process was forked from one that had used object storage, and the storage "
-                "client does not work after a fork. Start the process with the 'spawn' method.",
-            )
-        _user_pids.add(os.getpid())
+    def settings(self) -> Settings:
+        """Return the settings for a request that is made now."""
+        return self._borrowed or current(self.scheme)
+
+    def request(
+        self,
+        work: Callable[[Any], Result],
+        client: Callable[["Bucket", Settings], Any] = _client,
+    ) -> Result:
+        """Call `work` with obstore's client, and again after each passing fault.
+
+        `work` must be safe to repeat, also if a call that failed has taken effect.
+
+        Raises:
+            OSError: Its `errno` says why. It holds no secret, even in its context.
+        """
+        _check_not_forked()
+        deadline = time.monotonic() + RETRY_SECONDS
+        failures, has_renewed = 0, False
+        while True:
+            settings = Settings()
+            try:
+                settings = self.settings()
+                return work(client(self, settings))
+            except FinalError as final:
+                assert isinstance(final.__cause__, Exception)
+                error = self._explained(final.__cause__, settings)
+                break
+            except Exception as raw:
+                error = self._explained(raw, settings)
+            if error.errno == errno.EACCES and not has_renewed and self._has_new_keys(settings):
+                has_renewed = True
+                continue
+            failures += 1
+            is_spent = failures >= _attempts(settings) or time.monotonic() > deadline
+            if is_spent or not isinstance(error, PassingError):
+                break
+            pause = min(FIRST_PAUSE * 2 ** min(failures - 1, 20), LONGEST_PAUSE)
+            time.sleep(pause * _jitter.uniform(0.5, 1))
         try:
-            yield
-        except Exception as error:
-            explained = self._explained(error)
-        else:
-            return
-        try:
-            raise explained from None
+            raise error from None
         finally:
-            explained.__context__ = None
+            error.__context__ = None
 
-    def _explained(self, error: Exception) -> OSError:
-        """Return an `OSError` whose `errno` classifies an obstore error, with advice."""
-        kind, text, words = type(error).__name__, str(error), self._message(error)
-        variables = f"{_PREFIXES[self.scheme][0]}* variables"
+    def _has_new_keys(self, refused: Settings) -> bool:
+        """Look the keys up afresh, as they may have expired early or been replaced just now."""
+        forget_keys()
+        with contextlib.suppress(OSError):
+            return self.settings() != refused
+        return False
+
+    def _explained(self, error: Exception, settings: Settings) -> OSError:
+        """Return an `OSError` whose `errno` classifies a client's error, with advice."""
+        if isinstance(error, OSError) and error.errno is not None:  # it is one of ours
+            if error.errno == errno.EIO:
+                return PassingError(errno.EIO, error.strerror)
+            return error
+        kind, text, words = type(error).__name__, str(error), _message(error, settings)
+        where = f"{PREFIXES[self.scheme][0]}* variables"
+        if settings.config:
+            where += " or the profile"
         if _NO_BUCKET.search(text):
             return OSError(
                 errno.ENXIO, f"there is no bucket {self.url}. Check the name, or create it."
@@ -110,85 +147,90 @@ class Bucket:
         if kind in ("NotSupportedError", "NotImplementedError") or "501 Not Implemented" in text:
             return OSError(errno.EOPNOTSUPP, words)
         if kind in ("PermissionDeniedError", "UnauthenticatedError") or _REFUSED.search(text):
-            advice = f"Check the keys in the {variables}, and their permissions for this bucket."
+            advice = f"Check the keys in the {where}, and their permissions for this bucket."
             return OSError(errno.EACCES, f"access was denied ({words}). {advice}")
         if "416 Range Not Satisfiable" in text:
             return OSError(errno.ERANGE, words)
-        advice = f"Check the endpoint, region and keys in the {variables}."
-        if self.scheme == "s3" and "AWS_ACCESS_KEY_ID" not in self.settings:
-            advice += " AWS_ACCESS_KEY_ID is not set, and profiles in ~/.aws are not read."
-        return OSError(errno.EIO, f"{words}. {advice}")
+        if kind == "InvalidPathError":
+            return OSError(errno.EILSEQ, f"{words}. Rename that object, or use another folder.")
+        if _BAD_CERTIFICATE.search(text):
+            advice = "Name its authority's certificate in SSL_CERT_FILE."
+            return OSError(errno.EIO, f"the server's certificate is not trusted. {advice}")
+        message = f"{words}. Check the endpoint, region and keys in the {where}."
+        if _PASSING.search(text):
+            return PassingError(errno.EIO, message)
+        return OSError(errno.EIO, message)
 
-    def _message(self, error: Exception) -> str:
-        """Return an error's message without secrets.
 
-        Only the status and the server's own code and message are kept where it has those, because
-        the rest of a reply may repeat the request with its token.
-        """
-        text = str(error).partition("\n\nDebug source")[0]
-        status, said = _STATUS.search(text), _SERVERS_WORDS.search(text)
-        if parts := [*(status.groups() if status else ()), *(said.groups() if said else ())]:
-            text = ": ".join(filter(None, parts))
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return " ".join(_IN_URLS.sub("***", text).split())[:400].rstrip(".: ")
+def _check_not_forked() -> None:
+    if _user_pids - {os.getpid()}:  # obstore's threads are gone, so a request would never end
+        raise OSError(
+            errno.ECHILD,
+            "this process was forked from one that had used object storage, and the storage "
+            "client does not work after a fork. Start the process with the 'spawn' method.",
+        )
+    _user_pids.add(os.getpid())
+
+
+def _message(error: Exception, settings: Settings) -> str:
+    """Return an error's message without secrets.
+
+    Only the status and the server's own code and message are kept where it has those, because the
+    rest of a reply may repeat the request with its token.
+    """
+    text = str(error).partition("\n\nDebug source")[0]
+    parts: list[str] = []
+    for match in _STATUS.search(text), _SERVERS_WORDS.search(text):
+        if match:
+            parts += filter(None, match.groups())
+    if parts:
+        text = ": ".join(parts)
+    for name, value in (settings.variables | settings.config).items():
+        if _SECRET_NAME.search(name) and len(value) > 3:
+            text = text.replace(value, "***")
+    return " ".join(_IN_URLS.sub("***", text).split())[:400].rstrip(".: ")
+
+
+def _attempts(settings: Settings) -> int:
+    attempts = settings.variables.get("AWS_MAX_ATTEMPTS", str(DEFAULT_ATTEMPTS))
+    if not attempts.isdecimal() or not int(attempts):
+        raise OSError(errno.EINVAL, "AWS_MAX_ATTEMPTS must be a number, and at least 1")
+    return int(attempts)
 
 
 @lru_cache(maxsize=16)
-def _client(scheme: str, name: str, items: tuple[tuple[str, str], ...]) -> Any:
+def _store(scheme: str, name: str, settings: Settings, is_borrowed: bool, attempts: int) -> Any:
     from obstore import store
 
-    settings = dict(items)
-    attempts = settings.get("AWS_MAX_ATTEMPTS", str(DEFAULT_ATTEMPTS))
-    if not attempts.isdecimal() or not int(attempts):
-        raise ValueError("AWS_MAX_ATTEMPTS must be a number, and at least 1")
-    pauses = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10)}
+    if settings.is_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):
+        _check_endpoint_names(name, settings.endpoint(scheme))
     retries = {
-        "max_retries": int(attempts) - 1,
-        "backoff": {**pauses, "base": 4},
+        "max_retries": attempts - 1,
+        "backoff": {
+            "init_backoff": timedelta(seconds=FIRST_PAUSE),
+            "max_backoff": timedelta(seconds=LONGEST_PAUSE),
+            "base": 4,
+        },
         "retry_timeout": timedelta(seconds=RETRY_SECONDS),
     }
-    # obstore refuses plain HTTP by default, but an http:// endpoint clearly asks for it.
-    is_plain = any(_is_plain_endpoint(*each) for each in settings.items())
-    is_decided = any(n.endswith("ALLOW_HTTP") for n in settings)
-    options = {"allow_http": True} if is_plain and not is_decided else None
     kind: Any = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}[scheme]
-    with _environment(scheme, settings):
-        return kind(name, retry_config=retries, client_options=options)
+    with contextlib.ExitStack() as stack:
+        if is_borrowed:
+            stack.enter_context(as_environment(scheme, settings.variables))
+        return kind(
+            name, config=settings.config, client_options=settings.options, retry_config=retries
+        )
 
 
-def _is_plain_endpoint(name: str, value: str) -> bool:
-    return (
-        "ENDPOINT" in name
-        and not re.search("METADATA|IDENTITY|MSI", name)
-        and value[:7] == "http://"
-    )
-
-
-@contextmanager
-def _environment(scheme: str, settings: dict[str, str]) -> Iterator[None]:
-    """Replace this process's variables for one kind of storage during the block.
-
-    obstore always reads the environment when it creates a client. An argument can override a
-    variable but cannot unset it. In the caller's process the settings came from the environment, so
-    nothing changes there.
-    """
-
-    def become(wanted: dict[str, str]) -> None:
-        present = _variables(scheme)
-        for name in present.keys() - wanted.keys():
-            del os.environ[name]
-        for name, value in wanted.items() - present.items():
-            os.environ[name] = value
-
-    with _environment_lock:
-        before = _variables(scheme)
-        try:
-            become({n: v for n, v in settings.items() if n.startswith(_PREFIXES[scheme])})
-            yield
-        finally:
-            become(before)
-
-
-def _variables(scheme: str) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES[scheme])}
+def _check_endpoint_names(bucket: str, endpoint: str) -> None:
+    """Refuse an endpoint for another bucket: in this style, obstore never sends a bucket's name."""
+    url = urlsplit(endpoint)
+    in_path = url.path.rstrip("/").rpartition("/")[2]
+    in_host = not in_path and (url.hostname or "").startswith(f"{bucket}.")
+    if endpoint and not in_host and in_path != bucket:
+        raise OSError(
+            errno.EINVAL,
+            "with AWS_VIRTUAL_HOSTED_STYLE_REQUEST the endpoint chooses the bucket, and this one "
+            f"does not name {bucket!r}. Set AWS_ENDPOINT_URL to https://{bucket}.SERVER. Or unset "
+            "the first variable, and set the second to https://SERVER.",
+        )

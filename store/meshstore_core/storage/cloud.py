@@ -1,30 +1,39 @@
 """Implements `Location` for object storage, through obstore.
 
 A folder is only a prefix of names, so it exists as long as some object has that prefix. An object
-appears all at once, when its upload finishes. obstore retries requests after transient errors.
+appears all at once, when its upload finishes.
+
+A request may be repeated after it has taken effect, when only its reply was lost. That is harmless
+for most. But a conditional write, or the last request of an upload, then fails because of its own
+success. So those leave a random id in the object's metadata, by which they recognise it.
 """
 
 import contextlib
 import errno
+import importlib
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidValueError
-from .buckets import Bucket, own_settings
+from . import s3
+from .buckets import FIRST_PAUSE, Bucket, FinalError, uploading_client
 from .location import FileWriter, Info, Location
+from .settings import Settings
 
 PART_BYTES = 8 << 20
 MAX_PARTS = 9000  # S3 allows 10,000 in one upload
 PARTS_IN_FLIGHT = 4
 READ_BYTES = 1 << 20  # how much of a reply is held in memory at a time
 ABORT_SECONDS = 5.0
+CONFLICT_ATTEMPTS = 20
 MAX_SERVER_COPY = 5 * 10**9  # S3 copies no more bytes than this in one request
+WRITE_ID = "meshstorewrite"  # the name of that metadata; Azure allows no hyphen
 
-# The metadata in which a write leaves a random id, to recognise its object after a lost reply.
-WRITE_ID = "meshstorewrite"
+_CLEAN_NAME = re.compile(r"(?!\.\.?$)[^\x00-\x1f\x7f]+")  # obstore can open no other
 
 
 class CloudPath(Location):
@@ -35,10 +44,11 @@ class CloudPath(Location):
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket = bucket
         self._key = key
+        self._prefix = f"{key}/" if key else ""  # of the keys in this folder
         self._text = f"{bucket.url}/{key}" if key else bucket.url
 
     @classmethod
-    def parse(cls, scheme: str, rest: str, settings: Mapping[str, str] | None) -> "CloudPath":
+    def parse(cls, scheme: str, rest: str, settings: Settings | None) -> "CloudPath":
         """Parse the part of a URL after "://". Without `settings`, use this process's own."""
         name, *parts = rest.rstrip("/").split("/")
         if "@" in rest.partition("/")[0] or ":" in name or "?" in rest:  # may be secret
@@ -52,7 +62,13 @@ class CloudPath(Location):
                 f"{f'{scheme}://{rest}'!r} is not a valid path in a bucket. Write it as "
                 f"{scheme}://BUCKET/PATH, with no part that is empty, '.' or '..'."
             )
-        settings = own_settings(scheme) if settings is None else settings
+        try:
+            importlib.import_module("obstore")
+        except ImportError:
+            raise InvalidValueError(
+                f"{scheme}://{name} is in object storage, which needs meshstore's `cloud` extra. "
+                "Run `pip install obstore`."
+            ) from None
         return cls(Bucket(scheme, name, settings), "/".join(parts))
 
     def __str__(self) -> str:
@@ -62,15 +78,14 @@ class CloudPath(Location):
         return Location.of, (self._text,)  # a pickle must not carry keys
 
     def __truediv__(self, name: str) -> "CloudPath":
-        return CloudPath(self._bucket, f"{self._key}/{name}" if self._key else name)
+        return CloudPath(self._bucket, self._prefix + name)
 
     @property
     def parent(self) -> "CloudPath":
         return CloudPath(self._bucket, self._key.rpartition("/")[0])
 
-    @property
-    def settings(self) -> Mapping[str, str]:
-        return self._bucket.settings
+    def settings(self) -> Settings:
+        return self._bucket.settings()
 
     def info(self) -> Info | None:
         found = self.object_info()
@@ -83,67 +98,57 @@ class CloudPath(Location):
     def object_info(self) -> Info | None:
         """Like `info`, but it ignores a folder of this name, and so needs only one request."""
         if self._key:
-            with contextlib.suppress(FileNotFoundError), self._bucket.errors():
-                return _info(self._bucket.client.head(self._key))
+            with contextlib.suppress(FileNotFoundError):
+                return _info(self._bucket.request(lambda client: client.head(self._key)))
         return None
 
     def children(self) -> dict[str, Info]:
-        with self._bucket.errors():
-            listed = self._bucket.client.list_with_delimiter(self._key or None)
-        found = {each["path"]: _info(each) for each in listed["objects"]}
-        found |= dict.fromkeys(listed["common_prefixes"], Info("folder"))
-        return {key.rpartition("/")[2]: info for key, info in found.items() if key != self._key}
+        try:
+            listed = self._bucket.request(lambda client: client.list_with_delimiter(self._key))
+        except OSError as error:
+            if error.errno != errno.EILSEQ or self._bucket.scheme != "s3":
+                raise
+            listed = s3.listing(self._bucket, self._prefix)
+        by_key = {file["path"]: _info(file) for file in listed["objects"]}
+        by_key |= dict.fromkeys(listed["common_prefixes"], Info("folder"))
+        children = {}
+        for key, info in by_key.items():
+            name = key[len(self._prefix) :]
+            if _CLEAN_NAME.fullmatch(name):
+                children[name] = info
+        return children
 
     def names(self) -> list[str]:
         return sorted(self.children())
 
     def read_into(self, offset: int, buffers: Sequence[memoryview], tag: str | None = None) -> int:
-        unfilled, done = [each for each in reversed(buffers) if each], 0
-        if not unfilled:
+        nbytes = sum(map(len, buffers))
+        if not nbytes:
             return 0
-        options: dict[str, object] = {"range": (offset, offset + sum(map(len, unfilled)))}
+        options: dict[str, object] = {"range": (offset, offset + nbytes)}
         if tag:
             options["if_match"] = tag
+
+        def read(client: Any) -> int:
+            return _fill(buffers, client.get(self._key, options=options).stream(READ_BYTES))
+
         try:
-            with self._bucket.errors():
-                reply = self._bucket.client.get(self._key, options=options)
-                for chunk in reply.stream(READ_BYTES):
-                    arrived = memoryview(chunk)
-                    done += len(arrived)
-                    while arrived:
-                        into = unfilled.pop()
-                        size = min(len(into), len(arrived))
-                        into[:size], arrived = arrived[:size], arrived[size:]
-                        if size < len(into):
-                            unfilled.append(into[size:])
+            return self._bucket.request(read)
         except OSError as error:
             if error.errno != errno.ERANGE:  # it starts past the end
                 raise
-        return done
+        return 0
 
     def writer(self, size: int) -> FileWriter:
         return _ObjectWriter(self._bucket, self._key, size)
 
     def put(self, data: bytes) -> None:
-        self._put(data, "overwrite")
+        self._bucket.request(lambda client: client.put(self._key, data, use_multipart=False))
 
     def create(self, data: bytes) -> bool:
         if self.object_info() is not None:  # a server may ignore the condition
             return False
-        write_id = os.urandom(16).hex()
-        for attempt in range(3):
-            try:
-                self._put(data, "create", write_id)
-                return True
-            except OSError as error:
-                if error.errno == errno.EOPNOTSUPP:
-                    self._put(data, "overwrite", write_id)
-                with contextlib.suppress(FileNotFoundError), self._bucket.errors():
-                    reply = self._bucket.client.get(self._key, options={"head": True})
-                    return bool(reply.attributes.get(WRITE_ID) == write_id)
-                if error.errno == errno.EACCES or attempt == 2:
-                    raise
-        return False
+        return self.put_unless_changed(data, None)
 
     def copy_to(self, target: Location) -> None:
         if not isinstance(target, CloudPath) or target._bucket.url != self._bucket.url:
@@ -153,8 +158,7 @@ class CloudPath(Location):
             raise OSError(errno.ENOENT, f"{self} is missing")
         if info.size <= MAX_SERVER_COPY:
             try:
-                with self._bucket.errors():
-                    self._bucket.client.copy(self._key, target._key)
+                self._bucket.request(lambda client: client.copy(self._key, target._key))
                 return
             except OSError as error:
                 if error.errno != errno.EOPNOTSUPP:
@@ -173,27 +177,79 @@ class CloudPath(Location):
             writer.abort()
             raise
 
-    def put_unless_changed(self, data: bytes, before: Info | None) -> None:
+    def put_unless_changed(self, data: bytes, before: Info | None) -> bool:
         """Write the object only if `object_info` would still return `before`.
 
-        Raises:
-            OSError: With ESTALE if the object has changed, and with EOPNOTSUPP if the server says
-                that it has no conditional writes.
+        Return whether it was written. On a server with no conditional writes, it always is.
         """
-        if before is None:
-            return self._put(data, "create")
-        generation = {"version": before.generation} if before.generation else {}
-        self._put(data, {"e_tag": before.tag, **generation})
+        write_id = os.urandom(16).hex()
+        condition: object = "create"
+        if before is not None and before.generation:
+            condition = {"e_tag": before.tag, "version": before.generation}
+        elif before is not None:
+            condition = {"e_tag": before.tag}
+
+        def put(client: Any, mode: object) -> None:
+            attributes = {WRITE_ID: write_id}
+            client.put(self._key, data, mode=mode, attributes=attributes, use_multipart=False)
+
+        for _ in range(CONFLICT_ATTEMPTS):
+            try:
+                self._bucket.request(lambda client: put(client, condition))
+                return True
+            except OSError as error:
+                if error.errno == errno.EOPNOTSUPP:
+                    self._bucket.request(lambda client: put(client, "overwrite"))
+                elif error.errno != errno.ESTALE:
+                    raise
+            present, present_id = _last_write(self._bucket, self._key)
+            if present_id == write_id:
+                return True
+            if present != before:  # some servers keep no metadata
+                return present_id is None and self._has_content(data)
+            # Nothing has changed, so the refusal was for another write that was still under way.
+            time.sleep(FIRST_PAUSE)
+        raise OSError(errno.EBUSY, "the server keeps refusing a write whose condition holds")
 
     def delete(self) -> None:
-        with contextlib.suppress(FileNotFoundError), self._bucket.errors():
-            self._bucket.client.delete(self._key)
+        with contextlib.suppress(FileNotFoundError):
+            self._bucket.request(lambda client: client.delete(self._key))
 
-    def _put(self, data: bytes, mode: object, write_id: str = "none") -> None:
-        with self._bucket.errors():
-            self._bucket.client.put(
-                self._key, data, mode=mode, use_multipart=False, attributes={WRITE_ID: write_id}
-            )
+    def unfinished_uploads(self) -> list[s3.Upload]:
+        """List the uploads below this folder, whose parts show in no other listing. S3 only."""
+        if self._bucket.scheme != "s3":
+            return []
+        return s3.unfinished_uploads(self._bucket, self._prefix)
+
+    def _has_content(self, data: bytes) -> bool:
+        buffer = bytearray(len(data) + 1)
+        with contextlib.suppress(FileNotFoundError):
+            return buffer[: self.read_into(0, [memoryview(buffer)])] == data
+        return False
+
+
+def _fill(buffers: Sequence[memoryview], chunks: Iterable[bytes]) -> int:
+    """Copy the chunks into the buffers, end to end, and return how many bytes they had."""
+    unfilled, done = [buffer for buffer in reversed(buffers) if buffer], 0
+    for chunk in chunks:
+        arrived = memoryview(chunk)
+        done += len(arrived)
+        while arrived:
+            into = unfilled.pop()
+            size = min(len(into), len(arrived))
+            into[:size], arrived = arrived[:size], arrived[size:]
+            if size < len(into):
+                unfilled.append(into[size:])
+    return done
+
+
+def _last_write(bucket: Bucket, key: str) -> tuple[Info | None, str | None]:
+    """Return an object's `Info` and the id that its write left, where it has them."""
+    try:
+        reply = bucket.request(lambda client: client.get(key, options={"head": True}))
+    except FileNotFoundError:
+        return None, None
+    return _info(reply.meta), reply.attributes.get(WRITE_ID)
 
 
 def _info(described: Mapping[str, Any]) -> Info:
@@ -214,6 +270,7 @@ class _ObjectWriter:
         self._changed = threading.Condition()
         self._offered: memoryview | None = None
         self._is_complete = False
+        self._has_begun = False  # whether obstore has taken bytes, which cannot be offered again
         self._has_ended = False
         self._error: OSError | None = None
         self._thread = threading.Thread(
@@ -253,20 +310,54 @@ class _ObjectWriter:
                 self._changed.notify_all()
 
     def _run(self, bucket: Bucket, key: str, size: int) -> None:
-        part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
         try:
-            with bucket.errors():
-                if size <= part_bytes:
-                    bucket.client.put(key, b"".join(self._chunks()), use_multipart=False)
-                else:
-                    options = {"chunk_size": part_bytes, "max_concurrency": PARTS_IN_FLIGHT}
-                    bucket.client.put(key, self._chunks(), use_multipart=True, **options)
+            if size <= PART_BYTES:
+                self._upload_whole(bucket, key)
+            else:
+                self._upload_in_parts(bucket, key, max(PART_BYTES, -(-size // MAX_PARTS)))
         except OSError as error:
             self._end(error)
         else:
             self._end(None)
 
+    def _upload_whole(self, bucket: Bucket, key: str) -> None:
+        data = b"".join(self._chunks())
+
+        def put(client: Any) -> None:
+            if not self._error:
+                client.put(key, data, use_multipart=False)
+
+        bucket.request(put)
+
+    def _upload_in_parts(self, bucket: Bucket, key: str, part_bytes: int) -> None:
+        write_id = os.urandom(16).hex()
+
+        def put(client: Any) -> None:
+            if self._error:
+                return
+            try:
+                client.put(
+                    key,
+                    self._chunks(),
+                    attributes={WRITE_ID: write_id},
+                    use_multipart=True,
+                    chunk_size=part_bytes,
+                    max_concurrency=PARTS_IN_FLIGHT,
+                )
+            except Exception as error:
+                # obstore has repeated all that it can, unless the reply that began it was cut.
+                if self._has_begun or "response body" not in str(error):
+                    raise FinalError from error
+                raise
+
+        try:
+            bucket.request(put, uploading_client)
+        except OSError:
+            if not self._is_complete or _last_write(bucket, key)[1] != write_id:
+                raise
+
     def _chunks(self) -> Iterator[bytes]:
+        self._has_begun = True
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._offered or self._is_complete or self._error)

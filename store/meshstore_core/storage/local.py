@@ -247,8 +247,9 @@ def read_uncached(fd: int, offset: int, buffers: Sequence[memoryview]) -> bool:
     read-ahead.
     """
     nbytes, status = sum(map(len, buffers)), os.fstat(fd)
-    is_on_device = os.major(status.st_dev) != 0
-    if nbytes < MIN_DIRECT_BYTES or not is_on_device or offset + nbytes > status.st_size:
+    if nbytes < MIN_DIRECT_BYTES or offset + nbytes > status.st_size:
+        return False
+    if not _is_block_device(status.st_dev):
         return False
     try:
         if _is_cached(fd, offset, nbytes):
@@ -264,6 +265,11 @@ def read_uncached(fd: int, offset: int, buffers: Sequence[memoryview]) -> bool:
         return False
     finally:
         os.close(direct)
+
+
+def _is_block_device(device: int) -> bool:
+    """Ask the kernel, as Lustre and others make up device numbers that look like a disk's."""
+    return os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
 
 
 def _read_direct(fd: int, offset: int, target: Span) -> bool:

@@ -10,12 +10,13 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Literal, Protocol, TypeVar
 
 from ..errors import InvalidTypeError, InvalidValueError
+from .settings import Settings
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -62,13 +63,13 @@ class Location(ABC):
     is_remote: bool
 
     @staticmethod
-    def of(path: object, settings: Mapping[str, str] | None = None) -> "Location":
+    def of(path: object, settings: Settings | None = None) -> "Location":
         """Parse a path or URL that a user passed, without touching storage.
 
         Args:
             path: A path, an `s3://`, `gs://` or `az://` URL, or a `Location`.
-            settings: Another process's `Location.settings`, to use instead of the variables in this
-                process's environment.
+            settings: Another process's `Location.settings`, to use instead of our own. Without
+                them, the keys are looked up each time that they are used.
 
         Raises:
             InvalidTypeError: It is neither a string nor a path.
@@ -113,10 +114,9 @@ class Location(ABC):
     def suffix(self) -> str:
         return PurePosixPath(self.name).suffix
 
-    @property
-    def settings(self) -> Mapping[str, str]:
-        """The variables that another process needs to reach it. They may hold secrets."""
-        return {}
+    def settings(self) -> Settings:
+        """Return what another process needs to reach it now. This may block, to fetch keys."""
+        return Settings()
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"

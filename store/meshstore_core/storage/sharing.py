@@ -7,17 +7,23 @@ request.
 """
 
 import hashlib
+import logging
 import os
-from collections.abc import Mapping
 
 from msgspec import msgpack
 
+from ..workers import in_thread
 from .buckets import RETRY_SECONDS
 from .location import Location
+from .settings import Settings
+
+logger = logging.getLogger("meshstore")
 
 SLOWEST_DISK = 5e6  # the lowest rate that is waited for, in bytes per second
 
 _NONCE_BYTES = 16
+
+_reported: set[tuple[str, str]] = set()  # the actions and buckets that were warned of
 
 
 def patience(location: Location, nbytes: int) -> float:
@@ -25,16 +31,32 @@ def patience(location: Location, nbytes: int) -> float:
     return nbytes / SLOWEST_DISK + (RETRY_SECONDS if location.is_remote else 0)
 
 
-def seal(location: Location, secret: bytes) -> bytes:
-    """Encrypt a location's settings with the store's secret."""
+def report_takeover(volume: str, action: str, file: Location, why: object) -> None:
+    """Log that the caller will "read" or "write" a file because a volume could not.
+
+    A disk that only the caller has is ordinary. But volumes should reach a bucket, and a save that
+    passes through one process is many times slower, so that gets one warning.
+    """
+    level = logging.INFO
+    if file.is_remote:
+        occasion = action, str(file).split("/")[2]
+        if occasion not in _reported:
+            level = logging.WARNING
+        _reported.add(occasion)
+    message = "%s could not %s %s, so this process will, which is slower: %s"
+    logger.log(level, message, volume, action, file, why)
+
+
+async def seal(location: Location, secret: bytes) -> bytes:
+    """Encrypt a location's settings with the store's secret. They expire, so do not keep them."""
     nonce = os.urandom(_NONCE_BYTES)
-    return nonce + _masked(msgpack.encode(dict(location.settings)), secret, nonce)
+    return nonce + _masked(msgpack.encode(await in_thread(location.settings)), secret, nonce)
 
 
-def unseal(sealed: bytes, secret: bytes) -> Mapping[str, str]:
+def unseal(sealed: bytes, secret: bytes) -> Settings:
     """Decrypt what `seal` returned, to pass to `Location.of`."""
     plain = _masked(sealed[_NONCE_BYTES:], secret, sealed[:_NONCE_BYTES])
-    return msgpack.decode(plain, type=dict[str, str])
+    return msgpack.decode(plain, type=Settings)
 
 
 def _masked(data: bytes, secret: bytes, nonce: bytes) -> bytes:
