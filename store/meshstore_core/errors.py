@@ -11,6 +11,9 @@ class StoreError(RuntimeError):
     Each subclass also derives from the builtin that fits, so `except KeyError` and `except
     TimeoutError` work as you would expect. The wording of messages may change between releases.
 
+    Attributes:
+        has_written: For an error from a get, whether it had begun to fill its destination.
+
     Example:
         >>> try:
         ...     await ts.get("no such key")
@@ -19,7 +22,7 @@ class StoreError(RuntimeError):
         NotFoundError True
     """
 
-    has_written: bool | None = None  # set by a get: whether it had begun to fill its destination
+    has_written: bool | None = None
 
 
 class NotFoundError(StoreError, KeyError):

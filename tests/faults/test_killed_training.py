@@ -36,9 +36,9 @@ def say(text):
         print(text, flush=True)
 
 class Watched(ts.Checkpointer):
-    def save(self, step, state):
+    def save(self, step, state, **options):
         say(f"saving {step} {digest(state)}")
-        super().save(step, state)
+        super().save(step, state, **options)
         say(f"saved {step}")
 
     def restore(self, state):
@@ -110,7 +110,7 @@ def test_a_killed_run_resumes_bit_for_bit_and_goes_on_as_an_unbroken_one(
     flags = ["--save-every=1"]  # so that nearly every moment is in the middle of a write
     if source != "disk":  # there, each job starts a store of its own
         flags.append(f"--address={ts.address(store_name=any_store)}")
-    chance, digests, least, was_saving = random.Random(source), {}, 0, False
+    chance, digests, least = random.Random(source), {}, 0
     for attempt, ranks in enumerate([2, 3, 1, 2]):
         last = STEPS if attempt < 3 else max(map(int, digests)) + 3
         job = Job(tmp_path / f"job-{attempt}", ranks, folder, f"--steps={last}", *flags)
@@ -129,17 +129,12 @@ def test_a_killed_run_resumes_bit_for_bit_and_goes_on_as_an_unbroken_one(
         assert int(step) >= least
         if attempt:
             assert digest == digests[step]
-            if "from the store's memory" in job.ranks[0].output:
-                assert source == "memory"
-            elif source == "memory":
-                # A save drops a durable step from memory just before it puts the next one.
-                assert was_saving and int(step) == least
+            assert source == "memory" or "from the store's memory" not in job.ranks[0].output
         assert min(job.losses) == int(step) + 1
         assert job.losses == pytest.approx({n: unbroken[n] for n in job.losses}, rel=1e-4)
         digests |= dict(job.found(r"saving (\d+) (\w+)"))
         # A save returns only once the step two before it is durable.
-        least = int(job.found(r"saved (\d+)")[-1]) - (0 if source == "memory" else 2)
-        was_saving = len(job.found("saving .*")) > len(job.found("saved .*"))
+        least = int(job.found(r"saved (\d+)")[-1]) - 2
         if source == "s3":
             ts.delete_batch(ts.keys("checkpoints", store_name=any_store), store_name=any_store)
     with ts.Checkpointer(folder, store_name=any_store) as checkpoints:

@@ -24,7 +24,7 @@ import meshstore as ts
 from meshstore._checkpoint import bucket_save, offline, writing
 from meshstore._checkpoint.files import DamagedError
 from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.series import clear_leftovers, committed
+from meshstore._checkpoint.series import clear_leftovers
 from meshstore_core.messages.files import Import
 from meshstore_core.net.link import Link
 from meshstore_core.storage import Location
@@ -48,6 +48,7 @@ from support.checkpoints import (
     assert_opens_as,
     by_safetensors,
     command,
+    committed,
     convert,
     format_1_state,
     in_name_order,

@@ -13,10 +13,10 @@ from meshstore._api.checkpoints import save_step
 from meshstore._checkpoint import bucket_save, disk_save, offline
 from meshstore._checkpoint.files import DamagedError
 from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.series import clear_leftovers, committed, remove
+from meshstore._checkpoint.series import clear_leftovers, remove
 from meshstore_core.storage import Location
 from support.buckets import bucket, s3_server
-from support.checkpoints import convert, killed_save
+from support.checkpoints import committed, convert, killed_save
 
 __all__ = ["bucket", "s3_server"]  # fixtures
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import os
 import random
 import shutil
 import threading
@@ -17,7 +18,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import meshstore.sync as ts
-from meshstore._jobs.checkpointer import run
+from meshstore._jobs.checkpointer import writer
 from support.forked import Script
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -42,27 +43,28 @@ def forget(any_store):
 @pytest.fixture
 def slow_disk(monkeypatch):
     """Writes wait until this event is set."""
-    gate, save_step = threading.Event(), run.save_step
+    gate, save_step = threading.Event(), writer.save_step
 
     async def held(*args, **options):
         while not gate.is_set():
             await asyncio.sleep(0.005)
         return await save_step(*args, **options)
 
-    monkeypatch.setattr(run, "save_step", held)
+    monkeypatch.setattr(writer, "save_step", held)
     yield gate
     gate.set()
 
 
-def open_once_waited_for(event, gate):
-    """Set `gate` when a save starts to wait for `event`, so that the save is sure to be held up."""
-    wait = event.wait
+def open_once_waited_for(checkpoints, gate):
+    """Set `gate` when a call starts to wait for a write, so that the call is sure to be held up."""
+    condition = checkpoints._writer._changed
+    wait = condition.wait
 
     def open_and_wait(*args):
         gate.set()
         return wait(*args)
 
-    event.wait = open_and_wait
+    condition.wait = open_and_wait
 
 
 def state_at(step):
@@ -164,7 +166,7 @@ def test_a_step_is_an_ordinary_checkpoint_with_the_models_own_names(opened, fold
     assert group["params"] == list(expected)
 
 
-def test_an_optimizer_with_parameters_that_have_no_names_goes_by_order(opened, forget):
+def test_an_optimizer_over_several_modules_and_a_bare_parameter(opened, forget):
     def new():
         actor, critic, scale = nn.Linear(2, 2), nn.Linear(2, 2), nn.Parameter(torch.randn(1))
         optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters(), scale])
@@ -197,22 +199,7 @@ def test_old_steps_are_deleted_and_nothing_else_in_the_folder_is(opened, folder)
         restored(opened, 6)
 
 
-@pytest.mark.parametrize("source", ["memory", "disk"])
-def test_a_step_can_be_saved_again_after_a_rollback(opened, forget, source):
-    saved(opened, 1, 2, 3)
-    with opened(keep=2) as checkpoints:
-        assert checkpoints.restore(state_at(0), 1) == 1
-        with pytest.warns(RuntimeWarning, match="has steps above 2, up to 3"):
-            checkpoints.save(2, state_at(20))
-    assert checkpoints.steps() == [1, 2, 3]
-    if source == "disk":
-        forget()
-    assert [restored(opened, 2), restored(opened)] == [(2, 20), (3, 3)]
-
-
-def test_a_damaged_step_is_skipped_with_a_warning_and_does_not_count_for_keep(
-    opened, folder, forget
-):
+def test_a_damaged_step_is_skipped_with_a_warning_and_then_set_aside(opened, folder, forget):
     saved(opened, 1, 2, 3)
     forget()
     flip_a_bit(folder / "step-3")
@@ -226,7 +213,8 @@ def test_a_damaged_step_is_skipped_with_a_warning_and_does_not_count_for_keep(
             assert checkpoints.restore(state := state_at(0)) == state["step"] == 1
         assert len(seen) == 2
         checkpoints.save(4, state_at(4))
-    assert checkpoints.steps() == [1, 2, 3, 4]
+    assert checkpoints.steps() == [1, 4]
+    assert [each.step for each in checkpoints.set_aside()] == [2, 3]
 
 
 def test_a_run_whose_steps_are_all_damaged_does_not_start_afresh(opened, folder, forget):
@@ -250,72 +238,54 @@ def test_memory_does_not_bring_back_a_step_that_was_removed_or_replaced(opened, 
     shutil.copytree(folder / "step-1", folder / "step-2")
     assert restored(opened) == (2, 1)
     shutil.rmtree(folder)
-    with pytest.warns(RuntimeWarning, match="has lost all its steps"):
-        assert restored(opened) == (2, 2)
+    assert restored(opened) == (None, -1)
 
 
-def test_a_mismatch_says_if_its_step_is_only_in_memory(opened, folder):
-    saved(opened, 1)
-    shutil.rmtree(folder)
-    with opened() as checkpoints, pytest.raises(ts.MismatchError, match="has lost all its steps"):
-        checkpoints.restore({"other": torch.zeros(1)})
-
-
-def test_an_exception_leaves_a_write_behind_and_the_next_job_finishes_it(opened, slow_disk, forget):
+def test_a_pending_step_is_written_before_an_exception_leaves_the_block(opened, slow_disk, forget):
     with pytest.raises(ZeroDivisionError), opened() as checkpoints:
         checkpoints.save(1, state_at(1))
+        open_once_waited_for(checkpoints, slow_disk)
         raise ZeroDivisionError
-    assert checkpoints.steps() == []
-    slow_disk.set()
-    assert restored(opened) == (1, 1)
     forget()
     assert restored(opened) == (1, 1)
 
 
-def test_memory_gives_way_to_a_step_that_another_job_has_written(
-    opened, folder, slow_disk, tmp_path, any_store, key
+def test_a_job_that_only_restores_writes_nothing_and_a_second_saver_is_refused(
+    opened, folder, slow_disk
 ):
+    def listing():
+        return {
+            path: path.stat().st_mtime_ns
+            for path in folder.rglob("*")
+            if "lease" not in path.name and path.is_file()
+        }
+
     slow_disk.set()
-    saved(opened, 1)
-    slow_disk.clear()
-    with pytest.raises(ZeroDivisionError), opened() as checkpoints:
-        checkpoints.save(2, state_at(2))
-        raise ZeroDivisionError
-    ts.put_state_dict(state_at(222), key, any_store)
-    ts.save(key, folder / "step-2", store_name=any_store)
-    assert restored(opened) == (2, 222)
-
-
-def test_memory_has_the_newer_of_two_saves_of_one_step(opened, slow_disk, forget):
-    slow_disk.set()
-    saved(opened, 1)
-    slow_disk.clear()
-    with pytest.raises(ZeroDivisionError), opened() as checkpoints:
-        checkpoints.save(1, state_at(11))
-        raise ZeroDivisionError
-    slow_disk.set()
-    assert restored(opened) == (1, 11)
-
-
-def test_a_job_that_restores_leaves_a_live_jobs_write_alone(opened, folder, slow_disk):
     with opened() as checkpoints:
         checkpoints.save(1, state_at(1))
-        assert restored(opened) == (1, 1)  # its own write would wait for the disk, too
-        folder.rmdir()
-        with pytest.warns(RuntimeWarning, match="has lost all its steps"):
-            restored(opened)
-        slow_disk.set()
         checkpoints.wait()
-        with opened() as rival, pytest.warns(RuntimeWarning, match="another job also saves"):
-            rival.save(2, state_at(2))
+        slow_disk.clear()
+        checkpoints.save(2, state_at(2))
+        before = listing()
+        assert restored(opened) == (1, 1) and listing() == before
+        with (
+            opened() as rival,
+            pytest.raises(ts.CheckpointError, match=f"process {os.getpid()} on"),
+        ):
+            rival.save(3, state_at(3))
+        slow_disk.set()
+    assert saved(opened, 3) == [1, 2, 3]
 
 
 def test_a_step_that_has_lost_its_manifest_is_named(opened, folder, forget):
     saved(opened, 1, 2)
     forget()
     (folder / "step-2" / "meshstore.json").unlink()
-    with pytest.warns(RuntimeWarning, match=r"step-2'\] were skipped"):
+    with pytest.warns(RuntimeWarning, match="step-2 holds weights but no meshstore.json"):
         assert restored(opened) == (1, 1)
+    (folder / "step-1" / "meshstore.json").unlink()
+    with pytest.raises(ts.CheckpointError, match="every step in"):
+        restored(opened)
 
 
 def test_an_optimizers_groups_keep_their_settings_in_another_order(opened):
@@ -358,18 +328,18 @@ def test_a_slow_disk_holds_the_loop_back_with_one_warning(opened, slow_disk, any
     with opened() as checkpoints:
         checkpoints.save(1, state_at(1))
         checkpoints.save(2, state_at(2))
-        open_once_waited_for(checkpoints._run._writes[-1].has_room, slow_disk)
+        open_once_waited_for(checkpoints, slow_disk)
         with pytest.warns(RuntimeWarning, match="more slowly") as seen:
             for step in range(3, 9):
                 checkpoints.save(step, state_at(step))
-                used.append(len(ts.keys(pattern="checkpoints/*/[0-9]*", store_name=any_store)))
+                used.append(len(ts.keys("checkpoints", store_name=any_store)))
                 assert slow_disk.is_set()
     assert len(seen) == 1 and max(used) == 2
     assert checkpoints.steps() == list(range(1, 9))
 
 
 @pytest.mark.parametrize("call", ["save", "wait", "restore", "close"])
-def test_a_failed_write_is_raised_once_and_costs_no_old_step(opened, folder, call):
+def test_a_failed_write_is_raised_costs_no_old_step_and_is_tried_again(opened, folder, call):
     arguments = {"save": (3, state_at(3)), "restore": (state_at(0),)}.get(call, ())
     saved(opened, 1)
     (folder / "step-2").write_text("in the way")
@@ -380,12 +350,17 @@ def test_a_failed_write_is_raised_once_and_costs_no_old_step(opened, folder, cal
                 thread.join()
         with pytest.raises(ts.StoreError, match="step 2 could not be written"):
             getattr(checkpoints, call)(*arguments)
-    assert checkpoints.steps() == [1]
+        assert checkpoints.steps() == [1]
+        if call == "close":
+            return
+        assert checkpoints.restore(state_at(0)) == 1
+        with pytest.raises(ts.StoreError, match="step 2 could not be written"):
+            checkpoints.wait()
+        (folder / "step-2").unlink()
+    assert checkpoints.steps() == [2] and restored(opened) == (2, 2)
 
 
-async def test_a_small_store_saves_one_step_at_a_time_and_restores_four_times_its_size(
-    opened, new_store, slow_disk
-):
+async def test_a_small_store_saves_and_restores_four_times_its_size(opened, new_store, slow_disk):
     small = await new_store(2, capacity="4MiB")
     state = {"large": torch.randn(3001, 1500), "small": list(torch.randn(30, 130_000)), "step": 1}
     slow_disk.set()
@@ -396,11 +371,14 @@ async def test_a_small_store_saves_one_step_at_a_time_and_restores_four_times_it
         assert checkpoints.restore(blank) == 1
         torch.testing.assert_close(blank, state, rtol=0, atol=0)
         assert ts.usage(store_name=small).used_bytes == 0
-        with pytest.raises(ts.StoreFullError, match="step-2 does not fit"):
-            checkpoints.save(2, state)
+        with pytest.warns(RuntimeWarning, match="no room for one step"):
+            checkpoints.save(1, blank)
+        blank["large"].zero_()
+        assert checkpoints.restore(blank) == 1
+        torch.testing.assert_close(blank, state, rtol=0, atol=0)
         slow_disk.clear()
         checkpoints.save(2, {"w": torch.zeros(700_000)})
-        open_once_waited_for(checkpoints._run._writes[-1].has_ended, slow_disk)
+        open_once_waited_for(checkpoints, slow_disk)
         with pytest.warns(RuntimeWarning, match="no room for two steps"):
             checkpoints.save(3, {"w": torch.ones(700_000)})
     assert checkpoints.steps() == [1, 2, 3]
@@ -415,17 +393,18 @@ def test_a_state_that_differs_from_the_step_is_never_silent(opened, forget, sour
         if source == "disk":
             forget()
         assert checkpoints.restore(state := {"step": 0}) == state["step"] == 1
-        with pytest.warns(ts.MismatchWarning) as seen:
-            checkpoints.restore({"model": model[:1]})
-        assert seen[0].message.unexpected == ["model.1.bias", "model.1.weight"]
-        with pytest.raises(ts.MismatchError, match=r"lacks \['ema.weight', 'ema.bias'\]. Restore"):
+        part = nn.Sequential(nn.Linear(2, 2))
+        before = part[0].weight.clone()
+        with pytest.raises(ts.MismatchError, match="no rank's state has a place") as raised:
+            checkpoints.restore({"model": part})
+        assert raised.value.unexpected == ["model.1.bias", "model.1.weight"]
+        assert torch.equal(part[0].weight, before)
+        with pytest.raises(ts.MismatchError, match=r"lacks \['log'\]"):
+            checkpoints.restore({"model": model, "log": {}})
+        with pytest.raises(ts.MismatchError, match=r"lacks \['ema'\]. Restore"):
             checkpoints.restore({"model": model, "ema": nn.Linear(2, 2)})
-        with pytest.raises(ValueError, match="'data' was saved as PerRank"):
-            checkpoints.restore({"data": 0})
-        with pytest.raises(ValueError, match="'step' was saved without PerRank"):
-            checkpoints.restore({"step": ts.PerRank(0)})
-        checkpoints.restore({"data": (data := ts.PerRank(None))})
-        assert data.value == 7
+        checkpoints.restore(state := {"data": 0, "step": ts.PerRank(0)})
+        assert (state["data"], state["step"].value) == (7, 1)
 
 
 def test_a_value_that_needs_a_pickle_is_refused_by_the_save_itself(opened, forget):

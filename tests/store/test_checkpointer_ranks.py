@@ -2,7 +2,6 @@
 
 import warnings
 from collections import OrderedDict
-from functools import partial
 
 import pytest
 import torch
@@ -85,7 +84,7 @@ async def on_mesh(folder, store, how):
             steps.save(1, state)
         else:
             if how == "tensor parallel":
-                with pytest.warns(UserWarning, match="an optimizer that has not stepped"):
+                with pytest.raises(ValueError, match="an optimizer that has not stepped"):
                     steps.restore({"model": model, "optimizer": optimizer.state_dict()})
             assert steps.restore(state) == 1
     step(model, optimizer)
@@ -155,38 +154,8 @@ async def test_pipeline_stages_resume_with_other_cuts(job, tmp_path, any_store, 
     for splits in (["a", "bcd"], ["abcd"], ["d", "a", "bc"]):
         results = await job.all(as_stage, tmp_path, any_store, splits, False)
         assert_same(united(results), united(saved))
-        unused = f"what ranks {list(range(len(splits), 3))} saved went unused"
+        unused = f"what ranks [{'1-2' if len(splits) == 1 else 2}] saved went unused"
         assert [unused in text for text in results[0][1]] == [True] * (len(splits) < 3)
-
-
-async def save_unmarked(folder, store):
-    rank = dist.get_rank()
-    alone = [DeviceMesh("cpu", [each]) for each in range(3)][rank]
-    state = {
-        "same": torch.ones(50_000),
-        "one element": torch.arange(50_000).index_fill(0, torch.tensor(12_347), rank),
-        "position": rank,
-        "stage": DTensor.from_local(torch.full((2,), rank), alone, [Shard(0)]),
-        "marked": ts.PerRank(torch.tensor(rank)),
-        "later": torch.zeros(50_000),
-        "pickled": partial(max, rank),
-        "ddp": nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2)),
-    }
-    state["ddp"](torch.rand(3, 2) + rank)
-    warned = []
-    with ts.Checkpointer(folder, store_name=store, allow_pickle=True) as steps:
-        for number in range(3):
-            with warnings.catch_warnings(record=True, action="always") as seen:
-                steps.save(number, state)
-            steps.wait()
-            warned.append([str(each.message).split(": ")[1].split(" differ")[0] for each in seen])
-            state["later"] += rank
-    return warned
-
-
-async def test_what_differs_between_ranks_unmarked_gets_one_warning(job, tmp_path, any_store):
-    expected = [["['one element', 'position', 'stage', 'pickled']"], ["['later']"], []]
-    assert await job.all(save_unmarked, tmp_path, any_store) == [expected] * 3
 
 
 async def save_replicas(folder, store):

@@ -305,7 +305,7 @@ async def test_state_that_is_stored_by_name_goes_by_name(any_store, key):
         state = {"model": model, "optimizer": optimizer}
         await ts.get_state_dict(key, state, "destination", any_store)
         assert_same(moments(model, optimizer), expected[rank])
-    with pytest.warns(UserWarning, match="matched by order"):
+    with pytest.raises(ts.InvalidValueError, match="Pass their modules in the same call"):
         await ts.get_state_dict(key, {"optimizer": optimizer}, "destination", any_store)
 
 
@@ -343,7 +343,7 @@ async def test_containers_that_are_not_plain_are_filled_or_named(any_store, key)
     await ts.get_state_dict(key, into, store_name=any_store)
     assert_same(torch.stack([each["w"] for each in parts]), numbered((2, 3)))
     assert into["counting"].n == 5
-    with pytest.warns(UserWarning, match="SimpleNamespace is replaced, not filled"):
+    with pytest.raises(ts.InvalidTypeError, match="SimpleNamespace that contains a parameter"):
         await ts.get_state_dict(key, {"lazy": SimpleNamespace(m=network())}, False, any_store)
 
 
@@ -413,13 +413,19 @@ async def test_a_data_loader_goes_on_where_it_was(any_store, key, own_steps):
     assert_same([next(ours) for _ in range(9)], [next(saved) for _ in range(9)])
 
 
-async def test_an_object_that_was_stored_as_a_pickle_gets_a_warning(any_store, key):
+@pytest.mark.parametrize(
+    "put", [ts.put_state_dict, lambda value, *rest: ts.put(rest[0], value, rest[1])]
+)
+async def test_a_module_is_filled_whether_it_was_put_by_its_state_or_pickled(any_store, key, put):
     saved, ours = nn.Linear(2, 2), nn.Linear(2, 2)
-    await ts.put_state_dict({"model": saved}, key, any_store)
-    with pytest.warns(UserWarning, match="pickled Linear.*not filled") as caught:
-        state = await ts.get_state_dict(key, {"model": ours}, store_name=any_store)
-    assert caught[0].filename == __file__
-    assert_same(state["model"].state_dict(), saved.state_dict())
+    await put({"model": saved, "other": 3, "w": torch.ones(1)}, key, any_store)
+    state = await ts.get_state_dict(key, {"model": ours}, "destination", any_store)
+    assert state["model"] is ours
+    assert_same(ours.state_dict(), saved.state_dict())
+    into = {"w": torch.zeros(1), "other": ours}
+    with pytest.raises(ts.InvalidTypeError, match="of type int, which cannot fill a Linear"):
+        await ts.get_state_dict(key, into, "destination", any_store)
+    assert into["w"] == 0
 
 
 def compiled(model):
@@ -497,7 +503,7 @@ async def test_parameters_that_fsdp2_has_gathered_keep_their_update(any_store, k
         assert not isinstance(gathered["0.weight"], DTensor)
         await ts.get_state_dict(key, gathered, store_name=any_store)
         assert_same(gathered["0.weight"].data, saved[0].weight.data)
-        with pytest.warns(UserWarning, match="FSDP2 has gathered"):
+        with pytest.raises(ts.InvalidValueError, match="FSDP2 has gathered"):
             rows, mapping = {"w": gathered["0.weight"][:2]}, {"w": ts.Slice("0.weight", 0, 0, 2)}
             await ts.get_state_dict(key, rows, "destination", any_store, mapping=mapping)
         model.reshard()

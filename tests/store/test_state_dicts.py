@@ -168,7 +168,7 @@ async def test_transfer_dtype_skips_preserved_scalar_and_integer_entries(store, 
 
 async def test_bad_arguments_store_nothing(any_store, key):
     for state, options in [
-        (nn.Linear(2, 2), {}),
+        ([torch.ones(2)], {}),
         (None, {"direct_rdma": True}),
         ({"w": torch.ones(2)}, {"transfer_dtype": torch.int8}),
         ({"w": torch.ones(2)}, {"transfer_dtype": torch.half, "preserve_dtype_keys": [1]}),

@@ -19,7 +19,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from meshstore._api import checkpoints
-from meshstore._checkpoint import disk_save, offline
+from meshstore._checkpoint import disk_save, offline, series
+from meshstore._checkpoint.files import disk_errors
 from meshstore._checkpoint.offline import read_digests
 from meshstore._checkpoint.opening import open_checkpoint
 from meshstore._checkpoint.plain_values import to_pickle
@@ -324,3 +325,9 @@ def root(tmp_path):
     (tmp_path / "old" / "logs").mkdir()
     (tmp_path / "old" / "logs" / "run.txt").write_text("loss")
     return tmp_path
+
+
+def committed(root, wanted=bool):
+    """The names of the checkpoints in a folder."""
+    with disk_errors("list", root):
+        return [name for name in series._folders(root, wanted) if series.is_committed(root / name)]

@@ -13,14 +13,15 @@ from .._arguments import DEFAULT_STORE, check_key, check_store_name
 from .._get.get import GetRequest, get_values
 from .._get.names import EntryName, NameMapping
 from .._put.put import PutOptions, put_values
-from .._state.destination import Destination, Strictness
-from .._state.entries import entries_of
+from .._state.destination import Destination
+from .._state.entries import flat_entries
+from .._state.matching import Strictness
 from .._values.tree import Stateful
 from .clients import registered
 
 
 async def put_state_dict(
-    state_dict: Mapping[Any, Any] | None,
+    state_dict: Mapping[Any, Any] | Stateful | None,
     key: str,
     store_name: str = DEFAULT_STORE,
     direct_rdma: bool = False,
@@ -109,7 +110,7 @@ async def put_state_dict(
         keep,
         writers,
         is_state_dict=True,
-        flatten=entries_of,
+        flatten=flat_entries,
         delta=bool(delta),
         transfer_dtype=transfer_dtype,
         preserve_dtype_keys=preserve_dtype_keys,

@@ -78,11 +78,10 @@ def sweep(target: Path, *, of_any_name: bool) -> None:
             os.rename(old, target)
         elif old.exists() and (target / MANIFEST).exists():
             os.rename(old, _new_sibling(target))
-        for entry in list(target.parent.iterdir()):
-            is_candidate = _SIBLING.fullmatch(entry.name) and (
-                of_any_name or entry.name.startswith(own)
-            )
-            if is_candidate and entry.is_dir() and not entry.is_symlink():
+        prefix = "." if of_any_name else own
+        for name in [name for name in os.listdir(target.parent) if name.startswith(prefix)]:
+            entry = target.parent / name
+            if _SIBLING.fullmatch(name) and entry.is_dir() and not entry.is_symlink():
                 with contextlib.suppress(OSError), _opened(entry) as fd:
                     if _is_abandoned(entry, _try_lock(fd), target):
                         discard(entry, target)

@@ -29,7 +29,7 @@ from .._client import bridge
 from .._client.volumes import volumes_of
 from .._dtensor.modes import plain_torch
 from .._get.snapshot import Snapshot
-from .._get.source import HeldVersion, TensorRead
+from .._get.source import HeldVersion, Source, TensorRead
 from .._values import objects
 from .._values.dtypes import stored_dtype
 from .model import CheckpointEntry, SavedTensor
@@ -40,7 +40,7 @@ from .writing import DataFile, Progress, Section, WriteOptions, write_checkpoint
 
 
 async def save_version(
-    snapshot: Snapshot,
+    snapshot: Source,
     held: HeldVersion,
     target: Location,
     progress: Progress,
@@ -88,12 +88,12 @@ class _Save:
 
     def __init__(
         self,
-        snapshot: Snapshot,
+        snapshot: Source,
         held: HeldVersion,
         entries: dict[SavedTensor, Found],
         progress: Progress,
     ) -> None:
-        self._snapshot = snapshot
+        self._source = snapshot
         self._held = held
         self._entries = entries
         self._progress = progress
@@ -116,11 +116,16 @@ class _Save:
 
         await write_checkpoint(target, rewrite.items, write_files, options, max(len(writers), 1))
 
+    @property
+    def _snapshot(self) -> Snapshot:
+        assert isinstance(self._source, Snapshot)  # only its versions lie in volumes
+        return self._source
+
     def _writers(self) -> list[VolumeInfo]:
         """Return the volumes that hold the version, ordered to spread the files over hosts."""
         holders = {at.volume for part in self._held.manifest.stored for at in part.locations}
         by_host = defaultdict(list)
-        for volume in self._snapshot.connection.volumes.values():
+        for volume in self._snapshot.connection.volumes.values() if holders else ():
             if volume.id in holders:
                 by_host[volume.endpoint.domain].append(volume)
         return [volume for volume in chain(*zip_longest(*by_host.values())) if volume]
@@ -197,7 +202,7 @@ class _Save:
             for region, offset, size in _boxes(section):
                 flat = torch.frombuffer(window[offset:][:size], dtype=dtype)
                 reads.append(TensorRead(self._held, entry, region, flat.view(local_shape(region))))
-        await self._snapshot.read(reads)
+        await self._source.read(reads)
 
 
 def _boxes(section: Section) -> Iterator[tuple[Region, int, int]]:

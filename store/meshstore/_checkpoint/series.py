@@ -1,4 +1,4 @@
-"""Lists, removes and cleans up the checkpoints in one folder, such as the steps of a run.
+"""Removes and cleans up the checkpoints in one folder, such as the steps of a run.
 
 The functions block, and work alike on a disk and in a bucket. A missing root counts as empty. They
 raise `DiskError` if the storage refuses a request or cannot be reached.
@@ -6,6 +6,7 @@ raise `DiskError` if the storage refuses a request or cannot be reached.
 
 import contextlib
 from collections.abc import Callable, Collection
+from itertools import filterfalse
 
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.cloud import CloudPath
@@ -19,26 +20,18 @@ from .manifest import MANIFEST
 Wanted = Callable[[str], object]  # says whether a child's name is of interest
 
 
-def committed(root: Location, wanted: Wanted = bool) -> list[str]:
-    """Return the sorted names of the root's children that have a manifest. No file is read."""
-
-    def is_committed(name: str) -> bool:
-        manifest = root / name / MANIFEST
-        if isinstance(manifest, CloudPath):
-            return manifest.object_info() is not None
-        assert isinstance(manifest, LocalPath)
-        # On NFS a save displaces the old checkpoint and then moves the new one in. That can
-        # happen between the first two checks, so look at the manifest a second time.
-        target = manifest.path.parent
-        is_aside = (disk_save.displaced(target) / MANIFEST).exists
-        return (
-            manifest.exists() or (is_aside() and disk_save.is_vacant(target)) or manifest.exists()
-        )
-
-    with disk_errors("list", root):
-        names = _folders(root, wanted)
-        found = for_each(root, is_committed, names)
-    return [name for name, is_there in zip(names, found, strict=True) if is_there]
+def is_committed(checkpoint: Location) -> bool:
+    """Whether a folder has a manifest. No file is read."""
+    manifest = checkpoint / MANIFEST
+    if isinstance(manifest, CloudPath):
+        return manifest.object_info() is not None
+    assert isinstance(checkpoint, LocalPath)
+    if manifest.exists():
+        return True
+    # On NFS a save displaces the old checkpoint and then moves the new one in. That can happen
+    # between two checks, so look at the manifest a second time.
+    is_displaced = (disk_save.displaced(checkpoint.path) / MANIFEST).exists()
+    return (is_displaced and disk_save.is_vacant(checkpoint.path)) or manifest.exists()
 
 
 def remove(checkpoint: Location) -> None:
@@ -88,12 +81,9 @@ def clear_leftovers(root: Location, wanted: Wanted) -> None:
 
 def _folders(root: Location, wanted: Wanted) -> list[str]:
     """Return the wanted folders' names, including targets that have only a hidden sibling."""
-    children = root.children()
-    names = {name for name, info in children.items() if info.kind == "folder"}
-    if children and isinstance(root, LocalPath):
-        names = {name for name in names if not disk_save.is_sibling(name)}
-        names |= disk_save.targets_of_siblings(children)
-    return sorted(filter(wanted, names))
+    names = root.names()
+    targets = disk_save.targets_of_siblings(names)
+    return sorted(filter(wanted, targets.union(filterfalse(disk_save.is_sibling, names))))
 
 
 def _locked_against_saves(folder: Location) -> contextlib.AbstractContextManager[None]:

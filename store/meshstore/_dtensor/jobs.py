@@ -13,6 +13,7 @@ own workers caused. A rank therefore replaces a token on any of these signs:
 - restarts are allowed, and the token is older than this process.
 """
 
+import contextlib
 import os
 import threading
 import time
@@ -55,6 +56,23 @@ def process_group_identity() -> tuple[str, int] | None:
             ended_jobs.add(_current)
         _current = job
         return found
+
+
+def rendezvous_store(group: Any, name: str) -> Any:
+    """Return a part of the key-value store through which a group's ranks met, if they did."""
+    if "fake" in dist.get_backend(group):
+        return None
+    return dist.PrefixStore(f"meshstore/{name}", group.get_group_store())  # type: ignore[attr-defined]
+
+
+def collective_counts() -> dict[str, int]:
+    """Return how many collectives this rank has begun in each of its process groups, by name."""
+    counts = {}
+    names: dict[Any, str] = dict(dist.distributed_c10d._world.pg_names)
+    for group, name in names.items():
+        with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def _job_token(rank: int) -> str:

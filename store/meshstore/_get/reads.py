@@ -81,6 +81,7 @@ class ReadCollector:
         self._claimed: tuple[int, set[object]] = 0, set()  # for `fills`: claims seen, their keys
         self._pickled: list[tuple[HeldVersion, Path]] = []
         self._objects: list[object] = []
+        self._checks: list[Callable[[], None]] = []
 
     # New values
 
@@ -189,6 +190,10 @@ class ReadCollector:
 
     # Running
 
+    def before_writing(self, check: Callable[[], None]) -> None:
+        """Have `run` call `check` once the new values are there, and before it fills anything."""
+        self._checks.append(check)
+
     def settle(self) -> None:
         """Check the reads as a whole. Call it after the last one is added, and before `run`."""
         self._claims, self._aliases = find_aliases(self._claims)
@@ -215,6 +220,12 @@ class ReadCollector:
             pickles = await source.read_objects(wanted)
             names = [label(held.manifest.key, path) for held, path in self._pickled]
             self._objects = await bridge.off_loop(_unpickled, pickles, names)
+        new = self._reads
+        if self._checks:
+            await source.peek(new)
+            new = []
+            for check in self._checks:
+                check()
         for aliases in self._aliases:
             await check_agreement(source, aliases)
         if self._casts:
@@ -222,9 +233,9 @@ class ReadCollector:
         reads = [read for claim in self._claims for read in claim.reads]
         if touched := [claim.tensor for claim in self._claims] + [t for t, _ in self._constants]:
             torch.autograd.graph.increment_version(touched)  # as a `copy_` would, for autograd
-            await source.read(reads + self._reads, self.streams)
+            await source.read(reads + new, self.streams)
         else:
-            await source.peek(self._reads)
+            await source.peek(new)
         if self._constants:
             await in_thread(self.streams.fill, self._constants)
         if self._encoded:

@@ -112,11 +112,13 @@ class Snapshot(Source):
         self._store_name = store_name
         self._lookup = Lookup(new_ticket(), keys, version)
         self._connection: Connection | None = None
+        self._is_closed = False
         self._suspects: set[int] = set()  # the volumes from which a read has failed
 
     async def __aenter__(self) -> Self:
         try:
-            await bridge.run(self._open())
+            if not self.candidates:  # a restore looks at the version before its get does
+                await bridge.run(self._open())
         except BaseException:
             self.close()
             raise
@@ -127,7 +129,8 @@ class Snapshot(Source):
 
     def close(self) -> None:
         """Release the versions, without waiting for the controller."""
-        if self._connection is not None:
+        if self._connection is not None and not self._is_closed:
+            self._is_closed = True
             seconds = time.monotonic() - self._started if self.candidates else None
             bridge.post(self._connection.tell, Done(self._lookup.ticket, seconds))
 

@@ -40,7 +40,7 @@ from .._arguments import DEFAULT_STORE, check_key, check_seconds
 from .._client import bridge
 from .._client.following import RETRY_SECONDS, Mark, Watcher, pin
 from .._get.names import NameMapping
-from .._state.destination import Strictness
+from .._state.matching import Strictness
 from .._values.naming import NamingErrors
 from .._values.tree import Stateful
 from .ranks import Ranks

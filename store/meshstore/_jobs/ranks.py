@@ -9,17 +9,19 @@ Every rank must make the same calls in the same order, on the thread that the us
 """
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+import xxhash
 
-from meshstore_core.errors import InvalidTypeError, StoreError
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 
 from .._dtensor.modes import plain_torch
 
 Value = TypeVar("Value")
+Name = TypeVar("Name")
 
 
 class Ranks:
@@ -33,6 +35,7 @@ class Ranks:
         self.group = dist.group.WORLD if group is None else group
         self.rank: int = 0 if self.group is None else self.group.rank()
         self.size: int = 1 if self.group is None else self.group.size()
+        self._shared: Exception | None = None  # the last error that all ranks have heard of
 
     def gather(self, value: Value) -> list[Value]:
         """Return each rank's value, in rank order, or raise what a rank raised in `reporting`."""
@@ -41,6 +44,7 @@ class Ranks:
             if failure is not None:
                 error: StoreError = pickle.loads(failure)
                 error.args = (f"on rank {rank}: {error}",)
+                self._shared = error
                 raise error
         return [value for value, _ in answers]
 
@@ -50,7 +54,8 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if self.size > 1:
+            if self.size > 1 and error is not self._shared:
+                self._shared = error
                 # Only our own errors are sure to unpickle.
                 portable = error if isinstance(error, StoreError) else StoreError(repr(error))
                 self._exchange((None, pickle.dumps(portable)))
@@ -75,9 +80,74 @@ class Ranks:
         result: Value = results[0]
         return result
 
+    def check_same(self, name: str, value: object) -> None:
+        """Raise on every rank unless all passed this value for the argument called `name`."""
+        self.raise_unless_same(name, self.gather(value))
+
+    def raise_unless_same(self, name: str, values: list[Any]) -> None:
+        """`check_same` for values that have been gathered already."""
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                self._shared = InvalidValueError(
+                    f"all ranks must pass the same {name}, but rank 0 passed {values[0]!r} and "
+                    f"rank {rank} passed {value!r}"
+                )
+                raise self._shared
+
+    def variants(self, values: Mapping[Name, Value]) -> dict[Name, list[tuple[list[int], Value]]]:
+        """For each name that any rank has, return its distinct values, with the ranks of each.
+
+        The values may be large, as most ranks have the same. Digests go round first, and then only
+        the first rank with each value sends it, unless all have it. Equal values need equal reprs.
+        """
+        digests = {name: _digest(value) for name, value in values.items()}
+        holders: dict[tuple[Name, bytes], list[int]] = {}
+        for rank, theirs in enumerate(self.gather(digests)):
+            for name_and_digest in theirs.items():
+                holders.setdefault(name_and_digest, []).append(rank)
+        uncommon = {name: ranks for name, ranks in holders.items() if len(ranks) < self.size}
+        to_send = {
+            name: values[name] for (name, _), ranks in uncommon.items() if ranks[0] == self.rank
+        }
+        sent = self.gather(to_send) if uncommon else []
+        variants: dict[Name, list[tuple[list[int], Value]]] = {}
+        for (name, _), ranks in holders.items():
+            source = values if len(ranks) == self.size else sent[ranks[0]]
+            variants.setdefault(name, []).append((ranks, source[name]))
+        return variants
+
+    def from_global(self, global_ranks: list[int]) -> list[int]:
+        """Return the numbers in this group of those of some global ranks that belong to it."""
+        members = [0] if self.group is None else dist.get_process_group_ranks(self.group)
+        wanted = set(global_ranks)
+        return [rank for rank, member in enumerate(members) if member in wanted]
+
     def _exchange(self, answer: tuple[Any, bytes | None]) -> list[tuple[Any, bytes | None]]:
         answers = [answer] * self.size
         if self.size > 1:
             with plain_torch():
                 dist.all_gather_object(answers, answer, group=self.group)
         return answers
+
+
+def _digest(value: object) -> bytes:
+    return xxhash.xxh3_128_digest(ascii(value).encode())
+
+
+def rank_list(ranks: list[int]) -> str:
+    """Format ascending ranks briefly: [0, 1, 2, 5] as "0-2,5"."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def parse_rank_list(text: str) -> list[int]:
+    ranks: list[int] = []
+    for run in text.split(","):
+        first, _, last = run.partition("-")
+        ranks += range(int(first), int(last or first) + 1)
+    return ranks

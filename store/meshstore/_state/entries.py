@@ -1,26 +1,148 @@
-"""Turns a state, with the objects in it, into the flat entries that a put stores."""
+"""Turns a state, with the objects in it, into the flat entries that a put stores.
+
+What is stored for an object depends neither on the mesh nor on its wrappers:
+
+    {"model": DDP(net), "optimizer": adam}      ("model", "0.weight")
+                                                ("optimizer", "state", "0.weight", "exp_avg")
+                                                ("optimizer", "param_groups", 0, "params")
+
+`outline` is the first half of that, which a destination shares: it finds the objects.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from meshstore_core.errors import InvalidTypeError
-from meshstore_core.schema import Kind, label
+from meshstore_core.schema import Kind, Path, label
 
-from .._values.objects import dumps
-from .._values.tree import Flat, Node, flatten, flatten_state, is_stateful, module_state
+from .._values.tree import Flat, Node, flatten, flatten_at, walk
+from . import huggingface
+from .objects import (
+    ModuleNames,
+    PerRank,
+    hides_objects,
+    is_object,
+    plain_state,
+    stateful_of,
+    unwrapped,
+)
+from .optimizers import ParameterNames, named_state
 
 
-def entries_of(key: str, state: object) -> Flat:
-    """Flatten a state dict. An object that cannot be pickled is stored as its state dict."""
+class Outline(NamedTuple):
+    """A state's containers, tensors and plain values, in which each object is one node."""
+
+    nodes: list[Node]
+    objects: dict[Path, Any]  # each has `state_dict` and `load_state_dict`
+    marked: dict[Path, PerRank[Any]]  # their values stand in `nodes` in their place
+
+    def parameter_names(self) -> ParameterNames:
+        tensors = {path: value for path, kind, value in self.nodes if kind is None}
+        modules = {path: v for path, v in self.objects.items() if isinstance(v, nn.Module)}
+        return ParameterNames(modules, tensors)
+
+
+class Entries(NamedTuple):
+    """A state in which each object has been replaced by the nodes of its state dict."""
+
+    flat: Flat
+    outline: Outline
+    named_optimizers: list[Path]
+
+
+def outline(
+    key: str, state: object, *, is_state_dict: bool = True, is_step: bool = False
+) -> Outline:
+    """Find the objects in a state. Raise for one that lies where it could not be filled."""
+    found = Outline([], {}, {})
+
+    def add(nodes: list[Node], is_marked: bool) -> None:
+        for node in nodes:
+            path, kind, value = node
+            if kind is Kind.OBJECT and isinstance(value, PerRank):
+                if is_marked:
+                    raise InvalidTypeError(f"{label(key, path)} is a PerRank inside another")
+                found.marked[path] = value
+                add(flatten_at(key, path, value.value, is_object, is_step), True)
+                continue
+            found.nodes.append(node)
+            if kind is not Kind.OBJECT:
+                continue
+            if (stateful := stateful_of(value)) is not None:
+                found.objects[path] = stateful
+            elif hides_objects(value):
+                raise InvalidTypeError(
+                    f"{label(key, path)} is a {type(value).__name__} that contains a parameter or "
+                    "a stateful object, such as a module, which could not be filled there. Put "
+                    "that in the state directly, or in a list, a tuple, or a dict whose keys are "
+                    "str or int."
+                )
+
+    if stateful_of(state) is not None:
+        add([Node((), Kind.OBJECT, state)], False)
+    else:
+        add(
+            flatten(key, state, is_state_dict=is_state_dict, opens=is_object, is_step=is_step),
+            False,
+        )
+    return found
+
+
+def entries_of(key: str, state: object, *, is_step: bool = False) -> Entries:
+    """Flatten a state and the state dicts of its objects. No tensor is copied."""
+    found = outline(key, state, is_step=is_step)
+    if not found.objects:
+        return Entries(Flat(found.nodes), found, [])
+    states, broadcast, named = {}, set[Path](), []
+    for path, target in found.objects.items():
+        if isinstance(target, nn.Module):
+            states[path], buffers = model_entries(target)
+            broadcast.update((*path, name) for name in buffers)
+    # The modules came first, as FSDP2 shows its sharded parameters once asked for its state dict.
+    names = found.parameter_names()
+    for path, target in found.objects.items():
+        is_optimizer = isinstance(target, torch.optim.Optimizer)
+        if is_optimizer and (by_name := named_state(target, names)) is not None:
+            states[path] = by_name
+            named.append(path)
+        if path not in states:
+            states[path] = target.state_dict()
+            if any(isinstance(value, PerRank) for value in walk(states[path])):
+                raise InvalidTypeError(
+                    f"{label(key, path)} has a PerRank inside its state_dict(), where it has no "
+                    "effect. Put the PerRank around the object."
+                )
     nodes = []
-    for node in flatten(key, state, is_state_dict=True):
-        if node.kind is not Kind.OBJECT or not is_stateful(node.value):
+    for node in found.nodes:
+        if node.path in states:
+            nodes += flatten_at(key, node.path, states[node.path], is_step=is_step)
+        else:
             nodes.append(node)
-            continue
-        try:
-            dumps(node.value, label(key, node.path))
-            nodes.append(node)
-        except InvalidTypeError:
-            is_module = isinstance(node.value, torch.nn.Module)
-            own = module_state(node.value) if is_module else node.value.state_dict()
-            nodes += (Node(node.path + path, *rest) for path, *rest in flatten_state(key, own))
-    return Flat(nodes)
+    return Entries(Flat(nodes, frozenset(broadcast)), found, named)
+
+
+def flat_entries(key: str, state: object) -> Flat:
+    """`entries_of` for a put, whose ranks cannot tell each other about their optimizers' groups.
+
+    Pipeline stages have other members in the same group, so only the settings are compared. A get
+    finds the other stages' parameters by their state.
+    """
+    nodes, from_first_rank = entries_of(key, state).flat
+    members = set()
+    for path, kind, value in nodes:
+        is_list = kind is Kind.OBJECT and path[-3::2] == ("param_groups", "params")
+        if is_list and isinstance(value, list) and all(isinstance(name, str) for name in value):
+            members |= {path, (*path[:-1], "param_names")}
+    return Flat(nodes, from_first_rank | members)
+
+
+def model_entries(module: nn.Module) -> tuple[Any, set[str]]:
+    """Return the state dict to store for a module, and the names in it that DDP broadcasts."""
+    names = ModuleNames(module)
+    state = plain_state(module, names)
+    facts = huggingface.describe(unwrapped(module))
+    if facts is not None and hasattr(state, "_metadata"):
+        state._metadata[""] = {**state._metadata.get("", {}), "meshstore": facts}
+    return state, names.broadcast_buffers()

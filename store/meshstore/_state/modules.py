@@ -26,7 +26,8 @@ from meshstore_core.schema import METADATA, Path, entry_name, unwrapped_name
 
 from .._dtensor.tensors import PLAIN_TYPES, storage_address
 from .._get.aliases import memory_key
-from .._values.tree import module_state
+from . import huggingface
+from .objects import ModuleNames, module_state, unwrapped
 from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take, temporary
 
 _EXTRA_STATE = "_extra_state"
@@ -45,6 +46,7 @@ class ModuleLoader(StatefulLoader):
         self._copies: set[str] = set()  # the names in its state dict that are in none of those
         self._offered: dict[str, Path] = {}  # stored entries that a custom hook may accept
         self._must_load = True
+        self._spell: Callable[[str], str] = str  # from its own names to the stored ones
 
     def _state_dict(self) -> Any:
         return module_state(self.target)
@@ -52,6 +54,7 @@ class ModuleLoader(StatefulLoader):
     async def destination(self, stored: StoredSubtree) -> Any:
         self._find_hooks()
         state, self.maybe_missing = copy.copy(self.state), set()  # a copy keeps `_metadata`
+        await self._choose_names(state, stored)
         extras = [name for name in state if str(name).endswith(_EXTRA_STATE)]
         self._copies = {
             name
@@ -76,7 +79,9 @@ class ModuleLoader(StatefulLoader):
         # any name is still unchecked, nothing may be written in place.
         in_doubt = bool(self.maybe_missing or self._offered)
         temporaries: dict[object, torch.Tensor] = {}
-        own = {name: each for name, each in self.state.items() if _has_memory(each)}
+        own = {
+            name: each for name, each in self.state.items() if _has_memory(each) and name in sources
+        }
         for name, tensor in own.items():
             needs_temporary = (
                 in_doubt or name in self._copies or _under(name, self._custom) is not None
@@ -123,6 +128,24 @@ class ModuleLoader(StatefulLoader):
 
     # Before the reads
 
+    async def _choose_names(self, state: Any, stored: StoredSubtree) -> None:
+        """Find out how the store spells the module's names, and drop those that it must lack."""
+        names, model = ModuleNames(self.target), unwrapped(self.target)
+        self._spell = str
+        if names.has_data_parallel:  # it may have been put with DDP's prefix or without
+            with_prefix = sum(stored.find((name,)) is not None for name in state)
+            without = sum(stored.find((names.plain(name),)) is not None for name in state)
+            if without >= with_prefix:
+                self._spell = names.plain
+        stored.respell(self._spell)
+        is_hugging_face = hasattr(model, "config") or hasattr(model, "peft_config")
+        if not is_hugging_face or (metadata := stored.find((METADATA,))) is None:
+            return
+        if (renamed := huggingface.stored_names(model, await stored.value(metadata))) is not None:
+            for name in [name for name in state if names.plain(name) not in renamed]:
+                del state[name]
+            stored.respell(lambda name: renamed.get(names.plain(name), names.plain(name)))
+
     def _find_hooks(self) -> None:
         """Record the module's storages and load hooks, and whether it needs `load_state_dict`."""
         self._must_load = _is_custom(type(self.target).load_state_dict)
@@ -168,7 +191,7 @@ class ModuleLoader(StatefulLoader):
                 offered[name] = single[name]
         if offered or absent or self._custom:  # hooks depend on the module versions that were saved
             found = stored.find((METADATA,))
-            state._metadata = None if found is None else await stored.value(found)
+            state._metadata = None if found is None else self._versions(await stored.value(found))
 
         theirs = {n for n in (*absent, *offered) if _under(n, self._custom) is not None}
         self.maybe_missing = {(name,) for name in absent if name in theirs}
@@ -192,6 +215,15 @@ class ModuleLoader(StatefulLoader):
             else:
                 del state[name]
             self._must_load = True
+
+    def _versions(self, stored: Any) -> Any:
+        """Return a stored `_metadata` with an entry under each submodule's own name too."""
+        versions = dict(stored or {})
+        for name, _ in self.target.named_modules(remove_duplicate=False):
+            stored_name = unwrapped_name(self._spell(f"{name}." if name else ""))[:-1]
+            if stored_name in versions:
+                versions.setdefault(name, versions[stored_name])
+        return versions
 
     def _left_over(
         self, stored: StoredSubtree, names: list[str], used: set[Path]

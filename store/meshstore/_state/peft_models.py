@@ -20,8 +20,8 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import unwrapped_name
 
 from .._dtensor.tensors import is_dtensor
-from .._values.tree import module_state
 from .module_copies import copy_module, own_class, own_shard
+from .objects import module_state
 
 _PREFIX = "base_model.model."  # what a `PeftModel` puts before the base model's names
 

@@ -32,13 +32,13 @@ from .._checkpoint.rewriting import Computation
 from .._dtensor.tensors import is_dtensor
 from .._get.get import GetRequest, get_values
 from .._values.dtypes import dtype_name
-from .._values.tree import module_state
 from .blueprints import Fit, fit_of
 from .conversions import Converted
 from .destination import Destination
 from .exporting import GENERATION_CONFIG
 from .huggingface import declared_ties, float32_patterns, is_transformers_model
 from .module_copies import meta_copy
+from .objects import module_state
 from .peft_models import has_adapter
 from .unstored import copy_into, initial_values, unstored_buffers
 

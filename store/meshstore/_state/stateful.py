@@ -1,4 +1,4 @@
-"""Optimizers, and any other object with `state_dict` and `load_state_dict`, as destinations.
+"""Any object with `state_dict` and `load_state_dict`, as a destination.
 
 An object's own state dict often has another structure than the stored one: a new optimizer has no
 state at all. So a `StatefulLoader` works in two steps:
@@ -8,27 +8,25 @@ state at all. So a `StatefulLoader` works in two steps:
 2. Once the get has filled that like any other state dict, `load` passes it to the object's
    `load_state_dict`, as `dcp.load` does.
 
-`modules.py` has the loader for an `nn.Module`.
+`modules.py` and `optimizers.py` have the loaders for those two.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from meshstore_core.errors import InvalidValueError
 from meshstore_core.planner.mapping import stored_names
-from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
+from meshstore_core.schema import METADATA, Kind, Path, entry_name, unwrapped_name
 
-from .._dtensor.tensors import PLAIN_TYPES, is_dtensor
+from .._dtensor.tensors import PLAIN_TYPES
 from .._get.names import NameMapping, mapped_container, paths_named, recipe_for
-from .._get.reads import ReadCollector
+from .._get.reads import ReadCollector, outline
 from .._get.source import HeldVersion, Source
 from .._transports.staging import Streams
-from .._values.dtypes import can_cast, stored_dtype
+from .._values.dtypes import can_cast
 from .._values.shares import has_repeats
 from .._values.tree import holds_tensor
 
@@ -66,12 +64,18 @@ class StoredSubtree:
         self.contents = held.contents
         self.moved = self._moved(own_state) if mapping is not None and at else None
         self._base = self.moved or root + at
+        self._spell: Callable[[str], str] = str
 
-    @property
-    def is_one_value(self) -> bool:
-        """Whether it is stored as a pickle or a single tensor, and so has no entries to match."""
-        source = self.find(())
-        return source is not None and self.kind(source) >= Kind.OBJECT
+    def respell(self, spell: Callable[[str], str]) -> None:
+        """Say how the object's own names, and their prefixes, are spelled in the store."""
+        self._spell = spell
+
+    def respelled(self, names: Iterable[Any]) -> dict[Path, Path]:
+        """Return the stored path for each entry of the destination that `respell` changed."""
+        spelled = {name: self._spell(name) for name in names if isinstance(name, str)}
+        return {
+            (*self._at, name): (*self._base, new) for name, new in spelled.items() if new != name
+        }
 
     def find(self, path: Path) -> Path | None:
         """Return the stored entry for a path within the object, if there is one."""
@@ -82,7 +86,7 @@ class StoredSubtree:
 
     def name_for(self, prefix: str) -> str:
         """Return the stored form of a prefix of the object's names."""
-        return unwrapped_name(entry_name((*self._base, prefix)))
+        return unwrapped_name(entry_name((*self._base, self._spell(prefix))))
 
     def mapped_name(self, name: str) -> str | None:
         """Return the stored name that the mapping gives for a name, if it only renames it."""
@@ -94,7 +98,8 @@ class StoredSubtree:
     def sources(self, name: str) -> list[Path]:
         """Return the stored entries that one of the object's entries is read from."""
         if (recipe := recipe_for(self._mapping, (*self._at, name))) is None:
-            return [source] if (source := self.find((name,))) else []
+            source = self.find((self._spell(name) if isinstance(name, str) else name,))
+            return [source] if source else []
         return [at for each in stored_names(recipe) for at in paths_named(self._held, each)]
 
     def is_renamed(self, name: str, sources: list[Path]) -> bool:
@@ -120,9 +125,8 @@ class StoredSubtree:
 
     def outline(self, source: Path) -> torch.Tensor | None:
         """Return a meta tensor of a stored tensor's shape and dtype, or None for other entries."""
-        if not (info := self.contents.entries[source].info).is_tensor:
-            return None
-        return torch.empty(info.group.layout.shape, dtype=stored_dtype(info.group), device="meta")
+        entry = self.contents.entries[source]
+        return outline(entry) if entry.info.is_tensor else None
 
     async def value(self, source: Path) -> Any:
         """Read a small entry at once, ahead of the get's own reads."""
@@ -138,9 +142,9 @@ class StoredSubtree:
         """
         kind = self.kind(source)
         if isinstance(own, torch.Tensor):
-            if not _fits(own, outline := self.outline(source)):
+            if not _fits(own, stored := self.outline(source)):
                 return Take(source)
-            return own if is_in_place else temporary(own, outline, own.device)
+            return own if is_in_place else temporary(own, stored, own.device)
         if not holds_tensor(own):
             return own
         if kind in (Kind.LIST, Kind.TUPLE) and isinstance(own, list | tuple):
@@ -216,7 +220,7 @@ class StatefulLoader:
         self.target = target
         self.state: Any = self._state_dict()
         self.maybe_missing: set[Path] = set()  # not stored, but a load hook may supply them
-        self.warnings: list[Warning] = []
+        self.also_used: list[Path] = []  # stored entries that it takes, but not as reads
 
     async def destination(self, stored: StoredSubtree) -> Any:
         """Return the state dict that the get is to fill."""
@@ -237,187 +241,3 @@ class StatefulLoader:
 
     def _state_dict(self) -> Any:
         return self.target.state_dict()
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: each for name, each in group.items() if name not in ("params", "param_names")}
-
-
-class OptimizerLoader(StatefulLoader):
-    """Loads an optimizer. The state that a new one lacks is created, sharded like its parameters.
-
-    The stored state may be by number, from `optimizer.state_dict()`, or by name, from DCP's
-    `get_state_dict`. Names are looked up in `modules`, which are the modules in the same
-    destination. If pipeline stages saved it with a `Checkpointer`, the stored `param_groups` is a
-    dict with the groups of all stages.
-    """
-
-    is_matched_by_name = True
-
-    def __init__(self, what: str, target: Any, modules: list[nn.Module]) -> None:
-        super().__init__(what, target)
-        self._modules = modules
-        self._keys: list[list[Any]] | None = None  # what each parameter is stored under
-        self._groups: list[dict[str, Any]] | None = None  # the stored groups, if found by name
-
-    async def destination(self, stored: StoredSubtree) -> Any:
-        root, listed = stored.find(()), stored.find(("param_groups",))
-        if root is None or listed is None:
-            return self.state
-        states = {str(at[-1]): at for at in stored.children((*root, "state"))}
-        found = await stored.value(listed)
-        self._groups = self._own_groups(list(found.values()) if isinstance(found, dict) else found)
-        if self._groups is None and isinstance(found, dict):
-            raise InvalidValueError(
-                f"{self.what}: no stored group has the names of the parameters in one of this "
-                "optimizer's groups. Pass their module in the same destination, so that their "
-                "names are known."
-            )
-        groups = [group["params"] for group in self._groups or found]
-        self._keys = self._by_name(groups, states) or self._by_position(groups)
-        destination: dict[Any, Any] = {at[-1]: Take(at) for at in stored.children(root)}
-        destination["state"] = {}
-        for keys, group in zip(self._keys, self.target.param_groups, strict=True):
-            for key, parameter in zip(keys, group["params"], strict=True):
-                if (source := states.get(str(key))) is not None:
-                    own = self._state_of(parameter, stored, source)
-                    destination["state"][key] = stored.shaped(source, own) if own else Take(source)
-        # By position, state that belongs to no parameter is passed on, as torch does.
-        if self._keys is groups:
-            known = {str(key) for keys in groups for key in keys}
-            destination["state"] |= {at[-1]: Take(at) for n, at in states.items() if n not in known}
-        if not destination["state"]:
-            del destination["state"]  # an empty dict would be replaced by all that is stored
-        return destination
-
-    def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
-        if self._keys is not None:
-            state.setdefault("state", {})
-            state["param_groups"] = self._groups or state["param_groups"]
-            for group, keys in zip(state["param_groups"], self._keys, strict=True):
-                if group["params"] != keys:
-                    group.pop("param_names", None)  # torch then keeps the optimizer's own
-                group["params"] = keys
-        self.target.load_state_dict(state)
-
-    def _own_groups(self, stored: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-        """For each of the optimizer's groups, find the stored settings of its parameters.
-
-        Returns None if some group has no parameter whose name is in a stored group.
-        """
-        names, picked = self._names(), []
-        group_of = {
-            unwrapped_name(name): at
-            for at, group in enumerate(stored)
-            for name in group["params"]
-            if isinstance(name, str)
-        }
-        groups = self.target.param_groups
-        for position, group in enumerate(groups):
-            own = (name for each in group["params"] for name in names[id(each)])
-            found = [stored[at] for at in sorted({group_of[n] for n in own if n in group_of})]
-            if not found and (group["params"] or not group_of):
-                return None
-            empty = stored[position] if len(stored) == len(groups) else group
-            settings = [_settings(each) for each in found or [empty]]
-            if any(repr(each) != repr(settings[0]) for each in settings):
-                raise InvalidValueError(
-                    f"{self.what}: one of this optimizer's groups has parameters that were saved "
-                    f"with different settings, {settings!r:.400}. Group them as they were when "
-                    "they were saved."
-                )
-            picked.append({**settings[0], "params": [n for each in found for n in each["params"]]})
-        return picked
-
-    def _names(self) -> defaultdict[int, list[str]]:
-        """Return the names that each parameter may be stored under, by the parameter's id."""
-        names: defaultdict[int, list[str]] = defaultdict(list)
-        groups = self.target.param_groups
-        for name, parameter in chain(
-            *(zip(g.get("param_names", ()), g["params"], strict=False) for g in groups),
-            *(module.named_parameters(remove_duplicate=False) for module in self._modules),
-        ):
-            plain = unwrapped_name(name)
-            names[id(parameter)] += plain, plain.removeprefix("module.")
-        return names
-
-    def _by_position(self, groups: list[list[Any]]) -> list[list[Any]]:
-        stored, own = list(map(len, groups)), [len(g["params"]) for g in self.target.param_groups]
-        if stored != own:
-            raise InvalidValueError(
-                f"{self.what}: the stored optimizer has groups of {stored} parameters, but this "
-                f"one has {own}; build it over the same parameters"
-            )
-        return groups
-
-    def _by_name(self, groups: list[list[Any]], states: dict[str, Path]) -> list[list[Any]] | None:
-        """Return each parameter's stored key, by group, or None if they must go by position."""
-        listed = [key for keys in groups for key in keys]
-        own_groups = self.target.param_groups
-        if not all(isinstance(key, str) for key in listed) or len(groups) != len(own_groups):
-            return None
-        stored = {unwrapped_name(key): key for key in (*listed, *states)}
-        names = self._names()
-        found = [
-            [next((stored[n] for n in names[id(p)] if n in stored), None) for p in group["params"]]
-            for group in own_groups
-        ]
-        keys = [key for each in found for key in each if key is not None]
-        if keys and len(set(keys)) == len(keys):
-            if len(keys) < sum(map(len, found)) and not set(keys).isdisjoint(listed):
-                cause = (
-                    "some of this optimizer's parameters have names that were not stored, and get "
-                    "no state"
-                )
-                self.warnings.append(UserWarning(f"{self.what}: {cause}."))
-            return [[key or (at, n) for n, key in enumerate(each)] for at, each in enumerate(found)]
-        self.warnings.append(
-            UserWarning(
-                f"{self.what}: the state is stored by parameter names, but those cannot be paired "
-                "with this optimizer's parameters, so it is matched by order. To match by name, "
-                "pass the module in the same destination."
-            )
-        )
-        return None
-
-    def _state_of(
-        self, parameter: torch.Tensor, stored: StoredSubtree, source: Path
-    ) -> dict[str, Any]:
-        """Return the tensors to fill in place for one parameter's state, stored at `source`."""
-        outlines = {at: stored.outline(at) for at in stored.children(source)}
-        wanted = {at: each for at, each in outlines.items() if each is not None and each.ndim}
-        own = self.target.state.get(parameter, {})
-        is_encoded = any((CODES, repr(at)) in stored.contents.entries for at in wanted)
-        is_factored = any(each.shape != parameter.shape for each in wanted.values())
-        if not own and (is_encoded or (is_factored and is_dtensor(parameter))):
-            own = self._first_state(parameter)
-        state = {}
-        for at, outline in wanted.items():
-            if isinstance(found := own.get(at[-1]), torch.Tensor):
-                state[str(at[-1])] = found
-            elif is_dtensor(parameter) and outline.shape == parameter.shape:
-                state[str(at[-1])] = torch.zeros_like(parameter, dtype=outline.dtype)
-        return state
-
-    def _first_state(self, parameter: torch.Tensor) -> dict[str, Any]:
-        """Return the state that the optimizer would create for a parameter.
-
-        Only a step reveals how state is sharded or quantized. So a shallow copy of the optimizer
-        takes one, on a clone of the parameter with a zero gradient.
-        """
-        stand_in = parameter.detach().clone().requires_grad_()
-        stand_in.grad = torch.zeros_like(stand_in)
-        groups = self.target.param_groups
-        group = next(each for each in groups if any(p is parameter for p in each["params"]))
-        trial = object.__new__(type(self.target))
-        vars(trial).update(
-            vars(self.target),
-            state=defaultdict(dict),
-            param_groups=[{**group, "params": [stand_in]}],
-            _optimizer_step_pre_hooks={},
-            _optimizer_step_post_hooks={},
-        )
-        with torch.compiler.set_stance("force_eager"):
-            type(trial).step(trial)
-        state: dict[str, Any] = trial.state[stand_in]
-        return state

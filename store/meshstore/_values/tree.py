@@ -11,9 +11,8 @@ Each node becomes one entry of the stored value. An `OBJECT` is pickled whole. T
 container that cannot be rebuilt from paths, such as a dict with tuples for keys, or a namedtuple.
 """
 
-import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -23,6 +22,7 @@ from meshstore_core.limits import MAX_ENTRIES, MAX_NESTING
 from meshstore_core.schema import CODES, METADATA, Kind, Path, label
 
 SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+RANKS = "__ranks__"  # marks an entry of a step that is kept for each rank
 
 
 class Node(NamedTuple):
@@ -37,6 +37,14 @@ class Flat(NamedTuple):
     nodes: list[Node]
     # The entries that may differ between ranks, as torch itself takes them from the first.
     from_first_rank: frozenset[Path] = frozenset()
+
+
+def owner(path: Path, roots: Container[Path]) -> Path | None:
+    """Return the innermost of `roots` that is the path or contains it, if any."""
+    for depth in range(len(path), -1, -1):
+        if path[:depth] in roots:
+            return path[:depth]
+    return None
 
 
 class Stateful(Protocol):
@@ -60,55 +68,73 @@ def is_stateful(value: object) -> bool:
     )
 
 
-def module_state(module: torch.nn.Module) -> dict[str, Any]:
-    """Return a module's state dict, with its parameters themselves where possible."""
-    with torch.no_grad():
-        # Without keep_vars the tensors are detached, which resets a DTensor's shard order.
-        try:
-            inspect.signature(module.state_dict).bind(keep_vars=True)
-        except TypeError:  # an override that has no `keep_vars`
-            return module.state_dict()
-        return module.state_dict(keep_vars=True)
-
-
 def flatten(
-    key: str, value: object, *, is_state_dict: bool, opens: Callable[[object], bool] = _never
+    key: str,
+    value: object,
+    *,
+    is_state_dict: bool,
+    opens: Callable[[object], bool] = _never,
+    is_step: bool = False,
 ) -> list[Node]:
     """List a value's nodes, depth first.
 
     A value that holds no tensor stays one object, unless it is a state dict. Objects for which
     `opens` is true count like tensors in that: the containers around them are flattened, so that
     each gets a node of its own.
+
+    `is_step` is for a `Checkpointer`'s state. That always comes back into the caller's own
+    containers, so a namedtuple can be flattened too, although its class is not stored.
     """
     if isinstance(value, torch.Tensor):
         return [Node((), None, value)]
-    flattener = _Flattener(key, is_state_dict, opens)
+    flattener = _Flattener(key, is_state_dict, opens, is_step)
     if not is_state_dict and not flattener.holds(value, torch.Tensor):
         return [Node((), Kind.OBJECT, value)]
-    if is_state_dict and not (isinstance(value, Mapping) and _has_plain_keys(value)):
+    if is_state_dict and not (isinstance(value, Mapping) and flattener.has_plain_keys(value)):
         raise InvalidTypeError(
-            f"{label(key)}: a state dict is a mapping with str or int keys; this "
-            f"{type(value).__name__} is not. Pass module.state_dict(), or use ts.put and ts.get "
-            "for other values."
+            f"{label(key)}: a state dict is a module, or a mapping whose keys are ordinary strings "
+            f"or 64-bit ints; this {type(value).__name__} is not. Nest it in a dict, or use ts.put "
+            "and ts.get for other values."
             + (" None needs an earlier put with direct_rdma=True." if value is None else "")
         )
     flattener.visit((), value)
     return flattener.nodes
 
 
-def flatten_state(key: str, state: object) -> list[Node]:
-    """Flatten what some object's `state_dict()` returned, which need not be a mapping."""
-    nodes = flatten(key, {"": state}, is_state_dict=True)[1:]
-    return [Node(path[1:], kind, value) for path, kind, value in nodes]
+def flatten_at(
+    key: str,
+    path: Path,
+    value: object,
+    opens: Callable[[object], bool] = _never,
+    is_step: bool = False,
+) -> list[Node]:
+    """Flatten one entry of a state dict, such as what some object's `state_dict()` returned."""
+    if isinstance(value, torch.Tensor):
+        return [Node(path, None, value)]
+    flattener = _Flattener(key, True, opens, is_step)
+    flattener.visit(path, value)
+    return flattener.nodes
 
 
 class _Flattener:
-    def __init__(self, key: str, is_state_dict: bool, opens: Callable[[object], bool]) -> None:
+    def __init__(
+        self, key: str, is_state_dict: bool, opens: Callable[[object], bool], is_step: bool
+    ) -> None:
         self.nodes: list[Node] = []
+        self._is_step = is_step
         self._key, self._is_state_dict, self._opens = key, is_state_dict, opens
 
     def holds(self, container: object, types: type | tuple[type, ...]) -> bool:
         return any(isinstance(each, types) or self._opens(each) for each in walk(container))
+
+    def has_plain_keys(self, mapping: Mapping[Any, Any]) -> bool:
+        """Whether every key can be part of a path: a str that is not reserved, or a 64-bit int."""
+        names = set(mapping.keys())
+        if METADATA in names or CODES in names or (self._is_step and RANKS in names):
+            return False
+        if not {str, int}.issuperset(map(type, names)):
+            return False
+        return int not in map(type, names) or all(abs(n) < 2**63 for n in names if type(n) is int)
 
     def visit(self, path: Path, value: Any) -> None:
         kind, nodes = self._kind(value, is_root=not path), self.nodes
@@ -138,7 +164,10 @@ class _Flattener:
         if type(value) in (list, tuple):
             if self.holds(value, (torch.Tensor, dict)):
                 return Kind.LIST if type(value) is list else Kind.TUPLE
-        elif isinstance(value, Mapping) and _has_plain_keys(value):
+        elif isinstance(value, list | tuple):
+            if self._is_step and self.holds(value, torch.Tensor):
+                return Kind.LIST if isinstance(value, list) else Kind.TUPLE
+        elif isinstance(value, Mapping) and self.has_plain_keys(value):
             # Any other mapping comes back as a plain dict, so it is flattened only if it is the
             # state dict itself or holds tensors.
             is_exact = type(value) in (dict, OrderedDict)
@@ -154,22 +183,6 @@ def unflatten(nodes: Iterable[Node]) -> Any:
     for node in ordered[1:]:
         children.setdefault(node.path[:-1], []).append(node)
     return _build(ordered[0], children)
-
-
-def replace_leaves(nodes: list[Node], leaves: dict[Path, object]) -> Any:
-    """Write `leaves` into the flattened value's own containers. Only tuples are rebuilt."""
-    changes: dict[Path, dict[Any, object]] = {}
-    for path, kind, value in reversed(nodes):
-        new = leaves.get(path, value)
-        if edits := changes.pop(path, None):
-            new = list(value) if kind is Kind.TUPLE else value
-            for name, child in edits.items():
-                new[name] = child
-            new = tuple(new) if kind is Kind.TUPLE else new
-        if not path:
-            return new
-        if new is not value:
-            changes.setdefault(path[:-1], {})[path[-1]] = new
 
 
 def walk(value: object) -> Iterator[object]:
@@ -189,14 +202,6 @@ def walk(value: object) -> Iterator[object]:
 
 def holds_tensor(value: object) -> bool:
     return any(isinstance(found, torch.Tensor) for found in walk(value))
-
-
-def _has_plain_keys(mapping: Mapping[Any, Any]) -> bool:
-    """Whether every key can be part of a path: a str that is not reserved, or a 64-bit int."""
-    names = set(mapping.keys())
-    if METADATA in names or CODES in names or not {str, int}.issuperset(map(type, names)):
-        return False
-    return int not in map(type, names) or all(abs(n) < 2**63 for n in names if type(n) is int)
 
 
 def _build(node: Node, children: dict[Path, list[Node]]) -> Any:

@@ -8,10 +8,11 @@ A call runs on the thread that makes it. Its copies therefore follow that thread
 Ctrl-C cancels it. It also works where an event loop is already running, as in a notebook. One
 process may use both the blocking API and the async one.
 
-Four names exist only here. To use them from async code, make their calls in a thread.
+These names exist only here. To use them from async code, make their calls in a thread.
 
 - `Checkpointer` saves and restores the state of a training loop.
-- `PerRank` marks a part of that state that differs between ranks.
+- `PerRank` marks a part of that state that a new rank may start afresh.
+- `Publisher` publishes a trainer's model.
 - `Follower` keeps the ranks of a generator on the newest weights.
 - `weights` hands stored weights to an inference engine's own loader.
 
@@ -68,9 +69,12 @@ from meshstore import (
 from meshstore import __version__ as __version__
 from meshstore import spmd as spmd
 
+from .._checkpoint.run_folder import SavedStep
 from .._jobs.checkpointer.checkpointer import Checkpointer
-from .._jobs.checkpointer.state import PerRank
+from .._jobs.checkpointer.writer import SaveReport
 from .._jobs.follower import Follower
+from .._jobs.publisher import Publisher
+from .._state.objects import PerRank
 from ._blocking import blocking, blocking_client, blocking_context
 from ._weights import weights
 
@@ -125,7 +129,10 @@ __all__ = [
     "PendingStat",
     "PerRank",
     "Plan",
+    "Publisher",
     "RankRole",
+    "SaveReport",
+    "SavedStep",
     "ShardStat",
     "Slice",
     "Stack",

@@ -112,6 +112,13 @@ class Contents:
             for schema, indices in self.schemas
         )
 
+    def with_entries(self, entries: dict[Path, Found]) -> "Contents":
+        """Return the same parts with only some of their entries, or those under other paths."""
+        other = object.__new__(Contents)
+        other.sources, other.schemas, other.nbytes = self.sources, self.schemas, self.nbytes
+        other.entries, other._pickles = entries, self._pickles
+        return other
+
     @cached_property
     def by_name(self) -> dict[str, list[Path]]:
         """The paths for each dotted name. In `{"a.b": x, "a": {"b": y}}`, one name has two."""

@@ -27,7 +27,7 @@ from ..._dtensor.private import without_subclass_functions
 from ..._dtensor.tensors import local_data
 from ..._dtensor.wrappers import decode, is_wrapper
 from ..._values.dtypes import dtype_name
-from ..._values.tree import Node, flatten, flatten_state
+from ..._values.tree import Node, flatten, flatten_at
 from ..dtypes import ITEMSIZES
 from ..expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
 from ..files import ZIP_START, check_file_type, damaged, disk_errors, on_disk, unsupported
@@ -144,10 +144,9 @@ def _nodes(root: EntryPath, value: object, file: Location) -> list[Node]:
             return flatten(str(file), value, is_state_dict=is_state_dict)
         # Inside a state dict, a list of dicts becomes entries even if it has no tensors. Up to
         # torch 2.3, DCP wrote an optimizer's whole `param_groups` as one record.
-        nodes = flatten_state(str(file), value)
+        return flatten_at(str(file), root, value)
     except InvalidValueError:
         raise too_large(file) from None
-    return [Node(root + path, kind, leaf) for path, kind, leaf in nodes]
 
 
 def _identity(tensor: torch.Tensor) -> object:

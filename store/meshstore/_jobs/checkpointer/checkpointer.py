@@ -4,51 +4,77 @@ A save is an ordinary put by every rank, under a new key. Rank 0 then has the vo
 to `step-N`, from a background thread, while training continues. A restore is an ordinary get. Every
 call goes through `Ranks`, so that an error on one rank is raised on all, and none hangs.
 
-| File           | Its job                                                                   |
-|----------------|---------------------------------------------------------------------------|
-| `state.py`     | Converts modules, optimizers and `PerRank` to a state dict, and back      |
-| `replicas.py`  | Finds the entries that ranks hold alike, and warns of those that differ   |
-| `run.py`       | Tracks the steps in the folder and in memory, and writes them out         |
-| `restoring.py` | Reads a step, in batches if it is larger than the store                   |
-| `hosting.py`   | Finds a store, or starts one                                              |
+| File           | Its job                                                          |
+|----------------|------------------------------------------------------------------|
+| `by_rank.py`   | Keeps what differs between ranks, and gives each its own back    |
+| `writer.py`    | Writes steps to the folder, and deletes or sets aside older ones |
+| `streaming.py` | Saves a step that is larger than the store                       |
+| `restoring.py` | Picks a step and its source, and runs the get                    |
+| `triggers.py`  | Answers `should_save`                                            |
+| `hosting.py`   | Finds a store, or starts one                                     |
+
+The folder itself is `_checkpoint/run_folder.py`.
 """
 
+import contextlib
+import json
 import logging
+import math
 import os
-from collections.abc import Mapping
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self, SupportsFloat
 
+import torch
 import torch.distributed as dist
 
 from meshstore_core.errors import (
-    CheckpointError,
     CheckpointNotFoundError,
     InvalidTypeError,
     InvalidValueError,
-    NotFoundError,
+    StoreError,
     StoreFullError,
 )
+from meshstore_core.schema import METADATA, Kind, entry_name
 from meshstore_core.storage import Location
 
-from ..._api.state_dicts import put_state_dict
+from ..._api.keys import delete_batch
 from ..._arguments import DEFAULT_STORE, check_count, check_store_name
-from ..._checkpoint.files import DamagedError, ReplacedError
-from ..._checkpoint.manifest import MANIFEST
+from ..._checkpoint.plain_values import to_json
+from ..._checkpoint.run_folder import STEP_FACTS, RunFolder, SavedStep
 from ..._client import bridge
-from ..._get.names import listed
+from ..._dtensor.modes import plain_torch
+from ..._put.put import PutOptions, put_values
+from ..._state.entries import entries_of
+from ..._state.exporting import export
 from ..._values.naming import warn_caller
+from ..._values.tree import Flat, Node
 from ..ranks import Ranks
+from ..waiting import PatientRanks
+from .by_rank import stored_nodes
 from .hosting import Hosting
-from .replicas import Replicas
-from .restoring import restore_step
-from .run import Candidate, Retention, Run, durable_steps
-from .state import stored_form
+from .restoring import Restore
+from .streaming import RankSource
+from .triggers import Triggers
+from .writer import Retention, Save, SaveReport, Writer, cache_key
 
 logger = logging.getLogger("meshstore")
 
-MAX_RETRIES = 5  # for a restore whose step is replaced or deleted by another job as it is read
+_SLOW = (
+    "{} is written more slowly than steps are saved, so saves wait for earlier writes. To avoid "
+    "that, save less often or use faster storage."
+)
+_SMALL = (
+    "the store has no room for two steps of {}, so each save waits until the previous one is "
+    "written. To avoid that, give the store more capacity."
+)
+_TOO_SMALL = (
+    "the store has no room for one step of {}, so each save holds the loop until it is written. "
+    "To avoid that, give the store more capacity."
+)
 
 
 class Checkpointer:
@@ -59,22 +85,23 @@ class Checkpointer:
     of ranks and on any mesh.
 
     **Every rank makes a `Checkpointer`,** after `init_process_group`, and then makes the same calls
-    in the same order. A rank that calls `save` alone waits for the others. Only `steps` may be
-    called by one rank. A script with no process group counts as a job of one rank.
-
-    Use it in a `with` block, or call `close` at the end. If an exception leaves the block, it does
-    not wait for the last write, so call `wait` before you exit with an error on purpose.
+    in the same order. One rank alone may call `steps`, `history` and `set_aside`. A script with no
+    process group counts as a job of one rank. Use it in a `with` block, or call `close` at the end.
 
     You need not start a store. It uses the one that this job has started or joined, and otherwise
     runs one of its own until it is closed.
 
     Args:
         path: The run's folder, or an `s3://`, `gs://` or `az://` URL. Step 8 is written to `step-8`
-            inside it, which `load` and `meshstore convert` can also read. Only one job at a time
-            may save there, but others may restore meanwhile.
+            inside it. One job at a time saves there, and any number may restore meanwhile.
         keep: How many of the newest steps to keep. Older ones are deleted once a new one is
-            durable. By default every step is kept.
+            durable. By default every step is kept, or with `keep_best` the newest.
         keep_every: With `keep`, also keep each step whose number is a multiple of this.
+        keep_best: Also keep this many steps that have the best `metric`.
+        best: Whether the lowest metric is the best, as for a loss, or the highest.
+        signals: Signals that make `should_save` true, such as `[signal.SIGTERM]`. They then no
+            longer end the process. By default no handler is installed.
+        minutes: Make `should_save` true this long after the last save.
         address: The address of a store that `meshstore serve` runs, as text or as the path of an
             address file. That store outlives the job, so a restarted job resumes from its memory
             without reading the files.
@@ -111,12 +138,16 @@ class Checkpointer:
         *,
         keep: int | None = None,
         keep_every: int | None = None,
+        keep_best: int | None = None,
+        best: Literal["min", "max"] = "min",
+        signals: Iterable[int] = (),
+        minutes: float | None = None,
         address: str | os.PathLike[str] | None = None,
         group: dist.ProcessGroup | None = None,
         allow_pickle: bool = False,
         store_name: str = DEFAULT_STORE,
     ) -> None:
-        self._ranks = ranks = Ranks(group)
+        self._ranks = ranks = PatientRanks(group)
         if ranks.group is None and os.environ.get("WORLD_SIZE", "1") != "1":
             raise InvalidValueError(
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group, so the "
@@ -124,47 +155,50 @@ class Checkpointer:
                 "init_process_group."
             )
         with ranks.reporting():
-            self._root = Location.of(path)
-            retention = Retention(
-                None if keep is None else check_count("keep", keep),
-                None if keep_every is None else check_count("keep_every", keep_every),
-            )
+            self._folder = folder = RunFolder(Location.of(path))
+            self._retention = _checked_retention(keep, keep_every, keep_best, best)
+            self._triggers = Triggers(signals, minutes)
             store_name = check_store_name(store_name)
             if not ranks.rank:
-                durable_steps(self._root)  # so that a wrong bucket fails here, and not at a save
-        self._check_same("path", os.fspath(path) if isinstance(path, os.PathLike) else str(path))
+                folder.numbers()  # so that a wrong bucket fails here, and not at a save
+        ranks.check_same("path", os.fspath(path) if isinstance(path, os.PathLike) else str(path))
+        self._reports: list[SaveReport] = []
         self._allow_pickle = bool(allow_pickle)
-        self._replicas = Replicas(ranks, self._allow_pickle)
+        self._restored: dict[Any, int] = {}  # since the last save: the step of each top-level name
         self._warned: set[str] = set()
-        self._hosting = Hosting(ranks, self._root, address, store_name)
-        # Only rank 0 uses it.
-        self._run = Run(self._root, self._hosting.store_name, retention, self._allow_pickle)
         self._is_closed = False
+        self._hosting = Hosting(ranks, folder.root, address, store_name)
+        self._store_name = self._hosting.store_name
+        # Only rank 0 uses it.
+        self._writer = Writer(folder, self._store_name, self._retention, self._allow_pickle)
+        self._release_folder = weakref.finalize(self, self._writer.release)
+        self._triggers.install()
 
-    def save(self, step: int, state: Mapping[Any, Any]) -> None:
+    def save(
+        self, step: int, state: Mapping[Any, Any], *, metric: SupportsFloat | None = None
+    ) -> None:
         """Copy the state into the store, and start writing it to storage as this step.
 
         Every rank must call it. It returns as soon as the state is copied, and training may then
-        change the state. The step is not durable yet: `wait` returns once it is.
+        change the state. From then on the step gets written; `wait` returns once it has been. If
+        two earlier steps are still being written, this call first waits for one.
 
-        The store holds at most two steps. If the step before the last one is still being written,
-        this call waits for it, and warns the first time that happens.
-
-        Of a value that is neither a DTensor nor wrapped in `PerRank`, only one rank's copy is
-        saved. A warning names each such entry that differs between ranks.
+        The step becomes the newest of the run. Steps above it, and above the one that was last
+        restored, are set aside. What differs between ranks is kept for each rank.
 
         Args:
-            step: The step's number, which is 0 or more and the same on all ranks. A step that
-                already exists is replaced.
+            step: The step's number, which is 0 or more and the same on all ranks. Saving the same
+                number again replaces that step.
             state: A dict of modules, optimizers, other objects that have `state_dict` and
                 `load_state_dict`, random generators, tensors and plain values. Pass the objects
-                themselves and not their state dicts. Each pipeline stage passes its own module and
-                optimizer, whose parameters need the names that they have in the whole model.
+                themselves and not their state dicts. Each pipeline stage passes its own.
+            metric: A score for `keep_best` and `restore(step="best")`, such as a validation loss.
+                The ranks that pass one must pass the same.
 
         Raises:
-            InvalidValueError: The ranks passed different steps.
-            CheckpointError: A value can only be kept as a pickle, and `allow_pickle` is off.
-            StoreFullError: The step does not fit in the store.
+            InvalidValueError: The ranks passed different steps or metrics.
+            CheckpointError: Another job saves to this folder. Or a value can only be kept as a
+                pickle, and `allow_pickle` is off.
             StoreError: The write of an earlier step has failed. As with the errors above, every
                 rank raises, and this step is not saved.
 
@@ -178,65 +212,43 @@ class Checkpointer:
             >>> state
             {'weight': tensor([0., 0.])}
         """
-        ranks = self._open_ranks()
-        with ranks.reporting():
-            step = check_count("step", step, least=0)
-            what = str(self._run.folder(step))
-            form = stored_form(_checked_state(state), ranks.rank, ranks.size)
-            own = self._replicas.fingerprint_state(what, form)
-            room = None if ranks.rank else self._run.make_room(step)
-        steps, digests, rooms = zip(*ranks.gather((step, own.digests, room)), strict=True)
-        _raise_unless_same("step", steps)
-        key, notices = rooms[0]
-        part = self._replicas.part_to_put(own, digests)
+        started = time.monotonic()
+        with self._call("save") as ranks:
+            with ranks.reporting():
+                step = check_count("step", step, least=0)
+                what = str(self._folder.path(step))
+                entries = entries_of(what, _checked_state(state), is_step=True)
+                self._check_plain_values(what, entries.flat.nodes)
+                own = step, _checked_metric(metric), os.urandom(8).hex()
+            steps, metrics, save_ids = zip(*ranks.gather(own), strict=True)
+            ranks.raise_unless_same("step", list(steps))
+            given = [score for score in metrics if score is not None] or [None]
+            ranks.raise_unless_same("metric", [given[0] if m is None else m for m in metrics])
+            nodes, facts = stored_nodes(ranks, what, entries)
+            nodes = _with_facts(nodes, facts | {"id": save_ids[0], "metric": given[0]}, ranks.rank)
+            key = cache_key(self._folder.root, save_ids[0])
+            parent = max(self._restored.values(), default=None)
+            self._put_and_write(Save(step, key, given[0], parent), nodes, started)
+            self._restored.clear()
+            self._triggers.note_save()
 
-        def put() -> tuple[str | None, object]:
-            """Return why the store was full, or else the fingerprints for the other ranks."""
-            putting = put_state_dict(
-                part, key, self._hosting.store_name, version=step, writers=ranks.size
-            )
-            try:
-                bridge.block(putting)
-            except StoreFullError as error:
-                return str(error), None
-            return None, self._replicas.fingerprints_to_share(own, digests)
-
-        try:
-            full_errors, fingerprints = zip(*ranks.each(put), strict=True)
-            if any(full_errors):
-                key, more = ranks.first(lambda: self._run.drop_all_steps(step))
-                notices |= more
-                full_errors, fingerprints = zip(*ranks.each(put), strict=True)
-            if full_error := next(filter(None, full_errors), None):
-                raise StoreFullError(f"{what} does not fit in the store: {full_error}")
-        except Exception:
-            if not ranks.rank:
-                self._run.discard(key)
-            raise
-        if not ranks.rank:
-            self._run.write_behind(Candidate(step, key))
-        for kind, text in notices.items():
-            if kind not in self._warned:
-                self._warned.add(kind)
-                warn_caller(RuntimeWarning(text))
-        self._replicas.warn_of_differences(what, fingerprints)
-
-    def restore(self, state: Mapping[Any, Any], step: int | None = None) -> int | None:
+    def restore(
+        self, state: Mapping[Any, Any], step: int | Literal["best"] | None = None
+    ) -> int | None:
         """Fill the state from the newest complete step, whatever mesh saved it.
 
-        Every rank must call it. The step is read from the store's memory if it is still there, and
-        otherwise from storage, in batches if it is larger than the store. A damaged step is skipped
-        with a warning, and the one before it is taken.
+        Every rank must call it. When it returns, everything in the state has been filled. A damaged
+        step is skipped with a warning, and the one before it is taken. Only the top-level names
+        that `state` has are read, so `{"model": model}` restores just the model.
 
-        Only the top-level names that `state` has are read, so `{"model": model}` restores just the
-        model. If the step has entries below those names that no rank restored, a `MismatchWarning`
-        lists them.
+        A restore changes nothing in the folder. But if this job then saves, the steps above the
+        restored one are set aside, so that a later restart does not undo the rollback.
 
         Args:
             state: A dict like the one given to `save`. Modules, optimizers, tensors and other
                 objects are filled in place. Plain values are replaced in their dict or list.
-            step: The step to restore, the same on all ranks. By default, the highest. Restoring an
-                earlier one does not delete the higher ones.
+            step: The step to restore, the same on all ranks, or `"best"` for the one with the best
+                metric. By default, the newest.
 
         Returns:
             The number of the restored step, which is the same on all ranks. If nothing has been
@@ -246,9 +258,9 @@ class Checkpointer:
             CheckpointNotFoundError: `step` was given, and there is no such step.
             CheckpointError: The given step is damaged, or every step is. The state may then be
                 partly overwritten.
-            MismatchError: The state has entries that the step lacks.
-            InvalidValueError: The ranks passed different steps, or an entry is wrapped in `PerRank`
-                here and was not at the save, or the other way round.
+            MismatchError: The state has entries that the step lacks, or the other way round.
+            InvalidValueError: An entry differed between the ranks that saved it, the ranks are
+                others now, and it is not marked `PerRank`.
             StoreError: The write of an earlier step has failed.
 
         Example:
@@ -262,54 +274,49 @@ class Checkpointer:
             >>> state
             {'weight': tensor([1., 1.]), 'tokens': 4096}
         """
-        ranks = self._open_ranks()
-        with ranks.reporting():
-            step = None if step is None else check_count("step", step, least=0)
-            _checked_state(state)
-            if not ranks.rank:
-                self._run.wait()
-        self._check_same("step", step)
-        failed: dict[Candidate, Exception] = {}
-        retries = 0
-        while found := ranks.first(lambda: self._run.newest(step, failed.keys())):
-            try:
-                warnings = restore_step(
-                    ranks, self._hosting.store_name, self._run, found, state, self._allow_pickle
-                )
-            except Exception as error:
-                actions = set(ranks.gather(_next_action(found, error)))
-                if actions == {"retry"} and (retries := retries + 1) <= MAX_RETRIES:
-                    continue
-                if actions != {"skip"}:
-                    raise
-                failed[found] = error
-                continue
-            for candidate, cause in failed.items():
-                if candidate.step > found.step or not candidate.key:
-                    self._run.damaged.add(candidate.step)
-                    skipped = f"step {candidate.step} was skipped, and step {found.step} restored"
-                    warnings.append(RuntimeWarning(f"{skipped}: {cause}"))
-            if found.warning:
-                warnings.append(RuntimeWarning(found.warning))
-            if not ranks.rank:
-                source = "the store's memory" if found.key else self._run.folder(found.step)
-                logger.info("restored step %d from %s", found.step, source)
-            ranks.first(partial(self._run.write_if_needed, found))
-            for warning in warnings:
-                warn_caller(warning)
-            if step is None:
-                self._warn_of_missing_manifests(found.step)
-            return found.step
-        self._warn_of_missing_manifests(None)
-        return self._nothing_restored(step, failed)
+        with self._call("restore") as ranks:
+            with ranks.reporting():
+                _checked_state(state)
+            wanted = self._agree_on_step(step)
+            restore = Restore(ranks, self._folder, self._store_name, state, self._allow_pickle)
+            restored = restore.run(wanted)
+            if restored is not None:
+                self._restored.update(dict.fromkeys(state, restored))
+            return restored
+
+    def should_save(self) -> bool:
+        """Whether one of `signals` has come to any rank, or `minutes` have passed, since a save.
+
+        Every rank must call it, between two steps, and all get the same answer. It exchanges a few
+        bytes over the process group.
+
+        Example:
+            >>> import signal
+            >>> with ts.Checkpointer("runs/asked", signals=[signal.SIGUSR1]) as checkpoints:
+            ...     signal.raise_signal(signal.SIGUSR1)
+            ...     checkpoints.should_save(), checkpoints.preempted
+            (True, True)
+        """
+        with self._call("should_save") as ranks:
+            return self._triggers.is_due(ranks)
+
+    @property
+    def preempted(self) -> bool:
+        """Whether `should_save` has reported a signal, so that the loop should save and end."""
+        return self._triggers.is_preempted
+
+    @property
+    def reports(self) -> list[SaveReport]:
+        """What each save cost, for the steps that were durable by the last `save` or `wait`."""
+        return list(self._reports)
 
     def wait(self) -> None:
         """Block until every saved step is durable, which means completely written to storage.
 
-        Every rank must call it. `close` does so, and so does the normal end of a `with` block.
+        Every rank must call it. `close` does so, and so does the end of a `with` block.
 
         Raises:
-            StoreError: A write has failed. Every rank raises, and each failure is raised once.
+            StoreError: A step cannot be written. The next `wait` tries it again.
 
         Example:
             >>> with ts.Checkpointer("runs/waiting") as checkpoints:
@@ -318,7 +325,8 @@ class Checkpointer:
             ...     checkpoints.steps()
             [5]
         """
-        self._open_ranks().first(self._run.wait)
+        with self._call("wait"):
+            self._on_rank_0(self._writer.wait)
 
     def steps(self) -> list[int]:
         """List the durable steps.
@@ -340,7 +348,117 @@ class Checkpointer:
             >>> checkpoints.steps()
             [100, 250]
         """
-        return durable_steps(self._root)
+        return self._folder.steps()
+
+    def history(self) -> list[SavedStep]:
+        """Like `steps`, with each step's path, time, size and metric.
+
+        Example:
+            >>> with ts.Checkpointer("runs/history") as checkpoints:
+            ...     checkpoints.save(1, {"weight": torch.ones(2)}, metric=0.25)
+            >>> checkpoints.history()[0].metric
+            0.25
+        """
+        return self._folder.history()
+
+    def set_aside(self) -> list[SavedStep]:
+        """List the steps that rollbacks have left behind. They stay until you delete them.
+
+        Example:
+            >>> state = {"weight": torch.ones(2)}
+            >>> with ts.Checkpointer("runs/rollback") as checkpoints:
+            ...     checkpoints.save(200, state)
+            ...     checkpoints.save(400, state)
+            ...     checkpoints.restore(state, step=200)
+            ...     checkpoints.save(210, state)
+            200
+            >>> checkpoints.steps(), [saved.step for saved in checkpoints.set_aside()]
+            ([200, 210], [400])
+        """
+        return self._folder.steps_set_aside()
+
+    def bring_back(self, step: int) -> None:
+        """Make a step that was set aside the newest of the run, for the next `restore` to take.
+
+        Every rank must call it. Steps of this number or above are set aside in turn. If several
+        rollbacks left a step of this number, it takes the last one's.
+
+        Args:
+            step: The step's number.
+
+        Raises:
+            CheckpointNotFoundError: No such step was set aside.
+
+        Example:
+            >>> with ts.Checkpointer("runs/undone") as checkpoints:
+            ...     checkpoints.save(400, {"weight": torch.ones(2)})
+            ...     checkpoints.save(210, {"weight": torch.ones(2)})
+            ...     checkpoints.bring_back(400)
+            >>> checkpoints.steps()
+            [210, 400]
+        """
+        self._edit(
+            "bring_back", lambda: self._folder.bring_back(check_count("step", step, least=0))
+        )
+        self._restored.clear()
+
+    def delete_set_aside(self, step: int | None = None) -> None:
+        """Delete the steps that were set aside. Every rank must call it.
+
+        Args:
+            step: Delete only those of this number.
+
+        Example:
+            >>> with ts.Checkpointer("runs/tidied") as checkpoints:
+            ...     checkpoints.save(400, {"weight": torch.ones(2)})
+            ...     checkpoints.save(210, {"weight": torch.ones(2)})
+            ...     checkpoints.delete_set_aside()
+            >>> checkpoints.set_aside()
+            []
+        """
+        self._edit("delete_set_aside", lambda: self._folder.delete_set_aside(step))
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        entry: str = "model",
+        *,
+        step: int | Literal["best"] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> int:
+        """Write one entry of a saved step as a folder that `from_pretrained` or PEFT loads.
+
+        Every rank must call it. It waits for the steps that are being written.
+
+        Args:
+            folder: Where to write it, on a disk or in object storage.
+            entry: The name that the model has in the state.
+            step: The step to export, or `"best"`. By default, the newest.
+            dtype: Cast the weights to this, as `save_pretrained` of a model of that dtype has them.
+
+        Returns:
+            The number of the step that was exported.
+
+        Example:
+            >>> with ts.Checkpointer("runs/exporting") as checkpoints:
+            ...     checkpoints.save(1, {"model": torch.nn.Linear(4, 2)})
+            ...     checkpoints.export("exported", dtype=torch.bfloat16)
+            1
+        """
+
+        def write(wanted: int | None) -> int:
+            steps = self._folder.steps()
+            if not steps or wanted not in (None, *steps):
+                raise CheckpointNotFoundError(
+                    f"{self._folder.root} has no step to export as {step}; it has {steps}"
+                )
+            chosen = steps[-1] if wanted is None else wanted
+            source = self._folder.path(chosen)
+            bridge.block(export(source, folder, entry, dtype, allow_pickle=self._allow_pickle))
+            return chosen
+
+        with self._call("export") as ranks:
+            return ranks.first(partial(write, self._agree_on_step(step)))
 
     def close(self) -> None:
         """Wait until every saved step is durable, and stop the store if this object started it.
@@ -348,7 +466,7 @@ class Checkpointer:
         Every rank must call it, unless a `with` block does. A second call does nothing.
 
         Raises:
-            StoreError: A write has failed. The `Checkpointer` is closed all the same.
+            StoreError: A step cannot be written. The `Checkpointer` is closed all the same.
 
         Example:
             >>> checkpoints = ts.Checkpointer("runs/closing")
@@ -370,56 +488,158 @@ class Checkpointer:
         self, _: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
-        elif not self._is_closed:
-            # No collective: the other ranks may be stuck in one that this rank will never join.
+            return self.close()
+        if self._is_closed:
+            return
+        # No collective: the other ranks may be stuck in one that this rank will never join.
+        self._ranks.leave()
+        try:
+            self._writer.wait()
+        except StoreError as failure:
+            error.add_note(f"Also, {failure}")
+        finally:
             self._release()
+
+    @contextlib.contextmanager
+    def _call(self, name: str) -> Iterator[Ranks]:
+        if self._is_closed:
+            raise InvalidValueError(
+                f"the Checkpointer of {self._folder.root} is closed; make a new one"
+            )
+        with self._ranks.call(name):
+            yield self._ranks
 
     def _release(self) -> None:
         self._is_closed = True
         try:
-            self._run.abandon()
-        finally:
+            self._ranks.leave()
+            self._release_folder()
             self._hosting.close()
+        finally:
+            self._triggers.uninstall()
 
-    def _open_ranks(self) -> Ranks:
-        if self._is_closed:
-            raise InvalidValueError(f"the Checkpointer of {self._root} is closed; make a new one")
-        return self._ranks
+    def _on_rank_0(self, work: Callable[[], Any]) -> Any:
+        """Call one of the writer's methods, and tell all ranks its result and the new reports."""
+        result, reports = self._ranks.first(lambda: (work(), self._writer.take_reports()))
+        self._reports += reports
+        return result
 
-    def _check_same(self, name: str, value: object) -> None:
-        _raise_unless_same(name, tuple(self._ranks.gather(value)))
+    def _edit(self, name: str, change: Callable[[], None]) -> None:
+        with self._call(name):
+            self._on_rank_0(lambda: self._writer.edit(change))
 
-    def _warn_of_missing_manifests(self, above: int | None) -> None:
-        if folders := self._ranks.first(lambda: self._run.folders_without_manifest(above)):
-            warn_caller(
-                RuntimeWarning(
-                    f"{listed(folders, 4)} were skipped. They hold weights but no {MANIFEST}, so "
-                    "they are incomplete copies or were written by another tool. Move them out of "
-                    "the folder before those steps are saved. To resume from another tool's "
-                    "checkpoint, rewrite it as a step with `meshstore convert`."
-                )
+    def _agree_on_step(self, step: object) -> int | None:
+        """Wait for the writes, and return the number that a `step=` argument stands for."""
+        with self._ranks.reporting():
+            if step not in (None, "best"):
+                step = check_count("step", step, least=0)
+        self._ranks.check_same("step", step)
+
+        def resolve() -> object:
+            self._writer.drain()
+            if not self._writer.lease.is_held:
+                self._writer.lease.wait_for_finisher()
+            if step != "best":
+                return step
+            metrics = {saved.step: saved.metric for saved in self._folder.history()}
+            if ranked := self._retention.ranked(metrics):
+                return ranked[0]
+            raise CheckpointNotFoundError(
+                f"{self._folder.root} has no step that was saved with a metric"
             )
 
-    def _nothing_restored(self, step: int | None, failed: dict[Candidate, Exception]) -> int | None:
-        """End a restore that found no readable step: raise, or return None for a new run."""
-        # Returning None would restart the training, and its saves would overwrite steps that could
-        # still be repaired.
-        on_disk = [error for candidate, error in failed.items() if not candidate.key]
-        if on_disk and step is not None:
-            raise on_disk[0]
-        if on_disk:
-            raise CheckpointError(
-                f"every step in {self._root} is damaged, and the state may be partly overwritten. "
-                "Restore a step from a backup, or move the steps out of the folder to start from "
-                f"scratch. The newest step failed with: {on_disk[0]}"
-            ) from on_disk[0]
-        if failed:
-            raise next(iter(failed.values()))
-        if step is not None:
-            steps = self._ranks.first(self.steps)
-            raise CheckpointNotFoundError(f"{self._root} has no step {step}; it has {steps}")
+        number: int | None = self._on_rank_0(resolve)
+        return number
+
+    def _check_plain_values(self, what: str, nodes: list[Node]) -> None:
+        """Raise now for a value that could not be written, and not after the write has failed."""
+        with plain_torch():
+            for path, kind, value in nodes:
+                if kind is Kind.OBJECT:
+                    to_json(value, f"{what}: entry {entry_name(path)!r}", self._allow_pickle)
+
+    def _put_and_write(self, save: Save, nodes: list[Node], started: float) -> None:
+        """Put a step beside one that is still being written, or else alone, or else stream it."""
+        ranks, writer = self._ranks, self._writer
+        if self._on_rank_0(lambda: writer.make_room(save.step)):
+            self._warn_once(_SLOW)
+        fits = self._put(save, nodes)
+        if not fits:
+            self._on_rank_0(lambda: writer.make_room(save.step, most_waiting=0))
+            fits = self._put(save, nodes)
+            self._warn_once(_SMALL if fits else _TOO_SMALL)
+        save.stall_seconds = time.monotonic() - started
+        if fits:
+            ranks.first(lambda: writer.write_behind(save))
+            return
+        source = RankSource(ranks, self._store_name, save.key, save.step, nodes)
+        if ranks.rank:
+            return source.serve()
+        with ranks.together():
+            writer.write_now(save, partial(source.write, allow_pickle=self._allow_pickle))
+
+    def _put(self, save: Save, nodes: list[Node]) -> bool:
+        """Put every rank's part of a step. Return False if the store has no room for it."""
+        options = PutOptions(
+            save.step,
+            1,
+            self._ranks.size,
+            is_state_dict=True,
+            flatten=lambda key, value: Flat(nodes),
+            check_replicas=False,
+            is_cache=True,
+        )
+
+        def put() -> bool:
+            with contextlib.suppress(StoreFullError):
+                bridge.block(put_values(self._store_name, {save.key: None}, options))
+                return True
+            return False
+
+        def discard() -> None:
+            bridge.block(delete_batch([save.key], store_name=self._store_name))
+
+        if all(self._ranks.each(put)):
+            return True
+        self._ranks.first(discard)
+        return False
+
+    def _warn_once(self, template: str) -> None:
+        if template not in self._warned:
+            self._warned.add(template)
+            warn_caller(RuntimeWarning(template.format(self._folder.root)))
+
+
+def _with_facts(nodes: list[Node], facts: dict[str, Any], rank: int) -> list[Node]:
+    """Add a step's facts to the `_metadata` of the whole state, where no key of the user's is."""
+    own: Any = next((node.value for node in nodes if node.path == (METADATA,)), {})
+    nodes = [Node((), Kind.ORDERED_DICT, None), *(n for n in nodes[1:] if n.path != (METADATA,))]
+    if not rank:
+        nodes.append(Node((METADATA,), Kind.OBJECT, {**own, STEP_FACTS: json.dumps(facts)}))
+    return nodes
+
+
+def _checked_retention(keep: object, keep_every: object, keep_best: object, best: Any) -> Retention:
+    if best not in ("min", "max"):
+        raise InvalidValueError(f'best must be "min" or "max", got {best!r:.80}')
+    if keep is None and keep_best is not None:
+        keep = 1
+    return Retention(
+        None if keep is None else check_count("keep", keep),
+        None if keep_every is None else check_count("keep_every", keep_every),
+        None if keep_best is None else check_count("keep_best", keep_best),
+        best,
+    )
+
+
+def _checked_metric(metric: Any) -> float | None:
+    """Return a metric as a float. A run that has diverged gives NaN, which counts as no metric."""
+    if metric is None:
         return None
+    if not hasattr(metric, "__float__") or math.prod(getattr(metric, "shape", ())) != 1:
+        raise InvalidTypeError(f"metric must be one number, got {metric!r:.80}")
+    score = float(metric.detach() if isinstance(metric, torch.Tensor) else metric)
+    return None if math.isnan(score) else score
 
 
 def _checked_state(state: object) -> Mapping[Any, Any]:
@@ -430,21 +650,3 @@ def _checked_state(state: object) -> Mapping[Any, Any]:
     if not state:
         raise InvalidValueError('the state is empty; pass a dict such as {"model": model}')
     return state
-
-
-def _raise_unless_same(name: str, values: tuple[object, ...]) -> None:
-    for rank, value in enumerate(values):
-        if value != values[0]:
-            raise InvalidValueError(
-                f"all ranks must pass the same {name}, but rank 0 passed {values[0]!r} and rank "
-                f"{rank} passed {value!r}"
-            )
-
-
-def _next_action(candidate: Candidate, error: Exception) -> str:
-    """Say whether a failed restore should "skip" this candidate, "retry", or "raise"."""
-    if candidate.key:
-        return "skip" if isinstance(error, NotFoundError) else "raise"
-    if isinstance(error, DamagedError):
-        return "skip"
-    return "retry" if isinstance(error, ReplacedError | CheckpointNotFoundError) else "raise"

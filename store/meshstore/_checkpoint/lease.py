@@ -1,0 +1,196 @@
+"""Lets one job at a time write to a run's folder, and the next take over from a dead one.
+
+Object stores have no locks, and a network file system's may not reach other hosts. What both have
+is a way to create a file only if it is not there. So the lease is a series of files, `lease-1`,
+`lease-2` and so on, and whoever created the highest holds it. The holder rewrites its file every
+few seconds. A job that wants the folder looks at the highest file:
+
+- If its process is on this host, the kernel says at once whether it lives.
+- Otherwise the job watches the file. A change shows that the holder lives, and `STALE_SECONDS`
+  without one that it is dead. No two clocks are compared.
+
+If the holder is dead, the job creates the next file, which only one of several rivals can do. A
+holder that was only frozen finds that file before it next writes, and stops.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from meshstore_core.errors import CheckpointError, StoreError
+from meshstore_core.storage import Location
+from meshstore_core.storage.local import LocalPath
+
+from .files import MissingFileError, disk_errors, read_all
+
+logger = logging.getLogger("meshstore")
+
+BEAT_SECONDS = 3.0
+STALE_SECONDS = 15.0
+POLL_SECONDS = 0.2
+
+_LEASE = re.compile(r"lease-([0-9]+)")
+
+
+class _Record(msgspec.Struct, frozen=True):
+    """The contents of a lease's file."""
+
+    token: str = ""
+    host: str = "an unknown host"
+    pid: int = 0
+    pid_space: str = ""  # equal for processes that can see each other's pids
+    started: str = ""  # when the process did, which tells it from a later one with its pid
+    beat: int = 0
+    is_finishing: bool = False  # its job has ended, and it only writes the last steps
+
+
+class Lease:
+    """One job's hold on a run. `folder` is the hidden folder that has the lease's files."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        pid = os.getpid()
+        self._record = _Record(
+            os.urandom(8).hex(), socket.gethostname(), pid, _pid_space(), _start_of(pid)
+        )
+        self._number = 0  # of its file, or 0 while it is not held
+        self._lock = threading.RLock()
+        self._released = threading.Event()
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self._number)
+
+    def acquire(self, is_finishing: bool = False) -> None:
+        """Take the lease. Raise if a live job has it, but wait for one that is finishing."""
+        self._record = msgspec.structs.replace(self._record, is_finishing=is_finishing)
+        while not self._number:
+            number, holder = self._live_holder()
+            if holder is not None:
+                raise CheckpointError(
+                    f"another job saves to {self._folder.parent}: process {holder.pid} on "
+                    f"{holder.host}. Give each job a folder of its own, or end that one. If these "
+                    "are ranks of one job, call init_process_group before making the Checkpointer."
+                )
+            with disk_errors("write", self._folder):
+                if self._file(number + 1).create(msgspec.json.encode(self._record)):
+                    self._number = number + 1
+        with contextlib.suppress(OSError):
+            for number in self._numbers():
+                if number < self._number:
+                    self._file(number).delete()
+        self._released = threading.Event()
+        threading.Thread(
+            None, self._beat, "meshstore-lease", (self._released,), daemon=True
+        ).start()
+
+    def wait_for_finisher(self) -> None:
+        """For a reader: wait while a job that has ended is still writing its last steps."""
+        self._live_holder(only_finishing=True)
+
+    def renew(self, is_finishing: bool = False) -> None:
+        """Show that this job lives. Raise if another has taken the lease over."""
+        with self._lock:
+            if not self._number:
+                return
+            _, holder = self._newest()
+            if holder is not None and holder.token != self._record.token:
+                raise CheckpointError(
+                    f"process {holder.pid} on {holder.host} took {self._folder.parent} over while "
+                    "this job did not answer, so this job may no longer write to it"
+                )
+            self._record = msgspec.structs.replace(
+                self._record,
+                beat=self._record.beat + 1,
+                is_finishing=is_finishing or self._record.is_finishing,
+            )
+            with disk_errors("write", self._folder):
+                self._file(self._number).put(msgspec.json.encode(self._record))
+
+    def release(self) -> None:
+        """Give the lease up. If that fails, the next job takes it over like a dead job's."""
+        self._released.set()
+        with self._lock, contextlib.suppress(OSError, StoreError):
+            number, self._number = self._number, 0
+            if number and self._read(number).token == self._record.token:
+                self._file(number).delete()
+                if isinstance(self._folder, LocalPath):
+                    self._folder.path.rmdir()
+
+    def _beat(self, released: threading.Event) -> None:
+        while not released.wait(BEAT_SECONDS):
+            with contextlib.suppress(StoreError):  # the next write renews it too, and raises
+                self.renew()
+
+    def _live_holder(self, only_finishing: bool = False) -> tuple[int, _Record | None]:
+        """Return the highest lease's number, and its holder if that is a job which goes on."""
+        watched, changed, has_logged = None, 0.0, False
+        while True:
+            number, holder = self._newest()
+            if holder is None or (only_finishing and not holder.is_finishing):
+                return number, None
+            if holder.pid_space == self._record.pid_space:
+                if _start_of(holder.pid) != holder.started:
+                    return number, None
+                is_alive = True
+            else:
+                is_alive = watched is not None and holder != watched
+                if holder != watched:
+                    watched, changed = holder, time.monotonic()
+                if time.monotonic() - changed > STALE_SECONDS:
+                    return number, None
+            if is_alive and not holder.is_finishing:
+                return number, holder
+            if not has_logged:
+                has_logged = True
+                why = "to write its last steps" if holder.is_finishing else "to show that it lives"
+                logger.warning(
+                    "%s: waiting for process %d on %s %s",
+                    self._folder.parent,
+                    holder.pid,
+                    holder.host,
+                    why,
+                )
+            time.sleep(POLL_SECONDS)
+
+    def _newest(self) -> tuple[int, _Record | None]:
+        while number := max(self._numbers(), default=0):
+            with contextlib.suppress(MissingFileError):  # it was released just now
+                return number, self._read(number)
+        return 0, None
+
+    def _numbers(self) -> list[int]:
+        with disk_errors("list", self._folder):
+            return [int(match[1]) for match in map(_LEASE.fullmatch, self._folder.names()) if match]
+
+    def _read(self, number: int) -> _Record:
+        try:
+            return msgspec.json.decode(read_all(self._file(number), 1 << 16), type=_Record)
+        except MissingFileError:
+            raise
+        except (msgspec.DecodeError, CheckpointError):  # it is watched like any other
+            return _Record()
+
+    def _file(self, number: int) -> Location:
+        return self._folder / f"lease-{number}"
+
+
+def _pid_space() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{os.getuid()}"
+
+
+def _start_of(pid: int) -> str:
+    """Return when a process started, in the kernel's ticks, or "" if it has ended."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return ""
+    return "" if state == "Z" else fields[18]

@@ -1,0 +1,271 @@
+"""A run's folder, which is the one list of its steps, on a disk or in object storage.
+
+    run/step-200/                  a step, which counts while it has a manifest
+    run/step-210/
+    run/set-aside/1/step-400/      what the first rollback left behind
+    run/.meshstore/lease-1         who writes to the run (`lease.py`)
+    run/.meshstore/set-aside.json  a rollback that is under way
+
+A rollback must take effect for all its steps at once, though moving them may take minutes. So it
+first writes their numbers to `set-aside.json`. From then on no reader counts them, and if the job
+dies, the next one finishes the moves.
+
+Every method blocks. Only the holder of the lease may call those that change the folder.
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from meshstore_core.disk import sync
+from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, DiskError
+from meshstore_core.schema import METADATA
+from meshstore_core.storage import Location, for_each
+from meshstore_core.storage.local import LocalPath
+
+from . import disk_save, series
+from .file_names import REMOVING, holds_state
+from .files import MAX_INDEX_BYTES, MissingFileError, disk_errors, parse_json, read_all
+from .lease import Lease
+from .manifest import MANIFEST, Manifest, read_manifest
+
+STEP_FACTS = "meshstore.step"  # where a step's `_metadata` has its facts, as JSON text
+
+_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+
+
+class SavedStep(NamedTuple):
+    """A step in a run's folder.
+
+    Attributes:
+        step: Its number.
+        path: Its folder, which `ts.load` and `meshstore convert` can read.
+        saved_at: When it was written, in seconds since the epoch.
+        nbytes: The size of its data files.
+        metric: What `save` was given as its `metric`, or None.
+
+    Example:
+        >>> with ts.Checkpointer("runs/described") as checkpoints:
+        ...     checkpoints.save(1, {"weight": torch.ones(2)}, metric=0.5)
+        >>> [(saved.step, saved.metric) for saved in checkpoints.history()]
+        [(1, 0.5)]
+    """
+
+    step: int
+    path: str
+    saved_at: float
+    nbytes: int
+    metric: float | None
+
+
+def facts_of(manifest: Manifest) -> dict[str, Any]:
+    """Return what a `Checkpointer` noted about a step. Steps of other writers have no facts."""
+    for path, _, value in manifest.entries:
+        if path == [METADATA] and isinstance(value, dict):
+            for name, text in value.get("dict", ()):
+                if name == STEP_FACTS:
+                    return dict(json.loads(text))
+    return {}
+
+
+class RunFolder:
+    """The steps of one run."""
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self._marker = root / ".meshstore" / "set-aside.json"
+        self._aside = root / "set-aside"
+
+    def new_lease(self) -> Lease:
+        return Lease(self.root / ".meshstore")
+
+    def path(self, step: int) -> Location:
+        return self.root / f"step-{step}"
+
+    # Reading
+
+    def numbers(self) -> list[int]:
+        """Return the steps that have a folder, complete or not, from one listing."""
+        with disk_errors("list", self.root):
+            names = self.root.names()
+        if not names:
+            self._check_no_dead_link()
+        names += disk_save.targets_of_siblings(names)
+        numbers = {int(match[1]) for match in map(_STEP.fullmatch, names) if match}
+        if ".meshstore" in names:
+            numbers -= set(self.being_set_aside())
+        return sorted(numbers)
+
+    def is_complete(self, step: int) -> bool:
+        with disk_errors("list", self.root):
+            return series.is_committed(self.path(step))
+
+    def steps(self) -> list[int]:
+        """Return the complete steps, in ascending order."""
+        for numbers in self.listings():
+            are_complete = for_each(self.root, self.is_complete, numbers)
+            if any(are_complete):
+                return [step for step, is_one in zip(numbers, are_complete, strict=True) if is_one]
+        return []
+
+    def listings(self) -> Iterator[list[int]]:
+        """Yield `numbers` until it has been the same twice, for a reader that has found no step.
+
+        The writer may have added a step and removed the one before while the reader looked.
+        """
+        before, numbers = None, self.numbers()
+        while True:
+            yield numbers
+            if numbers == before:
+                return
+            before, numbers = numbers, self.numbers()
+
+    def lacks_manifest(self, step: int) -> bool:
+        """Whether a folder has weights but no manifest, as a partial copy or another tool's has.
+
+        In object storage a killed save leaves such a folder, so there it means nothing.
+        """
+        folder = self.path(step)
+        with disk_errors("list", folder):
+            names = folder.names() if not folder.is_remote and folder.is_dir() else []
+        return any(map(holds_state, names)) and REMOVING not in names and MANIFEST not in names
+
+    def facts(self, step: int) -> dict[str, Any]:
+        """Return a step's facts, or none if its manifest cannot be read."""
+        try:
+            return facts_of(read_manifest(self.path(step) / MANIFEST))
+        except CheckpointError:
+            return {}
+
+    def history(self) -> list[SavedStep]:
+        return self._described([self.path(step) for step in self.steps()])
+
+    def steps_set_aside(self) -> list[SavedStep]:
+        """Return the steps that rollbacks left behind, those of the oldest rollback first."""
+        folders: list[Location] = []
+        with disk_errors("list", self._aside):
+            for rollback in self._rollbacks():
+                aside = RunFolder(self._aside / str(rollback))
+                folders += map(aside.path, aside.steps())
+        return self._described([*folders, *map(self.path, self.being_set_aside())])
+
+    def being_set_aside(self) -> list[int]:
+        return list(self._read_marker().get("steps", ()))
+
+    # Writing
+
+    def set_aside(self, steps: list[int]) -> None:
+        """Take these steps out of the run. `finish_setting_aside` then moves their files."""
+        self.finish_setting_aside()
+        steps = [step for step in steps if self.is_complete(step) or self.lacks_manifest(step)]
+        if steps:
+            with disk_errors("write", self._marker):
+                rollback = max(self._rollbacks(), default=0) + 1
+                self._marker.put(json.dumps({"steps": steps, "into": rollback}).encode())
+
+    def finish_setting_aside(self) -> None:
+        if marker := self._read_marker():
+            aside = RunFolder(self._aside / str(int(marker["into"])))
+            for step in marker["steps"]:
+                _move(self.path(int(step)), aside.path(int(step)))
+            with disk_errors("write", self._marker):
+                self._marker.delete()
+
+    def bring_back(self, step: int) -> None:
+        """Make the last step of this number that was set aside the run's newest."""
+        self.finish_setting_aside()
+        saved = self._set_aside_as(step)[-1]
+        self.set_aside([number for number in self.numbers() if number >= step])
+        self.finish_setting_aside()
+        _move(Location.of(saved.path), self.path(step))
+        self._prune()
+
+    def delete_set_aside(self, step: int | None) -> None:
+        self.finish_setting_aside()
+        for saved in self.steps_set_aside() if step is None else self._set_aside_as(step):
+            series.remove(Location.of(saved.path))
+        self._prune()
+
+    def clear_leftovers(self, numbers: list[int]) -> None:
+        """Delete what a killed job left. It can only have been working at either end of the run."""
+        with disk_errors("list", self.root):
+            names = set(filter(_STEP.fullmatch, disk_save.targets_of_siblings(self.root.names())))
+        names.update(f"step-{step}" for step in numbers[:1])
+        for step in reversed(numbers):
+            names.add(f"step-{step}")
+            if self.is_complete(step):
+                break
+        series.clear_leftovers(self.root, names.__contains__)
+
+    def _described(self, folders: list[Location]) -> list[SavedStep]:
+        def describe(folder: Location) -> SavedStep | None:
+            with disk_errors("list", folder):
+                info = (folder / MANIFEST).info()
+            if info is None:
+                return None
+            nbytes, metric = 0, None
+            with contextlib.suppress(CheckpointError):  # `meshstore verify` reports the damage
+                manifest = read_manifest(folder / MANIFEST)
+                nbytes = sum(file.size for file in manifest.files.values())
+                metric = facts_of(manifest).get("metric")
+            step = int(folder.name.removeprefix("step-"))
+            return SavedStep(step, str(folder), info.modified, nbytes, metric)
+
+        return list(filter(None, for_each(self.root, describe, folders)))
+
+    def _set_aside_as(self, step: int) -> list[SavedStep]:
+        aside = self.steps_set_aside()
+        if matching := [saved for saved in aside if saved.step == step]:
+            return matching
+        numbers = [saved.step for saved in aside]
+        raise CheckpointNotFoundError(f"{self.root} has set no step {step} aside; it has {numbers}")
+
+    def _rollbacks(self) -> list[int]:
+        return sorted(int(name) for name in self._aside.names() if name.isdecimal())
+
+    def _read_marker(self) -> dict[str, Any]:
+        try:
+            return dict(parse_json(read_all(self._marker, MAX_INDEX_BYTES), self._marker))
+        except MissingFileError:
+            return {}
+
+    def _prune(self) -> None:
+        """Delete the folders of rollbacks that have no steps left."""
+        if isinstance(self._aside, LocalPath):
+            for folder in *(self._aside / str(n) for n in self._rollbacks()), self._aside:
+                with contextlib.suppress(OSError):
+                    os.rmdir(str(folder))
+
+    def _check_no_dead_link(self) -> None:
+        """Refuse a link to storage that is not mounted, which would look like a new run."""
+        if isinstance(self.root, LocalPath):
+            for path in self.root.path, *self.root.path.parents:
+                if path.is_symlink() and not path.exists():
+                    raise DiskError(
+                        f"{path} is a link to {path.readlink()}, which does not exist. Mount or "
+                        "make that folder, or remove the link."
+                    )
+
+
+def _move(source: Location, target: Location) -> None:
+    """Move a step's folder. If this is killed, one of the two is complete, and it can be redone."""
+    with disk_errors("move", source):
+        if isinstance(source, LocalPath) and isinstance(target, LocalPath):
+            disk_save.sweep(source.path, of_any_name=False)
+            if os.path.lexists(source.path):
+                target.path.parent.mkdir(parents=True, exist_ok=True)
+                source.path.rename(target.path)
+                for folder in target.parent, target.parent.parent, source.parent:
+                    sync(folder.path)
+            return
+        files = [name for name, info in source.children().items() if info.kind == "file"]
+        if MANIFEST in files:
+            files = [name for name in files if name not in (MANIFEST, REMOVING)]
+            for_each(source, lambda name: (source / name).copy_to(target / name), files)
+            (source / MANIFEST).copy_to(target / MANIFEST)
+        series.remove(source)
+        for name in set(files) & set(target.names()):  # the user's own files
+            (source / name).delete()
