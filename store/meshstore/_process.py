@@ -22,6 +22,7 @@ _MONARCH = "monarch._src.actor.actor_mesh"
 class MeshPlace(NamedTuple):
     job: str
     rank: int
+    size: int  # of the whole proc mesh, even for an actor that was spawned on a slice of it
 
 
 @dataclass
@@ -107,7 +108,8 @@ def mesh_place() -> MeshPlace | None:
         mesh = instance.proc_mesh
         # Monarch shows a proc mesh's id only in its repr. Slices of a mesh share it.
         if found := re.search(r"id: (<[^>]*>)", repr(mesh._proc_mesh.poll())):
-            _facts.place = MeshPlace(found[1], mesh._region.slice().get(instance.rank.rank))
+            rank = mesh._region.slice().get(instance.rank.rank)
+            _facts.place = MeshPlace(found[1], rank, len(mesh._root_region.slice()))
     return _facts.place
 
 

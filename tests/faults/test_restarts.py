@@ -89,7 +89,11 @@ async def test_calls_in_flight_and_in_the_gap_go_on_and_steps_do_not_mix(
         gate.is_open = True
 
         assert await asyncio.gather(*parts) == [1, 1, 1, 1, 1, 1, 2, 2, 1]
-        assert await asyncio.gather(whole, *waits) == [1] * 5
+        assert await whole == 1
+        for name, waiting in zip(names, waits, strict=True):
+            with pytest.raises(ts.NotFoundError, match=r"has restarted.*Put again"):
+                await waiting
+            assert await ts.wait("whole", store_name=name) == 1
         with pytest.raises(KeyError):
             await getting
         with pytest.raises(ts.UnavailableError, match="overtaken"):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import warnings
 
 import pytest
 import torch
@@ -110,19 +109,19 @@ async def test_serve_restarts_between_the_ranks_of_a_step(key):
         await ts.shutdown(store)
 
 
-async def test_a_job_that_restarts_its_own_store_is_only_warned(new_store, key):
+async def test_a_job_that_restarts_its_own_store_mixes_no_steps_either(new_store, key):
     store = await new_store(1)
     await put_step(store, "in step", 1)
     await put_half(store, key, 0, 1)
     await ts.shutdown(store)
     await new_store(1, store_name=store)
-    with warnings.catch_warnings(action="error"):
-        await put_step(store, "in step", 2)
-    with pytest.warns(RuntimeWarning, match="restarted"):
-        assert await put_step(store, key, 1) == 1
-    with warnings.catch_warnings(action="error"):
-        assert await put_step(store, key, 2) == 2
-    assert await steps_in(store, key) == [2]
+    assert await put_step(store, "in step", 2) == 1
+    await put_half(store, key, 0, 2)
+    with pytest.raises(ts.ConflictError, match="restarted"):
+        await put_half(store, key, 1, 1)
+    assert not await ts.exists(key, store)
+    await put_step(store, key, 3, version=3)
+    assert await steps_in(store, key) == [3]
 
 
 # A volume is lost
@@ -159,8 +158,9 @@ async def test_a_part_on_a_lost_volume_does_not_count(new_store, monkeypatch):
     await eventually(is_replaced)
     await put("replica", 1, 2)
     assert await step_of("replica") == [1]
-    assert (await pending(store, "replica"))[0].missing == (0, 2)
-    await put("replica", 2, 2)
+    assert (await pending(store, "replica"))[0].missing == (0, 2, 3)
+    for rank in (2, 3):
+        await put("replica", rank, 2)
     assert await step_of("replica") == [2]
 
     for name in ("own entry", "writers"):  # no replica makes up for these
@@ -287,24 +287,30 @@ async def test_a_wait_on_a_number_from_before_a_rollback_is_told(any_store, key,
     assert await ts.wait(key, store_name=any_store) == 31
 
 
-async def test_a_wait_that_may_mean_a_step_to_come_warns_and_goes_on(any_store, key):
-    await ts.put(key, 0, any_store, version=45)
-    await roll_back(any_store, key, 31)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        waiting = asyncio.create_task(ts.wait(key, after=40, store_name=any_store))
-        await eventually(lambda: caught)
-    assert "is at version 31, below after=40" in str(caught[0].message)
+@pytest.mark.parametrize("was_deleted", [False, True])
+async def test_a_wait_that_may_mean_a_step_to_come_says_so_and_goes_on(
+    any_store, key, monkeypatch, caplog, was_deleted
+):
+    if was_deleted:
+        await ts.put(key, 0, any_store, version=45)
+        await ts.delete(key, store_name=any_store)
+    await ts.put(key, 0, any_store, version=31)
+    with pytest.raises(TimeoutError, match="at version 31, below after=40"):
+        await ts.wait(key, after=40, timeout=0, store_name=any_store)
+    monkeypatch.setattr(following, "PARK_SECONDS", 0.01)
+    waiting = asyncio.create_task(ts.wait(key, after=40, store_name=any_store))
+    await eventually(lambda: "at version 31, below after=40" in caplog.text)
     await ts.put(key, 0, any_store, version=41)
     assert await waiting == 41
 
 
-async def test_a_long_wait_above_a_key_that_was_never_deleted_warns(any_store, key, monkeypatch):
-    await ts.put(key, 0, any_store, version=31)
-    with warnings.catch_warnings(action="error"), pytest.raises(TimeoutError, match="version 31"):
-        await ts.wait(key, after=40, timeout=0, store_name=any_store)
+async def test_a_long_wait_names_the_missing_ranks(any_store, key, monkeypatch, caplog):
     monkeypatch.setattr(following, "PARK_SECONDS", 0.01)
-    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="after=40"):
-        await ts.wait(key, after=40, store_name=any_store)
+    await put_half(any_store, key, 0, 1)
+    waiting = asyncio.create_task(ts.wait(key, store_name=any_store))
+    await eventually(lambda: "ranks [1] are missing" in caplog.text)
+    await put_half(any_store, key, 1, 1)
+    assert await waiting == 1
 
 
 # The controller

@@ -25,6 +25,7 @@ import meshstore as ts
 from meshstore_bench.certificates import make_certificates
 from meshstore_core import addresses
 from meshstore_core.copying.plan import Selection
+from meshstore_core.messages.records import PROTOCOL
 from meshstore_core.messages.to_controller import Exists, GetUsage
 from meshstore_core.messages.to_volume import Allocate, Hold, ReadBytes, WriteBytes
 from meshstore_core.net import sockets
@@ -83,7 +84,7 @@ def dial(endpoint, secret=None):
     peer = socket.create_connection(endpoint.tcp, timeout=60)
     if secret is not None:
         nonces = receive(peer, 16) + bytes(16)
-        claim = b"meshstore 2 client" + nonces + endpoint.unix.encode()
+        claim = b"meshstore %d client" % PROTOCOL + nonces + endpoint.unix.encode()
         peer.sendall(bytes(16) + hmac.digest(secret, claim, "sha256"))
     return peer
 

@@ -163,6 +163,11 @@ async def save_shards(store, key, step, failing=None):
             dcp.save(state, storage_writer=writer)
 
 
+async def save_a_name_that_differs(store, key):
+    with pytest.raises(dcp.CheckpointException, match="'seed' differs between ranks"):
+        dcp.save({"seed": dist.get_rank()}, storage_writer=StoreWriter(key, store_name=store))
+
+
 async def load_shards(store, key, step, overtake=False):
     class Overtaken(StoreReader):
         """Rank 0 pins, then a put comes, then the others pin."""
@@ -188,6 +193,7 @@ async def load_shards(store, key, step, overtake=False):
 async def test_ranks_save_and_load_one_version_of_any_placement(store, key, ranks):
     async with ranks.gloo():
         for step in (1, 3):
+            await ranks.all(reporting, save_a_name_that_differs, store, key)
             await ranks.all(reporting, save_shards, store, key, step)
             await ranks.all(reporting, save_shards, store, key, step + 1, 1)
             whole = WHOLE * step

@@ -155,17 +155,6 @@ async def test_a_cast_that_would_overflow_is_refused_before_anything_is_written(
     assert "undefined" not in str(raised.value)
 
 
-async def test_transfer_dtype_never_widens_and_warns_of_rounded_scales(any_store, key):
-    state = {"fc.weight": torch.ones(2).to(FP8), "fc.weight_scale": torch.full((1,), 1.001)}
-    state |= blank("norm.scale")
-    with pytest.warns(UserWarning, match="rounds the scales.*fc.weight_scale"):
-        await ts.put_state_dict(state, key, any_store, transfer_dtype=torch.bfloat16)
-    options = {"transfer_dtype": torch.bfloat16, "preserve_dtype_keys": ["weight_scale"]}
-    await ts.put_state_dict(state, key, any_store, **options)
-    got = await ts.get_state_dict(key, store_name=any_store)
-    assert [each.dtype for each in got.values()] == [FP8, torch.float32, torch.bfloat16]
-
-
 async def test_untied_weights_into_a_tied_model_are_refused(any_store, key):
     saved, ours = (nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, False)) for _ in range(2))
     ours[1].weight = ours[0].weight

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import meshstore as ts
+from meshstore._put.put import PutOptions, put_values
 from meshstore_core.net.link import Link
 from meshstore_core.planner import reads
 from support.oracle import as_rank, numbered, place
@@ -164,6 +165,38 @@ async def test_transfer_dtype_skips_preserved_scalar_and_integer_entries(store, 
     assert_same(await ts.get_state_dict(key, store_name=store), {"w": weight.bfloat16(), **spared})
     into = await ts.get(key, torch.zeros(3, 5), store_name=store, entry="w")
     assert_same(into, weight.bfloat16().float())
+
+
+async def test_transfer_dtype_never_widens_and_leaves_quantization_scales(any_store, key):
+    scale = torch.full((1,), 1.001)
+    kept = {"fc.weight": torch.ones(2).to(torch.float8_e4m3fn), "fc.weight_scale": scale}
+    kept |= {"up.weight": torch.ones(2, dtype=torch.uint8), "up.weight.absmax": scale + 1}
+    cast = {"fc.bias": scale + 2, "norm.scale": scale + 3}
+    await ts.put_state_dict(kept | cast, key, any_store, transfer_dtype=torch.bfloat16)
+    expected = kept | {name: tensor.bfloat16() for name, tensor in cast.items()}
+    assert_same(await ts.get_state_dict(key, store_name=any_store), expected)
+
+
+async def test_exact_paths_keep_their_dtype_and_match_no_suffix(any_store, key):
+    state = {"bias": torch.ones(2), "fc.bias": torch.ones(2)}
+    cast = {"transfer_dtype": torch.bfloat16, "exact_dtype_paths": frozenset({("bias",)})}
+    await put_values(any_store, {key: state}, PutOptions(None, 1, None, **cast))
+    got = await ts.get_state_dict(key, store_name=any_store)
+    assert [tensor.dtype for tensor in got.values()] == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("own", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("beside", [0, torch.nan, -torch.inf])
+async def test_transfer_dtype_refuses_to_destroy_values(any_store, key, own, beside):
+    fits = torch.tensor([[beside, 1], [-65_000, 2]], dtype=own).t()
+    await ts.put_state_dict({"w": fits}, key, any_store, transfer_dtype=torch.half)
+    for too_large in (fits * 2, (fits * -2).contiguous()):
+        with pytest.raises(ts.InvalidValueError, match=r"'w'.*into inf.*preserve_dtype_keys"):
+            await ts.put_state_dict({"w": too_large}, key, any_store, transfer_dtype=torch.half)
+    with pytest.raises(ts.InvalidTypeError, match="no scale"):
+        await ts.put_state_dict({"w": fits}, key, any_store, transfer_dtype=torch.float8_e5m2)
+    got = await ts.get_state_dict(key, store_name=any_store)
+    assert_close(got["w"], fits.half(), rtol=0, atol=0, equal_nan=True)
 
 
 async def test_bad_arguments_store_nothing(any_store, key):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import (
@@ -9,6 +10,12 @@ from torch.distributed._shard.sharded_tensor import (
     ShardedTensorMetadata,
     ShardMetadata,
 )
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
@@ -191,6 +198,40 @@ async def test_tensors_that_describe_their_own_chunks(any_store, key, make, is_s
             tensor, chunks = make(torch.zeros(6, 4), READ, rank)
             await ts.get(key, value(tensor), store_name=any_store)
         assert_close(chunks, [chunk(WHOLE + 1, *box) for box in READ[rank]])
+
+
+def uneven(whole, rows, rank):
+    """A DTensor whose plain local tensor is given DCP's methods, as in Megatron's FSDP."""
+    local = whole.split(rows)[rank].clone()
+    tensor = DTensor.from_local(
+        local, make_mesh((len(rows),)), [Shard(0)], shape=whole.shape, stride=whole.stride()
+    )
+    own = ChunkStorageMetadata(torch.Size([sum(rows[:rank]), 0]), local.shape)
+    data = TensorWriteData(own, TensorProperties.create_from_tensor(local), whole.shape)
+    tensor._local_tensor.__create_chunk_list__ = lambda: [own]
+    tensor._local_tensor.__create_write_items__ = lambda name, _: [
+        WriteItem(MetadataIndex(name, own.offsets), WriteItemType.SHARD, tensor_data=data)
+    ]
+    return tensor
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("rows", [[3, 2, 2, 1], [0, 2, 6, 0]])
+async def test_a_local_tensor_that_gives_its_own_offsets(any_store, key, tmp_path, rows):
+    whole = numbered((8, 3))
+    dcp.save({"w": whole}, checkpoint_id=tmp_path, no_dist=True)
+    for rank in range(4):
+        with as_rank(rank, 4):
+            await ts.put_state_dict({"w": uneven(whole, rows, rank)}, key, any_store)
+    assert_close(await ts.get_state_dict(key, store_name=any_store), {"w": whole})
+    for rank in range(4):
+        with as_rank(rank, 4):
+            ours, theirs = ({"w": uneven(torch.zeros(8, 3), rows, rank)} for _ in range(2))
+            dcp.load(theirs, checkpoint_id=tmp_path, no_dist=True)
+            for _ in range(2):  # a repeated get may reuse what the first found
+                ours["w"]._local_tensor.zero_()
+                await ts.get_state_dict(key, ours, store_name=any_store)
+                assert torch.equal(ours["w"]._local_tensor, theirs["w"]._local_tensor)
 
 
 async def test_chunks_that_overlap_or_stick_out_are_refused(any_store, key):

@@ -237,12 +237,12 @@ async def test_a_pending_version_cannot_be_asked_for(job):
 async def test_writers_waits_for_every_rank_and_unites_their_entries(job):
     for rank in (2, 0, 1):
         assert not await job.exists()
-        value = {f"w{rank}": torch.tensor(rank), "shared": torch.tensor(rank), "by": rank}
+        value = {f"w{rank}": torch.tensor(rank), "shared": torch.tensor(7), "step": 8}
         assert await job.put_value(rank, value, writers=3) == 1
     got = await job.get()
     assert {name: int(value) for name, value in got.items()} == {
         **{"w0": 0, "w1": 1, "w2": 2},
-        **{"shared": 0, "by": 0},
+        **{"shared": 7, "step": 8},
     }
 
 
@@ -262,7 +262,7 @@ async def test_a_late_part_with_new_entries_points_to_writers(job):
     await job.put_value(0, {"l0": torch.ones(1)}, version=1)
     with pytest.raises(ts.ConflictError, match=r"'l1'.*writers="):
         await job.put_value(1, {"l1": torch.ones(1)}, version=1)
-    assert list(await job.get()) == ["l0"]
+    assert not await job.exists()
 
 
 # Conflicts
@@ -300,9 +300,10 @@ async def test_a_late_part_may_not_overlap_in_part_either(job):
     await job.put_box(0, 0, 5)
     await job.put_box(1, 5, 8)
     await job.put_box(2, 5, 8)
+    assert await job.step() == 1
     with pytest.raises(ts.ConflictError, match=f"{job.key}.*overlaps the shards of version 1"):
         await job.put_box(3, 4, 7)
-    assert await job.step() == 1
+    assert not await job.exists()
 
 
 async def test_a_replica_far_behind_is_no_overlap_although_the_shards_have_changed(job):
@@ -321,9 +322,10 @@ async def test_a_late_part_in_another_layout_must_hold_a_region_of_its_version(j
         (2, halves, nullcontext()),
         (3, quarters, pytest.raises(ts.ConflictError, match="overlaps")),
     ]:
+        assert await job.step() == 1
         with as_rank(rank, 4), outcome:
             await ts.put(job.key, place(torch.zeros(8), *layout), job.store, version=1)
-    assert await job.step() == 1
+    assert not await job.exists()
 
 
 async def test_ranks_must_agree_on_the_placement(job):
@@ -531,4 +533,4 @@ async def test_a_late_batch_with_a_new_key_points_to_writers(any_store):
     await put(1, {})
     with pytest.raises(ts.ConflictError, match=r"'extra'.*writers="):
         await put(2, {"extra": 1})
-    assert await ts.keys(store_name=any_store) == ["w"]
+    assert await ts.keys(store_name=any_store) == []

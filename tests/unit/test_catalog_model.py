@@ -2,9 +2,11 @@
 
 The model is the users' view, and knows nothing of sequences, name groups or pending versions.
 Each rank knows which step it is really at, and writes that into real arenas. After every event the
-model reads what a reader would get, and asks three things:
+model reads what a reader would get, and asks four things:
 
 - Is each version right? One step of one job, every element, and readable when it appeared.
+- Is it what all ranks hold? A step in which a rank brings another value, or a late entry, must not
+  stay, and a state dict must wait for every rank that has put it before.
 - Is anything owed? A step whose parts can all be read must have appeared.
 - Is each refusal, each dropped version and each extent in use accounted for?
 
@@ -23,6 +25,7 @@ from msgspec import msgpack
 from meshstore import ConflictError, NotFoundError, StoreError
 from meshstore._client import stores
 from meshstore._put import commit
+from meshstore_actors.catalog.catalog import RefusedError
 from meshstore_actors.catalog.state import Close, Copied, Event, Fence, Lose, Silence, State
 from meshstore_actors.volume.arena import Arena
 from meshstore_core.errors import VolumeLostError
@@ -35,6 +38,7 @@ from meshstore_core.messages.records import (
     Writer,
 )
 from meshstore_core.messages.to_controller import (
+    UNSHARDED,
     Abort,
     Begin,
     Commit,
@@ -69,7 +73,8 @@ class Record(SimpleNamespace):
 
 def schema_of(layout, mesh=None, has_extra=False):
     entries = [Entry((), int(Kind.DICT), 0), Entry(("w",), 0, 0)]
-    entries += [Entry(("extra",), int(Kind.OBJECT), 0)] * has_extra
+    entries += [Entry(("lr",), int(Kind.OBJECT), 0)]
+    entries += [Entry(("extra",), int(Kind.OBJECT), 1)] * has_extra
     return Schema(entries, [Group("float32", 4, layout, mesh, 1)])
 
 
@@ -89,9 +94,13 @@ def slices(rank, has_extra):
     return schema_of(layout, None, has_extra), (), range(start, stop)
 
 
+def ddp(rank, has_extra):
+    return schema_of(Layout((SIZE,)), None, has_extra), (), range(SIZE)
+
+
 WHOLE = schema_of(Layout((SIZE,)))
 # How a job shards: a function of the rank, the number of ranks, and the mesh's shape.
-SHARDINGS = [(halves, 2, (2,)), (hsdp, 4, (2, 2)), (hsdp, 4, (2, 2)), (slices, 3, ())]
+SHARDINGS = [(halves, 2, (2,)), (hsdp, 4, (2, 2)), (hsdp, 4, (2, 2)), (slices, 3, ()), (ddp, 3, ())]
 
 
 def answer(state, session, encoded):
@@ -142,6 +151,10 @@ class World:
         self.keep = dict.fromkeys(KEYS, 1)
         self.numbers = {}  # by key, job and step: what its ranks were told
         self.accepted = defaultdict(list)  # by the same: the parts whose puts returned
+        self.committed = defaultdict(list)  # by the same: those puts, even if they wrote nothing
+        self.refused = set()  # of the same
+        self.reached = dict.fromkeys(KEYS, -1)
+        self.teams = defaultdict(set)  # by job: the ranks that have tried to put
 
     def apply(self, event, session=""):
         self.events.append(record := (session, msgpack.encode(event)))
@@ -213,6 +226,9 @@ class World:
         job = Record(name=f"job-{self.fresh()}", share=share, mesh=mesh, explicit={})
         job.keys = self.random.choice([("a",), ("a",), ("b",), KEYS])
         job.writers = self.random.choice([None, None, size])
+        job.is_state_dict = not job.writers and (share is ddp or self.chance(0.4))
+        if job.is_state_dict:
+            job.keys = job.keys[:1]
         job.keep = self.random.choice([1, 1, 2, 3])
         job.has_extra = self.random.random() < 0.3  # an entry that only rank 0 brings
         job.has_left = job.is_apart = False
@@ -229,7 +245,8 @@ class World:
         return any(rank.is_member for rank in job.ranks)
 
     def newest(self, name):
-        return self.versions[name][-1].number if self.versions[name] else -1
+        """The highest version that has appeared, even if it was withdrawn."""
+        return self.reached[name]
 
     def next_number(self, name, asker=None):
         taken = [
@@ -247,15 +264,21 @@ class World:
         items = [PutItem(name, schema.digest, coordinates, meshes) for name in job.keys]
         meshes = () if job.writers else (job.mesh,)
         request = Put(rank.writer, items, meshes, version, job.keep, job.writers, [schema.encoded])
+        if job.is_state_dict:
+            request.peers = ()
+            request.meshes = UNSHARDED if job.share is ddp else meshes
+            self.teams[job].add(rank.rank)
         request.origins = commit.origins_of(self.store_name, self.secret, request)
         put = Record(rank=rank, step=step, version=version, ticket=self.fresh(), era=self.era)
         put.has_extra, put.parts, put.has_failed = has_extra, [], False
+        put.lr = 2 if self.chance(0.03) else 1
         try:
             numbered = self.apply(Begin(put.ticket, request), rank.session)
         except ConflictError as error:
             self.check_refusal(put, str(error))
             return self.abort(put)
-        assert version is not None or not rank.has_failed
+        is_alone = job.share is ddp and self.teams[job] == {rank.rank}
+        assert version is not None or not rank.has_failed or is_alone
         commit.note_begun(self.store_name, self.secret, request, numbered)
         put.numbers, put.wanted = numbered.versions, numbered.wanted
         told = [self.numbers.get((name, job, step)) for name in job.keys]
@@ -265,7 +288,9 @@ class World:
         for name, number in zip(job.keys, put.numbers, strict=True):
             expected = version or self.numbers.get((name, job, step)) or self.next_number(name, job)
             assert number == self.numbers.setdefault((name, job, step), number) == expected
-        rank.has_failed, rank.is_member, rank.last = False, True, put
+        # A new store keeps no record of a failure in the old one, once it has let the rank go on.
+        rank.has_failed &= version is None and request.origins is None
+        rank.is_member, rank.last = True, put
         put.parts = [
             Record(key=name, job=job, step=step, rank=rank.rank, cells=cells, places=[])
             for name, is_wanted in zip(job.keys, put.wanted, strict=True)
@@ -291,17 +316,57 @@ class World:
             "reused or lowered": has_gone_on,
             "were dropped": job.has_left,
             "comes too late": is_late and (put.has_extra or len(job.keys) > 1),
+            "differs between ranks": any(
+                other.lr != put.lr
+                for name in job.keys
+                for other in self.committed[name, job, put.step]
+            ),
         }
         [reason] = [words for words in reasons if words in message]
         assert reasons[reason], message
         self.seen[reason] += 1
 
+    def check_refused_version(self, put, message):
+        """The step is gone for good. So may be the job's later ones, which lack this rank."""
+        job = put.rank.job
+        if self.refused.isdisjoint((name, job, put.step) for name in job.keys):
+            self.check_refusal(put, message)
+        for name, number in zip(job.keys, put.numbers, strict=True):
+            self.refused.add((name, job, put.step))
+            left = [version.number for version in self.state.catalog.keys[name].versions]
+            for version in list(self.versions[name]):
+                part = version.parts[0]
+                if part.job is job and version.number >= number and version.number not in left:
+                    self.seen["withdrawn"] += 1
+                    self.refused.add((name, job, part.step))
+                    self.versions[name].remove(version)
+                    version.is_withdrawn = True
+
+    def forget_spare_replicas(self, put):
+        """The store need not keep a state dict's part that others make up for."""
+        name, job = put.rank.job.keys[0], put.rank.job
+        parts = self.accepted[name, job, put.step]
+        if put.numbers[0] > self.state.catalog.keys[name].reached and not job.has_left:
+            spare = [p for p in parts if not all(map(self.holds_bytes, self.left(p.places)))]
+            kept = [part for part in parts if part not in spare]
+            if spare:
+                self.seen["spare replica"] += 1
+                assert self.is_whole(list(filter(self.is_readable, kept)), among=parts)
+                assert min(part.rank for part in kept) < min(part.rank for part in spare)
+            parts[:] = kept
+
     def commit(self, put):
         parts = iter(put.parts)
         stored = [StoredBytes(NBYTES, tuple(next(parts).places)) if w else None for w in put.wanted]
+        job = put.rank.job
+        digests = [{int(Kind.OBJECT): put.lr.to_bytes(8) * (1 + put.has_extra)}] * len(stored)
         try:
             for _ in range(2):  # as after a broken connection
-                assert self.apply(Commit(put.ticket, stored), put.rank.session) == put.numbers
+                request = Commit(put.ticket, stored, digests=digests)
+                assert self.apply(request, put.rank.session) == put.numbers
+        except RefusedError as error:
+            self.check_refused_version(put, str(error))
+            return self.abort(put, has_failed=False)
         except VolumeLostError:
             assert not all(map(self.is_readable, put.parts))
             return self.abort(put)
@@ -313,12 +378,18 @@ class World:
             self.release(part.places)
             if put.era == self.era:
                 self.accepted[part.key, part.job, part.step].append(part)
+        if put.era == self.era:
+            for name in job.keys:
+                assert (name, job, put.step) not in self.refused
+                self.committed[name, job, put.step].append(put)
+            if job.is_state_dict:
+                self.forget_spare_replicas(put)
 
-    def abort(self, put, is_heard=True):
+    def abort(self, put, is_heard=True, has_failed=True):
         rank = put.rank
         if is_heard:
             self.apply(Abort(put.ticket, rank.writer, list(rank.job.keys), True), rank.session)
-        if put.era == self.era:
+        if put.era == self.era and has_failed:
             rank.has_failed = put.has_failed = True
             commit.note_failed(self.store_name, self.secret, rank.writer, list(rank.job.keys))
         if put in self.puts:
@@ -368,6 +439,8 @@ class World:
             put = rank.last
             if put and put not in self.puts and put.step == rank.step - 1 and put.era == self.era:
                 is_lost = put.parts and not self.left(put.parts[0].places)
+                if any((name, rank.job, put.step) in self.refused for name in rank.job.keys):
+                    continue
                 is_due = all(put.numbers[0] > self.newest(name) for name in rank.job.keys)
                 may = len(set(put.numbers)) == 1 and is_due and not rank.job.has_left
                 if may and (is_lost or put.has_failed):
@@ -383,7 +456,7 @@ class World:
 
     def put_whole(self):
         name, keep = self.random.choice(KEYS), self.random.choice([1, 2])
-        job = Record(keys=(name,), writers=None, keep=keep, ranks=[])
+        job = Record(keys=(name,), writers=None, keep=keep, ranks=[], is_state_dict=False)
         part = Record(key=name, job=job, step=0, rank=0, cells=range(SIZE), places=[])
         part.has_extra = False
         if self.find_room([part]):
@@ -542,6 +615,16 @@ class World:
             assert list(stored.locations) == self.left(part.places)
             assert all(self.memory[self.address(at)] is part for at in stored.locations)
 
+    def is_awaiting(self, name, job, step):
+        return not self.teams[job] <= {put.rank.rank for put in self.committed[name, job, step]}
+
+    def check_is_what_all_hold(self, name, version):
+        step = name, version.parts[0].job, version.parts[0].step
+        assert step not in self.refused
+        assert len({put.lr for put in self.committed[step]}) <= 1
+        if any(put.has_extra for put in self.committed[step]):
+            assert any(part.has_extra for part in version.parts)
+
     def check_new_version(self, name, found):
         assert all(part.stored.locations for part in found.parts)
         parts = [self.memory[self.address(part.stored.locations[0])] for part in found.parts]
@@ -551,12 +634,14 @@ class World:
         assert all(map(self.is_readable, parts))
         assert self.is_whole(parts, among=self.accepted[name, job, step])
         assert len({part.rank for part in parts}) >= (job.writers or 1)
+        assert not self.is_awaiting(name, job, step)
         for other in job.keys:  # a batch appears at once
-            assert self.state.catalog.keys[other].newest >= self.numbers[other, job, step]
+            assert self.state.catalog.keys[other].reached >= self.numbers[other, job, step]
         self.seen["version"] += 1
         if not all(map(self.is_readable, self.accepted[name, job, step])):
             self.seen["version despite a lost part"] += 1
-        self.versions[name].append(Record(number=found.number, parts=parts))
+        self.versions[name].append(Record(number=found.number, parts=parts, is_withdrawn=False))
+        self.reached[name] = found.number
         self.keep[name] = job.keep
 
     def check_versions(self):
@@ -579,26 +664,32 @@ class World:
             known[:] = kept
             for version in kept:
                 self.check_bytes(found[version.number], version)
+                self.check_is_what_all_hold(name, version)
         for hold in self.holds:
             if hold.found is not None:
                 self.check_bytes(hold.found, hold.version)
 
     def waiting_steps(self):
         for (name, job, step), parts in self.accepted.items():
-            if self.numbers[name, job, step] > self.newest(name):
-                yield job, parts
+            is_refused = (name, job, step) in self.refused
+            if self.numbers[name, job, step] > self.newest(name) and not is_refused:
+                yield job, parts, self.is_awaiting(name, job, step)
 
     def check_nothing_is_owed(self):
-        for job, parts in self.waiting_steps():
+        for job, parts, is_awaiting in self.waiting_steps():
+            if is_awaiting:
+                self.seen["awaits a rank"] += self.is_whole(parts, among=parts)
+                continue
             readable = [part for part in parts if self.is_readable(part)]
             if not job.has_left and len({part.rank for part in readable}) >= (job.writers or 1):
                 assert not self.is_whole(readable, among=parts)
 
     def check_extents(self, dead_jobs_may_hold):
-        versions = [*itertools.chain(*self.versions.values()), *(h.version for h in self.holds)]
+        held = [h.version for h in self.holds if h.found or not h.version.is_withdrawn]
+        versions = [*itertools.chain(*self.versions.values()), *held]
         needed = [part for each in (*versions, *self.puts) for part in each.parts]
         allowed = []
-        for job, parts in self.waiting_steps():
+        for job, parts, _ in self.waiting_steps():
             if not job.has_left:
                 needed += parts
             elif dead_jobs_may_hold or self.is_alive(job):
@@ -613,7 +704,6 @@ class World:
 
 
 def test_the_catalog_keeps_its_promises(monkeypatch, key):
-    monkeypatch.setattr(stores, "is_foreign", lambda _: True)
     monkeypatch.setattr(stores, "was_found", lambda _: True)
     seen = Counter()
     for seed in range(SEEDS):
@@ -624,5 +714,6 @@ def test_the_catalog_keeps_its_promises(monkeypatch, key):
     # The runs must get to the situations that the checks are for.
     rare = {"version despite a lost part", "lost version dropped first", "room made", "full"}
     rare |= {"retry", "store was restarted", "were dropped", "comes too late"}
+    rare |= {"differs between ranks", "withdrawn", "spare replica", "awaits a rank"}
     assert {each for each in rare if not seen[each]} == set()
     assert seen["version"] > 5 * SEEDS

@@ -16,6 +16,7 @@ from msgspec import msgpack
 from meshstore_actors.volume.pool import HeldExtents
 from meshstore_actors.volume.service import VolumeService
 from meshstore_core.copying.plan import Rows
+from meshstore_core.messages.records import PROTOCOL
 from meshstore_core.messages.to_volume import ReadBytes, WriteBytes
 from meshstore_core.net.server import _AcceptedConnection
 
@@ -33,7 +34,9 @@ class Peer:
         self.wire = _AcceptedConnection(volume.server)
         self.wire.connection_made(self)
         nonces, self.sent = bytes(self.sent) + bytes(16), bytearray()
-        self.feed(bytes(16) + hmac.digest(SECRET, b"meshstore 2 client" + nonces, "sha256"))
+        self.feed(
+            bytes(16) + hmac.digest(SECRET, b"meshstore %d client" % PROTOCOL + nonces, "sha256")
+        )
         self.sent.clear()
 
     def feed(self, data, sizes=None):

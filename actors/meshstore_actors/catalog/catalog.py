@@ -5,8 +5,9 @@ be slow, die or retry, and readers keep asking meanwhile. The catalog decides wh
 together and when they add up to a whole. It holds no tensor bytes and does no I/O.
 
 The invariant is that readers see only complete versions. A version is published once its *parts*
-(what each rank put) cover every element of every entry, and number at least `writers` if that was
-given. From then on its contents never change, and its bytes are not freed while a get reads them.
+(what each rank put) cover every element of every entry, and all the ranks that it waits for have
+put: `writers` of them, or those that `teams.py` expects. From then on its contents never change,
+and its bytes are not freed while a get reads them.
 
 A rank's put takes three steps. `begin` gives it a version number and checks that it fits the other
 parts. The rank then writes its bytes to a volume. `commit` adds the part to a *pending* version,
@@ -27,6 +28,10 @@ Say a key is at version 1, and four ranks put an (8, 4) DTensor on a 2x2 mesh wi
 Rank 3 is a *late replica*. Its put still counts as version 2, so that its next put joins version 3
 along with the others.
 
+Had rank 3 brought a new entry, or other bytes under a name that the version has, then the version
+would not be what the job holds. Such a version is *refused*: it is dropped if it is pending, and
+withdrawn if it has appeared, and every later part of it raises.
+
 Two more rules cover faults:
 
 - A part counts only while its bytes can be read. If its volume is lost or down, the pending version
@@ -35,30 +40,35 @@ Two more rules cover faults:
   are dropped when a live job needs their memory or their key, and no sooner, because one rank may
   put and exit before the next has even connected.
 
-Every method either succeeds, or raises and changes nothing. The controller then collects the
-effects: `extent_table.take_freed()` lists the extents that volumes may reuse, and
-`take_changed()` the keys whose waiters must be woken.
+Every method either succeeds, or raises and changes nothing, except that a `RefusedError` comes
+after the refusal. The controller then collects the effects: `extent_table.take_freed()` lists the
+extents that volumes may reuse, and `take_changed()` the keys whose waiters must be woken.
 """
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Container, Sequence
 from fnmatch import fnmatchcase
+from itertools import compress
 from typing import NamedTuple
 
 from meshstore_core.errors import ConflictError, StoreFullError, VolumeLostError
 from meshstore_core.limits import MAX_KEYS, MAX_PENDING_VERSIONS
 from meshstore_core.messages.records import PartInfo, StoredBytes, Writer
-from meshstore_core.messages.to_controller import Numbered, Put, PutItem
+from meshstore_core.messages.to_controller import Digests, Numbered, Put, PutItem
 from meshstore_core.schema import Schema, label
 
-from .admission import Slot, admit
+from .admission import Slot, admit, check_claims, is_bystander
 from .coverage import Published
 from .extents import ExtentTable
-from .numbering import MAX_JOBS, Job
+from .numbering import MAX_JOBS, Job, Record
 from .schemas import SchemaTable
 from .versions import Key, Part, Pending, Version, is_ready, link_batch, no_such_key
 
 MAX_DELETED = 16_384  # keys whose last versions are remembered, for readers that wait on them
+
+
+class RefusedError(ConflictError):
+    """The put's version can never appear. The put itself did not fail, and counts as its step."""
 
 
 class Deleted(NamedTuple):
@@ -102,43 +112,52 @@ class Catalog:
 
     def begin(self, put: Put, session: str) -> BegunPut:
         """Give each value of a put its version number, and check that it may join."""
-        name, slots, warning = put.writer.job, list[Slot](), ""
+        name, slots = put.writer.job, list[Slot]()
         for item, schema in zip(put.items, self._schemas(put), strict=True):
             key = self.keys.get(item.key) or Key(item.key, 0)
             job = key.jobs.get(name) or Job()
-            number = job.number(key.name, put, key.newest)
+            number = job.number(key.name, put, key.reached)
             if put.origins or job.has_origins:
-                origin = _origin(put, len(slots))
-                warning = job.check_origin(key.name, put, number, origin) or warning
+                job.check_origin(key.name, put, number, _origin(put, len(slots)))
             if number is None:
                 number = self._unused(key, name)
             slots.append(Slot(key, number, item, schema))
-        numbered = Numbered([], admit(self.keys, put, slots), [], warning)
+        numbered = Numbered([], admit(self.keys, put, slots), [], _notice(put, slots[0]))
         # All checks have passed. Only from here on does anything change.
         self._members.setdefault(name, set()).add(session)
         for index, (key, number, _, _) in enumerate(slots):
             key.is_cache = put.is_cache
             numbered.versions.append(number)
             numbered.generations.append(key.generation or self._register(key).generation)
-            self._job(key, name).begin(put, number, _origin(put, index) if put.origins else 0)
+            self._job(key, name).begin(put, number, _origin(put, index))
+        if put.peers is not None and not is_bystander(put, slots):
+            slots[0].key.job(name).enlist(put)
         return BegunPut(session, put, slots, numbered)
 
-    def commit(self, begun: BegunPut, stored: list[StoredBytes | None]) -> None:
+    def commit(
+        self, begun: BegunPut, stored: list[StoredBytes | None], digests: Sequence[Digests] = ()
+    ) -> None:
         """Add the written bytes to their pending versions, and publish those that are complete.
 
         `stored` has None for each value that the writer was told not to write.
         """
         session, put, slots, _ = begun
+        digests = digests or [{}] * len(slots)
         wanted = admit(self.keys, put, slots)
         self._check_stored(put, stored)
+        if not is_bystander(put, slots):
+            self._check_version(put, slots, digests)
         joined = []
-        for slot, is_wanted, written in zip(slots, wanted, stored, strict=True):
-            if written is None:
-                continue
-            if is_wanted:
-                joined.append(self._join(session, put, slot, written))
-            else:
+        for slot, is_wanted, written, claimed in zip(slots, wanted, stored, digests, strict=True):
+            if written is not None and is_wanted:
+                self._join(session, put, slot, written, claimed)
+            elif written is not None:
                 self.extent_table.free(written.locations)
+            pending = slot.key.pending.get((put.writer.job, slot.number))
+            if pending is not None:
+                pending.heard.add(put.writer.rank)
+                pending.teams.update(slot.key.job(put.writer.job).teams(put))
+                joined.append(pending)
         for batch in (
             [link_batch(joined)] if put.meshes is not None else [[each] for each in joined]
         ):
@@ -162,7 +181,10 @@ class Catalog:
     def refuse(self, put: Put) -> None:
         """Record that `begin` raised for this put, so that its rank counts as having failed."""
         for index, item in enumerate(put.items):
-            self._job(self.key(item.key), put.writer.job).refuse(put, _origin(put, index))
+            job = self._job(self.key(item.key), put.writer.job)
+            job.refuse(put, _origin(put, index))
+            if None not in item.coordinates:
+                job.enlist(put)  # or the other stages would make a version without this one
 
     def fail(self, writer: Writer, key: Key, number: int | None, is_part: bool) -> None:
         """Record that a writer's put failed. See `Job.fail`."""
@@ -267,7 +289,7 @@ class Catalog:
         "a" or of the key "a/b", and the client looks in each.
         """
         key = self.keys.get(name)
-        if key is None or not (key.versions or key.pending):
+        if key is None or not (key.versions or key.pending or key.refusal):
             parents = [name[:at] for at, char in enumerate(name) if char == "/"]
             known = [self.keys[parent] for parent in parents if parent in self.keys]
             if found := [version for key in known if (version := key.find(number))]:
@@ -278,6 +300,10 @@ class Catalog:
 
     def exists(self, name: str) -> bool:
         return name in self.keys and bool(self.keys[name].versions)
+
+    def unused_version(self, name: str) -> int:
+        key = self.keys.get(name) or Key(name, 0)
+        return max(0, key.reached, *(job.highest for job in key.jobs.values())) + 1
 
     def names(self, prefix: str | None, pattern: str | None, pending: bool = False) -> list[str]:
         names = [
@@ -292,6 +318,8 @@ class Catalog:
 
     def unpin(self, version: Version) -> None:
         version.pins -= 1
+        if version.dropped:  # it was withdrawn
+            return
         key = self.keys.get(version.key)
         if key is not None and key.generation == version.generation:
             self._trim(key)
@@ -339,9 +367,31 @@ class Catalog:
                 ):
                     raise VolumeLostError(f"{label(item.key)}: its volume was lost during the put")
 
+    def _check_version(self, put: Put, slots: list[Slot], digests: Sequence[Digests]) -> None:
+        """Refuse the put's versions if it contradicts them. Raise if they are or were refused."""
+        if any(self.keys.get(slot.key.name) is not slot.key for slot in slots):
+            # Only the keys that were not deleted during the put still matter.
+            kept = [self.keys.get(slot.key.name) is slot.key for slot in slots]
+            slots, digests = list(compress(slots, kept)), list(compress(digests, kept))
+        for key, number, _, _ in slots:
+            job = key.job(put.writer.job)
+            if reason := job.reason_against(number):
+                raise self._refuse(put, slots, reason)
+            if put.version is None and len(teams := job.teams(put)) > 1:
+                reason = _apart(key.name, put.writer.rank, min(teams[1].ranks))
+                self._withdraw(key, put.writer.job, [key.newest], reason)
+                raise self._refuse(put, slots, reason)
+        try:
+            check_claims(put, slots, digests)
+        except ConflictError as error:
+            # Writers outside any job may be strangers to the version that has their number.
+            if not put.writer.job and any(slot.number <= slot.key.reached for slot in slots):
+                raise
+            raise self._refuse(put, slots, str(error)) from None
+
     def _unused(self, key: Key, asker: str) -> int:
         """Return the next version number: above the key's, and above all that live jobs began."""
-        highest = key.versions[-1].number if key.versions else 0
+        highest = max(key.reached, 0)
         for name, job in key.jobs.items():
             if job.highest > highest and (name == asker or name in self._members):
                 highest = job.highest
@@ -375,7 +425,9 @@ class Catalog:
         self.extent_table.claim(stored)
         return Part(PartInfo(put.writer.rank, schema.digest, item.coordinates), schema, stored)
 
-    def _join(self, session: str, put: Put, slot: Slot, stored: StoredBytes) -> Pending:
+    def _join(
+        self, session: str, put: Put, slot: Slot, stored: StoredBytes, digests: Digests
+    ) -> None:
         """Add one part to its pending version, which is created if this is its first part."""
         key, number, item, schema = slot
         job = put.writer.job
@@ -387,12 +439,45 @@ class Catalog:
                 self._give_up(next(filter(self._is_abandoned, others), others[0]))
             pending = key.pending[job, number] = Pending(key, job, number, key.new_coverage(schema))
             self._pending[pending] = None
-        pending.add(put.writer, self._part(put, item, schema, stored), item.meshes)
+            pending.replicas.add(slot.claim(put, digests))
+        part = self._part(put, item, schema, stored)
+        if put.peers is not None and (replica := pending.take_replica(put.writer, part)):
+            self.extent_table.free(replica.stored.locations)
+        pending.add(put.writer, part, item.meshes)
         pending.writers = max(pending.writers, put.writers or 0)
         pending.keep = max(pending.keep, put.keep)
         if not job:
             pending.sessions.add(session)
-        return pending
+
+    def _refuse(self, put: Put, slots: list[Slot], reason: str) -> RefusedError:
+        """See to it that no reader takes the put's versions from now on, and return its error."""
+        name = put.writer.job
+        for key, number, _, _ in slots:
+            job = key.job(name)
+            pending = key.pending.get((name, number))
+            for member in list(pending.batch or (pending,)) if pending else ():
+                self._ban(member.key, name, member.number, reason)
+                self._drop_pending(member)
+            if job.reason_against(number) is None:
+                # The later versions that appeared without this rank are as likely to be wrong.
+                later = range(job.last_begun(put.writer) + 1, key.reached + 1)
+                self._withdraw(key, name, later, reason)
+                self._withdraw(key, name, [number], reason)
+                self._ban(key, name, number, reason)
+        return RefusedError(_refusal(slots[0].number, reason))
+
+    def _withdraw(self, key: Key, job: str, numbers: Container[int], reason: str) -> None:
+        """Drop those of a job's published versions that have these numbers, even if pinned."""
+        for version in list(key.versions):
+            if version.job == job and version.number in numbers:
+                key.versions.remove(version)
+                self._drop(version)
+                self._ban(key, job, version.number, reason)
+
+    def _ban(self, key: Key, job: str, number: int, reason: str) -> None:
+        key.job(job).ban(number, reason)
+        if number > key.newest:
+            key.refusal = _refusal(number, reason)
 
     def _publish_if_ready(self, batch: list[Pending]) -> None:
         if is_ready(batch):
@@ -406,7 +491,8 @@ class Catalog:
         parts = sorted(pending.parts.values(), key=lambda part: part.source.rank)
         pending.parts = {}  # the version takes them over, so they must not be freed
         self._drop_pending(pending)
-        key.job(pending.job).publish(number, Published(pending.coverage.schemas))
+        record = Record(Published(pending.coverage.schemas), pending.replicas)
+        key.job(pending.job).publish(number, record)
         # The next version reuses the grouping of names, unless it is mostly of old schemas.
         name_groups = pending.coverage.name_groups
         is_stale = len(name_groups.members) > 2 * len(pending.coverage.schemas) + 16
@@ -414,8 +500,8 @@ class Catalog:
         self._publish(key, pending.job, number, tuple(parts), pending.keep)
 
     def _publish(self, key: Key, by: str, number: int, parts: tuple[Part, ...], keep: int) -> None:
-        key.versions.append(Version(key.name, key.generation, number, parts))
-        key.keep = keep
+        key.versions.append(Version(key.name, key.generation, number, parts, by))
+        key.keep, key.reached, key.refusal = keep, number, ""
         self.published += 1
         if key.jobs:
             self._overtake(key, by, number)
@@ -461,7 +547,7 @@ class Catalog:
         """Drop a pending version that could still have been completed, and its whole batch."""
         for each in list(pending.batch or (pending,)):
             if each.job:  # writers outside any job may simply put that version again
-                each.key.job(each.job).give_up(each.number, each.key.newest)
+                each.key.job(each.job).give_up(each.number, each.key.reached)
             self._drop_pending(each)
 
     def _drop_pending(self, pending: Pending) -> None:
@@ -474,4 +560,29 @@ class Catalog:
 
 
 def _origin(put: Put, index: int) -> int:
-    return put.origins.by_item[index] if put.origins else 0
+    return put.origins[index] if put.origins else 0
+
+
+def _notice(put: Put, slot: Slot) -> str:
+    """Tell a state dict's writer if it has left two versions behind, as a rank may have stopped."""
+    if put.peers is None or len(slot.key.pending) < 2:
+        return ""
+    earlier = [n for job, n in slot.key.pending if job == put.writer.job and n < slot.number]
+    if len(earlier) < 2 or slot.key.pending[put.writer.job, min(earlier)].has_heard_all:
+        return ""
+    return (
+        f"{slot.key.obstacle(min(earlier))} If they no longer put it, and the other ranks hold the "
+        "whole value, pass the number of those as writers=."
+    )
+
+
+def _apart(key: str, rank: int, other: int) -> str:
+    return (
+        f"{label(key)}: ranks {other} and {rank} put state dicts that are sharded in different "
+        "ways, so one would replace the other. If they are stages of one model, pass writers=N on "
+        "all N ranks. If the later one is meant to replace the other, delete the key first."
+    )
+
+
+def _refusal(number: int, reason: str) -> str:
+    return f"{reason} Version {number} is refused on all ranks; do not put that step again."

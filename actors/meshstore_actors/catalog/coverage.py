@@ -22,6 +22,8 @@ from meshstore_core.schema import Coordinates, Kind, Path, Schema, Tile, label
 
 MAX_NAMED_RANKS = 65_536
 
+_Slots = dict[tuple[int, int], dict[Path, int]]
+
 
 class NameGroups:
     """Sorts entry names into groups that have the same dtype and layout within each schema.
@@ -38,6 +40,7 @@ class NameGroups:
         self.members: dict[Schema, dict[int, tuple[int, ...]]] = {}
         self._group_of: dict[Path, int] = {}
         self._sizes: list[int] = []
+        self._slots: dict[Schema, _Slots] = {}
 
     def admit(self, schema: Schema) -> dict[int, tuple[int, ...]]:
         """Take in a schema, and return the kinds that each group has in it."""
@@ -57,6 +60,14 @@ class NameGroups:
         self.members[schema] = members
         return members
 
+    def slots(self, schema: Schema) -> _Slots:
+        """Return the slot of each entry of an admitted schema, by its group and its kind."""
+        if schema not in self._slots:
+            slots = self._slots[schema] = {}
+            for path, kind, slot in schema.entries:
+                slots.setdefault((self._group_of[path], kind), {})[path] = slot
+        return self._slots[schema]
+
     def example(self, group: int) -> Path:
         """Return one name of a group, for an error message."""
         return next(path for path, found in self._group_of.items() if found == group)
@@ -68,6 +79,7 @@ class NameGroups:
         if old is not None:
             self._sizes[old] -= len(paths)
             self.splits += 1
+            self._slots.clear()
             for members in self.members.values():
                 if old in members:
                     members[new] = members[old]

@@ -14,24 +14,35 @@ Counting can go wrong in two ways, and both are detected:
   apart. So each rank sends its *origin*, which says where it stood in the old store, and takes only
   numbers that were drawn by a rank of the same origin.
 
-In both cases, an explicit `version=` on every rank brings the ranks back in step.
+In both cases, an explicit `version=` on every rank brings the ranks back in step. A rank that puts
+unsharded state dicts alone has nobody to be out of step with, so it may go on after a failure.
 """
 
 from bisect import bisect_right
+from typing import NamedTuple
 
 from meshstore_core.errors import ConflictError
 from meshstore_core.messages.records import Writer
-from meshstore_core.messages.to_controller import AFTER_FAILURE, Put
+from meshstore_core.messages.to_controller import AFTER_FAILURE, UNSHARDED, Put
 from meshstore_core.regions import Shape
 from meshstore_core.schema import label
 
 from .coverage import Published
+from .replicas import Replicas
+from .teams import Team
 
 MAX_JOBS = 64  # beyond these, a key forgets the dead ones
 MAX_LAG = 1024  # how many versions a replica may trail its job by
 CHECKED_LAG = 32  # how many versions' schemas are kept for checking late parts
 
 Meshes = tuple[Shape, ...]
+
+
+class Record(NamedTuple):
+    """What is kept of a published version, for checking the parts that arrive after it."""
+
+    schemas: Published
+    replicas: Replicas
 
 
 class _Progress:
@@ -51,14 +62,13 @@ class _Progress:
 class _Sequence:
     """The version numbers that a job has drawn for one key and one set of mesh shapes."""
 
-    __slots__ = ("forgotten", "is_strict", "numbers", "origins")
+    __slots__ = ("forgotten", "numbers", "origins")
 
     def __init__(self) -> None:
         self.numbers: list[int] = []
         self.forgotten = -1  # the highest number that was dropped from `numbers`
         # By number: the origin of the rank that drew it, unless that is 0.
         self.origins: dict[int, int] = {}
-        self.is_strict = False
 
 
 class Job:
@@ -68,7 +78,9 @@ class Job:
         "_begun",
         "_given_up",
         "_published",
+        "_refused",
         "_sequences",
+        "_teams",
         "_writers",
         "has_origins",
         "highest",
@@ -81,7 +93,9 @@ class Job:
         self._writers: dict[Writer, _Progress] = {}
         self._sequences: dict[Meshes, _Sequence] = {}
         self._begun: dict[int, None] = {}
-        self._published: dict[int, Published] = {}
+        self._published: dict[int, Record] = {}
+        self._refused: dict[int, str] = {}  # the reason for each version that may never appear
+        self._teams: dict[Meshes, Team] = {}
 
     def number(self, key: str, put: Put, newest: int) -> int | None:
         """Return the version of `put`, or None if it needs a new number. Change nothing."""
@@ -92,7 +106,7 @@ class Job:
                 raise reused(key, put.version, max(newest, progress.newest))
             return put.version
         assert put.meshes is not None
-        if progress.failed:
+        if progress.failed and not self._is_alone(put):
             raise ConflictError(_after_failure(key, put.writer))
         sequence = self._sequences.get(put.meshes)
         if sequence is None:
@@ -106,31 +120,21 @@ class Job:
         index = bisect_right(sequence.numbers, cursor)
         return sequence.numbers[index] if index < len(sequence.numbers) else None
 
-    def check_origin(self, key: str, put: Put, number: int | None, origin: int) -> str:
-        """Check that a rank was at the same step in an earlier store as the one that drew `number`.
-
-        Returns "" if it was. Otherwise this raises, or returns a warning if the job itself replaced
-        the store (see `Origins.is_strict`).
-        """
-        sequence = None if put.meshes is None else self._sequences.get(put.meshes)
+    def check_origin(self, key: str, put: Put, number: int | None, origin: int) -> None:
+        """Check that in an earlier store, a rank was in step with the one that drew `number`."""
+        if put.meshes is None or self._is_alone(put):
+            return
         if origin == AFTER_FAILURE and put.version is None:
-            problem = _after_failure(key, put.writer)
-        elif (
-            sequence is not None
-            and number is not None
-            and sequence.origins.get(number, 0) != (origin or self._origin(put))
-            and number in sequence.numbers
-        ):
-            problem = (
+            raise ConflictError(_after_failure(key, put.writer))
+        sequence = self._sequences.get(put.meshes)
+        if sequence is None or number is None or number not in sequence.numbers:
+            return
+        if sequence.origins.get(number, 0) != (origin or self._origin(put)):
+            raise ConflictError(
                 f"{label(key)}: the store was restarted when rank {put.writer.rank} was at a "
                 "different step from the rest of its job, so their puts cannot be matched by "
                 f"count. Pass a version= above {self.highest} on every rank."
             )
-        else:
-            return ""
-        if (put.origins and put.origins.is_strict) or (sequence and sequence.is_strict):
-            raise ConflictError(problem)
-        return problem
 
     def begin(self, put: Put, number: int, origin: int) -> None:
         """Record that `put` was given `number`."""
@@ -159,21 +163,35 @@ class Job:
             if len(sequence.numbers) > MAX_LAG:
                 sequence.forgotten = sequence.numbers.pop(0)
                 sequence.origins.pop(sequence.forgotten, None)
-        if self.has_origins:  # a rank that was only warned now counts as in step
+        if self.has_origins:
             progress.origins = {
                 **(progress.origins or {}),
                 put.meshes: sequence.origins.get(number, 0),
             }
-            sequence.is_strict |= bool(put.origins and put.origins.is_strict)
+
+    def enlist(self, put: Put) -> None:
+        """Have the later versions of a state dict wait for this rank, and for its peers."""
+        if put.peers is not None and put.meshes is not None:
+            self._teams.setdefault(put.meshes, Team()).add(put)
+
+    def teams(self, put: Put) -> list[Team]:
+        """Return the team of an enlisted put, and then any that have no rank in common with it."""
+        if put.peers is None or put.meshes not in self._teams:
+            return []
+        teams = [self._teams[put.meshes]]
+        for meshes, team in self._teams.items():
+            # Tensors with chunks of their own are on no mesh, so their ranks are not known.
+            if () not in (*meshes, *put.meshes) and team.is_apart_from(teams[0]):
+                teams.append(team)
+        return teams
 
     def refuse(self, put: Put, origin: int) -> None:
         """Mark a refused rank as failed, and keep its origin, which it sends only once."""
         progress = self._progress(put.writer)
         progress.failed = True
-        if origin and put.origins and put.meshes is not None:
+        if origin and put.meshes is not None:
             self.has_origins = True
             progress.origins = {**(progress.origins or {}), put.meshes: origin}
-            self._sequences.setdefault(put.meshes, _Sequence()).is_strict |= put.origins.is_strict
 
     def fail(self, writer: Writer, number: int | None, is_part: bool) -> None:
         """Let a writer use `number` again. If it put a part, its next put needs `version=`."""
@@ -182,8 +200,8 @@ class Job:
         if progress.newest == number:
             progress.newest -= 1  # a retry may carry this number
 
-    def publish(self, number: int, published: Published) -> None:
-        self._published[number] = published
+    def publish(self, number: int, record: Record) -> None:
+        self._published[number] = record
         if len(self._published) > CHECKED_LAG:
             del self._published[next(iter(self._published))]
 
@@ -195,6 +213,19 @@ class Job:
         """Record that this job's parts of `number` were dropped, so that the rest are refused."""
         self._given_up = (*(each for each in self._given_up if each > newest), number)
 
+    def ban(self, number: int, reason: str) -> None:
+        """Record that this job's parts of `number` contradict each other."""
+        self._published.pop(number, None)
+        self._refused.setdefault(number, reason)
+        if len(self._refused) > MAX_LAG:
+            del self._refused[min(self._refused)]
+
+    def reason_against(self, number: int) -> str | None:
+        return self._refused.get(number)
+
+    def last_begun(self, writer: Writer) -> int:
+        return self._progress(writer).newest
+
     def gave_up(self, number: int) -> bool:
         return number in self._given_up
 
@@ -204,12 +235,15 @@ class Job:
     def remembers(self, number: int) -> bool:
         return number in self._published
 
-    def published(self, number: int) -> Published | None:
+    def published(self, number: int) -> Record | None:
         """Return what this job published as `number`, or the oldest kept if that is forgotten."""
         oldest = next(iter(self._published), None)
         if oldest is not None and number < oldest and len(self._published) == CHECKED_LAG:
             number = oldest
         return self._published.get(number)
+
+    def _is_alone(self, put: Put) -> bool:
+        return put.meshes == UNSHARDED and self._writers.keys() <= {put.writer}
 
     def _origin(self, put: Put) -> int:
         progress = self._writers.get(put.writer)

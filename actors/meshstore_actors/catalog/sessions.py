@@ -18,7 +18,7 @@ from meshstore_core.messages.to_controller import (
     Pin,
 )
 
-from .catalog import BegunPut, Catalog
+from .catalog import BegunPut, Catalog, RefusedError
 from .versions import Version
 
 
@@ -29,6 +29,7 @@ class Session:
         self._jobs: set[str] = set()  # the jobs that it keeps alive
         self._puts: dict[int, BegunPut] = {}
         self._answers: dict[int, list[int]] = {}  # kept until the client confirms that it has them
+        self._refused: set[int] = set()  # the puts whose commits raised `RefusedError`
         self._pins: dict[int, Version] = {}
         self._reads: dict[int, list[list[Version]]] = {}
 
@@ -56,7 +57,11 @@ class Session:
             if request.put is not None:
                 versions = self._catalog.put_whole(request.put, request.stored)
             elif begun := self._puts.get(request.ticket):
-                self._catalog.commit(begun, request.stored)
+                try:
+                    self._catalog.commit(begun, request.stored, request.digests)
+                except RefusedError:
+                    self._refused.add(request.ticket)
+                    raise
                 versions = self._puts.pop(request.ticket).numbered.versions
             else:
                 raise UnavailableError("the connection to the store broke during the put")
@@ -66,8 +71,8 @@ class Session:
     def abort(self, request: Abort) -> None:
         """Record that the client saw a put fail, even if the put was committed here."""
         numbers = self._answers.pop(request.ticket, None)
-        if begun := self._puts.pop(request.ticket, None):
-            self._fail(begun)
+        if request.ticket in self._puts:
+            self._fail(request.ticket)
         elif request.is_part or numbers:
             for index, name in enumerate(request.keys):
                 number = numbers[index] if numbers else None
@@ -117,8 +122,8 @@ class Session:
         self.end_reads()
         for pin in list(self._pins):
             self.unpin(pin)
-        while self._puts:
-            self._fail(self._puts.popitem()[1])
+        for ticket in reversed(list(self._puts)):
+            self._fail(ticket)
         for job in self._jobs:
             self._catalog.leave(job, self._name)
 
@@ -127,8 +132,12 @@ class Session:
         for earlier in answered:
             self._answers.pop(earlier, None)
 
-    def _fail(self, begun: BegunPut) -> None:
+    def _fail(self, ticket: int) -> None:
+        begun = self._puts.pop(ticket)
         self._catalog.failures += 1
+        if ticket in self._refused:  # the rank is still in step with the others
+            self._refused.remove(ticket)
+            return
         for slot in begun.slots:
             self._catalog.fail(
                 begun.put.writer, slot.key, slot.number, begun.put.meshes is not None

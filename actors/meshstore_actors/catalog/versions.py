@@ -19,6 +19,8 @@ from meshstore_core.schema import Schema, label
 from .coverage import Coverage, NameGroups, first_ranks
 from .extents import ExtentTable
 from .numbering import Job
+from .replicas import Replicas
+from .teams import Team
 
 _encode = msgpack.Encoder().encode
 
@@ -42,6 +44,7 @@ class Version(Struct, eq=False, gc=False):
     generation: int
     number: int
     parts: tuple[Part, ...]
+    job: str
     pins: int = 0  # from `ts.pin`; they keep the version available to new gets
     readers: int = 0  # running gets; they keep only its bytes
     dropped: bool = False
@@ -83,14 +86,18 @@ class Pending:
         # This covers every part that ever joined, including lost ones. It says what a new part must
         # agree with, and which entries the version must have.
         self.coverage = coverage
+        self.replicas = Replicas(key.name, coverage.name_groups)
         self.parts: dict[Writer, Part] = {}
         self.unreachable: dict[Writer, Part] = {}  # on volumes that are down
         self.sessions: set[str] = set()  # of the writers that belong to no job
         self.writers = 0
+        self.teams: set[Team] = set()  # whose ranks it waits to hear from
+        self.heard: set[int] = set()  # the ranks that have committed, with or without their bytes
         self.keep = 1
         self.batch: dict[Pending, None] | None = None  # versions to be published together
         self._counted = coverage  # the coverage of the readable parts alone
         self._lost_ranks: tuple[int, ...] = ()
+        self._lowest: dict[Schema, Writer] = {}  # of the parts that have each schema
 
     @property
     def ranks(self) -> set[int]:
@@ -103,11 +110,33 @@ class Pending:
             counted is self.coverage or counted.has_entries_of(self.coverage)
         )
 
+    @property
+    def has_heard_all(self) -> bool:
+        return all(team.ranks <= self.heard for team in self.teams)
+
+    def has_replica(self, writer: Writer, schema: Schema) -> bool:
+        """Whether a part would add nothing. A reader takes plain entries from the lowest rank."""
+        lowest = self._lowest.get(schema)
+        return lowest in self.parts and lowest.rank < writer.rank and self.is_covered
+
+    def take_replica(self, writer: Writer, part: Part) -> Part | None:
+        """Remove and return the part that a lower rank's, about to be added, makes needless."""
+        lowest = self._lowest.get(part.schema)
+        if lowest not in self.parts or lowest.rank < writer.rank or not self.is_covered:
+            return None
+        theirs = part.schema.packing(self.parts[lowest].source.coordinates)
+        if theirs != part.schema.packing(part.source.coordinates):
+            return None
+        return self.parts.pop(lowest)
+
     def add(self, writer: Writer, part: Part, meshes: tuple[MeshRanks, ...]) -> None:
         self.coverage.add(part.schema, part.source.coordinates, meshes)
         if self._counted is not self.coverage:
             self._counted.add(part.schema, part.source.coordinates, meshes)
         self.parts[writer] = part
+        lowest = self._lowest.get(part.schema)
+        if lowest not in self.parts or writer.rank < lowest.rank:
+            self._lowest[part.schema] = writer
 
     def recount(self, extent_table: ExtentTable) -> list[Writer]:
         """Sort the parts again after a volume changed state. Return the writers of lost ones."""
@@ -133,6 +162,10 @@ class Pending:
                 missing |= (pending._counted.missing_ranks() | absent) - pending.ranks
         if len(self.parts) < self.writers and max(arrived, default=0) < self.writers:
             missing |= set(first_ranks(self.writers)) - arrived
+        for team in self.teams:
+            missing |= team.ranks - self.heard
+        if self.teams:
+            arrived |= self.heard - missing
         nbytes = sum(part.stored.nbytes for part in self.parts.values())
         return PendingStat(self.number, tuple(sorted(arrived)), tuple(sorted(missing)), nbytes)
 
@@ -153,6 +186,8 @@ class Key:
         "name",
         "name_groups",
         "pending",
+        "reached",
+        "refusal",
         "versions",
     )
 
@@ -162,6 +197,9 @@ class Key:
         self.keep = 1
         self.is_cache = False  # as its last put said
         self.versions: list[Version] = []  # ascending
+        # The highest number that has appeared. It is above `newest` if that version was withdrawn.
+        self.reached = -1
+        self.refusal = ""  # why a version was refused, until the next one appears
         self.pending: dict[tuple[str, int], Pending] = {}
         self.jobs: dict[str, Job] = {}  # least recently used first
         self.name_groups: NameGroups | None = None
@@ -208,22 +246,30 @@ class Key:
             self.name_groups = NameGroups()
         return Coverage(self.name, self.name_groups)
 
+    def obstacle(self, number: int | None = None) -> str:
+        """Say why a version, or by default the next, has not appeared, if any rank has put it."""
+        waiting = [pending for pending in self.pending.values() if number in (None, pending.number)]
+        if not waiting:
+            return self.refusal
+        # The job that put last is the one to wait for; the others may be dead.
+        recency = {job: at for at, job in enumerate(self.jobs)}
+        pending = min(waiting, key=lambda each: (-recency.get(each.job, -1), each.number))
+        stat = pending.stat()
+        parts = f"{len(pending.parts)} part{'s' * (len(pending.parts) != 1)}"
+        wanted = f" of writers={pending.writers}" if pending.writers else ""
+        missing = f"ranks {_abridged(stat.missing)} are" if stat.missing else "others are"
+        return (
+            f"{label(self.name)} is partially committed: version {stat.version} has "
+            f"{parts}{wanted}, and {missing} missing."
+        )
+
     def not_found(self, number: int | None) -> NotFoundError:
         """Return an error that explains why the key has no such version to read."""
-        waiting = [pending for pending in self.pending.values() if number in (None, pending.number)]
-        if waiting:
-            # The job that put last is the one to wait for; the others may be dead.
-            recency = {job: at for at, job in enumerate(self.jobs)}
-            pending = min(waiting, key=lambda each: (-recency.get(each.job, -1), each.number))
-            stat = pending.stat()
-            parts = f"{len(pending.parts)} part{'s' * (len(pending.parts) != 1)}"
-            wanted = f" of writers={pending.writers}" if pending.writers else ""
-            missing = f"ranks {_abridged(stat.missing)} are" if stat.missing else "others are"
-            return NotFoundError(
-                f"{label(self.name)} is partially committed: version {stat.version} has "
-                f"{parts}{wanted}, and {missing} missing. "
-                "Put it from every rank, or await ts.wait(key)."
-            )
+        if any(number in (None, pending.number) for pending in self.pending.values()):
+            advice = "Put it from every rank, or await ts.wait(key)."
+            return NotFoundError(f"{self.obstacle(number)} {advice}")
+        if self.refusal and (number is None or number > self.newest):
+            return NotFoundError(self.refusal)
         if not self.versions:
             return no_such_key(self.name)
         kept = _abridged(tuple(version.number for version in self.versions))
@@ -262,7 +308,7 @@ def link_batch(joined: list[Pending]) -> list[Pending]:
 
 def is_ready(batch: list[Pending]) -> bool:
     """Whether every version of a batch is covered, and enough writers have arrived."""
-    if not batch or not all(pending.is_covered for pending in batch):
+    if not batch or not all(pending.is_covered and pending.has_heard_all for pending in batch):
         return False
     if len(batch) == 1:
         return len(batch[0].parts) >= batch[0].writers

@@ -38,6 +38,7 @@ from meshstore_core.messages.to_controller import (
     Schemas,
     Status,
     Unpin,
+    UnusedVersion,
     Wait,
     Waited,
     Welcome,
@@ -195,6 +196,8 @@ class _ControllerHandler:
                 return [catalog.schemas[digest].encoded for digest in digests]
             case Exists(key):
                 return catalog.exists(key)
+            case UnusedVersion(key):
+                return catalog.unused_version(key)
             case Keys(prefix, pattern):
                 return catalog.names(prefix, pattern)
             case Listing(prefix, pattern):
@@ -236,8 +239,10 @@ class _ControllerHandler:
 
     def _status(self, request: GetStatus) -> Status:
         key = self._catalog.keys.get(request.key)
-        if key is None or not (key.versions or key.pending):
+        if key is None:
             raise no_such_key(request.key)
+        if not (key.versions or key.pending):
+            raise key.not_found(None)
         newest = msgpack.encode(None)
         if key.versions:  # held like a read, so that its schemas stay until the client has them
             lookup = Lookup(request.ticket, [key.name], None)
@@ -288,12 +293,16 @@ class Waiters:
         newest, after = key.newest if key else -1, -1 if request.after is None else request.after
         if key and (newest > after or request.after is not None):
             request.generation = key.generation
-        return newest > after or (request.unless_below and newest < after)
+        return newest > after or (request.unless_below and (key.reached if key else -1) < after)
 
     def _answer(self, request: Wait) -> Waited:
         catalog = self._journal.state.catalog
         key, deleted = catalog.keys.get(request.key), catalog.deleted.get(request.key)
         answer = Waited(request.generation, key.newest if key and key.versions else None)
+        after = -1 if request.after is None else request.after
+        answer.is_below = (key.reached if key else -1) < after
+        if key and key.newest <= after:
+            answer.obstacle = key.obstacle()
         if deleted is not None and request.after is not None:
             answer.was_deleted_at = (
                 request.after in deleted.kept or request.after == deleted.reached

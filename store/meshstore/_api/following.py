@@ -24,8 +24,10 @@ async def wait(
 
     A key's numbers start again when it is deleted or its store restarts. An `after` from before
     that would hide the new versions, so the wait raises `NotFoundError`, once; continue with
-    `after=None`. If the key is below `after` and the store cannot tell why, there is a
-    `RuntimeWarning` and the wait goes on.
+    `after=None`. It also raises that if the store restarts during the wait, or has restarted since
+    this process last used it, so that a trainer can publish again what its generators wait for. A
+    `Follower` waits on instead. After 10 s, and then each minute, a wait logs what it is waiting
+    for, such as the ranks that have not put.
 
     Args:
         key: The key to watch.
@@ -39,7 +41,8 @@ async def wait(
         The number of the key's newest version.
 
     Raises:
-        NotFoundError: `after` is from before a delete or a restart. It is a `KeyError`.
+        NotFoundError: `after` is from before a delete or a restart, or the store has just
+            restarted. It is a `KeyError`.
         DeadlineError: No such version came within `timeout`. It is a `TimeoutError`.
 
     Example:

@@ -38,18 +38,20 @@ async def put_state_dict(
     **If the model is sharded, every rank must call it** with its own `state_dict()`. Each rank
     copies only its own shards, uses no collective, and returns without waiting for the others. The
     version appears when all the shards have arrived, so readers never see a mix of two steps. A
-    state dict without sharded entries is complete as it is, so one rank is enough.
+    state dict without sharded entries is complete as it is, so one rank is enough. If several ranks
+    put it, as under DDP, each rank's n-th put belongs to the same version.
 
-    **If ranks have different entries, as pipeline stages and experts do, pass `writers`.** The
-    store cannot otherwise know that more names are to come, so the first stage to finish can make a
-    version that holds only its own entries, and readers can see it. A later stage's put then raises
-    `ConflictError` if it belongs to that same version. If it does not, as with plain tensors and no
-    `version`, it makes the next version and **replaces the first stage without an error**.
+    **What several ranks put under one name must be equal**, and every byte is compared. If it is
+    not, the put raises and that version is refused. So give per-rank state a different name on each
+    rank. A norm layer's running statistics may differ, and the lowest rank's are kept.
+
+    **If ranks have different entries, as pipeline stages and experts do, pass `writers`.** Without
+    it, a version waits for the ranks that have put the key before in this job, and for those of a
+    mesh whose "pp" or "ep" dim the DTensors leave out. A stage that the store could not know of
+    makes its put raise, and the version that had appeared without it is withdrawn.
 
     The nesting and the plain values come back as they were put, and tied tensors are stored once.
-    If several ranks put an entry that is not sharded, the lowest rank's is kept, so give per-rank
-    state a different name on each rank. In a program without an event loop, call
-    `meshstore.sync.put_state_dict`, which blocks.
+    In a program without an event loop, call `meshstore.sync.put_state_dict`, which blocks.
 
     Args:
         state_dict: A dict, nested or flat, of tensors, DTensors and picklable values: whatever
@@ -61,7 +63,8 @@ async def put_state_dict(
             state dict is remembered: a later call with `state_dict=None` and `direct_rdma=True`
             puts the same tensors again, cast as before.
         transfer_dtype: Cast floating tensors to this dtype during the copy, with no second model in
-            memory. It never widens a tensor, and leaves 0-dim tensors as they are.
+            memory. It never widens a tensor, and leaves alone 0-dim tensors and the scales of
+            quantized weights.
         preserve_dtype_keys: Entries that `transfer_dtype` must not cast, as dotted names, endings
             of dotted names, or globs.
         delta: Let another host that has read the previous version fetch only what has changed. That
@@ -71,7 +74,8 @@ async def put_state_dict(
             if a rank may skip a put: see `put`.
         keep: How many of the key's newest versions to keep.
         writers: The number of ranks that put, usually the world size. The version waits for all of
-            them, and unites their entries.
+            them, and unites their entries. With 1, an unsharded state dict is a version by itself,
+            whatever other ranks put, and the last put wins.
 
     Returns:
         The number of the version that the state dict is part of. That version may still be waiting
@@ -79,7 +83,10 @@ async def put_state_dict(
 
     Raises:
         ConflictError: `version` was used before or is too low, the ranks disagree on an entry's
-            shape or dtype, or this rank brings new entries to a version that has already appeared.
+            shape, dtype or values, or this rank brings new entries to a version that has already
+            appeared.
+        InvalidValueError: `transfer_dtype` would turn a finite value into inf.
+        InvalidTypeError: `transfer_dtype` is an 8-bit float, which needs a scale.
         StoreFullError: The volume has no room, or this rank is more than 16 versions ahead of
             another.
 

@@ -36,7 +36,8 @@ async def put(
 
     A plain tensor, an object or a fully replicated DTensor is complete as it is, so one process
     puts it. If several do, each put makes a version and the last one wins, unless they pass the
-    same `version`.
+    same `version`. **What several ranks put under one name of one version must be equal**, and
+    every byte is compared. A DTensor's placements are believed within its own mesh.
 
     The value has been copied when the call returns, so you may change it at once. In a program
     without an event loop, call `meshstore.sync.put`, which blocks.
@@ -66,8 +67,9 @@ async def put(
         other ranks.
 
     Raises:
-        ConflictError: `version` was used before or is too low, the ranks disagree on the shape or
-            dtype, or this rank's last put of a shard failed and this one has no `version`.
+        ConflictError: `version` was used before or is too low, the ranks disagree on the shape,
+            dtype or values, or this rank's last put of a shard failed and this one has no
+            `version`.
         StoreFullError: The volume has no room (an overwrite needs room for the old version and the
             new one), or this rank is more than 16 versions ahead of another.
 
@@ -102,7 +104,8 @@ async def put_batch(
     """Store several keys in one call. Their new versions appear together.
 
     It is called by the same ranks as `put`. If any value is sharded, every rank of that mesh must
-    put the batch, and none of its keys appears until all of them are complete.
+    put the batch, and none of its keys appears until all of them are complete. The other values of
+    such a batch must be equal on all ranks.
 
     Args:
         entries: A dict from key to value. Each value may be anything that `put` takes.

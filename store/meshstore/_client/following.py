@@ -3,7 +3,9 @@
 A key's version numbers start again when it is deleted or its store restarts. So `wait(after=40)` on
 a key that is at version 31 is ambiguous. The caller may be waiting for a step that is still to
 come, or 40 may be from before a restart, in which case it would keep stale weights for a long time.
-`wait` raises if there is evidence of the second case, and warns if that is only possible.
+`wait` raises if there is evidence of the second case, and otherwise logs what it waits for.
+It also raises if the store restarts under it, since what it waits for may depend on a put that the
+old store took with it.
 
 A `Follower` avoids the question by using a `Watcher`, which compares `Mark`s instead of numbers. No
 two versions have the same `Mark`.
@@ -13,7 +15,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import warnings
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ logger = logging.getLogger("meshstore")
 PARK_SECONDS = 10.0  # the longest single request; asking again checks the controller
 REPLY_SECONDS = 1.0  # allowed beyond a wait's timeout, before the store counts as unreachable
 RETRY_SECONDS = 0.2
+LOG_SECONDS = 60.0  # between the reports of a long wait, whose first comes after `PARK_SECONDS`
 MAX_REMEMBERED = 4096
 
 # The version numbers that this process was given, by store name, key and version, so that they
@@ -45,20 +47,31 @@ _pins: dict["Pinned", tuple[Address, str, int]] = {}  # each one's store, key an
 
 
 async def wait(store_name: str, key: str, after: int | None, timeout: float | None) -> int:
-    """Return the key's newest version as soon as that is above `after`, through any restart."""
+    """Return the key's newest version as soon as that is above `after`."""
+    name = check_store_name(store_name)
     deadline = float("inf") if timeout is None else asyncio.get_running_loop().time() + timeout
+    # The restart may also have come between this process's last call and this one.
+    secret = stores.last_secret(name) if stores.is_foreign(name) else None
     while True:
         # Another job's store may be restarting, and that can take longer than the caller has.
-        is_bounded = timeout is not None and stores.is_foreign(check_store_name(store_name))
+        is_bounded = timeout is not None and stores.is_foreign(name)
         try:
             async with asyncio.timeout_at(
                 deadline + REPLY_SECONDS if is_bounded else None
             ) as limit:
-                connection = await connection_to(store_name)
+                connection = await connection_to(name)
         except TimeoutError:
             if not limit.expired():
                 raise
             raise DeadlineError(f"store {store_name!r} was unreachable for {timeout:g} s") from None
+        secret = secret or connection.address.secret
+        if secret != connection.address.secret:
+            _note(connection, key, -1 if after is None else after, False)  # it is raised only once
+            raise NotFoundError(
+                f"{label(key)}: store {store_name!r} has restarted, and lost all its keys. Put "
+                "again whatever this key's writer needs. Then wait again, with after=None if its "
+                "versions start afresh."
+            )
         with contextlib.suppress(RestartError):
             return await _wait(connection, key, after, timeout, deadline)
 
@@ -69,27 +82,29 @@ async def _wait(
     loop = asyncio.get_running_loop()
     last = -1 if after is None else after
     request = Wait(key, after, connection.generations.get((key, last)), 0.0, unless_below=True)
-    newest, has_warned = None, False
+    above = "" if after is None else f" above {after}"
+    state = "ts.stat shows who is missing."
+    started = loop.time()
+    log_time = started + PARK_SECONDS / 2  # so, when the first whole request has timed out
     try:
         while True:
             request.seconds = max(0.0, min(PARK_SECONDS, deadline - loop.time()))
             # The controller's answer normally comes first; this bounds a wait on a frozen one.
             async with asyncio.timeout_at(None if timeout is None else deadline + REPLY_SECONDS):
                 found = await connection.call(request, patience=request.seconds)
-            request.generation, newest = found.generation, found.newest
-            if newest is not None and newest > last:
-                return _remember(connection, key, found.generation, newest)
-            if request.unless_below and (-1 if newest is None else newest) < last:
+            request.generation = found.generation
+            if found.newest is not None and found.newest > last:
+                return _remember(connection, key, found.generation, found.newest)
+            if request.unless_below and found.is_below:
                 _check_not_stale(connection, key, last, found)
-                is_doubtful = 0 < last <= found.reached
-            else:  # a whole request has timed out, so this reader is not just a moment early
-                is_doubtful = newest is not None and newest < last and loop.time() < deadline
-            if is_doubtful and not has_warned:
-                has_warned = True
-                warnings.warn(f"{label(key)} {_describe_below(newest, last)}", RuntimeWarning, 1)
             request.unless_below = False
-            if loop.time() >= deadline:
+            state, now = _describe(found, last), loop.time()
+            if now >= deadline:
                 raise TimeoutError
+            if now >= log_time:
+                log_time = now + LOG_SECONDS
+                text = "%s: waiting for a version%s since %.0f s ago. %s"
+                logger.warning(text, label(key), above, now - started, state)
     except NotFoundError:  # raised once; the caller may then wait in the new generation
         connection.generations.pop((key, last), None)
         _note(connection, key, last, False)
@@ -97,11 +112,8 @@ async def _wait(
     except DeadlineError:
         raise
     except TimeoutError:
-        above = "" if after is None else f" above {after}"
-        below = "" if newest is None or newest == last else f". It {_describe_below(newest, last)}"
         raise DeadlineError(
-            f"{label(key)} got no version{above} in {timeout:g} s; ts.stat shows who is "
-            f"missing{below}"
+            f"{label(key)} got no version{above} in {timeout:g} s. {state}"
         ) from None
 
 
@@ -142,12 +154,15 @@ def _check_not_stale(connection: Connection, key: str, after: int, found: Waited
         )
 
 
-def _describe_below(newest: int | None, after: int) -> str:
-    now = "has no version" if newest is None else f"is at version {newest}"
-    return (
-        f"{now}, below after={after}. If that number is from before the key was deleted or the "
-        "store restarted, wait with after=None."
-    )
+def _describe(found: Waited, after: int) -> str:
+    """Say where a key stands, for a wait that it has not satisfied."""
+    state = "It has no version" if found.newest is None else f"It is at version {found.newest}"
+    if found.is_below and (found.newest is not None or found.reached >= after):
+        state += (
+            f", below after={after}. If that number is from before the key was deleted or the "
+            "store restarted, wait with after=None"
+        )
+    return f"{state}. {found.obstacle or 'No rank has put a newer one.'}"
 
 
 class Mark(NamedTuple):

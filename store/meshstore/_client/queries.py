@@ -19,6 +19,7 @@ from meshstore_core.messages.to_controller import (
     Listing,
     Lookup,
     Status,
+    UnusedVersion,
 )
 from meshstore_core.schema import Schema
 
@@ -104,6 +105,11 @@ async def newest_version(store_name: str, key: str) -> int:
     with contextlib.suppress(NotFoundError):
         return max((await key_status(store_name, key)).status.versions, default=0)
     return 0
+
+
+async def unused_version(store_name: str, key: str) -> int:
+    """Return a number above every version of the key, be it complete, pending or refused."""
+    return await _ask(store_name, UnusedVersion(key))
 
 
 async def _ask(store_name: str, request: Request[Reply]) -> Reply:

@@ -119,6 +119,11 @@ def was_found(name: str) -> bool:
     return name in _secrets
 
 
+def last_secret(name: str) -> bytes | None:
+    """Return the secret of the store that this name meant when this process last used it."""
+    return _secrets[name][0] if name in _secrets else None
+
+
 def has_restarted(name: str) -> bool:
     """Whether the name has meant another store before, in this process."""
     return name in _secrets and _secrets[name][1]

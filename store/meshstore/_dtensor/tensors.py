@@ -8,6 +8,7 @@ tensor, a layout and the coordinate (1,). The layout maps that coordinate to row
 No data is copied, and no collective is run. Tensors that cannot be stored are refused here.
 """
 
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
@@ -51,6 +52,9 @@ from .private import (
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+# Names of mesh dims along which ranks hold different entries, or may: "world" is not yet split up.
+_STAGE_DIMS = re.compile(r"(?<![a-z])(pp|ep|pipe\w*|stages?|experts?|world)(?![a-z])", re.I)
+
 
 class Local(NamedTuple):
     """One rank's data, in the caller's memory, and where it lies in the whole tensor."""
@@ -88,7 +92,8 @@ class Unwrapper:
     def shares(self, tensor: torch.Tensor) -> list[Local]:
         """Return the rank's shares: one, unless the tensor has chunks like a `ShardedTensor`."""
         data = tensor._local_tensor if type(tensor) is KnownDTensor else tensor
-        if type(data) in PLAIN_TYPES or not describes_chunks(tensor):
+        is_plain = type(data) in PLAIN_TYPES and not _lists_chunks(data)
+        if is_plain or not describes_chunks(tensor):
             return [self.local(tensor)]
         shape, chunks = _chunks(tensor)
         shares = [
@@ -220,6 +225,8 @@ def plain_shares(
     tensors = [each._local_tensor if type(each) is KnownDTensor else each for each in values]
     if not set(map(type, tensors)).issubset(PLAIN_TYPES) or local_tensor_mode():
         return None
+    if any(map(_lists_chunks, tensors)):
+        return None
     specs = [each._spec for each in values if type(each) is KnownDTensor]
     fields = map(attrgetter("placements", "shard_order", "tensor_meta"), specs)
     return tensors, list(chain.from_iterable(fields)), [spec.mesh for spec in specs]
@@ -233,9 +240,12 @@ def local_data(tensor: Any) -> Any:
 def describes_chunks(tensor: Any) -> bool:
     """Whether the tensor lists its own chunks, as a `ShardedTensor` or a DCP subclass does."""
     data = local_data(tensor)  # a DTensor's own description is wrong for some placements
-    return _is_sharded_tensor(data) or (
-        hasattr(data, "__create_chunk_list__") and not is_dtensor(data)
-    )
+    return _is_sharded_tensor(data) or (_lists_chunks(data) and not is_dtensor(data))
+
+
+def _lists_chunks(tensor: object) -> bool:
+    # Even a plain tensor may: Megatron sets DCP's methods on the local tensors of uneven shards.
+    return hasattr(tensor, "__create_chunk_list__")
 
 
 def _is_sharded_tensor(tensor: object) -> bool:
@@ -313,6 +323,32 @@ def mesh_ranks(mesh: DeviceMesh, rank: int | None = None) -> list[int]:
         with plain_torch():
             return mesh.mesh.flatten().tolist()
     return list(next((ranks for ranks in siblings if rank in ranks), siblings[0]))
+
+
+def stages_mesh(mesh: DeviceMesh, rank: int | None = None) -> tuple[int, ...]:
+    """Return the ranks of the mesh that this one was sliced from, if they may hold other entries.
+
+    They may if the slice left out a dim of pipeline stages or experts, or only a part of some dim,
+    whose name then says nothing. Along any other dim, such as "dp", the sibling meshes are replicas
+    or do other work, and need not put. The result is then empty.
+    """
+    root = getattr(mesh, "_root_mesh", None)
+    if root is None or root.size() == mesh.size():
+        return ()
+    names = root.mesh_dim_names or ("",) * root.ndim
+    root_ranks = tuple(mesh_ranks(root, rank))
+    has_stages = _leaves_out_stages(root_ranks, root.shape, names, tuple(mesh_ranks(mesh, rank)))
+    return root_ranks if has_stages else ()
+
+
+@lru_cache(maxsize=256)
+def _leaves_out_stages(root: Shape, shape: Shape, names: tuple[str, ...], ranks: Shape) -> bool:
+    coordinates = dict(zip(root, Layout((), shape).coordinates(), strict=True))
+    for dim, (name, size) in enumerate(zip(names, shape, strict=True)):
+        spanned = len({coordinates[rank][dim] for rank in ranks})
+        if spanned < size and (spanned > 1 or _STAGE_DIMS.search(name)):
+            return True
+    return False
 
 
 def _coordinate(mesh: DeviceMesh) -> Coordinate | None:

@@ -5,7 +5,9 @@ Start in `put.py`, which lists the steps of a put in order.
 - `put.py`: the entry point, `put_values`. It decides who the writer is, and whether it brings a
   whole value or only a part of one.
 - `describe.py`: turns a value into a schema and this rank's shards, and gives each shard its
-  offset. `transfer_dtype` is applied here.
+  offset.
+- `casts.py`: which entries `transfer_dtype` casts, and which casts it refuses.
+- `replicas.py`: the digests by which the store compares what several ranks put under one name.
 - `commit.py`: the exchange with the controller, with its retries after a lost volume or a restarted
   store.
 - `upload.py`: allocates memory in the volumes, and copies the bytes there.

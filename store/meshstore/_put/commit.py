@@ -21,8 +21,8 @@ matches only ranks whose origins are equal.
 """
 
 import asyncio
+import logging
 import time
-import warnings
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -36,28 +36,32 @@ from meshstore_core.errors import (
     UnknownSchemaError,
     VolumeLostError,
 )
-from meshstore_core.messages.records import Writer
+from meshstore_core.messages.records import StoredBytes, Writer
 from meshstore_core.messages.requests import Reply, Request
 from meshstore_core.messages.to_controller import (
     AFTER_FAILURE,
     Abort,
     Begin,
     Commit,
+    Digests,
     EndJob,
     MakeRoom,
     Numbered,
-    Origins,
     Put,
 )
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.regions import Shape
+from meshstore_core.workers import together
 
 from .._arguments import check_store_name, is_key
 from .._client import bridge, stores
 from .._client.connection import RETRY_SECONDS, Connection, RestartError
 from .._client.stores import begin_order, connection_to, find
 from .._dtensor.jobs import ended_jobs
+from .replicas import digests_of
 from .upload import Outgoing, Upload
+
+logger = logging.getLogger("meshstore")
 
 ABORT_SECONDS = 2.0
 # A larger schema is sent only if the controller asks for it, as another rank may have sent it.
@@ -142,8 +146,8 @@ async def _number(
     request.origins = origins_of(store_name, secret, request)
     numbered = await _call_with_schemas(connection, Begin(ticket, request), request, values)
     notes = [] if request.meshes is None else note_begun(store_name, secret, request, numbered)
-    if numbered.warning:
-        warnings.warn(numbered.warning, RuntimeWarning, 1)
+    if numbered.notice:
+        logger.warning(numbered.notice)
     return _Begun(connection, numbered.wanted, notes)
 
 
@@ -206,12 +210,19 @@ async def _write(
         _report_ended_jobs(connection)
     upload, deadline = Upload(connection, request.writer.rank, values, wanted), None
     has_made_room = False
+    # A value that was not numbered is a version by itself, with no replica to compare.
+    is_compared = begun is not None and any(value.compared for value in values)
+    digests: list[Digests] | None = None if is_compared else []
     connection.open_tickets.add(ticket)
     try:
         while True:
             commit = None
             try:
-                commit = Commit(ticket, await upload.write(), seconds=time.monotonic() - started)
+                if digests is None:
+                    stored, digests = await _write_and_hash(upload, values)
+                else:
+                    stored = await upload.write()
+                commit = Commit(ticket, stored, seconds=time.monotonic() - started, digests=digests)
                 commit.put = None if begun else request
                 return await _commit(connection, commit, values)
             except (BrokenLinkError, VolumeLostError):  # retry on the volumes that remain
@@ -232,6 +243,23 @@ async def _write(
             await connection.refresh_volumes()
     finally:
         connection.open_tickets.discard(ticket)
+
+
+async def _write_and_hash(
+    upload: Upload, values: list[Outgoing]
+) -> tuple[list[StoredBytes | None], list[Digests]]:
+    """Do both at once, so that the hash can use the cores that the copy leaves idle."""
+    stored: list[StoredBytes | None] = []
+    digests: list[Digests] = []
+
+    async def write() -> None:
+        stored.extend(await upload.write())
+
+    async def hash_all() -> None:
+        digests.extend(await digests_of([value.compared for value in values], values[0].streams))
+
+    await together(write(), hash_all())
+    return stored, digests
 
 
 async def _commit(connection: Connection, commit: Commit, values: list[Outgoing]) -> list[int]:
@@ -307,7 +335,7 @@ _steps: OrderedDict[_Name, _Steps] = OrderedDict()
 Notes = list[tuple[_Name, _Steps, _Steps]]  # each record that a part changed, before and after
 
 
-def origins_of(store_name: str, secret: bytes, put: Put) -> Origins | None:
+def origins_of(store_name: str, secret: bytes, put: Put) -> list[int] | None:
     """Return the put's origins, or None if the rank's last steps were not in an earlier store."""
     if put.meshes is None:
         return None
@@ -316,7 +344,7 @@ def origins_of(store_name: str, secret: bytes, put: Put) -> Origins | None:
         steps = _steps.get((store_name, put.writer, item.key))
         step = steps and (steps.get(put.meshes) or steps.get(None))
         found.append(step.origin() if step and step.secret != secret else 0)
-    return Origins(found, stores.is_foreign(store_name)) if any(found) else None
+    return found if any(found) else None
 
 
 def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> Notes:

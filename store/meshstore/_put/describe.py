@@ -10,13 +10,12 @@ ranks, and an int. The weights form one group, and a rank holds 2 rows, or 256 b
 extent has the first weight's rows at offset 0, the second's at 256, and the pickle at 512. A reader
 computes the same offsets from the schema and the writer's mesh coordinates, so they are never sent.
 
-Nothing here talks to the store. The dtype that `transfer_dtype` gives an entry is chosen here
-(`TransferCast`), but the cast itself happens during the copy.
+Nothing here talks to the store. `casts.py` chooses the dtype that `transfer_dtype` gives an entry,
+and the cast itself happens during the copy. So does the hashing of the tensors that are listed here
+for comparison with other ranks' (see `replicas.py`).
 """
 
-import re
-from collections.abc import Iterable, Iterator
-from fnmatch import translate
+from collections.abc import Iterable, Iterator, Set
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -29,84 +28,17 @@ from meshstore_core.messages.records import MeshRanks
 from meshstore_core.messages.to_controller import PutItem
 from meshstore_core.planner.placements import source_reduction
 from meshstore_core.regions import Coordinate, Layout, Shape
-from meshstore_core.schema import CODES, Entry, Group, Kind, Path, Schema, entry_name, label
+from meshstore_core.schema import CODES, Entry, Group, Kind, Path, Schema, label
 
 from .._dtensor import wrappers
-from .._dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, mesh_ranks
-from .._values.dtypes import can_cast, can_reduce, dtype_name, is_quantized
-from .._values.naming import warn_caller
+from .._dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, mesh_ranks, stages_mesh
+from .._values.dtypes import can_reduce, dtype_name
 from .._values.objects import dumps
 from .._values.shares import unwrap, with_box
-from .._values.tree import Node
+from .._values.tree import Flat, Node
+from .casts import TransferCast
+from .replicas import Compared, is_compared, is_from_first_rank, value_digest
 from .upload import Outgoing, Shard
-
-_CODE_DTYPES = (torch.int8, torch.uint8, torch.int32)  # quantized weights are packed into these
-
-
-class TransferCast:
-    """Decides which entries `transfer_dtype` casts, given `preserve_dtype_keys`."""
-
-    def __init__(self, dtype: object, preserved: object, exact_paths: frozenset[Path]) -> None:
-        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise InvalidTypeError(f"transfer_dtype must be a floating torch.dtype, got {dtype!r}")
-        is_list = isinstance(preserved, Iterable) and not isinstance(preserved, str)
-        names: list[Any] = list(preserved) if is_list else [preserved]  # type: ignore[call-overload]
-        if not all(isinstance(name, str) for name in names):
-            raise InvalidTypeError(f"preserve_dtype_keys must hold names, got {preserved!r:.80}")
-        self._dtype = dtype
-        self._exact_paths = exact_paths
-        self._names = set(names)
-        globs = [translate(name) for name in names if re.search(r"[*?]", name)]
-        self._globs = re.compile("|".join(globs)) if globs else None
-
-    def warn_of_losses(self, key: str, nodes: list[Node]) -> None:
-        """Warn if the cast rounds a quantized weight's scale, or quantizes without a scale."""
-        tensors = {path: value for path, kind, value in nodes if kind is None}
-        cast = (
-            entry_name(p) for p, each in tensors.items() if self._casts(p, each.dtype, each.ndim)
-        )
-        what = f"{label(key)}: transfer_dtype={self._dtype}"
-        if is_quantized(self._dtype) and next(cast, None) is not None:
-            loss = "casts with no scale, so large values saturate and small ones vanish"
-            advice = "Quantize the tensors yourself, and put them with their scales"
-            return warn_caller(UserWarning(f"{what} {loss}. {advice}."))
-        narrow = (p for p, t in tensors.items() if t.dtype in _CODE_DTYPES or is_quantized(t.dtype))
-        if layers := {entry_name(path).rpartition(".")[0] for path in narrow}:
-            for name in cast:
-                layer, _, last = name.rpartition(".")
-                if layer in layers and "scale" in last:
-                    loss = f"rounds the scales of quantized weights, such as {name!r}"
-                    return warn_caller(
-                        UserWarning(f"{what} {loss}. Name them in preserve_dtype_keys.")
-                    )
-
-    def stored_dtype(self, key: str, path: Path, local: Local) -> torch.dtype:
-        """Return the dtype in which the entry at `path` is stored."""
-        own = local.tensor.dtype
-        if not self._casts(path, own, len(local.layout.shape)):
-            return own
-        if not can_cast(own, self._dtype):
-            raise InvalidTypeError(
-                f"{label(key, path)}: {own} cannot be cast to {self._dtype}; name it in "
-                "preserve_dtype_keys, or drop transfer_dtype"
-            )
-        return self._dtype
-
-    def _casts(self, path: Path, own: torch.dtype, dims: int) -> bool:
-        # A scalar is a counter or a rate, such as AdamW's step: bf16 would round 1001 to 1000.
-        if own is self._dtype or not own.is_floating_point or not dims:
-            return False
-        if path in self._exact_paths:
-            return False
-        is_wider = self._dtype.itemsize > own.itemsize
-        return not is_wider and not (self._names and self._is_preserved(entry_name(path)))
-
-    def _is_preserved(self, name: str) -> bool:
-        """Whether the dotted name, a suffix of it in whole components, or a glob was listed."""
-        parts = name.split(".")
-        endings = (".".join(parts[start:]) for start in range(len(parts)))
-        return not self._names.isdisjoint(endings) or bool(self._globs and self._globs.match(name))
-
 
 _GroupKey = tuple[torch.dtype, Layout, int | None]
 
@@ -114,32 +46,42 @@ _GroupKey = tuple[torch.dtype, Layout, int | None]
 class Describer:
     """Describes the values of one put, as one rank holds them.
 
-    `rank` is the simulated rank under `LocalTensorMode`, and None otherwise.
+    `rank` is the simulated rank under `LocalTensorMode`, and None otherwise. `job_size` is the
+    number of ranks to compare replicas between, or None if that is not known.
     """
 
-    def __init__(self, rank: int | None, cast: TransferCast | None = None) -> None:
+    def __init__(self, rank: int | None, job_size: int | None = 1) -> None:
         self._rank = rank
         self._unwrapper = Unwrapper(rank)
-        self._cast = cast
+        self._job_size = job_size
+        self._meshes: list[Any] = []
         # The keys are the ids of meshes, which the unwrapper keeps alive.
         self._mesh_ranks: dict[int, MeshRanks] = {}
 
-    def describe(self, key: str, nodes: list[Node], box: Layout | None = None) -> Outgoing:
+    def peers(self) -> tuple[MeshRanks, ...]:
+        """Return the meshes whose ranks may hold other parts of the values described so far."""
+        roots = filter(None, (stages_mesh(mesh, self._rank) for mesh in self._meshes))
+        return tuple({_compress((len(ranks),), ranks) for ranks in roots})
+
+    def describe(
+        self, key: str, flat: Flat, box: Layout | None = None, cast: TransferCast | None = None
+    ) -> Outgoing:
         """Describe one flattened value. `box` is the layout that a `TensorSlice` gave it, if any.
 
         A single tensor takes a short path with a cached schema. Anything else goes to `_tree`.
         """
+        nodes = flat.nodes
         if nodes[0].kind is not None:
             if box is not None:
                 raise InvalidTypeError(
                     f"{label(key)}: tensor_slice_spec goes with a tensor only, and this value is "
                     "not one"
                 )
-            return self._tree(key, nodes)
+            return self._tree(key, flat, cast)
         shares = unwrap(self._unwrapper, key, (), nodes[0].value)
         local = shares[0] if box is None else with_box(shares[0], box, label(key))
         if len(shares) > 1:
-            return self._tree(key, nodes)
+            return self._tree(key, flat, cast)
         tensor, layout, coordinate, mesh = local
         if type(tensor) not in PLAIN_TYPES:
             tensor = _decoded(key, (), tensor)
@@ -152,12 +94,18 @@ class Describer:
             item.coordinates, item.meshes = (coordinate,), (self._ranks(mesh),)
         if coordinate is None or not (nbytes := tensor.nbytes):
             return Outgoing(item, schema, [], 0)
-        return Outgoing(item, schema, [Shard(0, dtype, tensor)], nbytes)
+        outgoing = Outgoing(item, schema, [Shard(0, dtype, tensor)], nbytes)
+        if self._job_size != 1 and is_compared(nodes[0].value, local, self._job_size):
+            outgoing.compared = {0: [tensor]}
+        return outgoing
 
-    def _tree(self, key: str, nodes: list[Node]) -> Outgoing:
+    def _tree(self, key: str, flat: Flat, cast: TransferCast | None) -> Outgoing:
         """Describe a container, an object, or a tensor of which this rank has several chunks."""
+        nodes = flat.nodes
         entries: list[Entry] = []
+        objects: list[object] = []
         pickles: list[bytes] = []
+        shared: dict[int, list[Any]] = {}  # by kind: the values that other ranks may put too
         meshes: dict[tuple[MeshRanks, Coordinate | None], int] = {}
         groups: dict[_GroupKey, tuple[int, list[torch.Tensor]]] = {}
         ties: dict[object, int] = {}  # the slot of each distinct tensor
@@ -173,6 +121,8 @@ class Describer:
             if group_key not in groups:
                 _check_partial(key, path, layout, dtype)
                 groups[group_key] = len(groups), []
+                if self._job_size != 1 and is_compared(value, local, self._job_size):
+                    shared[len(groups) - 1] = groups[group_key][1]
             group, tensors = groups[group_key]
             slot = ties.setdefault((group, *_identity(value, tensor)), len(tensors))
             if type(tensor) not in PLAIN_TYPES:
@@ -181,6 +131,8 @@ class Describer:
                 tensor = _decoded(key, path, tensor)
             if slot == len(tensors):
                 tensors.append(tensor)
+                if cast is not None and dtype is not tensor.dtype:
+                    cast.watch(key, path, tensor)
             entries.append(Entry(path, group, slot))
 
         def add(found: Iterable[Node], cast: TransferCast | None) -> None:
@@ -190,11 +142,12 @@ class Describer:
                         add_tensor(path, value, local, cast)
                 elif kind is Kind.OBJECT:
                     entries.append(Entry(path, int(kind), len(pickles)))
+                    objects.append(value)
                     pickles.append(dumps(value, label(key, path)))
                 else:
                     entries.append(Entry(path, int(kind), 0))
 
-        add(nodes, self._cast)
+        add(nodes, cast)
         add(list(codes.values()), None)
         described = [_group(*each, len(tensors)) for each, (_, tensors) in groups.items()]
         try:
@@ -213,13 +166,30 @@ class Describer:
             shards.append(Shard(nbytes, torch.uint8, blob))
             nbytes += len(blob)
         item = PutItem(key, schema.digest, coordinates, tuple(ranks for ranks, _ in meshes))
-        return Outgoing(item, schema, shards, nbytes)
+        if self._job_size != 1:
+            shared[int(Kind.OBJECT)] = objects
+        compared = _compared(entries, shared, flat.from_first_rank)
+        return Outgoing(item, schema, shards, nbytes, compared=compared)
 
     def _ranks(self, mesh: Any) -> MeshRanks:
         if id(mesh) not in self._mesh_ranks:
+            self._meshes.append(mesh)
             ranks = tuple(mesh_ranks(mesh, self._rank))
             self._mesh_ranks[id(mesh)] = _compress(tuple(mesh.shape), ranks)
         return self._mesh_ranks[id(mesh)]
+
+
+def _compared(entries: list[Entry], shared: dict[int, list[Any]], exempt: Set[Path]) -> Compared:
+    """Pick the slots to compare with other ranks'. Objects are hashed now, as they are pickled."""
+    compared: Compared = {}
+    for path, kind, slot in entries if shared else ():
+        if kind not in shared or path in exempt or is_from_first_rank(path) or path[:1] == (CODES,):
+            continue
+        if kind not in compared:
+            compared[kind] = [0] * len(shared[kind])
+        value = shared[kind][slot]
+        compared[kind][slot] = value_digest(value) if kind == Kind.OBJECT else value
+    return compared
 
 
 def _decoded(key: str, path: Path, wrapper: torch.Tensor) -> torch.Tensor:

@@ -14,13 +14,15 @@ Each rank takes these steps by itself. There is no collective, and no rank waits
 4. Write (`Upload.write` in `upload.py`). The strategy picks a volume, which allocates one extent
    for each value under a lease. One copy plan then moves the tensors there, through shared memory
    on the same host and through a socket otherwise (see `_transports`). Tensors on a GPU, or that
-   need a cast, pass through staging buffers.
-5. Commit (`commit._commit`). One message tells the controller which extents hold the part. The
-   leases are then released, and the put returns the version's number.
+   need a cast, pass through staging buffers. Meanwhile, whatever another rank may put too is hashed
+   (`replicas.py`).
+5. Commit (`commit._commit`). One message tells the controller which extents hold the part, and its
+   digests. The leases are then released, and the put returns the version's number.
 
-Readers see the version once its parts cover every element and, with `writers=`, that many ranks
-have committed. That may be after this rank's put has returned. If a step fails, `_report_failure`
-tells the controller, so that this rank's later puts still join the right versions.
+Readers see the version once its parts cover every element, and the ranks that it waits for have
+committed: `writers=` of them, or for a state dict those that the store has evidence for. That may
+be after this rank's put has returned. If a step fails, `_report_failure` tells the controller, so
+that this rank's later puts still join the right versions.
 
 Steps 1 and 2 run on the caller's thread, and the rest on the client's own event loop
 (`_client/bridge.py`). Tensor bytes never pass through the controller. `_get/get.py` describes the
@@ -29,13 +31,14 @@ way back.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from meshstore_core.errors import InvalidValueError
-from meshstore_core.messages.records import Writer
-from meshstore_core.messages.to_controller import Abort, Put
+from meshstore_core.messages.records import MeshRanks, Writer
+from meshstore_core.messages.to_controller import UNSHARDED, Abort, Put
 from meshstore_core.planner.slices import TensorSlice, slice_layout, slice_rank
 from meshstore_core.regions import Shape, box_region
 from meshstore_core.schema import Path, label
@@ -52,7 +55,8 @@ from .._transports.staging import Streams
 from .._values.naming import NamingErrors
 from .._values.tree import Flat, flatten, walk
 from . import commit
-from .describe import Describer, TransferCast
+from .casts import TransferCast
+from .describe import Describer
 from .upload import Outgoing
 
 
@@ -77,6 +81,13 @@ class PutOptions:
     check_replicas: bool = True  # False if the caller has compared the ranks' entries itself
     is_cache: bool = False  # whether the store may delete the key when a volume is full
     exact_dtype_paths: frozenset[Path] = frozenset()  # entries that `transfer_dtype` leaves alone
+
+
+class _Share(NamedTuple):
+    """What one rank puts."""
+
+    values: list[Outgoing]
+    peers: tuple[MeshRanks, ...]  # the ranks that may hold other stages of a state dict
 
 
 async def put_values(
@@ -123,44 +134,68 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
         raise
 
 
-def _describe(
-    values: Mapping[str, object], options: PutOptions
-) -> dict[int | None, list[Outgoing]]:
+def _describe(values: Mapping[str, object], options: PutOptions) -> dict[int | None, _Share]:
     """Describe the values once for each rank that this process acts as.
 
     The result has the single key None, unless `LocalTensorMode` simulates several ranks.
     """
     for key in values:
         check_key(key)
-    spec, dtype = options.slice_spec, options.transfer_dtype
+    spec = options.slice_spec
     box = None if spec is None else slice_layout(spec, label(next(iter(values))))
-    cast = None
-    if dtype is not None:
-        cast = TransferCast(dtype, options.preserve_dtype_keys, options.exact_dtype_paths)
-    trees = {key: options.flatten(key, value).nodes for key, value in values.items()}
-    if cast is not None:
-        for key, tree in trees.items():
-            cast.warn_of_losses(key, tree)
+    flats = {key: options.flatten(key, value) for key, value in values.items()}
+    casts = {}
+    if options.transfer_dtype is not None:
+        kept = options.preserve_dtype_keys, options.exact_dtype_paths
+        for key, flat in flats.items():
+            casts[key] = TransferCast(options.transfer_dtype, *kept, flat.nodes)
+    tensors = [node.value for flat in flats.values() for node in flat.nodes if node.kind is None]
+    job_size = _job_size(options) if _may_have_replicas(tensors, options) else 1
     shares = {}
-    for rank in simulated_ranks(n.value for tree in trees.values() for n in tree if n.kind is None):
+    for rank in simulated_ranks(tensors):
         with plain_torch():
-            describer = Describer(rank, cast)
-            shares[rank] = [describer.describe(key, tree, box) for key, tree in trees.items()]
-        streams = Streams(shard.tensor for value in shares[rank] for shard in value.shards)
-        for value in shares[rank]:
+            describer = Describer(rank, job_size)
+            outgoing = [describer.describe(k, flat, box, casts.get(k)) for k, flat in flats.items()]
+            for cast in casts.values():
+                cast.check_range()
+            shares[rank] = _Share(outgoing, describer.peers() if options.is_state_dict else ())
+        streams = Streams(shard.tensor for value in outgoing for shard in value.shards)
+        for value in outgoing:
             value.streams, value.delta = streams, options.delta
     return shares
 
 
+def _may_have_replicas(tensors: list[torch.Tensor], options: PutOptions) -> bool:
+    """Whether other ranks' puts may join the same version, and must be compared with this one."""
+    if not options.check_replicas:
+        return False
+    if options.version is not None or options.writers not in (None, 1):
+        return True
+    if options.is_state_dict and options.writers is None:
+        return True
+    return any(is_dtensor(tensor) or describes_chunks(tensor) for tensor in tensors)
+
+
+def _job_size(options: PutOptions) -> int | None:
+    """Return the number of ranks whose puts may meet this one, or None if that is not known."""
+    if options.writer is not None:
+        return None
+    if dist.is_initialized():
+        return dist.get_world_size()
+    if place := mesh_place():
+        return place.size
+    return 1 if options.writers in (None, 1) else None
+
+
 def _requests(
-    shares: dict[int | None, list[Outgoing]], options: PutOptions
+    shares: dict[int | None, _Share], options: PutOptions
 ) -> list[tuple[Put, list[Outgoing]]]:
     """Build each rank's request to the controller, paired with the values that it describes."""
     version = check_version(options.version)
     keep = check_count("keep", options.keep)
     writers = None if options.writers is None else check_count("writers", options.writers)
     puts = []
-    for rank, outgoing in shares.items():
+    for rank, (outgoing, peers) in shares.items():
         meshes = _meshes(outgoing, writers)
         if meshes is None and not (outgoing := _inside_mesh(outgoing)):
             continue
@@ -170,21 +205,31 @@ def _requests(
             )
         items = [value.item for value in outgoing]
         request = Put(writer, items, meshes, version, keep, writers, is_cache=options.is_cache)
+        if _has_unknown_writers(options):
+            request.peers = peers
+            request.meshes = meshes or UNSHARDED
+            if peers:  # stages are counted together, even if their own meshes differ
+                request.meshes = (max(mesh.shape for mesh in peers),)
         puts.append((request, outgoing))
-        if meshes is None:  # a whole value is the same on every simulated rank
+        if request.meshes is None:  # a whole value is the same on every simulated rank
             break
     return puts
+
+
+def _has_unknown_writers(options: PutOptions) -> bool:
+    """Whether it is a state dict that other ranks may put too, with no word on how many."""
+    return options.is_state_dict and options.writers is None and _job_size(options) != 1
 
 
 def _meshes(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | None:
     """Return the shapes of the meshes that the values are sharded over.
 
     The controller counts a rank's puts separately for each such set of meshes. None means that
-    nothing is sharded, so each value is a whole version. With `writers=` the result is empty: the
-    values are parts in any case, and their meshes may differ between ranks, as between pipeline
-    stages.
+    nothing is sharded, so each value is a whole version. With several `writers` the result is
+    empty: the values are parts in any case, and their meshes may differ between ranks, as between
+    pipeline stages.
     """
-    if writers is not None:
+    if writers is not None and writers > 1:
         return ()
     schemas = {value.schema for value in values}
     layouts = (group.layout for schema in schemas for group in schema.groups)
@@ -235,7 +280,8 @@ def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list
     placements = (p for tensor in tensors if is_dtensor(tensor) for p in tensor.placements)
     is_sharded = any(not placement.is_replicate() for placement in placements)
     is_sharded |= any(map(describes_chunks, tensors))
-    if not is_sharded and options.writers is None and options.slice_spec is None:
+    has_company = options.writers not in (None, 1) or _has_unknown_writers(options)
+    if not is_sharded and not has_company and options.slice_spec is None:
         return []
     if options.writer is not None:
         return [options.writer]
@@ -247,7 +293,7 @@ def job_writer(simulated_rank: int | None) -> Writer | None:
     found = process_group_identity() or mesh_place()
     if found is None:
         return None
-    job, rank = found
+    job, rank = found[:2]
     return Writer(job, rank if simulated_rank is None else simulated_rank)
 
 

@@ -4,10 +4,14 @@ A store keeps one copy of an entry that several ranks put. That is right for DDP
 loses data for experts or pipeline stages that happen to share a name. So ranks compare digests of
 every byte. A digest depends only on the value: not on the process, its threads, or a tensor's
 strides or device.
+
+A put sends its digests with its commit, and the catalog compares them. `is_compared` says which
+tensors need one.
 """
 
 import ctypes
 import types
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -19,12 +23,13 @@ from xxhash import xxh3_64_intdigest
 
 from meshstore_core.copying.engine import MAX_THREADS
 from meshstore_core.copying.plan import Buffers
+from meshstore_core.messages.to_controller import Digests
 from meshstore_core.schema import METADATA, Path
 from meshstore_core.workers import INLINE_BYTES, in_thread, run_in_threads
 
 from .._client import bridge
 from .._dtensor.modes import plain_torch
-from .._dtensor.tensors import PLAIN_TYPES
+from .._dtensor.tensors import PLAIN_TYPES, Local, is_dtensor
 from .._transports.staging import Box, Streams, is_direct, stage
 from .._values.objects import dumps
 
@@ -42,6 +47,43 @@ def is_from_first_rank(path: Path) -> bool:
     if not path or not isinstance(path[-1], str):
         return False
     return path[-1] == METADATA or path[-1].rpartition(".")[2] in _RUNNING_STATISTICS
+
+
+def is_compared(value: Any, local: Local, job_size: int | None) -> bool:
+    """Whether a rank of a job must hash its share of a tensor, as another may put the same.
+
+    A DTensor's placements are believed within its mesh. So it is hashed only if the job has room
+    for a second mesh, and only by the first of the mesh's replicas. A `TensorSlice` or a
+    `ShardedTensor` is believed too.
+    """
+    if not is_dtensor(value):
+        return local.layout.box is None
+    mesh = value.device_mesh
+    coordinate = mesh.get_coordinate() if local.mesh is None else local.coordinate
+    if coordinate is None or mesh.size() == job_size:
+        return False
+    placed = zip(value.placements, coordinate, strict=True)
+    return not any(placement.is_replicate() and index for placement, index in placed)
+
+
+# By kind, as in `Digests`. Each slot has a tensor to hash, or its digest, or 0 if it may differ.
+Compared = dict[int, list[torch.Tensor | int]]
+
+
+async def digests_of(values: list[Compared | None], streams: Streams | None) -> list[Digests]:
+    """Hash the tensors of a put's values, and return each value's digests."""
+    tensors = []
+    for compared in values:
+        for slots in (compared or {}).values():
+            tensors += [slot for slot in slots if not isinstance(slot, int)]
+    hashes = iter(await hash_tensors(tensors, streams))
+    digests: list[Digests] = []
+    for compared in values:
+        digests.append({})
+        for kind, slots in (compared or {}).items():
+            numbers = [slot if isinstance(slot, int) else next(hashes) for slot in slots]
+            digests[-1][kind] = array("Q", numbers).tobytes()
+    return digests
 
 
 class _Piece(NamedTuple):
@@ -81,7 +123,7 @@ def _pieces(owner: int, tensor: torch.Tensor) -> list[_Piece]:
     if not tensor.numel():
         return []
     seed = _seed(tensor.dtype, tensor.shape)
-    return [_Piece(owner, seed + index, values) for index, values in enumerate(_split(tensor))]
+    return [_Piece(owner, seed + index, values) for index, values in enumerate(split(tensor))]
 
 
 @lru_cache(maxsize=4096)
@@ -89,7 +131,7 @@ def _seed(dtype: torch.dtype, shape: torch.Size) -> int:
     return xxh3_64_intdigest(f"{dtype}{tuple(shape)}".encode()) >> 1
 
 
-def _split(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def split(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Cut a tensor into views of at most `PIECE_BYTES`, in a way that only its shape decides."""
     if tensor.nbytes <= PIECE_BYTES:
         yield tensor
@@ -99,7 +141,7 @@ def _split(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from torch.split(tensor.detach(), PIECE_BYTES // row_bytes)
         return
     for row in tensor.detach():
-        yield from _split(row)
+        yield from split(row)
 
 
 async def _hash_in_place(pieces: list[_Piece]) -> list[tuple[int, int]]:

@@ -30,6 +30,7 @@ from .._client.volumes import volumes_of
 from .._transports.base import Transport
 from .._transports.staging import Box, Streams, is_direct, stage
 from .._values.shares import memory_of
+from .replicas import Compared
 
 MAX_DELTA_BASES = 65_536
 
@@ -60,6 +61,7 @@ class Outgoing(Struct, gc=False):
     volume: int | None = None  # the index of a volume to use, in place of the strategy's choice
     delta: bool = False  # whether other hosts may fetch it as changes to the previous version
     streams: Streams | None = None  # needed where a shard is on a GPU
+    compared: Compared | None = None  # what other ranks may put too
 
 
 class Copy(NamedTuple):

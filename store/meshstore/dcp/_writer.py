@@ -20,6 +20,7 @@ from .._api.lifecycle import address, connect
 from .._api.state_dicts import put_state_dict
 from .._arguments import DEFAULT_STORE, check_count, check_key, check_version
 from .._client import bridge
+from .._client.queries import unused_version
 from .._values.tree import walk
 from ._common import CheckpointId, done, finish_device_work, nested, plain_planner
 
@@ -42,8 +43,9 @@ class StoreWriter(StorageWriter):
         keep: How many of the key's newest versions to keep.
 
     Raises:
-        ConflictError: During the save: `version` is not above the key's newest. DCP wraps this and
-            most other errors in its `CheckpointException`.
+        ConflictError: During the save: `version` is not above the key's newest, or ranks have
+            different values under one name, of which DCP's own writer would keep one. DCP wraps
+            this and most other errors in its `CheckpointException`.
         InvalidValueError: During the save: it was called with `use_collectives=False`, or its ranks
             do not hold every shard.
         InvalidTypeError: During the save: the planner changes the data.
@@ -112,16 +114,16 @@ class StoreWriter(StorageWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Choose the version's number, and tell every rank how many ranks are saving."""
-        newest, pending = self._versions()
-        version, writers = self._version, len(plans) if len(plans) > 1 else None
+        newest, _ = self._versions()
+        version, writers = self._version, len(plans)
         if version is not None and newest is not None and version <= newest:
             raise ConflictError(
                 f"{label(self._key)} is at version {newest}, so version={version} is too low; "
                 "pass a higher one, or leave it out"
             )
-        if version is None and writers:
+        if version is None and writers > 1:
             # An explicit, unused number keeps the parts of a failed save out of this version.
-            version = max([newest or 0, *pending]) + 1
+            version = bridge.block(bridge.run(unused_version(self._store_name, self._key)))
         return [replace(plan, usable=True, storage_data=(version, writers)) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:

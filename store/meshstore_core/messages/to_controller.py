@@ -36,17 +36,11 @@ class PutItem(Struct, array_like=True, gc=False):
 
 
 AFTER_FAILURE = -1  # the origin of a rank whose last part of the key failed
+UNSHARDED = ((0,),)  # as `Put.meshes`: the sequence of the state dicts that have no sharded entry
 
-
-class Origins(Struct, array_like=True):
-    """Where a rank stood in an earlier store of the same name, sent with its first put here.
-
-    A new store counts every rank's puts from one, so only ranks that stood at the same step may
-    be matched by count. Each item has a number that is equal for such ranks, or 0 for no past.
-    """
-
-    by_item: list[int]
-    is_strict: bool  # False if the writer's own job replaced the store: a mismatch then only warns
+# For each kind of entry that a part has compared (see `Entry.kind`), 8 bytes for each slot. Zeros
+# stand for an entry that may differ between ranks.
+Digests = dict[int, bytes]
 
 
 class Put(Struct, array_like=True):
@@ -54,6 +48,13 @@ class Put(Struct, array_like=True):
 
     `meshes` has the shapes of their meshes, which select the sequence that the put is counted in
     (see `catalog/numbering.py`). It is None for values that are complete by themselves.
+
+    `origins` say where the rank stood in an earlier store of the same name. A new store counts
+    every rank's puts from one, so only ranks that stood at the same step may be matched by count.
+    Each item has a number that is equal for such ranks, or 0 for no past.
+
+    `peers` is None, except for a state dict whose writers the store must work out (see
+    `catalog/teams.py`). It then has the meshes whose ranks are all expected to put.
     """
 
     writer: Writer
@@ -63,8 +64,9 @@ class Put(Struct, array_like=True):
     keep: int = 1
     writers: int | None = None
     definitions: list[bytes] = []  # schemas that the controller may not know yet
-    origins: Origins | None = None
+    origins: list[int] | None = None
     is_cache: bool = False  # whether `MakeRoom` may delete its keys
+    peers: tuple[MeshRanks, ...] | None = None
 
 
 class Numbered(Struct, array_like=True):
@@ -73,7 +75,7 @@ class Numbered(Struct, array_like=True):
     versions: list[int]
     wanted: list[bool]  # False for a late replica, whose bytes need not be written
     generations: list[int]
-    warning: str = ""
+    notice: str = ""  # for the log, if earlier versions still wait for some ranks
 
 
 class Welcome(Struct):
@@ -111,6 +113,7 @@ class Commit(Request[list[int]]):
     put: Put | None = None
     answered: Sequence[int] = ()  # earlier tickets, whose replies may be forgotten
     seconds: float = 0.0  # since the put began, for the metrics
+    digests: Sequence[Digests] = ()  # for each value, unless none has any
 
 
 class Abort(Request[None]):
@@ -179,6 +182,8 @@ class Waited(Struct, array_like=True):
     # the highest version that it reached before any delete.
     was_deleted_at: bool = False
     reached: int = -1
+    is_below: bool = False  # whether no version as high as `after` has appeared since any delete
+    obstacle: str = ""  # which ranks the next version waits for, or why it was refused
 
 
 class Wait(Request[Waited]):
@@ -198,6 +203,12 @@ class Schemas(Request[list[bytes]]):
 
 
 class Exists(Request[bool]):
+    key: str
+
+
+class UnusedVersion(Request[int]):
+    """Return a number above all that the key has had, and all that any put of it has begun."""
+
     key: str
 
 
@@ -257,6 +268,7 @@ ControllerRequest = (
     | Wait
     | Schemas
     | Exists
+    | UnusedVersion
     | Keys
     | Listing
     | GetStatus
