@@ -352,6 +352,19 @@ def test_retries_are_bounded(bucket, proxy, monkeypatch):
     assert (failure.value.errno, len(proxy.requests)) == (errno.EIO, 3)
 
 
+def test_a_failed_clean_up_fails_no_save(any_store, bucket, proxy, s3_server):
+    def no_deletes(request):
+        if request.method == "DELETE" or "?delete" in request.path or "?uploads" in request.path:
+            return 403
+
+    proxy.fault = no_deletes
+    with meshstore.sync.Checkpointer(f"{bucket}/run", keep=1, store_name=any_store) as checkpoints:
+        for step in 1, 2, 3:
+            checkpoints.save(step, {"w": torch.full((3,), step)})
+            checkpoints.wait()
+    assert "step-3/meshstore.json" in s3_server.sizes(f"{bucket}/run")
+
+
 @pytest.mark.skipif(bool(MINIO), reason="MinIO lists no uploads by folder")
 async def test_the_uploads_of_killed_saves_are_aborted(bucket, s3_server, round_trip):
     def unfinished():
