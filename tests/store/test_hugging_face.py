@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import meshstore.sync as ts
 from meshstore._checkpoint import model as checkpoint_model
 from meshstore._state.exporting import export
-from meshstore._state.huggingface import for_inference
+from meshstore._state.unstored import fill_unstored
 from support.checkpoints import assert_identical, by_safetensors, command, flip_bit, in_name_order
 from support.hugging_face import ARCHITECTURES, assert_same_logits, on_meta, opened, shard, tiny
 from support.oracle import as_rank, make_mesh
@@ -23,8 +23,7 @@ __all__ = ["command"]  # a fixture
 
 
 def put(model, key, store):
-    state = for_inference(model, model.state_dict(), None, None)[0]
-    ts.put_state_dict({"model": state, "step": 8}, key, store)
+    ts.put_state_dict({"model": model, "step": 8}, key, store)
 
 
 def config_of(folder):
@@ -74,6 +73,20 @@ def test_a_model_from_the_meta_device_gives_the_hubs_logits(tmp_path, is_allocat
     assert_same_logits(model, expected)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.generation_config.eos_token_id == [2, 7]
+
+
+def test_buffers_are_computed_only_for_a_model_that_never_had_them(any_store, key):
+    expected = tiny()
+    put(expected, key, any_store)
+    with torch.device("meta"):
+        model = type(expected)(expected.config).eval()
+    ts.get(key, model.to_empty(device="cpu"), entry="model", store_name=any_store)
+    fill_unstored(model)
+    assert_same_logits(model, expected)
+    for filled in model, expected:
+        filled.model.rotary_emb.inv_freq = changed = torch.ones(4)
+        fill_unstored(filled)
+        assert changed.tolist() == [1] * 4
 
 
 def test_a_model_that_was_cast_gets_its_buffers_in_float32(tmp_path):
@@ -192,7 +205,7 @@ def test_layers_that_share_an_mlp_are_all_written(any_store, key, tmp_path, conf
     assert "lm_head.weight" not in by_safetensors(tmp_path)
 
 
-@pytest.mark.parametrize("way", ["save", "export", "a copied config", "a hub folder"])
+@pytest.mark.parametrize("way", ["save", "export", "publish", "a copied config", "a hub folder"])
 def test_a_cast_keeps_what_transformers_keeps_in_float32(any_store, key, tmp_path, command, way):
     model, hub, folder = tiny("Glm4MoeForCausalLM"), tmp_path / "hub", tmp_path / "export"
     model.model.layers[1].mlp.gate.e_score_correction_bias.copy_(7 + torch.arange(16) / 200)
@@ -203,8 +216,12 @@ def test_a_cast_keeps_what_transformers_keeps_in_float32(any_store, key, tmp_pat
     if way == "save":
         ts.save(key, folder, entry="model", dtype=torch.bfloat16, store_name=any_store)
     elif way == "export":
-        ts.save(key, tmp_path / "step", store_name=any_store)
-        asyncio.run(export(tmp_path / "step", folder, dtype=torch.bfloat16))
+        with ts.Checkpointer(tmp_path / "run", store_name=any_store) as checkpoints:
+            checkpoints.save(1, {"model": model})
+            checkpoints.export(folder, dtype=torch.bfloat16)
+    elif way == "publish":
+        ts.Publisher(key, dtype=torch.bfloat16, store_name=any_store).publish(model, 5)
+        ts.save(key, folder, store_name=any_store)
     elif way == "a copied config":
         model.config.save_pretrained(folder)
         ts.put_state_dict(model.state_dict(), key, any_store)
@@ -213,7 +230,7 @@ def test_a_cast_keeps_what_transformers_keeps_in_float32(any_store, key, tmp_pat
         assert command("convert", hub, folder, "--dtype", "bfloat16")[0] == 0
     assert config_of(folder) == config_of(tmp_path / "expected")
     assert_identical(opened(type(model), folder).state_dict(), expected.state_dict())
-    if way != "a copied config":  # nothing says whose names those are, so they stay
+    if way not in ("publish", "a copied config"):  # those keep the model's own names
         assert_same_files(folder, tmp_path / "expected")
 
 
@@ -250,18 +267,30 @@ def test_a_copied_config_must_describe_the_weights(any_store, key, tmp_path):
     assert_same_logits(opened(type(classifier), tmp_path), classifier)
 
 
+def test_an_export_with_other_names_is_not_taken_for_the_models_own(any_store, key, tmp_path):
+    expected = tiny("GPTNeoXForCausalLM")
+    put(expected, key, any_store)
+    ts.save(key, tmp_path, entry="model", store_name=any_store)
+    ts.load(tmp_path, key, store_name=any_store)
+    model = on_meta(type(expected), tmp_path).to_empty(device="cpu")
+    with pytest.raises(ts.InvalidValueError, match="load_pretrained"):
+        ts.get_state_dict(key, model, store_name=any_store)
+    ts.load_pretrained(model, tmp_path)
+    assert_same_logits(model, expected)
+
+
 def test_a_layout_that_transformers_might_misread_is_refused(any_store, key, tmp_path):
     """Its experts are transposed on disk under the same name."""
     model = tiny("Qwen3VLMoeForConditionalGeneration")
     model.config.save_pretrained(tmp_path)
-    ts.put_state_dict(for_inference(model, model.state_dict(), None, None)[0], key, any_store)
+    ts.Publisher(key, store_name=any_store).publish(model, 1)
     with pytest.raises(ts.CheckpointError, match="would misread this model"):
         ts.save(key, tmp_path, store_name=any_store)
 
 
 def test_a_plain_save_opens_in_transformers_and_loads_back_as_it_was(any_store, key, tmp_path):
     model = tiny("MixtralForCausalLM")
-    ts.put_state_dict(for_inference(model, model.state_dict(), None, None)[0], key, any_store)
+    ts.Publisher(key, store_name=any_store).publish(model, 1)
     ts.save(key, tmp_path, store_name=any_store)
     assert_same_logits(opened(type(model), tmp_path), model)
     ts.load(tmp_path, key, store_name=any_store)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import meshstore.sync as ts
-from meshstore._state.huggingface import for_inference, stored_names
+from meshstore._state.huggingface import for_inference
 from meshstore_core.schema import unwrapped_name
 from support.buckets import bucket, s3_server
 from support.checkpoints import assert_identical, in_name_order
@@ -68,7 +68,7 @@ def test_a_sharded_adapter_is_saved_as_peft_saves_it(any_store, key, tmp_path, k
             layers[1] = checkpoint_wrapper(layers[1])
             shard(model, 2)
             ts.put_state_dict(published(model, "adapter")[0], key, any_store)
-            ts.put_state_dict({"model": published(model, None)[0]}, "whole", any_store)
+            ts.put_state_dict({"model": model}, "whole", any_store)
     ts.save(key, tmp_path / "published", store_name=any_store)
     ts.save("whole", tmp_path / "export", entry="model", store_name=any_store)
     for name in "published", "export":
@@ -82,7 +82,7 @@ def test_the_buffers_of_a_saved_module_belong_to_the_adapter(any_store, key, tmp
     model = trained(config, nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)))
     model.train()(torch.randn(8, 3))
     model.save_pretrained(tmp_path / "peft")
-    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
     ts.save(key, tmp_path / "ours", store_name=any_store)
     assert_same_adapter(tmp_path / "ours", tmp_path / "peft")
     assert "base_model.model.1.running_mean" in ts.get_state_dict(key, store_name=any_store)
@@ -91,7 +91,7 @@ def test_the_buffers_of_a_saved_module_belong_to_the_adapter(any_store, key, tmp
 def test_a_learned_prompt_is_saved_as_peft_computes_it(any_store, key, tmp_path):
     model = trained(peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     model.save_pretrained(tmp_path / "peft")
-    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
     ts.save(key, tmp_path / "ours", store_name=any_store)
     assert_same_adapter(tmp_path / "ours", tmp_path / "peft")
     with pytest.raises(ts.InvalidValueError, match="cannot be merged"):
@@ -104,7 +104,7 @@ def test_resized_embeddings_belong_to_the_adapter(any_store, key, tmp_path):
     base.resize_token_embeddings(44, mean_resizing=False)
     model = trained(peft.LoraConfig(), base)
     model.save_pretrained(tmp_path / "peft")
-    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
     ts.save(key, tmp_path / "ours", store_name=any_store)
     assert_same_adapter(tmp_path / "ours", tmp_path / "peft")
 
@@ -113,7 +113,7 @@ def test_resized_embeddings_belong_to_the_adapter(any_store, key, tmp_path):
 def test_an_adapter_in_a_bucket_has_its_usual_name(any_store, key, tmp_path, bucket, s3_server):
     model = trained(ADAPTERS["LoRA"]())
     model.save_pretrained(tmp_path / "peft")
-    ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+    ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
     for _ in range(2):
         ts.save(key, f"{bucket}/lora", store_name=any_store)
     for name in "adapter_model.safetensors", "adapter_config.json":
@@ -122,38 +122,57 @@ def test_an_adapter_in_a_bucket_has_its_usual_name(any_store, key, tmp_path, buc
     ts.load(f"{bucket}/lora", key, store_name=any_store)
 
 
-def test_an_adapter_with_another_scale_is_not_followed():
-    state = published(trained(peft.LoraConfig(lora_alpha=16)), "adapter")[0]
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_a_follower_takes_an_adapter(any_store, key, kind):
+    model = trained(ADAPTERS[kind]())
+    generator = peft.get_peft_model(tiny("MistralForCausalLM"), ADAPTERS[kind]()).eval()
+    ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
+    ts.Follower(key, store_name=any_store).update(generator)
+    assert_same_logits(generator, model)
+
+
+def test_an_adapter_with_another_scale_is_not_followed(any_store, key):
+    model = trained(peft.LoraConfig(lora_alpha=16))
+    ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
     with pytest.raises(ts.InvalidValueError, match="lora_alpha=16"):
-        stored_names(trained(peft.LoraConfig(lora_alpha=8)), state._metadata)
+        ts.Follower(key, store_name=any_store).update(trained(peft.LoraConfig(lora_alpha=8)))
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_merged_weights_are_the_trained_model(any_store, key, tmp_path, kind):
     model = trained(ADAPTERS[kind]())
     before = copy.deepcopy(model.state_dict())
-    ts.put_state_dict(published(model, "merged")[0], key, any_store)
+    ts.Publisher(key, peft="merged", store_name=any_store).publish(model, 1)
     assert_identical(model.state_dict(), before)
     ts.save(key, tmp_path, store_name=any_store)
     expected = model.merge_and_unload()
     assert_identical(opened(type(expected), tmp_path).state_dict(), expected.state_dict())
+    generator = tiny("MistralForCausalLM")
+    ts.Follower(key, store_name=any_store).update(generator)
+    assert_same_logits(generator, expected)
 
 
 def test_a_merge_into_a_tied_head_leaves_the_embedding_alone(any_store, key, tmp_path):
     model = trained(peft.LoraConfig(target_modules=["lm_head"]), tiny())
-    ts.put_state_dict(published(model, "merged")[0], key, any_store)
+    ts.Publisher(key, peft="merged", store_name=any_store).publish(model, 1)
     ts.save(key, tmp_path, store_name=any_store)
     assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False
     torch.testing.assert_close(logits(opened(type(tiny()), tmp_path)), logits(model))
 
 
-MERGE_ON_TWO_RANKS = """
+ON_TWO_RANKS = """
 import copy, sys, peft, torch, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+import meshstore.sync as ts
 from meshstore._state.huggingface import for_inference
-from support.hugging_face import logits, shard, tiny
+from support.hugging_face import logits, on_meta, shard, tiny
 
 dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+hub = tiny("MixtralForCausalLM")
+model = shard(on_meta(type(hub), sys.argv[3]), 2)
+ts.load_pretrained(model, sys.argv[3])
+torch.testing.assert_close(logits(model), logits(hub))
+
 config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
 model = peft.get_peft_model(tiny("MistralForCausalLM"), config).eval()
 expected = copy.deepcopy(model).merge_and_unload().state_dict()
@@ -166,11 +185,16 @@ dist.destroy_process_group()
 """
 
 
-def test_a_merge_under_fsdp2_keeps_the_shards(tmp_path):
-    (tmp_path / "merge.py").write_text(MERGE_ON_TWO_RANKS)
+def test_real_ranks_load_a_model_and_merge_an_adapter_under_fsdp2(tmp_path):
+    tiny("MixtralForCausalLM").save_pretrained(tmp_path / "hub")
+    (tmp_path / "merge.py").write_text(ON_TWO_RANKS)
     ranks = [
         Script(
-            tmp_path / "merge.py", f"file://{tmp_path}/group", rank, log=tmp_path / f"{rank}.log"
+            tmp_path / "merge.py",
+            f"file://{tmp_path}/group",
+            rank,
+            tmp_path / "hub",
+            log=tmp_path / f"{rank}.log",
         )
         for rank in range(2)
     ]
