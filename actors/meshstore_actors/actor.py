@@ -9,13 +9,18 @@ from typing import Any
 
 import uvloop
 from monarch import config
-from monarch.actor import Port, concurrent_endpoint, context
+from monarch._rust_bindings.monarch_hyperactor.host_mesh import BootstrapCommand
+from monarch._src.actor.proc_mesh import _get_bootstrap_args
+from monarch.actor import HostMesh, Port, concurrent_endpoint, context, this_host
 
 from meshstore_core.errors import InvalidValueError, error_to_data
 from meshstore_core.messages.records import Address
 from meshstore_core.messages.requests import Outcome
 from meshstore_core.net import interfaces, sockets, tls
 from meshstore_core.net.interfaces import Interface
+from meshstore_core.signals import JOB_SIGNALS
+
+SHELL = "/bin/sh"
 
 
 def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
@@ -41,6 +46,20 @@ def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
 def use_uvloop() -> None:
     """Install uvloop. Monarch calls this as each of the service's processes starts."""
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+
+
+def shielded_command(on: HostMesh) -> BootstrapCommand | None:
+    """Return Monarch's command for a process, changed to ignore `JOB_SIGNALS` while Python starts.
+
+    It is None, for Monarch's own, on any other host: the path of its Python is not known here.
+    """
+    here = this_host().flatten("rank").slice(rank=0)
+    if not os.path.exists(SHELL) or on not in (here, this_host()):
+        return None
+    program, arguments, environment = _get_bootstrap_args()
+    numbers = " ".join(str(number.value) for number in JOB_SIGNALS)
+    script = f'trap "" {numbers}; exec "$0" "$@"'
+    return BootstrapCommand(SHELL, None, ["-c", script, program, *(arguments or ())], environment)
 
 
 def monarch_place() -> tuple[str, str | None]:

@@ -18,7 +18,7 @@ from typing import Any
 from monarch.actor import Actor, HostMesh, ProcMesh, this_host
 from msgspec.structs import replace
 
-from meshstore_core import addresses, host, workers
+from meshstore_core import addresses, host, signals, workers
 from meshstore_core.errors import StoreError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.requests import Request, ask
@@ -27,7 +27,7 @@ from meshstore_core.messages.to_volume import Alive, ReturnMemory
 from meshstore_core.net.interfaces import Interface
 from meshstore_core.net.link import Link
 
-from .actor import use_uvloop
+from .actor import shielded_command, use_uvloop
 from .controller.actor import Controller
 from .fencing import HUNG_SECONDS, fence
 from .volume.actor import Volume, VolumeSpec
@@ -43,6 +43,7 @@ MAX_BACKOFF_SECONDS = 10.0
 
 
 def _prepare_process() -> None:
+    signals.ignore_job_signals()
     host.use_the_jobs_cpus()
     workers.fit_to_cpus()
     use_uvloop()
@@ -52,7 +53,9 @@ class _Process:
     """One actor in a proc mesh of its own, so that it can be replaced alone."""
 
     def __init__(self, on: HostMesh, name: str, actor: type[Actor]) -> None:
-        self.procs: ProcMesh = on.spawn_procs(name=name, bootstrap=_prepare_process)
+        self.procs: ProcMesh = on.spawn_procs(
+            name=name, bootstrap=_prepare_process, bootstrap_command=shielded_command(on)
+        )
         self.actor: Any = self.procs.spawn(name, actor)
 
     async def stop(self) -> None:

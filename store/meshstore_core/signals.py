@@ -1,0 +1,29 @@
+"""Keeps our own processes alive through the signals that a scheduler sends to a whole job.
+
+Slurm, Kubernetes and LSF signal every process of a job, and the ranks may still need their store to
+save. So only a store's driver decides what a signal means. The store's processes end with it.
+"""
+
+import contextlib
+import ctypes
+import signal
+from collections.abc import Iterator
+
+JOB_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+
+
+def ignore_job_signals() -> None:
+    """Ignore them from now on, as this process's children then do. Any thread may call it."""
+    for number in JOB_SIGNALS:  # Python's own function works only in the main thread
+        ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_IGN))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+
+
+@contextlib.contextmanager
+def job_signals_deferred() -> Iterator[None]:
+    """A process that is started in this block gets none before it calls `ignore_job_signals`."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
