@@ -1,6 +1,9 @@
 """The limit on the number of keys, which a running store would need gigabytes to reach."""
 
+import pickle
+
 import pytest
+from msgspec import msgpack
 
 import meshstore as ts
 from meshstore_actors.catalog import catalog
@@ -24,3 +27,14 @@ def test_a_store_full_of_keys_takes_overwrites_and_no_new_ones(monkeypatch):
     assert put("a", "b") == [2, 2]
     store.delete(["c"], missing_ok=False)
     assert put("d") == [1]
+
+
+def test_a_key_is_still_a_cache_after_the_controller_restarts():
+    first, schema = catalog.Catalog(), Schema([Entry((), Kind.DICT, 0)], [])
+    for name in ("cache", "kept"):
+        put = Put(Writer("job", 0), [PutItem(name, schema.digest)], is_cache=name == "cache")
+        put.definitions = [schema.encoded]
+        first.put_whole(msgpack.decode(msgpack.encode(put), type=Put), [StoredBytes(0, ())])
+    restarted = pickle.loads(pickle.dumps(first))
+    restarted.make_room([])
+    assert list(restarted.keys) == ["kept"]
