@@ -2,12 +2,13 @@
 
     torchrun --standalone --nproc-per-node 2 examples/train.py runs/demo
 
-Kill it at any moment and start it again, with 1, 2, 3, 4 or 6 ranks. The folder may also be a URL,
-such as s3://bucket/demo. To resume from the memory of a `meshstore serve`, pass its address file as
---address.
+Kill it at any moment and start it again, with 1, 2, 3, 4 or 6 ranks. On SIGTERM it first saves the
+step that it is in. The folder may also be a URL, such as s3://bucket/demo. To resume from the
+memory of a `meshstore serve`, pass its address file as --address.
 """
 
 import argparse
+import signal
 
 import torch
 import torch.distributed as dist
@@ -35,7 +36,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
 
-def train(step: int) -> None:
+def train(step: int) -> float:
     batch = torch.randn(BATCH, 10, generator=torch.Generator().manual_seed(step))
     inputs = batch.chunk(mesh.size())[dist.get_rank()]
     loss = nn.functional.mse_loss(model(inputs), inputs.sin())
@@ -46,14 +47,19 @@ def train(step: int) -> None:
     dist.all_reduce(total := loss.detach())
     if dist.get_rank() == 0:
         print(f"step {step}: loss {total / mesh.size():.8f}", flush=True)
+    return total.item() / mesh.size()
 
 
 state = {"model": model, "optimizer": optimizer, "schedule": schedule}
-with ts.Checkpointer(args.folder, keep=3, address=args.address) as checkpoints:
+with ts.Checkpointer(
+    args.folder, keep=3, keep_best=1, signals=[signal.SIGTERM], address=args.address
+) as checkpoints:
     done = checkpoints.restore(state) or 0
     for step in range(done + 1, args.steps + 1):
-        train(step)
-        if step % args.save_every == 0:
-            checkpoints.save(step, state)
+        loss = train(step)
+        if checkpoints.should_save() or step % args.save_every == 0:
+            checkpoints.save(step, state, metric=loss)
+        if checkpoints.preempted:
+            break
 
 dist.destroy_process_group()

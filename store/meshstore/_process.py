@@ -80,8 +80,19 @@ def monarch_scheme() -> str | None:
         return None
     if (context := monarch_context()) is None:
         return _facts.scheme
+    return _place_in(context)[0]
+
+
+def monarch_host() -> str | None:
+    """Return the address at which Monarch reaches this process over the network, if it does."""
+    context = monarch_context()
+    return None if context is None else _place_in(context)[1]
+
+
+def _place_in(context: contextvars.Context) -> tuple[str, str | None]:
+    monarch = sys.modules[_MONARCH]
     found = context.get(monarch._context) or monarch._client_context.try_get()
-    return monarch_place(found.actor_instance.actor_id.addr)[0]
+    return monarch_place(found.actor_instance.actor_id.addr)
 
 
 def open_monarch(scheme: str, ip: str) -> None:

@@ -137,7 +137,8 @@ def test_a_killed_run_resumes_bit_for_bit_and_goes_on_as_an_unbroken_one(
         least = int(job.found(r"saved (\d+)")[-1]) - 2
         if source == "s3":
             ts.delete_batch(ts.keys("checkpoints", store_name=any_store), store_name=any_store)
+    kept = sorted({min(range(1, last + 1), key=unbroken.get), last - 2, last - 1, last})
     with ts.Checkpointer(folder, store_name=any_store) as checkpoints:
-        assert checkpoints.steps() == [last - 2, last - 1, last]
+        assert checkpoints.steps() == kept
     if source != "s3":
-        assert {each.name for each in folder.iterdir()} == {f"step-{last - n}" for n in range(3)}
+        assert {each.name for each in folder.iterdir()} == {f"step-{step}" for step in kept}

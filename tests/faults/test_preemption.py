@@ -163,6 +163,13 @@ def test_ranks_that_handle_it_write_their_final_save(start, tmp_path, any_store,
     assert job.numbers("preempted") == [newest_step(tmp_path / "run", any_store)] * 2
 
 
+@pytest.mark.parametrize("seed", TRIES)
+def test_ranks_that_die_of_it_lose_no_save_that_has_returned(start, tmp_path, any_store, seed):
+    job = start(TRAINER, tmp_path / "run", "{}", places=two_ranks())
+    assert 0 not in preempt(job, seed)
+    assert newest_step(tmp_path / "run", any_store) - max(job.numbers("saved")) in (0, 1)
+
+
 def test_a_store_lives_through_signals_from_its_start_and_ends_with_its_driver(start):
     program = """
 import os, signal, sys, time

@@ -17,6 +17,7 @@ import inspect
 import logging
 import re
 import socket
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -154,6 +155,14 @@ def launcher(example, monkeypatch):
 
 
 @pytest.fixture
+def shared_checkpointer_store(example, monkeypatch):
+    """Only the class's own example starts a store, since that takes seconds."""
+    if example.name != "meshstore.sync.Checkpointer":
+        shared = partial(meshstore.sync.Checkpointer, store_name=meshstore.DEFAULT_TORCHSTORE_NAME)
+        monkeypatch.setattr(meshstore.sync, "Checkpointer", shared)
+
+
+@pytest.fixture
 def restored_logging():
     root = logging.getLogger()
     level, handlers = root.level, root.handlers[:]
@@ -179,6 +188,7 @@ def top_level_await(monkeypatch):
 @pytest.mark.usefixtures(
     "default_store", "process_group", "launcher", "restored_logging", "top_level_await"
 )
+@pytest.mark.usefixtures("shared_checkpointer_store")
 @pytest.mark.parametrize("example", examples(), ids=lambda example: example.name)
 def test_the_example_prints_what_it_shows(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

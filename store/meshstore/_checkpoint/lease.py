@@ -68,6 +68,17 @@ class Lease:
     def is_held(self) -> bool:
         return bool(self._number)
 
+    @property
+    def token(self) -> str:
+        return self._record.token
+
+    def inherit(self, token: str) -> None:
+        """Take the lease from a dead holder, to finish its work. Raise if it had lost the lease."""
+        _, holder = self._newest()
+        if holder is None or holder.token != token:
+            raise CheckpointError(f"{self._folder.parent} has passed to another job, or is gone")
+        self.acquire(is_finishing=True)
+
     def acquire(self, is_finishing: bool = False) -> None:
         """Take the lease. Raise if a live job has it, but wait for one that is finishing."""
         self._record = msgspec.structs.replace(self._record, is_finishing=is_finishing)

@@ -77,13 +77,18 @@ def to_json(value: object, what: str, allow_pickle: bool) -> Any:
         return _encode(value)
     except (_NotPlainError, RecursionError) as error:
         if allow_pickle:
-            return {PICKLE: _text(objects.dumps(value, what))}
+            return from_pickle(objects.dumps(value, what))
         culprit = error if isinstance(error, _NotPlainError) else "a cycle"
         raise NeedsPickleError(
             f"{what} holds {culprit}, which can only be stored as a pickle. Replace it with plain "
             "values, such as its state_dict(), or pass allow_pickle=True when you save and load. "
             "Loading a pickle can run any code, so allow it only for checkpoints that you trust."
         ) from None
+
+
+def from_pickle(pickled: bytes) -> Any:
+    """Return the JSON form that keeps a pickle as it is."""
+    return {PICKLE: _text(pickled)}
 
 
 def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:

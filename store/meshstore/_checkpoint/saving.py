@@ -14,7 +14,7 @@ from itertools import chain, filterfalse, zip_longest
 
 import torch
 
-from meshstore_core.errors import StoreError
+from meshstore_core.errors import InvalidTypeError, StoreError
 from meshstore_core.messages.files import BeginFile, EndFile, Export, FileBatch, Gather
 from meshstore_core.messages.records import VolumeInfo
 from meshstore_core.planner.contents import Found
@@ -33,7 +33,7 @@ from .._get.source import HeldVersion, Source, TensorRead
 from .._values import objects
 from .._values.dtypes import stored_dtype
 from .model import CheckpointEntry, SavedTensor
-from .plain_values import to_json
+from .plain_values import from_pickle, to_json
 from .rewriting import Rewrite
 from .selecting import EntryName, subtree
 from .writing import DataFile, Progress, Section, WriteOptions, write_checkpoint, write_file
@@ -71,7 +71,14 @@ async def save_version(
     with plain_torch():
         for (path, _), pickled in zip(wanted, pickles, strict=True):
             what = label(key, path)
-            values[path] = to_json(objects.loads(pickled, what), what, allow_pickle)
+            try:
+                value = objects.loads(pickled, what)
+            except InvalidTypeError:
+                if not (is_claimed and allow_pickle):
+                    raise
+                values[path] = from_pickle(pickled)  # a keeper may lack one of rank 0's modules
+            else:
+                values[path] = to_json(value, what, allow_pickle)
     for at, (path, kind, value) in enumerate(items):
         if kind is not None:
             items[at] = CheckpointEntry(

@@ -102,6 +102,11 @@ async def is_joined(name: str) -> bool:
     return name in _joined
 
 
+def joined_as(name: str) -> Joined | None:
+    """Return the store that this process has joined under this name, if any."""
+    return _joined.get(name)
+
+
 def is_foreign(name: str) -> bool:
     """Whether another job runs the store, so that it may restart at any time."""
     return name in _joined and _joined[name].is_foreign

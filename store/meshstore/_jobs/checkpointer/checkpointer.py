@@ -12,6 +12,7 @@ call goes through `Ranks`, so that an error on one rank is raised on all, and no
 | `restoring.py` | Picks a step and its source, and runs the get                    |
 | `triggers.py`  | Answers `should_save`                                            |
 | `hosting.py`   | Finds a store, or starts one                                     |
+| `keeper.py`    | Writes the steps that wait in memory if rank 0 dies              |
 
 The folder itself is `_checkpoint/run_folder.py`.
 """
@@ -42,7 +43,7 @@ from meshstore_core.schema import METADATA, Kind, entry_name
 from meshstore_core.storage import Location
 
 from ..._api.keys import delete_batch
-from ..._arguments import DEFAULT_STORE, check_count, check_store_name
+from ..._arguments import check_count, check_store_name
 from ..._checkpoint.plain_values import to_json
 from ..._checkpoint.run_folder import STEP_FACTS, RunFolder, SavedStep
 from ..._client import bridge
@@ -88,8 +89,8 @@ class Checkpointer:
     in the same order. One rank alone may call `steps`, `history` and `set_aside`. A script with no
     process group counts as a job of one rank. Use it in a `with` block, or call `close` at the end.
 
-    You need not start a store. It uses the one that this job has started or joined, and otherwise
-    runs one of its own until it is closed.
+    You need not start a store. It uses the one that this job has joined with `connect`, and
+    otherwise runs one of its own until it is closed.
 
     Args:
         path: The run's folder, or an `s3://`, `gs://` or `az://` URL. Step 8 is written to `step-8`
@@ -108,7 +109,9 @@ class Checkpointer:
         group: The process group whose ranks take part. By default, all ranks do.
         allow_pickle: Whether to save and restore values that can only be kept as pickles. Restoring
             a pickle can run any code, so pass this only for files that you trust.
-        store_name: The name of the store to use, if it is running. It is ignored with `address`.
+        store_name: The name of the store to use, if it is running. It is ignored with `address`. A
+            store that this job started ends with the job, so a signal that kills the job then
+            loses the steps that are not yet durable, which are at most two.
 
     Raises:
         DiskError: The folder cannot be listed, as with wrong credentials or a missing bucket.
@@ -145,7 +148,7 @@ class Checkpointer:
         address: str | os.PathLike[str] | None = None,
         group: dist.ProcessGroup | None = None,
         allow_pickle: bool = False,
-        store_name: str = DEFAULT_STORE,
+        store_name: str | None = None,
     ) -> None:
         self._ranks = ranks = PatientRanks(group)
         if ranks.group is None and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -158,7 +161,7 @@ class Checkpointer:
             self._folder = folder = RunFolder(Location.of(path))
             self._retention = _checked_retention(keep, keep_every, keep_best, best)
             self._triggers = Triggers(signals, minutes)
-            store_name = check_store_name(store_name)
+            store_name = None if store_name is None else check_store_name(store_name)
             if not ranks.rank:
                 folder.numbers()  # so that a wrong bucket fails here, and not at a save
         ranks.check_same("path", os.fspath(path) if isinstance(path, os.PathLike) else str(path))
@@ -167,10 +170,12 @@ class Checkpointer:
         self._restored: dict[Any, int] = {}  # since the last save: the step of each top-level name
         self._warned: set[str] = set()
         self._is_closed = False
-        self._hosting = Hosting(ranks, folder.root, address, store_name)
+        self._hosting = Hosting(ranks, address, store_name)
         self._store_name = self._hosting.store_name
         # Only rank 0 uses it.
-        self._writer = Writer(folder, self._store_name, self._retention, self._allow_pickle)
+        self._writer = Writer(
+            folder, self._store_name, self._retention, self._allow_pickle, self._hosting.tell_keeper
+        )
         self._release_folder = weakref.finalize(self, self._writer.release)
         self._triggers.install()
 

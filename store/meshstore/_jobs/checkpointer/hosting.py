@@ -3,101 +3,127 @@
 It takes the first of these that applies:
 
 1. The store at `address`, if one was given.
-2. The running store called `store_name`, if that name means the same store on all ranks.
-3. A running store that an earlier `Checkpointer` started for the same folder.
-4. A new store, with one volume for each rank.
+2. The running store called `store_name`, if that name means the same store on all ranks. With no
+   `store_name`, that is the default store, but only if another job runs it.
+3. A new store, with one volume for each rank, which keepers run.
+
+Rank 0 has a keeper (`keeper.py`) unless the store is this job's own, which would die with the job.
 """
 
+import contextlib
+import ipaddress
 import os
+import socket
 
-import torch.distributed as dist
 import xxhash
 
 from meshstore_core import host
 from meshstore_core.errors import InvalidValueError, UnavailableError
-from meshstore_core.storage import Location
+from meshstore_core.messages.records import Address
+from meshstore_core.net import interfaces, sockets
 
 from ..._api import lifecycle
-from ..._api.torchrun import initialize_spmd
+from ..._arguments import DEFAULT_STORE
 from ..._client import bridge, stores
-from ..._process import mesh_place
+from ..._client.joined import Joined
+from ..._process import monarch_host
 from ..ranks import Ranks
+from .keeper import Keeper, Pending, Volumes
+
+_ANY_PORT = 1  # finding a route sends nothing
 
 
 class Hosting:
     """A `Checkpointer`'s link to its store. All ranks must construct it together."""
 
     def __init__(
-        self, ranks: Ranks, root: Location, address: str | os.PathLike[str] | None, store_name: str
+        self, ranks: Ranks, address: str | os.PathLike[str] | None, store_name: str | None
     ) -> None:
-        self._ranks = ranks
-        self._must_close = False
+        self.store_name = ranks.gather(f"checkpoints-{os.urandom(4).hex()}")[0]
+        self._rank = ranks.rank
+        self._keeper: Keeper | None = None
+        self._must_disconnect = self._runs_store = False
         try:
             if any(ranks.gather(address is not None)):
-                self.store_name = f"checkpoints-{os.urandom(4).hex()}"
-                self._connect(address)
-            else:
-                self._find_or_start(root, store_name)
+                self._connect(ranks, address)
+            elif not self._find(ranks, store_name):
+                self._start(ranks)
+            ranks.first(self._keep_joined_store)
         except BaseException:
             self.close()
             raise
 
+    def tell_keeper(self, pending: Pending) -> None:
+        """Say which steps the keeper is to write if this process dies."""
+        joined = stores.joined_as(self.store_name)
+        if self._keeper is not None and joined is not None:
+            self._keeper.tell(joined.address, pending)
+
     def close(self) -> None:
         """Stop the store if this object started it, or disconnect if it connected to it."""
-        if self._must_close:
-            self._must_close = False
-            bridge.block(lifecycle.shutdown(self.store_name))
+        try:
+            if self._must_disconnect:
+                self._must_disconnect = False
+                bridge.block(lifecycle.shutdown(self.store_name))
+        finally:
+            if self._keeper is not None:
+                # Another host's keeper ends after rank 0's, which may be stuck in a collective.
+                self._keeper.close(wait=self._runs_store and not self._rank)
 
-    def _find_or_start(self, root: Location, store_name: str) -> None:
-        # Named after the folder, so that an actor that replaces a dead one finds its store.
-        own_name = self._ranks.gather(
-            f"checkpoints-{xxhash.xxh32_hexdigest(os.fsencode(str(root)))}"
-        )[0]
-        for self.store_name in (store_name, own_name):
-            found = self._ranks.each(lambda: bridge.block(bridge.run(_identity(self.store_name))))
-            if None not in found and len(set(found)) == 1:
-                return
-        self._start()
-
-    def _start(self) -> None:
-        """Start a store on rank 0 and connect the rest, or with `initialize_spmd` across hosts."""
-        ranks, name = self._ranks, self.store_name
-        if len(set(ranks.gather(host.domain()))) > 1 and mesh_place() is None:
-            if ranks.group is not dist.group.WORLD:
-                raise InvalidValueError(
-                    "this Checkpointer's group spans several hosts but is not the default process "
-                    "group, so it cannot start a store. Call ts.initialize_spmd() on all ranks "
-                    "first, or pass the address= of a store that `meshstore serve` runs."
-                )
-            bridge.block(initialize_spmd(store_name=name))
-            self._must_close = True
-            return
-
-        def start() -> str:
-            bridge.block(
-                lifecycle.initialize(ranks.size, None, name, _proc_mesh_of_ranks(ranks.size))
-            )
-            self._must_close = True
-            return bridge.block(lifecycle.address(store_name=name))
-
-        address = ranks.first(start)
-        with ranks.together():
-            if ranks.rank:
-                bridge.block(lifecycle.connect(address, store_name=name))
-                self._must_close = True
-
-    def _connect(self, address: str | os.PathLike[str] | None) -> None:
+    def _connect(self, ranks: Ranks, address: str | os.PathLike[str] | None) -> None:
         def connect() -> bytes | None:
             if address is None:
                 raise InvalidValueError("only some ranks passed address=. Pass it on all or none.")
             bridge.block(lifecycle.connect(address, store_name=self.store_name))
-            self._must_close = True
+            self._must_disconnect = True
             return bridge.block(bridge.run(_identity(self.store_name)))
 
-        if len(set(self._ranks.each(connect))) > 1:
+        if len(set(ranks.each(connect))) > 1:
             raise InvalidValueError(
                 "the ranks passed the addresses of different stores. Pass the same address on all."
             )
+
+    def _find(self, ranks: Ranks, store_name: str | None) -> bool:
+        name = store_name or DEFAULT_STORE
+
+        def identity() -> bytes | None:
+            if store_name is None and not stores.is_foreign(name):
+                return None
+            return bridge.block(bridge.run(_identity(name)))
+
+        identities = ranks.each(identity)
+        if None in identities or len(set(identities)) > 1:
+            return False
+        self.store_name = name
+        return True
+
+    def _keep_joined_store(self) -> None:
+        if stores.is_foreign(self.store_name):
+            self._keeper = Keeper()
+
+    def _start(self, ranks: Ranks) -> None:
+        """Have rank 0's keeper start a store, and one on each other host add volumes to it."""
+        hosts = ranks.gather(host.domain())
+        here = hosts[ranks.rank]
+        ip = _own_ip(ranks, hosts) if len(set(hosts)) > 1 else None
+        first_rank = sum(map(hosts.count, set(hosts[: hosts.index(here)])))
+        with ranks.together():
+            if hosts.index(here) == ranks.rank:
+                self._keeper, self._runs_store = Keeper(), True
+
+        def run_volumes(store: Address | None) -> Address:
+            assert self._keeper is not None
+            return self._keeper.run(
+                Volumes(self.store_name, hosts.count(here), first_rank, ip, store)
+            )
+
+        address = ranks.first(lambda: run_volumes(None))
+        with ranks.together():
+            if self._runs_store and ranks.rank:
+                run_volumes(address)
+        with ranks.together():
+            bridge.block(bridge.run(stores.join(Joined(address, is_foreign=False))))
+            self._must_disconnect = True
 
 
 async def _identity(store_name: str) -> bytes | None:
@@ -109,11 +135,34 @@ async def _identity(store_name: str) -> bytes | None:
     return xxhash.xxh3_64_digest(connection.address.secret)
 
 
-def _proc_mesh_of_ranks(size: int) -> object:
-    """Return the proc mesh whose actors the ranks are, if any, so each host gets volumes."""
-    if size == 1 or mesh_place() is None:
-        return None
-    from monarch.actor import context
+def _own_ip(ranks: Ranks, hosts: list[str]) -> str:
+    """Return an address at which the other hosts reach this one. All ranks must call it.
 
-    mesh = context().actor_instance.proc_mesh
-    return mesh if mesh.size() == size else None
+    The master's name may mean loopback on the master itself. Such a host uses its route to the
+    first other host that knows an address of its own.
+    """
+    guesses = ranks.each(_guess_ip)
+    with ranks.reporting():
+        if own := guesses[ranks.rank]:
+            return own
+        for other, guess in zip(hosts, guesses, strict=True):
+            if guess and other != hosts[ranks.rank]:
+                return sockets.route_to(guess, _ANY_PORT)[0]
+        raise InvalidValueError(
+            "the ranks are on several hosts, whose addresses the Checkpointer cannot find. Set "
+            f"MASTER_ADDR to rank 0's, or {interfaces.VARIABLES.bind} on each host to its own."
+        )
+
+
+def _guess_ip() -> str | None:
+    """Return the address that the user, Monarch, the launcher or the host's name suggests."""
+    if bind := os.environ.get(interfaces.VARIABLES.bind):
+        return os.environ.get(interfaces.VARIABLES.advertise) or bind
+    in_monarch = monarch_host()
+    if in_monarch and sockets.is_own_address(in_monarch):
+        return in_monarch
+    with contextlib.suppress(UnavailableError):
+        ip, _ = sockets.route_to(os.environ.get("MASTER_ADDR") or socket.gethostname(), _ANY_PORT)
+        if not ipaddress.ip_address(ip).is_loopback:
+            return ip
+    return None

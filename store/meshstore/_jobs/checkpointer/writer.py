@@ -18,11 +18,12 @@ import contextvars
 import errno
 import logging
 import os
+import pickle
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import xxhash
@@ -36,6 +37,7 @@ from ..._checkpoint.run_folder import RunFolder
 from ..._checkpoint.writing import Progress
 from ..._client import bridge, queries
 from ..._client.following import Pinned, pin
+from .keeper import Pending
 
 logger = logging.getLogger("meshstore")
 
@@ -106,8 +108,14 @@ class Writer:
     """The holder of a run's lease, and the thread that writes its steps."""
 
     def __init__(
-        self, folder: RunFolder, store_name: str, retention: Retention, allow_pickle: bool
+        self,
+        folder: RunFolder,
+        store_name: str,
+        retention: Retention,
+        allow_pickle: bool,
+        tell_keeper: Callable[[Pending], None] = lambda pending: None,
     ) -> None:
+        self._tell_keeper, self._pid = tell_keeper, os.getpid()
         self._folder, self._store_name = folder, store_name
         self._retention, self._allow_pickle = retention, allow_pickle
         self.lease = folder.new_lease()
@@ -144,6 +152,7 @@ class Writer:
     def write_now(self, save: Save, write: Callable[[Location, Progress], object]) -> None:
         """Write a step that is not in the store, by calling `write`. No other may be waiting."""
         self._supersede_failures(save)
+        self._hand_over()
         self._write(save, write, is_stalling=True)
 
     def wait(self) -> None:
@@ -189,6 +198,8 @@ class Writer:
 
     def release(self) -> None:
         """Give the folder up, as soon as the steps that are waiting have been written."""
+        if os.getpid() != self._pid:  # a forked child is exiting
+            return
         with self._changed:
             self._is_abandoned, is_idle = True, not self._queue
         if is_idle:
@@ -199,7 +210,16 @@ class Writer:
 
     def _let_go(self) -> None:
         self._supersede_failures(None)
+        self._hand_over()
         self.lease.release()
+
+    def _hand_over(self) -> None:
+        """Tell the keeper which steps wait. It also keeps a failed one, until the next call."""
+        with self._changed:
+            saves = [replace(save, pinned=None) for save in self._queue]
+            work = pickle.dumps((self._retention, self._allow_pickle, saves))
+            keys = [save.key for save in saves]
+            self._tell_keeper(Pending(str(self._folder.root), self.lease.token, keys, work))
 
     def _supersede_failures(self, newer: Save | None) -> None:
         """Give up the failed steps, if the caller has been told of them or will never be."""
@@ -238,6 +258,7 @@ class Writer:
     def _enqueue(self, save: Save) -> None:
         with self._changed:
             self._queue.append(save)
+            self._hand_over()
             if len(self._queue) == 1:
                 # Not a daemon, so that a script that ends without `close` still writes its steps.
                 run = contextvars.copy_context().run
@@ -267,6 +288,8 @@ class Writer:
                     self._has_raised = False
                     if self._queue and self._queue[0].parent is None:
                         self._queue[0].parent = save.parent
+                else:
+                    self._hand_over()
                 is_idle, is_abandoned = not self._queue, self._is_abandoned
                 self._changed.notify_all()
             if is_idle:
