@@ -219,10 +219,10 @@ def test_a_large_cast_and_a_volume_that_dies_in_the_block(key):
             [(_, lazy)] = weights
             found = torch.empty(1500, 900, dtype=torch.bfloat16).copy_(lazy[:, 100:])
             assert torch.equal(found, full[:, 100:].bfloat16())
-            [leased] = weights._mapped._volumes
+            [leased] = weights._snapshot._volumes
             volume = weights._snapshot.connection.volumes[leased]
             os.kill(volume.pid, signal.SIGKILL)
-            asyncio.run(eventually(lambda: weights._mapped._volumes[leased].lease.link.closed))
+            asyncio.run(eventually(lambda: weights._snapshot._volumes[leased].lease.link.closed))
             assert torch.equal(torch.empty(1000).copy_(lazy[7]), full[7])
     finally:
         ts.shutdown(store)

@@ -16,6 +16,7 @@ To follow a load:
     readers/          Read the formats of other tools: Hugging Face, DCP and `torch.save`.
     load_plan         Decides which volume reads which bytes, and how they are verified.
     loading           Runs that plan, as one put for each volume.
+    reading           The files as the source of a get, which needs no store.
 
 Our own format:
     manifest          `meshstore.json`, and the reader of a checkpoint that has one.
@@ -25,7 +26,7 @@ Our own format:
 
 Used in both directions:
     model             `Checkpoint`, `SavedTensor` and `Chunk`: an opened checkpoint.
-    selecting         `entry=`, and the other ways to take part of a checkpoint.
+    selecting         `entry=`.
     casting           Which tensors `dtype=` changes.
     files             Reading a file, and the errors for one that is missing or damaged.
     file_names        Which files of a folder are a checkpoint's, and removing those.
@@ -33,7 +34,11 @@ Used in both directions:
 
 Without a store:
     offline           The work of `meshstore verify`, `convert` and `diff`.
-    series            Listing and removing the steps of a run, for `Checkpointer`.
+
+A run of a `Checkpointer`:
+    run_folder        Its steps, and those that a rollback has set aside.
+    lease             Which job may write to it.
+    series            Removing a step, and what killed saves left.
 
 The command line imports this package without torch where it can. Only `saving`, `loading`,
 `load_plan`, `plain_values` and the readers of pickles need torch at import.

@@ -18,8 +18,8 @@ blocks of 4 MiB, is split in two:
 
 Each volume hashes its own whole block as it reads it. The middle block is *shared*: each volume
 reads its own bytes of it, and then one of them hashes what the two have stored. DCP's CRCs need no
-such step, because the CRCs of the pieces can be joined. If only some rows are loaded, the rest of
-their blocks, or of their DCP record, is read for the checksum and then dropped.
+such step, because the CRCs of the pieces can be joined. If one volume must be filled alone, as
+after a fault, it reads the rest of its blocks or records for the checksum, and drops that.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -72,7 +72,7 @@ class NeededChunk:
     """A chunk that the load needs, with the volumes' shares of it in row order."""
 
     name: str
-    tensor: SavedTensor  # the whole tensor, even if only some of its rows are loaded
+    tensor: SavedTensor
     chunk: Chunk
     shares: list[Share]
 
@@ -191,17 +191,15 @@ class LoadLayout:
         for group, tensors in enumerate(self._groups.values()):
             tiles = [(rank, tile) for rank, each in enumerate(packings) if (tile := each[group])]
             for slot, tensor in enumerate(tensors if tiles else ()):
-                whole, first = tensor.part_of or (tensor, 0)
-                for chunk in whole.distinct_chunks:
+                for chunk in tensor.distinct_chunks:
                     shares = []
                     for rank, tile in tiles:
-                        start, stop = tile.region[0][0] if tile.region else (0, 1)
-                        rows = first + start, first + stop
+                        rows = tile.region[0][0] if tile.region else (0, 1)
                         offset = tile.offset + slot * tile.pitch
-                        if share := _share(whole, chunk, rank, rows, offset):
+                        if share := _share(tensor, chunk, rank, rows, offset):
                             shares.append(share)
                     if shares:
-                        yield NeededChunk(names[tensor], whole, chunk, shares)
+                        yield NeededChunk(names[tensor], tensor, chunk, shares)
 
 
 class FileReads:
@@ -302,5 +300,5 @@ def _in_blocks(start: int, stop: int) -> Iterator[tuple[int, int]]:
 
 
 def _place_in_files(tensor: SavedTensor) -> tuple[str, int]:
-    chunks = (tensor.part_of[0] if tensor.part_of else tensor).chunks
+    chunks = tensor.chunks
     return (str(chunks[0].file), chunks[0].offset) if chunks else ("", 0)

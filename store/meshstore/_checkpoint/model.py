@@ -74,7 +74,6 @@ class SavedTensor:
         digest: The digest in the manifest, in our own format.
         has_crc: Whether its file has CRCs. For DCP this is certain only after it has been read.
         block_hashes: The hashes that the digest was computed from, where they are known.
-        part_of: For a range of rows of another tensor, that tensor and the first row.
     """
 
     dtype: str
@@ -83,7 +82,6 @@ class SavedTensor:
     digest: str | None = None
     has_crc: bool = False
     block_hashes: list[bytes] | None = None
-    part_of: "tuple[SavedTensor, int] | None" = None
 
     @property
     def itemsize(self) -> int:

@@ -1,60 +1,20 @@
-"""Selects part of a checkpoint's entries. This happens before tensor data is read.
+"""Implements `entry=`, which makes one entry of a checkpoint the root of a new value.
 
-`subtree` implements `entry=`, which makes one entry the root of a new value. `select` keeps entries
-at their own paths, and is how a `Checkpointer` restores a batch at a time.
-
-Both keep the *codes* of the tensors that they select. Those are the quantized data and scales of a
-wrapper tensor, such as torchao's 8-bit optimizer state, which lie in hidden entries below `CODES`.
+This happens before tensor data is read. The *codes* of the selected tensors stay with them. Those
+are the quantized data and scales of a wrapper tensor, such as torchao's 8-bit optimizer state,
+which lie in hidden entries below `CODES`.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, NotFoundError
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
 from meshstore_core.subtrees import nest
 
 from .files import first_few
-from .model import Checkpoint, CheckpointEntry, SavedTensor
+from .model import CheckpointEntry
 
 EntryName = str | int | Sequence[str | int]  # a dotted name, or a path
-
-
-def select(checkpoint: Checkpoint, wanted: Mapping[Path, range | None]) -> Checkpoint:
-    """Return a checkpoint with only some entries, at their original paths.
-
-    The parents of those entries are kept, and so are the codes of a tensor that is taken whole. A
-    list or tuple that loses some of its items becomes a dict with int keys.
-
-    Args:
-        checkpoint: An opened checkpoint.
-        wanted: The paths to keep. None takes the entry with everything below it. A range takes
-            those rows of a tensor, as a smaller tensor.
-    """
-    by_path = {item.path: item for item in checkpoint.items}
-    if unknown := wanted.keys() - by_path.keys():
-        raise NotFoundError(f"{checkpoint.files[0]} has no entry {first_few(unknown)}")
-    whole = {path for path, rows in wanted.items() if rows is None}
-    for path in by_path:  # parents come first
-        if path and path[:-1] in whole and wanted.get(path) is None:
-            whole.add(path)
-    if (CODES,) in by_path:
-        encoded = set(map(repr, whole))
-        whole |= {p for p in by_path if len(p) > 1 and p[0] == CODES and p[1] in encoded}
-    kept = {path[:depth] for path in (*whole, *wanted, ()) for depth in range(len(path) + 1)}
-    kept |= {(*path, METADATA) for path in kept} & by_path.keys()
-    with_gaps = {path[:-1] for path in by_path.keys() - kept}
-    items, parts = [], dict[tuple[SavedTensor, range], SavedTensor]()
-    for path, kind, value in checkpoint.items:
-        if path not in kept:
-            continue
-        if (rows := wanted.get(path)) is not None:
-            part = _rows(by_path[path], rows)
-            value = parts.setdefault((value, rows), part)
-        elif kind in (Kind.LIST, Kind.TUPLE) and path in with_gaps:
-            kind = Kind.DICT
-        items.append(CheckpointEntry(path, kind, value))
-    return replace(checkpoint, items=items)
 
 
 def subtree(items: list[CheckpointEntry], entry: EntryName, what: str) -> list[CheckpointEntry]:
@@ -120,14 +80,3 @@ def _as_path(entry: object) -> Path:
     if not isinstance(path, list | tuple) or not all(type(each) in (str, int) for each in path):
         raise InvalidTypeError(f"entry must be a dotted name or a tuple, got {entry!r:.80}")
     return tuple(path)
-
-
-def _rows(item: CheckpointEntry, rows: range) -> SavedTensor:
-    """Return a range of a tensor's rows as a tensor of its own."""
-    tensor: SavedTensor = item.value
-    has_rows = item.kind is None and tensor.shape and rows.step == 1
-    if not has_rows or not 0 <= rows.start <= rows.stop <= tensor.shape[0]:
-        raise InvalidValueError(f"entry {entry_name(item.path)!r} has no rows {rows}")
-    source, first = tensor.part_of or (tensor, 0)
-    shape = (len(rows), *tensor.shape[1:])
-    return SavedTensor(tensor.dtype, shape, part_of=(source, first + rows.start))

@@ -4,20 +4,27 @@ They work on a disk or in object storage, and need no running store.
 """
 
 import asyncio
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from meshstore_core.errors import StoreError
 from meshstore_core.schema import METADATA, entry_name
+from meshstore_core.storage import Location
 
 from .._checkpoint import offline
 from .._checkpoint.casting import check_dtype
+from .._checkpoint.file_names import holds_state
+from .._checkpoint.files import disk_errors
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.opening import open_checkpoint
+from .._checkpoint.run_folder import RunFolder
 from .._state.exporting import open_for_export
 from .output import (
     Json,
@@ -36,7 +43,7 @@ CheckpointPath = Annotated[
     str,
     typer.Argument(
         help="The path or URL of a checkpoint: a meshstore, Hugging Face or DCP directory, or "
-        "a single file."
+        "a single file. `inspect`, `verify` and `convert` also take a run's folder."
     ),
 ]
 Destination = Annotated[str, typer.Argument(help="The directory or URL to write.")]
@@ -67,7 +74,9 @@ def plain_warnings() -> Iterator[None]:
 
 @plain_warnings()
 def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
-    """List a checkpoint's entries, with their dtypes, shapes and sizes."""
+    """List a checkpoint's entries, with their dtypes, shapes and sizes, or a run's steps."""
+    if (run := _as_run(path)) is not None:
+        return _print_steps(run, as_json)
     checkpoint = open_checkpoint(path, allow_pickle)
     entries, first_names = [], dict[object, str]()
     for item in checkpoint.leaves():
@@ -94,11 +103,12 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
 
     It reads every byte, checks that no part of a tensor is missing, and compares the checksums if
     the format has them. The exit code is 1 if the checkpoint is damaged or cannot be read.
+    Given a run's folder, it checks every step.
     """
+    if (run := _as_run(path)) is not None:
+        return _print_steps(run, as_json, partial(_verified, allow_pickle=allow_pickle))
     try:
-        checkpoint = open_checkpoint(path, allow_pickle)
-        with progress_bar("verifying", _nbytes(checkpoint)) as progress:
-            offline.read_digests(checkpoint, progress)
+        checkpoint = _verified(path, allow_pickle)
     except StoreError as error:
         if as_json:
             print_json({"ok": False, "error": str(error)})
@@ -123,16 +133,21 @@ def convert(
 
     To export a model from a training checkpoint, pass for example --entry model --dtype bfloat16.
     A transformers or PEFT model is written with its config, as from_pretrained loads it.
+    Given a run's folder, it takes the newest step.
     """
     with checking_flags():
         dtype = check_dtype(dtype)
+    if (run := _as_run(source)) is not None and (steps := run.steps()):
+        source = str(run.path(steps[-1]))
     checkpoint, rewrite = open_for_export(source, dest, entry, dtype, allow_pickle)
     nbytes = sum(tensor.nbytes for tensor in rewrite.tensors)
     with progress_bar("converting", nbytes) as progress:
         asyncio.run(offline.convert(checkpoint, dest, progress, rewrite))
     if as_json:
-        return print_json({"path": dest, "nbytes": nbytes})
-    print_line(f"Wrote {count(len(rewrite.tensors), 'tensor')}, {size(nbytes)}, to {dest}")
+        return print_json({"source": source, "path": dest, "nbytes": nbytes})
+    origin = "" if run is None else f" from {source}"
+    tensors = count(len(rewrite.tensors), "tensor")
+    print_line(f"Wrote {tensors}, {size(nbytes)},{origin} to {dest}")
 
 
 @plain_warnings()
@@ -157,6 +172,56 @@ def diff(
     else:
         print_line("The checkpoints are equal.")
     raise typer.Exit(1 if found else 0)
+
+
+def _verified(path: str, allow_pickle: bool) -> Checkpoint:
+    checkpoint = open_checkpoint(path, allow_pickle)
+    with progress_bar("verifying", _nbytes(checkpoint)) as progress:
+        offline.read_digests(checkpoint, progress)
+    return checkpoint
+
+
+def _as_run(path: str) -> RunFolder | None:
+    """Return the run at a path, or None if it has no steps or is a checkpoint itself."""
+    root = Location.of(path)
+    with disk_errors("read", root):
+        if not root.is_dir() or any(map(holds_state, root.names())):
+            return None
+    run = RunFolder(root)
+    return run if run.numbers() or run.steps_set_aside() else None
+
+
+def _print_steps(
+    run: RunFolder, as_json: bool, check: Callable[[str], object] | None = None
+) -> None:
+    """Show a run's steps, and with `check` exit with 1 if it raises for one."""
+    steps: list[dict[str, Any]] = []
+    for is_set_aside, listed in enumerate([run.history(), run.steps_set_aside()]):
+        steps += [saved._asdict() | {"is_set_aside": bool(is_set_aside)} for saved in listed]
+    for step in steps:
+        try:
+            if check is not None:
+                check(step["path"])
+        except StoreError as error:
+            step["error"] = str(error)
+            report(error)
+    is_ok = not any("error" in step for step in steps)
+    if as_json:
+        print_json({"steps": steps} | ({"ok": is_ok} if check else {}))
+    else:
+        rows = [_step_row(step, is_checked=check is not None) for step in steps]
+        print_table([">Step", ">Age", ">Size", ">Metric", "State"], rows)
+    if not is_ok:
+        raise typer.Exit(1)
+
+
+def _step_row(step: dict[str, Any], is_checked: bool) -> list[object]:
+    age = timedelta(seconds=max(round(time.time() - step["saved_at"]), 0))
+    metric = "" if step["metric"] is None else f"{step['metric']:.6g}"
+    notes = [f"set aside in {step['path']}"] if step["is_set_aside"] else []
+    if is_checked:
+        notes.insert(0, "DAMAGED" if "error" in step else "OK")
+    return [step["step"], str(age), size(step["nbytes"]), metric, ", ".join(notes)]
 
 
 def _nbytes(checkpoint: Checkpoint) -> int:

@@ -3,22 +3,13 @@
 Start in `get.py`, which lists the steps of a get in order. `_put/__init__.py` defines the terms
 *part*, *extent*, *lease*, *layout*, *region* and *schema*.
 
-Every get uses these files:
-
 - `get.py`: the entry point, `get_values`. It runs the steps, and remembers gets that repeat.
-- `snapshot.py`: looks a version up at the controller, plans the copies, and has
-  `_client/volumes.py` run them against the volumes.
 - `reads.py`: checks each destination tensor against the stored one, and collects the reads.
-
-A get into a state dict or another container adds these:
-
-- `matching.py`: pairs the destination's entries with the stored ones, and applies `strict`.
+  `aliases.py` checks those that share memory.
+- `source.py`: what the bytes come from. `snapshot.py` is the source for a store, and `mapped.py`
+  its form for the many small reads of `ts.weights`. `_checkpoint/reading.py` is that for files.
 - `names.py`: looks up names, applies `mapping=`, and writes the report of a mismatch.
-- `stateful.py`: optimizers and other objects with `load_state_dict` as destinations.
-- `modules.py`: an `nn.Module` as a destination, with its load hooks.
-
-Two other ways to read build on `snapshot.py`:
-
 - `views.py`: `ts.view`, whose tensors lie in a volume's memory and are not copied.
-- `mapped.py`: the many small reads of `ts.weights`, made on the caller's own thread.
+
+Nothing here knows a module or an optimizer. `_state` presents those as a `Container` of tensors.
 """

@@ -8,7 +8,7 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
    one's schema, its writer's mesh coordinates, and its extents. It keeps that version until the get
    ends, even if newer ones are put.
 3. Match (`_locate`, then `_bind`). Each destination tensor is paired with a stored entry, by
-   `matching.py` for a state dict. `ReadCollector.into` in `reads.py` checks its shape and dtype,
+   `_state` for a state dict. `ReadCollector.into` in `reads.py` checks its shape and dtype,
    and records a read of its region. With no destination, `new_tensor` allocates a CPU tensor for
    the whole entry. Mismatched names, shapes and dtypes raise here, before anything is written.
 4. Plan (`ReadCollector.run` calls `Source.read`, which leads to `Snapshot._plan`). The planner, in
@@ -20,7 +20,7 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
    host, and through a socket otherwise (see `_transports`). Tensors on a GPU, or that need a cast,
    pass through staging buffers.
 6. Finish. The controller is told that the get is done, and the returned containers are built.
-   Modules, optimizers and the like have their `load_state_dict` called (`stateful.py`).
+   Modules, optimizers and the like have their `load_state_dict` called (`_state`).
 
 A generator gets the same names into the same tensors at every step, so such a get is remembered,
 and its repeats skip steps 1 and 3: see `Fingerprint`. Plans are cached too.

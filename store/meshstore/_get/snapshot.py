@@ -146,7 +146,7 @@ class Snapshot(Source):
         await bridge.run(self._fetch(reads, [held], tensors))
 
     def check_readable(self, reads: list[TensorRead]) -> None:
-        if any(map(_has_lost_parts, {read.held for read in reads})):
+        if any(map(has_lost_parts, {read.held for read in reads})):
             self.plan_once(wanted_by(reads))
 
     # Holding the versions
@@ -288,7 +288,7 @@ class Snapshot(Source):
         return _NEAR if found.endpoint.domain == host.domain() else _FAR
 
 
-def _has_lost_parts(held: HeldVersion) -> bool:
+def has_lost_parts(held: HeldVersion) -> bool:
     return any(stored.nbytes and not stored.locations for stored in held.manifest.stored)
 
 

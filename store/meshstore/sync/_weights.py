@@ -19,7 +19,7 @@ import torch
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.strided import View, locate
-from meshstore_core.regions import Shape, local_shape, numel, packed_strides, whole_region
+from meshstore_core.regions import Shape, local_shape, numel, whole_region
 from meshstore_core.schema import Path, entry_name, label, unwrapped_name
 
 from .._arguments import DEFAULT_STORE, check_key, check_version
@@ -29,20 +29,16 @@ from .._dtensor.lazy import LazyTensor
 from .._dtensor.modes import plain_torch
 from .._dtensor.private import HAS_LAZY_TENSORS
 from .._dtensor.tensors import Unwrapper
-from .._get.mapped import MappedVersion
+from .._get.mapped import MappedSnapshot
 from .._get.names import EntryName, find_entry
-from .._get.snapshot import Snapshot
+from .._get.reads import outline
+from .._get.snapshot import has_lost_parts
 from .._get.source import HeldVersion, TensorRead
-from .._transports.staging import Streams, is_direct
 from .._values.dtypes import can_cast, stored_dtype
 from .._values.naming import NamingErrors
 from .._values.shares import has_repeats
 
 logger = logging.getLogger("meshstore")
-
-# Up to this size, a cast or a copy to a GPU goes through one temporary tensor. That is finished
-# sooner than the ring of staging buffers could start.
-SMALL_BYTES = 4 << 20
 
 
 class Weights:
@@ -65,12 +61,11 @@ class Weights:
         (2, 1, 0)
     """
 
-    def __init__(self, snapshot: Snapshot, held: HeldVersion, root: Path, mark: Mark) -> None:
+    def __init__(self, snapshot: MappedSnapshot, held: HeldVersion, root: Path, mark: Mark) -> None:
         self.version = mark.version
         self.read_bytes = 0
         self._mark = mark
-        self._snapshot: Snapshot | None = snapshot
-        self._mapped: MappedVersion | None = None
+        self._snapshot: MappedSnapshot | None = snapshot
         self._held = held
         self._copies: list[weakref.WeakMethod[Callable[[], object]]] = []
         self._count_lock = threading.Lock()
@@ -101,27 +96,15 @@ class Weights:
         entries = self._held.contents.entries
         return {name: entries[path].info.group.layout.shape for name, path in self._paths.items()}
 
-    async def _open(self, snapshot: Snapshot) -> None:
-        """Lease the version's memory on this host's volumes. This runs on the client's loop."""
-        self._check_not_lost(snapshot)
-        self._mapped = MappedVersion(snapshot, self._held)
-        await self._mapped.open()
-
-    def _check_not_lost(self, snapshot: Snapshot) -> None:
-        """Raise `DataLostError` for a lost tensor before the loader has changed any weight.
-
-        Planning a read of every tensor raises it, and names the entry.
-        """
-        if any(part.nbytes and not part.locations for part in self._held.manifest.stored):
-            entries = {self._held.contents.entries[path] for path in self._paths.values()}
-            shapes = ((each, each.info.group.layout.shape) for each in entries)
-            wanted = [
-                (self._held, each, whole_region(shape), packed_strides(shape))
-                for each, shape in shapes
-                if 0 not in shape
-            ]
-            if wanted:
-                snapshot.plan_once(wanted)
+    async def _check_not_lost(self, snapshot: MappedSnapshot) -> None:
+        """Raise `DataLostError` for a lost tensor before the loader has changed any weight."""
+        if not has_lost_parts(self._held):
+            return
+        reads = []
+        for entry in {self._held.contents.entries[path] for path in self._paths.values()}:
+            if (whole := outline(entry)).numel():
+                reads.append(TensorRead(self._held, entry, whole_region(whole.shape), whole))
+        snapshot.check_readable(reads)
 
     def _read(self, what: str, reads: list[TensorRead]) -> None:
         if self._snapshot is None:
@@ -130,31 +113,9 @@ class Weights:
                 "tensor, take its clone() inside the block."
             )
         with NamingErrors([self._key]):
-            if not self._read_on_this_thread(reads):
-                bridge.block(self._snapshot.read(reads, Streams(read.tensor for read in reads)))
+            self._snapshot.read_now(reads)
         with self._count_lock:
             self.read_bytes += sum(numel(r.region) * r.entry.info.group.itemsize for r in reads)
-
-    def _read_on_this_thread(self, reads: list[TensorRead]) -> bool:
-        """Fill one target straight from this host's shared memory, with no round trip.
-
-        Returns False if that cannot do all of `reads`. The caller then makes an ordinary read.
-        """
-        dtype = stored_dtype(reads[0].entry.info.group)
-        if self._mapped is None or is_direct(reads[0].tensor, dtype):
-            return self._mapped is not None and self._mapped.read(reads)
-        if sum(read.tensor.numel() for read in reads) * dtype.itemsize > SMALL_BYTES:
-            return False
-        staged = [
-            TensorRead(
-                r.held, r.entry, r.region, torch.empty(r.tensor.shape, dtype=dtype, device="cpu")
-            )
-            for r in reads
-        ]
-        if is_read := self._mapped.read(staged):
-            for read, values in zip(reads, staged, strict=True):
-                read.tensor.copy_(values.tensor)
-        return is_read
 
     def _finish_copies(self) -> None:
         """Read the lazy casts and contiguous copies that the loader still holds.
@@ -168,8 +129,6 @@ class Weights:
 
     def _close(self) -> None:
         self._snapshot = None
-        if self._mapped is not None:
-            bridge.post(self._mapped.close)
 
 
 class _StoredTensor:
@@ -286,13 +245,13 @@ def weights(
         with NamingErrors([key]):
             pinned = bridge.block(bridge.run(pin(store_name, key, check_version(version))))
             stack.callback(pinned.release_now)
-            snapshot = Snapshot(store_name, [key], pinned.mark.version)
+            snapshot = MappedSnapshot(store_name, key, pinned.mark.version)
             stack.callback(snapshot.close)
             bridge.block(snapshot.__aenter__())
             held = snapshot.candidates[0][0]
             root = () if entry is None else find_entry([(held, entry)], key)[1]
             found = Weights(snapshot, held, root, pinned.mark)
             stack.callback(found._close)
-            bridge.block(bridge.run(found._open(snapshot)))
+            bridge.block(bridge.run(found._check_not_lost(snapshot)))
         yield found
         found._finish_copies()

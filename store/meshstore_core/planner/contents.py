@@ -74,6 +74,16 @@ class EntryGroup:
                 break
         return [Shards(list(term), list(term.values())) for term in terms]
 
+    @cached_property
+    def pitches(self) -> dict[int, int] | None:
+        """The bytes from one slot to the next in each part, unless a part has several of those."""
+        pitches: dict[int, int] = {}
+        for holders in self.shards[0].holders:
+            for part, _, pitch in holders:
+                if pitches.setdefault(part, pitch) != pitch:
+                    return None
+        return pitches
+
 
 class _PartBytes(EntryGroup):
     """All the bytes of one part, as if they were a tensor."""
