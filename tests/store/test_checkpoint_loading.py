@@ -21,7 +21,6 @@ from meshstore._checkpoint import loading
 from meshstore._checkpoint.files import DamagedError
 from meshstore._checkpoint.loading import load_checkpoint
 from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.selecting import select
 from meshstore_core.messages.files import HashBatch, Import, ImportCopy
 from support.checkpoints import (
     MIB,
@@ -151,21 +150,6 @@ async def test_volumes_read_each_byte_once_and_the_caller_none(four, key, saved,
     await ts.delete(key, store_name=four)
 
 
-async def test_some_rows(four, key, saved, state):
-    checkpoint, large = open_checkpoint(saved.folder, False), state["a.large"]
-    for turn, rows in enumerate([range(700, 1301), range(2500, 2501), range(3, 3), range(0, 110)]):
-        part = select(checkpoint, {("a.large",): rows, ("c.small",): None})
-        async with reads(four) as read:
-            await load_checkpoint(part, four, key)
-        expected = {"a.large": large[rows.start : rows.stop], "c.small": state["c.small"]}
-        assert_identical(in_name_order(await ts.get_state_dict(key, store_name=four)), expected)
-        # The first release kept no block hashes, so the first load works them out.
-        if saved.kind == "ours" or (saved.kind == "ours, first release" and turn):
-            blocks = 5 if turn in (0, 3) else 1
-            assert sum(read.volumes) < blocks * 4 * MIB + MIB
-    await ts.delete(key, store_name=four)
-
-
 async def test_every_byte_that_is_used_is_checked(four, key, saved, state):
     if saved.kind == "safetensors":
         assert not open_checkpoint(saved.folder, False).has_checksums
@@ -178,11 +162,10 @@ async def test_every_byte_that_is_used_is_checked(four, key, saved, state):
         flip_bit(file, at)
         try:
             checkpoint = open_checkpoint(saved.folder, False)
-            for part in checkpoint, select(checkpoint, {("a.large",): range(row, row + 1)}):
-                with pytest.raises(DamagedError, match=rf"{file.name} is damaged.*a\.large"):
-                    await load_checkpoint(part, four, key)
+            with pytest.raises(DamagedError, match=rf"{file.name} is damaged.*a\.large"):
+                await load_checkpoint(checkpoint, four, key)
             assert not await ts.exists(key, four)
-            await load_checkpoint(select(checkpoint, {("b.0",): None}), four, f"{key}-other")
+            await ts.load(saved.folder, f"{key}-other", entry="b", store_name=four)
         finally:
             flip_bit(file, at)
     await ts.delete(f"{key}-other", store_name=four)
@@ -270,23 +253,6 @@ async def test_records_that_only_torch_can_read(four, key, tmp_path):
     expected = {name: each.resolve_conj().contiguous() for name, each in state.items()}
     found = await ts.get_state_dict(key, store_name=four)
     assert_identical(in_name_order(found), in_name_order(expected))
-
-
-async def test_select_keeps_paths_ties_and_objects(any_store, key, tmp_path):
-    tied = noise(6, 2)
-    state = {"a": [tied, noise(2), {"n": 1}], "b": (tied, 2), "c": {"tie": tied, "step": 3}}
-    await ts.put_state_dict(state, key, any_store)
-    await ts.save(key, tmp_path, store_name=any_store)
-    checkpoint = open_checkpoint(tmp_path, False)
-    rows = range(2, 5)
-    part = select(checkpoint, {("a", 0): rows, ("a", 2): None, ("b",): None, ("c", "tie"): rows})
-    assert len(part.tensors) == 2
-    await load_checkpoint(part, any_store, key)
-    expected = {"a": {0: tied[2:5], 2: {"n": 1}}, "b": (tied, 2), "c": {"tie": tied[2:5]}}
-    assert_identical(await ts.get_state_dict(key, store_name=any_store), expected)
-    for wanted in {("d",): None}, {("a", 0): range(7)}, {("c", "step"): range(1)}:
-        with pytest.raises(ts.StoreError, match="has no"):
-            select(checkpoint, wanted)
 
 
 async def test_an_entry_of_dcp_needs_no_pickle_for_the_rest(any_store, key, tmp_path):

@@ -55,6 +55,24 @@ async def test_each_placement_and_cast_reads_its_own_elements(path):
     assert torch.equal(transposed, SAVED["blocks"])
 
 
+async def test_a_manifest_without_block_hashes_is_checked_all_the_same(tmp_path, any_store, key):
+    await ts.put_state_dict({"w": (saved := numbered((4096, 1024)))}, key, any_store)
+    await ts.save(key, tmp_path / "saved", store_name=any_store)
+
+    async def first_rows():
+        opened = open_checkpoint(tmp_path / "saved", False)
+        opened.tensors[0].block_hashes = None  # as the first release wrote it
+        with as_rank(0, 4):
+            await read(opened, {"w": (into := place(torch.zeros_like(saved), (4,), [Shard(0)]))})
+        return into.to_local()
+
+    assert torch.equal(await first_rows(), saved[:1024])
+    [file] = (tmp_path / "saved").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    with pytest.raises(ts.CheckpointError, match="not those that were saved"):
+        await first_rows()
+
+
 async def test_a_rank_reads_only_the_blocks_of_its_rows_and_checks_them(
     tmp_path, any_store, key, monkeypatch
 ):

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 import meshstore.sync as ts
 from meshstore._client.connection import Connection
 from meshstore_core.messages.to_controller import ListVolumes
+from meshstore_core.planner import reads as planner
 from meshstore_core.planner.strided import View, locate
 from support.oracle import as_rank, make_mesh, numbered, place, select
 from support.waiting import eventually
@@ -361,3 +362,17 @@ def test_bad_input_is_refused_and_pins_nothing(any_store, key, value, options, e
         pass
     version = ts.put(key, 0, any_store)
     assert ts.stat(key, store_name=any_store).versions == [version]
+
+
+def test_tensors_of_one_layout_share_one_plan_however_many_there_are(any_store, key, monkeypatch):
+    saved = {f"{index}.weight": numbered((5, 3)) + index for index in range(300)}
+    for rank in range(2):
+        with as_rank(rank, 2):
+            shards = {name: place(whole, (2,), [Shard(0)]) for name, whole in saved.items()}
+            ts.put_state_dict(shards, key, any_store)
+    plans, plan_reads = [], planner.plan_reads
+    monkeypatch.setattr(planner, "plan_reads", lambda *args: plans.append(1) or plan_reads(*args))
+    with ts.weights(key, store_name=any_store) as weights:
+        found = {name: torch.empty(5, 2).copy_(lazy[:, 1:]) for name, lazy in weights}
+    assert all(torch.equal(found[name], whole[:, 1:]) for name, whole in saved.items())
+    assert len(plans) == 1

@@ -26,7 +26,7 @@ import msgspec
 
 from meshstore_core.errors import CheckpointError, StoreError
 from meshstore_core.storage import Location
-from meshstore_core.storage.local import LocalPath
+from meshstore_core.storage.local import LocalPath, is_temporary
 
 from .files import MissingFileError, disk_errors, read_all
 
@@ -61,6 +61,7 @@ class Lease:
             os.urandom(8).hex(), socket.gethostname(), pid, _pid_space(), _start_of(pid)
         )
         self._number = 0  # of its file, or 0 while it is not held
+        self._renewed = 0.0
         self._lock = threading.RLock()
         self._released = threading.Event()
 
@@ -92,11 +93,12 @@ class Lease:
                 )
             with disk_errors("write", self._folder):
                 if self._file(number + 1).create(msgspec.json.encode(self._record)):
-                    self._number = number + 1
+                    self._number, self._renewed = number + 1, time.monotonic()
         with contextlib.suppress(OSError):
-            for number in self._numbers():
-                if number < self._number:
-                    self._file(number).delete()
+            for name in self._folder.names():
+                earlier = _LEASE.fullmatch(name)
+                if is_temporary(name) or (earlier and int(earlier[1]) < self._number):
+                    (self._folder / name).delete()
         self._released = threading.Event()
         threading.Thread(
             None, self._beat, "meshstore-lease", (self._released,), daemon=True
@@ -112,10 +114,12 @@ class Lease:
             if not self._number:
                 return
             _, holder = self._newest()
-            if holder is not None and holder.token != self._record.token:
+            # After a long silence, a missing file may mean that a successor has come and gone.
+            is_lost = holder is None and time.monotonic() - self._renewed > STALE_SECONDS
+            if is_lost or (holder is not None and holder.token != self._record.token):
                 raise CheckpointError(
-                    f"process {holder.pid} on {holder.host} took {self._folder.parent} over while "
-                    "this job did not answer, so this job may no longer write to it"
+                    f"another job took {self._folder.parent} over while this one did not answer, "
+                    "so this one may no longer write to it"
                 )
             self._record = msgspec.structs.replace(
                 self._record,
@@ -124,6 +128,7 @@ class Lease:
             )
             with disk_errors("write", self._folder):
                 self._file(self._number).put(msgspec.json.encode(self._record))
+            self._renewed = time.monotonic()
 
     def release(self) -> None:
         """Give the lease up. If that fails, the next job takes it over like a dead job's."""

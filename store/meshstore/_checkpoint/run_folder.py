@@ -26,7 +26,7 @@ from meshstore_core.schema import METADATA
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.local import LocalPath
 
-from . import disk_save, series
+from . import bucket_save, disk_save, series
 from .file_names import REMOVING, holds_state
 from .files import MAX_INDEX_BYTES, MissingFileError, disk_errors, parse_json, read_all
 from .lease import Lease
@@ -199,6 +199,7 @@ class RunFolder:
             if self.is_complete(step):
                 break
         series.clear_leftovers(self.root, names.__contains__)
+        bucket_save.abort_uploads(self.root)
 
     def _described(self, folders: list[Location]) -> list[SavedStep]:
         def describe(folder: Location) -> SavedStep | None:

@@ -10,7 +10,7 @@ from itertools import filterfalse
 
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.cloud import CloudPath
-from meshstore_core.storage.local import LocalPath
+from meshstore_core.storage.local import LocalPath, is_temporary
 
 from . import bucket_save, disk_save
 from .file_names import REMOVING, begin_removal, finish_removal
@@ -95,6 +95,8 @@ def _locked_against_saves(folder: Location) -> contextlib.AbstractContextManager
 
 def _finish(folder: Location, names: Collection[str]) -> None:
     """Finish a removal that has begun, and delete the folder if nothing else is in it."""
+    for name in filter(is_temporary, names):  # from a kill in the middle of writing the marker
+        (folder / name).delete()
     if finish_removal(folder, names, keep_marker=True):
         if isinstance(folder, LocalPath) and list(folder.children()) == [REMOVING]:
             # Delete the folder together with the marker. Deleting the marker first could leave,
