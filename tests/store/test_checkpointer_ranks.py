@@ -1,7 +1,12 @@
 """`Checkpointer` on gloo ranks that are Monarch actors: meshes, stages, and shared failures."""
 
+import os
+import shutil
 import warnings
 from collections import OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,12 +14,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import meshstore
 import meshstore.sync as ts
+from meshstore._jobs.checkpointer import restoring
+from support.runs import stage_state
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -243,3 +253,55 @@ async def test_actors_start_a_store_and_restore_one_tensor_of_four_times_the_cap
     with pytest.raises(ts.UnavailableError) as caught:
         await meshstore.keys(store_name="no such store")
     assert "checkpoints-" not in str(caught.value)  # it lists those that run
+
+
+async def through_a_small_store(folder, store):
+    rank, mesh = dist.get_rank(), DeviceMesh("cpu", [0, 1, 2])
+    table = torch.randn(1501, 2000, generator=torch.Generator().manual_seed(0))
+
+    def state(values, dim, own):
+        return {
+            "table": distribute_tensor(values, mesh, [Shard(dim)], src_data_rank=None),
+            "sum": distribute_tensor(values[:2].round(), mesh, [Partial()], src_data_rank=None),
+            "own": [torch.full((3,), own), own],
+            "scalar": values[0, 0].clone(),
+        }
+
+    with ts.Checkpointer(folder, store_name=store) as checkpoints:
+        with pytest.warns(RuntimeWarning, match="no room for one step"):
+            checkpoints.save(1, state(table, 1, rank))
+        assert checkpoints.steps() == [1]
+        with patch.object(restoring, "host", SimpleNamespace(domain=lambda: f"host {rank}")):
+            checkpoints.restore(into := state(torch.zeros_like(table), 0, -1))
+    assert_close(into["table"].full_tensor(), table, rtol=0, atol=0)
+    assert_close(into["sum"].full_tensor(), table[:2].round())
+    assert into["own"][0].tolist() == [into["own"][1]] * 3 == [rank] * 3
+    assert into["scalar"] == table[0, 0]
+
+
+async def test_a_step_that_does_not_fit_the_store_is_saved_all_the_same(job, tmp_path, new_store):
+    await job.all(through_a_small_store, tmp_path, small := await new_store(2, capacity="4MiB"))
+    assert ts.keys(store_name=small) == []
+
+
+async def resume_and_go_on(folder, store, has_unmarked):
+    pair, rank = dist.new_group([0, 1]), dist.get_rank()
+    if rank == 2:
+        return
+    expected = stage_state(rank, True, has_unmarked)
+    for step in 5, 6:
+        state = stage_state(rank, False, has_unmarked)
+        table = state["table"][2**63]
+        with ts.Checkpointer(folder, store_name=store, group=pair, keep=1) as checkpoints:
+            assert checkpoints.restore(state) == step
+            checkpoints.save(step + 1, state)
+        assert state["position"].value == rank + 1 and table.all()
+        for name in state.keys() - {"position", "table"}:
+            assert repr(state[name].state_dict()) == repr(expected[name].state_dict())
+
+
+@pytest.mark.parametrize("run", ["run-without-facts", "run-with-facts"])
+async def test_the_runs_that_releases_wrote_restore_and_go_on(job, tmp_path, any_store, run):
+    shutil.copytree(FIXTURES / run, tmp_path / "run")
+    await job.all(resume_and_go_on, tmp_path / "run", any_store, run == "run-with-facts")
+    assert os.listdir(tmp_path / "run") == ["step-7"]

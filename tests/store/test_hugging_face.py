@@ -81,7 +81,6 @@ def test_buffers_are_computed_only_for_a_model_that_never_had_them(any_store, ke
     with torch.device("meta"):
         model = type(expected)(expected.config).eval()
     ts.get(key, model.to_empty(device="cpu"), entry="model", store_name=any_store)
-    fill_unstored(model)
     assert_same_logits(model, expected)
     for filled in model, expected:
         filled.model.rotary_emb.inv_freq = changed = torch.ones(4)

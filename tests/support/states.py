@@ -1,4 +1,4 @@
-"""Random training states for real ranks, built from wrappers, ties, groups, odd keys and layouts."""
+"""Random training states for real ranks, from wrappers, ties, groups, odd keys and layouts."""
 
 import io
 import random
@@ -94,7 +94,7 @@ def build(seed, is_saved, meshes):
 
 
 def as_torch_saves_it(state, model):
-    """What this rank's own `torch.save` and `torch.load` give, with optimizer state by parameter."""
+    """What this rank's own `torch.save` and `torch.load` give, with moments by parameter."""
     optimizer = state["optimizer"]
     local = getattr(optimizer, "optim", optimizer)
     rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}

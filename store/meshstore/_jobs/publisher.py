@@ -104,7 +104,11 @@ class Publisher:
         with ranks.reporting():
             step = check_count("step", step, least=0)
             flat, exact = self._entries(model)
-        ranks.check_same("step", step)
+        has_tensors = any(node.kind is None for node in flat.nodes)
+        steps, have_tensors = zip(*ranks.gather((step, has_tensors)), strict=True)
+        ranks.raise_unless_same("step", list(steps))
+        if not any(have_tensors):
+            raise InvalidValueError(f"{label(self._key)}: the model has no tensors to publish")
         replicas = Replicas(ranks, self._key, flat)
         if replicas.differing:
             raise self._conflict(replicas.differing)

@@ -29,6 +29,7 @@ from .._get.aliases import memory_key
 from . import huggingface
 from .objects import ModuleNames, module_state, unwrapped
 from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take, temporary
+from .unstored import fill_unstored
 
 _EXTRA_STATE = "_extra_state"
 
@@ -95,6 +96,7 @@ class ModuleLoader(StatefulLoader):
         return state
 
     def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
+        fill_unstored(self.target)
         stale = {str(path[0]) for path in unread if len(path) == 1}
         is_needed = self._must_load or self._copies - stale
         if not is_needed or (stale.issuperset(state) and not (check and check.is_strict)):

@@ -13,9 +13,11 @@ from torch import nn
 
 from meshstore_core.schema import unwrapped_name
 
-from .._values.tree import is_stateful, walk
+from .._values.tree import SCALARS, is_stateful, walk
 
 Value = TypeVar("Value")
+
+_DATA = SCALARS | {dict, OrderedDict, list, tuple, torch.Tensor, nn.Parameter}
 
 
 class PerRank(Generic[Value]):
@@ -69,6 +71,8 @@ class _RandomState(NamedTuple):
 
 def stateful_of(value: Any) -> Any:
     """Return the object whose state dict stands for `value`, or None if it is just data."""
+    if type(value) in _DATA:  # most values are, and the checks below are slow
+        return None
     if isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
         return _RandomState(value.get_state, value.set_state)
     if isinstance(value, random.Random) or value is random:

@@ -204,7 +204,7 @@ class OptimizerLoader(StatefulLoader):
         absent = self._match_names(groups, states) if is_named else self._match_numbers(groups)
         self.also_used = [leaf for group in self._used for leaf in stored.contents.below(group)]
 
-        state: dict[Any, Any] = dict.fromkeys(absent)  # placeholders, which are reported as missing
+        state: dict[Any, Any] = dict.fromkeys(absent, Take(None))
         own = set(map(id, _parameters(_local(self.target))))
         for parameter in _parameters(self.target):
             key = self._keys.get(id(parameter))
@@ -230,7 +230,7 @@ class OptimizerLoader(StatefulLoader):
         if self._settings is None:
             return super().load(state, unread, check)
         local, groups = _local(self.target), []
-        loaded = {key: value for key, value in state.get("state", {}).items() if value is not None}
+        loaded = {k: v for k, v in state.get("state", {}).items() if type(v) is not Take}
         for group, settings in zip(local.param_groups, self._settings, strict=True):
             keys = []
             for parameter in group["params"]:

@@ -34,7 +34,7 @@ from .._values.tree import holds_tensor
 class Take(NamedTuple):
     """A placeholder for one given stored entry, whatever its own name or the mapping say."""
 
-    source: Path
+    source: Path | None  # None for one that is known to be missing
 
 
 class LateCheck(NamedTuple):

@@ -27,9 +27,10 @@ from meshstore_core.errors import (
     CheckpointNotFoundError,
     MismatchError,
     NotFoundError,
+    StoreError,
     StoreFullError,
 )
-from meshstore_core.schema import CODES, METADATA, Path, entry_name
+from meshstore_core.schema import CODES, METADATA, Path, entry_name, label
 
 from ..._api.keys import delete_batch
 from ..._checkpoint.files import DamagedError, ReplacedError
@@ -246,9 +247,13 @@ def _fill(ranks: Ranks, what: str, source: Source, state: Mapping[Any, Any]) -> 
     with ranks.together():
         try:
             bridge.block(get_values("", [request], None, source=source))
-        except MismatchError as error:
-            if error.missing:  # the get's own advice is for arguments that `restore` lacks
+        except StoreError as error:
+            if isinstance(error, MismatchError) and error.missing:
+                # The get's own advice is for arguments that `restore` does not have.
                 error.args = (_describe_missing(what, error, state),)
+            # The get speaks of a key, which the user has never seen.
+            text = str(error).replace(label(request.key), what).replace(label(what), what)
+            error.args = (text.replace(f"{what}: {what}", what),)
             raise
     return view.warnings
 
@@ -273,7 +278,9 @@ def _check_all_is_used(ranks: Ranks, what: str, view: View, destination: Destina
     bits = [[path in offered for path in leaves], [step.entries[path] in used for path in leaves]]
     packed = ranks.gather(np.packbits(np.array(bits, bool), axis=1))
     are_offered, are_used = np.unpackbits(np.bitwise_or.reduce(packed), axis=1)
-    unused = [entry_name(leaves[index]) for index in np.flatnonzero(are_offered > are_used)]
+    paths = [leaves[index] for index in np.flatnonzero(are_offered > are_used)]
+    groups = {path[:-1] for path in paths if path[-1] == "params"}  # each is named only once
+    unused = [entry_name(path) for path in paths if path[:-1] not in groups or path[-1] == "params"]
     if unused:
         error = MismatchError(
             f"{what} also holds {listed(sorted(unused), 8)}, for which no rank's state has a "

@@ -34,7 +34,7 @@ from ..._get.source import HeldVersion, Source, Wanted
 from ..._put.describe import Describer
 from ..._put.put import PutOptions, put_values
 from ..._values.shares import memory_of
-from ..._values.tree import Node
+from ..._values.tree import Flat, Node
 from ..ranks import Ranks
 
 LEAST_ROUND_BYTES = 4096
@@ -58,7 +58,7 @@ class RankSource(Source):
         super().__init__()
         self._ranks, self._store_name, self._key = ranks, store_name, key
         with ranks.reporting(), plain_torch():
-            part = Describer(None).describe(key, nodes)
+            part = Describer(None).describe(key, Flat(nodes))
             self._tensors = {shard.offset: shard.tensor for shard in part.shards}
             blob = self._tensors.get(part.schema.packing(part.item.coordinates).tensor_bytes)
             pickles = b"" if blob is None else blob.numpy().tobytes()
