@@ -25,7 +25,9 @@ from support.checkpoints import command, flip_bit
 
 __all__ = ["bucket", "command", "s3_server"]  # fixtures
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*more slowly")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:.*(more slowly|its save has not updated)"
+)
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -286,7 +288,6 @@ class Model:
         return dict(sorted(line.items())[-keep:]), later
 
 
-@pytest.mark.filterwarnings("ignore:.*its save has not updated")  # the index, after a crash
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MESHSTORE_TEST_SEEDS", 1))))
 def test_no_confirmed_step_is_lost_and_no_abandoned_one_comes_back(
     opened, root, any_store, key, monkeypatch, seed
