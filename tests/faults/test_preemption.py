@@ -9,14 +9,23 @@ import random
 import re
 import signal
 import socket
+import sys
 import time
+import types
+from functools import partial
 
 import psutil
 import pytest
 import torch
 
 import meshstore.sync as ts
+from meshstore._checkpoint.run_folder import RunFolder
+from meshstore_core.storage import Location
+from support.buckets import bucket, s3_server
 from support.forked import Script
+from support.network import hosts
+
+__all__ = ["bucket", "s3_server"]  # fixtures
 
 TRIES = range(int(os.environ.get("MESHSTORE_TEST_TRIES", "1")))
 SIZE = 1 << 22
@@ -83,7 +92,7 @@ class Job:
 
     def until_printed(self, text):
         def is_printed():
-            was_running = all(script.poll() is None for script in self.scripts)
+            was_running = self.processes()
             assert was_running or text in self.output, self.output
             return text in self.output
 
@@ -168,6 +177,94 @@ def test_ranks_that_die_of_it_lose_no_save_that_has_returned(start, tmp_path, an
     job = start(TRAINER, tmp_path / "run", "{}", places=two_ranks())
     assert 0 not in preempt(job, seed)
     assert newest_step(tmp_path / "run", any_store) - max(job.numbers("saved")) in (0, 1)
+
+
+def test_a_job_on_two_hosts_dies_of_it_resumes_and_handles_the_next(start, tmp_path, any_store):
+    folder = tmp_path / "run"
+    with hosts(2) as both:
+        places = two_ranks()
+        for place, host in zip(places, both, strict=True):
+            place["netns"] = host.name
+            place["env"] |= {"MASTER_ADDR": both[0].ip, "GLOO_SOCKET_IFNAME": "eth0"}
+            place["env"] |= getattr(host, "certificates", {})
+        first = start(TRAINER, folder, "{}", places=places)
+        assert 0 not in preempt(first, "first")
+        second = start(TRAINER, folder, '{"signals": [15]}', places=places)
+        assert preempt(second, "second") == [0, 0], second.output
+    assert min(second.numbers("restored")) >= max(first.numbers("saved"))
+    assert second.numbers("preempted") == [newest_step(folder, any_store)] * 2
+
+
+# Rolls a run back and saves two steps, which its own thread never writes. The keeper can import
+# neither class, and started before the cloud's settings were right.
+STUCK = """
+import os, socket, sys, time, types
+import torch
+import meshstore.sync as ts
+from meshstore._jobs.checkpointer import writer
+
+class InScript:
+    def __init__(self):
+        self.tokens = 7
+
+plug_in = sys.modules["plug_in"] = types.ModuleType("plug_in")
+exec("class Schedule: pass", vars(plug_in))
+writer.Writer._write = lambda *_: time.sleep(200)
+deaf, endpoint = socket.socket(), os.environ["AWS_ENDPOINT_URL"]
+deaf.bind(("127.0.0.1", 0))
+os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+listing, writer.RunFolder.numbers = writer.RunFolder.numbers, lambda _: []
+checkpoints = ts.Checkpointer(sys.argv[1], keep=2, address=sys.argv[2], allow_pickle=True)
+os.environ["AWS_ENDPOINT_URL"], writer.RunFolder.numbers = endpoint, listing
+checkpoints.restore({"weight": torch.zeros(3)}, step=2)
+for step in 4, 5:
+    objects = {"own": InScript(), "schedule": plug_in.Schedule()}
+    checkpoints.save(step, {"weight": torch.full((3,), float(step)), **objects})
+if not os.fork():  # as a DataLoader does; it has the keeper's pipe too
+    time.sleep(200)
+print("saved", flush=True)
+time.sleep(200)
+"""
+
+
+def test_the_keeper_writes_as_rank_0_would_and_a_restart_waits_for_it(
+    start, bucket, any_store, monkeypatch
+):
+    opened = partial(ts.Checkpointer, f"{bucket}/run", store_name=any_store, allow_pickle=True)
+    with opened() as checkpoints:
+        for step in 2, 3:
+            checkpoints.save(step, {"weight": torch.full((3,), float(step))})
+    job = start(STUCK, f"{bucket}/run", ts.address(store_name=any_store))
+    job.until_printed("saved")
+    [keeper] = [process for process in job.processes() if "-c" in process.cmdline()]
+    assert not any("libtorch" in mapping.path for mapping in keeper.memory_maps())
+    job.scripts[0].terminate()
+    job.until_printed("its keeper writes")
+
+    plug_in = types.ModuleType("plug_in")
+    plug_in.Schedule = type("Schedule", (), {})
+    monkeypatch.setitem(sys.modules, "plug_in", plug_in)
+    state = {"weight": torch.zeros(3), "own": None, "schedule": None}
+    with opened() as checkpoints:
+        assert checkpoints.restore({"weight": torch.zeros(3)}) == 5
+        ts.delete_batch(ts.keys(store_name=any_store), store_name=any_store)
+        assert checkpoints.restore(state) == 5
+    assert (state["weight"].tolist(), state["own"].tokens) == ([5, 5, 5], 7)
+    assert isinstance(state["schedule"], plug_in.Schedule)
+    assert checkpoints.steps() == [4, 5]
+    assert [saved.step for saved in checkpoints.set_aside()] == [3]
+    until(lambda: not is_alive(keeper), lambda: job.output)
+
+
+def test_a_keeper_cannot_have_a_lease_that_its_rank_has_lost(tmp_path):
+    folder = RunFolder(Location.of(tmp_path))
+    lost, successor = folder.new_lease(), folder.new_lease()
+    successor.acquire()
+    (tmp_path / ".meshstore" / ".meshstore-0.partial").touch()  # as a killed holder leaves it
+    successor.release()
+    with pytest.raises(ts.CheckpointError, match="has passed to another job"):
+        folder.new_lease().inherit(lost.token)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_store_lives_through_signals_from_its_start_and_ends_with_its_driver(start):

@@ -136,6 +136,9 @@ class Lease:
         with self._lock, contextlib.suppress(OSError, StoreError):
             number, self._number = self._number, 0
             if number and self._read(number).token == self._record.token:
+                if isinstance(self._folder, LocalPath):
+                    for draft in self._folder.path.glob("*.partial"):  # of a killed holder
+                        draft.unlink()
                 self._file(number).delete()
                 if isinstance(self._folder, LocalPath):
                     self._folder.path.rmdir()

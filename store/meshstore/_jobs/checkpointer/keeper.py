@@ -239,12 +239,11 @@ def _finish(surroundings: _Surroundings, pending: Pending) -> None:
     folder = RunFolder(Location.of(pending.root))
     lease = folder.new_lease()
     lease.inherit(pending.lease_token)
+    logger.warning("%s: rank 0 has died, so its keeper writes the last steps", folder.root)
     try:
         from .writer import Writer  # it takes seconds, so the pins and the lease come first
 
         retention, allow_pickle, saves = pickle.loads(pending.work)
-        steps = [save.step for save in saves]
-        logger.warning("%s: rank 0 has died, so its keeper writes steps %s", folder.root, steps)
         writer = Writer(folder, surroundings.store.name, retention, allow_pickle)
         writer.lease = lease
         for save in saves:
