@@ -1,6 +1,7 @@
 """The README and the manual: their programs run, their links lead somewhere, and the API page
 lists the whole public surface."""
 
+import asyncio
 import contextlib
 import re
 import socket
@@ -11,6 +12,7 @@ import pytest
 import meshstore.sync as ts
 from support.forked import Script
 from support.standing import Standing
+from support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,24 +53,40 @@ def job(folder, name, program, size):
             rank.kill()
 
 
-def test_the_readmes_generator_follows_its_trainer_through_a_resume(tmp_path):
+def test_the_readmes_generator_follows_its_trainer_through_a_kill_and_a_rollback(tmp_path):
     blocks = dict(NAMED.findall((ROOT / "README.md").read_text()))
     set_up, start, loop = blocks["trainer.py"].partition("for step in")
-    # Both runs stop early, with published steps above the last checkpoint.
     publishing = set_up + start + loop.replace("101", "31")
     checkpointing = set_up + blocks["trainer.py, in place of its loop"]
+    # This one hangs with published steps above its last checkpoint, until it is killed.
+    hanging = checkpointing.replace("101", "51") + "    checkpoints.wait()\n"
+    hanging += "    print('hangs', flush=True)\n    __import__('time').sleep(200)"
+    rolling_back = checkpointing.replace("restore(state)", "restore(state, step=20)").replace(
+        "101", "21"
+    )
+    answer = "\nprint('resumed at', done, model(torch.ones(8)).sum().item())"
+
+    def has_printed(rank, text):
+        return asyncio.run(eventually(lambda: text in rank.output, 120))
+
     with Standing("--address-file", tmp_path / "store.txt") as store:
         store.ready()
-        with job(tmp_path, "generator", blocks["generator.py"], 2) as generators:
+        unbuffered = "import sys; sys.stdout.reconfigure(line_buffering=True)\n"
+        with job(tmp_path, "generator", unbuffered + blocks["generator.py"], 2) as generators:
             with job(tmp_path, "publishing", publishing, 2):
                 pass
-            with job(tmp_path, "first", checkpointing.replace("101", "51"), 2):
+            with pytest.raises(ZeroDivisionError), job(tmp_path, "killed", hanging, 2) as ranks:
+                has_printed(ranks[0], "hangs")
+                has_printed(generators[0], "\n50 ")
+                raise ZeroDivisionError  # which kills the ranks
+            with job(tmp_path, "back", rolling_back + answer, 1) as [rank]:
                 pass
-            with job(tmp_path, "resumed", checkpointing + "print('resumed at', done)", 3) as ranks:
+            has_printed(generators[0], re.search(r"resumed at (20 .*\n)", rank.output)[1])
+            assert generators[0].output.splitlines()[-1].startswith("20 ")
+            with job(tmp_path, "resumed", checkpointing + answer, 3) as ranks:
                 pass
-    assert "resumed at 40" in ranks[0].output
-    last, other = (re.findall(r"^100 .*", rank.output, re.M) for rank in generators)
-    assert last and last == other
+    expected = re.search(r"resumed at 40 (.*)", ranks[0].output)[1]
+    assert [rank.output.splitlines()[-1] for rank in generators] == [f"100 {expected}"] * 2
     steps = {folder.name for folder in (tmp_path / "runs/demo").iterdir()}
     assert steps == {"step-60", "step-80", "step-100"}
 

@@ -26,6 +26,7 @@ GROUPS = (
     "network",
     "checkpoint",
     "training",
+    "replicas",
     "startup",
 )
 

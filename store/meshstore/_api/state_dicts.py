@@ -45,18 +45,19 @@ async def put_state_dict(
     not, the put raises and that version is refused. So give per-rank state a different name on each
     rank. A norm layer's running statistics may differ, and the lowest rank's are kept.
 
-    **If ranks have different entries, as pipeline stages and experts do, pass `writers`.** Without
-    it, a version waits for the ranks that have put the key before in this job, and for those of a
-    mesh whose "pp" or "ep" dim the DTensors leave out. A stage that the store could not know of
-    makes its put raise, and the version that had appeared without it is withdrawn.
+    **If ranks have different entries, as pipeline stages and experts do, pass `writers`**, or use
+    `meshstore.sync.Publisher`. Otherwise a version waits for the ranks that have put the key before
+    in this job, and for those of a mesh whose "pp" or "ep" dim the DTensors leave out. A stage that
+    the store could not know of makes its put raise, and the version that had appeared without it is
+    withdrawn.
 
     The nesting and the plain values come back as they were put, and tied tensors are stored once.
     In a program without an event loop, call `meshstore.sync.put_state_dict`, which blocks.
 
     Args:
         state_dict: A dict, nested or flat, of tensors, DTensors and picklable values: whatever
-            `dcp.save` accepts. Put `model.state_dict()` and `optimizer.state_dict()`, not the
-            objects.
+            `dcp.save` accepts. A module, an optimizer or any other object with `state_dict`, alone
+            or in that dict, is stored as its state.
         key: The key to put it under. It counts as one key for `keys`, `stat` and `delete`.
         store_name: The store to put it in.
         direct_rdma: For TorchStore's programs. The data is still copied into the store, but the
@@ -177,7 +178,8 @@ async def get_state_dict(
         NotFoundError: There is no such key or version, or the version is still waiting for some
             ranks.
         MismatchError: The names differ by more than `strict` allows. Nothing was written.
-        InvalidValueError: A tensor has the wrong shape. Nothing was written.
+        InvalidValueError: A tensor has the wrong shape, a cast would overflow, or tensors that
+            share memory have different stored values. Nothing was written.
         InvalidTypeError: The key does not hold a state dict, or a dtype cannot be cast.
 
     Example:

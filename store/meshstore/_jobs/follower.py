@@ -75,7 +75,7 @@ class Follower:
     after the store restarts, if `connect` was given the store's name or its address file.
 
     Args:
-        key: The key under which the trainer puts its state dict. It need not exist yet.
+        key: The key under which the trainer publishes. It need not exist yet.
         group: The process group whose ranks must hold the same version. By default that is all
             ranks, or this process alone if there is no process group.
         store_name: The store that holds the key.
@@ -85,8 +85,7 @@ class Follower:
 
     Example:
         >>> trainer, generator = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
-        >>> ts.put_state_dict(trainer.state_dict(), "policy", version=10)  # in the trainer's job
-        10
+        >>> ts.Publisher("policy").publish(trainer, 10)  # in the trainer's job
         >>> follower = ts.Follower("policy")  # in the generator's job
         >>> follower.update(generator)  # waits for the first version
         10
