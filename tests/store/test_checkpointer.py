@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import threading
+import time
 import warnings
 from collections import Counter
 from functools import partial
@@ -46,7 +47,8 @@ def slow_disk(monkeypatch):
     gate, save_step = threading.Event(), writer.save_step
 
     async def held(*args, **options):
-        while not gate.is_set():
+        deadline = time.monotonic() + 60  # so that a test which fails before it sets this ends
+        while not gate.is_set() and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
         return await save_step(*args, **options)
 
@@ -254,11 +256,8 @@ def test_a_job_that_only_restores_writes_nothing_and_a_second_saver_is_refused(
     opened, folder, slow_disk
 ):
     def listing():
-        return {
-            path: path.stat().st_mtime_ns
-            for path in folder.rglob("*")
-            if "lease" not in path.name and path.is_file()
-        }
+        files = [path for path in folder.rglob("*") if ".meshstore" not in path.parts]
+        return {path: path.stat().st_mtime_ns for path in files}
 
     slow_disk.set()
     with opened() as checkpoints:

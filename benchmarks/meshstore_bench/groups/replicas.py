@@ -26,7 +26,7 @@ WAYS = ("Checkpointer.save", "publish", "put_state_dict")
 class _Replica(Actor):
     def __init__(self, store_name: str, entries: llama.Entries, folder: Path) -> None:
         join(RANKS, str(folder / "rendezvous"))
-        whole = {name: (shape, None) for name, (shape, _) in entries.items()}
+        whole: llama.Entries = {name: (shape, None) for name, (shape, _) in entries.items()}
         self.rank = llama.OneRank(whole, init_device_mesh("cpu", (RANKS,)))
         self.state = {name: tensor.to_local() for name, tensor in self.rank.state.items()}
         self.store_name = store_name
