@@ -13,6 +13,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from meshstore_core.copying.engine import IS_COMPILED
+from meshstore_core.copying.methods import best_method
+
 from .rows import Result, Row, Skipped
 from .setup import Setup, size_text
 
@@ -21,8 +24,11 @@ _PIPE_WIDTH = 132  # rich would fold a piped table at 80 columns
 
 
 def print_report(setup: Setup, groups: Mapping[str, list[Result]], console: Console) -> None:
-    cores = len(os.sched_getaffinity(0))
-    table = Table("Workload", title=f"{setup.module} on {cores} cores", box=box.SIMPLE_HEAD)
+    machine = _machine()
+    title = f"{setup.module} on {machine['cores']} cores of {machine['processor']}"
+    if setup.module == "meshstore":
+        title += f"\nLarge copies use {machine['copy_method']}"
+    table = Table("Workload", title=title, box=box.SIMPLE_HEAD)
     for heading in ("Median", "p99", "GB/s", "Reference", "Ratio", "Target", "Met"):
         table.add_column(heading, justify="right", no_wrap=True)
     notes = []
@@ -42,6 +48,27 @@ def print_report(setup: Setup, groups: Mapping[str, list[Result]], console: Cons
         console.width = max(console.width, _PIPE_WIDTH)
     console.print(table)
     console.print("\n".join(notes), markup=False, highlight=False)
+
+
+def _machine() -> dict[str, Any]:
+    return {
+        "cores": len(os.sched_getaffinity(0)),
+        "processor": _processor(),
+        "platform": platform.platform(),
+        "copy_method": best_method().description if IS_COMPILED else "NumPy",
+    }
+
+
+def _processor() -> str:
+    """With its numbers, as a virtual machine may hide the rest of the name, and ARM gives none."""
+    fields = {}
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        field, _, value = line.partition(":")
+        fields[field.strip()] = value.strip()
+    name = fields.get("model name", platform.machine())
+    numbered = ("cpu family", "model", "CPU implementer", "CPU part")
+    numbers = ", ".join(f"{field} {fields[field]}" for field in numbered if field in fields)
+    return f"{name} ({numbers})"
 
 
 def _cells(row: Row) -> list[str]:
@@ -75,10 +102,9 @@ _PEERS = ("Ray", "gloo", "DCP")
 
 
 def as_json(setup: Setup, groups: Mapping[str, list[Result]]) -> dict[str, Any]:
-    machine = {"cores": len(os.sched_getaffinity(0)), "platform": platform.platform()}
     versions = {name: metadata.version(name) for name in ("meshstore", "torch", "torchmonarch")}
     rows = [{"group": name, **_fields(row)} for name, results in groups.items() for row in results]
-    return {"module": setup.module, "machine": machine, "versions": versions, "rows": rows}
+    return {"module": setup.module, "machine": _machine(), "versions": versions, "rows": rows}
 
 
 def _fields(row: Result) -> dict[str, Any]:

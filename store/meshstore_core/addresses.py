@@ -80,13 +80,13 @@ def check_protocol(address: Address) -> None:
 
 
 def file_of(address: Address) -> Path:
-    return _folder() / f"{address.controller.unix}.address"
+    return private_folder() / f"{address.controller.unix}.address"
 
 
 def publish(address: Address) -> int:
     """Write and lock a store's address file. Keep the returned descriptor until `withdraw`."""
     running()  # removes the files of dead stores
-    fd, draft = tempfile.mkstemp(dir=_folder(create=True))
+    fd, draft = tempfile.mkstemp(dir=private_folder(create=True))
     fcntl.flock(fd, fcntl.LOCK_EX)
     os.write(fd, to_text(address).encode() + b"\n")
     os.rename(draft, file_of(address))
@@ -101,7 +101,7 @@ def withdraw(address: Address, fd: int) -> None:
 def running() -> list[Address]:
     """Return this user's stores on this host, and remove the files of dead ones."""
     found = []
-    for path in sorted(_folder().glob("*.address")):
+    for path in sorted(private_folder().glob("*.address")):
         with contextlib.suppress(OSError, InvalidValueError), open(path) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -120,7 +120,8 @@ def is_running(address: Address) -> bool:
         return False
 
 
-def _folder(create: bool = False) -> Path:
+def private_folder(create: bool = False) -> Path:
+    """Return this user's temporary folder, or raise if another user could reach into it."""
     folder = Path(tempfile.gettempdir(), f"meshstore-{os.geteuid()}")
     if create:
         folder.mkdir(mode=0o700, exist_ok=True)

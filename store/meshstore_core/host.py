@@ -19,8 +19,12 @@ def domain() -> str:
     That means the same kernel and the same network namespace. Such processes can also pass each
     other a volume's memory, so this is what "the same host" means throughout meshstore.
     """
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return f"{boot_id()}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def boot_id() -> str:
+    """Return an id of the running kernel, which changes when the host reboots."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def total_memory() -> int:

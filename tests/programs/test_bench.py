@@ -21,6 +21,7 @@ STATE_DICT_BYTES = 2 * (28 * (15 * 48**2 + 2 * 48 + 2 * 6) + 2 * 32 * 48**2 + 48
 # the bytes that its rows move, from which their GB/s is worked out.
 BYTES_MOVED = {
     "tensor": {MIB},
+    "kernel": {MIB},
     "first_put": {MIB},
     "view": set(),
     "reshard": {MIB},

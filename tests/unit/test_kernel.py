@@ -7,19 +7,23 @@ an allocation of its own, of just the size that is declared, so that one byte to
 import ctypes
 import itertools
 import random
+import tempfile
 import threading
 from array import array
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshstore_core.copying import _kernel, numpy_runner
+from meshstore_core.copying import _kernel, engine, methods, numpy_runner
 from meshstore_core.copying.arrays import table, wide_runs
-from meshstore_core.copying.engine import Method
+from meshstore_core.copying.methods import LAYOUTS, METHODS, Chooser, Method
 from meshstore_core.copying.plan import Buffers, Selection, Span
 from meshstore_core.errors import InvalidValueError
+from meshstore_core.memory import scratch
 from support.waiting import wait_until
 
 RUNNERS = [_kernel, numpy_runner]
@@ -77,13 +81,13 @@ def side(runner, rows, buffers, start):
     return prepared, places.tobytes(), start
 
 
-def run(runner, source, target, nbytes, threads=1, method=Method.CACHED, stop=None):
+def run(runner, source, target, nbytes, threads=1, method=Method.MEMCPY, stop=None):
     sides = side(runner, *source), side(runner, *target)
     runner.copy(*sides, nbytes, threads, method, stop or bytearray(1))
 
 
 @seeded(400)
-@given(st.data(), tables(), tables(is_target=True), st.sampled_from(Method))
+@given(st.data(), tables(), tables(is_target=True), st.sampled_from(METHODS))
 def test_the_nth_byte_goes_to_the_nth_byte_and_no_other_changes(data, source, target, method):
     origins, places = addresses(source), addresses(target)
     first, at = (data.draw(st.integers(0, len(each) // 3)) for each in (origins, places))
@@ -98,7 +102,7 @@ def test_the_nth_byte_goes_to_the_nth_byte_and_no_other_changes(data, source, ta
         assert all(map(np.array_equal, targets, expected))
 
 
-@pytest.mark.parametrize("method", Method)
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_threads_share_a_copy_whose_runs_cross_their_slices(method, threads):
     source = np.random.default_rng(0).integers(0, 256, (3, 1501, 1200), np.uint8)
@@ -114,13 +118,29 @@ def test_threads_share_a_copy_whose_runs_cross_their_slices(method, threads):
 
 @pytest.mark.parametrize("width", [65_535, 65_536, 65_536 + 16_384 + 63, 200_001])
 @pytest.mark.parametrize("lead", [0, 1, 63])
-def test_a_long_run_is_streamed_whole_at_any_alignment(width, lead):
+@pytest.mark.parametrize("method", METHODS)
+def test_a_long_run_is_copied_whole_at_any_alignment(width, lead, method):
     source = np.random.default_rng(0).integers(0, 256, width + 5, np.uint8)
     target = np.zeros(width + 192, np.uint8)
     at = -target.ctypes.data % 64 + lead
     rows, into = [[0, 1, 5, width, 1, 0]], [[0, 1, at, width, 1, 0]]
-    run(RUNNERS[0], (rows, [source], 0), (into, [target], 0), width, 1, Method.STREAMED)
+    run(RUNNERS[0], (rows, [source], 0), (into, [target], 0), width, 1, method)
     assert np.array_equal(target, np.pad(source[5:], (at, len(target) - at - width)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
+@pytest.mark.parametrize("method", METHODS)
+def test_a_trial_times_a_real_copy_and_eviction_loses_no_byte(method, layout):
+    source, target = scratch(4 * MIB), scratch(4 * MIB)
+    values = np.random.default_rng(0).integers(0, 256, 4 * MIB, np.uint8)
+    source[:] = values
+    assert methods._time_trial(method, layout, source, target) > 0
+    _kernel.evict(target)
+    wanted = values[layout.source_offset :]
+    if layout.run_bytes:
+        wanted = wanted.reshape(-1, 2, layout.run_bytes)[:, 0].ravel()
+    margins = layout.target_offset, 4 * MIB - layout.target_offset - methods.TRIAL_BYTES
+    assert np.array_equal(target, np.pad(wanted[: methods.TRIAL_BYTES], margins))
 
 
 def outcome(runner, source, sources, target, targets, start, nbytes):
@@ -227,3 +247,103 @@ def test_merging_dims_keeps_the_bytes_and_their_order(dims):
     merged = table(1, 2, np.array([5]), 2, counts, strides).tolist()
     assert addresses(merged) == addresses([[1, 2, 5, 2, *itertools.chain(*dims)]])
     assert merged[0][-2] == 1 or merged[0][-1] != merged[0][3]
+
+
+# The choice of a method. A `Chooser` stands for a process.
+
+
+@pytest.fixture
+def host(monkeypatch, tmp_path):
+    """A host with a clock that stands still, whose trials take `seconds[method]`."""
+    host = SimpleNamespace(now=1000.0, trials=0, seconds=[4.0, 3.0, 2.0, 1.0], meanwhile=None)
+
+    def trial(method, *_):
+        host.trials += 1
+        if host.meanwhile:
+            host.meanwhile()
+        return host.seconds[method]
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(methods, "METHODS", [Method(number) for number in range(4)])
+    monkeypatch.setattr(methods, "_time_trial", trial)
+    monkeypatch.setattr(methods, "time", SimpleNamespace(time=lambda: host.now))
+    return host
+
+
+@pytest.mark.parametrize("fastest", range(4))
+def test_one_process_finds_the_fastest_method_and_the_others_take_its_word(host, fastest):
+    host.seconds[fastest] = 0.5
+    assert Chooser().best_method() == fastest
+    host.trials, host.seconds = 0, [1.0] * 4
+    assert Chooser().best_method() == fastest
+    assert host.trials == 0
+
+
+def test_a_busy_moment_does_not_fix_a_slow_choice_nor_spoil_a_good_one(host):
+    first, second = Chooser(), Chooser()
+    host.seconds = [5.0, 9.0, 9.0, 9.0]
+    assert first.best_method() == second.best_method() == Method.MEMCPY
+    host.now, host.seconds = host.now + 61, [4.0, 3.0, 1.0, 2.0]
+    assert second.best_method() == Method.STREAMED
+    host.trials = 0
+    assert first.best_method() == Method.STREAMED
+    assert host.trials == 0
+    host.now, host.seconds = host.now + 601, [5.0, 9.0, 9.0, 9.0]
+    assert first.best_method() == Method.STREAMED
+    assert host.trials > 0
+
+
+def test_a_process_neither_waits_for_a_measurement_nor_disturbs_it(host):
+    other, answers = Chooser(), set()
+    host.meanwhile = lambda: answers.add(other.best_method())
+    assert Chooser().best_method() == Method.INTERLEAVED
+    assert answers == {Method.STREAMED}
+    host.now += 2
+    assert other.best_method() == Method.INTERLEAVED
+    assert host.trials == methods.ROUNDS * len(LAYOUTS) * 4
+
+
+@pytest.mark.parametrize(
+    "contents", [b"\xff", b'{"seconds":[[1', b'{"seconds":[[1]],"measurements":9,"due":1e99}']
+)
+def test_a_damaged_file_is_replaced(host, contents):
+    methods.shared_path().write_bytes(contents)
+    assert Chooser().best_method() == Method.INTERLEAVED
+    host.trials = 0
+    assert Chooser().best_method() == Method.INTERLEAVED
+    assert host.trials == 0
+
+
+def test_a_file_that_another_user_could_have_written_is_left_alone(host):
+    assert Chooser().best_method() == Method.INTERLEAVED
+    path = methods.shared_path()
+    contents = path.read_bytes()
+    path.parent.chmod(0o777)
+    host.seconds[Method.PREFETCHED] = 0.1
+    chooser = Chooser()
+    assert chooser.best_method() == Method.PREFETCHED
+    host.now, host.trials = host.now + 30, 0
+    assert chooser.best_method() == Method.PREFETCHED
+    assert host.trials == 0
+    assert path.read_bytes() == contents
+
+
+def test_a_large_copy_runs_on_the_method_that_this_processor_measures(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    chooser, used = Chooser(), []
+
+    def copy(source, target, nbytes, threads, method, stop):
+        used.append(method)
+        _kernel.copy(source, target, nbytes, threads, method, stop)
+
+    monkeypatch.setattr(engine, "best_method", chooser.best_method)
+    monkeypatch.setattr(engine, "runner", SimpleNamespace(copy=copy))
+    source = np.random.default_rng(0).integers(0, 256, 8 * MIB, np.uint8)
+    for nbytes in 8 * MIB - 1, 8 * MIB:
+        assert not methods.shared_path().exists()
+        target = np.zeros(nbytes, np.uint8)
+        spans = Span.of(source[:nbytes].data), Span.of(target.data)
+        engine.copy_now(*spans, engine.method_for(nbytes))
+        assert np.array_equal(target, source[:nbytes])
+    timings = msgspec.json.decode(methods.shared_path().read_bytes(), type=methods.Timings)
+    assert used == [Method.PREFETCHED, timings.fastest()]

@@ -11,6 +11,7 @@ from ..setup import Setup
 # In the order that they run. Each is imported on use, because it needs torch.
 GROUPS = (
     "tensor",
+    "kernel",
     "first_put",
     "view",
     "reshard",

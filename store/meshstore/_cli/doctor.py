@@ -18,6 +18,7 @@ from packaging.version import Version
 
 from meshstore_core import addresses, host, nixl
 from meshstore_core.copying import engine
+from meshstore_core.copying.methods import best_method
 from meshstore_core.errors import StoreError
 from meshstore_core.memory import PAGE, SharedFile
 
@@ -124,12 +125,9 @@ def _evaluate_in_subprocess(module: str, expression: str) -> Any:
 def _copy_kernel() -> Finding:
     if not engine.IS_COMPILED:
         found = "not compiled, so copies fall back to NumPy and are much slower"
-        fix = "Install a C compiler and Python's headers, then reinstall meshstore"
+        fix = "Install meshstore from a wheel, or again with a C compiler and Python's headers"
         return Finding("Copy kernel", "warning", found, fix)
-    streams = engine.BEST_METHOD is engine.Method.STREAMED
-    return Finding(
-        "Copy kernel", "ok", f"compiled, with {'non-temporal' if streams else 'ordinary'} writes"
-    )
+    return Finding("Copy kernel", "ok", f"compiled; large copies use {best_method().description}")
 
 
 def _transports() -> Iterator[Finding]:

@@ -17,6 +17,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -24,7 +25,7 @@
 #endif
 
 enum { BUFFER, BUFFERS, OFFSET, WIDTH, FIRST_DIM }; /* a row's columns; then count, stride, ... */
-enum { CACHED, PREFETCHED, STREAMED };              /* the methods: see _kernel.pyi */
+enum { MEMCPY, PREFETCHED, STREAMED, INTERLEAVED }; /* the methods: see methods.py */
 
 #define MAX_DIMS 40
 #define MAX_THREADS 64
@@ -38,6 +39,7 @@ enum { CACHED, PREFETCHED, STREAMED };              /* the methods: see _kernel.
 #define CHUNKS_AHEAD 8
 #define PAGE 4096
 #define BLOCK_BYTES (4 * PAGE)
+#define LONG_RUN_BYTES (4 * BLOCK_BYTES)
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
@@ -80,6 +82,65 @@ typedef struct {
     _Atomic int64_t next_slice;
 } Job;
 
+/* What differs between processors
+ *
+ * An ordinary store first reads its line from memory. A streaming store does not, and leaves the
+ * cache alone. `stream_line` writes one aligned line that way. `evict_lines` takes lines out of
+ * every cache, so that a copy of a few megabytes can be timed as if it were part of a large one.
+ */
+
+#if defined(__x86_64__)
+#define STREAMING __attribute__((target("avx2")))
+
+STREAMING static inline void stream_line(char *to, const char *from) {
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + 32));
+    _mm256_stream_si256((void *)to, low);
+    _mm256_stream_si256((void *)(to + 32), high);
+}
+
+static bool can_stream(void) { return __builtin_cpu_supports("avx2"); }
+static void finish_streaming(void) { _mm_sfence(); }
+
+__attribute__((target("clflushopt"))) static void evict_lines(char *start, int64_t size) {
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 0, &unused, &features, &unused, &unused);
+    for (int64_t at = 0; at < size; at += LINE) {
+        if (features & bit_CLFLUSHOPT) _mm_clflushopt(start + at);
+        else _mm_clflush(start + at);
+    }
+    _mm_mfence();
+}
+#elif defined(__aarch64__)
+#define STREAMING
+
+static inline void stream_line(char *to, const char *from) {
+    __asm__ volatile("ldp q0, q1, [%1]\n"
+                     "ldp q2, q3, [%1, #32]\n"
+                     "stnp q0, q1, [%0]\n"
+                     "stnp q2, q3, [%0, #32]"
+                     :
+                     : "r"(to), "r"(from)
+                     : "v0", "v1", "v2", "v3", "memory");
+}
+
+static bool can_stream(void) { return true; }
+static void finish_streaming(void) { __asm__ volatile("dmb ish" ::: "memory"); }
+
+static void evict_lines(char *start, int64_t size) {
+    for (int64_t at = 0; at < size; at += LINE)
+        __asm__ volatile("dc civac, %0" : : "r"(start + at) : "memory");
+    __asm__ volatile("dsb ish" ::: "memory");
+}
+#else
+#define STREAMING
+
+static inline void stream_line(char *to, const char *from) { memcpy(to, from, LINE); }
+static bool can_stream(void) { return false; }
+static void finish_streaming(void) {}
+static void evict_lines(char *Py_UNUSED(start), int64_t Py_UNUSED(size)) {}
+#endif
+
 /* Moving bytes
  *
  * Once the bytes do not fit the cache, a copy's speed depends on how many loads it keeps in flight.
@@ -100,15 +161,12 @@ typedef struct {
     int method;
 } Queue;
 
-#ifdef __x86_64__
-/* An ordinary store first reads its line from memory. A streaming store does not. */
-__attribute__((target("avx2"))) static void stream_lines(char *to, const char *from, int64_t size) {
-    for (int64_t at = 0; at < size; at += 32)
-        _mm256_stream_si256((void *)(to + at), _mm256_loadu_si256((const void *)(from + at)));
+STREAMING static void stream_lines(char *to, const char *from, int64_t size) {
+    for (int64_t at = 0; at < size; at += LINE) stream_line(to + at, from + at);
 }
 
 /* Copies four pages in an interleaved order, which keeps more memory banks busy. */
-__attribute__((target("avx2"))) static void stream_block(char *to, const char *from, bool has_next) {
+STREAMING static void stream_block(char *to, const char *from, bool has_next) {
     for (int64_t column = 0; column < PAGE; column += 2 * LINE)
         for (int64_t at = column; at < BLOCK_BYTES; at += PAGE) {
             if (has_next) {
@@ -119,36 +177,23 @@ __attribute__((target("avx2"))) static void stream_block(char *to, const char *f
         }
 }
 
-static bool can_stream(void) { return __builtin_cpu_supports("avx2"); }
-static void finish_streaming(void) { _mm_sfence(); }
-
-/* A core of the Skylake, Cascade Lake and Cooper Lake Xeons has too few streaming stores in
- * flight, and copies a quarter faster without them. They are family 6, model 0x55. */
-static bool streams_well(void) {
-    unsigned id = 0, unused;
-    __get_cpuid(1, &id, &unused, &unused, &unused);
-    return can_stream() && (id & 0x0FFF0FF0) != 0x00050650;
-}
-#else
-static void stream_lines(char *to, const char *from, int64_t size) {
-    memcpy(to, from, (size_t)size);
+/* Streams the start of a long run, whose target is aligned. Returns how many bytes that was. */
+static int64_t stream_long_run(int method, char *to, const char *from, int64_t left) {
+    if (method == INTERLEAVED) {
+        stream_block(to, from, left >= 2 * BLOCK_BYTES);
+        return BLOCK_BYTES;
+    }
+    int64_t size = left - left % LINE;
+    stream_lines(to, from, size);
+    return size;
 }
 
-static void stream_block(char *to, const char *from, bool has_next) {
-    (void)has_next;
-    memcpy(to, from, BLOCK_BYTES);
-}
-
-static bool can_stream(void) { return false; }
-static void finish_streaming(void) {}
-static bool streams_well(void) { return false; }
-#endif
-
+static bool streams(int method) { return method == STREAMED || method == INTERLEAVED; }
 static int64_t past_line(const char *address) { return (int64_t)((uintptr_t)address % LINE); }
 
 /* Only whole lines can be streamed. */
 static bool is_streamed(Chunk chunk, int method) {
-    return method == STREAMED && !past_line(chunk.to) && chunk.size % LINE == 0;
+    return streams(method) && !past_line(chunk.to) && chunk.size % LINE == 0;
 }
 
 /* Copies the chunk that has waited longest, and puts another in its place. */
@@ -167,14 +212,13 @@ static inline void push(Queue *queue, Chunk chunk) {
 static void push_run(Queue *queue, char *to, const char *from, int64_t width) {
     for (int64_t at = 0, size; at < width; at += size) {
         int64_t lead = past_line(to + at);
-        if (queue->method == STREAMED && !lead && width >= 4 * BLOCK_BYTES &&
+        if (streams(queue->method) && !lead && width >= LONG_RUN_BYTES &&
             width - at >= BLOCK_BYTES) {
-            stream_block(to + at, from + at, width - at >= 2 * BLOCK_BYTES);
-            size = BLOCK_BYTES;
+            size = stream_long_run(queue->method, to + at, from + at, width - at);
             continue;
         }
         size = MIN(width - at, CHUNK_BYTES - lead);
-        if (queue->method == STREAMED && size > LINE)
+        if (streams(queue->method) && size > LINE)
             size = lead ? LINE - lead : size - size % LINE;
         push(queue, (Chunk){to + at, from + at, size});
     }
@@ -187,7 +231,7 @@ static void copy_runs(Queue *queue, char *to, int64_t to_stride, const char *fro
     for (int64_t run = 0; run < count; run++)                                                      \
     memcpy(to + run * to_stride, from + run * from_stride, (size_t)(size))
 
-    if (queue->method != CACHED && width >= LINE) {
+    if (queue->method != MEMCPY && width >= LINE) {
         for (int64_t run = 0; run < count; run++)
             push_run(queue, to + run * to_stride, from + run * from_stride, width);
         return;
@@ -308,13 +352,14 @@ static void *copy_slices(void *argument) {
     int64_t size = job->slice_bytes, slices = job->nbytes / size + (job->nbytes % size > 0), slice;
     while (!*job->stop && (slice = atomic_fetch_add(&job->next_slice, 1)) < slices)
         copy_slice(job, slice * size, MIN(size, job->nbytes - slice * size));
-    if (job->method == STREAMED) finish_streaming();
+    if (streams(job->method)) finish_streaming();
     return NULL;
 }
 
 static void run_job(Job *job, int64_t threads) {
     pthread_t helpers[MAX_THREADS];
     int started = 0;
+    if (streams(job->method) && !can_stream()) job->method = PREFETCHED;
     threads = MAX(1, MIN(threads, MIN(MAX_THREADS, job->nbytes / MIN_SLICE_BYTES)));
     job->slice_bytes = job->nbytes / (threads * SLICES_A_THREAD) / LINE * LINE;
     job->slice_bytes = MAX(MIN_SLICE_BYTES, MIN(MAX_SLICE_BYTES, job->slice_bytes));
@@ -433,7 +478,6 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
                           &nbytes, &threads, &job.method, &stop))
         return NULL;
     job.nbytes = nbytes;
-    if (job.method == STREAMED && !can_stream()) job.method = PREFETCHED;
     job.stop = stop.len ? stop.buf : "";
     bool is_valid = fits(&job.source, nbytes) && fits(&job.target, nbytes);
     if (is_valid) {
@@ -446,14 +490,45 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *best_method(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return PyLong_FromLong(streams_well() ? STREAMED : PREFETCHED);
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+/* Keeps the GIL, as the wait to get it back would count as part of a short copy. */
+static PyObject *time_copy(PyObject *Py_UNUSED(module), PyObject *args) {
+    Job job = {.stop = ""};
+    long long nbytes;
+    if (!PyArg_ParseTuple(args, "O&O&Li", read_side, &job.source, read_side, &job.target, &nbytes,
+                          &job.method))
+        return NULL;
+    job.nbytes = nbytes;
+    if (!fits(&job.source, nbytes) || !fits(&job.target, nbytes))
+        return refuse("a row lies outside its buffers");
+    double start = seconds_now();
+    run_job(&job, 1);
+    return PyFloat_FromDouble(seconds_now() - start);
+}
+
+static PyObject *method_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong(1 + (can_stream() ? INTERLEAVED : PREFETCHED));
+}
+
+static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer memory;
+    if (!PyArg_ParseTuple(args, "w*", &memory)) return NULL;
+    evict_lines(memory.buf, memory.len);
+    PyBuffer_Release(&memory);
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
     {"prepare", prepare, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
-    {"best_method", best_method, METH_NOARGS, NULL},
+    {"time_copy", time_copy, METH_VARARGS, NULL},
+    {"method_count", method_count, METH_NOARGS, NULL},
+    {"evict", evict, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -15,10 +15,16 @@ def copy(
 
     Each side is a prepared table, its buffers as int64 pairs of address and size, and the byte of
     the table to start at. The copy ends early once another thread sets `stop[0]`.
-
-    `method` is 0 for `memcpy`, which suits bytes that are in the cache; 1 to prefetch both sides;
-    and 2 to prefetch the source and write with streaming stores, where the processor has them.
+    `method` is the number of a `methods.Method`.
     """
 
-def best_method() -> int:
-    """The fastest on this processor for more bytes than its cache holds."""
+def time_copy(
+    source: tuple[Any, bytes, int], target: tuple[Any, bytes, int], nbytes: int, method: int
+) -> float:
+    """As `copy` on one thread, but it keeps the GIL, and returns the seconds that it took."""
+
+def method_count() -> int:
+    """How many methods this processor can run. They are numbered from 0."""
+
+def evict(memory: memoryview) -> None:
+    """Take some memory out of the processor's caches. What it holds stays the same."""

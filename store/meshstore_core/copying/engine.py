@@ -1,26 +1,17 @@
 """Runs copies: small ones on the calling thread, and large ones off the event loop."""
 
-from enum import IntEnum
-
 from ..errors import InvalidValueError
 from ..workers import INLINE_BYTES, in_thread
+from .methods import Method as Method
+from .methods import best_method
 from .plan import Span, runner
 
 MAX_THREADS = 8  # enough to fill the memory bus
 # Streaming stores bypass the cache, so they are slower where the result would have fitted in it.
 STREAMING_BYTES = 8 << 20
 
-
-class Method(IntEnum):
-    """How the kernel moves bytes. `_kernel.pyi` describes each."""
-
-    CACHED = 0
-    PREFETCHED = 1
-    STREAMED = 2
-
-
 IS_COMPILED = runner.__name__.endswith("_kernel")
-BEST_METHOD = Method(runner.best_method())
+BEST_METHOD = Method.BEST
 
 
 def method_for(nbytes: int) -> Method:
@@ -42,6 +33,8 @@ def copy_now(
     """
     if source.nbytes != target.nbytes:
         raise InvalidValueError(f"cannot copy {source.nbytes:,} bytes into {target.nbytes:,}")
+    if method is Method.BEST:
+        method = best_method()
     with source.buffers.guard, target.buffers.guard:
         try:
             runner.copy(

@@ -1,7 +1,7 @@
 """Runs copy plans where the kernel was not compiled. The kernel's tests also compare against it.
 
-It has the functions of `_kernel.pyi`, and shares no code with the kernel. It runs on one thread,
-and takes some microseconds for each row and buffer.
+It has one method, so it lacks the functions of `_kernel.pyi` that are for timing methods. It shares
+no code with the kernel, runs on one thread, and takes some microseconds for each row and buffer.
 """
 
 import ctypes
@@ -37,8 +37,8 @@ class _TableRow(NamedTuple):
         return self.offset + sum((count - 1) * stride for count, stride in steps) + 1
 
 
-def best_method() -> int:
-    return 0
+def method_count() -> int:
+    return 1
 
 
 def prepare(cells: bytes, columns: int) -> tuple[Any, bytes]:
