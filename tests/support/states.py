@@ -68,9 +68,12 @@ def build(seed, is_saved, meshes):
     state = {"model": model, "optimizer": optimizer}
     if chance.random() < 0.5:
         state["schedule"] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    skips_one = chance.random() < 0.6
     for _ in range(2 if is_saved else own.randrange(2)):
         for parameter in parameters[:-1]:  # the last gets no state
             parameter.grad = parameter.detach().sin()
+        if is_apart and rank == 1 and skips_one:  # as an expert that no token was routed to
+            parameters[0].grad = None
         optimizer.step()
         if "schedule" in state:
             state["schedule"].step()

@@ -56,6 +56,7 @@ class PatientRanks(Ranks):
         self._store: Any = None
         self._call: str | None = None
         self._is_starting = False  # whether the next exchange is the first of its call
+        self._may_wait = True
         self._arrivals = 0
         self._has_left = threading.Event()
         token = self.gather(os.urandom(8).hex())[0]
@@ -68,14 +69,17 @@ class PatientRanks(Ranks):
             self._leave_at_exit = weakref.finalize(self, _stop, self._thread, self._has_left)
 
     @contextlib.contextmanager
-    def call(self, name: str) -> Iterator[None]:
-        """Wrap one call that all ranks make. A rank that makes another gets an error."""
+    def call(self, name: str, may_wait: bool = True) -> Iterator[None]:
+        """Wrap one call that all ranks make. A rank that makes another gets an error.
+
+        A call that touches no storage need not wait here, which matters if it is made at each step.
+        """
         if self._call is not None:
             raise InvalidValueError(
                 f"{name} was called in the middle of {self._call}, as by a signal handler. Pass "
                 "signals= to the Checkpointer, and ask should_save() between two steps."
             )
-        self._call, self._is_starting = name, True
+        self._call, self._is_starting, self._may_wait = name, True, may_wait
         try:
             yield
         finally:
@@ -88,7 +92,7 @@ class PatientRanks(Ranks):
             self._post_beat(-1)
 
     def _exchange(self, answer: tuple[Any, bytes | None]) -> list[tuple[Any, bytes | None]]:
-        if self._store is not None:
+        if self._store is not None and self._may_wait:
             # The store ends with its host's process. The collective then tells what is left.
             with contextlib.suppress(dist.DistError):
                 self._wait_for_all()

@@ -49,7 +49,7 @@ class Entries(NamedTuple):
 
     flat: Flat
     outline: Outline
-    named_optimizers: list[Path]
+    named_optimizers: dict[Path, dict[str, Any]]  # the states of those that go by name
 
 
 def outline(
@@ -94,8 +94,8 @@ def entries_of(key: str, state: object, *, is_step: bool = False) -> Entries:
     """Flatten a state and the state dicts of its objects. No tensor is copied."""
     found = outline(key, state, is_step=is_step)
     if not found.objects:
-        return Entries(Flat(found.nodes), found, [])
-    states, broadcast, named = {}, set[Path](), []
+        return Entries(Flat(found.nodes), found, {})
+    states, broadcast, named = {}, set[Path](), {}
     for path, target in found.objects.items():
         if isinstance(target, nn.Module):
             states[path], buffers = model_entries(target)
@@ -105,8 +105,7 @@ def entries_of(key: str, state: object, *, is_step: bool = False) -> Entries:
     for path, target in found.objects.items():
         is_optimizer = isinstance(target, torch.optim.Optimizer)
         if is_optimizer and (by_name := named_state(target, names)) is not None:
-            states[path] = by_name
-            named.append(path)
+            states[path] = named[path] = by_name
         if path not in states:
             states[path] = target.state_dict()
             if any(isinstance(value, PerRank) for value in walk(states[path])):

@@ -149,6 +149,14 @@ def named_state(optimizer: Optimizer, names: ParameterNames) -> dict[str, Any] |
     return {**own, "state": state, "param_groups": groups}
 
 
+def names_without_state(optimizer: Optimizer, named: dict[str, Any]) -> list[str]:
+    """Return the parameters in `named_state` that this rank steps, but has no state for."""
+    members = [name for group in named["param_groups"] for name in group["params"]]
+    own = set(map(id, _parameters(_local(optimizer))))
+    pairs = zip(members, _parameters(optimizer), strict=True)
+    return [name for name, p in pairs if id(p) in own and name not in named["state"]]
+
+
 def is_of_sharded_optimizer(state_dict: Any) -> bool:
     """Whether an optimizer of DTensors that has not stepped could have made this state dict.
 

@@ -29,7 +29,7 @@ from ..._get.names import listed
 from ..._state.destination import Destination
 from ..._state.entries import Entries
 from ..._state.objects import ModuleNames
-from ..._state.optimizers import group_key
+from ..._state.optimizers import group_key, names_without_state
 from ..._values.tree import RANKS, Flat, Node, flatten_at, owner, walk
 from ..ranks import Ranks, parse_rank_list, rank_list
 from ..replicas import Replicas
@@ -37,19 +37,13 @@ from ..replicas import Replicas
 Facts = dict[str, Any]
 
 
-def group_members(entries: Entries) -> dict[Path, list[list[str]]]:
-    """Return the members of each group of each optimizer that is stored by names."""
-    members: dict[Path, list[list[str]]] = {path: [] for path in entries.named_optimizers}
-    for path, _, value in entries.flat.nodes if members else ():
-        if path[:-3] in members and path[-3::2] == ("param_groups", "params"):
-            members[path[:-3]].append(value)
-    return members
-
-
 def stored_nodes(ranks: Ranks, what: str, entries: Entries) -> tuple[list[Node], Facts]:
     """Return this rank's part of a step, and the facts that a restore needs. All ranks call it."""
     nodes = entries.flat.nodes
-    for path, variants in ranks.variants(group_members(entries)).items():
+    members = {}
+    for path, state in entries.named_optimizers.items():
+        members[path] = [group["params"] for group in state["param_groups"]]
+    for path, variants in ranks.variants(members).items():
         if len(variants) > 1:
             nodes = _with_groups_by_key(nodes, (*path, "param_groups"))
     # A mark spares the hashing. Shards must stay at one path to add up, so those are compared.
@@ -71,19 +65,33 @@ def stored_nodes(ranks: Ranks, what: str, entries: Entries) -> tuple[list[Node],
 
 
 def _facts(ranks: Ranks, entries: Entries, replicas: Replicas) -> Facts:
-    """Note each rank's keys. Modules and optimizers go by name, so a digest does for those."""
-    objects = entries.outline.objects
-    named = [path for path, value in objects.items() if _goes_by_name(value)]
-    stages = {path: _stage_digest(objects[path]) for path in named if path in replicas.keys}
-    own: dict[str, Any] = {"named": named, "stages": stages}
-    known = ranks.variants(own) if replicas.keys else {}
-    by_name = {path for _, paths in known.get("named", ()) for path in paths}
-    keys = []
+    """Note what merging the ranks' containers loses: each rank's keys.
+
+    Modules and optimizers go by name, so less will do for those: a digest of each stage's layers,
+    and the parameters that have state on other ranks and none on this one.
+    """
+    facts: Facts = {"ranks": ranks.size, "keys": [], "stages": [], "stateless": []}
+    if not replicas.keys:
+        return facts
+    own: dict[str, list[Any]] = {"named": [], "stages": [], "stateless": []}
+    for path, value in entries.outline.objects.items():
+        if isinstance(value, nn.Module) and path in replicas.keys:
+            own["named"].append(path)
+            own["stages"].append((path, _stage_digest(value)))
+    for path, state in entries.named_optimizers.items():
+        own["named"] += (*path, "state"), (*path, "param_groups")
+        elsewhere = {name for _, names in replicas.keys.get((*path, "state"), ()) for name in names}
+        for name in names_without_state(entries.outline.objects[path], state):
+            if name in elsewhere:
+                own["stateless"].append((*path, "state", name))
+    by_rank = ranks.variants(own)
+    for name in "stages", "stateless":
+        facts[name] = [[rank_list(holders), items] for holders, items in by_rank[name] if items]
+    named = {path for _, paths in by_rank["named"] for path in paths}
     for path, variants in replicas.keys.items():
-        if owner(path, by_name) is None and owner(path, replicas.differing) is None:
-            keys.append([path, [[rank_list(holders), names] for holders, names in variants]])
-    cuts = [[rank_list(holders), list(cut.items())] for holders, cut in known.get("stages", ())]
-    return {"ranks": ranks.size, "keys": keys, "stages": cuts}
+        if path not in named and owner(path, replicas.differing) is None:
+            facts["keys"].append([path, [[rank_list(held), keys] for held, keys in variants]])
+    return facts
 
 
 def _goes_by_name(value: object) -> bool:
@@ -145,7 +153,13 @@ class View:
                 "recut": self._is_recut(),
             }
         self._all: dict[str, list[tuple[list[int], Any]]] = ranks.variants(own)
+        size = facts.get("ranks") or max((max(s) + 1 for s in self._savers.values()), default=0)
+        self._saved_size: int = size
+        is_recut = any(answer for _, answer in self._all["recut"])
+        self._has_same_ranks = size == ranks.size and not is_recut
         with ranks.together():
+            if self._has_same_ranks:
+                self._hide(map(tuple, self._own_facts("stateless")))
             self._keep_own_keys(set(own["named"]))
             self.warnings = self._check_ranks()
             self.lacking = self._hide_what_is_lacking()
@@ -189,11 +203,17 @@ class View:
     def _is_recut(self) -> bool:
         """Whether this rank is another pipeline stage than the rank of its number was."""
         objects = self._destination.state.objects
-        for holders, digests in self._facts.get("stages", ()):
-            for path, digest in digests if self._ranks.rank in parse_rank_list(holders) else ():
-                if tuple(path) in objects and _stage_digest(objects[tuple(path)]) != digest:
-                    return True
+        for path, digest in self._own_facts("stages"):
+            if tuple(path) in objects and _stage_digest(objects[tuple(path)]) != digest:
+                return True
         return False
+
+    def _own_facts(self, name: str) -> list[Any]:
+        """Return what the rank of this number noted under a name."""
+        for holders, items in self._facts.get(name, ()):
+            if self._ranks.rank in parse_rank_list(holders):
+                return list(items)
+        return []
 
     def _keep_own_keys(self, named: set[Path]) -> None:
         """Take other ranks' keys out of the containers that were merged."""
@@ -265,12 +285,9 @@ class View:
                 marks.setdefault(path, set()).update(holders)
         tops = {node.path for node in self._destination.state.nodes if len(node.path) == 1}
         wanted = {path: savers for path, savers in self._savers.items() if path[:1] in tops}
-        size = self._facts.get("ranks") or max(
-            (max(s) + 1 for s in self._savers.values()), default=0
-        )
-        is_recut = any(answer for _, answer in self._all["recut"])
+        size = self._saved_size
         unmarked = [path for path in wanted if owner(path, marks) is None]
-        if unmarked and (is_recut or size != self._ranks.size):
+        if unmarked and not self._has_same_ranks:
             objects = self._destination.loaders
             names = {entry_name(owner(path, objects) or path): None for path in unmarked}
             now = (

@@ -302,7 +302,7 @@ class Checkpointer:
             ...     checkpoints.should_save(), checkpoints.preempted
             (True, True)
         """
-        with self._call("should_save") as ranks:
+        with self._call("should_save", may_wait=False) as ranks:
             return self._triggers.is_due(ranks)
 
     @property
@@ -506,12 +506,12 @@ class Checkpointer:
             self._release()
 
     @contextlib.contextmanager
-    def _call(self, name: str) -> Iterator[Ranks]:
+    def _call(self, name: str, may_wait: bool = True) -> Iterator[Ranks]:
         if self._is_closed:
             raise InvalidValueError(
                 f"the Checkpointer of {self._folder.root} is closed; make a new one"
             )
-        with self._ranks.call(name):
+        with self._ranks.call(name, may_wait):
             yield self._ranks
 
     def _release(self) -> None:

@@ -96,6 +96,7 @@ class Restore:
                     break
                 except Exception as error:
                     actions = set(ranks.each(partial(self._next_action, choice.step, error)))
+                    self._may_use_store &= "use files" not in actions
                     if actions == {"skip"}:
                         self._damaged[choice.step] = error
                     elif "raise" in actions or (retries := retries + 1) > MAX_RETRIES:
@@ -131,10 +132,9 @@ class Restore:
         return key
 
     def _next_action(self, step: int, error: Exception) -> str:
-        """Say whether a failed restore should "skip" its step, "retry" or "raise"."""
+        """Say whether a failed restore should "skip" its step, "use files", "retry" or "raise"."""
         if isinstance(error, NotFoundError):  # a volume was lost, and the files are still there
-            self._may_use_store = False
-            return "retry"
+            return "use files"
         if isinstance(error, DamagedError):
             folder = self._folder
             is_there = self._ranks.rank or folder.is_complete(step) or folder.lacks_manifest(step)

@@ -74,6 +74,7 @@ class RankSource(Source):
             [HeldVersion(VersionInfo(key, 0, step, (), ()), Contents(infos, decoded))]
         ]
         self._one_round_at_a_time = threading.Lock()
+        self._failure: Exception | None = None
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def write(self, path: Location, progress: Progress, allow_pickle: bool) -> None:
@@ -130,8 +131,14 @@ class RankSource(Source):
         with self._one_round_at_a_time:
             if self._device is not None:  # where this thread's collectives must run
                 torch.cuda.set_device(self._device)
-            self._ranks.gather(pieces)
-            self._put_own(pieces)
+            if self._failure is not None:  # the other ranks have raised it, and serve no more
+                raise self._failure
+            try:
+                self._ranks.gather(pieces)
+                self._put_own(pieces)
+            except Exception as error:
+                self._failure = error
+                raise
             keys = {piece.rank: f"{self._key}-{piece.rank}" for piece in pieces}
             arrived = bridge.block(get_batch(list(keys.values()), store_name=self._store_name))
             bridge.block(delete_batch(list(keys.values()), store_name=self._store_name))
