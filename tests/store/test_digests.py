@@ -71,5 +71,7 @@ def test_a_digest_is_the_same_in_another_process():
 
 
 def test_running_statistics_come_from_the_first_rank():
-    assert is_from_first_rank(("model", "bn.running_var"))
-    assert not any(map(is_from_first_rank, [(), (0,), ("my_running_var",), ("running_var", "w")]))
+    paths = {("model", f"bn.{name}") for name in torch.nn.BatchNorm1d(1).state_dict()}
+    paths |= {(), (0,), ("normalizer", "running_var"), ("normalizer", "running_mean")}
+    exempt = {path[-1] for path in paths if is_from_first_rank(path, paths)}
+    assert exempt == {"bn.running_mean", "bn.running_var", "bn.num_batches_tracked"}

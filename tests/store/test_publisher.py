@@ -133,6 +133,19 @@ async def test_what_differs_under_one_name_is_refused_on_every_rank_and_costs_no
     assert (list(status.versions), list(status.pending)) == ([5], [])
 
 
+async def publish_a_dict_of_models(store, key):
+    model = nn.Linear(2, 2)
+    model.register_buffer("count", torch.zeros(1))
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    model.count += 1 + dist.get_rank()
+    ts.Publisher(key, store_name=store).publish({"actor": wrapped}, 1)
+
+
+async def test_ddps_buffers_are_rank_0s_also_in_a_dict_of_models(job, any_store, key):
+    await job.all(publish_a_dict_of_models, any_store, key)
+    assert ts.get(key, entry="actor.count", store_name=any_store) == 1
+
+
 async def publish_sharded(store, key, step, seed):
     ts.Publisher(key, store_name=store).publish(fully_shard(whole_model(seed)), step)
 

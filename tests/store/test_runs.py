@@ -89,7 +89,6 @@ def test_a_rollback_sticks_and_can_be_undone(opened):
 def test_reading_part_of_an_old_step_is_no_rollback(any_store, tmp_path):
     with ts.Checkpointer(tmp_path, store_name=any_store) as checkpoints:
         save(checkpoints, 1, 2)
-        restore(checkpoints)
         checkpoints.restore({"w": torch.zeros(10)}, 1)  # as for a reference model
         save(checkpoints, 3)
     assert checkpoints.steps() == [1, 2, 3]
@@ -101,12 +100,16 @@ def test_the_best_steps_stay_beside_the_newest_across_jobs(opened):
         with opened(keep_best=2) as checkpoints:
             for step in steps:
                 checkpoints.save(step, state_of(step), metric=losses[step])
+                if step == 2:  # again, as on a signal
+                    checkpoints.save(step, state_of(step))
     assert [saved.step for saved in checkpoints.history()] == [2, 5, 7]
     assert [(report.step, report.nbytes) for report in checkpoints.reports] == [
         (step, 40) for step in (5, 6, 7)
     ]
     with opened() as lowest, opened(best="max") as highest:
         assert (restore(lowest, "best"), restore(highest, "best")) == ((5, 5), (7, 7))
+        with pytest.raises(ts.InvalidValueError, match="is for a step of the run"):
+            lowest.export(lowest.history()[0].path, "w")
         with pytest.raises(ts.InvalidTypeError, match="one number"):
             lowest.save(8, state_of(8), metric=torch.ones(2))
 

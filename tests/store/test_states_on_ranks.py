@@ -46,12 +46,8 @@ async def round_trips(folder, store, seeds):
         if any(errors):
             assert not ts.exists(f"state {seed}", store)
             raise next(filter(None, errors))
-        ts.get_state_dict(
-            f"state {seed}",
-            into,
-            seed % len(LAYOUTS) != LAYOUTS.index("stages") or "destination",
-            store,
-        )
+        is_whole = "average" not in saved and LAYOUTS[seed % len(LAYOUTS)] != "stages"
+        ts.get_state_dict(f"state {seed}", into, is_whole or "destination", store)
 
     def by_save(saved, into, seed):
         checkpoints.save(seed, saved)

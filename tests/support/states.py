@@ -45,6 +45,8 @@ def build(seed, is_saved, meshes):
     if own.random() < 0.3 and layout != "tp":
         layers[2] = checkpoint_wrapper(layers[2])
     model = nn.Sequential(OrderedDict((str(first + n), layer) for n, layer in enumerate(layers)))
+    if layout == "renumbered" and chance.random() < 0.5 and rank == 0:
+        model.append(nn.Linear(4, 4))
     if is_apart and is_saved:
         layers[1].running_mean += rank + 1
     if layout in ("fsdp", "experts", "own mesh"):
@@ -92,7 +94,11 @@ def build(seed, is_saved, meshes):
         None if rank * spread == 1 else [torch.full((1 + rank * spread,), fill)] * (1 + spread)
     )
     seen = {name: torch.tensor(fill) for name in workers} | {"pending": pending, "epoch": 2}
-    state["loader"] = Loader(seen if is_saved else {"epoch": 0})
+    files = {f"shard{(rank + is_saved) * spread % 3}.tar": fill}
+    state["loader"] = Loader(seen | files if is_saved else {"epoch": 0})
+    state["files"] = Loader(files | {"running_mean": torch.tensor(fill)})
+    if chance.random() < 0.3 and rank == 0 and layout in ("replicated", "ddp"):
+        state["average"] = nn.Sequential(nn.Linear(4, 4))
     return state, model
 
 
@@ -106,9 +112,9 @@ def as_torch_saves_it(state, model):
     found["optimizer"] = [
         (rates[p], dict(sorted(local.state.get(p, {}).items()))) for p in model.parameters()
     ]
-    found["loader"] = state["loader"].state_dict()
-    if "schedule" in state:
-        found["schedule"] = state["schedule"].state_dict()
+    for name in "loader", "files", "schedule", "average":
+        if name in state:
+            found[name] = state[name].state_dict()
     torch.save(_local(found), file := io.BytesIO())
     return repr(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
 

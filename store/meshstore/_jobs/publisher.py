@@ -171,8 +171,8 @@ class Publisher:
                         "the whole model."
                     )
             state._metadata |= getattr(own, "_metadata", {})
-        nodes = entries_of(self._key, state).flat.nodes
-        flat = Flat(nodes, frozenset((name,) for name in broadcast))
+        nodes, inside = entries_of(self._key, state).flat  # a dict may hold modules
+        flat = Flat(nodes, inside | {(name,) for name in broadcast})
         return flat, frozenset((name,) for name in exact)
 
     def _conflict(self, differing: dict[Path, list[list[int]]]) -> ConflictError:

@@ -87,9 +87,9 @@ class Replicas:
 
     def _fingerprints(self, flat: Flat) -> dict[Path, _Print]:
         own, prints, plain = self._prints, {}, {}
-        unwrapper = Unwrapper()
+        unwrapper, paths = Unwrapper(), {node.path for node in flat.nodes}
         for path, kind, value in flat.nodes:
-            is_first = path in flat.from_first_rank or is_from_first_rank(path)
+            is_first = path in flat.from_first_rank or is_from_first_rank(path, paths)
             if own and (root := owner(path, own)) is not None:
                 prints[root] = own[root]
             elif kind is Kind.OBJECT:

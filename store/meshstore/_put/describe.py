@@ -182,8 +182,13 @@ class Describer:
 def _compared(entries: list[Entry], shared: dict[int, list[Any]], exempt: Set[Path]) -> Compared:
     """Pick the slots to compare with other ranks'. Objects are hashed now, as they are pickled."""
     compared: Compared = {}
-    for path, kind, slot in entries if shared else ():
-        if kind not in shared or path in exempt or is_from_first_rank(path) or path[:1] == (CODES,):
+    if not shared:
+        return compared
+    paths = {entry.path for entry in entries}
+    for path, kind, slot in entries:
+        if kind not in shared or path in exempt or path[:1] == (CODES,):
+            continue
+        if is_from_first_rank(path, paths):
             continue
         if kind not in compared:
             compared[kind] = [0] * len(shared[kind])

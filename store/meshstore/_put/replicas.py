@@ -13,7 +13,7 @@ import ctypes
 import types
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -38,15 +38,19 @@ PIECE_BYTES = 2 << 20  # a piece must fit in a staging buffer
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def is_from_first_rank(path: Path) -> bool:
+def is_from_first_rank(path: Path, paths: Container[Path]) -> bool:
     """Whether the entry's name says that it may differ between ranks, and the lowest rank's counts.
 
-    Those are a norm layer's running statistics, which each rank updates from its own batches, and a
-    state dict's `_metadata`.
+    Those are a state dict's `_metadata`, and the running statistics of torch's norm layers, which
+    each rank updates from its own batches. `paths` has all the entries, to tell such a layer from
+    another object with a `running_mean`.
     """
     if not path or not isinstance(path[-1], str):
         return False
-    return path[-1] == METADATA or path[-1].rpartition(".")[2] in _RUNNING_STATISTICS
+    layer, dot, last = path[-1].rpartition(".")
+    if last not in _RUNNING_STATISTICS:
+        return path[-1] == METADATA
+    return all((*path[:-1], f"{layer}{dot}{name}") in paths for name in _RUNNING_STATISTICS)
 
 
 def is_compared(value: Any, local: Local, job_size: int | None) -> bool:

@@ -6,8 +6,8 @@ changed order:
 
     {"state": {"0.weight": {"exp_avg": ...}}, "param_groups": [{"lr": 0.1, "params": ["0.weight"]}]}
 
-That is also what DCP's `get_state_dict` returns. If a name could mean several parameters of the
-state, as an actor's and a critic's do, the names start with their module's path: "actor.0.weight".
+That is also what DCP's `get_state_dict` returns. If two of its parameters have one name,
+as an actor's and a critic's may, the names start with their module's path: "actor.0.weight".
 A parameter that is in none of the state's modules is called "#0", "#1" and so on. If none is in
 any, torch's numbers stay.
 
@@ -80,11 +80,7 @@ class ParameterNames:
         first = [names[0] for names in self.of(optimizer)]
         if all(name.bare.startswith("#") for name in first):
             return None
-        owners = defaultdict(set)
-        for parameter_id, names in self._by_id.items():
-            for name in names:
-                owners[name.bare].add(parameter_id)
-        is_ambiguous = any(len(owners[name.bare]) > 1 for name in first)
+        is_ambiguous = len({name.bare for name in first}) < len(first)
         chosen = [name.qualified if is_ambiguous else name.bare for name in first]
         return chosen if len(set(chosen)) == len(chosen) else None
 
@@ -272,7 +268,10 @@ class OptimizerLoader(StatefulLoader):
 
     def _match_names(self, groups: list[_StoredGroup], states: Iterable[str]) -> list[str]:
         """Pair parameters and groups by name. Return the names of those that are not stored."""
-        group_of = {key: group for group in groups for key in group.values["params"]}
+        group_of = defaultdict(list)  # stages that each count layers from 0 share some names
+        for saved in groups:
+            for key in saved.values["params"]:
+                group_of[key].append(saved)
         names = self._names.of(self.target)
         keys = _stored_keys(names, {unwrapped_name(key): key for key in (*group_of, *states)})
         found = [key for key in keys if key is not None]
@@ -287,8 +286,9 @@ class OptimizerLoader(StatefulLoader):
         self._settings, self._used = [], []
         for position, group in enumerate(self.target.param_groups):
             own_keys = [self._keys[id(p)] for p in group["params"] if id(p) in self._keys]
-            by_path = {group_of[key].path: group_of[key] for key in own_keys if key in group_of}
-            matched = list(by_path.values())
+            holding = {saved.path: saved for key in own_keys for saved in group_of.get(key, ())}
+            exact = [s for s in holding.values() if set(s.values["params"]) == set(own_keys)]
+            matched = exact or list(holding.values())
             # A put lists only the first pipeline stage's members, and checks the others' settings.
             is_of_later_stage = bool(own_keys) and not matched
             if is_of_later_stage or not group["params"]:

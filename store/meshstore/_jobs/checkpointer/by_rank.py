@@ -13,6 +13,7 @@ saved it. That is right only for the ranks that saved it, so on others it raises
 is marked `PerRank`.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,6 +36,8 @@ from ..ranks import Ranks, parse_rank_list, rank_list
 from ..replicas import Replicas
 
 Facts = dict[str, Any]
+
+_PARAMETER = re.compile(r"\.(weight|bias)\b")
 
 
 def stored_nodes(ranks: Ranks, what: str, entries: Entries) -> tuple[list[Node], Facts]:
@@ -220,7 +223,10 @@ class View:
         named_by_any = {path for _, paths in self._all["named"] for path in paths}
         if not self._facts:  # with no record of keys, an object gets those that no other has
             loaders = self._destination.loaders
-            others = {p for p in named_by_any - named if owner(p[:-1], loaders) is not None}
+            others = {
+                path for path in named_by_any - named if owner(path[:-1], loaders) is not None
+            }
+            others = {path for path in others if owner(path, self._savers) is None}
             self.left_to_others = self._hide(others)
         for path, variants in self._facts.get("keys", ()):
             path = tuple(path)
@@ -229,11 +235,7 @@ class View:
             key_sets = [set(names) for _, names in variants]
             all_keys = set.union(*key_sets)
             uncommon = {(*path, name) for name in all_keys - set.intersection(*key_sets)}
-            if (
-                uncommon <= named_by_any
-                and uncommon
-                and all(map(self._is_part_of_a_whole, uncommon))
-            ):
+            if uncommon <= named_by_any and self._are_parts_of_a_whole(path, uncommon):
                 self.left_to_others += self._hide(uncommon - named)
                 continue
             self._savers[path] = set()
@@ -248,18 +250,19 @@ class View:
                 self._hide((*path, name) for name in all_keys - set(own_keys))
                 self._reorder(path, own_keys)
 
-    def _is_part_of_a_whole(self, path: Path) -> bool:
-        """Whether an entry that only some ranks had may go to whichever rank asks for it by name.
+    def _are_parts_of_a_whole(self, container: Path, uncommon: set[Path]) -> bool:
+        """Whether entries that only some ranks had may go to whichever rank asks for them by name.
 
-        That holds for a stage's parameters, which have dotted names, and for tensors that the state
-        itself lists. It does not for, say, the batch that one rank's data loader has buffered.
+        That holds for tensors that the state itself lists, and inside an object for a stage's
+        parameters, which are known by their names. It does not for a data loader's open files.
         """
-        if "." in str(path[-1]):
-            return True
-        if path not in self.stored_paths or owner(path[:-1], self._destination.loaders) is not None:
-            return False
-        inside = self.step.below(self.stored_paths[path])
-        return any(self.step.entries[inner].info.is_tensor for inner in inside)
+        if owner(container, self._destination.loaders) is not None:
+            return any(_PARAMETER.search(str(path[-1])) for path in uncommon)
+        for path in uncommon:
+            inside = self.step.below(self.stored_paths[path]) if path in self.stored_paths else []
+            if not any(self.step.entries[inner].info.is_tensor for inner in inside):
+                return False
+        return bool(uncommon)
 
     def _hide(self, paths: Iterable[Path]) -> list[Path]:
         """Remove entries with all that is in them, and return their paths in the step."""
@@ -295,11 +298,19 @@ class View:
                 if size == self._ranks.size
                 else f"are {self._ranks.size}"
             )
+            advice = (
+                f"Or wrap {listed(list(names), 8)} in ts.PerRank: each rank then gets what the "
+                "rank of its number saved, and a new rank keeps the value that it has."
+            )
+            if any(path[-3::2] == ("param_groups", "params") for path in unmarked):
+                advice = (
+                    "To divide pipeline stages anew, save from there with the model and the "
+                    "optimizer themselves in the state, and not their state dicts."
+                )
             raise InvalidValueError(
                 f"{self._what}: {listed(list(map(entry_name, unmarked)), 8)} differed between the "
                 f"{size} ranks that saved it, and the ranks now {now}. Resume on the ranks that "
-                f"saved it. Or wrap {listed(list(names), 8)} in ts.PerRank: each rank then gets "
-                "what the rank of its number saved, and a new rank keeps the value that it has."
+                f"saved it. {advice}"
             )
         cases: dict[str, dict[str, None]] = {}
         for path, savers in wanted.items():

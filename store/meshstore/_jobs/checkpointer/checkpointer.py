@@ -168,6 +168,8 @@ class Checkpointer:
         self._reports: list[SaveReport] = []
         self._allow_pickle = bool(allow_pickle)
         self._restored: dict[Any, int] = {}  # since the last save: the step of each top-level name
+        self._restored_names: set[Any] = set()  # all that the last of those steps has
+        self._last_save: Save | None = None
         self._warned: set[str] = set()
         self._is_closed = False
         self._hosting = Hosting(ranks, address, store_name)
@@ -224,17 +226,21 @@ class Checkpointer:
                 what = str(self._folder.path(step))
                 entries = entries_of(what, _checked_state(state), is_step=True)
                 self._check_plain_values(what, entries.flat.nodes)
-                own = step, _checked_metric(metric), os.urandom(8).hex()
-            steps, metrics, save_ids = zip(*ranks.gather(own), strict=True)
+                own = (
+                    step,
+                    _checked_metric(metric),
+                    os.urandom(8).hex(),
+                    None if ranks.rank else list(state),
+                )
+            steps, metrics, save_ids, names = zip(*ranks.gather(own), strict=True)
             ranks.raise_unless_same("step", list(steps))
-            given = [score for score in metrics if score is not None] or [None]
-            ranks.raise_unless_same("metric", [given[0] if m is None else m for m in metrics])
+            score = self._agree_on_metric(step, metrics)
             nodes, facts = stored_nodes(ranks, what, entries)
-            nodes = _with_facts(nodes, facts | {"id": save_ids[0], "metric": given[0]}, ranks.rank)
+            facts |= {"id": save_ids[0], "metric": score, "names": names[0]}
             key = cache_key(self._folder.root, save_ids[0])
-            parent = max(self._restored.values(), default=None)
-            self._put_and_write(Save(step, key, given[0], parent), nodes, started)
-            self._restored.clear()
+            save = Save(step, key, score, self._parent(state))
+            self._put_and_write(save, _with_facts(nodes, facts, ranks.rank), started)
+            self._last_save, self._restored = save, {}
             self._triggers.note_save()
 
     def restore(
@@ -246,8 +252,8 @@ class Checkpointer:
         step is skipped with a warning, and the one before it is taken. Only the top-level names
         that `state` has are read, so `{"model": model}` restores just the model.
 
-        A restore changes nothing in the folder. But if this job then saves, the steps above the
-        restored one are set aside, so that a later restart does not undo the rollback.
+        A restore changes nothing in the folder. But if it filled the whole state and this job then
+        saves, the later steps are set aside, so that a restart does not undo the rollback.
 
         Args:
             state: A dict like the one given to `save`. Modules, optimizers, tensors and other
@@ -286,7 +292,8 @@ class Checkpointer:
             restore = Restore(ranks, self._folder, self._store_name, state, self._allow_pickle)
             restored = restore.run(wanted)
             if restored is not None:
-                self._restored.update(dict.fromkeys(state, restored))
+                self._restored |= dict.fromkeys(state, restored)
+                self._restored_names, self._last_save = restore.top_names, None
             return restored
 
     def should_save(self) -> bool:
@@ -452,6 +459,11 @@ class Checkpointer:
         """
 
         def write(wanted: int | None) -> int:
+            target = Location.of(folder)
+            if target.parent == self._folder.root and target.name.startswith("step-"):
+                raise InvalidValueError(
+                    f"{target} is for a step of the run; export to another folder"
+                )
             steps = self._folder.steps()
             if not steps or wanted not in (None, *steps):
                 raise CheckpointNotFoundError(
@@ -555,6 +567,25 @@ class Checkpointer:
 
         number: int | None = self._on_rank_0(resolve)
         return number
+
+    def _agree_on_metric(self, step: int, metrics: tuple[float | None, ...]) -> float | None:
+        given = [metric for metric in metrics if metric is not None]
+        if given:
+            self._ranks.raise_unless_same("metric", [given[0] if m is None else m for m in metrics])
+            return given[0]
+        # A save on a signal may repeat the step that an evaluation has just saved with its score.
+        if self._last_save is not None and self._last_save.step == step:
+            return self._last_save.metric
+        return None
+
+    def _parent(self, state: Mapping[Any, Any]) -> int | None:
+        """Return the step that the state has gone back to since the last save, if it has.
+
+        Reading only a part of an old step, such as a reference model, is no rollback.
+        """
+        if not self._restored_names.intersection(state) <= self._restored.keys():
+            return None
+        return max(self._restored.values(), default=None)
 
     def _check_plain_values(self, what: str, nodes: list[Node]) -> None:
         """Raise now for a value that could not be written, and not after the write has failed."""

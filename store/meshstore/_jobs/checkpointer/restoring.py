@@ -52,7 +52,7 @@ from ..._values import objects
 from ..._values.naming import warn_caller
 from ..._values.tree import owner
 from ..ranks import Ranks
-from .by_rank import View
+from .by_rank import Facts, View
 from .writer import cache_key
 
 logger = logging.getLogger("meshstore")
@@ -80,6 +80,7 @@ class Restore:
     ) -> None:
         self._ranks, self._folder, self._store_name = ranks, folder, store_name
         self._state, self._allow_pickle = state, allow_pickle
+        self.top_names: set[Any] = set()  # of the step that was restored
         self._damaged: dict[int, Exception] = {}
         self._may_use_store = True
 
@@ -168,7 +169,8 @@ class Restore:
             source, identity = self._open(choice.step, key, cleanup)
         if len(set(ranks.gather(identity))) > 1:
             raise ReplacedError(f"the ranks see different checkpoints at {path}")
-        warnings = _fill(ranks, str(path), source, self._state)
+        facts, warnings = _fill(ranks, str(path), source, self._state)
+        self.top_names = set(facts.get("names", self._state))
         if not ranks.rank:
             origin = "the store's memory" if choice.key else path
             logger.info("restored step %d from %s", choice.step, origin)
@@ -231,8 +233,10 @@ class _JointDestination(Destination):
         return finish_together
 
 
-def _fill(ranks: Ranks, what: str, source: Source, state: Mapping[Any, Any]) -> list[Warning]:
-    """Fill `state` from a step, on every rank, and return the warnings to show."""
+def _fill(
+    ranks: Ranks, what: str, source: Source, state: Mapping[Any, Any]
+) -> tuple[Facts, list[Warning]]:
+    """Fill `state` from a step, on every rank. Return its facts, and the warnings to show."""
     [[held]] = source.candidates
     with ranks.together():
         facts = bridge.block(_read_facts(source, held))
@@ -255,7 +259,7 @@ def _fill(ranks: Ranks, what: str, source: Source, state: Mapping[Any, Any]) -> 
             text = str(error).replace(label(request.key), what).replace(label(what), what)
             error.args = (text.replace(f"{what}: {what}", what),)
             raise
-    return view.warnings
+    return facts, view.warnings
 
 
 async def _read_facts(source: Source, held: HeldVersion) -> dict[str, Any]:
