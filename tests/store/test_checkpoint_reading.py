@@ -86,7 +86,8 @@ async def test_a_rank_reads_only_the_blocks_of_its_rows_and_checks_them(
     )
     with as_rank(1, 4):
         await read(opened, {"w": (into := place(torch.zeros_like(saved), (4,), [Shard(0)]))})
-    assert torch.equal(into.to_local(), saved[1024:2048]) and sizes == [4 << 20]
+    assert torch.equal(into.to_local(), saved[1024:2048])
+    assert sizes == [(4 << 20) + 4096]  # one block, in whole pages
     with as_rank(3, 4), pytest.raises(ts.CheckpointError, match="not those that were saved"):
         await read(opened, {"w": (into := place(torch.zeros_like(saved), (4,), [Shard(0)]))})
     assert not into.to_local().any()

@@ -8,16 +8,15 @@ Where a format has no digests, the first and the last block are cut down to what
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from meshstore_core.copying.arrays import selection, table
 from meshstore_core.copying.engine import BEST_METHOD, copy_now
 from meshstore_core.copying.plan import Buffers, Selection, Span
 from meshstore_core.digests import BLOCK, block_hashes
+from meshstore_core.memory import scratch
 from meshstore_core.messages.records import PartInfo, VersionInfo
 from meshstore_core.planner.contents import Contents, Found
 from meshstore_core.planner.flat import flat_boxes
@@ -31,16 +30,18 @@ from meshstore_core.regions import (
     numel,
     packed_strides,
 )
-from meshstore_core.schema import Entry, Group, Schema, entry_name
+from meshstore_core.schema import Entry, Group, Schema, aligned, entry_name
+from meshstore_core.storage.local import ALIGNMENT
 from meshstore_core.storage.location import MAX_REQUESTS
+from meshstore_core.storage.reading import TruncatedError
 from meshstore_core.workers import in_thread, together
 
 from .._get.source import HeldVersion, Source, Wanted
+from .files import disk_errors
 from .model import Checkpoint, SavedTensor
 from .plain_values import to_pickle
 
 DISK_THREADS = 4
-CACHED_BLOCKS = 8  # a cast asks for less than a block at a time
 
 
 class _Target(NamedTuple):
@@ -51,6 +52,37 @@ class _Target(NamedTuple):
     memory: Buffers
     first: int
     last: int
+
+
+class _Buffer:
+    """Memory for one block. It remembers which, as a cast asks for less than a block at a time."""
+
+    def __init__(self) -> None:
+        self.holds: tuple[SavedTensor, int, int] | None = None
+        self._memory = scratch(BLOCK + 2 * ALIGNMENT)
+        self._data = self._memory
+
+    def read(self, tensor: SavedTensor, name: str, start: int, stop: int) -> memoryview:
+        """Return some of a tensor's bytes. With a digest they are a block, and are checked."""
+        if self.holds != (tensor, start, stop):
+            self.holds = None
+            self._data = self._fetch(tensor, start, stop)
+            _check(tensor, name, start, self._data)
+            self.holds = tensor, start, stop
+        return self._data
+
+    def _fetch(self, tensor: SavedTensor, start: int, stop: int) -> memoryview:
+        chunk, size = tensor.chunks[0], stop - start
+        if len(tensor.chunks) > 1 or chunk.load is not None or chunk.file.is_remote:
+            tensor.reader()(start, self._memory[:size])
+            return self._memory[:size]
+        # Reading whole pages lets a disk write straight into this memory.
+        lead = (chunk.offset + start) % ALIGNMENT
+        pages = self._memory[: aligned(lead + size, ALIGNMENT)]
+        with disk_errors("read", chunk.file):
+            if chunk.file.read_into(chunk.offset + start - lead, [pages]) < lead + size:
+                raise TruncatedError
+        return pages[lead : lead + size]
 
 
 class FileSource(Source):
@@ -64,7 +96,7 @@ class FileSource(Source):
         manifest = VersionInfo(str(checkpoint.files[0]), 0, checkpoint.version or 0, (), ())
         self.candidates = [[HeldVersion(manifest, contents)]]
         self._items = {contents.entries[item.path]: item for item in reversed(checkpoint.items)}
-        self._read_range = lru_cache(CACHED_BLOCKS)(_read_range)
+        self._idle: list[_Buffer] = []  # the one that was used last is at the end
 
     async def __aexit__(self, *details: object) -> None:
         if details[1] is None:
@@ -90,38 +122,46 @@ class FileSource(Source):
 
         async def worker() -> None:
             for (entry, block), targets in remaining:
-                await in_thread(self._copy_block, entry, block, targets)
+                await self._copy_block(entry, block, targets)
 
         self.has_written = True
         threads = MAX_REQUESTS if self._checkpoint.files[0].is_remote else DISK_THREADS
         await together(*(worker() for _ in range(threads)))
 
-    def _copy_block(self, entry: Found, block: int, targets: list[_Target]) -> None:
+    async def _copy_block(self, entry: Found, block: int, targets: list[_Target]) -> None:
         path, _, tensor = self._items[entry]
         start, stop = block * BLOCK, min((block + 1) * BLOCK, tensor.nbytes)
         if tensor.digest is None:
             start = max(start, min(target.first for target in targets) * tensor.itemsize)
             stop = min(stop, max(target.last for target in targets) * tensor.itemsize)
-        with self._checkpoint.reading():
-            data = self._read_range(tensor, entry_name(path), start, stop)
-        for target in targets:
-            source, places = _plan(tensor, start, stop, target)
-            memory = Span.of(data.data).buffers
-            copy_now(Span(source, memory), Span(places, target.memory), BEST_METHOD)
+
+        def copy(buffer: _Buffer) -> None:
+            with self._checkpoint.reading():
+                memory = Span.of(buffer.read(tensor, entry_name(path), start, stop)).buffers
+            for target in targets:
+                source, places = _plan(tensor, start, stop, target)
+                copy_now(Span(source, memory), Span(places, target.memory), BEST_METHOD)
+
+        buffer = self._take_buffer((tensor, start, stop))
+        await in_thread(copy, buffer)
+        self._idle.append(buffer)
+
+    def _take_buffer(self, wanted: object) -> _Buffer:
+        """Return the idle buffer that has these bytes, or else the one that was idle longest."""
+        for index, buffer in enumerate(self._idle):
+            if buffer.holds == wanted:
+                return self._idle.pop(index)
+        return self._idle.pop(0) if self._idle else _Buffer()
 
 
-def _read_range(tensor: SavedTensor, name: str, start: int, stop: int) -> NDArray[np.uint8]:
-    """Read some of a tensor's bytes. If it has a digest, they are one block, and are checked."""
-    data = np.empty(stop - start, np.uint8)
-    tensor.reader()(start, data.data)
+def _check(tensor: SavedTensor, name: str, start: int, block: memoryview) -> None:
     if tensor.digest is None:
-        return data
-    hashes = block_hashes(data.data)
-    if len(data) == tensor.nbytes:
+        return
+    hashes = block_hashes(block)
+    if len(block) == tensor.nbytes:
         tensor.check_hashes(hashes, name)
     elif hashes != [_block_hashes(tensor, name)[start // BLOCK]]:
         raise tensor.changed(name)
-    return data
 
 
 def _block_hashes(tensor: SavedTensor, name: str) -> list[bytes]:

@@ -258,6 +258,8 @@ def read_uncached(fd: int, offset: int, buffers: Sequence[memoryview]) -> bool:
     except (OSError, ValueError):  # no mmap or O_DIRECT here, or the file has just shrunk
         return False
     try:
+        if len(buffers) == 1 and _is_aligned(offset, buffers[0]):
+            return os.preadv(direct, buffers, offset) == nbytes
         return _read_direct(direct, offset, _end_to_end(buffers))
     except OSError as error:
         if error.errno != errno.EINVAL:  # EINVAL means that the device needs a larger alignment
@@ -270,6 +272,11 @@ def read_uncached(fd: int, offset: int, buffers: Sequence[memoryview]) -> bool:
 def _is_block_device(device: int) -> bool:
     """Ask the kernel, as Lustre and others make up device numbers that look like a disk's."""
     return os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
+
+
+def _is_aligned(offset: int, buffer: memoryview) -> bool:
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    return not any(number % ALIGNMENT for number in (offset, address, len(buffer)))
 
 
 def _read_direct(fd: int, offset: int, target: Span) -> bool:
