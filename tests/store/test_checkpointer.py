@@ -359,6 +359,19 @@ def test_a_failed_write_is_raised_costs_no_old_step_and_is_tried_again(opened, f
     assert checkpoints.steps() == [2] and restored(opened) == (2, 2)
 
 
+def test_a_failed_step_is_never_written_after_a_later_one(opened, folder, slow_disk):
+    folder.mkdir()
+    (folder / "step-1").write_text("in the way")
+    with opened() as checkpoints:
+        checkpoints.save(1, state_at(1))
+        checkpoints.save(2, state_at(2))
+        slow_disk.set()
+        with pytest.raises(ts.StoreError, match="step 1 could not be written"):
+            checkpoints.wait()
+        (folder / "step-1").unlink()
+    assert (checkpoints.steps(), checkpoints.set_aside()) == ([2], [])
+
+
 async def test_a_small_store_saves_and_restores_four_times_its_size(opened, new_store, slow_disk):
     small = await new_store(2, capacity="4MiB")
     state = {"large": torch.randn(3001, 1500), "small": list(torch.randn(30, 130_000)), "step": 1}

@@ -123,6 +123,7 @@ class Writer:
         self._steps: list[int] | None = None
         self._complete: set[int] = set()  # those of them that are known to be
         self._metrics: dict[int, float | None] = {}
+        self._newest: Save | None = None
         self._changed = threading.Condition()  # guards what follows
         self._queue: deque[Save] = deque()  # the first is being written
         self._failed: list[tuple[Save, Exception]] = []
@@ -147,22 +148,25 @@ class Writer:
         """Start writing a step that all ranks have put."""
         save.pinned = bridge.block(bridge.run(pin(self._store_name, save.key, None)))
         self._supersede_failures(save)
+        self._newest = save
         self._enqueue(save)
 
     def write_now(self, save: Save, write: Callable[[Location, Progress], object]) -> None:
         """Write a step that is not in the store, by calling `write`. No other may be waiting."""
         self._supersede_failures(save)
+        self._newest = save
         self._hand_over()
         self._write(save, write, is_stalling=True)
 
     def wait(self) -> None:
         """Wait until every step is durable, and raise if one cannot be written."""
         with self._changed:
-            retries = [save for save, _ in self._failed] if self._has_raised else []
-            if retries:
-                self._failed, self._has_raised = [], False
-        for save in retries:
-            self._enqueue(save)
+            # An earlier step must not be written after a later one, which it would set aside.
+            failed = self._failed if self._has_raised else []
+            retry = failed.pop()[0] if failed and failed[-1][0] is self._newest else None
+        if retry is not None:
+            self._supersede_failures(retry)
+            self._enqueue(retry)
         self.drain()
 
     def drain(self) -> None:
@@ -193,7 +197,7 @@ class Writer:
         if not self.lease.is_held:
             self.lease.acquire()
         self.lease.renew()
-        self._steps = None
+        self._steps = self._newest = None
         change()
 
     def release(self) -> None:
