@@ -47,38 +47,46 @@ async def transfer(stored, tensor, *, into_tensors):
 async def seconds(copy):
     samples = []
     for _ in range(7):
-        torch.cuda.synchronize()
+        torch.accelerator.synchronize()
         start = time.perf_counter()
         await copy()
-        torch.cuda.synchronize()
+        torch.accelerator.synchronize()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples[2:])
 
 
+def keep_busy(shard):
+    """Queue slow work, so that whatever does not wait for this stream overtakes it."""
+    scratch = shard.clone()
+    for _ in range(200):
+        scratch.neg_()
+
+
 async def check(stored, shard):
     """Behind slow work on a side stream, with a cast, and into a strided tensor."""
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.Stream(shard.device):
         late = torch.zeros_like(shard)
-        torch.cuda._sleep(1_000_000_000)
+        keep_busy(shard)
         late.copy_(shard)
         await transfer(stored.zero_(), late, into_tensors=False)
         arrived = torch.empty(shard.shape[::-1], device=shard.device).t()
-        torch.cuda._sleep(1_000_000_000)
+        keep_busy(shard)
         arrived.zero_()
         await transfer(stored, arrived, into_tensors=True)
-    torch.cuda.synchronize()
+    torch.accelerator.synchronize()
     is_put_right = torch.equal(stored[:, : shard.shape[1]], shard.cpu())
     if not (is_put_right and torch.equal(arrived, shard.float())):
         sys.exit("Wrong values arrived.")
     print("The values are right.")
 
 
-async def main():
-    if not torch.cuda.is_available():
-        sys.exit("This needs a CUDA device.")
+async def main(rows=ROWS, columns=COLUMNS):
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        sys.exit("This needs a GPU, or another device of torch.accelerator.")
     print("The copy kernel is", "compiled." if engine.IS_COMPILED else "not compiled.")
-    stored = torch.empty(ROWS, COLUMNS, dtype=torch.bfloat16)
-    shard = torch.randn(ROWS, COLUMNS // SHARDS, dtype=torch.bfloat16, device="cuda")
+    stored = torch.empty(rows, columns, dtype=torch.bfloat16)
+    shard = torch.randn(rows, columns // SHARDS, dtype=torch.bfloat16).to(device)
     pinned = shard.cpu().pin_memory()
     await check(stored, shard)
     for name, into_tensors, pair in ("put", False, (pinned, shard)), ("get", True, (shard, pinned)):

@@ -1,30 +1,11 @@
-"""The ring of buffers that tensors are staged through, on a stand-in GPU."""
+"""How tensors are cut to fit staging buffers. `store/test_devices.py` tests the buffers' use."""
 
 import numpy as np
-import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import meshstore as ts
 from meshstore._transports import staging
-from support.gpus import BUFFER_BYTES, FakeGPU
 from support.oracle import seeded, shapes
-
-
-async def test_a_failure_leaves_no_copy_queued(monkeypatch):
-    gpu = FakeGPU(monkeypatch)
-    tensor, batches = gpu.own(torch.zeros(10 * BUFFER_BYTES)), []
-
-    async def move(batch, buffers):
-        batches.append(batch)
-        if len(batches) == 5:
-            raise ts.UnavailableError("the volume is gone")
-
-    with pytest.raises(ts.UnavailableError):
-        streams = staging.Streams([tensor])
-        await staging.stage([(tensor, tensor.dtype)], move, streams, into_tensors=True)
-    assert gpu.copies and gpu.is_idle()
 
 
 @seeded(100)

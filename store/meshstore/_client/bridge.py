@@ -82,7 +82,7 @@ async def off_loop(work: Callable[..., Result], *args: object) -> Result:
 def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
     """Run an API call to its end, for code that cannot await. It works inside a running loop too.
 
-    The call runs on the calling thread, so it sees that thread's CUDA stream and torch modes. A
+    The call runs on the calling thread, so it sees that thread's GPU stream and torch modes. A
     loop that is running there, as in a notebook, is suspended meanwhile. As in `run`, an
     interrupted call is ended before the interruption is raised, so nothing writes to a destination
     after that.

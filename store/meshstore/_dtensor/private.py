@@ -132,7 +132,7 @@ HAS_LAZY_TENSORS = _LAZY not in missing.values()
 
 # The function that a pickled tensor names for its storage, as its module and name.
 STORAGE_LOADER = "torch.storage", "_load_from_bytes"
-_find(":".join(STORAGE_LOADER), "reading an object's CUDA tensors with no GPU")
+_find(":".join(STORAGE_LOADER), "reading an object's GPU tensors with no GPU")
 
 
 def load_storage(data: bytes) -> Any:
@@ -140,7 +140,11 @@ def load_storage(data: bytes) -> Any:
 
     def place(storage: Any, location: str) -> Any:
         kind, _, index = location.partition(":")
-        is_lacking = kind == "cuda" and int(index or 0) >= torch.cuda.device_count()
-        return storage if is_lacking else None  # None leaves it to torch
+        if kind in ("cpu", "meta"):
+            return None  # which leaves it to torch
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is None or accelerator.type != kind:
+            return storage
+        return None if int(index or 0) < torch.accelerator.device_count() else storage
 
     return torch.load(io.BytesIO(data), place, weights_only=False)

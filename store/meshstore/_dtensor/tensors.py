@@ -172,7 +172,7 @@ class Unwrapper:
             if (inner := self._inner(tensor)) is None:
                 return tensor
             tensor = inner
-        if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_quantized or tensor.is_nested:
+        if not is_on_known_device(tensor) or tensor.is_quantized or tensor.is_nested:
             raise _unsupported(tensor)
         try:
             storage = tensor.untyped_storage()
@@ -208,10 +208,18 @@ class Unwrapper:
                 raise _unsupported(tensor)
             if not wrappers.is_wrapper(tensor):
                 return tensor.as_subclass(torch.Tensor)
-            is_real = (tensor.is_cpu or tensor.is_cuda) and not isinstance(tensor, FakeTensor)
+            is_real = is_on_known_device(tensor) and not isinstance(tensor, FakeTensor)
             if not is_real or is_dtensor(tensor):
                 raise _unsupported(tensor)
             return wrappers.tagged_tensor(tensor)
+
+
+def is_on_known_device(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is on the CPU, or on the accelerator that this torch was built for."""
+    if tensor.is_cpu:
+        return True
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and tensor.device.type == accelerator.type
 
 
 def plain_shares(
@@ -465,7 +473,7 @@ def _unsupported(tensor: torch.Tensor) -> InvalidTypeError:
         cause = "a FakeTensor has no data; pass a real tensor, or use plan() for a dry run"
     elif tensor.is_meta:
         cause = "a meta tensor has no data; allocate it (to_empty), or use plan() for a dry run"
-    elif not (tensor.is_cpu or tensor.is_cuda):
+    elif not is_on_known_device(tensor):
         cause = f"tensors on {tensor.device.type} are not supported; pass its cpu()"
     elif tensor.is_nested:
         cause = "a nested tensor has no single shape; pass the list from its unbind()"

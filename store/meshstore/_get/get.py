@@ -183,7 +183,7 @@ class _Get:
             warn_caller(self._warnings.pop(0))
 
     def _unwrap(self) -> Streams:
-        """Find this rank's local tensors in the destinations, and record their CUDA streams."""
+        """Find this rank's local tensors in the destinations, and record their GPU streams."""
         filled = self._filled
         tensors = [t for w in filled for t in (w.container.tensors if w.container else [w.tensor])]
         unwrappers = [Unwrapper(rank) for rank in simulated_ranks(tensors)]

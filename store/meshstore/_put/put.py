@@ -115,7 +115,7 @@ async def _put(store_name: str, values: Mapping[str, object], options: PutOption
     puts: list[tuple[Put, list[Outgoing]]] = []
     ticket = 0
     try:
-        # This must come before the first await, as it records the caller's CUDA streams.
+        # This must come before the first await, as it records the caller's GPU streams.
         shares = _describe(values, options)
         if options.is_state_dict and options.writers is None:
             options = replace(options, writers=await bridge.run(default_writers(store_name)))

@@ -8,8 +8,8 @@ backwards.
 
 For a GPU the buffers are torch's own pinned memory, and the copies run on a side stream. That
 stream first waits for the work that the caller had queued when it made the call. A buffer is reused
-only once its copies have ended. Nothing here touches CUDA between calls, so it cannot disturb a
-CUDA graph that is being captured then.
+only once its copies have ended. Nothing here touches the GPU between calls, so it cannot disturb a
+graph that is being captured then. "GPU" means whichever device `torch.accelerator` stands for.
 
 This module needs only torch and the copy kernel, so that `benchmarks/gpu.py` runs on a GPU machine
 without a store.
@@ -22,7 +22,6 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, product
 from math import prod
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +37,6 @@ CPU_BUFFER_BYTES = 2 << 20  # one for each thread, and small enough to stay in t
 
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
-_device: Callable[[torch.Tensor], torch.device] = attrgetter("device")
 _SAME_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _worker = threading.local()
 
@@ -62,11 +60,11 @@ Move = Callable[[list[Box], Buffers], Awaitable[None]]
 def is_direct(tensor: torch.Tensor, stored: torch.dtype) -> bool:
     """Whether the copy kernel can use the tensor's memory as it is, without staging."""
     is_plain = tensor.dtype is stored and not (tensor.is_conj() or tensor.is_neg())
-    return is_plain and _device(tensor) == _CPU
+    return is_plain and tensor.is_cpu
 
 
 class Streams:
-    """Events that mark the work queued on the caller's CUDA streams when it made its call.
+    """Events that mark the work queued on the caller's streams when it made its call.
 
     Create it after the tensors are unwrapped, since unwrapping queues the waits for collectives
     that are still in flight. Create it before the first `await`, as other tasks may change the
@@ -74,45 +72,56 @@ class Streams:
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._events: list[tuple[torch.device, Any]] = []
-        if torch.cuda.is_initialized():
-            for device in set(map(_device, tensors)) - {_CPU}:
-                self._events.append((device, torch.cuda.current_stream(device).record_event()))
+        self._events: dict[torch.device, list[torch.Event]] = {}
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is None:
+            return
+        for device in {tensor.device for tensor in tensors}:
+            if device.type == accelerator.type:
+                self._events[device] = [torch.accelerator.current_stream(device).record_event()]
 
     def include(self, later: "Streams") -> None:
         """Also wait for the events of `later`, which covers tensors created during the call."""
-        self._events += later._events
+        for device, events in later._events.items():
+            self._events.setdefault(device, []).extend(events)
+
+    def wait(self) -> None:
+        """Block until the marked work has ended, so that any thread and stream sees its results."""
+        for event in chain.from_iterable(self._events.values()):
+            event.synchronize()
 
     @contextlib.contextmanager
     def after_caller(self, device: torch.device) -> Iterator[None]:
         """Run the block's ops after the caller's queued work, and wait for them at its end.
 
-        Use it on a worker thread.
+        Use it on a worker thread, as it changes the thread's current device.
         """
         # Inference mode lets them write to parameters and to inference tensors alike.
         with torch.inference_mode():
             if device == _CPU:
                 yield
                 return
-            torch.cuda.set_device(device)  # or this thread would open GPU 0 as well
-            stream = _side_stream(device)
-            for event in (event for on, event in self._events if on == device):
+            torch.accelerator.set_device_index(device)  # or this thread would open GPU 0 as well
+            stream, before = _side_stream(device), torch.accelerator.current_stream(device)
+            for event in self._events[device]:
                 stream.wait_event(event)
+            # `with stream` would keep `before` in the stream object, which threads share.
+            torch.accelerator.set_stream(stream)
             try:
-                with torch.cuda.stream(stream):
-                    yield
+                yield
             finally:
+                torch.accelerator.set_stream(before)
                 stream.record_event().synchronize()
 
     def fill(self, constants: list[tuple[torch.Tensor, int]]) -> None:
         """Fill each tensor with its constant."""
         for tensor, value in constants:
-            with self.after_caller(_device(tensor)):
+            with self.after_caller(tensor.device):
                 tensor.detach().fill_(value)
 
     def assign(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """Do `tensor.copy_(source)` for a source on the CPU, a buffer's worth at a time."""
-        with self.after_caller(_device(tensor)):
+        with self.after_caller(tensor.device):
             for box in _cuts(tuple(source.shape), source.itemsize, GPU_BUFFER_BYTES):
                 _queue_copy(_view(tensor, *box), _view(source, *box))
 
@@ -131,7 +140,7 @@ async def stage(
     """
     by_device: dict[torch.device, list[int]] = {}
     for index, (tensor, _) in enumerate(tensors):
-        by_device.setdefault(_device(tensor), []).append(index)
+        by_device.setdefault(tensor.device, []).append(index)
     rings = (_Ring(tensors, device, streams, into_tensors) for device in by_device)
     await together(*(ring.run(by_device[ring.device], move) for ring in rings))
 
@@ -194,7 +203,7 @@ class _Ring:
     def _allocate(self, size: int) -> torch.Tensor:
         if not self._is_gpu:
             return torch.frombuffer(scratch(size), dtype=torch.uint8)
-        torch.cuda.set_device(self.device)
+        torch.accelerator.set_device_index(self.device)
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def _exchange(self, batch: list[Box], buffer: torch.Tensor) -> None:
@@ -233,17 +242,17 @@ def _queue_copy(target: torch.Tensor, source: torch.Tensor) -> None:
     if target.dtype is source.dtype and not is_lazy:
         bits = _SAME_BITS.get(target.itemsize, target.dtype)  # torch cannot copy every dtype
         target, source = target.view(bits), source.view(bits)
-    elif _device(target) != _device(source):
+    elif target.device != source.device:
         # Casts happen on the GPU, so that the bus carries the stored dtype.
-        host, gpu = (source, target) if _device(source) == _CPU else (target, source)
-        between = torch.empty(source.shape, dtype=host.dtype, device=_device(gpu))
+        host, gpu = (source, target) if source.is_cpu else (target, source)
+        between = torch.empty(source.shape, dtype=host.dtype, device=gpu.device)
         source = between.copy_(source, non_blocking=True)
     target.copy_(source, non_blocking=True)
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
 
 
 def _use_one_thread() -> None:

@@ -1,10 +1,9 @@
 """Helpers for DCP's planners and futures, shared by the writer and the reader."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.futures import Future
 
 from meshstore_core.errors import InvalidTypeError
@@ -47,12 +46,6 @@ def nested(leaves: Mapping[Path, object]) -> dict[Any, Any]:
             container = container.setdefault(name, {})
         container[last] = value
     return root
-
-
-def finish_device_work(values: Iterable[object]) -> None:
-    """Wait for this thread's CUDA streams, since the copies start on a thread that has its own."""
-    for device in {v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
 
 
 def done(result: Any) -> Future[Any]:

@@ -37,7 +37,7 @@ from .._get.snapshot import Snapshot
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors
 from .._values.tree import walk
-from ._common import CheckpointId, done, finish_device_work, nested, plain_planner
+from ._common import CheckpointId, done, nested, plain_planner
 
 
 class _Outline(NamedTuple):
@@ -136,7 +136,6 @@ class StoreReader(StorageReader):
         is_relied_on = len(plan.storage_data) > 1 and version == self._outline.version
         try:
             target = plain_planner(self._key, planner, DefaultLoadPlanner)
-            finish_device_work(target.state_dict.values())
             bridge.block(self._read(version, target))
         finally:
             if not is_relied_on:

@@ -21,8 +21,7 @@ from .._api.state_dicts import put_state_dict
 from .._arguments import DEFAULT_STORE, check_count, check_key, check_version
 from .._client import bridge
 from .._client.queries import unused_version
-from .._values.tree import walk
-from ._common import CheckpointId, done, finish_device_work, nested, plain_planner
+from ._common import CheckpointId, done, nested, plain_planner
 
 
 class StoreWriter(StorageWriter):
@@ -134,7 +133,6 @@ class StoreWriter(StorageWriter):
             leaves = {source.mappings.get(name, (name,)): value for name, value in state.items()}
             state = {name: _with_lists(value) for name, value in nested(leaves).items()}
         version, writers = plan.storage_data
-        finish_device_work(walk(state))
         number = bridge.block(
             put_state_dict(
                 state,

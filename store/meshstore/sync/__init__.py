@@ -4,7 +4,7 @@ Most training scripts are such programs. Write `import meshstore.sync as ts`, an
 name of `meshstore`, with the same arguments. Leave out `await`, and write `with` in place of
 `async with`. `help()` on a function shows the async function's docstring, which holds for both.
 
-A call runs on the thread that makes it. Its copies therefore follow that thread's CUDA stream, and
+A call runs on the thread that makes it. Its copies therefore follow that thread's GPU stream, and
 Ctrl-C cancels it. It also works where an event loop is already running, as in a notebook. One
 process may use both the blocking API and the async one.
 

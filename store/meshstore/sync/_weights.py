@@ -28,7 +28,7 @@ from .._client.following import Mark, pin
 from .._dtensor.lazy import LazyTensor
 from .._dtensor.modes import plain_torch
 from .._dtensor.private import HAS_LAZY_TENSORS
-from .._dtensor.tensors import Unwrapper
+from .._dtensor.tensors import Unwrapper, is_on_known_device
 from .._get.mapped import MappedSnapshot
 from .._get.names import EntryName, find_entry
 from .._get.reads import outline
@@ -166,7 +166,7 @@ class _StoredTensor:
     def _can_fill(self, target: torch.Tensor) -> bool:
         """Whether a get can write into `target`. If not, torch's `copy_` does it, or raises."""
         is_castable = target.dtype is self.dtype or can_cast(self.dtype, target.dtype)
-        return is_castable and (target.is_cpu or target.is_cuda) and not has_repeats(target)
+        return is_castable and is_on_known_device(target) and not has_repeats(target)
 
     def _cut_from_whole(self, views: tuple[View, ...]) -> torch.Tensor:
         """Read the whole tensor and apply the views, as they select too many separate pieces."""

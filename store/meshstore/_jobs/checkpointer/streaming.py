@@ -33,6 +33,7 @@ from ..._dtensor.modes import plain_torch
 from ..._get.source import HeldVersion, Source, Wanted
 from ..._put.describe import Describer
 from ..._put.put import PutOptions, put_values
+from ..._transports.staging import Streams
 from ..._values.shares import memory_of
 from ..._values.tree import Flat, Node
 from ..ranks import Ranks
@@ -60,6 +61,7 @@ class RankSource(Source):
         with ranks.reporting(), plain_torch():
             part = Describer(None).describe(key, Flat(nodes))
             self._tensors = {shard.offset: shard.tensor for shard in part.shards}
+            Streams(self._tensors.values()).wait()  # rank 0 puts its pieces from other threads
             blob = self._tensors.get(part.schema.packing(part.item.coordinates).tensor_bytes)
             pickles = b"" if blob is None else blob.numpy().tobytes()
             volumes = bridge.block(usage(store_name=store_name)).volumes
@@ -75,7 +77,7 @@ class RankSource(Source):
         ]
         self._one_round_at_a_time = threading.Lock()
         self._failure: Exception | None = None
-        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._device = _current_device()
 
     def write(self, path: Location, progress: Progress, allow_pickle: bool) -> None:
         """On rank 0: write the step. The others must be in `serve`."""
@@ -130,7 +132,7 @@ class RankSource(Source):
     def _run_round(self, pieces: list[_Piece], target: Span) -> None:
         with self._one_round_at_a_time:
             if self._device is not None:  # where this thread's collectives must run
-                torch.cuda.set_device(self._device)
+                torch.accelerator.set_device_index(self._device)
             if self._failure is not None:  # the other ranks have raised it, and serve no more
                 raise self._failure
             try:
@@ -162,3 +164,14 @@ class RankSource(Source):
                 values = {f"{self._key}-{self._ranks.rank}": boxes}
                 options = PutOptions(None, 1, None, check_replicas=False)
                 bridge.block(put_values(self._store_name, values, options))
+
+
+def _current_device() -> int | None:
+    """Return this thread's GPU, or None if the process uses none. Asking would start its driver."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return None
+    is_initialized = getattr(torch.get_device_module(accelerator), "is_initialized", None)
+    if is_initialized is not None and not is_initialized():
+        return None
+    return torch.accelerator.current_device_index()
