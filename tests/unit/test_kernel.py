@@ -6,10 +6,12 @@ an allocation of its own, of just the size that is declared, so that one byte to
 
 import ctypes
 import itertools
+import platform
 import random
 import tempfile
 import threading
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -84,6 +86,12 @@ def side(runner, rows, buffers, start):
 def run(runner, source, target, nbytes, threads=1, method=Method.MEMCPY, stop=None):
     sides = side(runner, *source), side(runner, *target)
     runner.copy(*sides, nbytes, threads, method, stop or bytearray(1))
+
+
+def test_the_kernel_offers_every_method_that_the_processor_has():
+    """A build that misses a feature still copies rightly, so no other test would notice."""
+    can_stream = platform.machine() == "aarch64" or "avx2" in Path("/proc/cpuinfo").read_text()
+    assert len(METHODS) == (4 if can_stream else 2)
 
 
 @seeded(400)

@@ -1,5 +1,6 @@
 """Each of the copy kernel's methods in each layout, with no store: what the host chose among."""
 
+import mmap
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -33,6 +34,13 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
         check(arrived.view(-1, width), runs[:, :width], f"a copy by {method.description}")
         return watch.seconds
 
+    async def fault_in() -> float:
+        """The part of a get of a new tensor that no method can shorten."""
+        pages = _elements(scratch(setup.nbytes + PAGE)).view(-1, mmap.PAGESIZE // 4)
+        with Stopwatch() as watch:
+            pages[: setup.nbytes // mmap.PAGESIZE, 0] = 1
+        return watch.seconds
+
     for method in METHODS:
         mark = " (chosen)" if method is best_method() else ""
         for layout in LAYOUTS:
@@ -40,6 +48,8 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
             samples, reference = await interleave(workload, copy, setup.slow_rounds, warm_ups=1)
             name = f"{method.name.capitalize()}{mark}: {setup.size}, {layout.name}"
             yield Row(name, samples, setup.nbytes, reference)
+    samples, reference = await interleave(fault_in, copy, setup.rounds)
+    yield Row(f"Linux provides {setup.size} of new memory", samples, setup.nbytes, reference)
 
 
 def _elements(memory: memoryview) -> torch.Tensor:

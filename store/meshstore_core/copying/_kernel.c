@@ -99,12 +99,26 @@ STREAMING static inline void stream_line(char *to, const char *from) {
     _mm256_stream_si256((void *)(to + 32), high);
 }
 
-static bool can_stream(void) { return __builtin_cpu_supports("avx2"); }
+static unsigned extended_features(void) {
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 0, &unused, &features, &unused, &unused);
+    return features;
+}
+
+/* Not `__builtin_cpu_supports`, which finds no AVX2 in the wheels that Zig builds. */
+__attribute__((target("xsave"))) static bool has_streaming_stores(void) {
+    enum { VECTOR_REGISTERS = 6 }; /* the bits that say that the system saves them */
+    unsigned features = 0, unused;
+    __get_cpuid(1, &unused, &unused, &features, &unused);
+    if (!(features & bit_OSXSAVE) || (_xgetbv(0) & VECTOR_REGISTERS) != VECTOR_REGISTERS)
+        return false;
+    return extended_features() & bit_AVX2;
+}
+
 static void finish_streaming(void) { _mm_sfence(); }
 
 __attribute__((target("clflushopt"))) static void evict_lines(char *start, int64_t size) {
-    unsigned features = 0, unused;
-    __get_cpuid_count(7, 0, &unused, &features, &unused, &unused);
+    unsigned features = extended_features();
     for (int64_t at = 0; at < size; at += LINE) {
         if (features & bit_CLFLUSHOPT) _mm_clflushopt(start + at);
         else _mm_clflush(start + at);
@@ -124,7 +138,7 @@ static inline void stream_line(char *to, const char *from) {
                      : "v0", "v1", "v2", "v3", "memory");
 }
 
-static bool can_stream(void) { return true; }
+static bool has_streaming_stores(void) { return true; }
 static void finish_streaming(void) { __asm__ volatile("dmb ish" ::: "memory"); }
 
 static void evict_lines(char *start, int64_t size) {
@@ -136,10 +150,12 @@ static void evict_lines(char *start, int64_t size) {
 #define STREAMING
 
 static inline void stream_line(char *to, const char *from) { memcpy(to, from, LINE); }
-static bool can_stream(void) { return false; }
+static bool has_streaming_stores(void) { return false; }
 static void finish_streaming(void) {}
 static void evict_lines(char *Py_UNUSED(start), int64_t Py_UNUSED(size)) {}
 #endif
+
+static bool can_stream; /* asked once, as a virtual machine answers slowly */
 
 /* Moving bytes
  *
@@ -359,7 +375,7 @@ static void *copy_slices(void *argument) {
 static void run_job(Job *job, int64_t threads) {
     pthread_t helpers[MAX_THREADS];
     int started = 0;
-    if (streams(job->method) && !can_stream()) job->method = PREFETCHED;
+    if (streams(job->method) && !can_stream) job->method = PREFETCHED;
     threads = MAX(1, MIN(threads, MIN(MAX_THREADS, job->nbytes / MIN_SLICE_BYTES)));
     job->slice_bytes = job->nbytes / (threads * SLICES_A_THREAD) / LINE * LINE;
     job->slice_bytes = MAX(MIN_SLICE_BYTES, MIN(MAX_SLICE_BYTES, job->slice_bytes));
@@ -512,7 +528,7 @@ static PyObject *time_copy(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *method_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return PyLong_FromLong(1 + (can_stream() ? INTERLEAVED : PREFETCHED));
+    return PyLong_FromLong(1 + (can_stream ? INTERLEAVED : PREFETCHED));
 }
 
 static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -538,4 +554,7 @@ static PyModuleDef module = {
     .m_methods = functions,
 };
 
-PyMODINIT_FUNC PyInit__kernel(void) { return PyModuleDef_Init(&module); }
+PyMODINIT_FUNC PyInit__kernel(void) {
+    can_stream = has_streaming_stores();
+    return PyModuleDef_Init(&module);
+}
