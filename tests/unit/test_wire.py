@@ -6,7 +6,7 @@ import random
 import socket
 import struct
 from array import array
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 from unittest.mock import Mock
 
@@ -51,8 +51,10 @@ class Peer:
         found, rest, self.sent = [], bytes(self.sent), bytearray()
         while rest:
             call, is_error, message, payload = HEADER.unpack_from(rest)
-            body, rest = rest[17:][: message + payload], rest[17 + message + payload :]
-            found.append((call, is_error, msgpack.decode(body[:message]), body[message:]))
+            start = payload_start(message, payload)
+            reply = msgpack.decode(rest[HEADER.size :][:message])
+            found.append((call, is_error, reply, rest[start:][:payload]))
+            rest = rest[start + payload :]
         return found
 
     def write(self, data):
@@ -104,7 +106,13 @@ def bench():
 
 def frame(request, payload=b"", call=1):
     message = msgpack.encode(request)
-    return HEADER.pack(call, 0, len(message), len(payload)) + message + payload
+    head = HEADER.pack(call, 0, len(message), len(payload)) + message
+    return head.ljust(payload_start(len(message), len(payload)), b"\0") + payload
+
+
+def payload_start(message_size, payload_size):
+    size = HEADER.size + message_size
+    return 64 * ceil(size / 64) if payload_size else size
 
 
 class Span(NamedTuple):

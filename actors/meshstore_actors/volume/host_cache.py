@@ -33,7 +33,7 @@ from meshstore_core.copying.plan import CopyPlan, Rows, Selection, Span, contigu
 from meshstore_core.errors import NotFoundError, StoreError
 from meshstore_core.messages.records import VolumeInfo
 from meshstore_core.messages.to_volume import Alive, Changes, Compare, Locate, Located, Mirror
-from meshstore_core.net.batches import Range, packed
+from meshstore_core.net.batches import Range, gather
 from meshstore_core.net.leases import Lease
 from meshstore_core.workers import in_thread, together
 
@@ -344,7 +344,7 @@ class HostCache:
             rows = source.rows(base.rows.start + start, base.rows.start + start + part.nbytes)
             changes = await lease.link.call(Compare(lease.id, rows))
             self._peers.received_bytes += changes.nbytes if changes else 0
-            if changes is None or not await in_thread(apply_changes, packed([part]), changes):
+            if changes is None or not await in_thread(apply_changes, _packed(part), changes):
                 await self._peers.read(lease, rows, part)
 
 
@@ -412,7 +412,14 @@ class Origin:
 
 
 def _compare(old: Span, new: Span) -> Changes | None:
-    return find_changes(packed([old]), packed([new]))
+    return find_changes(_packed(old), _packed(new))
+
+
+def _packed(span: Span) -> memoryview:
+    """Return a span's bytes end to end. They are copied unless they are one run already."""
+    import numpy  # unlike a bytearray, its memory is not cleared first
+
+    return span.window() or gather([span], numpy.empty(span.nbytes, "u1").data)
 
 
 def find_changes(old: memoryview, new: memoryview) -> Changes | None:

@@ -47,6 +47,7 @@ from meshstore_core.net import sockets
 from meshstore_core.net.batches import to_send
 from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
 from meshstore_core.net.server import Payload, Server
+from meshstore_core.net.spares import borrow
 
 from .files import Files
 from .host_cache import HostCache, Origin
@@ -186,7 +187,7 @@ class _VolumeHandler:
             raise MalformedError
         target = self._service.writable(request.lease, request.rows, size)
         if not (window := target.window()):
-            window = memoryview(bytearray(size))
+            window = borrow(size)
             self._to_scatter = Span.of(window), target
         return [window]
 

@@ -8,6 +8,7 @@ replies, of which many may be in flight on one connection.
     server.py       The serving end.
     leases.py       Keeps a volume from reusing memory that a client is copying.
     batches.py      Runs a copy plan across a connection.
+    spares.py       The buffers that batches reuse.
     interfaces.py   Which address and ports a process listens on.
     sockets.py      Dialing, socket options, and the limit on open files.
     tls.py          Certificates.

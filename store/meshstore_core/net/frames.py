@@ -11,7 +11,8 @@ reach. That matters because a volume's replacement may get the same port, and ha
 the same extent ids.
 
 A frame is a `HEADER`, a msgpack message and a raw payload. The receiver reads the message first and
-then chooses where the payload goes, so tensor bytes can be received straight into place.
+then chooses where the payload goes, so tensor bytes can be received straight into place. Zeros
+before a payload make it start a multiple of `ALIGNMENT` bytes into its frame.
 """
 
 import asyncio
@@ -29,6 +30,10 @@ from ..messages.records import PROTOCOL
 HEADER = struct.Struct("<QBII")
 MAX_MESSAGE = 1 << 30
 MAX_PAYLOAD = 8 << 20
+# After a pause, Linux copies a frame to the start of a page. On AMD's Zen 3, a copy takes six times
+# as long if its target is 1 to 31 bytes further into a page than its source, as a payload would be
+# after a short message.
+ALIGNMENT = 64
 NONCE = 16
 PROOF = 32
 HANDSHAKE_SECONDS = 5.0
@@ -84,7 +89,8 @@ class Framed(asyncio.BufferedProtocol):
         )
         if message_size > MAX_MESSAGE or payload_size > MAX_PAYLOAD:
             raise MalformedError
-        return call, bool(is_error), (yield from self.read(message_size)), payload_size
+        padded = yield from self.read(message_size + _padding(message_size, payload_size))
+        return call, bool(is_error), padded[:message_size], payload_size
 
     def send(
         self, call: int, message: bytes, payload: Sequence[memoryview] = (), is_error: bool = False
@@ -92,9 +98,11 @@ class Framed(asyncio.BufferedProtocol):
         if self.closed or self.transport.is_closing():
             return
         size = sum(map(len, payload))
-        self.transport.write(HEADER.pack(call, is_error, len(message), size) + message)
-        if payload:
-            self.transport.writelines(payload)
+        head = HEADER.pack(call, is_error, len(message), size) + message
+        if size:
+            self.transport.writelines([head + bytes(_padding(len(message), size)), *payload])
+        else:
+            self.transport.write(head)
 
     def divert_payload(self) -> None:
         """Receive the rest of the current payload into scratch memory, as its caller has left."""
@@ -162,6 +170,10 @@ class Framed(asyncio.BufferedProtocol):
             # Left to itself, the event loop would drop the transport without calling `close`.
             self.close()
             raise
+
+
+def _padding(message_size: int, payload_size: int) -> int:
+    return -(HEADER.size + message_size) % ALIGNMENT if payload_size else 0
 
 
 def serve_handshake(wire: Framed) -> Generator[memoryview, None, None]:
