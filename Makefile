@@ -10,7 +10,7 @@ COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 .PHONY: demo docs test test-unit test-programs test-clusters test-minio test-nixl test-sanitized \
-	test-torch test-vllm lint bench soak constraints
+	test-torch test-vllm test-aarch64 lint dist bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -74,6 +74,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The sdist, and the wheels for x86_64 and aarch64.
+dist:
+	rm -rf dist
+	PYTHON=$(PYTHON) .ci/build-dist
+
+# The kernel's tests, on the aarch64 wheel under qemu.
+test-aarch64: dist
+	.ci/test-aarch64
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt ray

@@ -6,6 +6,7 @@ an allocation of its own, of just the size that is declared, so that one byte to
 
 import ctypes
 import itertools
+import os
 import platform
 import random
 import tempfile
@@ -35,6 +36,8 @@ MIB = 1 << 20
 
 
 def seeded(examples):
+    if os.environ.get("MESHSTORE_TEST_EMULATED"):  # qemu runs Python many times slower
+        examples //= 8
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
 
 
