@@ -34,6 +34,9 @@ os.environ.setdefault("MONARCH_FILE_LOG", "error")
 # Idle threads of torch and NumPy would spin, on cores that the tests' other processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Most tests use tiny tensors to exercise volumes, transports and their faults, and the controller
+# would keep those itself. `store/test_small_values.py` turns that back on.
+os.environ.setdefault("MESHSTORE_INLINE", "0")
 # Actor processes import the test modules that define their classes.
 TESTS = Path(__file__).parent
 FOLDERS = [str(TESTS / name) for name in ("", "store", "faults", "hosts")]

@@ -41,7 +41,8 @@ class Served:
     def has_all_copies(self, key):
         status = asyncio.run(bridge.run(key_status(ts.DEFAULT_TORCHSTORE_NAME, key)))
         parts = status.newest.stored if status.newest else []
-        return all(len(part.locations) >= REPLICAS for part in parts if part.nbytes)
+        in_volumes = [part for part in parts if part.nbytes and part.inline is None]
+        return all(len(part.locations) >= REPLICAS for part in in_volumes)
 
     def megabytes(self):
         usage = asyncio.run(ts.usage())

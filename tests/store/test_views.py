@@ -65,7 +65,7 @@ async def test_a_tensor_in_several_shards_is_copied(any_store, key):
     full = numbered((4, 6))
     for rank in range(2):
         with as_rank(rank, 2):
-            state = {"sharded": place(full, (2,), [Shard(1)]), "whole": full + rank}
+            state = {"sharded": place(full, (2,), [Shard(1)]), "whole": full}
             state["one row"] = place(full[:1], (2,), [Shard(0)])
             await ts.put_state_dict(state, key, any_store)
     async with ts.view(key, store_name=any_store) as viewed:

@@ -2,7 +2,8 @@
 
 Many ranks put one value, each in its own time and with no collective between them. Any of them may
 be slow, die or retry, and readers keep asking meanwhile. The catalog decides which puts belong
-together and when they add up to a whole. It holds no tensor bytes and does no I/O.
+together and when they add up to a whole. It does no I/O, and holds no bytes but those of small
+values (see `extents.py`).
 
 The invariant is that readers see only complete versions. A version is published once its *parts*
 (what each rank put) cover every element of every entry, and all the ranks that it waits for have
@@ -289,6 +290,8 @@ class Catalog:
         "a" or of the key "a/b", and the client looks in each.
         """
         key = self.keys.get(name)
+        if number is None and key is not None and key.versions:
+            return key.versions[-1:]
         if key is None or not (key.versions or key.pending or key.refusal):
             parents = [name[:at] for at, char in enumerate(name) if char == "/"]
             known = [self.keys[parent] for parent in parents if parent in self.keys]
@@ -360,7 +363,7 @@ class Catalog:
         """Strike out the locations that can no longer be used. Raise if a value has none left."""
         extent_table = self.extent_table
         for item, written in zip(put.items, stored, strict=True):
-            if written is not None and written.nbytes:
+            if written is not None and written.nbytes and written.inline is None:
                 written.locations = extent_table.usable(written)
                 if not written.locations or (
                     extent_table.down and not extent_table.is_reachable(written)
@@ -523,7 +526,10 @@ class Catalog:
 
     def _trim(self, key: Key) -> None:
         """Drop the versions beyond `keep` that are not pinned."""
-        if len(key.versions) > key.keep:
+        if key.keep == 1 and len(key.versions) == 2:  # the usual case, and much of a batch's cost
+            if not key.versions[0].pins:
+                self._drop(key.versions.pop(0))
+        elif len(key.versions) > key.keep:
             for version in key.surplus(self.extent_table.losses):
                 if not version.pins:
                     key.versions.remove(version)
@@ -541,7 +547,7 @@ class Catalog:
         version.dropped = True
         if not version.readers:
             for part in version.parts:
-                self.extent_table.free(part.stored.locations)
+                self.extent_table.release(part.stored)
 
     def _give_up(self, pending: Pending) -> None:
         """Drop a pending version that could still have been completed, and its whole batch."""

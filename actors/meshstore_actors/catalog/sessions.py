@@ -38,6 +38,9 @@ class Session:
         """The puts that have begun, and have neither committed nor failed."""
         return self._puts.values()
 
+    def has_answered(self, ticket: int) -> bool:
+        return ticket in self._answers
+
     def begin(self, request: Begin) -> Numbered:
         if request.ticket not in self._puts:
             put = request.put

@@ -34,7 +34,7 @@ class Part(Struct, eq=False, gc=False):
 
     @property
     def is_lost(self) -> bool:
-        return bool(self.stored.nbytes) and not self.stored.locations
+        return self.stored.is_lost
 
 
 class Version(Struct, eq=False, gc=False):
@@ -50,19 +50,26 @@ class Version(Struct, eq=False, gc=False):
     dropped: bool = False
     encoded: tuple[int, bytes] | None = None
 
+    @property
+    def is_inline(self) -> bool:
+        """Whether the catalog has its bytes. Only a version of one part is ever kept so."""
+        return self.parts[0].stored.inline is not None
+
     def manifest(self, revision: int) -> bytes:
         """Return the encoded `VersionInfo` that readers are sent.
 
         It is encoded once for all of them, and again only when `revision`, which is
         `ExtentTable.revision`, shows that some bytes have moved.
         """
+        if len(self.parts) == 1:  # quick to encode, and there may be millions of such versions
+            [part] = self.parts
+            return _encode((self.key, self.generation, self.number, (part.source,), (part.stored,)))
         if self.encoded and self.encoded[0] == revision:
             return self.encoded[1]
         sources = tuple([part.source for part in self.parts])
         stored = tuple([part.stored for part in self.parts])
         encoded = _encode(VersionInfo(self.key, self.generation, self.number, sources, stored))
-        if len(sources) > 1:
-            self.encoded = revision, encoded
+        self.encoded = revision, encoded
         return encoded
 
     def is_lost(self) -> bool:

@@ -14,6 +14,8 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from meshstore_core import host
 from meshstore_core.errors import StoreError
 from meshstore_core.messages.records import Address, VolumeInfo, VolumeUsage
@@ -116,7 +118,8 @@ class VolumeMonitor:
                 self.changed.set()
             if orphans := self._extent_table.orphans(volume, pulse.unclaimed):
                 self._apply(Fence(volume, orphans))
-        return pulse.usage
+        inline_bytes = self._extent_table.inline_bytes[pulse.usage.rank]
+        return replace(pulse.usage, used_bytes=pulse.usage.used_bytes + inline_bytes)
 
     async def _watch(self, volume: VolumeInfo, link: Link | None) -> None:
         """Ping a volume and reconnect to it, until it is lost."""

@@ -17,6 +17,7 @@ from meshstore_core.errors import NotFoundError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.to_controller import (
     Abort,
+    Attach,
     Begin,
     Commit,
     ControllerRequest,
@@ -33,6 +34,7 @@ from meshstore_core.messages.to_controller import (
     ListVolumes,
     Lookup,
     MakeRoom,
+    Peek,
     Pin,
     ReserveRanks,
     Schemas,
@@ -48,7 +50,7 @@ from meshstore_core.net.server import Server
 from meshstore_core.schema import label
 
 from ..catalog.state import Close, Event
-from ..catalog.versions import no_such_key
+from ..catalog.versions import Version, no_such_key
 from .journal import Journal
 from .monitor import VolumeMonitor
 from .repair import repair_forever
@@ -143,6 +145,9 @@ class _ControllerHandler:
         self._catalog = service.catalog
         self._sessions = service.journal.state.sessions
         self._name = ""  # of its session
+        # The session's own connection. That is another one if this is only a shortcut.
+        self._main = self
+        self._newest_change = 0  # the highest ticket of the commits and deletes that came this way
 
     def receive(self, request: ControllerRequest, size: int) -> list[memoryview]:
         # Without a session these requests would fail inside the state, which makes the controller
@@ -155,7 +160,7 @@ class _ControllerHandler:
         if self._service.journal.has_failed:
             # Never answer. This process is about to exit, and the client will ask its successor.
             return asyncio.Event().wait()
-        if self._name and self._service.clients.get(self._name) is not self:
+        if self._name and self._service.clients.get(self._name) is not self._main:
             raise UnavailableError("this client has reconnected, so its old connection is not used")
         try:
             return self._answer(request, encoded)
@@ -171,21 +176,30 @@ class _ControllerHandler:
         service, catalog = self._service, self._catalog
         match request:
             case Commit():
+                self._admit(request)
                 versions = service.journal.apply(self._name, request, encoded)
                 if service.settings.replicas > 1:
                     self._notice_missing_copies(request)
                 if service.observe:
                     service.observe("put", request.seconds)
                 return versions
-            case Begin() | Abort() | Delete() | Pin() | Unpin() | EndJob():
+            case Peek(keys, number):
+                found = [catalog.candidates(key, number) for key in keys]
+                return self._manifests(found) if _are_inline(found) else None
+            case Delete(ticket):
+                self._newest_change = max(self._newest_change, ticket)
+                return service.journal.apply(self._name, request, encoded)
+            case Begin() | Abort() | Pin() | Unpin() | EndJob():
                 return service.journal.apply(self._name, request, encoded)
             case MakeRoom():
                 service.journal.apply(self._name, request, encoded)
                 return service.after_frees()
             case Lookup():
-                revision = catalog.extent_table.revision
                 found = self._sessions[self._name].read(request)
-                return [[Raw(version.manifest(revision)) for version in each] for each in found]
+                manifests = self._manifests(found)
+                if request.is_done_if_inline and _are_inline(found):
+                    self._sessions[self._name].end_read(request.ticket)
+                return manifests
             case Done(ticket, seconds):
                 if service.observe and seconds is not None:
                     service.observe("get", seconds)
@@ -212,11 +226,29 @@ class _ControllerHandler:
                 return None if known == in_use else service.monitor.up()
             case Hello():
                 return self._welcome(request)
+            case Attach(session):
+                if self._name or session not in service.clients:
+                    raise UnavailableError("a shortcut needs a session that is open")
+                self._name, self._main = session, service.clients[session]
             case ReserveRanks():
                 return service.settings, service.journal.apply("", request, encoded)
             case Join(volume, replaces):
                 return service.join(volume, replaces)
         return None
+
+    def _admit(self, commit: Commit) -> None:
+        """Raise if a commit must be turned away, for a reason that the journal could not replay."""
+        if self._main is self:
+            self._newest_change = max(self._newest_change, commit.ticket)
+        elif commit.ticket <= self._main._newest_change:
+            # Its client may have given up on the shortcut, and made this put or a later change.
+            raise UnavailableError("the session's own connection has overtaken its shortcut")
+        if not self._sessions[self._name].has_answered(commit.ticket):
+            self._catalog.extent_table.check_room(commit.stored)
+
+    def _manifests(self, found: list[list[Version]]) -> list[list[Raw]]:
+        revision = self._catalog.extent_table.revision
+        return [[Raw(version.manifest(revision)) for version in versions] for versions in found]
 
     def _welcome(self, request: Hello) -> Welcome:
         service, self._name = self._service, request.session
@@ -232,7 +264,7 @@ class _ControllerHandler:
         up = len(self._catalog.extent_table.volumes) - len(monitor.down)
         wanted = min(self._service.settings.replicas, up)
         for stored in request.stored:
-            if stored and stored.nbytes:
+            if stored and stored.locations:
                 if sum(at.volume not in monitor.down for at in stored.locations) < wanted:
                     monitor.changed.set()
                 return  # the values of one put all went to the same volumes
@@ -250,6 +282,10 @@ class _ControllerHandler:
             newest = version.manifest(self._catalog.extent_table.revision)
         pending = sorted((each.stat() for each in key.pending.values()), key=lambda s: s.version)
         return Status([version.number for version in key.versions], pending, Raw(newest))
+
+
+def _are_inline(found: list[list[Version]]) -> bool:
+    return all(version.is_inline for versions in found for version in versions)
 
 
 class Waiters:

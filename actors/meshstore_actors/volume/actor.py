@@ -70,6 +70,7 @@ class Volume(Actor):
             endpoint=endpoint,
             arena_bytes=self._service.pool.arena.size,
             monarch_scheme=monarch_place()[0],
+            capacity=self._service.pool.arena.capacity,
         )
         self._service.reference = pickle.dumps(own)
         return described

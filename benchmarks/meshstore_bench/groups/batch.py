@@ -50,4 +50,4 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
     async with setup.store() as store, empty_call(CALL_BURST) as call:
         for workload, trial in trials.items():
             samples, reference = await interleave(trial, call, setup.rounds)
-            yield Row(workload, samples, KEYS * NBYTES, reference, target=40)
+            yield Row(workload, samples, KEYS * NBYTES, reference, target=25)

@@ -46,9 +46,9 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
     async with setup.store() as store, empty_call(CALL_BURST) as call:
         trials: list[tuple[str, Trial, float]] = [
             ("Put 4 KiB", put, 1.5),
-            (burst, partial(in_a_row, partial(store.put, "small", source)), 0.5),
+            (burst, partial(in_a_row, partial(store.put, "small", source)), 0.3),
             ("Get 4 KiB", get, 1.5),
-            (burst, partial(in_a_row, partial(store.get, "small")), 0.5),
+            (burst, partial(in_a_row, partial(store.get, "small")), 0.3),
         ]
         for workload, trial, target in trials:
             samples, reference = await interleave(trial, call, rounds, warm_ups=SAMPLES_A_ROUND)

@@ -50,8 +50,8 @@ class ShardStat:
 
     Attributes:
         rank: The rank that put it.
-        volume: The rank of the volume that holds it. It is None if there are no bytes, or if no
-            running volume has them.
+        volume: The rank of the volume that holds it, or that a small value counts against. It is
+            None if there are no bytes, or if no running volume has them.
         nbytes: Its stored size, which includes padding between tensors.
         replicas: The ranks of the volumes that hold further copies.
     """
@@ -276,7 +276,7 @@ async def stat(key: str, *, version: int | None = None, store_name: str = DEFAUL
         nbytes=sum(stored.nbytes for stored in manifest.stored) if manifest else 0,
         writers=[source.rank for source in manifest.sources] if manifest else [],
         entries=_entries(found.schemas),
-        lost=any(s.nbytes and not s.locations for s in manifest.stored) if manifest else False,
+        lost=any(part.is_lost for part in manifest.stored) if manifest else False,
         shards=_shards(manifest, found.volume_ranks) if manifest else [],
     )
 
@@ -311,6 +311,8 @@ def _shards(manifest: VersionInfo, volume_ranks: dict[int, int]) -> list[ShardSt
     shards = []
     for source, stored in zip(manifest.sources, manifest.stored, strict=True):
         ranks = [volume_ranks[at.volume] for at in stored.locations if at.volume in volume_ranks]
+        if stored.inline is not None:
+            ranks = [stored.inline.volume_rank]
         first = ranks[0] if ranks else None
         shards.append(ShardStat(source.rank, first, stored.nbytes, tuple(ranks[1:])))
     return shards

@@ -10,21 +10,32 @@ import asyncio
 import contextlib
 import itertools
 import os
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from meshstore_core import host
 from meshstore_core.caches import BoundedCache
-from meshstore_core.errors import DeadlineError, UnavailableError
+from meshstore_core.errors import DeadlineError, StoreError, UnavailableError
 from meshstore_core.messages.records import Address, Settings, VolumeInfo
 from meshstore_core.messages.requests import Reply, Request
-from meshstore_core.messages.to_controller import Commit, Delete, Hello, ListVolumes, Schemas
+from meshstore_core.messages.to_controller import (
+    Attach,
+    Commit,
+    Delete,
+    Hello,
+    ListVolumes,
+    Schemas,
+)
 from meshstore_core.net.link import BrokenLinkError, Link
 from meshstore_core.schema import Schema
 
 from . import bridge
+from .shortcut import Shortcut
 
 RETRY_SECONDS = 0.05
 CACHED_SCHEMA_BYTES = 32 << 20
+SHORTCUT_SECONDS = 1.0  # between attempts to open a shortcut
 VOLUMES_SECONDS = 2.0  # how old the list of volumes may be when a put or a get starts
 
 _UNKNOWN = (
@@ -41,7 +52,7 @@ class RestartError(UnavailableError):
 
 
 class Connection:
-    """The session with a controller. Use it on the client's loop only.
+    """The session with a controller. Await its methods on the client's loop only.
 
     Args:
         address: The store's address.
@@ -62,6 +73,10 @@ class Connection:
         # For each key and version that a wait or a pin returned, the key's generation at the time.
         # With it, `wait(after=...)` notices a delete that came between two waits.
         self.generations: dict[tuple[str, int], int] = {}
+        self.shortcut: Shortcut | None = None
+        self._shortcut_due = 0.0
+        # For each commit that the shortcut left unanswered, `_sessions_lost` when it was sent.
+        self._in_doubt: dict[int, int] = {}
         self._is_current = is_current
         self._session = os.urandom(8).hex()
         self._sessions_lost = 0
@@ -88,19 +103,21 @@ class Connection:
         if isinstance(request, Commit | Delete):
             request.answered, self._answered = self._answered, []
         sessions_lost = self._sessions_lost
+        if isinstance(request, Commit):
+            sessions_lost = self._in_doubt.pop(request.ticket, sessions_lost)
         try:
             while True:
+                if self._sessions_lost > sessions_lost and isinstance(request, Commit | Delete):
+                    raise UnavailableError(
+                        f"the connection to store {self.address.name!r} broke before it answered, "
+                        f"so {_UNKNOWN}"
+                    )
                 try:
                     reply = await link.call(request, patience=patience)
                     break
                 except BrokenLinkError:
                     deadline = deadline or self.deadline()
                     link = await self.link(deadline)
-                if self._sessions_lost > sessions_lost and isinstance(request, Commit | Delete):
-                    raise UnavailableError(
-                        f"the connection to store {self.address.name!r} broke before it answered, "
-                        f"so {_UNKNOWN}"
-                    )
         except DeadlineError as error:
             if isinstance(request, Commit | Delete):  # it was sent, and may yet be carried out
                 raise DeadlineError(f"{error}, so {_UNKNOWN}") from None
@@ -108,6 +125,30 @@ class Connection:
         if isinstance(request, Commit | Delete):
             self._answered.append(request.ticket)
         return reply
+
+    def commit_by_shortcut(self, commit: Commit) -> list[int] | None:
+        """Try to commit from the calling thread. After None, `call` it with the same ticket."""
+        sessions_lost, shortcut = self._sessions_lost, self.shortcut
+        if shortcut is None:
+            return None
+        versions = shortcut.ask(commit)
+        if versions is None:
+            self._in_doubt[commit.ticket] = sessions_lost
+        return versions
+
+    def settle_doubt(self, ticket: int, error: BaseException) -> None:
+        """Have a put's error say so if the shortcut may have carried the put out after all."""
+        if self._in_doubt.pop(ticket, None) is not None and isinstance(error, StoreError):
+            error.args = (f"{error}. As the put had been sent, {_UNKNOWN}",)
+
+    def want_shortcut(self) -> None:
+        """Open a shortcut in the background, unless there is one or the controller is far away."""
+        if self.shortcut is not None and not self.shortcut.is_closed:
+            return
+        now = asyncio.get_running_loop().time()
+        if now > self._shortcut_due and self.address.controller.domain == host.domain():
+            self._shortcut_due = now + SHORTCUT_SECONDS
+            bridge.spawn(self._open_shortcut())
 
     def tell(self, notice: Request[Any]) -> None:
         """Send a notice without waiting for a reply. It is dropped if the link is down.
@@ -215,6 +256,21 @@ class Connection:
         self.volumes = {volume.id: volume for volume in welcome.volumes}
         self._link = link
         link.on_close.append(self._return_if_needed)
+
+    async def _open_shortcut(self) -> None:
+        address, main = self.address, self._link
+        link = await Link.open("a shortcut", address.controller, address.secret, address.timeout)
+        try:
+            await link.call(Attach(self._session))
+            if main is None or main.closed or link.closed:
+                return
+            descriptor = link.transport.get_extra_info("socket").fileno()
+            shortcut = Shortcut(socket.socket(fileno=os.dup(descriptor)))
+        finally:
+            link.close()
+        main.on_close.append(shortcut.close)
+        await asyncio.sleep(0)  # by then the loop has stopped reading from the socket
+        self.shortcut = shortcut
 
     def _return_if_needed(self) -> None:
         """Reconnect at once if a pin or a put is open.

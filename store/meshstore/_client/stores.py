@@ -52,6 +52,14 @@ async def connection_to(name: str) -> Connection:
         return connection
 
 
+def with_shortcut(name: str) -> Connection | None:
+    """Return the connection to a store if it has an open shortcut. Any thread may call it."""
+    connection = _connections.get(name) if isinstance(name, str) else None
+    if connection is None or connection.shortcut is None or connection.shortcut.is_closed:
+        return None
+    return connection if connection.is_linked else None
+
+
 async def on_store(name: str, operation: Callable[[Connection], Awaitable[Result]]) -> Result:
     """Run `operation` on the store. If the store restarts, run it again on the successor."""
     while True:

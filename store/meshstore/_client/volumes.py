@@ -7,7 +7,9 @@ host, which then fetches the bytes once for all of the host's ranks (`read`).
 
 import asyncio
 import logging
+import os
 import pickle
+import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import cast
@@ -26,11 +28,12 @@ from .._transports.opening import open_transport
 from ..strategy import TorchStoreStrategy
 from ..transport import TransportType
 from . import bridge
-from .connection import Connection
+from .connection import VOLUMES_SECONDS, Connection
 
 logger = logging.getLogger("meshstore")
 
 WATCH_SECONDS = 0.5
+INLINE_VALUE_BYTES = 16 << 10  # up to this size, a value may be kept by the controller
 
 
 class VolumeConnections:
@@ -45,6 +48,13 @@ class VolumeConnections:
         self._watcher: asyncio.Task[None] | None = None
         self._address = connection.address
         self._settings = connection.settings
+        # A store that names a transport sends every byte by it.
+        is_named = self._settings.transport != TransportType.Unset.name
+        is_off = os.environ.get("MESHSTORE_INLINE") == "0"
+        self.inline_limit = 0 if is_named or is_off else INLINE_VALUE_BYTES
+        self.inline_due = 0.0  # no value is sent inline before then, as the controller was full
+        self._inline_rank = 0
+        self._inline_rank_due = 0.0
         self._strategy: TorchStoreStrategy | None = None
         self._transports: dict[int, Transport] = {}
         self._opening: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -65,6 +75,18 @@ class VolumeConnections:
         while len(chosen) < min(self._settings.replicas, len(volumes)):
             chosen.append(next_replica(chosen, volumes))
         return chosen
+
+    def inline_rank(self) -> int:
+        """Return the rank of the volume that small values count against. Any thread may call it.
+
+        Asking the strategy would take a tenth of a small put, so its answer serves for a while.
+        """
+        now = time.monotonic()
+        if now > self._inline_rank_due:
+            volumes = list(self._connection.volumes.values())
+            self._inline_rank = self.for_writing(volumes, None)[0].rank
+            self._inline_rank_due = now + VOLUMES_SECONDS
+        return self._inline_rank
 
     async def transport(self, volume: VolumeInfo) -> Transport:
         """Return the transport to a volume, and open it if there is none or its link has closed."""
@@ -201,6 +223,7 @@ _by_connection: WeakKeyDictionary[Connection, VolumeConnections] = WeakKeyDictio
 
 def volumes_of(connection: Connection) -> VolumeConnections:
     """Return the connections to the volumes of a connection's store."""
-    if connection not in _by_connection:
-        _by_connection[connection] = VolumeConnections(connection)
-    return _by_connection[connection]
+    volumes = _by_connection.get(connection)
+    if volumes is None:
+        volumes = _by_connection.setdefault(connection, VolumeConnections(connection))
+    return volumes

@@ -20,9 +20,11 @@ _NO_MODES = nullcontext()
 
 def plain_torch() -> AbstractContextManager[None]:
     """Suspend this thread's modes. Never await inside, or other tasks would lose them too."""
-    if private.dispatch_modes() or private.function_modes():
-        return _without_modes()
-    return _NO_MODES
+    return _without_modes() if has_modes() else _NO_MODES
+
+
+def has_modes() -> bool:
+    return bool(private.dispatch_modes() or private.function_modes())
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:

@@ -27,9 +27,11 @@ and its repeats skip steps 1 and 3: see `Fingerprint`. Plans are cached too.
 
 Steps 2, 4 and 5 run on the client's own event loop (`_client/bridge.py`), with large copies on
 worker threads. Code that may call the user's hooks runs on the caller's thread. Only a container
-can have hooks, so with no container steps 3 and 6 run on the client's loop too.
+can have hooks, so with no container steps 3 and 6 run on the client's loop too. Small values come
+with the lookup, and if the calling thread can make that itself, the whole get stays there.
 """
 
+import asyncio
 import weakref
 from collections.abc import Iterable
 from itertools import chain
@@ -48,7 +50,7 @@ from meshstore_core.schema import Kind, Path, label
 from .._arguments import check_version
 from .._client import bridge
 from .._client.connection import RestartError
-from .._dtensor.modes import plain_torch, profiler_range
+from .._dtensor.modes import has_modes, plain_torch, profiler_range
 from .._dtensor.tensors import Local, Unwrapper, gathered_parameters, plain_shares, simulated_ranks
 from .._transports.staging import Streams
 from .._values.naming import NamingErrors, warn_caller
@@ -110,6 +112,11 @@ async def get_values(
         get = _Get(store_name, keys, requests, check_version(version), view, source)
         if all(request.shares and _is_outside_mesh(request.shares) for request in requests):
             return [request.tensor for request in requests]
+        if get.try_shortcut():
+            await asyncio.sleep(0)  # or a loop of gets would starve the caller's other tasks
+            values = await get.run()
+            get.emit_warnings()
+            return values
         if get.has_containers:
             return await get.run()
         # Without containers no hook of the caller's can run, so the whole get moves to the client's
@@ -140,6 +147,7 @@ class _Get:
         self._filled = filled = [w for w in requests if w.tensor is not None or w.container]
         self.has_containers = any(request.container for request in filled)
         self._streams: Streams | None = None
+        self._opened: Snapshot | None = None  # for the first attempt
         self._fingerprint = self._repeat = None
         container = requests[0].container if len(requests) == 1 and source is None else None
         if container and (outline := container.outline()):
@@ -148,11 +156,21 @@ class _Get:
         if not self._repeat:
             self._unwrap()
 
+    def try_shortcut(self) -> bool:
+        """Return whether the values are small, and this thread now has their bytes."""
+        # New tensors must not be made under the caller's modes.
+        if self._source is not None or has_modes() or torch.is_inference_mode_enabled():
+            return False
+        self._opened = Snapshot(self._store_name, self._keys, self._version)
+        return self._opened.try_shortcut()
+
     async def run(self) -> list[Any]:
         """Run the get, and start again if its version vanishes or its store restarts."""
         has_written = False
         while True:
-            source = self._source or Snapshot(self._store_name, self._keys, self._version)
+            source = self._source or self._opened
+            source = source or Snapshot(self._store_name, self._keys, self._version)
+            self._opened = None
             try:
                 if not (self._repeat and self._fingerprint and isinstance(source, Snapshot)):
                     return await self._attempt(source)

@@ -20,7 +20,15 @@ from meshstore_core.memory import PAGE, prefer_huge_pages
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.mapping import Cut, Name, Recipe, resolve
 from meshstore_core.planner.placements import destination_fill
-from meshstore_core.regions import Layout, Region, intersects, local_shape, numel, whole_region
+from meshstore_core.regions import (
+    Layout,
+    Region,
+    Shape,
+    intersects,
+    local_shape,
+    numel,
+    whole_region,
+)
 from meshstore_core.schema import CODES, Kind, Path, entry_name, label
 from meshstore_core.workers import in_thread
 
@@ -104,12 +112,13 @@ class ReadCollector:
         entry = held.contents.entries[path]
         if box is not None:
             check_tensor(held, path, box.shape)
-            return self._allocate(held, entry, box.region(()))
-        region = whole_region(entry.info.group.layout.shape)
+            region = box.region(())
+            return self._allocate(held, entry, region, local_shape(region))
+        region, shape = entry.info.whole, entry.info.group.layout.shape
         if not path and not self._fresh:  # a lone tensor that is not viewed has nothing to share
-            return self._allocate(held, entry, region)
+            return self._allocate(held, entry, region, shape)
         if (held, entry) not in self._fresh:  # tied entries stay tied
-            self._fresh[held, entry] = self._allocate(held, entry, region)
+            self._fresh[held, entry] = self._allocate(held, entry, region, shape)
         return self._fresh[held, entry]
 
     def new_object(self, held: HeldVersion, path: Path) -> Pickled:
@@ -308,9 +317,11 @@ class ReadCollector:
         self._constants.append((tensor, constant))
         return None
 
-    def _allocate(self, held: HeldVersion, entry: Found, region: Region) -> torch.Tensor:
+    def _allocate(
+        self, held: HeldVersion, entry: Found, region: Region, shape: Shape
+    ) -> torch.Tensor:
         dtype = stored_dtype(entry.info.group)
-        tensor = torch.empty(local_shape(region), dtype=dtype, device=_CPU)
+        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
         if (nbytes := tensor.nbytes) >= 2 * PAGE:
             prefer_huge_pages(tensor.data_ptr(), nbytes)
         if nbytes:

@@ -10,6 +10,10 @@ To copy from them:
    volume. A plan has no addresses or extents in it, so it is cached and serves later versions.
 2. `_fetch` runs the volumes' plans concurrently. If a volume fails, it asks the controller where
    the parts now are, and plans again, until the store's timeout.
+
+The bytes of a small value come inline, with the controller's answer. To the planner they lie in one
+more volume, `_INLINE`. A snapshot that has all its bytes holds nothing in the store and needs no
+socket, so it is read on the caller's thread. `try_shortcut` even looks it up from there.
 """
 
 import asyncio
@@ -26,10 +30,11 @@ from msgspec import Struct
 
 from meshstore_core import host
 from meshstore_core.caches import BoundedCache
+from meshstore_core.copying.engine import copy
 from meshstore_core.copying.plan import Buffers, Span
 from meshstore_core.errors import DataLostError, NotFoundError, StoreError, UnknownSchemaError
-from meshstore_core.messages.records import ExtentRef, PartInfo
-from meshstore_core.messages.to_controller import Done, Lookup
+from meshstore_core.messages.records import ExtentRef, PartInfo, VersionInfo
+from meshstore_core.messages.to_controller import Done, Lookup, Peek
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.planner import reads as planner
 from meshstore_core.planner.contents import Contents
@@ -40,7 +45,8 @@ from meshstore_core.workers import together
 from .._client import bridge
 from .._client.connection import RETRY_SECONDS, Connection, new_ticket
 from .._client.following import check_pins
-from .._client.stores import connection_to
+from .._client.shortcut import MAX_SHORTCUT_KEYS
+from .._client.stores import connection_to, has_restarted, with_shortcut
 from .._client.volumes import volumes_of
 from .source import HeldVersion, Source, TensorRead, Wanted, wanted_by
 
@@ -50,13 +56,18 @@ CACHED_BYTES = 64 << 20  # for contents, and as much again for plans
 _NEAR, _FAR, _SUSPECT, _OUT_OF_REACH = range(4)
 # These replace the volume's id in a plan, for a part whose volume is gone or that has no copy left.
 _DOWN, _LOST = -1, -2
+_INLINE = 1 << 62  # stands for a volume's id too, and is above them all
+_INLINE_LOCATIONS = (ExtentRef(_INLINE, 0),)
+MAX_LARGE_KEYS = 4096
 
 # For each target buffer the read that it belongs to, and each volume's plan with its extents.
 _Plans = tuple[list[int], list[tuple[VolumePlan, list[int]]]]
 
 _volume = attrgetter("volume")
+_facts = attrgetter("version", "entry.info.number", "entry.slot", "region", "strides")
 _contents = BoundedCache[tuple[PartInfo, ...], Contents](CACHED_BYTES)
 _plans = BoundedCache[object, ReadPlan](CACHED_BYTES)
+_large_keys: set[str] = set()  # the first keys of gets for which the shortcut was a wasted trip
 # Picks among equally near replicas. It differs between hosts, which spreads the load. The ranks of
 # one host pick alike, so that they share what their host has cached.
 _SPREAD = xxhash.xxh32_intdigest(host.domain().encode())
@@ -89,12 +100,13 @@ class Prepared:
             planner.RegionRead(numbers.setdefault(held, len(numbers)), entry, region, strides)
             for held, entry, region, strides in wanted
         ]
-        facts = attrgetter("version", "entry.info.number", "entry.slot", "region", "strides")
-        self.geometry = _Geometry(tuple(chain.from_iterable(map(facts, self.reads))))
+        self.geometry = _Geometry(tuple(chain.from_iterable(map(_facts, self.reads))))
         self._places = places
 
     def buffers(self, order: list[int], owner: object) -> Buffers:
         """Return the target buffers in a plan's order. `owner` keeps their memory alive."""
+        if len(self.reads) == 1:
+            return Buffers(self._places, owner)
         return Buffers(np.frombuffer(self._places, np.int64).reshape(-1, 2)[order].tobytes(), owner)
 
 
@@ -110,7 +122,7 @@ class Snapshot(Source):
         self.last_copy: Prepared | None = None
         self._started = time.monotonic()
         self._store_name = store_name
-        self._lookup = Lookup(new_ticket(), keys, version)
+        self._lookup = Lookup(new_ticket(), keys, version, is_done_if_inline=True)
         self._connection: Connection | None = None
         self._is_closed = False
         self._suspects: set[int] = set()  # the volumes from which a read has failed
@@ -131,6 +143,8 @@ class Snapshot(Source):
         """Release the versions, without waiting for the controller."""
         if self._connection is not None and not self._is_closed:
             self._is_closed = True
+            if self.is_in_memory and self._connection.settings.metrics_port is None:
+                return
             seconds = time.monotonic() - self._started if self.candidates else None
             bridge.post(self._connection.tell, Done(self._lookup.ticket, seconds))
 
@@ -151,14 +165,46 @@ class Snapshot(Source):
 
     # Holding the versions
 
+    def try_shortcut(self) -> bool:
+        """Look small values up from the calling thread. Return whether that has opened them."""
+        keys, version = self._lookup.keys, self._lookup.version
+        if not 0 < len(keys) <= MAX_SHORTCUT_KEYS or keys[0] in _large_keys:
+            return False
+        connection = with_shortcut(self._store_name)
+        if connection is None or connection.shortcut is None:
+            return False
+        if version is not None and has_restarted(connection.address.name):
+            return False  # `check_pins` must see it
+        manifests = connection.shortcut.ask(Peek(keys, version))
+        if manifests is None:
+            if len(_large_keys) >= MAX_LARGE_KEYS:
+                _large_keys.clear()
+            _large_keys.add(keys[0])
+            return False
+        contents = {}
+        for manifest in chain.from_iterable(manifests):
+            cached = _contents.get(manifest.sources)
+            if cached is None:
+                return False
+            contents[manifest.sources] = cached
+        self._connection = connection
+        self.candidates = _held(manifests, contents)
+        self.is_in_memory = True
+        return True
+
     async def _open(self) -> None:
         """Look up and hold the versions, and fetch the schemas that this process lacks."""
         self._connection = connection = await connection_to(self._store_name)
         if self._lookup.version is not None:
             check_pins(connection, self._lookup.keys, self._lookup.version)
-        await connection.freshen_volumes()
         manifests = await connection.call(self._lookup)
-        sources = {manifest.sources for each in manifests for manifest in each}
+        is_inline = bool(manifests) and _are_inline(manifests)
+        if is_inline:
+            _large_keys.discard(self._lookup.keys[0])
+            connection.want_shortcut()
+        else:
+            await connection.freshen_volumes()
+        sources = {manifest.sources for manifest in chain.from_iterable(manifests)}
         contents = {each: found for each in sources if (found := _contents.get(each))}
         if unknown := sources - contents.keys():
             try:
@@ -168,9 +214,8 @@ class Snapshot(Source):
             for each in unknown:
                 new = Contents(each, schemas)
                 contents[each] = _contents.put(each, new, new.nbytes)
-        self.candidates = [
-            [HeldVersion(one, contents[one.sources]) for one in each] for each in manifests
-        ]
+        self.candidates = _held(manifests, contents)
+        self.is_in_memory = is_inline
 
     async def _refresh(self) -> None:
         """Ask again where the held versions' parts are, after a read has failed."""
@@ -205,7 +250,11 @@ class Snapshot(Source):
                 order, plans = self._plan(reads, versions, term)
                 buffers = reads.buffers(order, owner)
                 self.has_written = True
-                return await together(*[self._fetch_from(*each, buffers) for each in plans])
+                if plans[-1][0].volume == _INLINE:
+                    await _copy_inline(plans.pop()[0], versions, buffers)
+                if plans:
+                    await together(*[self._fetch_from(*each, buffers) for each in plans])
+                return
             except DataLostError:
                 raise
             except (BrokenLinkError, NotFoundError):
@@ -227,7 +276,7 @@ class Snapshot(Source):
             self._suspects.add(planned.volume)
             raise
 
-    # Planning, on the client's loop only
+    # Planning. Unless all bytes are inline, it runs on the client's loop only.
 
     def plan_once(self, wanted: Sequence[Wanted]) -> _Plans:
         """Plan some reads without running them. Raises if any of their bytes cannot be read."""
@@ -237,10 +286,14 @@ class Snapshot(Source):
     def _plan(self, reads: Prepared, versions: list[HeldVersion], term: int) -> _Plans:
         """Return each volume's plan, from the cache if possible, with the extents to read."""
         locations = list(map(self._nearest, versions))
-        volumes = [tuple(map(_volume, each)) for each in locations]
-        keys = list(zip([held.contents for held in versions], volumes, strict=True))
-        distinct = {key: self._route(*key) for key in set(keys)}
-        routes = list(map(distinct.__getitem__, keys))
+        routes = []
+        distinct: dict[tuple[Contents, tuple[int, ...]], Route] = {}  # a batch's are mostly equal
+        for held, nearest in zip(versions, locations, strict=True):
+            volumes = tuple(map(_volume, nearest))
+            route = distinct.get((held.contents, volumes))
+            if route is None:
+                route = distinct[held.contents, volumes] = self._route(held.contents, volumes)
+            routes.append(route)
         key = reads.geometry, term, tuple([route.places for route in routes])
         if (plan := _plans.get(key)) is None:
             plan = planner.plan_reads(routes, reads.reads, term)
@@ -252,16 +305,21 @@ class Snapshot(Source):
             for each in plan.volumes
         ]
 
-    def route(self, held: HeldVersion) -> tuple[Route, list[ExtentRef]]:
+    def route(self, held: HeldVersion) -> tuple[Route, Sequence[ExtentRef]]:
         """Return the planner's route for a version, and the nearest extent of each part."""
         locations = self._nearest(held)
         return self._route(held.contents, tuple(map(_volume, locations))), locations
 
-    def _nearest(self, held: HeldVersion) -> list[ExtentRef]:
+    def _nearest(self, held: HeldVersion) -> Sequence[ExtentRef]:
         """Return the nearest copy of each of a version's parts."""
+        parts = held.manifest.stored
+        if len(parts) == 1 and len(parts[0].locations) == 1:
+            return parts[0].locations
+        if parts[0].inline is not None:  # such a version has only one part
+            return _INLINE_LOCATIONS
         return [
             each.locations[0] if len(each.locations) == 1 else self._pick(each.locations)
-            for each in held.manifest.stored
+            for each in parts
         ]
 
     def _pick(self, copies: tuple[ExtentRef, ...]) -> ExtentRef:
@@ -277,6 +335,8 @@ class Snapshot(Source):
         """Return a volume's cost and id, as a `Route` lists them."""
         if volume == _LOST:
             return _OUT_OF_REACH + 1, _LOST
+        if volume == _INLINE:
+            return _NEAR, _INLINE
         cost = self._cost(volume)
         return cost, _DOWN if cost == _OUT_OF_REACH else volume
 
@@ -289,7 +349,38 @@ class Snapshot(Source):
 
 
 def has_lost_parts(held: HeldVersion) -> bool:
-    return any(stored.nbytes and not stored.locations for stored in held.manifest.stored)
+    return any(stored.is_lost for stored in held.manifest.stored)
+
+
+def _held(
+    manifests: list[list[VersionInfo]], contents: dict[tuple[PartInfo, ...], Contents]
+) -> list[list[HeldVersion]]:
+    candidates = []
+    for versions in manifests:
+        held = []
+        for manifest in versions:
+            held.append(HeldVersion(manifest, contents[manifest.sources]))
+        candidates.append(held)
+    return candidates
+
+
+def _are_inline(manifests: list[list[VersionInfo]]) -> bool:
+    for versions in manifests:
+        for manifest in versions:
+            if manifest.stored[0].inline is None:
+                return False
+    return True
+
+
+async def _copy_inline(planned: VolumePlan, versions: list[HeldVersion], buffers: Buffers) -> None:
+    """Run the plan for the parts whose bytes came with their manifests."""
+    arrays = []
+    for version, part in planned.parts:
+        inline = versions[version].manifest.stored[part].inline
+        assert inline is not None
+        arrays.append(inline.data)
+    source, target = planned.plan
+    await copy(Span(source, Buffers.of(arrays)), Span(target, buffers))
 
 
 def _unreadable(held: HeldVersion, volume: int) -> StoreError:

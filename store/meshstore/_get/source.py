@@ -54,6 +54,11 @@ def wanted_by(reads: list[TensorRead]) -> list[Wanted]:
     return [(read.held, read.entry, read.region, read.tensor.stride()) for read in reads]
 
 
+def _is_plain_copy(read: TensorRead) -> bool:
+    group = read.entry.info.group
+    return not group.layout.partial and is_direct(read.tensor, stored_dtype(group))
+
+
 class Source(ABC):
     """Some versions that can be read inside an `async with` block, from any event loop.
 
@@ -61,11 +66,13 @@ class Source(ABC):
         candidates: For each key, its own version, or else the versions of the shorter keys that it
             may name an entry of.
         has_written: Whether a destination may have been changed, which an error then mentions.
+        is_in_memory: Whether this process has all the bytes, so that any thread can copy them.
     """
 
     def __init__(self) -> None:
         self.candidates: list[list[HeldVersion]] = []
         self.has_written = False
+        self.is_in_memory = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -75,7 +82,11 @@ class Source(ABC):
 
     async def read(self, reads: list[TensorRead], streams: Streams | None = None) -> None:
         """Fill each read's tensor. `streams` is needed if any of them is on a GPU."""
-        if reads:
+        if not reads:
+            return
+        if self.is_in_memory and all(map(_is_plain_copy, reads)):
+            await self._fill(reads)
+        else:
             await bridge.run(self._read(reads, streams or Streams(())))
 
     async def peek(self, reads: list[TensorRead]) -> None:

@@ -14,7 +14,8 @@ Start in `put.py`, which lists the steps of a put in order.
 
 These terms are used throughout, here and in `_get`:
 
-- The *controller* is the process that records keys and versions. It holds no tensor bytes.
+- The *controller* is the process that records keys and versions. It holds no tensor bytes,
+  except those of small values, which are *inline*.
 - A *volume* is a process that holds tensor bytes, in one block of shared memory, its *arena*.
 - A *part* is what one rank puts of one version of a key.
 - An *extent* is an allocation in an arena. Each part lies in one extent, or in one for each

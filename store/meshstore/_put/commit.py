@@ -7,6 +7,9 @@ copy the bytes and sends the commit. It recovers from three faults:
 - If a volume is full, the controller is asked once to drop caches and dead jobs' parts.
 - If the store stops and this process follows it to a successor, the whole put starts again there.
 
+Small values that need no number go inline, in the commit itself. If it can, the calling thread
+sends that commit, by `_client/shortcut.py`. If the controller has no room, they go to a volume.
+
 Parts without `version=` are matched by count, so the controller must hear of every part of a rank
 in the order of the calls, including those that fail or are cancelled. `begin_order` keeps that
 order, and `abort` reports the failures.
@@ -17,7 +20,7 @@ with rank 1's step 2. So this process remembers the version that each of its ran
 (`_steps`). A rank's first part in a new store carries a hash of that, its *origin*, and the store
 matches only ranks whose origins are equal.
 
-`put` and `abort` may be awaited from any event loop. Everything else runs on the client's loop.
+`put` and `abort` may be awaited from any event loop. From `_begin` on, all is on the client's loop.
 """
 
 import asyncio
@@ -56,6 +59,7 @@ from meshstore_core.workers import together
 from .._arguments import check_store_name, is_key
 from .._client import bridge, stores
 from .._client.connection import RETRY_SECONDS, Connection, RestartError
+from .._client.shortcut import MAX_SHORTCUT_KEYS
 from .._client.stores import begin_order, connection_to, find
 from .._dtensor.jobs import ended_jobs
 from .replicas import digests_of
@@ -80,14 +84,54 @@ class _Begun(NamedTuple):
 
 async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]) -> list[int]:
     """Number, write and commit one rank's values. Return the version of each."""
+    if request.meshes is None and request.version is None:
+        return await _put_whole(store_name, ticket, request, values)
+    # Numbering is a task of its own, so that a cancelled part is still counted. Otherwise the
+    # rank's next put would take its place.
     begun: list[asyncio.Task[_Begun]] = []
-    if request.meshes is not None or request.version is not None:
-        # Numbering is a task of its own, so that a cancelled part is still counted. Otherwise the
-        # rank's next put would take its place.
-        bridge.post(lambda: begun.append(bridge.spawn(_begin(store_name, ticket, request, values))))
-        if bridge.is_here():  # `bridge.run` would start at once, before that task exists
-            await asyncio.sleep(0)
+    bridge.post(lambda: begun.append(bridge.spawn(_begin(store_name, ticket, request, values))))
+    if bridge.is_here():  # `bridge.run` would start at once, before that task exists
+        await asyncio.sleep(0)
     return await bridge.run(_put(store_name, ticket, request, values, begun))
+
+
+async def _put_whole(
+    store_name: str, ticket: int, request: Put, values: list[Outgoing]
+) -> list[int]:
+    """Put values that need no number: by the shortcut if possible, and otherwise as usual."""
+    connection = stores.with_shortcut(store_name)
+    if connection is None:
+        return await bridge.run(_put(store_name, ticket, request, values, []))
+    versions = await _try_shortcut(connection, ticket, request, values)
+    if versions is not None:
+        await asyncio.sleep(0)  # or a loop of puts would starve the caller's other tasks
+        return versions
+    try:
+        return await bridge.run(_put(store_name, ticket, request, values, []))
+    except BaseException as error:
+        connection.settle_doubt(ticket, error)
+        raise
+
+
+async def _try_shortcut(
+    connection: Connection, ticket: int, request: Put, values: list[Outgoing]
+) -> list[int] | None:
+    """Commit small values from the calling thread. Return None if that did not surely happen."""
+    if len(values) > MAX_SHORTCUT_KEYS or not connection.jobs.isdisjoint(ended_jobs):
+        return None
+    started = time.monotonic()
+    upload = Upload(connection, request.writer.rank, values, [True] * len(values))
+    if not upload.fits_inline or upload.needs_staging:
+        return None
+    stored = await upload.write_inline()
+    request.definitions = _new_schemas(connection, values)
+    commit = Commit(ticket, stored, request, seconds=time.monotonic() - started)
+    versions = connection.commit_by_shortcut(commit)
+    if versions is not None and connection.generations:
+        keys = [value.item.key for value in values]
+        if any(pair in connection.generations for pair in zip(keys, versions, strict=True)):
+            bridge.post(_forget_generations, connection, values, versions)
+    return versions
 
 
 async def abort(store_name: str, notices: list[Abort]) -> None:
@@ -210,6 +254,7 @@ async def _write(
         _report_ended_jobs(connection)
     upload, deadline = Upload(connection, request.writer.rank, values, wanted), None
     has_made_room = False
+    is_inline = begun is None and upload.fits_inline
     # A value that was not numbered is a version by itself, with no replica to compare.
     is_compared = begun is not None and any(value.compared for value in values)
     digests: list[Digests] | None = None if is_compared else []
@@ -220,20 +265,28 @@ async def _write(
             try:
                 if digests is None:
                     stored, digests = await _write_and_hash(upload, values)
+                elif is_inline:
+                    connection.want_shortcut()
+                    stored = await upload.write_inline()
                 else:
                     stored = await upload.write()
                 commit = Commit(ticket, stored, seconds=time.monotonic() - started, digests=digests)
                 commit.put = None if begun else request
                 return await _commit(connection, commit, values)
             except (BrokenLinkError, VolumeLostError):  # retry on the volumes that remain
+                is_inline = False
                 deadline = deadline or connection.deadline()
                 if asyncio.get_running_loop().time() > deadline:
                     raise
             except StoreFullError:
-                if has_made_room or commit is not None:
+                if is_inline:
+                    is_inline = False
+                    upload.pause_inline()
+                    continue
+                upload.release(discard=True)  # a commit that was refused has taken no extent
+                if has_made_room:
                     raise
                 has_made_room = True
-                upload.release(discard=True)
                 await connection.call(MakeRoom())
                 continue
             finally:
@@ -267,11 +320,17 @@ async def _commit(connection: Connection, commit: Commit, values: list[Outgoing]
         versions = await connection.call(commit)
     else:
         versions = await _call_with_schemas(connection, commit, commit.put, values)
-    # If a wait saw one of these numbers before the key was deleted, that record is out of date.
     if connection.generations:
-        for value, version in zip(values, versions, strict=True):
-            connection.generations.pop((value.item.key, version), None)
+        _forget_generations(connection, values, versions)
     return versions
+
+
+def _forget_generations(
+    connection: Connection, values: list[Outgoing], versions: list[int]
+) -> None:
+    """If a wait saw one of these numbers before the key was deleted, that record is out of date."""
+    for value, version in zip(values, versions, strict=True):
+        connection.generations.pop((value.item.key, version), None)
 
 
 async def _abort(store_name: str, notice: Abort) -> None:
@@ -292,21 +351,27 @@ async def _call_with_schemas(
     connection: Connection, request: Request[Reply], put: Put, values: list[Outgoing]
 ) -> Reply:
     """Send a request with its new, small schemas. Send them all if the controller lacks one."""
-    schemas = {value.schema.digest: value.schema.encoded for value in values}
-    sent = connection.sent_schemas
-    if len(sent) > MAX_SENT_SCHEMAS:
-        sent.clear()
-    put.definitions = [
-        encoded
-        for digest, encoded in schemas.items()
-        if digest not in sent and len(encoded) <= EAGER_SCHEMA_BYTES
-    ]
-    sent.update(schemas)
+    put.definitions = _new_schemas(connection, values)
     try:
         return await connection.call(request)
     except UnknownSchemaError:
+        schemas = {value.schema.digest: value.schema.encoded for value in values}
         put.definitions = list(schemas.values())
         return await connection.call(request)
+
+
+def _new_schemas(connection: Connection, values: list[Outgoing]) -> list[bytes]:
+    """Return the small schemas that have not been sent yet, and count all as sent."""
+    sent = connection.sent_schemas
+    if len(sent) > MAX_SENT_SCHEMAS:
+        sent.clear()
+    definitions = []
+    for value in values:
+        if value.schema.digest not in sent:
+            sent.add(value.schema.digest)
+            if len(value.schema.encoded) <= EAGER_SCHEMA_BYTES:
+                definitions.append(value.schema.encoded)
+    return definitions
 
 
 # The version that each rank last began of each key, kept for a successor of the store.

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from msgspec import msgpack
 
-from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.messages.records import MeshRanks
 from meshstore_core.messages.to_controller import PutItem
 from meshstore_core.planner.placements import source_reduction
@@ -41,6 +41,11 @@ from .replicas import Compared, is_compared, is_from_first_rank, value_digest
 from .upload import Outgoing, Shard
 
 _GroupKey = tuple[torch.dtype, Layout, int | None]
+
+
+def is_bare(value: object) -> bool:
+    """Whether it is a plain tensor that is all of its value, and not a shard or a wrapper."""
+    return type(value) in PLAIN_TYPES and not hasattr(value, "__create_chunk_list__")
 
 
 class Describer:
@@ -82,6 +87,18 @@ class Describer:
         local = shares[0] if box is None else with_box(shares[0], box, label(key))
         if len(shares) > 1:
             return self._tree(key, flat, cast)
+        return self._tensor(key, nodes[0].value, local)
+
+    def describe_bare(self, key: str, value: Any) -> Outgoing:
+        """Describe a tensor for which `is_bare` holds."""
+        try:
+            local = self._unwrapper.local(value)
+        except StoreError as error:
+            raise type(error)(f"{label(key)}: {error}") from None
+        return self._tensor(key, value, local)
+
+    def _tensor(self, key: str, value: torch.Tensor, local: Local) -> Outgoing:
+        """Describe a value that is one tensor, of which this rank has one share."""
         tensor, layout, coordinate, mesh = local
         if type(tensor) not in PLAIN_TYPES:
             tensor = _decoded(key, (), tensor)
@@ -95,7 +112,7 @@ class Describer:
         if coordinate is None or not (nbytes := tensor.nbytes):
             return Outgoing(item, schema, [], 0)
         outgoing = Outgoing(item, schema, [Shard(0, dtype, tensor)], nbytes)
-        if self._job_size != 1 and is_compared(nodes[0].value, local, self._job_size):
+        if self._job_size != 1 and is_compared(value, local, self._job_size):
             outgoing.compared = {0: [tensor]}
         return outgoing
 

@@ -25,8 +25,8 @@ be after this rank's put has returned. If a step fails, `_report_failure` tells 
 that this rank's later puts still join the right versions.
 
 Steps 1 and 2 run on the caller's thread, and the rest on the client's own event loop
-(`_client/bridge.py`). Tensor bytes never pass through the controller. `_get/get.py` describes the
-way back.
+(`_client/bridge.py`). Only the bytes of small values pass through the controller, and those need no
+volume and no other thread (see `commit.py`). `_get/get.py` describes the way back.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -56,7 +56,7 @@ from .._values.naming import NamingErrors
 from .._values.tree import Flat, flatten, walk
 from . import commit
 from .casts import TransferCast
-from .describe import Describer
+from .describe import Describer, is_bare
 from .upload import Outgoing
 
 
@@ -143,7 +143,12 @@ def _describe(values: Mapping[str, object], options: PutOptions) -> dict[int | N
         check_key(key)
     spec = options.slice_spec
     box = None if spec is None else slice_layout(spec, label(next(iter(values))))
-    flats = {key: options.flatten(key, value) for key, value in values.items()}
+    # A bare tensor has nothing to flatten, which saves much in a batch of thousands.
+    takes_bare = options.flatten is _as_value and box is None and options.transfer_dtype is None
+    flats = {}
+    for key, value in values.items():
+        if not (takes_bare and is_bare(value)):
+            flats[key] = options.flatten(key, value)
     casts = {}
     if options.transfer_dtype is not None:
         kept = options.preserve_dtype_keys, options.exact_dtype_paths
@@ -155,7 +160,12 @@ def _describe(values: Mapping[str, object], options: PutOptions) -> dict[int | N
     for rank in simulated_ranks(tensors):
         with plain_torch():
             describer = Describer(rank, job_size)
-            outgoing = [describer.describe(k, flat, box, casts.get(k)) for k, flat in flats.items()]
+            outgoing = []
+            for key, value in values.items():
+                if key in flats:
+                    outgoing.append(describer.describe(key, flats[key], box, casts.get(key)))
+                else:
+                    outgoing.append(describer.describe_bare(key, value))
             for cast in casts.values():
                 cast.check_range()
             shares[rank] = _Share(outgoing, describer.peers() if options.is_state_dict else ())
@@ -231,9 +241,12 @@ def _meshes(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | 
     """
     if writers is not None and writers > 1:
         return ()
-    schemas = {value.schema for value in values}
-    layouts = (group.layout for schema in schemas for group in schema.groups)
-    return tuple(sorted({each.mesh_shape for each in layouts if each.is_sharded})) or None
+    shapes = set()
+    for schema in {value.schema for value in values}:
+        for group in schema.groups:
+            if group.layout.is_sharded:
+                shapes.add(group.layout.mesh_shape)
+    return tuple(sorted(shapes)) or None
 
 
 def _inside_mesh(values: list[Outgoing]) -> list[Outgoing]:

@@ -6,18 +6,24 @@ tensors of the stored dtype are copied straight from their own memory, whatever 
 others go through `_transports/staging.py`.
 
 The controller learns of the extents only from the commit, which `commit.py` sends next.
+
+Small values need no extent. `write_inline` runs the same plan into buffers of this process, which
+then travel in the commit.
 """
 
+import time
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from itertools import compress
 from typing import NamedTuple
 
 import torch
 from msgspec import Struct
 
+from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Buffers, Selection, Span, block
 from meshstore_core.errors import StoreFullError
-from meshstore_core.messages.records import ExtentRef, StoredBytes, VolumeInfo
+from meshstore_core.messages.records import ExtentRef, Inline, StoredBytes, VolumeInfo
 from meshstore_core.messages.to_controller import GetUsage, PutItem
 from meshstore_core.messages.to_volume import Allocate, Extents
 from meshstore_core.net.leases import Lease
@@ -33,6 +39,9 @@ from .._values.shares import memory_of
 from .replicas import Compared
 
 MAX_DELTA_BASES = 65_536
+# A larger batch costs less through a volume than through the controller's socket and journal.
+INLINE_PUT_BYTES = 64 << 10
+INLINE_PAUSE_SECONDS = 1.0
 
 
 class Shard(Struct, gc=False):
@@ -88,6 +97,44 @@ class Upload:
         self._values = [value for value in compress(values, wanted) if value.nbytes]
         self._leases: list[Lease] = []
         self._copies: dict[int, Copy] = {}  # by volume
+        self._inline: Buffers | None = None
+
+    @property
+    def fits_inline(self) -> bool:
+        """Whether the values are small enough for the controller, as far as this process knows."""
+        total, limit = 0, self._volumes.inline_limit
+        for value in self._values:
+            total += value.nbytes
+            if value.nbytes > limit or total > INLINE_PUT_BYTES:
+                return False
+            if value.feed is not None or value.volume is not None or value.delta:
+                return False
+        is_due = time.monotonic() > self._volumes.inline_due
+        return total > 0 and is_due and bool(self._connection.volumes)
+
+    @property
+    def needs_staging(self) -> bool:
+        shards = (shard for value in self._values for shard in value.shards)
+        return not all(is_direct(shard.tensor, shard.dtype) for shard in shards)
+
+    def pause_inline(self) -> None:
+        """Send small values to the volumes for a while, as the controller has refused one."""
+        self._volumes.inline_due = time.monotonic() + INLINE_PAUSE_SECONDS
+
+    async def write_inline(self) -> list[StoredBytes | None]:
+        """Copy the values into buffers for the commit. Only with staging does this ever wait."""
+        rank = self._volumes.inline_rank()
+        buffers = [bytearray(value.nbytes) for value in self._values]
+        self._inline = Buffers.of(buffers)
+        try:
+            await self._write_shards(dict(enumerate([value.shards for value in self._values])))
+        finally:
+            self._inline = None
+        filled = iter(buffers)
+        return [
+            StoredBytes(value.nbytes, (), Inline(rank, next(filled)) if value.nbytes else None)
+            for value in self._offered
+        ]
 
     async def write(self) -> list[StoredBytes | None]:
         """Copy the values, and return where each one is stored, or None if it was not wanted."""
@@ -126,18 +173,20 @@ class Upload:
         runs of bytes from there. `meshstore_core/copying/plan.py` has the format.
         """
         tensors: list[torch.Tensor] = []
-        sources, targets, staged = [], [], []
+        sources: list[tuple[int, ...]] = []
+        targets: list[tuple[int, ...]] = []
+        staged = []
         for extent, shards in by_value.items():
             for shard in shards:
                 if is_direct(tensor := shard.tensor, shard.dtype):
                     runs = block(tensor.shape, tensor.stride(), shard.dtype.itemsize)
-                    sources.append((len(tensors), 1, 0, *runs))
-                    targets.append((extent, 1, shard.offset, tensor.nbytes, 1, 0))
+                    _add_row(sources, len(tensors), (0, *runs))
+                    _add_row(targets, extent, (shard.offset, tensor.nbytes, 1, 0))
                     tensors.append(tensor)
                 else:
                     staged.append((extent, shard))
         if tensors:
-            await self._send(Span(Selection.of(sources), memory_of(tensors)), Selection.of(targets))
+            await self._send(Span(_selection(sources), memory_of(tensors)), _selection(targets))
         if staged:
             await self._write_staged(staged)
 
@@ -159,6 +208,9 @@ class Upload:
         await stage(tensors, move, self._values[0].streams or Streams(()), into_tensors=False)
 
     async def _send(self, source: Span, target: Selection) -> None:
+        if self._inline is not None:
+            copy_now(source, Span(target, self._inline))
+            return
         copies = self._copies.values()
         await together(*[by.write(lease, extents, source, target) for by, lease, extents in copies])
 
@@ -195,3 +247,22 @@ class Upload:
         for volume, ids in extents.items():
             for value, extent in zip(self._values, ids, strict=True):
                 bases[value.item.key, self._rank, volume] = value.schema.digest, extent
+
+
+def _add_row(rows: list[tuple[int, ...]], buffer: int, runs: tuple[int, ...]) -> None:
+    """Select some runs of a buffer. If the buffers before it have the same, they share a row."""
+    if rows:
+        last = rows[-1]
+        if last[0] + last[1] == buffer and last[2:] == runs:
+            rows[-1] = (last[0], last[1] + 1, *runs)
+            return
+    rows.append((buffer, 1, *runs))
+
+
+def _selection(rows: list[tuple[int, ...]]) -> Selection:
+    return _one_row(rows[0]) if len(rows) == 1 else Selection.of(rows)
+
+
+@lru_cache(maxsize=1024)
+def _one_row(row: tuple[int, ...]) -> Selection:
+    return Selection.of([row])

@@ -61,6 +61,7 @@ except ImportError:  # there was no compiler at installation
 BUFFER, BUFFERS, OFFSET, WIDTH, FIRST_DIM = range(5)
 
 _NO_GUARD = nullcontext()
+_NoBytes = ctypes.c_char * 0
 
 assert sys.byteorder == "little", "tables travel between hosts as they lie in memory"
 
@@ -142,9 +143,18 @@ class Buffers:
         self.guard = guard
 
     @classmethod
+    def of(cls, arrays: Iterable[bytearray]) -> "Buffers":
+        """Make a buffer of each array, which cannot be resized while the result lives."""
+        anchors, places = [], list[int]()
+        for memory in arrays:
+            anchors.append(_NoBytes.from_buffer(memory))
+            places += ctypes.addressof(anchors[-1]), len(memory)
+        return cls(places, anchors)
+
+    @classmethod
     def within(cls, memory: memoryview, windows: Iterable[tuple[int, int]]) -> "Buffers":
         """Make buffers out of ranges of some writable memory, each given as offset and size."""
-        held, places = (ctypes.c_char * 0).from_buffer(memory), list[int]()
+        held, places = _NoBytes.from_buffer(memory), list[int]()
         for offset, size in windows:
             if not 0 <= offset <= offset + size <= memory.nbytes:
                 raise InvalidValueError("a copy plan's buffer lies outside its memory")

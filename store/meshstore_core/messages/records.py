@@ -5,7 +5,7 @@ from msgspec import Struct
 from ..regions import Coordinate, Shape, distance, packed_strides
 from ..schema import Coordinates
 
-PROTOCOL = 5  # increase it with any change to a request, a reply or a frame
+PROTOCOL = 6  # increase it with any change to a request, a reply or a frame
 
 
 class Endpoint(Struct, frozen=True):
@@ -53,6 +53,7 @@ class VolumeInfo(Struct, frozen=True):
     endpoint: Endpoint
     arena_bytes: int
     monarch_scheme: str = "ipc"
+    capacity: int = 0
 
 
 def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeInfo:
@@ -70,11 +71,23 @@ class ExtentRef(Struct, frozen=True, array_like=True, gc=False):
     extent: int
 
 
-class StoredBytes(Struct, array_like=True, gc=False):
-    """Where the bytes of one part are. If there are bytes but no locations, they are lost."""
+class Inline(Struct, array_like=True, gc=False):
+    """The bytes of a small value, which the catalog keeps itself, and which travel in messages."""
+
+    volume_rank: int  # of the volume whose capacity they count against
+    data: bytearray
+
+
+class StoredBytes(Struct, array_like=True, gc=False, omit_defaults=True):
+    """Where the bytes of one part are: in an extent for each replica, or else inline."""
 
     nbytes: int
     locations: tuple[ExtentRef, ...]
+    inline: Inline | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        return not self.locations and self.inline is None and self.nbytes > 0
 
 
 class Writer(Struct, frozen=True, array_like=True, gc=False):
@@ -155,7 +168,8 @@ class VolumeUsage(Struct, frozen=True):
         host: The name of its host.
         pid: The id of its process.
         capacity: The most bytes that it may hold.
-        used_bytes: The memory that stored values take.
+        used_bytes: The memory that stored values take. It includes the small values that the
+            controller keeps for this volume, which the figures below leave out.
         cached_bytes: Copies of other hosts' data, kept for readers on this host. They are dropped
             when a put needs the room.
         reserved_bytes: The memory that it holds, whether in use or kept ready for later puts.

@@ -3,7 +3,8 @@
 A *ticket* is a client's own number for one operation. The controller answers a repeated ticket as
 it did the first time, so a client may send a request again after its connection broke.
 
-A put is `Begin` and then `Commit` or `Abort`. A get is `Lookup` and then `Done`.
+A put is `Begin` and then `Commit` or `Abort`. A get is `Lookup` and then `Done`. A small value
+travels inline, so its put is a `Commit` alone, and its get a `Lookup` or a `Peek` alone.
 """
 
 from collections.abc import Sequence
@@ -98,6 +99,12 @@ class Hello(Request[Welcome]):
     session: str
 
 
+class Attach(Request[None]):
+    """Make this connection a shortcut of a session: see `meshstore/_client/shortcut.py`."""
+
+    session: str
+
+
 class Begin(Request[Numbered]):
     """Number and check a part before its first byte is written."""
 
@@ -152,6 +159,14 @@ class Lookup(Request[list[list[VersionInfo]]]):
     """
 
     ticket: int
+    keys: list[str]
+    version: int | None
+    is_done_if_inline: bool = False  # whether to keep nothing if the reply has all the bytes
+
+
+class Peek(Request[list[list[VersionInfo]] | None]):
+    """As `Lookup`, but keep nothing. The reply is None unless it has all the bytes, inline."""
+
     keys: list[str]
     version: int | None
 
@@ -255,6 +270,7 @@ class Join(Request[None]):
 
 ControllerRequest = (
     Hello
+    | Attach
     | Begin
     | Commit
     | Abort
@@ -262,6 +278,7 @@ ControllerRequest = (
     | MakeRoom
     | Delete
     | Lookup
+    | Peek
     | Done
     | Pin
     | Unpin

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from ..limits import MAX_VERSION
 from ..messages.records import PartInfo
-from ..regions import Layout, Region
+from ..regions import Layout, Region, whole_region
 from ..schema import CODES, METADATA, Entry, Group, Kind, Path, Schema, entry_name, unwrapped_name
 from ..subtrees import nest
 
@@ -55,6 +55,11 @@ class EntryGroup:
         self.first_part: int = parts[0]  # of the lowest rank
         if self.is_tensor:
             self.group: Group = schema.groups[kind]
+
+    @cached_property
+    def whole(self) -> Region:
+        """All the elements of one of the tensors."""
+        return whole_region(self.group.layout.shape)
 
     @cached_property
     def shards(self) -> list[Shards]:

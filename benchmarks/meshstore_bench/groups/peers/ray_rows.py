@@ -108,4 +108,4 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
             for workload, trial, command, nbytes in rows:
                 rounds = setup.rounds * (20 if nbytes == 4096 else 1)
                 samples, reference = await interleave(trial, ray.yardstick(command), rounds)
-                yield Row(workload, samples, nbytes, reference, 1 if nbytes > 4096 else None)
+                yield Row(workload, samples, nbytes, reference, target=1)
