@@ -94,7 +94,7 @@ async def test_a_group_whose_store_is_out_of_reach_needs_version(any_store, key,
     monkeypatch.setattr(jobs, "_get_default_store", None)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        part = {"store_name": any_store, "writers": 1}
+        part = {"store_name": any_store, "writers": 2}
         with pytest.raises(ts.InvalidValueError, match="version="):
             await ts.put_state_dict({"w": numbered((2,))}, key, **part)
         assert await ts.put_state_dict({"w": numbered((2,))}, key, version=4, **part) == 4
