@@ -108,7 +108,8 @@ def frame(request, call=1):
 def reply(peer):
     _, is_error, message, payload = struct.unpack("<QBII", receive(peer, 17))
     assert not is_error
-    return msgpack.decode(receive(peer, message)), receive(peer, payload)
+    padding = -(17 + message) % 64 if payload else 0
+    return msgpack.decode(receive(peer, message + padding)[:message]), receive(peer, payload)
 
 
 def tcp_listeners(store):

@@ -12,9 +12,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import meshstore.sync as ts
-from meshstore._checkpoint import model as checkpoint_model
 from meshstore._state.exporting import export
 from meshstore._state.unstored import fill_unstored
+from meshstore_core.storage.local import LocalPath
 from support.checkpoints import assert_identical, by_safetensors, command, flip_bit, in_name_order
 from support.hugging_face import ARCHITECTURES, assert_same_logits, on_meta, opened, shard, tiny
 from support.oracle import as_rank, make_mesh
@@ -112,18 +112,22 @@ def test_tensor_parallel_ranks_get_their_columns_and_rows(tmp_path):
 
 
 def test_a_rank_reads_only_its_share(tmp_path, monkeypatch):
-    saved = tiny("MixtralForCausalLM", num_local_experts=8, num_attention_heads=4)
+    # Reads are of whole pages, so an expert must be much larger than one.
+    saved = tiny(
+        "MixtralForCausalLM", num_local_experts=8, num_attention_heads=4, intermediate_size=8192
+    )
     saved.save_pretrained(tmp_path)
-    sizes, read_into = [], checkpoint_model.read_into
+    sizes, read_into = [], LocalPath.read_into
 
-    def counted(file, offset, into):
-        sizes.append(len(into))
-        read_into(file, offset, into)
+    def counted(*arguments):
+        sizes.append(count := read_into(*arguments))
+        return count
 
-    monkeypatch.setattr(checkpoint_model, "read_into", counted)
+    monkeypatch.setattr(LocalPath, "read_into", counted)
     with as_rank(2, 4):
         ts.load_pretrained(shard(on_meta(type(saved), tmp_path), 4), tmp_path)
-    assert 4 * sum(sizes) == sum(parameter.nbytes for parameter in saved.parameters())
+    share = sum(parameter.nbytes for parameter in saved.parameters()) / 4
+    assert share <= sum(sizes) < 1.05 * share
 
 
 def test_a_pipeline_stage_gets_its_own_layers(tmp_path):

@@ -74,7 +74,7 @@ def plain_warnings() -> Iterator[None]:
 
 @plain_warnings()
 def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
-    """List a checkpoint's entries, with their dtypes, shapes and sizes, or a run's steps."""
+    """List a checkpoint's entries, or a run's steps."""
     if (run := _as_run(path)) is not None:
         return _print_steps(run, as_json)
     checkpoint = open_checkpoint(path, allow_pickle)
