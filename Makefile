@@ -18,7 +18,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) --ignore tests/programs $(ARGS)
 
-# The examples, the manual's programs and the benchmark. Most of their time goes to importing torch.
+# Whole programs: the examples, the manual's, training jobs that are killed, and the benchmark.
 test-programs: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) tests/programs $(ARGS)
 
@@ -46,7 +46,7 @@ test-minio: $(READY)
 	MESHSTORE_TEST_MINIO=$(MINIO) $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
 		tests/store/test_checkpoint_buckets.py tests/store/test_checkpoint_series.py \
 		tests/store/test_bucket_access.py tests/store/test_storage.py \
-		tests/faults/test_killed_training.py -k "not (killed_run and not s3)"
+		tests/programs/test_killed_training.py -k "not (killed_run and not s3)"
 
 # On another release of torch, in an environment of its own: make test-torch TORCH=2.11
 test-torch: $(READY)

@@ -1,6 +1,7 @@
 """A run is its folder: rollbacks, the lease, the best steps, and what a crash leaves."""
 
 import errno
+import gc
 import json
 import logging
 import os
@@ -142,11 +143,15 @@ def test_a_job_on_another_host_is_refused_while_the_first_beats_and_then_takes_o
 def test_a_restart_waits_for_the_last_write_of_a_job_that_has_ended(opened, monkeypatch, caplog):
     gate, save_step = threading.Event(), writer.save_step
     monkeypatch.setattr(writer, "save_step", lambda *a, **k: gate.wait() and save_step(*a, **k))
-    opened().save(1, state_of(1))  # and nobody closes it
     monkeypatch.setattr(lease.logger, "warning", lambda *_: gate.set())
-    with opened() as checkpoints:
-        assert restore(checkpoints) == (1, 1) and gate.is_set()
-        save(checkpoints, 2)
+    try:
+        opened().save(1, state_of(1))  # and nobody closes it
+        gc.collect()  # as the end of its process would
+        with opened() as checkpoints:
+            assert restore(checkpoints) == (1, 1) and gate.is_set()
+            save(checkpoints, 2)
+    finally:
+        gate.set()
 
 
 def test_a_reader_finds_a_step_although_the_writer_replaces_each_as_it_looks(opened, monkeypatch):

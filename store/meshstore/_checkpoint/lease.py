@@ -28,13 +28,14 @@ from meshstore_core.errors import CheckpointError, StoreError
 from meshstore_core.storage import Location
 from meshstore_core.storage.local import LocalPath, is_temporary
 
-from .files import MissingFileError, disk_errors, read_all
+from .files import MissingFileError, disk_errors
 
 logger = logging.getLogger("meshstore")
 
 BEAT_SECONDS = 3.0
 STALE_SECONDS = 15.0
 POLL_SECONDS = 0.2
+MAX_RECORD_BYTES = 4000
 
 _LEASE = re.compile(r"lease-([0-9]+)")
 
@@ -190,11 +191,13 @@ class Lease:
             return [int(match[1]) for match in map(_LEASE.fullmatch, self._folder.names()) if match]
 
     def _read(self, number: int) -> _Record:
+        # In one request, and without asking for its size, which the holder's next beat may change.
+        file, data = self._file(number), memoryview(bytearray(MAX_RECORD_BYTES))
+        with disk_errors("read", file):
+            size = file.read_into(0, [data])
         try:
-            return msgspec.json.decode(read_all(self._file(number), 1 << 16), type=_Record)
-        except MissingFileError:
-            raise
-        except (msgspec.DecodeError, CheckpointError):  # it is watched like any other
+            return msgspec.json.decode(data[:size], type=_Record)
+        except msgspec.DecodeError:  # it is watched like any other
             return _Record()
 
     def _file(self, number: int) -> Location:
