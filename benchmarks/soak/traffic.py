@@ -1,7 +1,7 @@
 """Writers and readers, each a process that plays the ranks of a new random mesh at every step.
 
 Element i of step s holds `s * STRIDE + i`, so a value names its own step and its own place. Each
-process is a job of its own, so a writer that is killed leaves a dead job's parts behind.
+process plays jobs of its own, so a writer that is killed leaves a dead job's parts behind.
 """
 
 import asyncio
@@ -118,7 +118,8 @@ class SoakClient:
             name: self._random.choices(choices, (2, 2, 1), k=len(shape)) for name in SHAPES
         }
         for rank in self._random.sample(range(prod(shape)), prod(shape)):
-            with in_job(f"soak-{os.getpid()}", rank, shape) as mesh:
+            # A job's size never changes, and an unsharded state waits for all of its earlier ranks.
+            with in_job(f"soak-{os.getpid()}-of-{prod(shape)}", rank, shape) as mesh:
                 yield lambda name, base, mesh=mesh: distribute_tensor(
                     self._indices[name] + base, mesh, placements[name], src_data_rank=None
                 )
