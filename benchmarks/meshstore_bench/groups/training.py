@@ -146,7 +146,7 @@ async def measure(setup: Setup) -> AsyncIterator[Result]:
     yield Row(
         "  peak memory for saving", peaks["ours"], 0, Reference("DCP", peaks["DCP"]), unit="MB"
     )
-    yield Row("Restore from disk, not cached", times["disk"], nbytes, beside("load"))
+    yield Row("Restore from disk, not cached", times["disk"], nbytes, beside("load"), target=0.7)
     yield Row("Restore from the store's memory", times["memory"], nbytes, beside("load"))
 
 
