@@ -1,5 +1,6 @@
-"""Small helpers for writing local files, shared by the journal and by checkpoints."""
+"""Small helpers for writing and locking local files."""
 
+import fcntl
 import os
 from pathlib import Path
 
@@ -18,3 +19,12 @@ def sync(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def try_lock(fd: int) -> bool | None:
+    """Return True if the lock was taken, False if another holds it, and None without locks."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True

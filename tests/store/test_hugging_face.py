@@ -26,6 +26,15 @@ def put(model, key, store):
     ts.put_state_dict({"model": model, "step": 8}, key, store)
 
 
+def export_with_config(model, config_from, key, store, folder):
+    if config_from == "the user":
+        model.config.save_pretrained(folder)
+        ts.put_state_dict({"model": model.state_dict()}, key, store)
+    else:
+        put(model, key, store)
+    ts.save(key, folder, entry="model", store_name=store)
+
+
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
@@ -198,12 +207,7 @@ def test_a_buffer_that_nobody_computes_is_an_error(tmp_path):
 def test_layers_that_share_an_mlp_are_all_written(any_store, key, tmp_path, config_from):
     model = tiny()
     model.model.layers[1].mlp = model.model.layers[0].mlp
-    if config_from == "the user":
-        model.config.save_pretrained(tmp_path)
-        ts.put_state_dict({"model": model.state_dict()}, key, any_store)
-    else:
-        put(model, key, any_store)
-    ts.save(key, tmp_path, entry="model", store_name=any_store)
+    export_with_config(model, config_from, key, any_store, tmp_path)
     assert_same_logits(opened(type(model), tmp_path), model)
     assert "lm_head.weight" not in by_safetensors(tmp_path)
 
@@ -244,12 +248,7 @@ def test_the_config_ties_the_head_only_if_it_is_equal(
 ):
     model = tiny()
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + (not is_equal))
-    if config_from == "the user":
-        model.config.save_pretrained(tmp_path)
-        ts.put_state_dict({"model": model.state_dict()}, key, any_store)
-    else:
-        put(model, key, any_store)
-    ts.save(key, tmp_path, entry="model", store_name=any_store)
+    export_with_config(model, config_from, key, any_store, tmp_path)
     assert config_of(tmp_path)["tie_word_embeddings"] is is_equal
     assert_same_logits(opened(type(model), tmp_path), model)
 

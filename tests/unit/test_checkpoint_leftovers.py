@@ -49,7 +49,7 @@ def test_a_save_whose_lock_is_unseen_is_left_until_idle(tmp_path, save, monkeypa
             patch.setattr(disk_save, "_this_host", lambda: "elsewhere")
         partial = killed_save(tmp_path / "run" / "step-100")
     if why == "no locks":
-        monkeypatch.setattr(disk_save, "_try_lock", lambda fd: None)
+        monkeypatch.setattr(disk_save, "try_lock", lambda fd: None)
     save(tmp_path / "run" / "step-200")
     assert partial.exists()
     monkeypatch.setattr(disk_save, "IDLE_SECONDS", -1)

@@ -27,7 +27,7 @@ from pathlib import Path
 
 import xxhash
 
-from meshstore_core.disk import sync
+from meshstore_core.disk import sync, try_lock
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location
 from meshstore_core.storage.local import LocalPath
@@ -83,7 +83,7 @@ def sweep(target: Path, *, of_any_name: bool) -> None:
             entry = target.parent / name
             if _SIBLING.fullmatch(name) and entry.is_dir() and not entry.is_symlink():
                 with contextlib.suppress(OSError), _opened(entry) as fd:
-                    if _is_abandoned(entry, _try_lock(fd), target):
+                    if _is_abandoned(entry, try_lock(fd), target):
                         discard(entry, target)
 
 
@@ -121,7 +121,7 @@ class DiskSave:
             self._check_target()
             self.folder.mkdir()
             self._lock_fd = os.open(self.folder, os.O_RDONLY)
-            _try_lock(self._lock_fd)
+            try_lock(self._lock_fd)
 
     def new_file(self, number: int, count: int, name: str | None = None) -> Location:
         """Create data file `number` of `count`, empty. `Location.writer` needs it to exist."""
@@ -216,7 +216,7 @@ def _this_host() -> str:
 
 
 def _is_abandoned(sibling: Path, got_lock: bool | None, target: Path) -> bool:
-    """Whether a sibling can be deleted. `got_lock` is the result of `_try_lock` on it."""
+    """Whether a sibling can be deleted. `got_lock` is the result of `try_lock` on it."""
     found = _SIBLING.fullmatch(sibling.name)
     assert found is not None
     is_for_target = sibling.name.startswith(_sibling(target, "new-").name)
@@ -285,19 +285,10 @@ def locked(folder: Path) -> Iterator[None]:
     """
     with _opened(folder) as fd:
         deadline = time.monotonic() + 30
-        while _try_lock(fd) is False and time.monotonic() < deadline:
+        while try_lock(fd) is False and time.monotonic() < deadline:
             time.sleep(0.01)
         try:
             yield
         finally:
             with contextlib.suppress(OSError):  # a forked child may share the descriptor
                 fcntl.flock(fd, fcntl.LOCK_UN)
-
-
-def _try_lock(fd: int) -> bool | None:
-    """Return True if the lock was taken, False if another holds it, and None without locks."""
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True

@@ -25,6 +25,7 @@ from pathlib import Path
 import msgspec
 
 from meshstore_core.errors import CheckpointError, StoreError
+from meshstore_core.host import boot_id
 from meshstore_core.storage import Location
 from meshstore_core.storage.local import LocalPath, is_temporary
 
@@ -205,8 +206,7 @@ class Lease:
 
 
 def _pid_space() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{os.getuid()}"
+    return f"{boot_id()}/{os.stat('/proc/self/ns/pid').st_ino}/{os.getuid()}"
 
 
 def _start_of(pid: int) -> str:

@@ -36,13 +36,13 @@ from .._client import bridge
 from .._dtensor import wrappers
 from .._dtensor.modes import plain_torch
 from .._dtensor.tensors import PLAIN_TYPES, Local
-from .._transports.staging import Streams, is_direct
+from .._transports.staging import Streams
 from .._values import objects
 from .._values.dtypes import can_cast, is_quantized, may_overflow, overflows, stored_dtype
 from .._values.tree import Node, unflatten
 from .aliases import Claim, check_agreement, find_aliases, memory_key
 from .snapshot import Snapshot
-from .source import HeldVersion, Source, TensorRead
+from .source import HeldVersion, Source, TensorRead, is_plain_copy
 from .views import view_tensors
 
 CHECKED_BYTES = 64 << 20  # how much is held at a time to check a cast, unless one shard is larger
@@ -214,12 +214,8 @@ class ReadCollector:
         """Whether `run` only copies bytes into the caller's tensors, so that it can be repeated."""
         if self._reads or self._constants or self._encoded or self._aliases:
             return False
-        for claim in self._claims:
-            for read in claim.reads:
-                group = read.entry.info.group
-                if group.layout.partial or not is_direct(read.tensor, stored_dtype(group)):
-                    return False
-        return bool(self._claims)
+        reads = (read for claim in self._claims for read in claim.reads)
+        return bool(self._claims) and all(map(is_plain_copy, reads))
 
     async def run(self) -> None:
         """Read everything. What may still be refused comes first, and changes no tensor."""

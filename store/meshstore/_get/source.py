@@ -54,7 +54,7 @@ def wanted_by(reads: list[TensorRead]) -> list[Wanted]:
     return [(read.held, read.entry, read.region, read.tensor.stride()) for read in reads]
 
 
-def _is_plain_copy(read: TensorRead) -> bool:
+def is_plain_copy(read: TensorRead) -> bool:
     group = read.entry.info.group
     return not group.layout.partial and is_direct(read.tensor, stored_dtype(group))
 
@@ -84,7 +84,7 @@ class Source(ABC):
         """Fill each read's tensor. `streams` is needed if any of them is on a GPU."""
         if not reads:
             return
-        if self.is_in_memory and all(map(_is_plain_copy, reads)):
+        if self.is_in_memory and all(map(is_plain_copy, reads)):
             await self._fill(reads)
         else:
             await bridge.run(self._read(reads, streams or Streams(())))

@@ -27,6 +27,7 @@ from typing import NamedTuple
 import msgspec
 
 from ..addresses import private_folder
+from ..disk import try_lock
 from ..errors import UnavailableError
 from ..host import boot_id
 from ..memory import PAGE, scratch
@@ -132,7 +133,7 @@ class Chooser:
             self._adopt(_read(fd))
             if time.time() < self._timings.due:
                 return
-            if not _try_lock(fd):
+            if try_lock(fd) is False:  # another is measuring; without locks, two may at once
                 return
             self._adopt(_read(fd))  # another process may have finished just before the lock
             if time.time() < self._timings.due:
@@ -191,17 +192,6 @@ def _shared_file() -> Iterator[int]:
         with contextlib.suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
         os.close(fd)
-
-
-def _try_lock(fd: int) -> bool:
-    """Return False if another process is measuring."""
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # a file system without locks, where two may measure at once
-    return True
 
 
 def _read(fd: int) -> Timings | None:
