@@ -22,7 +22,7 @@ from meshstore_core.copying import engine  # noqa: E402
 from meshstore_core.copying.plan import Selection, Span  # noqa: E402
 
 # By its path, so that none of the client's other dependencies need be installed.
-staging = SimpleNamespace(**runpy.run_path(str(STORE / "meshstore/_transports/staging.py")))
+staging = SimpleNamespace(**runpy.run_path(str(STORE / "meshstore/_tensors/transports/staging.py")))
 
 ROWS, COLUMNS, SHARDS = 65_536, 16_384, 2  # of bf16, which makes a shard of 1 GiB
 

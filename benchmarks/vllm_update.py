@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
 import meshstore.sync as ts
-from meshstore._dtensor.lazy import LazyTensor
+from meshstore._tensors.dtensor.lazy import LazyTensor
 
 KEY = "policy"
 FLIPPED = "model.norm.weight"  # changes its sign before each load, so that a missed one shows
@@ -55,7 +55,7 @@ def instrument(timers: Timers) -> None:
     from vllm.model_executor.layers import utils
     from vllm.model_executor.model_loader.reload import layerwise
 
-    from meshstore._vllm import layers
+    from meshstore.integrations.vllm import layers
     from meshstore.sync._weights import Weights
 
     for name, owner, function in [

@@ -22,8 +22,8 @@ from pathlib import Path
 import pytest
 
 import meshstore as ts
-from meshstore._client import bridge
-from meshstore._client.queries import listing
+from meshstore._tensors.client import bridge
+from meshstore._tensors.client.queries import listing
 from support.ranks import spawn_ranks
 from support.stores import TRANSPORTS, run_in_new_loop
 

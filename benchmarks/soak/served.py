@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import meshstore as ts
-from meshstore._client import bridge
-from meshstore._client.queries import key_status
+from meshstore._tensors.client import bridge
+from meshstore._tensors.client.queries import key_status
 from meshstore_core import addresses
 from meshstore_core.net import sockets
 

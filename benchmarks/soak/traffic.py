@@ -23,7 +23,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import meshstore as ts
-from meshstore._put import put
+from meshstore._tensors.put import put
 
 WRITERS = READERS = 2
 # Writer n rewrites key n for ever. The rest are written once, so only repair keeps them alive.

@@ -40,6 +40,33 @@ Example:
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from meshstore import spmd as spmd
+from meshstore._api.clients import ClientType, RankRole, client, reset_client
+from meshstore._api.following import pin, wait
+from meshstore._api.keys import (
+    EntryStat,
+    ShardStat,
+    Stat,
+    Usage,
+    delete,
+    delete_batch,
+    exists,
+    keys,
+    stat,
+    usage,
+)
+from meshstore._api.lifecycle import address, connect, initialize, shutdown
+from meshstore._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
+from meshstore.logging import init_logging
+from meshstore.strategy import (
+    ControllerStorageVolumes,
+    HostStrategy,
+    LocalRankStrategy,
+    TorchStoreStrategy,
+)
+from meshstore.transport import TransportType
+from meshstore.transport.types import TensorSlice
+from meshstore.utils import spawn_actors
 from meshstore_core.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -60,36 +87,13 @@ from meshstore_core.messages.records import PendingStat, VolumeUsage
 from meshstore_core.planner.mapping import Concat, Pad, Slice, Stack
 from meshstore_core.planner.reshard import Plan, Transfer
 
-from . import spmd as spmd
-from ._api.clients import ClientType, RankRole, client, reset_client
-from ._api.following import pin, wait
-from ._api.keys import (
-    EntryStat,
-    ShardStat,
-    Stat,
-    Usage,
-    delete,
-    delete_batch,
-    exists,
-    keys,
-    stat,
-    usage,
-)
-from ._api.lifecycle import address, connect, initialize, shutdown
-from ._arguments import DEFAULT_STORE as DEFAULT_TORCHSTORE_NAME
-from .logging import init_logging
-from .strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
-from .transport import TransportType
-from .transport.types import TensorSlice
-from .utils import spawn_actors
-
 if TYPE_CHECKING:
-    from ._api.checkpoints import load, load_pretrained, save
-    from ._api.state_dicts import get_state_dict, put_state_dict, view
-    from ._api.store_actor import StoreActor as StoreActor
-    from ._api.tensors import get, get_batch, put, put_batch
-    from ._api.torchrun import initialize_spmd
-    from ._plan import plan
+    from meshstore._api.checkpoints import load, load_pretrained, save
+    from meshstore._api.state_dicts import get_state_dict, put_state_dict, view
+    from meshstore._api.store_actor import StoreActor as StoreActor
+    from meshstore._api.tensors import get, get_batch, put, put_batch
+    from meshstore._api.torchrun import initialize_spmd
+    from meshstore._plan import plan
 
 __version__ = "0.1.0"
 """The release of meshstore."""

@@ -1,4 +1,4 @@
-from ._cli.app import main
+from meshstore._cli.app import main
 
 if __name__ == "__main__":
     main()

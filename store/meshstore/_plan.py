@@ -6,14 +6,13 @@ from typing import cast
 import torch
 from torch.distributed.tensor import DTensor, Placement
 
+from meshstore._tensors.dtensor.tensors import dtensor_layout, mesh_ranks, read_placements
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.notation import parse_layout
 from meshstore_core.planner.placements import placed_layout
 from meshstore_core.planner.reshard import Holding, Plan, check_tiling, holdings, plan_reshard
 from meshstore_core.planner.slices import TensorSlice, checked_shape, slice_layout, slice_rank
 from meshstore_core.regions import Layout, Shape
-
-from ._dtensor.tensors import dtensor_layout, mesh_ranks, read_placements
 
 Sharding = (
     str

@@ -9,12 +9,11 @@ import socket
 import sys
 from collections.abc import Sequence
 
+from meshstore._process import mesh_place
+from meshstore.transport import TransportType
 from meshstore_core import host
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.messages.records import VolumeInfo
-
-from ._process import mesh_place
-from .transport import TransportType
 
 __all__ = ["ControllerStorageVolumes", "HostStrategy", "LocalRankStrategy", "TorchStoreStrategy"]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._arguments import check_count
+from meshstore._arguments import check_count
 
 __all__ = ["spawn_actors"]
 

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from meshstore._checkpoint import disk_save
-from meshstore._checkpoint.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files import disk_save
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from support.checkpoints import assert_users_files, convert, held_value, root
 
 __all__ = ["root"]  # a fixture
@@ -18,8 +18,8 @@ __all__ = ["root"]  # a fixture
 PRELUDE = """
 import asyncio, itertools, os, shutil, signal, sys
 from pathlib import Path
-from meshstore._checkpoint import disk_save, offline
-from meshstore._checkpoint.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files import disk_save, offline
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 
 root = Path(sys.argv[1])
 

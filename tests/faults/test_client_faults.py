@@ -11,7 +11,7 @@ import torch
 from monarch.actor import Actor, concurrent_endpoint
 
 import meshstore as ts
-from meshstore._transports import by_monarch
+from meshstore._tensors.transports import by_monarch
 from support.processes import suspend
 from support.ranks import spawn_ranks
 from support.stores import uses, volume_pids

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._client import bridge
+from meshstore._tensors.client import bridge
 from meshstore_core import workers
 
 COUNT = 1 << 20  # large enough to be copied by a thread
@@ -135,7 +135,7 @@ async def test_calls_work_where_no_thread_can_be_started(any_store, key, monkeyp
 JOBS = """
 import asyncio, json, os, socket, sys, threading, torch, meshstore as ts
 from meshstore._api import torchrun
-from meshstore._client import bridge
+from meshstore._tensors.client import bridge
 
 ts.put, ts.get
 torchrun.GRACE_SECONDS = 0

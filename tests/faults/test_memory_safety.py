@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._client import bridge, stores
-from meshstore._client.volumes import volumes_of
+from meshstore._tensors.client import bridge, stores
+from meshstore._tensors.client.volumes import volumes_of
 from meshstore_core.copying import engine
 from meshstore_core.copying.plan import Span
 from meshstore_core.messages.to_volume import Allocate

@@ -19,9 +19,9 @@ from torch.distributed.tensor import Shard
 
 import meshstore as ts
 from meshstore._cli import doctor
-from meshstore._transports import by_monarch, one_sided, opening
-from meshstore._transports.base import Stream
-from meshstore._transports.shared_memory import SharedMemory
+from meshstore._tensors.transports import by_monarch, one_sided, opening
+from meshstore._tensors.transports.base import Stream
+from meshstore._tensors.transports.shared_memory import SharedMemory
 from meshstore_core import nixl
 from support.oracle import as_rank, numbered, place
 from support.processes import is_alive, parents
@@ -254,7 +254,7 @@ async def with_tls(kind, volume, link, open_transport=opening.open_transport):
     ("transport", "target", "fault", "reason"),
     [
         ("NIXL", "meshstore_core.nixl.installed_build", lambda: None, "pip install nixl"),
-        ("NIXL", "meshstore._client.volumes.open_transport", with_tls, "unencrypted"),
+        ("NIXL", "meshstore._tensors.client.volumes.open_transport", with_tls, "unencrypted"),
         pytest.param("NIXL", "meshstore_core.nixl.Agent.is_done", fail, "gone", marks=needs_nixl),
         ("MonarchRDMA", f"{by_monarch.__name__}._registered", fail, "gone"),
     ],
@@ -263,7 +263,7 @@ async def with_tls(kind, volume, link, open_transport=opening.open_transport):
 async def test_stream_takes_over_with_one_warning(
     shared_stores, key, monkeypatch, warnings, transport, target, fault, reason
 ):
-    monkeypatch.setattr("meshstore._transports.choice.without_rdma", failed := set())
+    monkeypatch.setattr("meshstore._tensors.transports.choice.without_rdma", failed := set())
     monkeypatch.setattr(opening, "without_rdma", failed)
     monkeypatch.setattr(target, fault)
     await ts.connect(await ts.address(store_name=shared_stores(transport)), store_name=key)

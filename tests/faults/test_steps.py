@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 
 import meshstore as ts
-from meshstore._client import bridge, following, stores
-from meshstore._put import put
+from meshstore._tensors.client import bridge, following, stores
+from meshstore._tensors.put import put
 from meshstore_core.messages.records import StoredBytes, Writer
 from meshstore_core.messages.to_controller import Commit, Put, PutItem
 from meshstore_core.schema import Entry, Kind, Schema

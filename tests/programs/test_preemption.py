@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import meshstore.sync as ts
-from meshstore._checkpoint.run_folder import RunFolder
+from meshstore._tensors.checkpoint_files.run_folder import RunFolder
 from meshstore_core.storage import Location
 from support.buckets import bucket, s3_server
 from support.forked import Script
@@ -201,7 +201,7 @@ STUCK = """
 import os, socket, sys, time, types
 import torch
 import meshstore.sync as ts
-from meshstore._jobs.checkpointer import writer
+from meshstore._jobs.checkpoints import writer
 
 class InScript:
     def __init__(self):

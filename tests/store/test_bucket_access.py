@@ -19,7 +19,7 @@ import torch
 
 import meshstore as ts
 import meshstore.sync
-from meshstore._checkpoint import bucket_save
+from meshstore._tensors.checkpoint_files import bucket_save
 from meshstore_core.messages.files import Import
 from meshstore_core.storage import Location, buckets, cloud, settings, sharing
 from support.buckets import (

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._put.put import PutOptions, put_values
+from meshstore._tensors.put.put import PutOptions, put_values
 from meshstore_actors.volume.arena import SLACK
 from support.stores import uses
 

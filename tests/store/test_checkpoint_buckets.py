@@ -21,10 +21,10 @@ from safetensors.torch import load as from_bytes
 from safetensors.torch import save_file
 
 import meshstore as ts
-from meshstore._checkpoint import bucket_save, offline, writing
-from meshstore._checkpoint.files import DamagedError
-from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.series import clear_leftovers
+from meshstore._tensors.checkpoint_files import bucket_save, offline, writing
+from meshstore._tensors.checkpoint_files.files import DamagedError
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.series import clear_leftovers
 from meshstore_core.messages.files import Import
 from meshstore_core.net.link import Link
 from meshstore_core.storage import Location

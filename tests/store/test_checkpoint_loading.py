@@ -17,10 +17,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 import meshstore as ts
-from meshstore._checkpoint import loading
-from meshstore._checkpoint.files import DamagedError
-from meshstore._checkpoint.loading import load_checkpoint
-from meshstore._checkpoint.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files import loading
+from meshstore._tensors.checkpoint_files.files import DamagedError
+from meshstore._tensors.checkpoint_files.loading import load_checkpoint
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore_core.messages.files import HashBatch, Import, ImportCopy
 from support.checkpoints import (
     MIB,

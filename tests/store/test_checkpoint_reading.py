@@ -7,10 +7,10 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
-from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.reading import FileSource
-from meshstore._get.get import GetRequest, get_values
 from meshstore._state.destination import Destination
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.reading import FileSource
+from meshstore._tensors.get.get import GetRequest, get_values
 from meshstore_core.storage.local import LocalPath
 from support.oracle import as_rank, numbered, place
 

@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import meshstore as ts
-from meshstore._checkpoint import disk_save, manifest, offline
-from meshstore._checkpoint.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files import disk_save, manifest, offline
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from support.checkpoints import assert_identical, convert, in_name_order, overtaken
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
-from meshstore._checkpoint import writing
-from meshstore._client.connection import Connection
+from meshstore._tensors.checkpoint_files import writing
+from meshstore._tensors.client.connection import Connection
 from meshstore_core.messages.to_controller import Begin, Commit
 from support.checkpoints import (
     FORMAT_1,

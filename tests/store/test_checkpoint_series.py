@@ -10,10 +10,10 @@ from safetensors.numpy import save_file
 
 import meshstore as ts
 from meshstore._api.checkpoints import save_step
-from meshstore._checkpoint import bucket_save, disk_save, offline
-from meshstore._checkpoint.files import DamagedError
-from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.series import clear_leftovers, remove
+from meshstore._tensors.checkpoint_files import bucket_save, disk_save, offline
+from meshstore._tensors.checkpoint_files.files import DamagedError
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.series import clear_leftovers, remove
 from meshstore_core.storage import Location
 from support.buckets import bucket, s3_server
 from support.checkpoints import committed, convert, killed_save

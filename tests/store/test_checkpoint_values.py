@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._checkpoint.plain_values import to_json
+from meshstore._tensors.checkpoint_files.plain_values import to_json
 from support.checkpoints import (
     FORMAT_1,
     MIB,

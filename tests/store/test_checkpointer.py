@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import meshstore.sync as ts
-from meshstore._jobs.checkpointer import writer
+from meshstore._jobs.checkpoints import writer
 from support.forked import Script
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 import meshstore
 import meshstore.sync as ts
-from meshstore._jobs.checkpointer import restoring
+from meshstore._jobs.checkpoints import restoring
 from support.runs import stage_state
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

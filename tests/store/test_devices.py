@@ -27,9 +27,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import meshstore as ts
 from meshstore import sync
-from meshstore._get import mapped
-from meshstore._put import replicas
-from meshstore._transports import staging
+from meshstore._tensors.get import mapped
+from meshstore._tensors.put import replicas
+from meshstore._tensors.transports import staging
 from meshstore.dcp import StoreReader, StoreWriter
 from support import devices
 from support.devices import DeviceProcess, counter, device, on_stream, peak_growth
@@ -666,24 +666,24 @@ WAITS = {
         [put, get, small_values, casts, partial_tensors, encoded_wrappers, digests],
     ),
     "a put's": (
-        ignoring_the_caller_in("_put.put"),
+        ignoring_the_caller_in("_tensors.put.put"),
         [put, a_collective_in_flight, through_dcp, publish_and_follow, save_and_restore],
     ),
     "a get's": (
-        ignoring_the_caller_in("_get.get"),
+        ignoring_the_caller_in("_tensors.get.get"),
         [get, tied_destinations, through_dcp],
     ),
     "a get's for what it allocates": (
-        ignoring_the_caller_in("_state.destination"),
+        ignoring_the_caller_in("_tensors.state.destination"),
         [a_new_sharded_optimizer],
     ),
-    "a lazy tensor's": (ignoring_the_caller_in("_get.mapped"), [lazy_weights]),
+    "a lazy tensor's": (ignoring_the_caller_in("_tensors.get.mapped"), [lazy_weights]),
     "a digest's": (
-        ignoring_the_caller_in("_put.replicas"),
+        ignoring_the_caller_in("_tensors.put.replicas"),
         [digests, replicas_in_a_publish, replicas_in_a_save],
     ),
     "a streamed save's": (
-        ignoring_the_caller_in("_jobs.checkpointer.streaming"),
+        ignoring_the_caller_in("_tensors.jobs.checkpointer.streaming"),
         [a_step_larger_than_the_store],
     ),
 }

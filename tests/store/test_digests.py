@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from meshstore._put.replicas import hash_tensors, is_from_first_rank, value_digest
+from meshstore._tensors.put.replicas import hash_tensors, is_from_first_rank, value_digest
 
 
 @pytest.mark.parametrize("shape", [(), (5, 3), (1500, 700), (2, 600_000), (1_100_000,)])
@@ -64,7 +64,7 @@ def test_a_digest_is_the_same_in_another_process():
     value = (
         "__import__('argparse').Namespace(names=set('abcdefgh'), w=[__import__('torch').eye(2)])"
     )
-    program = f"from meshstore._put.replicas import *; print(value_digest({value}))"
+    program = f"from meshstore._tensors.put.replicas import *; print(value_digest({value}))"
     env = {**os.environ, "PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=env)
     assert int(printed) == value_digest(eval(value))

@@ -26,8 +26,8 @@ import torch.distributed as dist
 
 import meshstore
 import meshstore.sync
-from meshstore._client import bridge
-from meshstore._client.queries import listing
+from meshstore._tensors.client import bridge
+from meshstore._tensors.client.queries import listing
 
 SUBMODULES = ["dcp", "logging", "spmd", "strategy", "transport", "transport.types", "utils", "sync"]
 MODULES = [meshstore, *(import_module(f"meshstore.{name}") for name in SUBMODULES)]

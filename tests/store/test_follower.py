@@ -12,8 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore
 import meshstore.sync as ts
-from meshstore._get.snapshot import Snapshot
-from meshstore._jobs import follower as _follower
+from meshstore._jobs.weight_sync import follower as _follower
+from meshstore._tensors.get.snapshot import Snapshot
 from support.oracle import make_mesh, numbered, place
 from support.parked_waits import once_a_call_waits
 from support.ranks import own_rank

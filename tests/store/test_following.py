@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._client import following
+from meshstore._tensors.client import following
 from meshstore_core.messages.to_controller import Wait
 from meshstore_core.net.link import Link
 from support.oracle import as_rank

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._transports.shared_memory import SharedMemory
+from meshstore._tensors.transports.shared_memory import SharedMemory
 from support.processes import is_alive, mapped_arenas, parents
 from support.waiting import eventually
 
@@ -111,7 +111,7 @@ def test_a_process_exits_cleanly_although_its_client_wakes_after_python_has_ende
 import asyncio, atexit, ctypes, sys
 atexit.register(lambda: print(asyncio.run(ts.exists("key", sys.argv[1]))))
 import meshstore as ts
-from meshstore._client import bridge
+from meshstore._tensors.client import bridge
 
 asyncio.run(ts.connect(store_name=sys.argv[1]))
 bridge.post(lambda: asyncio.get_running_loop().call_later(0.7, int))

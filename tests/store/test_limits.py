@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
-from meshstore._values import tree
+from meshstore._tensors.values import tree
 from support.oracle import as_rank, make_mesh, numbered, place
 
 

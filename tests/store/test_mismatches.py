@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.testing import assert_close
 
 import meshstore as ts
-from meshstore._get import get, snapshot
-from meshstore._get.reads import ReadCollector
+from meshstore._tensors.get import get, snapshot
+from meshstore._tensors.get.reads import ReadCollector
 from support.oracle import as_rank, make_mesh, numbered, place
 
 pytestmark = pytest.mark.filterwarnings("error:key ")

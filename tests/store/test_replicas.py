@@ -9,9 +9,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import meshstore as ts
-from meshstore._put import replicas
-from meshstore._put.put import PutOptions, put_values
-from meshstore._values.tree import Flat, flatten
+from meshstore._tensors.put import replicas
+from meshstore._tensors.put.put import PutOptions, put_values
+from meshstore._tensors.values.tree import Flat, flatten
 from support.oracle import as_rank, make_mesh, numbered, place
 from support.ranks import own_rank
 from support.stores import used_bytes, uses

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 import meshstore.sync as ts
-from meshstore._checkpoint import disk_save, lease, series
-from meshstore._jobs.checkpointer import writer
+from meshstore._jobs.checkpoints import writer
+from meshstore._tensors.checkpoint_files import disk_save, lease, series
 from meshstore_core.storage import Location
 from meshstore_core.storage.cloud import CloudPath
 from meshstore_core.storage.local import LocalPath

@@ -12,10 +12,10 @@ from torch.distributed.tensor import Shard
 
 import meshstore as ts
 import meshstore.sync
-from meshstore._client import bridge, stores
-from meshstore._client.connection import new_ticket
-from meshstore._client.queries import key_status
-from meshstore._client.shortcut import Shortcut
+from meshstore._tensors.client import bridge, stores
+from meshstore._tensors.client.connection import new_ticket
+from meshstore._tensors.client.queries import key_status
+from meshstore._tensors.client.shortcut import Shortcut
 from meshstore_actors.catalog.extents import MAX_INLINE_BYTES
 from meshstore_actors.controller.journal import MIN_COMPACTED_BYTES
 from meshstore_core.messages.to_controller import Commit
@@ -68,7 +68,7 @@ async def is_inline(store, key):
 
 
 async def test_a_put_and_a_get_need_no_volume_and_no_other_thread(store, monkeypatch):
-    monkeypatch.setattr("meshstore._client.shortcut.PATIENCE_MILLISECONDS", 10_000)
+    monkeypatch.setattr("meshstore._tensors.client.shortcut.PATIENCE_MILLISECONDS", 10_000)
     await ts.put("key", value(0), store)
     await ts.get("key", store_name=store)
     [before] = (await ts.usage(store_name=store)).volumes
@@ -194,7 +194,7 @@ async def test_a_commit_that_the_shortcut_delivers_late_counts_once(store, monke
         patch.setattr(Shortcut, "ask", lambda _, request: delayed.append(request))
         assert await ts.put("key", value(2), store) == 2
         assert await ts.put("key", value(3), store) == 3
-    monkeypatch.setattr("meshstore._client.shortcut.PATIENCE_MILLISECONDS", 10_000)
+    monkeypatch.setattr("meshstore._tensors.client.shortcut.PATIENCE_MILLISECONDS", 10_000)
     shortcut = stores.with_shortcut(store).shortcut
     assert shortcut.ask(delayed[0]) is None
     assert (await ts.stat("key", store_name=store)).versions == [3]

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import meshstore as ts
-from meshstore._put.put import PutOptions, put_values
+from meshstore._tensors.put.put import PutOptions, put_values
 from meshstore_core.net.link import Link
 from meshstore_core.planner import reads
 from support.oracle import as_rank, numbered, place

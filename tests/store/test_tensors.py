@@ -94,7 +94,9 @@ async def test_one_ranks_next_step_leaves_the_last_one_whole(store, key):
 async def test_a_new_job_never_completes_a_dead_jobs_step(store, key, monkeypatch, version):
     async def put(job, rank, value):
         # All fake groups count as one job.
-        monkeypatch.setattr("meshstore._put.put.process_group_identity", lambda: (job, rank))
+        monkeypatch.setattr(
+            "meshstore._tensors.put.put.process_group_identity", lambda: (job, rank)
+        )
         with as_rank(rank, 3):
             shard = place(torch.full((6,), value), (3,), [Shard(0)])
             await ts.put(key, shard, store, version=version)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 
 import meshstore as ts
-from meshstore._dtensor import jobs
+from meshstore._tensors.dtensor import jobs
 from support.oracle import as_rank, numbered, place
 
 OTHER_PYTHON = os.environ.get("MESHSTORE_OTHER_PYTHON")
@@ -46,9 +46,9 @@ async def main(name):
     owner = functools.reduce(getattr, owners, importlib.import_module(module))
     hidden = getattr(owner, last)
     delattr(owner, last)
-    private = importlib.reload(importlib.import_module("meshstore._dtensor.private"))
+    private = importlib.reload(importlib.import_module("meshstore._tensors.dtensor.private"))
     setattr(owner, last, hidden)
-    assert name in private.missing and "meshstore._dtensor.tensors" not in sys.modules
+    assert name in private.missing and "meshstore._tensors.dtensor.tensors" not in sys.modules
     await ts.connect(sys.argv[1])
     shard = lambda placement: lambda: place(whole, (2,), [placement])
     found = {

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import meshstore as ts
-from meshstore._client import bridge
+from meshstore._tensors.client import bridge
 from support.oracle import as_rank, numbered, place
 from support.stores import used_bytes
 from support.waiting import eventually

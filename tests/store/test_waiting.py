@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import meshstore.sync as ts
-from meshstore._checkpoint.reading import FileSource
 from meshstore._jobs import waiting
-from meshstore._jobs.checkpointer import writer
+from meshstore._jobs.checkpoints import writer
+from meshstore._tensors.checkpoint_files.reading import FileSource
 
 
 @pytest.fixture

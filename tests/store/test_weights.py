@@ -17,7 +17,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 import meshstore.sync as ts
-from meshstore._client.connection import Connection
+from meshstore._tensors.client.connection import Connection
 from meshstore_core.messages.to_controller import ListVolumes
 from meshstore_core.planner import reads as planner
 from meshstore_core.planner.strided import View, locate

@@ -19,12 +19,12 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from meshstore._api import checkpoints
-from meshstore._checkpoint import disk_save, offline, series
-from meshstore._checkpoint.files import disk_errors
-from meshstore._checkpoint.offline import read_digests
-from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._checkpoint.plain_values import to_pickle
 from meshstore._cli.app import main
+from meshstore._tensors.checkpoint_files import disk_save, offline, series
+from meshstore._tensors.checkpoint_files.files import disk_errors
+from meshstore._tensors.checkpoint_files.offline import read_digests
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.plain_values import to_pickle
 from meshstore_core.messages.files import HashBatch, Import, ImportCopy, Imported
 from meshstore_core.net.link import Link
 from meshstore_core.schema import Kind

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from meshstore._dtensor.private import FSDP_COUNTS_STRIDED_SHARDS
+from meshstore._tensors.dtensor.private import FSDP_COUNTS_STRIDED_SHARDS
 
 
 def seeded(examples):

@@ -3,7 +3,7 @@
 import threading
 
 import meshstore.sync as ts
-from meshstore._client.connection import Connection
+from meshstore._tensors.client.connection import Connection
 from meshstore_core.messages.to_controller import Wait
 
 

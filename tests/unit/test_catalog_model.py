@@ -23,8 +23,8 @@ import pytest
 from msgspec import msgpack
 
 from meshstore import ConflictError, NotFoundError, StoreError
-from meshstore._client import stores
-from meshstore._put import commit
+from meshstore._tensors.client import stores
+from meshstore._tensors.put import commit
 from meshstore_actors.catalog.catalog import RefusedError
 from meshstore_actors.catalog.state import Close, Copied, Event, Fence, Lose, Silence, State
 from meshstore_actors.volume.arena import Arena

@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import meshstore as ts
-from meshstore._checkpoint.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from support.checkpoints import Calls, capped_memory, command, doubled
 
 __all__ = ["command"]  # a fixture

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from meshstore._checkpoint import disk_save
-from meshstore._checkpoint.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files import disk_save
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from support.checkpoints import convert, killed_save
 
 

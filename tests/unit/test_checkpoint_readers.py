@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 import meshstore as ts
-from meshstore._checkpoint.files import DamagedError
-from meshstore._checkpoint.offline import read_digests
-from meshstore._checkpoint.opening import open_checkpoint
-from meshstore._values import objects
+from meshstore._tensors.checkpoint_files.files import DamagedError
+from meshstore._tensors.checkpoint_files.offline import read_digests
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.values import objects
 from meshstore_core.planner.flat import flat_boxes
 from support.checkpoints import FORMAT_1, Calls, read, with_checksum, with_header
 from support.oracle import numbered, seeded, select, shapes

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import meshstore as ts
-from meshstore._checkpoint import disk_save
+from meshstore._tensors.checkpoint_files import disk_save
 from support.checkpoints import assert_users_files, convert, held_value, root
 
 __all__ = ["root"]  # a fixture

@@ -15,8 +15,8 @@ from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
 
-from meshstore._dtensor.modes import plain_torch
-from meshstore._dtensor.tensors import (
+from meshstore._tensors.dtensor.modes import plain_torch
+from meshstore._tensors.dtensor.tensors import (
     Unwrapper,
     _sibling_ranks,
     dtensor_layout,

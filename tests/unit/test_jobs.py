@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import meshstore as ts
 from meshstore._api import torchrun
-from meshstore._dtensor import jobs
-from meshstore._dtensor.jobs import process_group_identity
+from meshstore._tensors.dtensor import jobs
+from meshstore._tensors.dtensor.jobs import process_group_identity
 from meshstore_core.errors import UnavailableError
 from support.oracle import as_rank
 

@@ -11,8 +11,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
-from meshstore._dtensor import private, tensors
-from meshstore._dtensor.tensors import _coordinate, mesh_ranks
+from meshstore._tensors.dtensor import private, tensors
+from meshstore._tensors.dtensor.tensors import _coordinate, mesh_ranks
 from support.oracle import as_rank, can_flatten_inner_shards, make_mesh, numbered, place
 
 
@@ -96,7 +96,7 @@ def test_no_other_package_names_a_private_torch_api():
     strays = [
         f"{file.relative_to(root)}: {line.strip()}"
         for file in root.rglob("*.py")
-        if file.parent.name != "_dtensor"
+        if file.parent.name != "dtensor"
         for line in file.read_text().splitlines()
         if private.search(line)
     ]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import meshstore as ts
 from meshstore._cli import doctor
-from meshstore._transports import one_sided, opening
+from meshstore._tensors.transports import one_sided, opening
 from meshstore_actors.volume import nixl_reads
 from meshstore_actors.volume.nixl_process import Answer
 from meshstore_actors.volume.pool import Pool

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshstore._transports import staging
+from meshstore._tensors.transports import staging
 from support.oracle import seeded, shapes
 
 

@@ -1,8 +1,8 @@
 """Checks that the parts of a version which hold the same thing have the same bytes.
 
 A reader gets one copy of an entry, so if ranks put different values under one name, all but one
-would be lost. Each part therefore brings digests (see `meshstore/_put/replicas.py`). The first part
-to bring a region of some entries sets what every later one must have.
+would be lost. Each part therefore brings digests (see the client's `put/replicas.py`). The first
+part to bring a region of some entries sets what every later one must have.
 
 As in `coverage.py`, the work is done for groups of names. A replica with the same schema costs one
 comparison of bytes for each group, and a part with regions of its own costs none.

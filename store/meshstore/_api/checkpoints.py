@@ -7,23 +7,23 @@ from typing import Literal
 
 import torch
 
+from meshstore._arguments import DEFAULT_STORE, check_count, check_key, check_version
+from meshstore._state.exporting import plan_export
+from meshstore._state.pretrained import fill_from_folder
+from meshstore._tensors.checkpoint_files.casting import check_dtype
+from meshstore._tensors.checkpoint_files.files import ReplacedError
+from meshstore._tensors.checkpoint_files.loading import load_checkpoint
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.rewriting import Rewrite
+from meshstore._tensors.checkpoint_files.saving import save_version
+from meshstore._tensors.checkpoint_files.selecting import EntryName
+from meshstore._tensors.dtensor.modes import profiler_range
+from meshstore._tensors.get.snapshot import Snapshot
+from meshstore._tensors.values.naming import NamingErrors
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread
 
-from .._arguments import DEFAULT_STORE, check_count, check_key, check_version
-from .._checkpoint.casting import check_dtype
-from .._checkpoint.files import ReplacedError
-from .._checkpoint.loading import load_checkpoint
-from .._checkpoint.opening import open_checkpoint
-from .._checkpoint.rewriting import Rewrite
-from .._checkpoint.saving import save_version
-from .._checkpoint.selecting import EntryName
-from .._dtensor.modes import profiler_range
-from .._get.snapshot import Snapshot
-from .._state.exporting import plan_export
-from .._state.pretrained import fill_from_folder
-from .._values.naming import NamingErrors
 from .following import pin
 
 LOAD_ATTEMPTS = 5  # a load starts over if a save replaces the checkpoint while it is being read

@@ -6,10 +6,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from meshstore._arguments import DEFAULT_STORE, check_store_name
+from meshstore._tensors.client import bridge, stores
 from meshstore_core.errors import InvalidTypeError
-
-from .._arguments import DEFAULT_STORE, check_store_name
-from .._client import bridge, stores
 
 _METHODS = frozenset(
     {"put", "put_batch", "put_state_dict", "get", "get_batch", "get_state_dict"}

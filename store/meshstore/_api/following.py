@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from .._arguments import DEFAULT_STORE, check_key, check_seconds, check_version
-from .._client import bridge, following
-from .._values.naming import NamingErrors
+from meshstore._arguments import DEFAULT_STORE, check_key, check_seconds, check_version
+from meshstore._tensors.client import bridge, following
+from meshstore._tensors.values.naming import NamingErrors
 
 
 async def wait(

@@ -7,13 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from meshstore._arguments import DEFAULT_STORE, check_key, check_keys, check_version
+from meshstore._tensors.client import bridge, queries
+from meshstore._tensors.values.naming import NamingErrors
 from meshstore_core.messages.records import PendingStat, VersionInfo, VolumeUsage
 from meshstore_core.planner.notation import layout_text
 from meshstore_core.schema import CODES, METADATA, Kind, Path, Schema, entry_name
-
-from .._arguments import DEFAULT_STORE, check_key, check_keys, check_version
-from .._client import bridge, queries
-from .._values.naming import NamingErrors
 
 if TYPE_CHECKING:
     import torch

@@ -12,15 +12,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from meshstore._arguments import DEFAULT_STORE, check_count, check_store_name
+from meshstore._process import has_monarch_ended, monarch_context
+from meshstore._tensors.client import bridge, stores
+from meshstore._tensors.client.joined import Joined
+from meshstore.strategy import LocalRankStrategy, TorchStoreStrategy
 from meshstore_core import addresses
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.messages.records import Address
 
-from .._arguments import DEFAULT_STORE, check_count, check_store_name
-from .._client import bridge, stores
-from .._client.joined import Joined
-from .._process import has_monarch_ended, monarch_context
-from ..strategy import LocalRankStrategy, TorchStoreStrategy
 from .clients import ClientType, registered
 from .settings import check_can_start, checked_settings, checked_timeout, custom_volume_id
 

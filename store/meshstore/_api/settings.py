@@ -6,13 +6,12 @@ from importlib.util import find_spec
 
 import cloudpickle
 
+from meshstore._arguments import check_count, check_port, check_seconds, parse_size
+from meshstore._process import can_use_monarch
+from meshstore.strategy import TorchStoreStrategy
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Settings
 from meshstore_core.net import tls
-
-from .._arguments import check_count, check_port, check_seconds, parse_size
-from .._process import can_use_monarch
-from ..strategy import TorchStoreStrategy
 
 MAX_TIMEOUT = 1e6
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
+from meshstore._arguments import DEFAULT_STORE, check_key, check_store_name
+from meshstore._state.destination import Destination
+from meshstore._state.entries import flat_entries
+from meshstore._state.matching import Strictness
+from meshstore._tensors.get.get import GetRequest, get_values
+from meshstore._tensors.get.names import EntryName, NameMapping
+from meshstore._tensors.put.put import PutOptions, put_values
+from meshstore._tensors.values.tree import Stateful
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import label
 
-from .._arguments import DEFAULT_STORE, check_key, check_store_name
-from .._get.get import GetRequest, get_values
-from .._get.names import EntryName, NameMapping
-from .._put.put import PutOptions, put_values
-from .._state.destination import Destination
-from .._state.entries import flat_entries
-from .._state.matching import Strictness
-from .._values.tree import Stateful
 from .clients import registered
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from monarch.actor import Actor, ActorError, concurrent_endpoint
 
+from meshstore._arguments import DEFAULT_STORE, check_key, check_store_name
+from meshstore._tensors.dtensor.tensors import sender_rank
+from meshstore._tensors.put.put import PutOptions, put_values
+from meshstore._tensors.values.tree import walk
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Writer
 from meshstore_core.schema import label
 
-from .._arguments import DEFAULT_STORE, check_key, check_store_name
-from .._dtensor.tensors import sender_rank
-from .._put.put import PutOptions, put_values
-from .._values.tree import walk
 from .tensors import get
 
 

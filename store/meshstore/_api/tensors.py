@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
+from meshstore._arguments import DEFAULT_STORE, check_key, check_keys
+from meshstore._state.destination import Destination
+from meshstore._tensors.get.get import GetRequest, get_values
+from meshstore._tensors.get.names import EntryName
+from meshstore._tensors.put.put import PutOptions, put_values
+from meshstore._tensors.values.tree import is_stateful, walk
 from meshstore_core.errors import InvalidTypeError
 from meshstore_core.planner.slices import TensorSlice, slice_layout
 from meshstore_core.schema import label
-
-from .._arguments import DEFAULT_STORE, check_key, check_keys
-from .._get.get import GetRequest, get_values
-from .._get.names import EntryName
-from .._put.put import PutOptions, put_values
-from .._state.destination import Destination
-from .._values.tree import is_stateful, walk
 
 
 async def put(

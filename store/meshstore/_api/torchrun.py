@@ -33,6 +33,18 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from meshstore._arguments import DEFAULT_STORE, check_port, check_seconds, check_store_name
+from meshstore._process import has_monarch_ended, open_monarch
+from meshstore._tensors.client import bridge, stores
+from meshstore._tensors.client.joined import Joined
+from meshstore.spmd import SPMDEnv, _env_number, _env_text
+from meshstore.strategy import (
+    ControllerStorageVolumes,
+    HostStrategy,
+    LocalRankStrategy,
+    TorchStoreStrategy,
+)
+from meshstore.transport import TransportType
 from meshstore_core import addresses
 from meshstore_core.errors import DeadlineError, InvalidValueError, StoreError, UnavailableError
 from meshstore_core.exiting import has_main_ended
@@ -40,13 +52,6 @@ from meshstore_core.messages.records import Address
 from meshstore_core.net import interfaces, sockets
 from meshstore_core.workers import in_thread
 
-from .._arguments import DEFAULT_STORE, check_port, check_seconds, check_store_name
-from .._client import bridge, stores
-from .._client.joined import Joined
-from .._process import has_monarch_ended, open_monarch
-from ..spmd import SPMDEnv, _env_number, _env_text
-from ..strategy import ControllerStorageVolumes, HostStrategy, LocalRankStrategy, TorchStoreStrategy
-from ..transport import TransportType
 from .lifecycle import POLL_SECONDS, shutdown_hooks, stopping, until_stopped
 from .settings import (
     check_can_start,

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from meshstore import __version__
 from meshstore_bench.command import bench
 from meshstore_core.errors import StoreError
 
-from .. import __version__
 from . import checkpoints, doctor, follow, keys, plan, run, serving, top
 from .output import print_error, report
 

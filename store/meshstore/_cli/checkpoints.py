@@ -14,18 +14,18 @@ from typing import Annotated, Any
 
 import typer
 
+from meshstore._state.exporting import open_for_export
+from meshstore._tensors.checkpoint_files import offline
+from meshstore._tensors.checkpoint_files.casting import check_dtype
+from meshstore._tensors.checkpoint_files.file_names import holds_state
+from meshstore._tensors.checkpoint_files.files import disk_errors
+from meshstore._tensors.checkpoint_files.model import Checkpoint
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.run_folder import RunFolder
 from meshstore_core.errors import StoreError
 from meshstore_core.schema import METADATA, entry_name
 from meshstore_core.storage import Location
 
-from .._checkpoint import offline
-from .._checkpoint.casting import check_dtype
-from .._checkpoint.file_names import holds_state
-from .._checkpoint.files import disk_errors
-from .._checkpoint.model import Checkpoint
-from .._checkpoint.opening import open_checkpoint
-from .._checkpoint.run_folder import RunFolder
-from .._state.exporting import open_for_export
 from .output import (
     Json,
     checking_flags,

@@ -7,10 +7,9 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from meshstore._api.lifecycle import connect
+from meshstore._arguments import DEFAULT_STORE
 from meshstore_core import addresses
-
-from .._api.lifecycle import connect
-from .._arguments import DEFAULT_STORE
 
 Result = TypeVar("Result")
 

@@ -91,7 +91,7 @@ def _torch_internals() -> Iterator[Finding]:
             return
     check = "Torch's internals"
     try:
-        missing = _evaluate_in_subprocess("meshstore._dtensor.private", "missing")
+        missing = _evaluate_in_subprocess("meshstore._tensors.dtensor.private", "missing")
     except ChildProcessError as error:
         yield Finding(check, "error", str(error), "Install a torch that has torch.distributed")
         return

@@ -20,13 +20,13 @@ from typing import Annotated, Any
 
 import typer
 
+from meshstore._api import keys, lifecycle
+from meshstore._arguments import check_key, check_seconds
+from meshstore._tensors.client import bridge
+from meshstore._tensors.client.following import Mark, Watcher
+from meshstore.integrations.vllm import UNCHANGED
 from meshstore_core.errors import StoreError, UnavailableError
 
-from .._api import keys, lifecycle
-from .._arguments import check_key, check_seconds
-from .._client import bridge
-from .._client.following import Mark, Watcher
-from .._vllm import UNCHANGED
 from .connecting import StoreAddress, StoreName, on_store
 from .output import checking_flags, print_line, warn
 

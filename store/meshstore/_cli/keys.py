@@ -8,10 +8,11 @@ from typing import Annotated
 import msgspec
 import typer
 
-from .._api import keys as api
-from .._arguments import check_key, check_keys
-from .._checkpoint.casting import check_dtype
-from .._client import bridge, queries
+from meshstore._api import keys as api
+from meshstore._arguments import check_key, check_keys
+from meshstore._tensors.checkpoint_files.casting import check_dtype
+from meshstore._tensors.client import bridge, queries
+
 from .checkpoints import AllowPickle, CheckpointPath, Destination, Dtype, Entry, plain_warnings
 from .connecting import StoreAddress, StoreName, on_store
 from .output import Json, checking_flags, print_json, print_line, print_table, progress_bar, size
@@ -128,7 +129,7 @@ def save(
     as_json: Json = False,
 ) -> None:
     """Write a key to a checkpoint directory."""
-    from .._api.checkpoints import save
+    from meshstore._api.checkpoints import save
 
     with checking_flags():
         check_dtype(dtype)
@@ -162,7 +163,7 @@ def load(
     as_json: Json = False,
 ) -> None:
     """Put a checkpoint into the store as a new version of a key."""
-    from .._api.checkpoints import load
+    from meshstore._api.checkpoints import load
 
     async def run(name: str) -> int:
         with progress_bar("loading", None) as progress:

@@ -6,13 +6,13 @@ from typing import Annotated
 import msgspec
 import typer
 
+from meshstore._tensors.checkpoint_files.dtypes import ITEMSIZES
+from meshstore._tensors.checkpoint_files.files import disk_errors
 from meshstore_core.planner.notation import parse_layout
 from meshstore_core.planner.reshard import holdings, plan_reshard
 from meshstore_core.planner.slices import checked_shape
 from meshstore_core.regions import numel
 
-from .._checkpoint.dtypes import ITEMSIZES
-from .._checkpoint.files import disk_errors
 from . import picture
 from .output import Json, checking_flags, console, print_json, print_line, size
 

@@ -11,18 +11,18 @@ from typing import Annotated
 
 import typer
 
+from meshstore._api.settings import check_monarch_scheme, checked_settings, checked_timeout
+from meshstore._arguments import DEFAULT_STORE, check_key, check_store_name
+from meshstore._process import open_monarch
+from meshstore._tensors.client.joined import Joined
+from meshstore.strategy import LocalRankStrategy
+from meshstore.transport import TransportType
 from meshstore_core import addresses
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Address
 from meshstore_core.net import interfaces, sockets
 from meshstore_core.net.interfaces import FLAGS, VARIABLES, Interface
 
-from .._api.settings import check_monarch_scheme, checked_settings, checked_timeout
-from .._arguments import DEFAULT_STORE, check_key, check_store_name
-from .._client.joined import Joined
-from .._process import open_monarch
-from ..strategy import LocalRankStrategy
-from ..transport import TransportType
 from .output import checking_flags, count, print_error, print_line
 
 

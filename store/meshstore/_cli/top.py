@@ -12,9 +12,9 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from meshstore._api.keys import usage
 from meshstore_core.messages.records import VolumeUsage
 
-from .._api.keys import usage
 from .connecting import StoreAddress, StoreName, on_store
 from .output import Json, console, count, print_json, printable, size, table
 

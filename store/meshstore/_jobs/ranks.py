@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 import xxhash
 
+from meshstore._tensors.dtensor.modes import plain_torch
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
-
-from .._dtensor.modes import plain_torch
 
 Value = TypeVar("Value")
 Name = TypeVar("Name")

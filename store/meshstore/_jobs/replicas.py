@@ -12,16 +12,16 @@ hold its name than its mesh has. Then two meshes share the name, and are compare
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from meshstore._tensors.client import bridge
+from meshstore._tensors.dtensor import wrappers
+from meshstore._tensors.dtensor.modes import plain_torch
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, mesh_ranks
+from meshstore._tensors.put.replicas import hash_tensors, is_from_first_rank, value_digest
+from meshstore._tensors.values.shares import unwrap
+from meshstore._tensors.values.tree import Flat, Node, owner
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import METADATA, Kind, Path, label
 
-from .._client import bridge
-from .._dtensor import wrappers
-from .._dtensor.modes import plain_torch
-from .._dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, mesh_ranks
-from .._put.replicas import hash_tensors, is_from_first_rank, value_digest
-from .._values.shares import unwrap
-from .._values.tree import Flat, Node, owner
 from .ranks import Ranks, rank_list
 
 

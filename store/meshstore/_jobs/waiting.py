@@ -27,9 +27,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from meshstore._tensors.dtensor.jobs import collective_counts, rendezvous_store
 from meshstore_core.errors import InvalidValueError, UnavailableError
 
-from .._dtensor.jobs import collective_counts, rendezvous_store
 from .ranks import Ranks
 
 logger = logging.getLogger("meshstore")

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from meshstore._tensors.checkpoint_files.casting import float32_pattern
+from meshstore._tensors.checkpoint_files.files import first_few
+from meshstore._tensors.checkpoint_files.model import SavedTensor
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location
 
-from .._checkpoint.casting import float32_pattern
-from .._checkpoint.files import first_few
-from .._checkpoint.model import SavedTensor
 from .conversions import Converted, from_disk, unchanged
 from .huggingface import declared_ties, float32_patterns
 

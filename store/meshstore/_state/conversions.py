@@ -20,12 +20,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.overrides import TorchFunctionMode
 
+from meshstore._tensors.checkpoint_files.model import SavedTensor
+from meshstore._tensors.checkpoint_files.rewriting import Computation
+from meshstore._tensors.values.dtypes import dtype_name
+from meshstore._tensors.values.tree import walk
 from meshstore_core.planner.mapping import Concat, Recipe, Slice, Stack
 
-from .._checkpoint.model import SavedTensor
-from .._checkpoint.rewriting import Computation
-from .._values.dtypes import dtype_name
-from .._values.tree import walk
 from .module_copies import meta_copy
 
 # The operations that only move elements, with calls that `_Tracer` sees.

@@ -18,11 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshstore_core.errors import InvalidTypeError, InvalidValueError, MismatchError
-from meshstore_core.schema import Kind, Path, entry_name, label
-
-from .._dtensor.modes import plain_torch
-from .._dtensor.tensors import (
+from meshstore._tensors.dtensor.modes import plain_torch
+from meshstore._tensors.dtensor.tensors import (
     PLAIN_TYPES,
     Local,
     Unwrapper,
@@ -30,13 +27,16 @@ from .._dtensor.tensors import (
     is_dtensor,
     storage_address,
 )
-from .._get.names import NameMapping, check_mapping
-from .._get.reads import ReadCollector, Result
-from .._get.source import HeldVersion
-from .._put.replicas import value_digest
-from .._transports.staging import Streams
-from .._values.shares import shares_to_fill
-from .._values.tree import Node, flatten_at, owner, walk
+from meshstore._tensors.get.names import NameMapping, check_mapping
+from meshstore._tensors.get.reads import ReadCollector, Result
+from meshstore._tensors.get.source import HeldVersion
+from meshstore._tensors.put.replicas import value_digest
+from meshstore._tensors.transports.staging import Streams
+from meshstore._tensors.values.shares import shares_to_fill
+from meshstore._tensors.values.tree import Node, flatten_at, owner, walk
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, MismatchError
+from meshstore_core.schema import Kind, Path, entry_name, label
+
 from .entries import outline
 from .matching import Match, Strictness, Taken, is_leaf
 from .modules import ModuleLoader

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from meshstore._tensors.values.tree import Flat, Node, flatten, flatten_at, walk
 from meshstore_core.errors import InvalidTypeError
 from meshstore_core.schema import Kind, Path, label
 
-from .._values.tree import Flat, Node, flatten, flatten_at, walk
 from . import huggingface
 from .objects import (
     ModuleNames,

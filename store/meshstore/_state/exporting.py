@@ -22,20 +22,24 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from meshstore._tensors.checkpoint_files import offline
+from meshstore._tensors.checkpoint_files.casting import (
+    castable,
+    check_dtype,
+    kept_in_float32,
+    main_dtype,
+)
+from meshstore._tensors.checkpoint_files.file_names import ADAPTERS
+from meshstore._tensors.checkpoint_files.files import first_few, optional_json
+from meshstore._tensors.checkpoint_files.model import Checkpoint, CheckpointEntry, SavedTensor
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.rewriting import Rewrite
+from meshstore._tensors.checkpoint_files.selecting import EntryName
+from meshstore._tensors.checkpoint_files.writing import WriteOptions
 from meshstore_core.errors import CheckpointError
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
 from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread
-
-from .._checkpoint import offline
-from .._checkpoint.casting import castable, check_dtype, kept_in_float32, main_dtype
-from .._checkpoint.file_names import ADAPTERS
-from .._checkpoint.files import first_few, optional_json
-from .._checkpoint.model import Checkpoint, CheckpointEntry, SavedTensor
-from .._checkpoint.opening import open_checkpoint
-from .._checkpoint.rewriting import Rewrite
-from .._checkpoint.selecting import EntryName
-from .._checkpoint.writing import WriteOptions
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -110,7 +114,7 @@ def _stored_facts(items: list[CheckpointEntry]) -> _Facts:
     metadata = next((item.value for item in items if item.path == (METADATA,)), None)
     if metadata is None or '"meshstore"' not in json.dumps(metadata):
         return {}
-    from .._checkpoint.plain_values import from_json
+    from meshstore._tensors.checkpoint_files.plain_values import from_json
 
     return dict(from_json(metadata).get("", {}).get("meshstore") or {})
 
@@ -232,7 +236,7 @@ def _check_no_file(file: Location, what: str) -> None:
 
 def _replace_entries(rewrite: Rewrite, tensors: _Tensors, facts: _Facts) -> None:
     """Write these tensors, which have their names on disk, in place of the model's own."""
-    from .._checkpoint.plain_values import to_json
+    from meshstore._tensors.checkpoint_files.plain_values import to_json
 
     metadata = to_json({"": {"meshstore": facts | {"names": "disk"}}}, "the model's facts", False)
     rewrite.items = [CheckpointEntry((), Kind.ORDERED_DICT, None)]

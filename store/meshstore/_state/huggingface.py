@@ -26,10 +26,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshstore._tensors.checkpoint_files.casting import kept_in_float32
+from meshstore._tensors.values.dtypes import dtype_name
 from meshstore_core.errors import InvalidValueError
 
-from .._checkpoint.casting import kept_in_float32
-from .._values.dtypes import dtype_name
 from . import conversions, peft_models
 from .module_copies import own_class
 

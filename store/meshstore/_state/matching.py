@@ -15,14 +15,9 @@ mismatch, and `strict` decides whether that raises.
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
-from meshstore_core.errors import InvalidTypeError, InvalidValueError
-from meshstore_core.planner.mapping import Recipe, stored_names
-from meshstore_core.regions import Shape
-from meshstore_core.schema import METADATA, Kind, Path, entry_name, label, unwrapped_name
-
-from .._dtensor.tensors import PLAIN_TYPES, Local
-from .._get.aliases import memory_key
-from .._get.names import (
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local
+from meshstore._tensors.get.aliases import memory_key
+from meshstore._tensors.get.names import (
     Mismatch,
     NameMapping,
     find_entry,
@@ -31,9 +26,14 @@ from .._get.names import (
     recipe_for,
     unknown_names,
 )
-from .._get.reads import ReadCollector, Result
-from .._get.source import HeldVersion
-from .._values.tree import Node, owner
+from meshstore._tensors.get.reads import ReadCollector, Result
+from meshstore._tensors.get.source import HeldVersion
+from meshstore._tensors.values.tree import Node, owner
+from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.planner.mapping import Recipe, stored_names
+from meshstore_core.regions import Shape
+from meshstore_core.schema import METADATA, Kind, Path, entry_name, label, unwrapped_name
+
 from .stateful import StatefulLoader, Take
 
 Strictness = bool | Literal["destination"]

@@ -21,11 +21,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, storage_address
+from meshstore._tensors.get.aliases import memory_key
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import METADATA, Path, entry_name, unwrapped_name
 
-from .._dtensor.tensors import PLAIN_TYPES, storage_address
-from .._get.aliases import memory_key
 from . import huggingface
 from .objects import ModuleNames, module_state, unwrapped
 from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take, temporary

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from meshstore._tensors.values.tree import SCALARS, is_stateful, walk
 from meshstore_core.schema import unwrapped_name
-
-from .._values.tree import SCALARS, is_stateful, walk
 
 Value = TypeVar("Value")
 

@@ -26,11 +26,11 @@ import xxhash
 from torch import nn
 from torch.optim import Optimizer
 
+from meshstore._tensors.dtensor.tensors import is_dtensor
+from meshstore._tensors.get.names import listed
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import CODES, Path, entry_name, unwrapped_name
 
-from .._dtensor.tensors import is_dtensor
-from .._get.names import listed
 from .objects import ModuleNames
 from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take
 

@@ -16,10 +16,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from meshstore._tensors.dtensor.tensors import is_dtensor
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import unwrapped_name
 
-from .._dtensor.tensors import is_dtensor
 from .module_copies import copy_module, own_class, own_shard
 from .objects import module_state
 

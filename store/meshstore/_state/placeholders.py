@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES
+from meshstore._tensors.values.dtypes import can_cast, overflows
+from meshstore._tensors.values.tree import Node, holds_tensor
 from meshstore_core.schema import Kind, Path
 
-from .._dtensor.tensors import PLAIN_TYPES
-from .._values.dtypes import can_cast, overflows
-from .._values.tree import Node, holds_tensor
 from .objects import PerRank
 
 

@@ -15,6 +15,22 @@ import numpy as np
 import torch
 from torch import nn
 
+from meshstore._tensors.checkpoint_files.casting import float32_pattern
+from meshstore._tensors.checkpoint_files.files import first_few, optional_json
+from meshstore._tensors.checkpoint_files.model import (
+    Checkpoint,
+    CheckpointEntry,
+    Chunk,
+    Elements,
+    SavedTensor,
+)
+from meshstore._tensors.checkpoint_files.opening import open_checkpoint
+from meshstore._tensors.checkpoint_files.plain_values import as_rows
+from meshstore._tensors.checkpoint_files.reading import FileSource
+from meshstore._tensors.checkpoint_files.rewriting import Computation
+from meshstore._tensors.dtensor.tensors import is_dtensor
+from meshstore._tensors.get.get import GetRequest, get_values
+from meshstore._tensors.values.dtypes import dtype_name
 from meshstore_core.errors import InvalidTypeError, MismatchError, StoreError
 from meshstore_core.planner.mapping import Recipe
 from meshstore_core.regions import whole_region
@@ -22,16 +38,6 @@ from meshstore_core.schema import METADATA, Kind, entry_name, unwrapped_name
 from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread
 
-from .._checkpoint.casting import float32_pattern
-from .._checkpoint.files import first_few, optional_json
-from .._checkpoint.model import Checkpoint, CheckpointEntry, Chunk, Elements, SavedTensor
-from .._checkpoint.opening import open_checkpoint
-from .._checkpoint.plain_values import as_rows
-from .._checkpoint.reading import FileSource
-from .._checkpoint.rewriting import Computation
-from .._dtensor.tensors import is_dtensor
-from .._get.get import GetRequest, get_values
-from .._values.dtypes import dtype_name
 from .blueprints import Fit, fit_of
 from .conversions import Converted
 from .destination import Destination

@@ -18,17 +18,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES
+from meshstore._tensors.get.names import NameMapping, mapped_container, paths_named, recipe_for
+from meshstore._tensors.get.reads import ReadCollector, outline
+from meshstore._tensors.get.source import HeldVersion, Source
+from meshstore._tensors.transports.staging import Streams
+from meshstore._tensors.values.dtypes import can_cast
+from meshstore._tensors.values.shares import has_repeats
+from meshstore._tensors.values.tree import holds_tensor
 from meshstore_core.planner.mapping import stored_names
 from meshstore_core.schema import METADATA, Kind, Path, entry_name, unwrapped_name
-
-from .._dtensor.tensors import PLAIN_TYPES
-from .._get.names import NameMapping, mapped_container, paths_named, recipe_for
-from .._get.reads import ReadCollector, outline
-from .._get.source import HeldVersion, Source
-from .._transports.staging import Streams
-from .._values.dtypes import can_cast
-from .._values.shares import has_repeats
-from .._values.tree import holds_tensor
 
 
 class Take(NamedTuple):

@@ -24,19 +24,19 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from meshstore._api.state_dicts import get_state_dict
+from meshstore._arguments import DEFAULT_STORE, check_key, check_version
+from meshstore._tensors.client import bridge
+from meshstore._tensors.client.following import Pinned
+from meshstore._tensors.dtensor.tensors import is_dtensor
+from meshstore._tensors.get.reads import ReadCollector
+from meshstore._tensors.get.snapshot import Snapshot
+from meshstore._tensors.transports.staging import Streams
+from meshstore._tensors.values.naming import NamingErrors
+from meshstore._tensors.values.tree import walk
 from meshstore_core.errors import InvalidTypeError, NotFoundError, StoreError
 from meshstore_core.schema import Kind, Path, label
 
-from .._api.state_dicts import get_state_dict
-from .._arguments import DEFAULT_STORE, check_key, check_version
-from .._client import bridge
-from .._client.following import Pinned
-from .._dtensor.tensors import is_dtensor
-from .._get.reads import ReadCollector
-from .._get.snapshot import Snapshot
-from .._transports.staging import Streams
-from .._values.naming import NamingErrors
-from .._values.tree import walk
 from ._common import CheckpointId, done, nested, plain_planner
 
 

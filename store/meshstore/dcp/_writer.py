@@ -12,15 +12,15 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from meshstore._api.keys import stat
+from meshstore._api.lifecycle import address, connect
+from meshstore._api.state_dicts import put_state_dict
+from meshstore._arguments import DEFAULT_STORE, check_count, check_key, check_version
+from meshstore._tensors.client import bridge
+from meshstore._tensors.client.queries import unused_version
 from meshstore_core.errors import ConflictError, InvalidValueError, NotFoundError, UnavailableError
 from meshstore_core.schema import label
 
-from .._api.keys import stat
-from .._api.lifecycle import address, connect
-from .._api.state_dicts import put_state_dict
-from .._arguments import DEFAULT_STORE, check_count, check_key, check_version
-from .._client import bridge
-from .._client.queries import unused_version
 from ._common import CheckpointId, done, nested, plain_planner
 
 

@@ -68,13 +68,13 @@ from meshstore import (
 )
 from meshstore import __version__ as __version__
 from meshstore import spmd as spmd
+from meshstore._jobs.checkpoints.checkpointer import Checkpointer
+from meshstore._jobs.checkpoints.writer import SaveReport
+from meshstore._jobs.weight_sync.follower import Follower
+from meshstore._jobs.weight_sync.publisher import Publisher
+from meshstore._state.objects import PerRank
+from meshstore._tensors.checkpoint_files.run_folder import SavedStep
 
-from .._checkpoint.run_folder import SavedStep
-from .._jobs.checkpointer.checkpointer import Checkpointer
-from .._jobs.checkpointer.writer import SaveReport
-from .._jobs.follower import Follower
-from .._jobs.publisher import Publisher
-from .._state.objects import PerRank
 from ._blocking import blocking, blocking_client, blocking_context
 from ._weights import weights
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
-from .._api import clients
-from .._client import bridge, stores
+from meshstore._api import clients
+from meshstore._tensors.client import bridge, stores
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

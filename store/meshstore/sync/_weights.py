@@ -1,8 +1,8 @@
 """`weights`: the tensors of one version as lazy tensors, for an inference engine's own loader.
 
-`_dtensor/lazy.py` records the views that the loader takes of each tensor. When the loader copies
-from one, `planner/strided.py` turns that chain of views into regions of the stored tensor, and this
-module reads them as a get would.
+`_tensors/dtensor/lazy.py` records the views that the loader takes of each tensor. When the loader
+copies from one, `planner/strided.py` turns that chain of views into regions of the stored tensor,
+and this module reads them as a get would.
 
 A loader makes thousands of such copies, so one snapshot serves the whole `with` block. The
 controller and this host's volumes are contacted only at its start and its end.
@@ -16,27 +16,26 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from meshstore._arguments import DEFAULT_STORE, check_key, check_version
+from meshstore._tensors.client import bridge
+from meshstore._tensors.client.following import Mark, pin
+from meshstore._tensors.dtensor.lazy import LazyTensor
+from meshstore._tensors.dtensor.modes import plain_torch
+from meshstore._tensors.dtensor.private import HAS_LAZY_TENSORS
+from meshstore._tensors.dtensor.tensors import Unwrapper, is_on_known_device
+from meshstore._tensors.get.mapped import MappedSnapshot
+from meshstore._tensors.get.names import EntryName, find_entry
+from meshstore._tensors.get.reads import outline
+from meshstore._tensors.get.snapshot import has_lost_parts
+from meshstore._tensors.get.source import HeldVersion, TensorRead
+from meshstore._tensors.values.dtypes import can_cast, stored_dtype
+from meshstore._tensors.values.naming import NamingErrors
+from meshstore._tensors.values.shares import has_repeats
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.strided import View, locate
 from meshstore_core.regions import Shape, local_shape, numel, whole_region
 from meshstore_core.schema import Path, entry_name, label, unwrapped_name
-
-from .._arguments import DEFAULT_STORE, check_key, check_version
-from .._client import bridge
-from .._client.following import Mark, pin
-from .._dtensor.lazy import LazyTensor
-from .._dtensor.modes import plain_torch
-from .._dtensor.private import HAS_LAZY_TENSORS
-from .._dtensor.tensors import Unwrapper, is_on_known_device
-from .._get.mapped import MappedSnapshot
-from .._get.names import EntryName, find_entry
-from .._get.reads import outline
-from .._get.snapshot import has_lost_parts
-from .._get.source import HeldVersion, TensorRead
-from .._values.dtypes import can_cast, stored_dtype
-from .._values.naming import NamingErrors
-from .._values.shares import has_repeats
 
 logger = logging.getLogger("meshstore")
 

@@ -100,7 +100,7 @@ class Hello(Request[Welcome]):
 
 
 class Attach(Request[None]):
-    """Make this connection a shortcut of a session: see `meshstore/_client/shortcut.py`."""
+    """Make this connection a shortcut of a session: see `meshstore/_tensors/client/shortcut.py`."""
 
     session: str
 

@@ -1,7 +1,7 @@
 """Reads the pieces of a load from a file, and computes their checksums.
 
 A volume runs this to fill its own memory. The caller runs it for a volume that cannot reach the
-files. `meshstore._checkpoint.load_plan` explains what a piece is.
+files. `meshstore._tensors.checkpoint_files.load_plan` explains what a piece is.
 """
 
 import errno

@@ -1,0 +1,1 @@
+"""Weight sync: a trainer's `Publisher`, and a generator's `Follower`."""
