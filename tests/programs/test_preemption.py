@@ -20,7 +20,7 @@ import torch
 
 import meshstore.sync as ts
 from meshstore._tensors.checkpoint_files.run_folder import RunFolder
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 from support.buckets import bucket, s3_server
 from support.forked import Script
 from support.network import hosts
@@ -257,7 +257,7 @@ def test_the_keeper_writes_as_rank_0_would_and_a_restart_waits_for_it(
 
 
 def test_a_keeper_cannot_have_a_lease_that_its_rank_has_lost(tmp_path):
-    folder = RunFolder(Location.of(tmp_path))
+    folder = RunFolder(location_of(tmp_path))
     lost, successor = folder.new_lease(), folder.new_lease()
     successor.acquire()
     (tmp_path / ".meshstore" / ".meshstore-0.partial").touch()  # as a killed holder leaves it

@@ -21,7 +21,7 @@ import meshstore as ts
 import meshstore.sync
 from meshstore._tensors.checkpoint_files import bucket_save
 from meshstore_core.messages.files import Import
-from meshstore_core.storage import Location, buckets, cloud, settings, sharing
+from meshstore_core.storage import buckets, cloud, location_of, settings, sharing
 from support.buckets import (
     CUT_REPLY,
     KEY_ID,
@@ -83,7 +83,7 @@ def test_a_checkpointer_uses_a_refreshed_token(any_store, bucket, proxy, monkeyp
             monkeypatch.setenv("AWS_SESSION_TOKEN", f"token-{step}")
             checkpoints.save(step, {"w": torch.full((3,), step)})
             checkpoints.wait()
-    assert (Location.of(bucket) / "run").children().keys() >= {"step-1", "step-2"}
+    assert (location_of(bucket) / "run").children().keys() >= {"step-1", "step-2"}
     assert "this process will" not in caplog.text
 
 
@@ -102,7 +102,7 @@ async def test_a_profile_gives_keys_and_endpoint_and_is_read_again(
     monkeypatch.setenv("AWS_PROFILE", "lab")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     remove_keys_from_the_environment(monkeypatch)
-    root = Location.of(bucket)
+    root = location_of(bucket)
     assert root.settings().endpoint("s3") == endpoint
     with pytest.raises(PermissionError, match="or the profile"):
         root.names()
@@ -125,7 +125,7 @@ async def test_a_credential_process_runs_in_the_caller_and_only_when_needed(
     give_out("revoked", timedelta(hours=1))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     remove_keys_from_the_environment(monkeypatch)
-    root = Location.of(bucket)
+    root = location_of(bucket)
     assert root.settings().config["access_key_id"] == "revoked"
 
     give_out(KEY_ID, timedelta(minutes=5))  # the server's refusal makes it look again
@@ -149,9 +149,9 @@ class AnyCloud(Forwarder):
 def as_a_volume_asks(url, server):
     """Return the request that reaches the server from a volume, and check that ours is alike."""
     server.RequestHandlerClass = AnyCloud
-    file = Location.of(url)
+    file = location_of(url)
     borrowed = sharing.unseal(asyncio.run(sharing.seal(file, b"secret")), b"secret")
-    assert file.object_info() is Location.of(url, borrowed).object_info() is None
+    assert file.object_info() is location_of(url, borrowed).object_info() is None
     ours, theirs = server.requests
     assert ours[0] == theirs[0]
     return theirs
@@ -197,11 +197,11 @@ def test_a_service_account_needs_no_file_on_the_volumes_host(proxy, tmp_path, mo
     (tmp_path / "account.json").write_text(json.dumps(account))
     monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT", str(tmp_path / "account.json"))
     monkeypatch.setenv("GOOGLE_ALLOW_HTTP", "true")
-    proxy.RequestHandlerClass, file = AnyCloud, Location.of("gs://runs/it")
+    proxy.RequestHandlerClass, file = AnyCloud, location_of("gs://runs/it")
     assert file.object_info() is None
     borrowed = file.settings()
     (tmp_path / "account.json").unlink()
-    assert Location.of("gs://runs/it", borrowed).object_info() is None
+    assert location_of("gs://runs/it", borrowed).object_info() is None
     assert [path for path, _ in proxy.requests] == ["/runs/it", "/runs/it"]
 
 
@@ -225,10 +225,10 @@ async def test_volumes_trust_the_callers_authority(
         try:
             monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{server.server_port}")
             with pytest.raises(OSError, match="certificate is not trusted"):
-                Location.of(bucket).names()
+                location_of(bucket).names()
             monkeypatch.setenv(variable, str(certificate))
             await round_trip()
-            assert Location.of(bucket).unfinished_uploads() == []
+            assert location_of(bucket).unfinished_uploads() == []
         finally:
             server.shutdown()
 
@@ -259,7 +259,7 @@ def test_a_timeout_is_obeyed_on_plain_http(bucket, proxy, monkeypatch):
     has_given_up = threading.Event()
     proxy.fault = lambda request: has_given_up.wait(10) and None
     with pytest.raises(OSError, match="Check the endpoint"):
-        Location.of(bucket).names()
+        location_of(bucket).names()
     has_given_up.set()
 
 
@@ -267,9 +267,9 @@ def test_an_endpoint_that_names_another_bucket(bucket, s3_server, monkeypatch):
     name = bucket.removeprefix("s3://")
     monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", "true")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"{s3_server.endpoint}/{name}")
-    Location.of(f"{bucket}/right").put(b"1")
+    location_of(f"{bucket}/right").put(b"1")
     with pytest.raises(OSError, match="does not name 'bbb'"):
-        Location.of("s3://bbb/wrong").put(b"1")
+        location_of("s3://bbb/wrong").put(b"1")
     assert s3_server.sizes(bucket) == {"right": 1}
 
     buckets._check_endpoint_names("aaa", "https://aaa.example")
@@ -280,7 +280,7 @@ def test_an_endpoint_that_names_another_bucket(bucket, s3_server, monkeypatch):
 
 def test_a_variable_does_not_override_the_urls_bucket(bucket, s3_server, monkeypatch):
     monkeypatch.setenv("AWS_BUCKET", "another")
-    Location.of(f"{bucket}/it").put(b"1")
+    location_of(f"{bucket}/it").put(b"1")
     assert s3_server.sizes(bucket) == {"it": 1}
 
 
@@ -315,7 +315,7 @@ def each_request_fails_once(fault):
 
 @pytest.mark.parametrize("fault", [LOSE_REPLY, CUT_REPLY, RESET, 500])
 def test_every_request_survives_a_fault(bucket, proxy, s3_server, fault):
-    root, data = Location.of(bucket), os.urandom(cloud.PART_BYTES + 1)
+    root, data = location_of(bucket), os.urandom(cloud.PART_BYTES + 1)
     proxy.fault = each_request_fails_once(fault)
     writer = (root / "large").writer(len(data))
     writer.write(memoryview(data))
@@ -340,7 +340,7 @@ def test_one_who_lost_a_race_is_not_misled_by_equal_content(bucket, proxy):
             assert file.create(b"same")
             return LOSE_REPLY
 
-    file, proxy.fault = Location.of(bucket) / "lease", another_comes_first
+    file, proxy.fault = location_of(bucket) / "lease", another_comes_first
     assert not file.create(b"same")
 
 
@@ -348,7 +348,7 @@ def test_retries_are_bounded(bucket, proxy, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
     proxy.fault = lambda request: 503
     with pytest.raises(OSError, match="SlowDown") as failure:
-        Location.of(f"{bucket}/it").delete()
+        location_of(f"{bucket}/it").delete()
     assert (failure.value.errno, len(proxy.requests)) == (errno.EIO, 3)
 
 
@@ -376,7 +376,7 @@ async def test_the_uploads_of_killed_saves_are_aborted(bucket, s3_server, round_
         s3_server.client.create_multipart_upload(Bucket=name, Key=key)
     await round_trip()
     assert f"it/{file}" not in unfinished()
-    bucket_save.abort_uploads(Location.of(bucket) / "run")
+    bucket_save.abort_uploads(location_of(bucket) / "run")
     assert unfinished() == {"run/theirs.tar", f"run-2/{file}"}
 
 

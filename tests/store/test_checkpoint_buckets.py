@@ -27,7 +27,7 @@ from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.series import clear_leftovers
 from meshstore_core.messages.files import Import
 from meshstore_core.net.link import Link
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 from support.buckets import (
     DROP,
     LOSE_REPLY,
@@ -81,7 +81,7 @@ def bytes_asked(requests):
 @pytest.fixture
 def callers_bytes(bucket, monkeypatch):
     """The sizes of this process's own reads and uploads."""
-    sizes, kind = [], type(Location.of(bucket))
+    sizes, kind = [], type(location_of(bucket))
     read_into, writer = kind.read_into, kind.writer
 
     def counted(self, *args):
@@ -143,7 +143,7 @@ async def test_a_standing_store_uses_the_callers_keys_and_none_of_its_own(
     assert sum(callers_bytes) < 10_000
     assert not any("x-amz-security-token" in each.headers for each in proxy.requests)
     assert any(bucket.encode() in each for each in sent)
-    assert SECRET not in repr((sent, caplog.text, pickle.dumps(Location.of(bucket))))
+    assert SECRET not in repr((sent, caplog.text, pickle.dumps(location_of(bucket))))
 
 
 async def test_the_caller_takes_over_from_volumes(
@@ -209,7 +209,7 @@ def test_a_save_that_ends_at_each_write(bucket, s3_server, proxy, save_value, ol
             is_refused = error.errno == errno.EACCES
         proxy.fault = lambda request: None
         outcomes.append((is_refused, *value_at(s3_server, url)))
-        root, (ours, _) = Location.of(url).parent, outcomes[-1][1:]
+        root, (ours, _) = location_of(url).parent, outcomes[-1][1:]
         assert committed(root) == (["saved"] if ours else [])
         if step % 2:
             clear_leftovers(root, bool)
@@ -285,7 +285,7 @@ def test_a_save_whose_files_were_cleared_does_not_commit(
 ):
     def cleared_first(self, *args):
         bucket_save._running.clear()  # as another process sees it
-        clear_leftovers(Location.of(bucket), bool)
+        clear_leftovers(location_of(bucket), bool)
         commit(self, *args)
 
     save_value(1, f"{bucket}/it")
@@ -345,7 +345,7 @@ async def test_a_clear_error_with_no_secret_in_it(
     for call in (
         lambda: ts.save(key, url, store_name=any_store),
         lambda: ts.load(url, key, store_name=any_store),
-        lambda: asyncio.to_thread(committed, Location.of(url)),
+        lambda: asyncio.to_thread(committed, location_of(url)),
     ):
         with pytest.raises(ts.DiskError, match=f"{url}.*{expected}") as refusal:
             await call()
@@ -361,7 +361,7 @@ async def test_a_clear_error_with_no_secret_in_it(
 )
 def test_malformed_urls(bucket, url):
     with pytest.raises(ts.InvalidValueError, match=r"Write it as|cannot open a URL") as refusal:
-        Location.of(url)
+        location_of(url)
     assert "hush" not in str(refusal.value)
 
 
@@ -399,7 +399,7 @@ def test_a_commit_is_conditional_in_the_other_clouds_too(proxy, scheme, monkeypa
     }
     for name, value in settings[scheme].items():
         monkeypatch.setenv(name, value)
-    file = Location.of(f"{scheme}://bucket/it")
+    file = location_of(f"{scheme}://bucket/it")
     assert not file.put_unless_changed(b"1", file.object_info())
     [(path, headers)] = proxy.requests
     assert path == "/bucket/it"
@@ -409,23 +409,23 @@ def test_a_commit_is_conditional_in_the_other_clouds_too(proxy, scheme, monkeypa
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_is_told_rather_than_left_waiting(bucket):
-    assert committed(Location.of(bucket)) == []
+    assert committed(location_of(bucket)) == []
     if not (child := os.fork()):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
         try:
-            committed(Location.of(bucket))
+            committed(location_of(bucket))
         finally:
             os._exit(0 if "'spawn' method" in str(sys.exception()) else 1)
     assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_location_is_made_of_what_users_pass(bucket, monkeypatch):
-    for spelled in f"{bucket}/a", f"{bucket}/a/", Path(bucket) / "a", Location.of(bucket) / "a":
-        assert str(Location.of(spelled) / "b") == f"{bucket}/a/b"
+    for spelled in f"{bucket}/a", f"{bucket}/a/", Path(bucket) / "a", location_of(bucket) / "a":
+        assert str(location_of(spelled) / "b") == f"{bucket}/a/b"
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(ts.InvalidValueError, match="`cloud` extra"):
-        Location.of("s3://another-bucket")
+        location_of("s3://another-bucket")
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "model.safetensors", INDEX, ""])

@@ -14,7 +14,7 @@ from meshstore._tensors.checkpoint_files import bucket_save, disk_save, offline
 from meshstore._tensors.checkpoint_files.files import DamagedError
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.series import clear_leftovers, remove
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 from support.buckets import bucket, s3_server
 from support.checkpoints import committed, convert, killed_save
 
@@ -28,7 +28,7 @@ def is_step(name):
 @pytest.fixture(params=["disk", "bucket"])
 def root(request, tmp_path):
     where = request.getfixturevalue("bucket") if request.param == "bucket" else tmp_path
-    return Location.of(f"{where}/run")
+    return location_of(f"{where}/run")
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_only_what_was_committed_is_listed(root, save, files):
     for name in "step-2", "step-1":
         if not root.is_remote:  # or this save would clear the last one
             staging = disk_save._new_sibling(root.path / name)
-            add(Location.of(staging / "model-00001-of-00001.safetensors"))
+            add(location_of(staging / "model-00001-of-00001.safetensors"))
         else:
             leave_half_written(root / name)
     assert committed(root) == ["best", "step-1", "step-10"]
@@ -157,7 +157,7 @@ async def test_a_step_is_saved_again_among_the_users_files(root, any_store, key,
 
 
 def test_displaced_checkpoints_and_links(tmp_path, save):
-    run, root = tmp_path / "run", Location.of(tmp_path / "run")
+    run, root = tmp_path / "run", location_of(tmp_path / "run")
     for target in run / "step-1", run / "step-2", tmp_path / "elsewhere":
         save(target)
     (run / "step-1").rename(disk_save.displaced(run / "step-1"))
@@ -183,7 +183,7 @@ def test_what_counts_as_damage(root, save):
 
 
 def test_a_missing_bucket_is_no_empty_folder(bucket):
-    root = Location.of(f"{bucket}-not/run")
+    root = location_of(f"{bucket}-not/run")
     calls = [committed, remove, lambda root: clear_leftovers(root, is_step)]
     for call in *calls, lambda root: open_checkpoint(root, False):
         with pytest.raises(ts.DiskError, match=f"there is no bucket {bucket}-not"):

@@ -18,7 +18,7 @@ import torch
 import meshstore.sync as ts
 from meshstore._jobs.checkpoints import writer
 from meshstore._tensors.checkpoint_files import disk_save, lease, series
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 from meshstore_core.storage.cloud import CloudPath
 from meshstore_core.storage.local import LocalPath
 from support.buckets import bucket, s3_server
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.fixture(params=["disk", "s3"])
 def root(request, tmp_path):
     is_remote = request.param == "s3"
-    return Location.of(request.getfixturevalue("bucket") if is_remote else tmp_path) / "run"
+    return location_of(request.getfixturevalue("bucket") if is_remote else tmp_path) / "run"
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from meshstore_core.storage import Location, cloud, local
+from meshstore_core.storage import cloud, local, location_of
 from support.buckets import MINIO, bucket, s3_server
 
 __all__ = ["bucket", "s3_server"]  # fixtures
@@ -21,10 +21,10 @@ def refuse_links(*paths):
 @pytest.fixture(params=["disk", "disk without links", "bucket"])
 def folder(request, tmp_path, monkeypatch):
     if request.param == "bucket":
-        return Location.of(request.getfixturevalue("bucket")) / "not" / "made"
+        return location_of(request.getfixturevalue("bucket")) / "not" / "made"
     if request.param == "disk without links":
         monkeypatch.setattr(os, "link", refuse_links)
-    return Location.of(tmp_path) / "not" / "made"
+    return location_of(tmp_path) / "not" / "made"
 
 
 def read(file):
@@ -47,12 +47,12 @@ def test_of_many_who_create_a_file_one_succeeds(folder):
 def test_a_link_that_nfs_repeated_counts_as_made(tmp_path, monkeypatch):
     link = os.link
     monkeypatch.setattr(os, "link", lambda *paths: [link(*paths), link(*paths)])
-    file = Location.of(tmp_path / "lease")
+    file = location_of(tmp_path / "lease")
     assert [file.create(b"same"), file.create(b"same")] == [True, False]
 
 
 def test_a_put_does_not_write_into_the_file_that_readers_have_open(tmp_path):
-    file = Location.of(tmp_path / "new" / "file")
+    file = location_of(tmp_path / "new" / "file")
     file.put(b"old")
     opened = file.held()
     file.put(b"newer")

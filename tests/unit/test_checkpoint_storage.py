@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshstore_core.digests import Check, checksum, joined_crc
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 from support.checkpoints import MIB
 from support.oracle import seeded
 
 
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_ranges_of_a_file_whether_or_not_it_is_cached(tmp_path, is_cached):
-    content, file = os.urandom(5 * MIB + 3), Location.of(tmp_path / "file")
+    content, file = os.urandom(5 * MIB + 3), location_of(tmp_path / "file")
     file.put(content)
     for offset, sizes in [
         (0, [len(content)]),

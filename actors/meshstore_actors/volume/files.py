@@ -30,7 +30,7 @@ from meshstore_core.messages.files import (
     Imported,
     Piece,
 )
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 from meshstore_core.storage.reading import end_to_end, placing, read_pieces
 from meshstore_core.storage.sharing import unseal
 from meshstore_core.storage.writing import OrderedWriter
@@ -85,7 +85,7 @@ class Files:
     async def _begin(self, request: BeginFile) -> None:
         if request.file in self._writers:
             raise InvalidValueError(f"file {request.file} is in use")
-        file = Location.of(request.path, unseal(request.settings, self._secret))
+        file = location_of(request.path, unseal(request.settings, self._secret))
         self._writers[request.file] = OrderedWriter(file, request.size)
         with self._writing(request.file) as writer:
             await writer.write(0, memoryview(request.header))
@@ -135,7 +135,7 @@ class Files:
 
     def _read(self, request: Import, extent: memoryview) -> list[bytes]:
         """Read the pieces: straight into the extent where possible, or else through a buffer."""
-        file = Location.of(request.path, unseal(request.settings, self._secret))
+        file = location_of(request.path, unseal(request.settings, self._secret))
         places = [_place(piece, extent) for piece in request.pieces]
         others = [piece for piece, at in zip(request.pieces, places, strict=True) if at is None]
         spare = scratch(sum(piece.size for piece in others))

@@ -21,7 +21,7 @@ from meshstore._tensors.dtensor.modes import profiler_range
 from meshstore._tensors.get.snapshot import Snapshot
 from meshstore._tensors.values.naming import NamingErrors
 from meshstore_core.errors import CheckpointError
-from meshstore_core.storage import Location
+from meshstore_core.storage import Location, location_of
 from meshstore_core.workers import in_thread
 
 from .following import pin
@@ -117,7 +117,7 @@ async def _save(
 ) -> int:
     key = check_key(key)
     with NamingErrors([key]), profiler_range("meshstore::save"):
-        target, cast_to = Location.of(path), check_dtype(dtype)
+        target, cast_to = location_of(path), check_dtype(dtype)
         plan = partial(plan_export, target=target, dtype=cast_to, has_entry=entry is not None)
         async with (
             pin(key, version=version, store_name=store_name) as number,
@@ -195,7 +195,7 @@ async def load(
     with NamingErrors([key]), profiler_range("meshstore::load"):
         is_saved = isinstance(version, str) and version == "saved"
         number, keep = None if is_saved else check_version(version), check_count("keep", keep)
-        source, report, reported = Location.of(path), progress or _ignore, 0
+        source, report, reported = location_of(path), progress or _ignore, 0
 
         def count(nbytes: int) -> None:
             nonlocal reported
@@ -255,7 +255,7 @@ async def load_pretrained(
         device(type='cpu')
     """
     with profiler_range("meshstore::load_pretrained"):
-        await fill_from_folder(model, Location.of(folder))
+        await fill_from_folder(model, location_of(folder))
 
 
 def _ignore(nbytes: int) -> None:

@@ -24,7 +24,7 @@ from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.run_folder import RunFolder
 from meshstore_core.errors import StoreError
 from meshstore_core.schema import METADATA, entry_name
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 
 from .output import (
     Json,
@@ -183,7 +183,7 @@ def _verified(path: str, allow_pickle: bool) -> Checkpoint:
 
 def _as_run(path: str) -> RunFolder | None:
     """Return the run at a path, or None if it has no steps or is a checkpoint itself."""
-    root = Location.of(path)
+    root = location_of(path)
     with disk_errors("read", root):
         if not root.is_dir() or any(map(holds_state, root.names())):
             return None

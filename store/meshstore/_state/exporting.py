@@ -38,7 +38,7 @@ from meshstore._tensors.checkpoint_files.selecting import EntryName
 from meshstore._tensors.checkpoint_files.writing import WriteOptions
 from meshstore_core.errors import CheckpointError
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
-from meshstore_core.storage import Location
+from meshstore_core.storage import Location, location_of
 from meshstore_core.workers import in_thread
 
 CONFIG = "config.json"
@@ -68,8 +68,8 @@ def open_for_export(
     source: object, folder: object, entry: EntryName | None, dtype: str | None, allow_pickle: bool
 ) -> tuple[Checkpoint, Rewrite]:
     """Open a checkpoint, and plan what `offline.convert` is to write of it."""
-    target, checkpoint = Location.of(folder), open_checkpoint(source, allow_pickle, entry)
-    is_whole_folder = entry is None and Location.of(source).is_dir()
+    target, checkpoint = location_of(folder), open_checkpoint(source, allow_pickle, entry)
+    is_whole_folder = entry is None and location_of(source).is_dir()
     beside = checkpoint.files[0].parent if is_whole_folder else None
     return checkpoint, plan_export(checkpoint.items, target, dtype, entry is not None, beside)
 

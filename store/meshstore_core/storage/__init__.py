@@ -2,7 +2,8 @@
 
 Both the client and the volumes use this package, so it does not import torch.
 
-    location  The interface, and `Location.of`, which parses a path or a URL. Start here.
+    location  The interface. Start here.
+    parsing   `location_of`, which picks the implementation for a path or a URL.
     local     `LocalPath`, the implementation for a file system.
     cloud     `CloudPath`, the implementation for S3, GCS and Azure.
     buckets   Makes a `CloudPath`'s requests, with retries and clear errors.
@@ -14,5 +15,6 @@ Both the client and the volumes use this package, so it does not import torch.
 """
 
 from .location import Info, Location, for_each
+from .parsing import location_of
 
-__all__ = ["Info", "Location", "for_each"]
+__all__ = ["Info", "Location", "for_each", "location_of"]

@@ -37,7 +37,7 @@ _CLEAN_NAME = re.compile(r"(?!\.\.?$)[^\x00-\x1f\x7f]+")  # obstore can open no 
 
 
 class CloudPath(Location):
-    """An object, or a prefix of objects, in a bucket. Create one with `Location.of`."""
+    """An object, or a prefix of objects, in a bucket. Create one with `location_of`."""
 
     is_remote = True
 
@@ -74,8 +74,9 @@ class CloudPath(Location):
     def __str__(self) -> str:
         return self._text
 
-    def __reduce__(self) -> tuple[Any, tuple[str]]:
-        return Location.of, (self._text,)  # a pickle must not carry keys
+    def __reduce__(self) -> tuple[Any, tuple[str, str, None]]:
+        scheme, _, rest = self._text.partition("://")
+        return CloudPath.parse, (scheme, rest, None)  # a pickle must not carry keys
 
     def __truediv__(self, name: str) -> "CloudPath":
         return CloudPath(self._bucket, self._prefix + name)

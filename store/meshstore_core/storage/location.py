@@ -6,8 +6,6 @@ start to end, and delete. It has no rename, so each kind makes a save atomic in 
 Every method that touches storage blocks, and fails with an `OSError` whose `errno` says why.
 """
 
-import os
-import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,17 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Literal, Protocol, TypeVar
 
-from ..errors import InvalidTypeError, InvalidValueError
 from .settings import Settings
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-CLOUD_SCHEMES = ("s3", "gs", "az")
 MAX_REQUESTS = 16  # how many requests `for_each` has in flight
-
-# `Path("s3://bucket")` drops one of the slashes, and must not become a folder called "s3:".
-_URL = re.compile(rf"({'|'.join(CLOUD_SCHEMES)})://?(.*)", re.DOTALL | re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,38 +54,6 @@ class Location(ABC):
     """A path or a URL. Like a `Path`, it has `/`, `parent` and `name`, and compares by its text."""
 
     is_remote: bool
-
-    @staticmethod
-    def of(path: object, settings: Settings | None = None) -> "Location":
-        """Parse a path or URL that a user passed, without touching storage.
-
-        Args:
-            path: A path, an `s3://`, `gs://` or `az://` URL, or a `Location`.
-            settings: Another process's `Location.settings`, to use instead of our own. Without
-                them, the keys are looked up each time that they are used.
-
-        Raises:
-            InvalidTypeError: It is neither a string nor a path.
-            InvalidValueError: It is malformed, or is a URL that this installation cannot open.
-        """
-        from .cloud import CloudPath  # both derive from this class
-        from .local import LocalPath
-
-        if isinstance(path, Location):
-            return path
-        if not isinstance(path, str | bytes | os.PathLike):
-            raise InvalidTypeError(f"a checkpoint's path must be a str or a Path, got {path!r:.80}")
-        text = os.fsdecode(path)
-        if url := _URL.fullmatch(text):
-            return CloudPath.parse(url[1].lower(), url[2], settings)
-        if "://" in text:  # show only the scheme, as the rest may hold a password
-            raise InvalidValueError(
-                f"meshstore cannot open a URL that starts with {text.partition('://')[0]!r:.40}. "
-                "Use s3://, gs://, az://, or a path on a mounted file system."
-            )
-        if not text or "\0" in text:
-            raise InvalidValueError(f"{text!r} is not a valid path")
-        return LocalPath(os.path.expanduser(text))
 
     # Names
 

@@ -54,7 +54,7 @@ async def seal(location: Location, secret: bytes) -> bytes:
 
 
 def unseal(sealed: bytes, secret: bytes) -> Settings:
-    """Decrypt what `seal` returned, to pass to `Location.of`."""
+    """Decrypt what `seal` returned, to pass to `location_of`."""
     plain = _masked(sealed[_NONCE_BYTES:], secret, sealed[:_NONCE_BYTES])
     return msgpack.decode(plain, type=Settings)
 

@@ -53,7 +53,7 @@ from meshstore_core.errors import (
     StoreFullError,
 )
 from meshstore_core.schema import METADATA, Kind, entry_name
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 
 from .by_rank import stored_nodes
 from .hosting import Hosting
@@ -158,7 +158,7 @@ class Checkpointer:
                 "init_process_group."
             )
         with ranks.reporting():
-            self._folder = folder = RunFolder(Location.of(path))
+            self._folder = folder = RunFolder(location_of(path))
             self._retention = _checked_retention(keep, keep_every, keep_best, best)
             self._triggers = Triggers(signals, minutes)
             store_name = None if store_name is None else check_store_name(store_name)
@@ -459,7 +459,7 @@ class Checkpointer:
         """
 
         def write(wanted: int | None) -> int:
-            target = Location.of(folder)
+            target = location_of(folder)
             if target.parent == self._folder.root and target.name.startswith("step-"):
                 raise InvalidValueError(
                     f"{target} is for a step of the run; export to another folder"

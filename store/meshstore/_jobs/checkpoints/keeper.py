@@ -42,7 +42,7 @@ from meshstore_core.messages.records import Address
 from meshstore_core.messages.to_controller import Exists
 from meshstore_core.net import interfaces
 from meshstore_core.net.link import Link
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 
 logger = logging.getLogger("meshstore")
 
@@ -235,7 +235,7 @@ def _finish(surroundings: _Surroundings, pending: Pending) -> None:
     with contextlib.suppress(OSError):
         os.chdir(surroundings.working_folder)
     pins = bridge.block(bridge.run(_pin_all(surroundings.store, pending.keys)))
-    folder = RunFolder(Location.of(pending.root))
+    folder = RunFolder(location_of(pending.root))
     lease = folder.new_lease()
     lease.inherit(pending.lease_token)
     logger.warning("%s: rank 0 has died, so its keeper writes the last steps", folder.root)

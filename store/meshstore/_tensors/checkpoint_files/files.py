@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, DiskError, StoreError
-from meshstore_core.storage import Info, Location, for_each
+from meshstore_core.storage import Info, Location, for_each, location_of
 from meshstore_core.storage.local import LocalPath
 from meshstore_core.storage.reading import TruncatedError
 
@@ -91,7 +91,7 @@ def disk_errors(action: str, path: Location | Path) -> Iterator[None]:
     except StoreError:
         raise
     except TruncatedError:
-        raise damaged(Location.of(path), "it is truncated") from None
+        raise damaged(location_of(path), "it is truncated") from None
     except OSError as error:
         is_missing = action == "read" and error.errno in (errno.ENOENT, errno.ENOTDIR)
         if is_missing:

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshstore_core.digests import block_hashes, tensor_digest
 from meshstore_core.schema import METADATA, Kind, entry_name
-from meshstore_core.storage import Location
+from meshstore_core.storage import location_of
 from meshstore_core.workers import in_thread
 
 from .model import Checkpoint, CheckpointEntry, Reader, SavedTensor
@@ -72,7 +72,7 @@ async def convert(
 
     options = rewrite.options._replace(version=source.version)
     with source.reading():
-        await write_checkpoint(Location.of(target), rewrite.items, write_files, options)
+        await write_checkpoint(location_of(target), rewrite.items, write_files, options)
 
 
 def differences(

@@ -11,7 +11,7 @@ import contextlib
 import warnings
 
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
-from meshstore_core.storage import Info, Location
+from meshstore_core.storage import Info, Location, location_of
 from meshstore_core.storage.local import LocalPath
 
 from . import file_names as known
@@ -43,7 +43,7 @@ def open_checkpoint(path: object, allow_pickle: bool, entry: EntryName | None = 
     when they are read. Read them inside `Checkpoint.reading`, and call `Checkpoint.check_unchanged`
     afterwards.
     """
-    location = Location.of(path)
+    location = location_of(path)
     for _ in range(MAX_ATTEMPTS):
         with disk_errors("read", location):
             checkpoint = _open_unless_replaced(location, allow_pickle, entry)

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from meshstore_core.disk import sync
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, DiskError
 from meshstore_core.schema import METADATA
-from meshstore_core.storage import Location, for_each
+from meshstore_core.storage import Location, for_each, location_of
 from meshstore_core.storage.local import LocalPath
 
 from . import bucket_save, disk_save, series
@@ -180,13 +180,13 @@ class RunFolder:
         saved = self._set_aside_as(step)[-1]
         self.set_aside([number for number in self.numbers() if number >= step])
         self.finish_setting_aside()
-        _move(Location.of(saved.path), self.path(step))
+        _move(location_of(saved.path), self.path(step))
         self._prune()
 
     def delete_set_aside(self, step: int | None) -> None:
         self.finish_setting_aside()
         for saved in self.steps_set_aside() if step is None else self._set_aside_as(step):
-            series.remove(Location.of(saved.path))
+            series.remove(location_of(saved.path))
         self._prune()
 
     def clear_leftovers(self, numbers: list[int]) -> None:
