@@ -18,6 +18,7 @@ nav:
       - command-line.md
       - state-dicts.md
       - promises.md
+      - faults.md
       - limits.md
       - checkpoint-format.md
       - performance.md

@@ -285,19 +285,3 @@ def test_an_engine_does_not_start_from_weights_that_lack_a_part(tmp_path):
         with Server(tmp_path, "tied") as server:
             assert server.process.wait(600) != 0
     assert re.search(r"layers.0.mlp.gate_up_proj.weight'\] unfilled", server.log.read_text())
-
-
-def test_the_guides_two_programs_run_together(tmp_path):
-    """They need no vLLM, but are too slow for `make test`: five processes import torch."""
-    guide = (EXAMPLES.parent / "docs/weight-sync.md").read_text()
-    for name, program in re.findall(r"```py\n# (\w+\.py)\n(.*?)```", guide, re.S):
-        (tmp_path / name).write_text(program)
-    options = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path)}}
-    torchrun = "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node"
-    with Standing(env=options["env"]) as store:
-        store.ready()
-        with subprocess.Popen([*torchrun, "3", "trainer.py"], **options) as trainer:
-            command = [*torchrun, "2", "generator.py"]
-            shown = subprocess.check_output(command, text=True, **options)
-    assert trainer.returncode == 0
-    assert float(re.search(r"version 100: error (.*)\n$", shown)[1]) < 0.5

@@ -40,7 +40,7 @@ def after_main():
 
 atexit.register(lambda: asyncio.run(use("handler")))  # so it runs after any of meshstore's
 import meshstore as ts
-if (3, 12) <= sys.version_info < (3, 12, 3):  # the advice of docs/promises.md for these releases
+if (3, 12) <= sys.version_info < (3, 12, 3):  # the advice of docs/faults.md for these releases
     asyncio.run(ts.connect(store_name=store))
 threading.Thread(target=after_main).start()
 """

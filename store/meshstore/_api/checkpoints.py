@@ -48,7 +48,10 @@ async def save(
     new one, complete.
 
     If the value is a transformers or PEFT model, the folder is one that `from_pretrained` loads as
-    the same model, with its `config.json` or `adapter_config.json`.
+    the same model, with its `config.json` or `adapter_config.json`. With `entry` or `dtype`, its
+    tensors have the names that `save_pretrained` writes, and `load_pretrained` reads them back.
+    With neither they keep the model's own names, and the few models that transformers would then
+    misread get no config.
 
     To checkpoint a training loop, use `meshstore.sync.Checkpointer`, which puts, saves in the
     background and removes old steps.
@@ -232,7 +235,9 @@ async def load_pretrained(
     meta device. Its tensors then go to their mesh's device, or else to torch's default device.
 
     Names and fused weights are converted by transformers' own table. Buffers that no folder holds,
-    such as rotary frequencies, are computed. Weights are cast to the model's dtype.
+    such as rotary frequencies, are computed. Weights are cast to the model's dtype, and those that
+    transformers transposes are read whole, one layer's at a time. If the config ties a head that
+    differs in the folder, the head gets a parameter of its own; give a sharded one that beforehand.
 
     Args:
         model: A transformers model, built from the folder's config. It may be a pipeline stage

@@ -47,9 +47,12 @@ async def put_state_dict(
 
     **If ranks have different entries, as pipeline stages and experts do, pass `writers`**, or use
     `meshstore.sync.Publisher`. Otherwise a version waits for the ranks that have put the key before
-    in this job, and for those of a mesh whose "pp" or "ep" dim the DTensors leave out. A stage that
-    the store could not know of makes its put raise, and the version that had appeared without it is
-    withdrawn.
+    in this job, and for those of a mesh whose "pp", "pipeline", "stage", "ep" or "expert" dim the
+    DTensors leave out. So only `writers` protects a key's first version, also after a delete or a
+    restart: a reader can take it until the put of a stage that the store could not know of raises.
+
+    A refused version is withdrawn even if it had appeared or is pinned. Its puts still count as
+    that step, so the next needs no `version`. Late parts are checked for a job's last 32 versions.
 
     The nesting and the plain values come back as they were put, and tied tensors are stored once.
     In a program without an event loop, call `meshstore.sync.put_state_dict`, which blocks.
@@ -147,10 +150,11 @@ async def get_state_dict(
     is quantized or is not shaped like its parameters: it takes a trial step, which may use
     collectives, so all ranks must make that call.
 
-    Names and shapes are checked before anything is written. Tensors are filled in place, and may be
-    views. To read one subtree, such as the model out of a whole training state, use `get` with
-    `entry="model"`, or pass `{"model": model}` here with `strict="destination"`. In a program
-    without an event loop, call `meshstore.sync.get_state_dict`, which blocks.
+    Names and shapes are checked before anything is written. Only an object's own `load_state_dict`
+    or load hook runs last, and if that refuses, the other entries stay filled. To read one subtree,
+    such as the model out of a whole training state, use `get` with `entry="model"`, or pass
+    `{"model": model}` here with `strict="destination"`. In a program without an event loop, call
+    `meshstore.sync.get_state_dict`, which blocks.
 
     Args:
         key: The key to read.

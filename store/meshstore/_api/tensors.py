@@ -38,6 +38,10 @@ async def put(
     same `version`. **What several ranks put under one name of one version must be equal**, and
     every byte is compared. A DTensor's placements are believed within its own mesh.
 
+    Parts are matched within one *job*: the default process group, or else the actor's proc mesh.
+    Each restart under torchrun is a new job. Without gloo, the store tells that by the nodes'
+    clocks, which must agree to within the time from a worker's start to its first put.
+
     The value has been copied when the call returns, so you may change it at once. In a program
     without an event loop, call `meshstore.sync.put`, which blocks.
 
