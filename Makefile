@@ -29,12 +29,11 @@ test-unit: $(READY)
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
-# Launchers and networks, on namespaces; then the tests of several hosts on IPv6, and with TLS.
+# Launchers and networks, on namespaces; then the tests of several hosts on IPv6.
 test-clusters: $(READY)
 	$(BIN)/python -m pytest tests/hosts/clusters.py $(ARGS)
 	MESHSTORE_TEST_IPV6=1 $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
 		tests/hosts/clusters.py tests/hosts/test_hosts.py tests/hosts/test_torchrun.py tests/hosts/test_lost_host.py
-	MESHSTORE_TEST_TLS=1 $(BIN)/python -m pytest tests/hosts/test_hosts.py $(ARGS)
 
 # The tests that `make test` runs on each of the other transports, on NIXL over UCX's TCP.
 test-nixl: $(READY)

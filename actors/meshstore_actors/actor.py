@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -14,9 +13,8 @@ from monarch._src.actor.proc_mesh import _get_bootstrap_args
 from monarch.actor import HostMesh, Port, concurrent_endpoint, context, this_host
 
 from meshstore_core.errors import InvalidValueError, error_to_data
-from meshstore_core.messages.records import Address
 from meshstore_core.messages.requests import Outcome
-from meshstore_core.net import interfaces, sockets, tls
+from meshstore_core.net import interfaces, sockets
 from meshstore_core.net.interfaces import Interface
 from meshstore_core.signals import JOB_SIGNALS
 
@@ -67,7 +65,7 @@ def monarch_place() -> tuple[str, str | None]:
     return interfaces.monarch_place(context().actor_instance.actor_id.addr)
 
 
-def own_interface(given: Interface | None, store: Address) -> Interface | None:
+def own_interface(given: Interface | None) -> Interface | None:
     """Return where this process listens for other hosts, or None if it serves only its own.
 
     Unless `given` or the environment says otherwise, the service listens on the address that
@@ -85,12 +83,6 @@ def own_interface(given: Interface | None, store: Address) -> Interface | None:
                 "host's address."
             )
         interface = interfaces.from_environment(host)
-    if interface is not None and tls.is_on() != store.controller.is_tls:
-        has = "has" if tls.is_on() else "has no"
-        raise InvalidValueError(
-            f"host {socket.gethostname()} ({interface.advertise}) {has} TLS certificates, unlike "
-            f"the process that started the store; set {tls.VARIABLES} on every host or on none"
-        )
     return interface
 
 

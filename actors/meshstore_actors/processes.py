@@ -154,6 +154,8 @@ class StoreProcesses:
             self._restarts,
         )
         self._running[process] = endpoint
+        # Without a port of its own, it still passes the choice of TLS on to the volumes.
+        endpoint = replace(endpoint, is_tls=address.controller.is_tls)
         self.address = replace(self.address, controller=endpoint)
 
     async def _start_volume(self, process: _Process, spec: VolumeSpec) -> None:

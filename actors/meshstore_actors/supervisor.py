@@ -51,7 +51,7 @@ class Supervisor(Actor):
         port: int,
     ) -> Address:
         tcp = (interface.advertise, port) if interface else None
-        wanted = Endpoint(host.domain(), sockets.new_unix_name(), tcp, tls.is_on())
+        wanted = Endpoint(host.domain(), sockets.new_unix_name(), tcp, tls.is_wanted())
         store = StoreProcesses(Address(name, os.urandom(32), wanted, timeout), settings, interface)
         async with self._claiming(store):
             await store.start(volumes)

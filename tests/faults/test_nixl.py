@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from msgspec.structs import replace
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
@@ -245,20 +244,14 @@ def fail(*_):
     raise RuntimeError("the device is gone")
 
 
-async def with_tls(kind, volume, link, open_transport=opening.open_transport):
-    encrypted = replace(volume.endpoint, is_tls=True)
-    return await open_transport(kind, replace(volume, endpoint=encrypted), link)
-
-
 @pytest.mark.parametrize(
     ("transport", "target", "fault", "reason"),
     [
         ("NIXL", "meshstore_core.nixl.installed_build", lambda: None, "pip install nixl"),
-        ("NIXL", "meshstore._tensors.client.volumes.open_transport", with_tls, "unencrypted"),
         pytest.param("NIXL", "meshstore_core.nixl.Agent.is_done", fail, "gone", marks=needs_nixl),
         ("MonarchRDMA", f"{by_monarch.__name__}._registered", fail, "gone"),
     ],
-    ids=["not installed", "TLS", "a transfer fails", "Monarch's fails"],
+    ids=["not installed", "a transfer fails", "Monarch's fails"],
 )
 async def test_stream_takes_over_with_one_warning(
     shared_stores, key, monkeypatch, warnings, transport, target, fault, reason

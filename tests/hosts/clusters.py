@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore_bench.certificates import make_certificates
 from support.network import MONARCH_WORKER, Client, hosts, monarch_url, on_all
 from support.oracle import as_rank
 from support.processes import parents, soft_limit, tree_of
@@ -59,12 +58,10 @@ def serve(host, *flags, **options):
     return server
 
 
-@pytest.mark.parametrize("is_tls", [False, True], ids=["plain", "tls"])
-def test_srun_with_a_service_address_as_its_master(tmp_path, is_tls):
+def test_srun_with_a_service_address_as_its_master():
     with hosts(3) as (first, second, service):
         forward(service, first, 29500)
         job = {"SLURM_NTASKS": "3", "MASTER_ADDR": service.ip, "MASTER_PORT": "29500"}
-        job |= make_certificates(tmp_path, first.ip, second.ip) if is_tls else {}
         clients = [
             Client(node, job | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local_rank)})
             for rank, (node, local_rank) in enumerate([(first, 0), (second, 0), (second, 1)])
@@ -198,18 +195,3 @@ def test_an_attached_driver_is_told_what_to_do_and_that_works():
         advice = untold(attach_and_start, gateways[0])
         assert "attach()" in advice and "meshstore serve" in advice and "MESHSTORE_BIND" in advice
         assert told(attach_and_start, gateways[1]) == ["Stream"]
-
-
-async def start_on(own_ip, worker):
-    from monarch.actor import attach_to_workers, enable_transport
-
-    enable_transport(monarch_url(own_ip, 0))
-    with pytest.raises(ts.InvalidValueError, match="has no TLS certificates"):
-        await ts.initialize(mesh=attach_to_workers(ca="trust_all_connections", workers=[worker]))
-
-
-def test_a_host_without_certificates_cannot_serve_a_store_that_has_them(tmp_path):
-    with hosts(2) as (own, other):
-        worker = monarch_url(other.ip, 26601)
-        other.start("-c", MONARCH_WORKER, worker, stdout=None)
-        Client(own, make_certificates(tmp_path, own.ip, other.ip))(start_on, own.ip, worker)

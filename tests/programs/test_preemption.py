@@ -186,7 +186,6 @@ def test_a_job_on_two_hosts_dies_of_it_resumes_and_handles_the_next(start, tmp_p
         for place, host in zip(places, both, strict=True):
             place["netns"] = host.name
             place["env"] |= {"MASTER_ADDR": both[0].ip, "GLOO_SOCKET_IFNAME": "eth0"}
-            place["env"] |= getattr(host, "certificates", {})
         first = start(TRAINER, folder, "{}", places=places)
         assert 0 not in preempt(first, "first")
         second = start(TRAINER, folder, '{"signals": [15]}', places=places)

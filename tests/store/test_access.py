@@ -22,13 +22,13 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 import meshstore as ts
-from meshstore_bench.certificates import make_certificates
 from meshstore_core import addresses
 from meshstore_core.copying.plan import Selection
 from meshstore_core.messages.records import PROTOCOL
 from meshstore_core.messages.to_controller import Exists, GetUsage
 from meshstore_core.messages.to_volume import Allocate, Hold, ReadBytes, WriteBytes
 from meshstore_core.net import sockets
+from support.certificates import make_certificates
 from support.processes import memory_kib, tree_of
 from support.standing import Standing, welcome
 
@@ -51,7 +51,8 @@ def started(store):
 def both():
     name = f"access-{os.getpid()}"
     flags = ["--name", name + "-open", "--bind", "127.0.0.1", "--transport", "Stream"]
-    with Standing("--name", name) as default, Standing(*flags) as opened:
+    unencrypted = {"MESHSTORE_ENCRYPT": "0"}  # so that these tests can write frames themselves
+    with Standing("--name", name) as default, Standing(*flags, env=unencrypted) as opened:
         yield started(default), started(opened)
 
 

@@ -1,7 +1,6 @@
 """Hosts as network namespaces on one bridge, and commands that run on them.
 
-`MESHSTORE_TEST_IPV6=1` gives the hosts IPv6 addresses only, and `MESHSTORE_TEST_TLS=1` gives each
-process on them a certificate. `make test-clusters` sets each in turn.
+`MESHSTORE_TEST_IPV6=1` gives the hosts IPv6 addresses only. `make test-clusters` sets it.
 """
 
 import asyncio
@@ -10,14 +9,10 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import traceback
-from functools import partial
-from pathlib import Path
 
 import pytest
 
-from meshstore_bench.certificates import make_certificates
 from meshstore_bench.namespaces import Network, ip
 from support.forked import Python
 
@@ -33,7 +28,7 @@ class Client:
     """A process on a host that awaits a test module's functions: `client(function, *args)`."""
 
     def __init__(self, host, env=None):
-        env = {"GLOO_SOCKET_IFNAME": "eth0", **getattr(host, "certificates", {}), **(env or {})}
+        env = {"GLOO_SOCKET_IFNAME": "eth0", **(env or {})}
         pipe = subprocess.PIPE
         self.process = Python(__file__, env=env, netns=host.name, stdin=pipe, stdout=pipe)
         host._network.processes.append(self.process)
@@ -89,10 +84,7 @@ def hosts(count):
             pytest.skip(f"cannot make network namespaces (needs root and iproute2): {error}")
         if os.environ.get("MESHSTORE_TEST_IPV6"):
             _move_to_ipv6(network.hosts)
-        with tempfile.TemporaryDirectory() as folder:
-            if os.environ.get("MESHSTORE_TEST_TLS"):
-                _certify(network.hosts, Path(folder))
-            yield network.hosts
+        yield network.hosts
     finally:
         network.close()
 
@@ -107,16 +99,6 @@ def _move_to_ipv6(all_hosts):
         host.ip = f"fd77::{number}"
         ip("-n", host.name, "address", "flush", "dev", "eth0")
         ip("-n", host.name, "address", "add", f"{host.ip}/64", "dev", "eth0", "nodad")
-
-
-def _certify(all_hosts, folder):
-    certificates = make_certificates(folder, *(host.ip for host in all_hosts))
-
-    def start(original, *args, env=None, **options):
-        return original(*args, env=certificates | (env or {}), **options)
-
-    for host in all_hosts:
-        host.start, host.certificates = partial(start, host.start), certificates
 
 
 if __name__ == "__main__":

@@ -91,14 +91,6 @@ async def test_no_registration_outlives_its_pages_or_its_place():
     os.close(pool.file.fd)
 
 
-async def test_a_volume_under_tls_starts_no_nixl():
-    pool = Pool(MIB, 0, lambda _: False)
-    ids, _ = pool.allocate([64])
-    with pytest.raises(ts.UnavailableError, match="TLS"):
-        await nixl_reads.NixlReads(pool).expose(ids, Endpoint("", "", is_tls=True))
-    os.close(pool.file.fd)
-
-
 def test_a_device_that_a_container_only_lists_is_not_usable(tmp_path):
     for index in range(2):
         (entry := tmp_path / f"sys/class/infiniband_verbs/uverbs{index}").mkdir(parents=True)

@@ -29,7 +29,7 @@ class Controller(Actor):
         """Start serving, and return the endpoint and the pid. A `port` of 0 means any."""
         # Collect rarely: the catalog is many small objects, and makes almost no cycles.
         gc.set_threshold(100_000, 20, 20)
-        interface = own_interface(given, address)
+        interface = own_interface(given)
         self._service = service = ControllerService(address, settings, journal)
         if settings.metrics_port is not None:
             try:
@@ -46,7 +46,8 @@ class Controller(Actor):
         listening = interface and _listen(interface, port, may_move=not restarts)
         endpoint = await service.start(address.controller.unix)
         if interface and listening:
-            endpoint = service.server.open_to_hosts(listening, interface.advertise)
+            is_tls = address.controller.is_tls
+            endpoint = service.server.open_to_hosts(listening, interface.advertise, is_tls)
         return endpoint, os.getpid()
 
 

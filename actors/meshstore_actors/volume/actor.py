@@ -44,7 +44,7 @@ class Volume(Actor):
         self, own: "Volume", spec: VolumeSpec, settings: Settings, address: Address
     ) -> VolumeInfo:
         """Start serving. `own` is this actor's handle, which clients fetch with `GetActor`."""
-        interface = own_interface(spec.interface, address)
+        interface = own_interface(spec.interface)
         capacity = settings.capacity or host.default_capacity(spec.volumes_on_host)
         self._service = VolumeService(
             spec.rank,
@@ -60,7 +60,9 @@ class Volume(Actor):
             is_beside = controller.domain == endpoint.domain
             spared = controller.tcp[1] if controller.tcp and is_beside else 0
             listening = interface.listen_on_free_port(spared)
-            endpoint = self._service.server.open_to_hosts(listening, interface.advertise)
+            endpoint = self._service.server.open_to_hosts(
+                listening, interface.advertise, controller.is_tls
+            )
         self._service.peers.own = described = VolumeInfo(
             id=self._service.peers.own_id,
             rank=spec.rank,

@@ -54,8 +54,6 @@ class NixlReads:
 
     async def expose(self, extents: list[int], own: Endpoint) -> Exposed:
         """Register extents with NIXL, and return what a reader needs to reach them."""
-        if own.is_tls:
-            raise UnavailableError("the store uses TLS, and NIXL encrypts nothing")
         # The task is shielded. Even if the reader leaves, the child's answer must be read, or the
         # next order would get it.
         task = asyncio.create_task(self._expose(HeldExtents.take(self._pool, extents), own))

@@ -1,6 +1,6 @@
 """Argument checks shared by `initialize`, `initialize_spmd` and `meshstore serve`."""
 
-import warnings
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -11,9 +11,15 @@ from meshstore._process import can_use_monarch
 from meshstore.strategy import TorchStoreStrategy
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Settings
-from meshstore_core.net import tls
 
 MAX_TIMEOUT = 1e6
+
+# Each of Monarch's variables holds a path or the PEM text. Without it, Monarch reads this file.
+_MONARCH_CERTIFICATES = {
+    "HYPERACTOR_TLS_CA": "/etc/hyperactor/tls/ca.crt",
+    "HYPERACTOR_TLS_CERT": "/etc/hyperactor/tls/tls.crt",
+    "HYPERACTOR_TLS_KEY": "/etc/hyperactor/tls/tls.key",
+}
 
 
 def custom_volume_id(strategy: TorchStoreStrategy) -> Callable[[], object] | None:
@@ -70,13 +76,11 @@ def check_can_start() -> None:
 
 
 def check_monarch_scheme(scheme: str) -> None:
-    """Check that `scheme` fits the TLS setup. Call it before Monarch is opened to the network."""
-    if scheme == "tls":
-        tls.contexts()  # raises without certificates, where Monarch would start and then hang
-    elif scheme == "tcp" and tls.is_on():
-        warnings.warn(
-            "this process has TLS certificates, but Monarch is set to listen over tcp, so anyone "
-            'who can reach its port can run code here; use tls (transport="tls" or --monarch tls)',
-            RuntimeWarning,
-            2,
-        )
+    """Raise if Monarch lacks the certificates for `scheme`, where it would start and then hang."""
+    if scheme != "tls":
+        return
+    for variable, default in _MONARCH_CERTIFICATES.items():
+        given = os.environ.get(variable) or default
+        if "-----BEGIN" not in given and not os.access(given, os.R_OK):
+            # The value is not shown, as it may be a mangled key.
+            raise InvalidValueError(f"Monarch's tls needs {variable} to name a readable PEM file")

@@ -5,7 +5,7 @@ from msgspec import Struct
 from ..regions import Coordinate, Shape, distance, packed_strides
 from ..schema import Coordinates
 
-PROTOCOL = 6  # increase it with any change to a request, a reply or a frame
+PROTOCOL = 7  # increase it with any change to a request, a reply or a frame
 
 
 class Endpoint(Struct, frozen=True):
@@ -14,7 +14,7 @@ class Endpoint(Struct, frozen=True):
     domain: str  # processes with the same domain can share Unix sockets and memory
     unix: str
     tcp: tuple[str, int] | None = None  # the IP address or name, and the port, for other hosts
-    is_tls: bool = False
+    is_tls: bool = False  # on that port
 
 
 class Address(Struct, frozen=True):

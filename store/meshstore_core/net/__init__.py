@@ -11,5 +11,5 @@ replies, of which many may be in flight on one connection.
     spares.py       The buffers that batches reuse.
     interfaces.py   Which address and ports a process listens on.
     sockets.py      Dialing, socket options, and the limit on open files.
-    tls.py          Certificates.
+    tls.py          Encryption between hosts.
 """

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ..errors import InvalidValueError
-from . import sockets, tls
+from . import sockets
 
 BACKLOG = 4096
 
@@ -88,7 +88,7 @@ def checked_interface(
         ip = str(socket.getaddrinfo(_unbracketed(bind), 0, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError) as error:
         raise InvalidValueError(f"{names.bind} {bind} is not a known address: {error}") from None
-    # Monarch may know its host by a name, which is then what a certificate lists.
+    # Monarch may know its host by a name, which other hosts then dial too.
     dialed = _unbracketed(advertise or (bind if bind == default else ip))
     if is_wildcard(dialed):
         raise InvalidValueError(
@@ -101,8 +101,6 @@ def checked_interface(
         )
     interface = Interface(ip, dialed, _port_range(ports, names.ports) if ports else (0, 0))
     check_free(interface, 0)
-    if tls.is_on():
-        tls.check_serves(dialed)
     return interface
 
 

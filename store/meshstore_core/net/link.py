@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import DecodeError, msgpack
 
 from .. import host
-from ..errors import DeadlineError, InvalidValueError, UnavailableError, error_from_data
+from ..errors import DeadlineError, UnavailableError, error_from_data
 from ..messages.records import Endpoint
 from ..messages.requests import Reply, Request, reply_decoder
 from . import sockets, tls
@@ -30,21 +30,29 @@ class _WrongPeerError(ConnectionError):
     """The process that listens there belongs to another store, or is not the one that was meant."""
 
 
+_WRONG_PEER = "what answers there is not this store; is the address that of this store?"
 _CLOSED_AT_ONCE = (
-    "it closed the connection at once. It may be at its hard limit of open files (ulimit -Hn), it "
-    "may be stopping, or it may belong to another user."
+    "it closed the connection at once. It may be at its hard limit of open files (ulimit -Hn), or "
+    "it may be stopping."
 )
 
 open_links: dict[int, "Link"] = {}  # by descriptor, so that a forked child can drop them
 
 
 class Link(Framed):
-    """A connection to the controller or a volume. `peer` is what error messages call it."""
+    """A connection to the controller or a volume.
+
+    Attributes:
+        peer: What error messages call the other end.
+        is_private: Whether only the two ends can read or change what is sent: on a Unix socket, or
+            under TLS.
+    """
 
     def __init__(self, peer: str, endpoint: Endpoint, secret: bytes, timeout: float) -> None:
         super().__init__(secret, endpoint.unix)
         self._was_greeted = False
         self.peer = peer
+        self.is_private = endpoint.is_tls or endpoint.domain == host.domain()
         self.timeout = timeout
         self.on_close: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
@@ -68,11 +76,11 @@ class Link(Framed):
                 else:
                     await link._dial_host(endpoint)
                 if not await link._ready:
-                    raise link._why_closed(endpoint.is_tls and not is_near)
+                    raise link._why_closed()
         except BaseException as error:
             if hasattr(link, "transport"):
                 link.close()
-            if isinstance(error, OSError | InvalidValueError):
+            if isinstance(error, OSError):
                 reason = str(error) or "no answer"
                 broken = BrokenLinkError(f"cannot reach {peer}: {reason}")
                 # A TCP port may have passed to another process, which means that ours is gone. The
@@ -90,37 +98,21 @@ class Link(Framed):
                 "it listens on its own host only; to reach it from here, start it with --bind, "
                 "or with MESHSTORE_BIND set"
             )
-        if endpoint.is_tls and not tls.is_on():
-            raise OSError(f"it uses TLS, and this process has no certificate; set {tls.VARIABLES}")
-        if tls.is_on() and not endpoint.is_tls:
-            raise OSError(
-                "it does not use TLS, and a process with certificates sends nothing in the clear; "
-                f"set {tls.VARIABLES} for the store too, or unset them here if the network is "
-                "trusted"
-            )
-        context = tls.contexts().dialing if endpoint.is_tls else None
-        name = endpoint.tcp[0] if context else None
+        context = tls.contexts(self._secret).dialing if endpoint.is_tls else None
         dialed = await sockets.dial_host(*endpoint.tcp)
         try:
             await self._loop.create_connection(
-                lambda: self, sock=dialed, ssl=context, server_hostname=name
+                lambda: self, sock=dialed, ssl=context, server_hostname="" if context else None
             )
-        except ssl.SSLCertVerificationError as error:
-            raise OSError(f"its TLS certificate is refused here: {tls.reason(error)}") from None
-        except ssl.SSLError as error:
-            raise OSError(f"the TLS handshake failed: {tls.reason(error)}") from None
+        except ssl.SSLError:
+            raise _WrongPeerError(_WRONG_PEER) from None
         except (ConnectionResetError, BrokenPipeError):
             raise OSError(_CLOSED_AT_ONCE) from None
 
-    def _why_closed(self, is_tls: bool) -> OSError:
+    def _why_closed(self) -> OSError:
         """Infer the reason from how far the handshake got, since the server never gives one."""
         if self._was_greeted:
-            return _WrongPeerError("it closed the connection; is the address that of this store?")
-        if is_tls:  # in TLS 1.3 the client has finished before the server checks it
-            return OSError(
-                "it refused this process's TLS certificate, which must be current, allow client "
-                "authentication, and come from the store's HYPERACTOR_TLS_CA"
-            )
+            return _WrongPeerError(_WRONG_PEER)
         return OSError(_CLOSED_AT_ONCE)
 
     async def call(

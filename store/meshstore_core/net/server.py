@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import DecodeError, msgpack
 
 from .. import host
-from ..errors import InvalidValueError, StoreError, error_to_data
+from ..errors import StoreError, error_to_data
 from ..messages.records import Endpoint
 from . import sockets, tls
 from .frames import HANDSHAKE_SECONDS, Framed, MalformedError, Parser, serve_handshake
@@ -69,20 +69,15 @@ class Server:
         self._listeners.append(Listener(local, self._admit))
         return Endpoint(host.domain(), unix)
 
-    def open_to_hosts(self, listening: socket.socket, advertised: str) -> Endpoint:
-        """After `listen`, serve on a TCP socket too, with TLS if this process has certificates."""
-        self._tls = tls.contexts().serving if tls.is_on() else None
+    def open_to_hosts(self, listening: socket.socket, advertised: str, is_tls: bool) -> Endpoint:
+        """After `listen`, serve on a TCP socket too."""
+        self._tls = tls.contexts(self.secret).serving if is_tls else None
         self._listeners.append(Listener(listening, self._admit))
         port = listening.getsockname()[1]
-        return Endpoint(host.domain(), self.name, (advertised, port), self._tls is not None)
+        return Endpoint(host.domain(), self.name, (advertised, port), is_tls)
 
     async def _admit(self, accepted: socket.socket) -> None:
-        context = None
-        if self._tls is not None and accepted.family != socket.AF_UNIX:
-            # If the certificate files are just being replaced, keep using the last good ones.
-            with contextlib.suppress(InvalidValueError):
-                self._tls = tls.contexts().serving
-            context = self._tls
+        context = None if accepted.family == socket.AF_UNIX else self._tls
         loop, connection = asyncio.get_running_loop(), _AcceptedConnection(self)
         try:
             with contextlib.suppress(OSError):

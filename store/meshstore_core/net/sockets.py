@@ -42,6 +42,7 @@ def dial(name: str) -> socket.socket:
     connection = new_socket(socket.AF_UNIX)
     try:
         connection.connect(abstract(name))
+        check_own_user(connection)
     except OSError:
         connection.close()
         raise
@@ -116,6 +117,12 @@ def peer_pid(connection: SocketLike) -> int:
 
 def is_own_user(connection: SocketLike) -> bool:
     return _credentials(connection)[1] == os.geteuid()
+
+
+def check_own_user(dialed: SocketLike) -> None:
+    """Raise unless this user listens there. Anyone may take an abstract name once it is free."""
+    if not is_own_user(dialed):
+        raise ConnectionRefusedError("it belongs to another user")
 
 
 def _credentials(connection: SocketLike) -> tuple[int, ...]:

@@ -1,26 +1,24 @@
-"""Mutual TLS for TCP connections, with the same certificates as Monarch's.
+"""Mutual TLS 1.3 between hosts, keyed by the store's secret.
 
-There is no option to turn it on. A process that has certificates speaks only TLS to other hosts,
-and one that has none never does. So a process that was set up wrongly is refused, and no connection
-falls back to plain text. Unix sockets stay within one kernel, and are not encrypted.
+Python has no pre-shared keys before 3.13. So every process derives the same key and the same
+self-signed certificate from the secret, shows that certificate, and trusts no other. A peer passes
+the handshake only if it has the secret. The traffic keys come from the handshake's own exchange, so
+a secret that leaks later does not open a recording.
+
+Whether a store uses TLS is decided where it starts, and is part of its address. Nothing is
+negotiated, so nobody on the path can turn it off. Unix sockets stay within one kernel, and are not
+encrypted. `cryptography` is imported on first use, as a store on one host does not need it.
 """
 
-import contextlib
 import os
 import ssl
-from collections.abc import Iterator
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import InvalidValueError
 
-# Each variable holds a path or the PEM text itself. Without it, Monarch looks for these files.
-_DEFAULT_FILES = {
-    "HYPERACTOR_TLS_CA": "/etc/hyperactor/tls/ca.crt",
-    "HYPERACTOR_TLS_CERT": "/etc/hyperactor/tls/tls.crt",
-    "HYPERACTOR_TLS_KEY": "/etc/hyperactor/tls/tls.key",
-}
-VARIABLES = "HYPERACTOR_TLS_CA, HYPERACTOR_TLS_CERT and HYPERACTOR_TLS_KEY"
+VARIABLE = "MESHSTORE_ENCRYPT"
 
 
 class Contexts(NamedTuple):
@@ -28,82 +26,60 @@ class Contexts(NamedTuple):
     serving: ssl.SSLContext
 
 
-def is_on() -> bool:
-    """Whether this process has been given certificates, even unusable ones."""
-    is_named = any(map(os.environ.get, _DEFAULT_FILES))
-    return is_named or all(map(os.path.exists, _DEFAULT_FILES.values()))
+def is_wanted() -> bool:
+    """Whether a store that this process starts is to encrypt between hosts."""
+    setting = os.environ.get(VARIABLE, "").strip()
+    if setting not in ("", "0", "1"):
+        raise InvalidValueError(f"{VARIABLE} must be 0 or 1, got {setting!r}")
+    return setting != "0"
 
 
-def contexts() -> Contexts:
-    """Load the files as they are now, so that a renewed certificate needs no restart.
+def derived_key(secret: bytes, purpose: bytes) -> bytes:
+    """Return 32 bytes that follow from a secret, and tell nothing of it or of its other keys."""
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-    Raises:
-        InvalidValueError: One of the three is missing or unusable.
-    """
-    return _load(*map(_pem, _DEFAULT_FILES))
-
-
-def check_serves(host: str) -> None:
-    """Raise if a peer with these same certificates would refuse this process at `host`."""
-    both, there, back = contexts(), ssl.MemoryBIO(), ssl.MemoryBIO()
-    dialing = both.dialing.wrap_bio(back, there, server_hostname=host)
-    serving = both.serving.wrap_bio(there, back, server_side=True)
-    try:
-        for end in (dialing, serving) * 3:
-            with contextlib.suppress(ssl.SSLWantReadError):
-                end.do_handshake()
-    except ssl.SSLError as error:
-        raise InvalidValueError(
-            f"other hosts would refuse the certificate in HYPERACTOR_TLS_CERT: {reason(error)}. It "
-            f"must come from HYPERACTOR_TLS_CA, list {host} in its subjectAltName, and be valid "
-            "for servers and clients alike."
-        ) from None
+    return HKDF(SHA256(), 32, salt=None, info=b"meshstore " + purpose).derive(secret)
 
 
-def reason(error: ssl.SSLError) -> str:
-    text = getattr(error, "verify_message", None) or getattr(error, "reason", None) or error
-    return str(text).rstrip(".")
-
-
-def _pem(variable: str) -> bytes:
-    given = os.environ.get(variable) or _DEFAULT_FILES[variable]
-    if "-----BEGIN" in given:
-        return os.fsencode(given)
-    try:
-        with open(given, "rb") as file:
-            return file.read()
-    except OSError as error:  # the value is not shown, as it may be a mangled key
-        raise InvalidValueError(
-            f"TLS needs {variable} to name a readable PEM file ({error.strerror})"
-        ) from None
-
-
-@lru_cache(maxsize=1)
-def _load(authority: bytes, certificate: bytes, key: bytes) -> Contexts:
+@lru_cache(maxsize=16)
+def contexts(secret: bytes) -> Contexts:
+    """Return the contexts for both ends of the connections of the store that has this secret."""
+    certificate, key = _identity(secret)
     both = Contexts(
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     )
+    both.dialing.check_hostname = False  # the handshake in `frames.py` checks which process it is
     both.serving.num_tickets = 0  # no session is ever resumed
-    for context in both:
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.verify_mode = ssl.CERT_REQUIRED
-        with _as_file(authority, "HYPERACTOR_TLS_CA must hold PEM certificates") as path:
-            context.load_verify_locations(path)
-        with _as_file(
-            certificate + b"\n" + key,
-            "HYPERACTOR_TLS_CERT and HYPERACTOR_TLS_KEY must hold a PEM certificate and its key, "
-            "with no passphrase",
-        ) as path:
-            context.load_cert_chain(path, password="")  # or OpenSSL would ask on the terminal
+    # `ssl` reads a key only from a path. This one is memory, which no other user can open.
+    with open(os.memfd_create("key"), "wb", buffering=0) as file:
+        file.write(certificate + key)
+        for context in both:
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_verify_locations(cadata=certificate.decode())
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return both
 
 
-@contextlib.contextmanager
-def _as_file(pem: bytes, complaint: str) -> Iterator[str]:
-    """Yield a path to `pem` in memory, since `ssl` can read a key only from a path."""
-    with open(os.memfd_create("pem"), "wb", buffering=0) as file:
-        file.write(pem)
-        try:
-            yield f"/proc/self/fd/{file.fileno()}"
-        except ssl.SSLError as error:
-            raise InvalidValueError(f"{complaint} ({reason(error)})") from None
+def _identity(secret: bytes) -> tuple[bytes, bytes]:
+    """Return a store's certificate and its key, as PEM. They are the same in every process."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key = Ed25519PrivateKey.from_private_bytes(derived_key(secret, b"tls"))
+    name = x509.Name.from_rfc4514_string("CN=meshstore")
+    builder = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=1,
+        # It is valid whatever a host's clock says. It ends with its store, as the secret does.
+        not_valid_before=datetime(1950, 1, 1),
+        not_valid_after=datetime(9999, 12, 31),
+    )
+    return (
+        builder.sign(key, None).public_bytes(Encoding.PEM),
+        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
+    )

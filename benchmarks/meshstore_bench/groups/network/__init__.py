@@ -1,11 +1,11 @@
 """Gets between two hosts, which are network namespaces, beside other ways over the same link.
 
+The store does not encrypt, as those ways do not, except in the rows that say so.
 Every get reads a version that its host has not seen. Nothing else runs in this process
 meanwhile, so it waits for the others by blocking.
 """
 
 import json
-import shutil
 import subprocess
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -17,7 +17,6 @@ from typing import Any
 from meshstore_core import nixl
 
 from ... import llama
-from ...certificates import make_certificates
 from ...namespaces import Host, Network
 from ...rows import Reference, Result, Row, Skipped, WrongValuesError
 from ...setup import Setup
@@ -28,6 +27,8 @@ MANY_WRITERS = 256
 MANY_WRITERS_TARGET = 1.25
 ONCE_TARGET = 1.05  # the same bytes, and each reader's own requests
 DELTA_TARGET = 1 / 20
+ENCRYPTED_TARGET = 1.6
+NOT_ENCRYPTED = {"MESHSTORE_ENCRYPT": "0"}
 UCX_OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}
 
 
@@ -83,7 +84,8 @@ class _NetworkRun:
         self.reader = self.readers[0]
 
     def rows(self) -> Iterator[Result]:
-        self._start(self.there, "serve", "--bind", self.there.ip, "--address-file", self.address)
+        flags = f"--bind={self.there.ip}", f"--address-file={self.address}"
+        self._start(self.there, "serve", *flags, **NOT_ENCRYPTED)
         _ask_all([self.writer, *self.readers], "connect", self.address)
         yield from self._other_ways()
         self.writer.tell("hold_model", MANY_WRITERS)
@@ -131,14 +133,10 @@ class _NetworkRun:
         yield Row(f"  on the wire, {READERS} readers", [many], 0, once, target, unit="MB")
 
     def _beside_stream(self) -> Iterator[Result]:
-        """The same gets from a store with TLS, and from one with NIXL. All cross the same TCP."""
-        stream, size = "Stream", self.setup.size
+        """The same gets from a store that encrypts, and from one with NIXL, over the same TCP."""
+        stream, encrypted, size = "Stream (not encrypted)", "Stream (encrypted)", self.setup.size
         pairs = {stream: (self.writer, self.reader)}
-        if shutil.which("openssl"):
-            certificates = make_certificates(self.folder, self.there.ip, self.here.ip)
-            pairs["Stream with TLS"] = self._another_store("Stream", certificates)
-        else:
-            yield Skipped("Get between hosts by Stream with TLS", "it needs the openssl command")
+        pairs[encrypted] = self._another_store("Stream", {"MESHSTORE_ENCRYPT": "1"})
         if nixl.installed_build():
             pairs["NIXL"] = self._another_store("NIXL", UCX_OVER_TCP)
         else:
@@ -158,11 +156,12 @@ class _NetworkRun:
                 workload if layout == "whole" else "  Shard(0) on 4 as 4 column slices",
                 seconds[name, layout],
                 self.setup.nbytes,
-                None if name == stream else Reference(stream, seconds[stream, layout]),
+                None if name == stream else Reference("not encrypted", seconds[stream, layout]),
+                ENCRYPTED_TARGET if name == encrypted else None,
             )
 
     def _another_store(self, transport: str, env: dict[str, str]) -> tuple[_Peer, _Peer]:
-        """With a writer and a reader of its own, as TLS and UCX are set for a whole process."""
+        """With a writer and a reader of its own, as UCX is set for a whole process."""
         address, nbytes = f"{self.address}-{transport}", self.setup.nbytes
         writer = _Peer(self.there, "WriterHost", nbytes, self.folder, **env)
         reader = _Peer(self.here, "ReaderHost", nbytes, self.folder, **env)

@@ -34,8 +34,8 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
         return await SharedMemory.open(volume, link)
     if kind is TransportType.Stream:
         return Stream(volume, link)
-    if refusal := _refusal(kind, volume):
-        give_up(kind, volume, UnavailableError(refusal))
+    if kind is TransportType.NIXL and nixl.installed_build() is None:
+        give_up(kind, volume, UnavailableError(nixl.NOT_INSTALLED))
         return Stream(volume, link)
     if kind is TransportType.NIXL:
         other = await open_transport(choose(TransportType.Unset, volume), volume, link)
@@ -50,16 +50,6 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
     except (StoreError, ImportError) as error:
         give_up(kind, volume, error)
         return Stream(volume, link)
-
-
-def _refusal(kind: TransportType, volume: VolumeInfo) -> str | None:
-    """Return the reason not to try a transport that bypasses our own sockets, if there is one."""
-    is_nixl, endpoint = kind is TransportType.NIXL, volume.endpoint
-    is_encrypted = kind is TransportType.MonarchRPC and volume.monarch_scheme == "tls"
-    # NIXL would open ports that admit anyone, even for a volume on this host.
-    if endpoint.is_tls and not is_encrypted and (is_nixl or endpoint.domain != host.domain()):
-        return f"the store uses TLS, and {kind.name} would send its bytes unencrypted"
-    return nixl.NOT_INSTALLED if is_nixl and nixl.installed_build() is None else None
 
 
 def _reach_by_monarch(kind: TransportType, volume: VolumeInfo, link: Link) -> None:

@@ -55,6 +55,7 @@ def _receive_memory(volume: VolumeInfo, timeout: float) -> int:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
             connection.connect(sockets.memory_socket(volume.endpoint.unix))
+            sockets.check_own_user(connection)
             _, fds, _, _ = socket.recv_fds(connection, 1, 1)
             if not fds:
                 raise OSError(

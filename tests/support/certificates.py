@@ -1,4 +1,4 @@
-"""Throwaway certificates for trying TLS, made by the `openssl` command."""
+"""Throwaway certificates for Monarch's own TLS, made by the `openssl` command."""
 
 import ipaddress
 import subprocess
