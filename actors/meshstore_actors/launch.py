@@ -44,8 +44,12 @@ async def place(
     mesh: object,
     volume_id: Callable[[], object] | None,
     interface: Interface | None,
+    allowed: tuple[str, ...] | None = None,
 ) -> Placed:
-    """Choose a host for each volume, spreading them evenly over the hosts of `mesh`'s ranks."""
+    """Choose a host for each volume, spreading them evenly over the hosts of `mesh`'s ranks.
+
+    See `VolumeInfo` for `allowed`.
+    """
     if mesh is not None and not isinstance(mesh, HostMesh | ProcMesh):
         raise InvalidTypeError(f"mesh must be a Monarch ProcMesh or HostMesh, got {mesh!r}")
     hosts = _hosts_by_rank(mesh or this_host())
@@ -54,7 +58,7 @@ async def place(
     names = await _names(volume_id, count, mesh) if volume_id and count else [None] * count
     load = Counter(host_rank for host_rank, _ in chosen)
     return [
-        (on, VolumeSpec(rank, names[rank], load[host_rank], interface))
+        (on, VolumeSpec(rank, names[rank], load[host_rank], interface, allowed))
         for rank, (host_rank, on) in enumerate(chosen)
     ]
 

@@ -3,7 +3,6 @@
 Each chain of credentials here ends in static keys, and no test asks a metadata service.
 """
 
-import asyncio
 import errno
 import json
 import logging
@@ -16,12 +15,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import torch
+from msgspec import msgpack
 
 import meshstore as ts
 import meshstore.sync
 from meshstore._tensors.checkpoint_files import bucket_save
-from meshstore_core.messages.files import Import
-from meshstore_core.storage import buckets, cloud, location_of, settings, sharing
+from meshstore_core.messages.files import CloudSettings, Import
+from meshstore_core.storage import buckets, cloud, location_of, settings
 from support.buckets import (
     CUT_REPLY,
     KEY_ID,
@@ -103,7 +103,7 @@ async def test_a_profile_gives_keys_and_endpoint_and_is_read_again(
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     remove_keys_from_the_environment(monkeypatch)
     root = location_of(bucket)
-    assert root.settings().endpoint("s3") == endpoint
+    assert root.settings().endpoint == endpoint
     with pytest.raises(PermissionError, match="or the profile"):
         root.names()
     write_keys(KEY_ID)
@@ -150,7 +150,7 @@ def as_a_volume_asks(url, server):
     """Return the request that reaches the server from a volume, and check that ours is alike."""
     server.RequestHandlerClass = AnyCloud
     file = location_of(url)
-    borrowed = sharing.unseal(asyncio.run(sharing.seal(file, b"secret")), b"secret")
+    borrowed = msgpack.decode(msgpack.encode(file.settings()), type=CloudSettings)
     assert file.object_info() is location_of(url, borrowed).object_info() is None
     ours, theirs = server.requests
     assert ours[0] == theirs[0]

@@ -26,7 +26,6 @@ from meshstore._tensors.checkpoint_files.files import DamagedError
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.series import clear_leftovers
 from meshstore_core.messages.files import Import
-from meshstore_core.net.link import Link
 from meshstore_core.storage import location_of
 from support.buckets import (
     DROP,
@@ -60,7 +59,6 @@ from support.checkpoints import (
     tiny_llama,
     write_series,
 )
-from support.standing import Standing
 from support.waiting import eventually
 
 __all__ = ["bucket", "command", "loaded", "proxy", "s3_server"]  # fixtures
@@ -121,29 +119,26 @@ async def test_volumes_upload_and_download(
         await ts.load(url, key, store_name=any_store)
 
 
-async def test_a_standing_store_uses_the_callers_keys_and_none_of_its_own(
-    key, bucket, proxy, monkeypatch, callers_bytes, caplog
+async def test_a_jobs_store_uses_the_callers_keys_and_none_of_its_own(
+    new_store, bucket, proxy, monkeypatch, callers_bytes, caplog
 ):
     # The store's own variables name a port that nothing listens on, and the wrong keys.
     nowhere = f"http://127.0.0.1:{free_port()}"
     own = {"AWS_ACCESS_KEY_ID": "another", "AWS_SESSION_TOKEN": "another's"}
     own |= dict.fromkeys(["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"], nowhere)
-    sent, send = [], Link.send
-    monkeypatch.setattr(Link, "send", lambda *args: sent.append(bytes(args[2])) or send(*args))
     caplog.set_level(logging.DEBUG, "meshstore")
-    with Standing("--name", key, env=own) as standing:
-        await ts.connect((await asyncio.to_thread(standing.ready)).text, store_name=key)
-        try:
-            await ts.put("w", noise(MIB), key)
-            await ts.save("w", bucket, store_name=key)
-            await ts.load(bucket, "back", store_name=key)
-            assert_identical(await ts.get("back", store_name=key), noise(MIB))
-        finally:
-            await ts.shutdown(key)
+    with monkeypatch.context() as at_the_start:
+        for name, value in own.items():
+            at_the_start.setenv(name, value)
+        store = await new_store()
+    await ts.put("w", noise(MIB), store)
+    await ts.save("w", bucket, store_name=store)
+    await ts.load(bucket, "back", store_name=store)
+    assert_identical(await ts.get("back", store_name=store), noise(MIB))
     assert sum(callers_bytes) < 10_000
     assert not any("x-amz-security-token" in each.headers for each in proxy.requests)
-    assert any(bucket.encode() in each for each in sent)
-    assert SECRET not in repr((sent, caplog.text, pickle.dumps(location_of(bucket))))
+    file = location_of(bucket)
+    assert SECRET not in repr((file.settings(), caplog.text, pickle.dumps(file)))
 
 
 async def test_the_caller_takes_over_from_volumes(

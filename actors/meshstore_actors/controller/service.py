@@ -13,7 +13,8 @@ from collections.abc import Callable
 
 from msgspec import Raw, msgpack
 
-from meshstore_core.errors import NotFoundError, UnavailableError
+from meshstore_core import host
+from meshstore_core.errors import InvalidValueError, NotFoundError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.to_controller import (
     Abort,
@@ -69,6 +70,7 @@ class ControllerService:
 
     def __init__(self, address: Address, settings: Settings, journal: list[str]) -> None:
         self.settings = settings
+        self.is_open_to_hosts = address.controller.tcp is not None
         self.journal = Journal(journal)
         self.catalog = self.journal.state.catalog
         self.waiters = Waiters(self.journal)
@@ -123,6 +125,9 @@ class ControllerService:
 
     async def join(self, volume: VolumeInfo, replaces: int | None) -> None:
         """Add a volume unless it is known already, and give up the one that it replaces."""
+        is_remote = volume.endpoint.domain != host.domain()
+        if is_remote and self.settings.is_standing and not self.is_open_to_hosts:
+            raise InvalidValueError("a store without --bind takes no volume from another host")
         if replaces is not None:
             self.monitor.lose(replaces)
         if volume.id not in self.catalog.extent_table.volumes:

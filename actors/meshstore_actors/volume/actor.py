@@ -36,6 +36,7 @@ class VolumeSpec(Struct, frozen=True):
     name: str | None
     volumes_on_host: int
     interface: Interface | None = None  # if None, the volume's own host decides
+    allowed: tuple[str, ...] | None = None  # see `VolumeInfo.allowed`
 
 
 class Volume(Actor):
@@ -73,8 +74,13 @@ class Volume(Actor):
             arena_bytes=self._service.pool.arena.size,
             monarch_scheme=monarch_place()[0],
             capacity=self._service.pool.arena.capacity,
+            allowed=spec.allowed,
         )
-        self._service.reference = pickle.dumps(own)
+        if spec.allowed is not None:
+            self._service.peers.keep_to_members_of(controller)
+        if settings.transport in ("MonarchRPC", "MonarchRDMA"):
+            self._service.reference = pickle.dumps(own)
+        self._service.may_expose = settings.transport == "NIXL"
         return described
 
     @guarded_endpoint

@@ -3,7 +3,7 @@
 For a save, it gathers each batch of a file from its own and other volumes' extents, hashes it and
 writes it. For a load, it reads pieces of files into an extent that the caller has leased, and
 returns their checksums. The caller does whatever a volume cannot, so a save or a load still
-succeeds if this host cannot reach the storage.
+succeeds if this host cannot reach the storage, or `storage/access.py` forbids it.
 """
 
 import asyncio
@@ -30,9 +30,8 @@ from meshstore_core.messages.files import (
     Imported,
     Piece,
 )
-from meshstore_core.storage import location_of
+from meshstore_core.storage.access import for_client
 from meshstore_core.storage.reading import end_to_end, placing, read_pieces
-from meshstore_core.storage.sharing import unseal
 from meshstore_core.storage.writing import OrderedWriter
 from meshstore_core.workers import in_thread, together
 
@@ -47,12 +46,9 @@ _closing: set[asyncio.Task[None]] = set()
 class Files:
     """Serves one connection's file requests. `writable` returns the extents of a put's lease."""
 
-    def __init__(
-        self, pool: Pool, peers: Peers, secret: bytes, writable: Callable[[int], list[int]]
-    ) -> None:
+    def __init__(self, pool: Pool, peers: Peers, writable: Callable[[int], list[int]]) -> None:
         self._pool = pool
         self._peers = peers
-        self._secret = secret
         self._writable = writable
         self._writers: dict[int, OrderedWriter] = {}
         # One caller's reads may take half of the worker threads, so that a slow disk cannot hold up
@@ -85,7 +81,7 @@ class Files:
     async def _begin(self, request: BeginFile) -> None:
         if request.file in self._writers:
             raise InvalidValueError(f"file {request.file} is in use")
-        file = location_of(request.path, unseal(request.settings, self._secret))
+        file = for_client(request.path, request.settings, self._peers.own.allowed)
         self._writers[request.file] = OrderedWriter(file, request.size)
         with self._writing(request.file) as writer:
             await writer.write(0, memoryview(request.header))
@@ -135,7 +131,7 @@ class Files:
 
     def _read(self, request: Import, extent: memoryview) -> list[bytes]:
         """Read the pieces: straight into the extent where possible, or else through a buffer."""
-        file = location_of(request.path, unseal(request.settings, self._secret))
+        file = for_client(request.path, request.settings, self._peers.own.allowed)
         places = [_place(piece, extent) for piece in request.pieces]
         others = [piece for piece, at in zip(request.pieces, places, strict=True) if at is None]
         spare = scratch(sum(piece.size for piece in others))

@@ -4,14 +4,15 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from meshstore_core.copying.plan import Rows, Selection, Span
-from meshstore_core.messages.records import VolumeInfo
+from meshstore_core.messages.records import Endpoint, VolumeInfo
+from meshstore_core.messages.to_controller import ListVolumes
 from meshstore_core.messages.to_volume import Hold, ReadBytes
 from meshstore_core.net.batches import Range, pull
 from meshstore_core.net.leases import Lease
-from meshstore_core.net.link import Link
+from meshstore_core.net.link import BrokenLinkError, Link
 
 
 class Peers:
@@ -23,13 +24,19 @@ class Peers:
         self._timeout = timeout
         self._links: dict[int, Link] = {}
         self._opening: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._controller: Endpoint | None = None
+        self._members: dict[int, VolumeInfo] = {}
+        self._listing = asyncio.Lock()
+
+    def keep_to_members_of(self, controller: Endpoint) -> None:
+        """Dial only where the controller says that a volume is. A client could name any address."""
+        self._controller = controller
 
     async def link(self, peer: VolumeInfo) -> Link:
         async with self._opening[peer.id]:
             if peer.id not in self._links or self._links[peer.id].closed:
-                self._links[peer.id] = await Link.open(
-                    f"volume {peer.rank}", peer.endpoint, self._secret, self._timeout
-                )
+                endpoint = await self._endpoint_of(peer)
+                self._links[peer.id] = await self._dial(f"volume {peer.rank}", endpoint)
             return self._links[peer.id]
 
     @asynccontextmanager
@@ -54,3 +61,18 @@ class Peers:
 
         selection = Selection(source.cells, source.columns)
         await pull(fetch, selection, target, ranges=ranges, start=source.start)
+
+    async def _endpoint_of(self, peer: VolumeInfo) -> Endpoint:
+        if self._controller is None:
+            return peer.endpoint
+        async with self._listing:
+            if peer.id not in self._members:
+                with closing(await self._dial("the controller", self._controller)) as link:
+                    volumes = await link.call(ListVolumes(0))
+                self._members |= {volume.id: volume for volume in volumes or ()}
+        if peer.id not in self._members:
+            raise BrokenLinkError(f"volume {peer.rank} is down, or does not belong to this store")
+        return self._members[peer.id].endpoint
+
+    async def _dial(self, name: str, endpoint: Endpoint) -> Link:
+        return await Link.open(name, endpoint, self._secret, self._timeout)

@@ -74,7 +74,10 @@ class VolumeService:
         self.exposure = NixlReads(self.pool)
         self.cache = HostCache(self.pool, self.peers)
         self.server = Server(VolumeRequest, lambda: _VolumeHandler(self), secret)
-        self.reference = b""  # the pickled Monarch actor, which `Volume.start` sets
+        # `Volume.start` sets these two only for a transport that needs them. Each is a way around
+        # our own sockets.
+        self.reference = b""  # the pickled Monarch actor
+        self.may_expose = False
         self.leases: dict[int, _GrantedLease] = {}
         self.unclaimed: list[int] = []
         self.written_bytes = 0
@@ -106,6 +109,8 @@ class VolumeService:
         return to_send(spans)
 
     async def expose(self, lease: int, nbytes: int) -> Exposed:
+        if not self.may_expose:
+            raise InvalidValueError("this store was not started with NIXL")
         exposed = await self.exposure.expose(self._lease(lease).held.ids, self.peers.own.endpoint)
         self.sent_bytes += nbytes
         return exposed
@@ -174,7 +179,7 @@ class _VolumeHandler:
         self._service = service
         self._pool = service.pool
         self._leases: set[int] = set()
-        self._files = Files(service.pool, service.peers, service.server.secret, self._writable)
+        self._files = Files(service.pool, service.peers, self._writable)
         self._to_scatter: tuple[Span, Span] | None = None  # a payload, and where its bytes go
 
     def receive(self, request: VolumeRequest, size: int) -> list[memoryview]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from meshstore._api.settings import check_monarch_scheme, checked_settings, checked_timeout
 from meshstore._arguments import DEFAULT_STORE, check_key, check_store_name
@@ -22,6 +23,7 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Address
 from meshstore_core.net import interfaces, sockets
 from meshstore_core.net.interfaces import FLAGS, VARIABLES, Interface
+from meshstore_core.storage.access import checked_place
 
 from .output import checking_flags, count, print_error, print_line
 
@@ -57,6 +59,15 @@ Ports = Annotated[
         envvar=VARIABLES.ports,
         help="Listen only on ports in this range. Each process takes one. By default, any free "
         "port is used.",
+    ),
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FOLDER_OR_URL",
+        help="Let these volumes save and load below this folder or bucket's URL, with this "
+        "process's rights and cloud keys, for anyone who has the secret. May be repeated. "
+        "Elsewhere the client moves the bytes itself, which is slower.",
     ),
 ]
 
@@ -122,6 +133,7 @@ def serve(
         ),
     ] = TransportType.Unset,
     monarch: Monarch = Scheme.ipc,
+    allow: Allow = None,
 ) -> None:
     """Run a store until it is interrupted.
 
@@ -132,6 +144,8 @@ def serve(
         settings = checked_settings(
             LocalRankStrategy(transport), capacity, reserve, replicas, metrics_port
         )
+        settings = replace(settings, is_standing=True)
+        allowed = tuple(map(checked_place, allow or ()))
         name = check_store_name(check_key(name, "--name"))
         seconds = checked_timeout(timeout)
         copy = address_file and _checked_address_file(address_file)
@@ -157,7 +171,7 @@ def serve(
 
     async def run() -> None:
         stopped = _until_signalled()
-        placed = await launch.place(volumes, None, None, interface)
+        placed = await launch.place(volumes, None, None, interface, allowed)
         address = await launch.start(name, settings, seconds, placed, interface, port)
         cleanup = contextlib.ExitStack()
         try:
@@ -191,6 +205,7 @@ def worker(
     advertise: Advertise = None,
     ports: Ports = None,
     monarch: Monarch = Scheme.ipc,
+    allow: Allow = None,
 ) -> None:
     """Add this host's memory to a running store.
 
@@ -201,6 +216,7 @@ def worker(
     addresses.check_protocol(joined.address)
     tcp = joined.address.controller.tcp
     with checking_flags():
+        allowed = tuple(map(checked_place, allow or ()))
         default = sockets.route_to(*tcp)[0] if tcp and not bind else None
         interface = interfaces.checked_interface(bind, advertise, ports, default, FLAGS)
         _prepare_process(monarch, interface)
@@ -212,7 +228,8 @@ def worker(
         stopping = asyncio.create_task(_until_signalled().wait())
         while not stopping.done():
             store = joined.address
-            await launch.extend(store, await launch.place(volumes, None, None, interface), None)
+            placed = await launch.place(volumes, None, None, interface, allowed)
+            await launch.extend(store, placed, None)
             try:
                 print_line(f"Joined store {store.name!r} with {count(volumes, 'volume')}.")
                 outliving = asyncio.create_task(launch.outlive(store, joined.move_on))

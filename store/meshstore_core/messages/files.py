@@ -1,8 +1,4 @@
-"""Requests that have a volume write a checkpoint's files, or read them.
-
-A request's `settings` are the caller's options for that storage, such as its credentials, sealed by
-`storage.sharing`.
-"""
+"""Requests that have a volume write a checkpoint's files, or read them."""
 
 from collections.abc import Sequence
 
@@ -12,6 +8,28 @@ from ..copying.plan import Rows
 from ..digests import Check
 from .records import VolumeInfo
 from .requests import Request
+
+
+class CloudSettings(Struct, frozen=True):
+    """All that a process needs to reach one kind of object storage. It holds secrets.
+
+    Attributes:
+        variables: The caller's environment variables for it, such as `AWS_REGION`.
+        config: obstore's configuration, which overrides the variables.
+        options: The options of obstore's HTTP client.
+        endpoint: The server's URL that those give, or "" for the cloud's own.
+    """
+
+    variables: dict[str, str] = {}
+    config: dict[str, str] = {}
+    options: dict[str, str] = {}
+    endpoint: str = ""
+
+    def __repr__(self) -> str:
+        return "CloudSettings(...)"
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.variables.items()), frozenset(self.config.items())))
 
 
 class Gather(Struct, array_like=True):
@@ -43,7 +61,7 @@ class BeginFile(Request[None]):
 
     file: int  # names it in the requests that follow
     path: str
-    settings: bytes
+    settings: CloudSettings | None
     size: int
     header: bytes
 
@@ -91,7 +109,7 @@ class Import(Request[Imported]):
 
     lease: int
     path: str
-    settings: bytes
+    settings: CloudSettings | None
     tag: str  # of the file that the caller opened
     pieces: list[Piece]
 

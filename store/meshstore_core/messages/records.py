@@ -40,6 +40,7 @@ class Settings(Struct, frozen=True):
     strategy: bytes = b""  # pickled by the process that starts the store; only clients load it
     metrics_port: int | None = None
     default_writers: int | None = None
+    is_standing: bool = False  # run by `meshstore serve`, for whoever has its secret
 
 
 class VolumeInfo(Struct, frozen=True):
@@ -54,6 +55,9 @@ class VolumeInfo(Struct, frozen=True):
     arena_bytes: int
     monarch_scheme: str = "ipc"
     capacity: int = 0
+    # The folders and buckets in which it opens files for clients. None is for a job's own volume,
+    # which opens any.
+    allowed: tuple[str, ...] | None = None
 
 
 def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeInfo:

@@ -9,7 +9,7 @@ Both the client and the volumes use this package, so it does not import torch.
     buckets   Makes a `CloudPath`'s requests, with retries and clear errors.
     settings  Finds the keys, endpoint and proxy for a request.
     s3        The few S3 requests that obstore cannot make.
-    sharing   How the caller passes its cloud keys to a volume, and how long it waits for it.
+    access    Which files a volume opens for a client.
     reading   Reads the pieces of a load, and computes their checksums.
     writing   Writes the batches of a save in order, from an event loop.
 """

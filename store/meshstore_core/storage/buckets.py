@@ -4,9 +4,9 @@ Every request goes through `Bucket.request`. obstore's own retries are off, beca
 that is safe to repeat here, such as a delete, or a listing whose reply was cut. The one exception
 is the parts of an upload, which only obstore can repeat, and does within the same bounds.
 
-The volumes of a standing store were started with a different environment than the job that saves.
-So a request to a volume carries the caller's `Settings`, and the volume uses those *instead of* its
-own. Mixing the two could send one account's token to another account's endpoint.
+A job's volumes may have another environment than the rank that saves. So a request to one carries
+the caller's `CloudSettings`, and the volume uses those *instead of* its own. Mixing the two could
+send one account's token to another account's endpoint.
 """
 
 import contextlib
@@ -21,7 +21,8 @@ from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from .settings import PREFIXES, Settings, as_environment, current, forget_keys
+from ..messages.files import CloudSettings
+from .settings import PREFIXES, as_environment, current, forget_keys, is_on
 
 Result = TypeVar("Result")
 
@@ -56,11 +57,11 @@ class FinalError(Exception):
     """Raised from a client's error by work that must not be repeated."""
 
 
-def _client(bucket: "Bucket", settings: Settings) -> Any:
+def _client(bucket: "Bucket", settings: CloudSettings) -> Any:
     return _store(bucket.scheme, bucket.name, settings, bucket.is_borrowed, 1)
 
 
-def uploading_client(bucket: "Bucket", settings: Settings) -> Any:
+def uploading_client(bucket: "Bucket", settings: CloudSettings) -> Any:
     """Return a client that repeats the parts of an upload itself."""
     return _store(bucket.scheme, bucket.name, settings, bucket.is_borrowed, _attempts(settings))
 
@@ -68,21 +69,21 @@ def uploading_client(bucket: "Bucket", settings: Settings) -> Any:
 class Bucket:
     """One bucket. It uses the settings of the caller that `borrowed` came from, or else our own."""
 
-    def __init__(self, scheme: str, name: str, borrowed: Settings | None) -> None:
+    def __init__(self, scheme: str, name: str, borrowed: CloudSettings | None) -> None:
         self.scheme = scheme
         self.name = name
         self.url = f"{scheme}://{name}"
         self.is_borrowed = borrowed is not None
         self._borrowed = borrowed
 
-    def settings(self) -> Settings:
+    def settings(self) -> CloudSettings:
         """Return the settings for a request that is made now."""
         return self._borrowed or current(self.scheme)
 
     def request(
         self,
         work: Callable[[Any], Result],
-        client: Callable[["Bucket", Settings], Any] = _client,
+        client: Callable[["Bucket", CloudSettings], Any] = _client,
     ) -> Result:
         """Call `work` with obstore's client, and again after each passing fault.
 
@@ -95,7 +96,7 @@ class Bucket:
         deadline = time.monotonic() + RETRY_SECONDS
         failures, has_renewed = 0, False
         while True:
-            settings = Settings()
+            settings = CloudSettings()
             try:
                 settings = self.settings()
                 return work(client(self, settings))
@@ -119,14 +120,14 @@ class Bucket:
         finally:
             error.__context__ = None
 
-    def _has_new_keys(self, refused: Settings) -> bool:
+    def _has_new_keys(self, refused: CloudSettings) -> bool:
         """Look the keys up afresh, as they may have expired early or been replaced just now."""
         forget_keys()
         with contextlib.suppress(OSError):
             return self.settings() != refused
         return False
 
-    def _explained(self, error: Exception, settings: Settings) -> OSError:
+    def _explained(self, error: Exception, settings: CloudSettings) -> OSError:
         """Return an `OSError` whose `errno` classifies a client's error, with advice."""
         if isinstance(error, OSError) and error.errno is not None:  # it is one of ours
             if error.errno == errno.EIO:
@@ -172,7 +173,7 @@ def _check_not_forked() -> None:
     _user_pids.add(os.getpid())
 
 
-def _message(error: Exception, settings: Settings) -> str:
+def _message(error: Exception, settings: CloudSettings) -> str:
     """Return an error's message without secrets.
 
     Only the status and the server's own code and message are kept where it has those, because the
@@ -191,7 +192,7 @@ def _message(error: Exception, settings: Settings) -> str:
     return " ".join(_IN_URLS.sub("***", text).split())[:400].rstrip(".: ")
 
 
-def _attempts(settings: Settings) -> int:
+def _attempts(settings: CloudSettings) -> int:
     attempts = settings.variables.get("AWS_MAX_ATTEMPTS", str(DEFAULT_ATTEMPTS))
     if not attempts.isdecimal() or not int(attempts):
         raise OSError(errno.EINVAL, "AWS_MAX_ATTEMPTS must be a number, and at least 1")
@@ -199,11 +200,13 @@ def _attempts(settings: Settings) -> int:
 
 
 @lru_cache(maxsize=16)
-def _store(scheme: str, name: str, settings: Settings, is_borrowed: bool, attempts: int) -> Any:
+def _store(
+    scheme: str, name: str, settings: CloudSettings, is_borrowed: bool, attempts: int
+) -> Any:
     from obstore import store
 
-    if settings.is_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):
-        _check_endpoint_names(name, settings.endpoint(scheme))
+    if is_on(settings.variables, "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):
+        _check_endpoint_names(name, settings.endpoint)
     retries = {
         "max_retries": attempts - 1,
         "backoff": {

@@ -19,10 +19,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidValueError
+from ..messages.files import CloudSettings
 from . import s3
 from .buckets import FIRST_PAUSE, Bucket, FinalError, uploading_client
 from .location import FileWriter, Info, Location
-from .settings import Settings
 
 PART_BYTES = 8 << 20
 MAX_PARTS = 9000  # S3 allows 10,000 in one upload
@@ -48,7 +48,7 @@ class CloudPath(Location):
         self._text = f"{bucket.url}/{key}" if key else bucket.url
 
     @classmethod
-    def parse(cls, scheme: str, rest: str, settings: Settings | None) -> "CloudPath":
+    def parse(cls, scheme: str, rest: str, settings: CloudSettings | None) -> "CloudPath":
         """Parse the part of a URL after "://". Without `settings`, use this process's own."""
         name, *parts = rest.rstrip("/").split("/")
         if "@" in rest.partition("/")[0] or ":" in name or "?" in rest:  # may be secret
@@ -85,7 +85,8 @@ class CloudPath(Location):
     def parent(self) -> "CloudPath":
         return CloudPath(self._bucket, self._key.rpartition("/")[0])
 
-    def settings(self) -> Settings:
+    def settings(self) -> CloudSettings:
+        """Return what another process needs to reach it now. This may block, to fetch keys."""
         return self._bucket.settings()
 
     def info(self) -> Info | None:

@@ -24,6 +24,7 @@ MAX_BUFFERS = 1024  # the most that one `preadv` accepts
 
 _TEMPORARY = re.compile(r"\.meshstore-[0-9a-f]{16}\.partial")
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_SIDE_EFFECTS = os.O_NONBLOCK | os.O_NOCTTY  # in case the file is a pipe or a terminal
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 
 
@@ -92,7 +93,12 @@ class LocalPath(Location):
             return done
 
     def writer(self, size: int) -> FileWriter:
-        return _LocalWriter(os.open(self.path, os.O_WRONLY))
+        fd = self._open(os.O_WRONLY | _NO_SIDE_EFFECTS)
+        status = os.fstat(fd)
+        if status.st_size or not stat.S_ISREG(status.st_mode):
+            os.close(fd)
+            raise OSError(errno.EEXIST, "it is not an empty file")
+        return _LocalWriter(fd)
 
     def put(self, data: bytes) -> None:
         with _staged(BytesIO(data), self.path.parent) as temporary:
@@ -126,11 +132,14 @@ class LocalPath(Location):
         if self._descriptor is not None:
             yield self._descriptor
             return
-        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block us
+        fd = self._open(os.O_RDONLY | _NO_SIDE_EFFECTS)
         try:
             yield fd
         finally:
             os.close(fd)
+
+    def _open(self, flags: int) -> int:
+        return os.open(self.path, flags)
 
 
 class _LocalWriter:

@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Literal, Protocol, TypeVar
 
-from .settings import Settings
-
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -74,10 +72,6 @@ class Location(ABC):
     @property
     def suffix(self) -> str:
         return PurePosixPath(self.name).suffix
-
-    def settings(self) -> Settings:
-        """Return what another process needs to reach it now. This may block, to fetch keys."""
-        return Settings()
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"

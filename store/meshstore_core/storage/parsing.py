@@ -4,21 +4,21 @@ import os
 import re
 
 from ..errors import InvalidTypeError, InvalidValueError
+from ..messages.files import CloudSettings
 from .cloud import CloudPath
 from .local import LocalPath
 from .location import Location
-from .settings import Settings
 
 # `Path("s3://bucket")` drops one of the slashes, and must not become a folder called "s3:".
 _URL = re.compile(r"(s3|gs|az)://?(.*)", re.DOTALL | re.IGNORECASE)
 
 
-def location_of(path: object, settings: Settings | None = None) -> Location:
+def location_of(path: object, settings: CloudSettings | None = None) -> Location:
     """Parse a path or URL that a user passed, without touching storage.
 
     Args:
         path: A path, an `s3://`, `gs://` or `az://` URL, or a `Location`.
-        settings: Another process's `Location.settings`, to use instead of our own. Without them,
+        settings: Another process's `CloudPath.settings`, to use instead of our own. Without them,
             the keys are looked up each time that they are used.
 
     Raises:

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+from ..messages.files import CloudSettings
 from .buckets import Bucket
-from .settings import Settings
+from .settings import is_on
 
 Result = TypeVar("Result")
 
@@ -85,21 +86,23 @@ def _request(bucket: Bucket, work: Callable[[Any], Result]) -> Result:
 
 
 @lru_cache(maxsize=4)
-def _client(bucket: str, settings: Settings) -> Any:
+def _client(bucket: str, settings: CloudSettings) -> Any:
     import botocore.session
     from botocore.config import Config
 
     def setting(name: str) -> str | None:
         return settings.config.get(name) or settings.variables.get(f"AWS_{name.upper()}")
 
-    endpoint, style = settings.endpoint("s3").rstrip("/"), "path"
-    if settings.is_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):  # botocore adds the bucket's name itself
+    endpoint, style = settings.endpoint.rstrip("/"), "path"
+    if is_on(
+        settings.variables, "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
+    ):  # botocore adds the bucket's name itself
         if endpoint.endswith(f"/{bucket}"):
             endpoint = endpoint.removesuffix(f"/{bucket}")
         else:
             endpoint, style = endpoint.replace(f"://{bucket}.", "://"), "virtual"
     config = Config(retries={"total_max_attempts": 1}, s3={"addressing_style": style})
-    if settings.is_on("AWS_SKIP_SIGNATURE"):
+    if is_on(settings.variables, "AWS_SKIP_SIGNATURE"):
         config = config.merge(Config(signature_version=botocore.UNSIGNED))
     if setting("proxy_url"):  # botocore reads HTTPS_PROXY itself, but not this variable of obstore
         proxies = dict.fromkeys(("http", "https"), setting("proxy_url"))
@@ -116,9 +119,9 @@ def _client(bucket: str, settings: Settings) -> Any:
     )
 
 
-def _verify(settings: Settings) -> str | bool | None:
+def _verify(settings: CloudSettings) -> str | bool | None:
     """Return how botocore is to check the server. With None, it looks for AWS_CA_BUNDLE."""
-    if settings.is_on("AWS_ALLOW_INVALID_CERTIFICATES"):
+    if is_on(settings.variables, "AWS_ALLOW_INVALID_CERTIFICATES"):
         return False
     if "root_certificate" in settings.options and "AWS_CA_BUNDLE" not in settings.variables:
         return os.environ.get("SSL_CERT_FILE")

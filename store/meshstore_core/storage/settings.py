@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 from urllib.request import getproxies_environment
 
-from msgspec import Struct
+from ..messages.files import CloudSettings
 
 PREFIXES = {
     "s3": ("AWS_",),
@@ -50,40 +50,12 @@ _SERVICE_ACCOUNT_FILES = {
 Strings = dict[str, str]
 Source = Callable[[], Strings]  # returns obstore's configuration, with keys that are valid now
 
-
-class Settings(Struct, frozen=True):
-    """All that a process needs to reach one kind of storage. It holds secrets.
-
-    Attributes:
-        variables: The caller's environment variables for it, such as `AWS_REGION`.
-        config: obstore's configuration, which overrides the variables.
-        options: The options of obstore's HTTP client.
-    """
-
-    variables: Strings = {}
-    config: Strings = {}
-    options: Strings = {}
-
-    def __repr__(self) -> str:
-        return "Settings(...)"
-
-    def __hash__(self) -> int:
-        return hash((frozenset(self.variables.items()), frozenset(self.config.items())))
-
-    def endpoint(self, scheme: str) -> str:
-        """Return the server's URL, or "" where that is the cloud's own or is not known."""
-        return self.config.get("endpoint") or _first(self.variables, *_ENDPOINTS[scheme])
-
-    def is_on(self, variable: str) -> bool:
-        return _is_true(self.variables.get(variable, ""))
-
-
 _environment_lock = threading.Lock()
 _asking = {scheme: threading.Lock() for scheme in PREFIXES}
 _answers: dict[str, tuple[Source, float, Strings]] = {}  # the last one, and when it was given
 
 
-def current(scheme: str) -> Settings:
+def current(scheme: str) -> CloudSettings:
     """Return this process's settings for a kind of storage, such as "s3". It may block.
 
     Raises:
@@ -95,8 +67,13 @@ def current(scheme: str) -> Settings:
         variables["GOOGLE_SERVICE_ACCOUNT_KEY"] = _read(variables.pop(name))
     config = dict(_ask(scheme, variables))
     authorities = config.pop("ca_bundle", "")
-    endpoint = Settings(variables, config).endpoint(scheme)
-    return Settings(variables, config, _client_options(variables, endpoint, authorities))
+    endpoint = config.get("endpoint") or _first(variables, *_ENDPOINTS[scheme])
+    options = _client_options(variables, endpoint, authorities)
+    return CloudSettings(variables, config, options, endpoint)
+
+
+def is_on(variables: Strings, name: str) -> bool:
+    return variables.get(name, "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def forget_keys() -> None:
@@ -138,10 +115,6 @@ def _first(variables: Strings, *names: str) -> str:
         if variables.get(name):
             return variables[name]
     return ""
-
-
-def _is_true(value: str) -> bool:
-    return value.lower() in ("1", "true", "on", "yes", "y")
 
 
 # The network
@@ -235,7 +208,7 @@ def _aws_files(variables: Strings) -> list[str]:
 def _aws(variables: Strings) -> Source:
     # botocore does not know AWS_METADATA_ENDPOINT, which is obstore's own.
     has_keys = bool(_first(variables, "AWS_ACCESS_KEY_ID", "AWS_METADATA_ENDPOINT"))
-    needs_keys = not has_keys and not _is_true(variables.get("AWS_SKIP_SIGNATURE", ""))
+    needs_keys = not has_keys and not is_on(variables, "AWS_SKIP_SIGNATURE")
     if not needs_keys and not any(map(os.path.exists, _aws_files(variables))):
         return dict
     import botocore.session
@@ -272,7 +245,7 @@ def _aws_profile(session: Any, variables: Strings) -> Strings:
 
 def _google(variables: Strings) -> Source:
     has_keys = any(re.search("SERVICE_ACCOUNT|BEARER_TOKEN", name) for name in variables)
-    if has_keys or _is_true(variables.get("GOOGLE_SKIP_SIGNATURE", "")):
+    if has_keys or is_on(variables, "GOOGLE_SKIP_SIGNATURE"):
         return dict
     import google.auth
     from google.auth.transport.requests import Request
@@ -311,7 +284,7 @@ def _connection_string(text: str) -> Strings:
     for field in text.split(";"):
         name, _, value = field.partition("=")
         fields[name.strip().lower()] = value.strip()
-    if _is_true(fields.get("usedevelopmentstorage", "")):
+    if is_on(fields, "usedevelopmentstorage"):
         return {"use_emulator": "true"}
     if not _first(fields, "accountkey", "sharedaccesssignature"):
         raise ValueError("the connection string has no AccountKey and no SharedAccessSignature")

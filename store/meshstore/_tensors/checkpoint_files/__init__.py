@@ -26,6 +26,7 @@ Our own format:
 
 Used in both directions:
     model             `Checkpoint`, `SavedTensor` and `Chunk`: an opened checkpoint.
+    delegating        Whether a volume is asked to open a file, and what it is told.
     selecting         `entry=`.
     casting           Which tensors `dtype=` changes.
     files             Reading a file, and the errors for one that is missing or damaged.

@@ -30,14 +30,14 @@ from meshstore_core.digests import BLOCK
 from meshstore_core.errors import CheckpointError, DiskError, StoreError
 from meshstore_core.memory import scratch
 from meshstore_core.messages.files import FileBatch, Gather, HashBatch, Import, ImportCopy, Piece
-from meshstore_core.messages.records import Writer
+from meshstore_core.messages.records import Settings, Writer
 from meshstore_core.messages.to_controller import Abort, Put, PutItem
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.reading import end_to_end, placing, read_pieces
-from meshstore_core.storage.sharing import patience, report_takeover, seal
 from meshstore_core.workers import in_thread, together
 
+from .delegating import NotDelegatedError, describe_for, patience, report_takeover
 from .files import disk_errors
 from .load_plan import FileRead, FileReads, LoadLayout, NeededChunk, Share, SharedBlock
 from .model import Checkpoint, Elements, RawRange, span_of
@@ -80,7 +80,7 @@ async def load_checkpoint(
         volumes = max(len(connection.volumes), 1)
         placement = await in_thread(LoadLayout, checkpoint, volumes, allow_pickle)
         sources = await _locate_chunks(placement.sources, checkpoint.files[0])
-        load = _Load(checkpoint, sources, connection.address.secret, progress)
+        load = _Load(checkpoint, sources, connection.settings, progress)
         job, numbers, parts = f"load-{os.urandom(8).hex()}", [], load.parts(placement, key)
 
         async def put(rank: int, part: Outgoing) -> None:
@@ -133,12 +133,12 @@ class _Load:
         self,
         checkpoint: Checkpoint,
         sources: dict[NeededChunk, RawRange | None],
-        secret: bytes,
+        store: Settings,
         progress: Progress,
     ) -> None:
         self.checkpoint = checkpoint
         self.sources = sources
-        self.secret = secret
+        self.store = store
         self.caller_slots = asyncio.Semaphore(CALLERS_BATCHES)
         self._progress = progress
         self._unfilled: set[int] = set()
@@ -281,17 +281,18 @@ class _Round:
         """
         stamp = self._load.checkpoint.stamps[file]
         assert stamp is not None
-        with disk_errors("read", file):
-            settings = await seal(file, self._load.secret)
-        request = Import(copy.lease.id, str(file), settings, stamp.tag, pieces)
+        link = copy.transport.link
         try:
-            reply = await copy.transport.link.call(
-                request, patience=patience(file, BATCHES_IN_FLIGHT * DISK_BATCH_BYTES)
-            )
-        except UnicodeError:  # the path is not valid Unicode, so no request can carry it
+            with disk_errors("read", file):
+                name, settings = await describe_for(copy.transport, file, self._load.store)
+        except NotDelegatedError as error:
+            report_takeover(link.peer, "read", file, error)
             return None
+        request = Import(copy.lease.id, name, settings, stamp.tag, pieces)
+        seconds = patience(file, BATCHES_IN_FLIGHT * DISK_BATCH_BYTES)
+        reply = await link.call(request, patience=seconds)
         if reply.refusal:
-            report_takeover(copy.transport.link.peer, "read", file, reply.refusal)
+            report_takeover(link.peer, "read", file, reply.refusal)
             return None
         return reply.checksums
 

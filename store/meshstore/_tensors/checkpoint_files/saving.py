@@ -3,8 +3,7 @@
 The caller plans the files and writes the manifest, but tensor data normally does not pass through
 it. Each data file is assigned to one volume, which gathers the shards from the other volumes,
 hashes them and writes the file. The caller writes a file itself in only two cases: the volume
-failed to, as when it cannot reach the storage, or the file needs torch for a `Rewrite` or a
-Partial tensor.
+may not or cannot (see `delegating`), or the file needs torch for a `Rewrite` or a Partial tensor.
 """
 
 import os
@@ -29,9 +28,9 @@ from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.regions import Region, local_shape, numel, packed_strides
 from meshstore_core.schema import Kind, label
 from meshstore_core.storage import Location
-from meshstore_core.storage.sharing import patience, report_takeover, seal
 from meshstore_core.workers import in_thread, together
 
+from .delegating import describe_for, patience, report_takeover
 from .model import CheckpointEntry, SavedTensor
 from .plain_values import from_pickle, to_json
 from .rewriting import Rewrite
@@ -161,10 +160,11 @@ class _Save:
 
         try:
             with volumes_of(connection).while_up(volume):
-                link = (await volumes_of(connection).transport(volume)).link
-                settings = await seal(path, connection.address.secret)
+                transport = await volumes_of(connection).transport(volume)
+                link = transport.link
+                name, settings = await describe_for(transport, path, connection.settings)
                 try:
-                    begin = BeginFile(number, str(path), settings, file.size, file.header)
+                    begin = BeginFile(number, name, settings, file.size, file.header)
                     await link.call(begin, patience=patience(path, len(file.header)))
                     await together(worker(), worker())
                     await link.call(EndFile(number, keep=True), patience=patience(path, done))
@@ -173,7 +173,7 @@ class _Save:
             # An endpoint such as localhost may be another server on the volume's host.
             if path.is_remote and not await in_thread(path.exists):
                 raise StoreError("its endpoint led to a different server")
-        except (StoreError, UnicodeError) as error:
+        except StoreError as error:
             report_takeover(f"volume {volume.rank}", "write", path, error)
             self._progress(-done)
             await in_thread(file.renew)
