@@ -28,8 +28,6 @@ from support.stores import transports, uses, volume_pids
 from support.victims import exit_code, forked
 from support.waiting import eventually
 
-needs_nixl = pytest.mark.skipif(not nixl.installed_build(), reason="needs the nixl extra")
-
 MIB = 1 << 20
 COUNT = 10 * MIB  # of int32: five batches
 NIXL = ts.LocalRankStrategy(ts.TransportType.NIXL)
@@ -79,7 +77,6 @@ def in_mid_read(monkeypatch, action):
     monkeypatch.setattr(one_sided._Read, "_finish_first", finishing)
 
 
-@needs_nixl
 async def test_rows_become_columns_with_no_other_transport(
     nixl_store, key, one_sided_only, monkeypatch
 ):
@@ -103,7 +100,6 @@ async def test_rows_become_columns_with_no_other_transport(
         assert not any("libtorch" in each for each in loaded)
 
 
-@needs_nixl
 async def test_very_short_runs_are_gathered_by_the_volume(nixl_store, key, monkeypatch, warnings):
     monkeypatch.setattr(one_sided, "descriptors", None)
     await ts.put(key, numbered((300, 200)), nixl_store)
@@ -113,7 +109,6 @@ async def test_very_short_runs_are_gathered_by_the_volume(nixl_store, key, monke
     assert (await transports(nixl_store), warnings()) == (["NIXL", "NIXL"], [])
 
 
-@needs_nixl
 async def test_a_read_is_whole_while_the_volume_gives_pages_back(
     nixl_store, key, one_sided_only, monkeypatch
 ):
@@ -137,7 +132,6 @@ async def test_a_read_is_whole_while_the_volume_gives_pages_back(
     assert torch.equal(await ts.get("other", store_name=nixl_store), value(9))
 
 
-@needs_nixl
 async def test_a_volume_that_dies_during_a_read(new_store, one_sided_only, monkeypatch, warnings):
     store = await new_store(2, NIXL, replicas=2)
     pids, children = await volume_pids(store), []
@@ -155,7 +149,6 @@ async def test_a_volume_that_dies_during_a_read(new_store, one_sided_only, monke
     assert not [each for each in warnings() if "Stream" in each]
 
 
-@needs_nixl
 async def test_a_read_counts_only_if_its_lease_has_held(nixl_store, key, monkeypatch):
     """The connection breaks unnoticed, and the volume reuses the memory that is being read."""
     old, run = value(1), one_sided._Read.run
@@ -175,7 +168,6 @@ async def test_a_read_counts_only_if_its_lease_has_held(nixl_store, key, monkeyp
     assert await transports(nixl_store) == ["NIXL", "NIXL"]
 
 
-@needs_nixl
 @pytest.mark.parametrize("is_frozen", [False, True])
 async def test_nothing_writes_to_the_destination_of_a_cancelled_get(
     nixl_store, key, one_sided_only, monkeypatch, warnings, is_frozen
@@ -208,7 +200,6 @@ async def test_nothing_writes_to_the_destination_of_a_cancelled_get(
     assert (await volume_pids(nixl_store), warnings()) == (volumes, [])
 
 
-@needs_nixl
 async def test_the_volume_and_its_readers_outlive_its_nixl_process(
     nixl_store, key, one_sided_only, monkeypatch, warnings
 ):
@@ -226,7 +217,6 @@ async def test_the_volume_and_its_readers_outlive_its_nixl_process(
     assert (await volume_pids(nixl_store), warnings()) == (volumes, [])
 
 
-@needs_nixl
 async def test_a_forked_child_of_a_reader_uses_stream(nixl_store, key):
     async def read():
         assert (await ts.get(key, store_name=nixl_store)).tolist() == [1, 1]
@@ -248,7 +238,7 @@ def fail(*_):
     ("transport", "target", "fault", "reason"),
     [
         ("NIXL", "meshstore_core.nixl.installed_build", lambda: None, "pip install nixl"),
-        pytest.param("NIXL", "meshstore_core.nixl.Agent.is_done", fail, "gone", marks=needs_nixl),
+        ("NIXL", "meshstore_core.nixl.Agent.is_done", fail, "gone"),
         ("MonarchRDMA", f"{by_monarch.__name__}._registered", fail, "gone"),
     ],
     ids=["not installed", "a transfer fails", "Monarch's fails"],
@@ -273,7 +263,6 @@ async def test_stream_takes_over_with_one_warning(
     assert transport in warning and "Stream" in warning and reason in warning
 
 
-@needs_nixl
 def test_loading_nixl_leaves_the_programs_logs_alone(tmp_path):
     program = (
         "import logging, sys; from meshstore_core import nixl\n"
@@ -286,11 +275,10 @@ def test_loading_nixl_leaves_the_programs_logs_alone(tmp_path):
 
 
 def test_doctor_says_what_is_usable_and_how_to_turn_it_on(monkeypatch):
-    if nixl.installed_build():
-        found = doctor._nixl("over TCP")
-        assert (found.status, "usable over TCP" in found.found) == ("ok", True)
-        assert "--transport NIXL" in found.fix
-        monkeypatch.setenv("UCX_TLS", "no_such_transport")
-        assert doctor._nixl("over TCP").status == "warning"
+    found = doctor._nixl("over TCP")
+    assert (found.status, "usable over TCP" in found.found) == ("ok", True)
+    assert "--transport NIXL" in found.fix
+    monkeypatch.setenv("UCX_TLS", "no_such_transport")
+    assert doctor._nixl("over TCP").status == "warning"
     monkeypatch.setattr(nixl, "installed_build", lambda: None)
     assert "pip install nixl" in doctor._nixl("over TCP").fix

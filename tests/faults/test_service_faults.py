@@ -5,6 +5,8 @@ import contextlib
 import os
 import re
 import struct
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from signal import SIGKILL, SIGSTOP
@@ -219,7 +221,7 @@ async def test_puts_in_flight_land_once_when_the_controller_is_killed(new_store)
 
 
 async def kill_a_store(victims):
-    """Kill a slice of the process tree of `meshstore serve`, and return the socket files left."""
+    """Kill a slice of the process tree of `meshstore serve`, and check what is left."""
     # Not pytest's folder, whose path is too long for a socket.
     with tempfile.TemporaryDirectory() as folder, Standing(env={"TMPDIR": folder}) as standing:
         store = Path(folder).name
@@ -230,20 +232,29 @@ async def kill_a_store(victims):
         tree = tree_of(standing.process.pid)
         assert volume.pid in tree
         maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in tree)
+        shared = re.findall(r"^\S+ rw-s(?: \S+){3} +(.*)", maps, re.M)
+        assert any("memfd:meshstore" in name for name in shared)
         kill_together(tree[victims])
-        with contextlib.suppress(TimeoutError):
+        try:
             await eventually(lambda: not parents().keys() & tree, 60)
-        kill_together(left := parents().keys() & tree)
-        assert not left
-        assert not [path for path in re.findall(r"/dev/shm/\S+", maps) if os.path.exists(path)]
-        return [path for path in Path(folder).rglob("*") if path.is_socket()]
+        finally:
+            kill_together(parents().keys() & tree)
+        # Memory that has no name in a file system ends with the last process that maps it.
+        assert [name for name in shared if os.path.exists(name)] == []
+
+        # Nothing can tidy up during SIGKILL, so the next look for a store does.
+        assert standing.file.exists()
+        listing = [sys.executable, "-m", "meshstore", "ls"]
+        env = os.environ | {"TMPDIR": folder}
+        await asyncio.to_thread(subprocess.run, listing, env=env, capture_output=True)
+        assert not standing.file.exists()
+        for path in Path(folder).rglob("*"):
+            is_monarchs = path.is_socket() or "monarch" in path.name
+            assert path.is_dir() or is_monarchs, path
 
 
-async def test_a_killed_driver_or_process_tree_leaves_nothing():
-    left = await asyncio.gather(kill_a_store(slice(1)), kill_a_store(slice(None)))
-    assert all(path.parent.name.startswith(".tmp") for paths in left for path in paths)
-    if any(left):
-        pytest.xfail("Monarch leaves a socket file for each of its processes that is killed")
+async def test_a_killed_driver_or_process_tree_leaves_only_monarchs_files():
+    await side_by_side(kill_a_store(slice(1)), kill_a_store(slice(None)))
 
 
 async def test_a_store_that_is_shut_down_while_it_starts_does_not_come_back(any_store, caplog):

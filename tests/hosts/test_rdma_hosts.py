@@ -3,15 +3,11 @@
 import logging
 import os
 
-import pytest
 import torch
 
 import meshstore as ts
-from meshstore_core import nixl
 from support.network import Client, hosts
 from support.stores import transports
-
-needs_nixl = pytest.mark.skipif(not nixl.installed_build(), reason="needs the nixl extra")
 
 
 def value(step):
@@ -29,7 +25,6 @@ async def use_both_volumes(address):
     return await transports(ts.DEFAULT_TORCHSTORE_NAME), logged
 
 
-@needs_nixl
 def test_between_hosts_only_the_volume_that_ucx_cannot_reach_falls_back(tmp_path):
     address, on_the_network = tmp_path / "address", {"UCX_NET_DEVICES": "eth0"}
     with hosts(3) as (a, b, c):

@@ -590,7 +590,7 @@ async def a_failure_leaves_no_copy_queued(given):
             if len(moves) == 5:
                 raise error
 
-        with peak_growth("transfers") as transfers, contextlib.suppress(type(error)):
+        with peak_growth("transfers") as transfers, pytest.raises(type(error)):
             await stage_ten_batches(move, into_tensors=True)
         done = transfers()
         torch.accelerator.synchronize()
