@@ -10,7 +10,7 @@ COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 .PHONY: demo docs test test-unit test-programs test-clusters test-minio test-nixl test-sanitized \
-	test-torch test-vllm test-aarch64 lint dist bench soak constraints
+	test-clusters-quick test-torch test-vllm test-aarch64 lint dist bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -34,6 +34,9 @@ test-clusters: $(READY)
 	$(BIN)/python -m pytest tests/hosts/clusters.py $(ARGS)
 	MESHSTORE_TEST_IPV6=1 $(BIN)/python -m pytest $(PARALLEL) $(ARGS) \
 		tests/hosts/clusters.py tests/hosts/test_hosts.py tests/hosts/test_torchrun.py tests/hosts/test_lost_host.py
+
+test-clusters-quick: $(READY)
+	$(BIN)/python -m pytest tests/hosts/clusters.py -k "srun or behind_nat or (restarts and kill)" $(ARGS)
 
 # The tests that `make test` runs on each of the other transports, on NIXL over UCX's TCP.
 test-nixl: $(READY)

@@ -112,6 +112,12 @@ async def put_until_told(told):
     return step
 
 
+async def wait_through_a_restart(key):
+    with pytest.raises(ts.NotFoundError, match="has restarted"):
+        await ts.wait(key)
+    return await ts.wait(key)
+
+
 async def until_volumes(count):
     async def has_them():
         return len((await ts.usage()).volumes) == count
@@ -142,7 +148,7 @@ def test_serve_restarts_on_its_port_under_workers_and_a_busy_client(tmp_path, en
         getattr(server, ending)()
         server.wait(60)
         wait_until(lambda: not parents().keys() & old)
-        reader.send(ts.wait, "steps")
+        reader.send(wait_through_a_restart, "steps")
         serve(a, *flags)
         assert reader.result() >= 1
         assert "Joined" in by_file.stdout.readline()
