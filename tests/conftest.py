@@ -67,7 +67,7 @@ def shared_stores():
         name = f"shared-{transport}"
         if name not in started:
             strategy = ts.LocalRankStrategy(ts.TransportType[transport])
-            run_in_new_loop(ts.initialize(2, strategy, name))
+            run_in_new_loop(ts.initialize(2, strategy, name, allow_pickle=True))
             started.add(name)
         return name
 

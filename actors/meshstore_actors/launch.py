@@ -14,7 +14,7 @@ from monarch.actor import Actor, HostMesh, ProcMesh, endpoint, get_or_spawn_cont
 from msgspec.structs import replace
 
 from meshstore_core.errors import DeadlineError, InvalidTypeError, StoreError
-from meshstore_core.messages.records import Address, Settings
+from meshstore_core.messages.records import Address, OwnChoices, Settings
 from meshstore_core.messages.requests import ask
 from meshstore_core.messages.to_controller import ReserveRanks
 from meshstore_core.net.interfaces import Interface
@@ -70,13 +70,21 @@ async def start(
     volumes: Placed,
     interface: Interface | None = None,
     port: int = 0,
+    own: OwnChoices | None = None,
 ) -> Address:
     """Start a store, and return its address.
 
     The controller listens on `port` of `interface`, or on a free port if that is 0 or taken.
     """
     starting = ask(
-        (await _supervisor()).start_store, name, settings, timeout, volumes, interface, port
+        (await _supervisor()).start_store,
+        name,
+        settings,
+        timeout,
+        volumes,
+        interface,
+        port,
+        own or OwnChoices(),
     )
     seconds = max(timeout, START_SECONDS) + settings.reserve * len(volumes) / 100e6
     address: Address = await _in_time(name, starting, seconds)

@@ -14,7 +14,7 @@ from monarch.actor import Actor, HostMesh, MeshFailure
 
 from meshstore_core import host
 from meshstore_core.errors import InvalidValueError
-from meshstore_core.messages.records import Address, Endpoint, Settings
+from meshstore_core.messages.records import Address, Endpoint, OwnChoices, Settings
 from meshstore_core.net import sockets, tls
 from meshstore_core.net.interfaces import Interface
 
@@ -49,10 +49,12 @@ class Supervisor(Actor):
         volumes: list[tuple[HostMesh, VolumeSpec]],
         interface: Interface | None,
         port: int,
+        own: OwnChoices,
     ) -> Address:
         tcp = (interface.advertise, port) if interface else None
         wanted = Endpoint(host.domain(), sockets.new_unix_name(), tcp, tls.is_wanted())
-        store = StoreProcesses(Address(name, os.urandom(32), wanted, timeout), settings, interface)
+        address = Address(name, os.urandom(32), wanted, timeout, own=own)
+        store = StoreProcesses(address, settings, interface)
         async with self._claiming(store):
             await store.start(volumes)
         return store.address

@@ -24,7 +24,8 @@ class TorchStoreStrategy:
     Used as it is, it behaves like `LocalRankStrategy`. For a rule of your own, subclass it and
     override `get_volume_id`, `get_client_id` or both. A client then puts to the volume whose id
     equals its own. If several volumes have that id, its rank decides. If none has, the put raises
-    `InvalidValueError`.
+    `InvalidValueError`. Such a rule holds in the job that starts the store. Code is never sent to
+    a process that joins with `connect`, which follows the rule of the built-in base class.
 
     Args:
         default_transport_type: How all clients of the store move bytes to and from the volumes. By

@@ -15,9 +15,10 @@ import tempfile
 from pathlib import Path
 
 from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
 
 from .errors import InvalidValueError, UnavailableError
-from .messages.records import PROTOCOL, Address
+from .messages.records import PROTOCOL, Address, OwnChoices
 
 SCHEME = "meshstore://"
 MAX_TEXT = 16_384
@@ -27,7 +28,8 @@ _SECRET_LIKE = re.compile(r"[\w-]{64,}")
 
 
 def to_text(address: Address) -> str:
-    return SCHEME + base64.urlsafe_b64encode(msgpack.encode(address)).decode().rstrip("=")
+    encoded = msgpack.encode(replace(address, own=OwnChoices()))
+    return SCHEME + base64.urlsafe_b64encode(encoded).decode().rstrip("=")
 
 
 def parse(address: str) -> Address:
@@ -47,9 +49,8 @@ def parse(address: str) -> Address:
             ) from None
     with contextlib.suppress(ValueError, DecodeError):
         if text.startswith(SCHEME):
-            return msgpack.decode(
-                base64.urlsafe_b64decode(text[len(SCHEME) :] + "=="), type=Address
-            )
+            encoded = base64.urlsafe_b64decode(text[len(SCHEME) :] + "==")
+            return replace(msgpack.decode(encoded, type=Address), own=OwnChoices())
     raise InvalidValueError(
         f"{origin} is truncated, or is not a meshstore address; copy the whole {SCHEME} text"
     )

@@ -249,7 +249,9 @@ async def test_stream_takes_over_with_one_warning(
     monkeypatch.setattr("meshstore._tensors.transports.choice.without_rdma", failed := set())
     monkeypatch.setattr(opening, "without_rdma", failed)
     monkeypatch.setattr(target, fault)
-    await ts.connect(await ts.address(store_name=shared_stores(transport)), store_name=key)
+    await ts.connect(
+        await ts.address(store_name=shared_stores(transport)), store_name=key, allow_pickle=True
+    )
     try:
         for rank in (0, 1, 0):
             monkeypatch.setenv("RANK", str(rank))

@@ -292,7 +292,7 @@ import asyncio, sys
 import meshstore as ts
 
 async def main():
-    await ts.connect(sys.argv[1])
+    await ts.connect(sys.argv[1], allow_pickle=True)
     await ts.put("key", "value")
     print(await ts.get("key"), (await ts.usage()).volumes[0].transport)
 

@@ -227,7 +227,8 @@ def test_a_pickle_finds_our_classes_under_the_modules_of_an_earlier_release():
         ("meshstore._planner.slices", "TensorSlice"),
         ("meshstore_actors.protocol.errors", "NotFoundError"),
     ]:
-        assert objects.loads(f"c{module}\n{name}\n.".encode(), "it") is getattr(ts, name)
+        stored = objects.Opaque("a class", f"c{module}\n{name}\n.".encode()).stored()
+        assert objects.loads(stored, "it", allow_pickle=True) is getattr(ts, name)
 
 
 def test_a_tensor_inside_a_record_has_that_records_checksum(tmp_path):

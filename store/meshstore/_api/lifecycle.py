@@ -22,7 +22,14 @@ from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.messages.records import Address
 
 from .clients import ClientType, registered
-from .settings import check_can_start, checked_settings, checked_timeout, custom_volume_id
+from .settings import (
+    check_can_start,
+    checked_allow_pickle,
+    checked_settings,
+    checked_timeout,
+    custom_volume_id,
+    own_choices,
+)
 
 # For each store that `initialize_spmd` started, the function with which `shutdown` stops it.
 shutdown_hooks: dict[str, Callable[[], Awaitable[None]]] = {}
@@ -45,6 +52,7 @@ async def initialize(
     replicas: int = 1,
     timeout: float = 60.0,
     metrics_port: int | None = None,
+    allow_pickle: bool = False,
     client_type: ClientType = ClientType.LOCAL,
 ) -> None:
     """Start a store that lives as long as this program or Monarch job.
@@ -77,6 +85,9 @@ async def initialize(
         timeout: How many seconds a call to this store may go without progress before it raises
             `DeadlineError`.
         metrics_port: A port on which to serve Prometheus metrics. It needs `prometheus-client`.
+        allow_pickle: Let gets in this job return objects that are not plain data, such as
+            instances of your own classes. Everyone who has the store's address can then run code
+            there.
         client_type: For TorchStore's programs. With `ClientType.ROUTING`, the `writers` of
             `put_state_dict` defaults to the size of `mesh`.
 
@@ -101,6 +112,7 @@ async def initialize(
     count = num_storage_volumes
     count = None if count is None else check_count("num_storage_volumes", count)
     seconds = checked_timeout(timeout)
+    own = own_choices(strategy, allow_pickle)
     check_can_start()
     await until_stopped(store_name)
     if await bridge.run(stores.is_joined(store_name)):
@@ -111,11 +123,14 @@ async def initialize(
     from meshstore_actors import launch
 
     volumes = await launch.place(count, mesh, custom_volume_id(strategy), None)
-    await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes)))
+    await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes, own=own)))
 
 
 async def connect(
-    address: str | os.PathLike[str] | None = None, *, store_name: str = DEFAULT_STORE
+    address: str | os.PathLike[str] | None = None,
+    *,
+    store_name: str = DEFAULT_STORE,
+    allow_pickle: bool = False,
 ) -> None:
     """Join a store that another job, or `meshstore serve`, is running.
 
@@ -132,6 +147,9 @@ async def connect(
             `meshstore serve --address-file`. With None, it finds this user's store named
             `store_name` on this host; both programs must then have the same `TMPDIR`.
         store_name: The name by which this process's later calls refer to the store.
+        allow_pickle: Let gets in this process return objects that are not plain data, such as
+            instances of your own classes. Everyone who has the store's address can then run code
+            there. Monarch's two transports need it too.
 
     Raises:
         UnavailableError: No such store is running, or it cannot be reached. The call does not wait
@@ -160,10 +178,11 @@ async def connect(
         raise InvalidTypeError(
             f"address must be text, a path or None, not {type(address).__name__}"
         )
+    allow_pickle = checked_allow_pickle(allow_pickle)
     if address is None:
-        joined = Joined.by_name(store_name)
+        joined = Joined.by_name(store_name, allow_pickle)
     else:
-        joined = Joined.by_address(os.fspath(address), store_name)
+        joined = Joined.by_address(os.fspath(address), store_name, allow_pickle)
     await bridge.run(stores.join(joined))
 
 

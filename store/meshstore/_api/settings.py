@@ -8,9 +8,9 @@ import cloudpickle
 
 from meshstore._arguments import check_count, check_port, check_seconds, parse_size
 from meshstore._process import can_use_monarch
-from meshstore.strategy import TorchStoreStrategy
+from meshstore.strategy import ControllerStorageVolumes, TorchStoreStrategy
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, UnavailableError
-from meshstore_core.messages.records import Settings
+from meshstore_core.messages.records import OwnChoices, Settings
 
 MAX_TIMEOUT = 1e6
 
@@ -25,6 +25,18 @@ _MONARCH_CERTIFICATES = {
 def custom_volume_id(strategy: TorchStoreStrategy) -> Callable[[], object] | None:
     """The function that names each volume, if the user's own strategy matches clients by id."""
     return strategy.get_volume_id if strategy._has_custom_ids() else None
+
+
+def own_choices(strategy: TorchStoreStrategy, allow_pickle: object) -> OwnChoices:
+    """Return what the processes of the job that starts a store know, and others are not told."""
+    custom = cloudpickle.dumps(strategy) if strategy._has_custom_ids() else b""
+    return OwnChoices(checked_allow_pickle(allow_pickle), custom)
+
+
+def checked_allow_pickle(allow_pickle: object) -> bool:
+    if not isinstance(allow_pickle, bool):
+        raise InvalidTypeError(f"allow_pickle must be True or False, got {allow_pickle!r}")
+    return allow_pickle
 
 
 def checked_settings(
@@ -48,7 +60,7 @@ def checked_settings(
         replicas=check_count("replicas", replicas),
         metrics_port=None if metrics_port is None else _checked_metrics_port(metrics_port),
         transport=strategy.default_transport_type.value,
-        strategy=cloudpickle.dumps(strategy),
+        puts_to_first_volume=isinstance(strategy, ControllerStorageVolumes),
     )
 
 

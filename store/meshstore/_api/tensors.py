@@ -49,6 +49,7 @@ async def put(
         key: Any string of up to 4,096 bytes in UTF-8, including the empty string.
         value: A DTensor, a dense tensor of any dtype and stride on the CPU or an accelerator, or a
             picklable object. Tensors in dicts, lists and tuples are stored as tensors, not pickled.
+            An object that is not plain data can be read only with `allow_pickle`: see `connect`.
             Of a view, only its own elements are stored. The shape, dtype and sharding may differ
             from those of the previous version.
         store_name: The store to put it in.

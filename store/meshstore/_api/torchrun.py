@@ -32,6 +32,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from msgspec import structs
 
 from meshstore._arguments import DEFAULT_STORE, check_port, check_seconds, check_store_name
 from meshstore._process import has_monarch_ended, open_monarch
@@ -59,6 +60,7 @@ from .settings import (
     checked_settings,
     checked_timeout,
     custom_volume_id,
+    own_choices,
 )
 
 logger = logging.getLogger("meshstore")
@@ -244,6 +246,7 @@ async def initialize_spmd(
     replicas: int = 1,
     timeout: float = 60.0,
     metrics_port: int | None = None,
+    allow_pickle: bool = False,
 ) -> None:
     """Start a store from inside a torchrun or srun job.
 
@@ -278,6 +281,9 @@ async def initialize_spmd(
         timeout: How many seconds a call to this store may go without progress before it raises
             `DeadlineError`.
         metrics_port: A port on which to serve Prometheus metrics. It needs `prometheus-client`.
+        allow_pickle: Let gets in this job return objects that are not plain data, such as
+            instances of your own classes. Everyone who has the store's address can then run code
+            there.
 
     Raises:
         InvalidValueError: The launcher's variables are missing or inconsistent, a store of this
@@ -305,6 +311,7 @@ async def initialize_spmd(
     env, local_rank = (env, None) if env else launched_as()
     strategy = LocalRankStrategy() if strategy is None else strategy
     settings = checked_settings(strategy, capacity, reserve, replicas, metrics_port)
+    own = own_choices(strategy, allow_pickle)
     timeout, port = checked_timeout(timeout), check_port("monarch_port", monarch_port)
     _check_transport(transport, strategy, local_rank is None and _is_spread(env))
     if isinstance(rendezvous_timeout, timedelta):
@@ -345,7 +352,7 @@ async def initialize_spmd(
                 await launch.extend(await _address(meeting), volumes, first)
                 has_started = True
                 meeting.count("nodes")
-        address = await _address(meeting)
+        address = structs.replace(await _address(meeting), own=own)
         meeting.count("ready")
         await meeting.until(lambda: meeting.count("ready", 0) == env.world_size, "all ranks")
         await bridge.run(stores.join(Joined(address, is_foreign=False)))

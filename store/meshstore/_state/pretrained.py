@@ -25,12 +25,12 @@ from meshstore._tensors.checkpoint_files.model import (
     SavedTensor,
 )
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
-from meshstore._tensors.checkpoint_files.plain_values import as_rows
 from meshstore._tensors.checkpoint_files.reading import FileSource
 from meshstore._tensors.checkpoint_files.rewriting import Computation
 from meshstore._tensors.dtensor.tensors import is_dtensor
 from meshstore._tensors.get.get import GetRequest, get_values
 from meshstore._tensors.values.dtypes import dtype_name
+from meshstore._tensors.values.plain import as_rows
 from meshstore_core.errors import InvalidTypeError, MismatchError, StoreError
 from meshstore_core.planner.mapping import Recipe
 from meshstore_core.regions import whole_region

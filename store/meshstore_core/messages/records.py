@@ -17,6 +17,13 @@ class Endpoint(Struct, frozen=True):
     is_tls: bool = False  # on that port
 
 
+class OwnChoices(Struct, frozen=True, omit_defaults=True):
+    """How this job uses a store. Either may run code, so neither comes from an address's text."""
+
+    allow_pickle: bool = False
+    strategy: bytes = b""  # the pickle of a custom one
+
+
 class Address(Struct, frozen=True):
     """Everything that a process needs to reach a store. Its `repr` leaves out the secret."""
 
@@ -25,6 +32,7 @@ class Address(Struct, frozen=True):
     controller: Endpoint
     timeout: float
     protocol: int = PROTOCOL
+    own: OwnChoices = OwnChoices()
 
     def __repr__(self) -> str:
         return f"Address({self.name!r})"
@@ -37,7 +45,7 @@ class Settings(Struct, frozen=True):
     reserve: int = 0
     replicas: int = 1
     transport: str = "Unset"
-    strategy: bytes = b""  # pickled by the process that starts the store; only clients load it
+    puts_to_first_volume: bool = False  # and not to that of the client's rank
     metrics_port: int | None = None
     default_writers: int | None = None
     is_standing: bool = False  # run by `meshstore serve`, for whoever has its secret

@@ -207,6 +207,7 @@ class Restore:
         """Return this rank's source, and something that is equal only for the same step."""
         if key is not None:
             snapshot = Snapshot(self._store_name, [key], None)
+            snapshot.allow_pickle = self._allow_pickle
             cleanup.callback(snapshot.close)
             return bridge.block(snapshot.__aenter__()), key
         checkpoint = self._open_files(step)
@@ -266,7 +267,7 @@ async def _read_facts(source: Source, held: HeldVersion) -> dict[str, Any]:
     if (entry := held.contents.entries.get((METADATA,))) is None:
         return {}
     [pickled] = await source.read_objects([(held, entry)])
-    metadata: Any = objects.loads(pickled, held.manifest.key)
+    metadata: Any = objects.loads(pickled, held.manifest.key, allow_pickle=False)
     return dict(json.loads(metadata.get(STEP_FACTS, "{}")))
 
 

@@ -90,7 +90,7 @@ class FileSource(Source):
 
     def __init__(self, checkpoint: Checkpoint, allow_pickle: bool = False) -> None:
         super().__init__()
-        self._checkpoint, self._allow_pickle = checkpoint, allow_pickle
+        self._checkpoint, self.allow_pickle = checkpoint, allow_pickle
         schema = _outline(checkpoint)
         contents = Contents((PartInfo(0, schema.digest, ()),), {schema.digest: schema})
         manifest = VersionInfo(str(checkpoint.files[0]), 0, checkpoint.version or 0, (), ())
@@ -107,7 +107,7 @@ class FileSource(Source):
         for _, entry in wanted:
             path, _, data = self._items[entry]
             what = f"{self._checkpoint.files[0]}: entry {entry_name(path)!r}"
-            pickles.append(to_pickle(data, what, self._allow_pickle))
+            pickles.append(to_pickle(data, what, self.allow_pickle))
         return pickles
 
     async def _copy(self, wanted: Sequence[Wanted], buffers: Buffers, term: int = 0) -> None:

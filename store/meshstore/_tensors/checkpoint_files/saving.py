@@ -18,9 +18,8 @@ from meshstore._tensors.client.volumes import volumes_of
 from meshstore._tensors.dtensor.modes import plain_torch
 from meshstore._tensors.get.snapshot import Snapshot
 from meshstore._tensors.get.source import HeldVersion, Source, TensorRead
-from meshstore._tensors.values import objects
 from meshstore._tensors.values.dtypes import stored_dtype
-from meshstore_core.errors import InvalidTypeError, StoreError
+from meshstore_core.errors import StoreError
 from meshstore_core.messages.files import BeginFile, EndFile, Export, FileBatch, Gather
 from meshstore_core.messages.records import VolumeInfo
 from meshstore_core.planner.contents import Found
@@ -32,7 +31,7 @@ from meshstore_core.workers import in_thread, together
 
 from .delegating import describe_for, patience, report_takeover
 from .model import CheckpointEntry, SavedTensor
-from .plain_values import from_pickle, to_json
+from .plain_values import stored_to_json
 from .rewriting import Rewrite
 from .selecting import EntryName, subtree
 from .writing import DataFile, Progress, Section, WriteOptions, write_checkpoint, write_file
@@ -69,15 +68,7 @@ async def save_version(
     values = {}
     with plain_torch():
         for (path, _), pickled in zip(wanted, pickles, strict=True):
-            what = label(key, path)
-            try:
-                value = objects.loads(pickled, what)
-            except InvalidTypeError:
-                if not (is_claimed and allow_pickle):
-                    raise
-                values[path] = from_pickle(pickled)  # a keeper may lack one of rank 0's modules
-            else:
-                values[path] = to_json(value, what, allow_pickle)
+            values[path] = stored_to_json(pickled, label(key, path), allow_pickle)
     for at, (path, kind, value) in enumerate(items):
         if kind is not None:
             items[at] = CheckpointEntry(

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from meshstore_core import addresses
 from meshstore_core.errors import InvalidValueError, UnavailableError
-from meshstore_core.messages.records import Address
+from meshstore_core.messages.records import Address, OwnChoices
 from meshstore_core.workers import in_thread
 
 POLL_SECONDS = 0.2  # thousands of clients may be watching one file on a shared disk
@@ -43,7 +43,7 @@ class Joined:
         self._take(address)
 
     @classmethod
-    def by_name(cls, name: str) -> "Joined":
+    def by_name(cls, name: str, allow_pickle: bool = False) -> "Joined":
         """Find the store of this name that this user runs on this host."""
         running = addresses.running()
         if (found := _only_one(name, running)) is None:
@@ -53,15 +53,17 @@ class Joined:
                 "Start one with `meshstore serve`, or pass the address of a store on another "
                 "host."
             )
-        joined = cls(found)
+        joined = cls(replace(found, own=OwnChoices(allow_pickle)))
         joined._name = name
         return joined
 
     @classmethod
-    def by_address(cls, given: str, name: str | None = None) -> "Joined":
+    def by_address(
+        cls, given: str, name: str | None = None, allow_pickle: bool = False
+    ) -> "Joined":
         """Take an address's text, or the path of a file with it. `name` renames the store here."""
         found, file = addresses.parse(given), addresses.file_named_by(given)
-        joined = cls(replace(found, name=name or found.name))
+        joined = cls(replace(found, name=name or found.name, own=OwnChoices(allow_pickle)))
         if file is not None and joined._is_on_this_host and file == addresses.file_of(found):
             # The file that a store makes for itself has a new path at each start, so the successor
             # is found by name.
@@ -114,7 +116,7 @@ class Joined:
         if (found := await self._successor()) is None:
             return False
         addresses.check_protocol(found)
-        self._take(replace(found, name=self.address.name))
+        self._take(replace(found, name=self.address.name, own=self.address.own))
         return True
 
     def _take(self, address: Address) -> None:

@@ -98,7 +98,13 @@ async def join(joined: Joined) -> None:
             f"store_name {name!r} already means another store in this process; pass another "
             "store_name"
         )
-    if not is_same:
+    if current is not None and is_same:
+        if found.own.allow_pickle and not current.address.own.allow_pickle:
+            raise InvalidValueError(
+                f"this process already uses store {name!r} without allow_pickle; pass that "
+                "in the first call, or pass another store_name"
+            )
+    else:
         _joined[name] = joined
         await adopt(found).link()
 

@@ -19,7 +19,7 @@ from meshstore._tensors.transports.base import Transport
 from meshstore._tensors.transports.choice import choose
 from meshstore._tensors.transports.host_cache import read_through
 from meshstore._tensors.transports.opening import open_transport
-from meshstore.strategy import TorchStoreStrategy
+from meshstore.strategy import ControllerStorageVolumes, LocalRankStrategy, TorchStoreStrategy
 from meshstore.transport import TransportType
 from meshstore_core import host
 from meshstore_core.copying.plan import Selection, Span
@@ -29,6 +29,7 @@ from meshstore_core.net.link import BrokenLinkError, Link
 
 from . import bridge
 from .connection import VOLUMES_SECONDS, Connection
+from .stores import is_foreign
 
 logger = logging.getLogger("meshstore")
 
@@ -69,12 +70,21 @@ class VolumeConnections:
         """
         if not volumes:
             raise BrokenLinkError("the store has no volume left")
-        self._strategy = self._strategy or pickle.loads(self._settings.strategy)
+        self._strategy = self._strategy or self._load_strategy()
         first = self._strategy._select(volumes) if index is None else volumes[index % len(volumes)]
         chosen = [first]
         while len(chosen) < min(self._settings.replicas, len(volumes)):
             chosen.append(next_replica(chosen, volumes))
         return chosen
+
+    def _load_strategy(self) -> TorchStoreStrategy:
+        """Return the strategy. A custom one is code, so only the job that has it uses it."""
+        if self._address.own.strategy:
+            custom: TorchStoreStrategy = pickle.loads(self._address.own.strategy)
+            return custom
+        if self._settings.puts_to_first_volume:
+            return ControllerStorageVolumes()
+        return LocalRankStrategy()
 
     def inline_rank(self) -> int:
         """Return the rank of the volume that small values count against. Any thread may call it.
@@ -171,7 +181,7 @@ class VolumeConnections:
         link = await Link.open(peer, volume.endpoint, address.secret, address.timeout)
         try:
             kind = self._kind(volume)
-            transport = await open_transport(kind, volume, link)
+            transport = await open_transport(kind, volume, link, self._may_use_monarch())
         except BaseException:
             link.close()
             raise
@@ -180,6 +190,10 @@ class VolumeConnections:
         # Dropping the transport unmaps a stopped volume's memory.
         link.on_close.append(lambda: self._drop(volume.id, link))
         return transport
+
+    def _may_use_monarch(self) -> bool:
+        """Whether to trust the volumes with Monarch's transports, whose messages are pickles."""
+        return self._address.own.allow_pickle or not is_foreign(self._address.name)
 
     def _drop(self, volume: int, link: Link) -> None:
         if volume in self._transports and self._transports[volume].link is link:

@@ -230,7 +230,7 @@ class ReadCollector:
             wanted = [(held, held.contents.entries[path]) for held, path in self._pickled]
             pickles = await source.read_objects(wanted)
             names = [label(held.manifest.key, path) for held, path in self._pickled]
-            self._objects = await bridge.off_loop(_unpickled, pickles, names)
+            self._objects = await bridge.off_loop(_unpickled, pickles, names, source.allow_pickle)
         new = self._reads
         if self._checks:
             await source.peek(new)
@@ -395,9 +395,9 @@ def _raise_on_overflow(batch: list[tuple[Claim, TensorRead]]) -> None:
             )
 
 
-def _unpickled(pickles: list[bytes], names: list[str]) -> list[object]:
+def _unpickled(pickles: list[bytes], names: list[str], allow_pickle: bool) -> list[object]:
     with plain_torch():
-        return list(map(objects.loads, pickles, names))
+        return [objects.loads(*pair, allow_pickle) for pair in zip(pickles, names, strict=True)]
 
 
 def _narrowed(tensor: torch.Tensor, cuts: tuple[Cut, ...]) -> torch.Tensor:

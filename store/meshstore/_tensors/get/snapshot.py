@@ -188,6 +188,7 @@ class Snapshot(Source):
                 return False
             contents[manifest.sources] = cached
         self._connection = connection
+        self.allow_pickle |= connection.address.own.allow_pickle
         self.candidates = _held(manifests, contents)
         self.is_in_memory = True
         return True
@@ -195,6 +196,7 @@ class Snapshot(Source):
     async def _open(self) -> None:
         """Look up and hold the versions, and fetch the schemas that this process lacks."""
         self._connection = connection = await connection_to(self._store_name)
+        self.allow_pickle |= connection.address.own.allow_pickle
         if self._lookup.version is not None:
             check_pins(connection, self._lookup.keys, self._lookup.version)
         manifests = await connection.call(self._lookup)

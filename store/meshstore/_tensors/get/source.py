@@ -67,12 +67,14 @@ class Source(ABC):
             may name an entry of.
         has_written: Whether a destination may have been changed, which an error then mentions.
         is_in_memory: Whether this process has all the bytes, so that any thread can copy them.
+        allow_pickle: Whether its objects are trusted to run code here.
     """
 
     def __init__(self) -> None:
         self.candidates: list[list[HeldVersion]] = []
         self.has_written = False
         self.is_in_memory = False
+        self.allow_pickle = False
 
     async def __aenter__(self) -> Self:
         return self

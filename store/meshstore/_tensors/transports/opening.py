@@ -28,7 +28,9 @@ ANSWER_SECONDS = 2.0  # for a volume to show that it is alive, after a transfer 
 _warned: set[TransportType] = set()
 
 
-async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) -> Transport:
+async def open_transport(
+    kind: TransportType, volume: VolumeInfo, link: Link, may_use_monarch: bool = False
+) -> Transport:
     """Return a transport of this kind over `link`, or `Stream` if that kind cannot be used."""
     if kind is TransportType.SharedMemory:
         return await SharedMemory.open(volume, link)
@@ -40,6 +42,10 @@ async def open_transport(kind: TransportType, volume: VolumeInfo, link: Link) ->
     if kind is TransportType.NIXL:
         other = await open_transport(choose(TransportType.Unset, volume), volume, link)
         return WithFallback(kind, OneSided(other))
+    if not may_use_monarch:
+        reason = "its messages are pickles, which need ts.connect(allow_pickle=True)"
+        give_up(kind, volume, UnavailableError(reason))
+        return Stream(volume, link)
     reference = await link.call(GetActor())
     if kind is TransportType.MonarchRPC:
         _reach_by_monarch(kind, volume, link)

@@ -3,6 +3,7 @@
 - `tree.py`: flattens nested containers into entries, and rebuilds them.
 - `shares.py`: a rank's local data of a tensor, and its memory as a copy plan needs it.
 - `dtypes.py`: which casts and reductions torch can do.
-- `objects.py`: pickles the values that are not tensors.
+- `plain.py`: takes ordinary training state apart, so that it needs no pickle.
+- `objects.py`: the values that are not tensors, as a store keeps them.
 - `naming.py`: makes errors name the caller's key, and warnings the caller's line.
 """

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshstore._tensors.checkpoint_files.plain_values import ReadArray
+from meshstore._tensors.values.plain import ReadArray
 
 
 class _Dtype:

@@ -39,7 +39,6 @@ from meshstore._tensors.checkpoint_files.model import (
 )
 from meshstore._tensors.checkpoint_files.plain_values import (
     NeedsPickleError,
-    as_rows,
     expanded_size,
     to_json,
 )
@@ -47,6 +46,7 @@ from meshstore._tensors.dtensor.private import without_subclass_functions
 from meshstore._tensors.dtensor.tensors import local_data
 from meshstore._tensors.dtensor.wrappers import decode, is_wrapper
 from meshstore._tensors.values.dtypes import dtype_name
+from meshstore._tensors.values.plain import as_rows
 from meshstore._tensors.values.tree import Node, flatten, flatten_at
 from meshstore_core.errors import CheckpointError, InvalidValueError, StoreError
 from meshstore_core.regions import whole_region
