@@ -83,7 +83,7 @@ from meshstore_core.errors import (
     StoreFullError,
     UnavailableError,
 )
-from meshstore_core.messages.records import PendingStat, VolumeUsage
+from meshstore_core.messages.records import HolderStat, PendingStat, VolumeUsage
 from meshstore_core.planner.mapping import Concat, Pad, Slice, Stack
 from meshstore_core.planner.reshard import Plan, Transfer
 
@@ -122,6 +122,7 @@ __all__ = [
     "DeadlineError",
     "DiskError",
     "EntryStat",
+    "HolderStat",
     "HostStrategy",
     "InvalidTypeError",
     "InvalidValueError",

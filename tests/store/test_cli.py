@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 
 import meshstore as ts
 from meshstore._cli.app import app
+from meshstore._tensors.client import bridge, following
 from support.oracle import as_rank, numbered, place
 
 DOCS = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
@@ -60,6 +61,7 @@ async def test_ls_and_stat_show_versions_layouts_and_who_is_missing(any_store, k
     shards = [{"rank": rank, "volume": rank % 2, "nbytes": 16, "replicas": []} for rank in range(4)]
     assert found == {
         "shards": shards,
+        "holders": [],
         "key": f"{key}.whole",
         "kind": "tensor",
         "version": 1,
@@ -170,6 +172,7 @@ async def test_json_has_the_fields_that_the_docs_list(any_store, key, tmp_path):
             return {*value, *fields(list(value.values()))}
         return set().union(*map(fields, value)) if isinstance(value, list) else set()
 
+    pinned = await bridge.run(following.pin(any_store, key, None))
     for name, *words in [
         ["ls", *store],
         ["stat", key, *store],
@@ -190,6 +193,7 @@ async def test_json_has_the_fields_that_the_docs_list(any_store, key, tmp_path):
         assert fields(json.loads(result.stdout)) == set(
             re.findall(r"`(\w+)`", documented.pop(name))
         )
+    await bridge.run(pinned.release())
     assert not documented
 
 
@@ -253,12 +257,14 @@ async def test_metrics_count_what_happened(new_store, key):
     await ts.get(key, store_name=store)
     await ts.usage(store_name=store)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    families = text_string_to_metric_families(
-        direct.open(f"http://127.0.0.1:{port}").read().decode()
-    )
+    async with ts.pin(key, store_name=store):
+        text = direct.open(f"http://127.0.0.1:{port}").read().decode()
+    assert key not in text
+    families = text_string_to_metric_families(text)
     found = {(s.name, s.labels.get("call")): s.value for each in families for s in each.samples}
     expected = {
         ("versions", None): 2,
+        ("pin_version", None): 3,
         ("versions_published_total", None): 3,
         ("volume_used_bytes", None): 2048,
         ("volume_written_bytes_total", None): 3072,

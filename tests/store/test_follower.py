@@ -13,6 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import meshstore
 import meshstore.sync as ts
 from meshstore._jobs.weight_sync import follower as _follower
+from meshstore._tensors.client import following
 from meshstore._tensors.get.snapshot import Snapshot
 from support.oracle import make_mesh, numbered, place
 from support.parked_waits import once_a_call_waits
@@ -44,7 +45,7 @@ def test_it_polls_waits_skips_versions_and_leaves_none_pinned(any_store, key, mo
 
 
 def test_a_long_wait_for_the_first_version_is_logged_once(any_store, key, monkeypatch, caplog):
-    monkeypatch.setattr(_follower, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(following, "QUIET_SECONDS", 0)
     ts.put_state_dict(state(1), key, any_store)
     right, mistyped = (ts.Follower(name, store_name=any_store) for name in (key, "polciy"))
     for _ in range(3):

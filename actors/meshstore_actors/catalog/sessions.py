@@ -5,7 +5,7 @@ sends the request again with the same ticket, and gets the first answer without 
 twice. When the client dies, closing its session releases all that it held.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from meshstore_core.errors import StoreError, UnavailableError, UnknownSchemaError
 from meshstore_core.messages.to_controller import (
@@ -37,6 +37,11 @@ class Session:
     def puts(self) -> Iterable[BegunPut]:
         """The puts that have begun, and have neither committed nor failed."""
         return self._puts.values()
+
+    @property
+    def pins(self) -> Mapping[int, Version]:
+        """The pinned versions, by ticket."""
+        return self._pins
 
     def has_answered(self, ticket: int) -> bool:
         return ticket in self._answers

@@ -1,4 +1,7 @@
-"""Serves Prometheus metrics, if the store was started with `metrics_port`."""
+"""Serves Prometheus metrics, if the store was started with `metrics_port`.
+
+The port admits anyone who can reach it, so no metric names a key unless the operator has asked.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -7,9 +10,10 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, start_http_s
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from meshstore_core.messages.records import VolumeUsage
+from meshstore_core.messages.records import HolderStat, VolumeUsage
 
 from ..catalog.catalog import Catalog
+from .holders import Holders
 from .monitor import VolumeMonitor
 
 SCRAPE_SECONDS = 10.0
@@ -27,10 +31,24 @@ _VOLUME_COUNTERS = {
     "sent_bytes": "Sent by a volume other than through shared memory",
     "received_bytes": "Received by a volume other than through shared memory",
 }
+_HOLDER_GAUGES = {
+    "version": "The version that a {} holds, or -1",
+    "held_seconds": "How long a {} has held its version",
+    "behind_seconds": "How long ago the version of a {} ceased to be the newest",
+}
 
 
 class Metrics(Collector):
-    def __init__(self, catalog: Catalog, monitor: VolumeMonitor, restarts: int) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        monitor: VolumeMonitor,
+        holders: Holders,
+        restarts: int,
+        names_keys: bool,
+    ) -> None:
+        self._holders = holders
+        self._names_keys = names_keys
         self._catalog = catalog
         self._monitor = monitor
         self._restarts = restarts
@@ -76,7 +94,24 @@ class Metrics(Collector):
             *(CounterMetricFamily(f"meshstore_{name}", *each) for name, each in counters.items()),
             *_by_volume(GaugeMetricFamily, _VOLUME_GAUGES, volumes),
             *_by_volume(CounterMetricFamily, _VOLUME_COUNTERS, volumes),
+            *self._by_holder("follower"),
+            *self._by_holder("pin"),
         ]
+
+    def _by_holder(self, kind: str) -> Iterator[Metric]:
+        """Of several holders with the same labels, report the one that is longest behind."""
+        by_labels: dict[tuple[str, str], HolderStat] = {}
+        for holder in self._holders.stats(None):
+            if holder.kind == kind:
+                key = holder.key if self._names_keys else ""
+                by_labels.setdefault((holder.process, key), holder)
+        for field, meaning in _HOLDER_GAUGES.items():
+            name = f"meshstore_{kind}_{field}"
+            metric = GaugeMetricFamily(name, meaning.format(kind), labels=["process", "key"])
+            for labels, holder in by_labels.items():
+                value = getattr(holder, field)
+                metric.add_metric(labels, -1 if value is None else value)
+            yield metric
 
 
 def _by_volume(

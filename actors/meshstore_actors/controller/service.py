@@ -26,11 +26,13 @@ from meshstore_core.messages.to_controller import (
     Done,
     EndJob,
     Exists,
+    Follow,
     GetStatus,
     GetUsage,
     Hello,
     Join,
     Keys,
+    ListHolders,
     Listing,
     ListVolumes,
     Lookup,
@@ -40,6 +42,7 @@ from meshstore_core.messages.to_controller import (
     ReserveRanks,
     Schemas,
     Status,
+    Unfollow,
     Unpin,
     UnusedVersion,
     Wait,
@@ -52,6 +55,7 @@ from meshstore_core.schema import label
 
 from ..catalog.state import Close, Event
 from ..catalog.versions import Version, no_such_key
+from .holders import Holders
 from .journal import Journal
 from .monitor import VolumeMonitor
 from .repair import repair_forever
@@ -62,7 +66,7 @@ logger = logging.getLogger(__name__)
 RETURN_SECONDS = 15.0
 LAST_REPLY_SECONDS = 0.05
 
-_SESSION_REQUESTS = (Begin, Commit, Abort, Delete, Pin, Unpin, EndJob)
+_SESSION_REQUESTS = (Begin, Commit, Abort, Delete, Pin, Unpin, EndJob, Follow)
 
 
 class ControllerService:
@@ -74,6 +78,7 @@ class ControllerService:
         self.journal = Journal(journal)
         self.catalog = self.journal.state.catalog
         self.waiters = Waiters(self.journal)
+        self.holders = Holders(self.catalog)
         self.monitor = VolumeMonitor(address, self.catalog.extent_table, self.apply)
         self.server = Server(ControllerRequest, lambda: _ControllerHandler(self), address.secret)
         self.clients: dict[str, _ControllerHandler] = {}  # by session
@@ -93,7 +98,9 @@ class ControllerService:
     def serve_metrics(self, ip: str, port: int, restarts: int) -> None:
         from .metrics import Metrics  # needs the optional prometheus_client
 
-        metrics = Metrics(self.catalog, self.monitor, restarts)
+        metrics = Metrics(
+            self.catalog, self.monitor, self.holders, restarts, self.settings.metrics_name_keys
+        )
         metrics.serve(ip, port)
         self.observe = metrics.observe
 
@@ -117,7 +124,9 @@ class ControllerService:
             asyncio.get_running_loop().call_later(LAST_REPLY_SECONDS, os._exit, 1)
             return
         self.monitor.free(self.catalog.extent_table.take_freed())
-        self.waiters.wake(self.catalog.take_changed())
+        changed = self.catalog.take_changed()
+        self.waiters.wake(changed)
+        self.holders.notice(changed)
 
     async def after_frees(self) -> None:
         """Return once the volumes have carried out every free that was sent so far."""
@@ -150,6 +159,7 @@ class _ControllerHandler:
         self._catalog = service.catalog
         self._sessions = service.journal.state.sessions
         self._name = ""  # of its session
+        self._process = ""
         # The session's own connection. That is another one if this is only a shortcut.
         self._main = self
         self._newest_change = 0  # the highest ticket of the commits and deletes that came this way
@@ -175,6 +185,7 @@ class _ControllerHandler:
     def close(self) -> None:
         if self._service.clients.get(self._name) is self:
             del self._service.clients[self._name]
+            self._service.holders.close(self._name)
             self._service.apply(Close(), self._name)
 
     def _answer(self, request: ControllerRequest, encoded: memoryview) -> object:
@@ -194,8 +205,21 @@ class _ControllerHandler:
             case Delete(ticket):
                 self._newest_change = max(self._newest_change, ticket)
                 return service.journal.apply(self._name, request, encoded)
-            case Begin() | Abort() | Pin() | Unpin() | EndJob():
+            case Begin() | Abort() | EndJob():
                 return service.journal.apply(self._name, request, encoded)
+            case Pin(ticket):
+                pinned = service.journal.apply(self._name, request, encoded)
+                self._note_pin(ticket)
+                return pinned
+            case Unpin(ticket):
+                service.journal.apply(self._name, request, encoded)
+                service.holders.remove(self._name, ticket)
+            case Follow():
+                service.holders.follow(self._name, self._process, request)
+            case Unfollow(ticket):
+                service.holders.remove(self._name, ticket)
+            case ListHolders(key):
+                return service.holders.stats(key)
             case MakeRoom():
                 service.journal.apply(self._name, request, encoded)
                 return service.after_frees()
@@ -261,7 +285,16 @@ class _ControllerHandler:
         if not is_known:
             service.journal.apply(self._name, request)
         service.clients[self._name] = self
+        self._process = request.process
+        service.holders.close(self._name)  # the client repeats what it still follows
+        for ticket in self._sessions[self._name].pins:
+            self._note_pin(ticket)
         return Welcome(is_known, service.settings, service.monitor.up())
+
+    def _note_pin(self, ticket: int) -> None:
+        self._service.holders.pin(
+            self._name, self._process, ticket, self._sessions[self._name].pins[ticket]
+        )
 
     def _notice_missing_copies(self, request: Commit) -> None:
         """Wake the repair task if a put wrote fewer replicas than it should have."""

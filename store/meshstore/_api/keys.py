@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from meshstore._arguments import DEFAULT_STORE, check_key, check_keys, check_version
 from meshstore._tensors.client import bridge, queries
 from meshstore._tensors.values.naming import NamingErrors
-from meshstore_core.messages.records import PendingStat, VersionInfo, VolumeUsage
+from meshstore_core.messages.records import HolderStat, PendingStat, VersionInfo, VolumeUsage
 from meshstore_core.planner.notation import layout_text
 from meshstore_core.schema import CODES, METADATA, Kind, Path, Schema, entry_name
 
@@ -79,6 +79,7 @@ class Stat:
             name, the later one gets a `~` at its end.
         lost: Whether some of the version's bytes were lost with a volume.
         shards: What each rank put, by ascending rank.
+        holders: Who follows the key or pins one of its versions, with the longest behind first.
     """
 
     key: str
@@ -91,6 +92,7 @@ class Stat:
     entries: dict[str, EntryStat | None]
     lost: bool
     shards: list[ShardStat] = field(default_factory=list)
+    holders: list[HolderStat] = field(default_factory=list)
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -265,6 +267,7 @@ async def stat(key: str, *, version: int | None = None, store_name: str = DEFAUL
     key = check_key(key)
     with NamingErrors([key]):
         found = await bridge.run(queries.key_status(store_name, key, check_version(version)))
+        holders = await bridge.run(queries.holders(store_name, key))
     manifest = found.newest
     return Stat(
         key=key,
@@ -277,6 +280,7 @@ async def stat(key: str, *, version: int | None = None, store_name: str = DEFAUL
         entries=_entries(found.schemas),
         lost=any(part.is_lost for part in manifest.stored) if manifest else False,
         shards=_shards(manifest, found.volume_ranks) if manifest else [],
+        holders=holders,
     )
 
 

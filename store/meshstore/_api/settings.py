@@ -59,6 +59,7 @@ def checked_settings(
         reserve=parse_size("reserve", reserve),
         replicas=check_count("replicas", replicas),
         metrics_port=None if metrics_port is None else _checked_metrics_port(metrics_port),
+        metrics_name_keys=os.environ.get("MESHSTORE_METRICS_KEYS") == "1",
         transport=strategy.default_transport_type.value,
         puts_to_first_volume=isinstance(strategy, ControllerStorageVolumes),
     )

@@ -13,6 +13,7 @@ from meshstore._arguments import check_key, check_keys
 from meshstore._tensors.checkpoint_files.casting import check_dtype
 from meshstore._tensors.client import bridge, queries
 
+from . import holders
 from .checkpoints import AllowPickle, CheckpointPath, Destination, Dtype, Entry, plain_warnings
 from .connecting import StoreAddress, StoreName, on_store
 from .output import Json, checking_flags, print_json, print_line, print_table, progress_bar, size
@@ -69,7 +70,7 @@ def stat(
     address: StoreAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Show a key's versions, layouts, shards and missing ranks."""
+    """Show a key's versions, shards, missing ranks, followers and pins."""
     found = on_store(store, address, lambda name: api.stat(key, version=version, store_name=name))
     if as_json:
         entries = [_entry_as_json(*each) for each in found.entries.items()]
@@ -89,6 +90,8 @@ def stat(
             f"Version {pending.version} is pending: it has {size(pending.nbytes)} from "
             f"{_named('rank', pending.writers)}, and waits for {waiting}."
         )
+    held = holders.rows(found.holders)
+    _show_first_rows(holders.COLUMNS, held[:MAX_ROWS_SHOWN], len(held))
     _show_shards(found.shards)
     rows = [
         (name, entry.dtype_name, list(entry.shape), entry.layout)

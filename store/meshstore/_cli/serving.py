@@ -122,7 +122,11 @@ def serve(
         float, typer.Option(help="Fail a call after this many seconds without progress.")
     ] = 60.0,
     metrics_port: Annotated[
-        int | None, typer.Option(help="Serve Prometheus metrics on this port.")
+        int | None,
+        typer.Option(
+            help="Serve Prometheus metrics on this port. They name keys only with "
+            "MESHSTORE_METRICS_KEYS=1."
+        ),
     ] = None,
     transport: Annotated[
         TransportType,

@@ -1,10 +1,10 @@
-"""`meshstore top`: a live table of each volume's memory and throughput."""
+"""`meshstore top`: live tables of the volumes' memory and throughput, and of who is behind."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import typer
@@ -13,16 +13,24 @@ from rich.live import Live
 from rich.text import Text
 
 from meshstore._api.keys import usage
-from meshstore_core.messages.records import VolumeUsage
+from meshstore._tensors.client import bridge, queries
+from meshstore_core.messages.records import HolderStat, VolumeUsage
 
+from . import holders
 from .connecting import StoreAddress, StoreName, on_store
 from .output import Json, console, count, print_json, printable, size, table
 
 BAR_WIDTH = 10
+MAX_HOLDER_ROWS = 20
 
 _COUNTERS = ("written_bytes", "read_bytes", "sent_bytes", "received_bytes")
 
 Rates = dict[str, float]
+
+
+class _Sample(NamedTuple):
+    volumes: list[tuple[VolumeUsage, Rates]]
+    holders: list[HolderStat]
 
 
 def top(
@@ -34,7 +42,7 @@ def top(
     address: StoreAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Watch each volume's memory and throughput.
+    """Watch each volume's memory and throughput, and who is behind.
 
     Stored is the size of the stored values, and Memory is what the volume has taken from its host.
     Net/s counts the bytes that did not go through shared memory. If the output is not a terminal,
@@ -46,8 +54,9 @@ def top(
         samples = _samples(name, interval)
         first = await anext(samples)
         if as_json:
-            rows = [msgspec.to_builtins(each) | rates for each, rates in await anext(samples)]
-            return print_json({"volumes": rows})
+            sample = await anext(samples)
+            rows = [msgspec.to_builtins(volume) | rates for volume, rates in sample.volumes]
+            return print_json({"volumes": rows, "holders": msgspec.to_builtins(sample.holders)})
         if once or not screen.is_terminal:
             return screen.print(_frame(name, await anext(samples)))
         with Live(_frame(name, first), console=screen, auto_refresh=False) as live:
@@ -58,17 +67,18 @@ def top(
         on_store(store, address, watch)
 
 
-async def _samples(name: str, interval: float) -> AsyncIterator[list[tuple[VolumeUsage, Rates]]]:
+async def _samples(name: str, interval: float) -> AsyncIterator[_Sample]:
     """Yield each volume's usage and rates at every interval. The first sample's rates are 0."""
     before: dict[tuple[int, int], VolumeUsage] = {}
     then = 0.0
     while True:
         volumes, now = (await usage(store_name=name)).volumes, time.monotonic()
-        yield [
-            (each, _rates(before.get((each.rank, each.pid), each), each, now - then))
-            for each in volumes
-        ]
-        before, then = {(each.rank, each.pid): each for each in volumes}, now
+        with_rates = []
+        for volume in volumes:
+            earlier = before.get((volume.rank, volume.pid), volume)
+            with_rates.append((volume, _rates(earlier, volume, now - then)))
+        yield _Sample(with_rates, await bridge.run(queries.holders(name, None)))
+        before, then = {(volume.rank, volume.pid): volume for volume in volumes}, now
         await asyncio.sleep(interval)
 
 
@@ -79,14 +89,20 @@ def _rates(before: VolumeUsage, now: VolumeUsage, seconds: float) -> Rates:
     }
 
 
-def _frame(name: str, sample: list[tuple[VolumeUsage, Rates]]) -> Group:
-    used, held = (
-        sum(getattr(v, field) for v, _ in sample) for field in ("used_bytes", "reserved_bytes")
-    )
-    volumes = count(len(sample), "volume")
-    title = f"{printable(name)}: {volumes}, {size(used)} stored, {size(held)} of memory"
+def _frame(name: str, sample: _Sample) -> Group:
+    used = sum(volume.used_bytes for volume, _ in sample.volumes)
+    reserved = sum(volume.reserved_bytes for volume, _ in sample.volumes)
+    volumes = count(len(sample.volumes), "volume")
+    title = f"{printable(name)}: {volumes}, {size(used)} stored, {size(reserved)} of memory"
     columns = [">#", "Host", "Capacity used", ">Stored", ">Memory", ">Put/s", ">Get/s", ">Net/s"]
-    return Group(Text(title, style="bold"), "", table(columns, (_row(*each) for each in sample)))
+    rows = [_row(volume, rates) for volume, rates in sample.volumes]
+    frame = Group(Text(title, style="bold"), "", table(columns, rows))
+    held = holders.rows(sample.holders)
+    if held:
+        frame.renderables.extend(["", table(holders.COLUMNS, held[:MAX_HOLDER_ROWS])])
+    if len(held) > MAX_HOLDER_ROWS:
+        frame.renderables.append(f"and {len(held) - MAX_HOLDER_ROWS:,} more, which --json lists")
+    return frame
 
 
 def _row(volume: VolumeUsage, rates: Rates) -> list[object]:

@@ -13,12 +13,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import torch
 
 from meshstore._arguments import DEFAULT_STORE, check_key, check_version
 from meshstore._tensors.client import bridge
-from meshstore._tensors.client.following import Mark, pin
+from meshstore._tensors.client.following import Mark, Whereabouts, pin
 from meshstore._tensors.dtensor.lazy import LazyTensor
 from meshstore._tensors.dtensor.modes import plain_torch
 from meshstore._tensors.dtensor.private import HAS_LAZY_TENSORS
@@ -38,6 +39,8 @@ from meshstore_core.regions import Shape, local_shape, numel, whole_region
 from meshstore_core.schema import Path, entry_name, label, unwrapped_name
 
 logger = logging.getLogger("meshstore")
+
+_whereabouts = cache(Whereabouts)  # a process counts as one follower of each key that it loads
 
 
 class Weights:
@@ -252,5 +255,11 @@ def weights(
             found = Weights(snapshot, held, root, pinned.mark)
             stack.callback(found._close)
             bridge.block(bridge.run(found._check_not_lost(snapshot)))
-        yield found
-        found._finish_copies()
+        loaded = None  # as it stays if the loader fails halfway
+        try:
+            yield found
+            found._finish_copies()
+            loaded = pinned.mark
+        finally:
+            if found.read_bytes:
+                _whereabouts(store_name, key).report(loaded)

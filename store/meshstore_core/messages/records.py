@@ -1,5 +1,7 @@
 """The records that requests and replies carry: stores, volumes, writers and what they stored."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from ..regions import Coordinate, Shape, distance, packed_strides
@@ -47,6 +49,7 @@ class Settings(Struct, frozen=True):
     transport: str = "Unset"
     puts_to_first_volume: bool = False  # and not to that of the client's rank
     metrics_port: int | None = None
+    metrics_name_keys: bool = False
     default_writers: int | None = None
     is_standing: bool = False  # run by `meshstore serve`, for whoever has its secret
 
@@ -161,6 +164,31 @@ class PendingStat(Struct, frozen=True):
     writers: tuple[int, ...]
     missing: tuple[int, ...]
     nbytes: int
+
+
+class HolderStat(Struct, frozen=True):
+    """A follower of a key or a pin on it, as listed in `Stat.holders`.
+
+    Attributes:
+        key: The key.
+        kind: `"follower"` for a rank of a `Follower`, or for a process that has loaded the key
+            through `weights`, as vLLM's workers do. `"pin"` for a pin.
+        process: Its host's name and its pid, as `"host:pid"`.
+        version: The version that it holds. It is None for a follower that has none yet, or whose
+            update failed halfway.
+        newest: The key's newest version, or None if it has none.
+        held_seconds: How long it has held that version.
+        behind_seconds: How long ago that version ceased to be the newest, or 0 if it still is.
+            After a rollback this can be above 0 although both numbers are equal.
+    """
+
+    key: str
+    kind: Literal["follower", "pin"]
+    process: str
+    version: int | None
+    newest: int | None
+    held_seconds: float
+    behind_seconds: float
 
 
 class KeyRow(Struct, gc=False):

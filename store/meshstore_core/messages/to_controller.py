@@ -14,6 +14,7 @@ from msgspec import Raw, Struct
 from ..regions import Shape
 from ..schema import Coordinates
 from .records import (
+    HolderStat,
     KeyRow,
     MeshRanks,
     PendingStat,
@@ -97,6 +98,7 @@ class Hello(Request[Welcome]):
     """Open a session, or resume one after a broken connection. A client sends this first."""
 
     session: str
+    process: str = ""  # see `HolderStat.process`
 
 
 class Attach(Request[None]):
@@ -188,6 +190,23 @@ class Pin(Request[tuple[int, int]]):
 
 class Unpin(Request[None]):
     ticket: int
+
+
+class Follow(Request[None]):
+    """Say which version a follower holds, in place of what this ticket said before."""
+
+    ticket: int
+    key: str
+    version: tuple[int, int] | None  # the key's generation, and the number
+    seconds: float = 0.0  # for which it has held that already
+
+
+class Unfollow(Request[None]):
+    ticket: int
+
+
+class ListHolders(Request[list[HolderStat]]):
+    key: str | None  # None for all keys
 
 
 class Waited(Struct, array_like=True):
@@ -282,6 +301,9 @@ ControllerRequest = (
     | Done
     | Pin
     | Unpin
+    | Follow
+    | Unfollow
+    | ListHolders
     | Wait
     | Schemas
     | Exists

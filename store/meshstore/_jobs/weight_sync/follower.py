@@ -19,6 +19,7 @@ lasts until the last pin on the older one is released.
 import logging
 import math
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ from meshstore._arguments import DEFAULT_STORE, check_key, check_seconds
 from meshstore._jobs.ranks import Ranks
 from meshstore._state.matching import Strictness
 from meshstore._tensors.client import bridge
-from meshstore._tensors.client.following import RETRY_SECONDS, Mark, Watcher, pin
+from meshstore._tensors.client.following import RETRY_SECONDS, Mark, Watcher, Whereabouts, pin
 from meshstore._tensors.get.names import NameMapping
 from meshstore._tensors.values.naming import NamingErrors
 from meshstore._tensors.values.tree import Stateful
@@ -50,7 +51,6 @@ ROUND_SECONDS = 5.0  # the longest that the other ranks wait for rank 0 in one c
 # A version may vanish while it is read. This many rounds follow at once, even past the timeout.
 # Later ones pause first, and stop at the timeout.
 QUICK_TRIES = 4
-QUIET_SECONDS = 10.0  # a longer wait for the first version is logged, as the key may be mistyped
 
 
 class _PhaseResult(NamedTuple):
@@ -72,6 +72,7 @@ class Follower:
     A follower that is slower than the trainer skips versions, and never makes the trainer wait. It
     carries on by itself if the key is deleted and put again with lower numbers. It also carries on
     after the store restarts, if `connect` was given the store's name or its address file.
+    `meshstore stat` and `meshstore top` show which version each rank holds, and for how long.
 
     Args:
         key: The key under which the trainer publishes. It need not exist yet.
@@ -100,10 +101,11 @@ class Follower:
         self._watcher = Watcher(store_name, self._key)
         self._group = group
         Ranks(group)  # only to check it, as the default group may not exist until `update`
-        self._version: int | None = None
+        self._loaded: Mark | None = None
         self._seen: Mark | None = None  # the last version that was loaded, or skipped as lost
         self._is_mixed = False  # whether a failed read may have overwritten part of the model
-        self._quiet_until: float | None = None  # infinite once there is nothing left to log
+        self._whereabouts = Whereabouts(store_name, self._key)
+        weakref.finalize(self, self._whereabouts.withdraw).atexit = False
 
     @property
     def version(self) -> int | None:
@@ -111,7 +113,7 @@ class Follower:
 
         It is None before the first update, and after an update that failed halfway.
         """
-        return self._version
+        return None if self._loaded is None else self._loaded.version
 
     def update(
         self,
@@ -173,9 +175,7 @@ class Follower:
                 time.sleep(min(left, RETRY_SECONDS))
             waiting = self._watcher.pin_next(self._seen, min(left, ROUND_SECONDS))
             if (pinned := bridge.block(bridge.run(waiting))) is None:
-                self._log_long_first_wait(started)
                 return None, left <= ROUND_SECONDS
-            self._quiet_until = math.inf
             pins.callback(pinned.release_now)
             return pinned.mark, False
 
@@ -186,7 +186,10 @@ class Follower:
             bridge.block(call)
 
         while True:
+            if self._loaded is None:  # so that it shows while it waits
+                self._whereabouts.report(None)
             with NamingErrors([self._key]), ExitStack() as pins:
+                pins.callback(lambda: self._whereabouts.report(self._loaded))
                 mark, has_timed_out = ranks.each(find_next)[0]
                 if mark is not None and self._load(ranks, mark, read, pins):
                     return mark.version
@@ -205,17 +208,6 @@ class Follower:
             if has_timed_out:
                 return None
 
-    def _log_long_first_wait(self, started: float) -> None:
-        if self._quiet_until is None:
-            self._quiet_until = started + QUIET_SECONDS
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = math.inf
-            logger.warning(
-                "%s: still waiting for a first version. If the trainer is putting already, check "
-                "the key's name with `meshstore ls` or ts.keys().",
-                label(self._key),
-            )
-
     def _load(self, ranks: Ranks, mark: Mark, read: Callable[[int], None], pins: ExitStack) -> bool:
         """Phases 2 and 3. Return False if the version cannot be read, so a new round is needed."""
 
@@ -232,7 +224,7 @@ class Follower:
             return False
         if not self._on_all_ranks(ranks, mark, lambda: read(mark.version), writes=True):
             return False
-        self._version, self._seen, self._is_mixed = mark.version, mark, False
+        self._loaded, self._seen, self._is_mixed = mark, mark, False
         return True
 
     def _on_all_ranks(
@@ -243,9 +235,9 @@ class Follower:
         It raises on all ranks if it failed although the version is still readable. `writes` says
         whether `work` writes to the model.
         """
-        before, failure = (self._version, self._seen, self._is_mixed), None
+        before, failure = (self._loaded, self._seen, self._is_mixed), None
         if writes:  # Set first, so that it holds if Ctrl-C or a dead rank interrupts the read.
-            self._version, self._seen, self._is_mixed = None, None, True
+            self._loaded, self._seen, self._is_mixed = None, None, True
         try:
             work()
         except Exception as error:
@@ -258,7 +250,7 @@ class Follower:
         if not any(each.has_failed for each in outcomes):
             return True
         if not any(each.may_have_written for each in outcomes):
-            self._version, self._seen, self._is_mixed = before
+            self._loaded, self._seen, self._is_mixed = before
         if any(each.is_lost for each in outcomes):
             self._seen = mark
         elif any(each.is_ambiguous for each in outcomes):

@@ -11,8 +11,11 @@ import contextlib
 import itertools
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+from msgspec.structs import replace
 
 from meshstore_core import host
 from meshstore_core.caches import BoundedCache
@@ -23,6 +26,7 @@ from meshstore_core.messages.to_controller import (
     Attach,
     Commit,
     Delete,
+    Follow,
     Hello,
     ListVolumes,
     Schemas,
@@ -70,6 +74,8 @@ class Connection:
         self.sent_schemas: set[bytes] = set()
         self.jobs: set[str] = set()  # the jobs for which this process has put
         self.open_tickets: set[int] = set()  # of pins and puts, which a new controller must keep
+        # By ticket: what each follower holds, and since when. It is told again on each new link.
+        self.followers: dict[int, tuple[Follow, float]] = {}
         # For each key and version that a wait or a pin returned, the key's generation at the time.
         # With it, `wait(after=...)` notices a delete that came between two waits.
         self.generations: dict[tuple[str, int], int] = {}
@@ -158,6 +164,11 @@ class Connection:
         if self._link is not None:
             self._link.tell(notice)
 
+    def tell_follower(self, request: Follow, since: float) -> None:
+        """Tell the controller which version a follower has held since a `time.monotonic`."""
+        self.followers[request.ticket] = request, since
+        self.tell(replace(request, seconds=time.monotonic() - since))
+
     async def notify(self, notice: Request[None], seconds: float) -> None:
         """Send a notice that must arrive, and wait at most `seconds` for that.
 
@@ -245,7 +256,7 @@ class Connection:
         peer = f"the controller of store {address.name!r}"
         link = await Link.open(peer, address.controller, address.secret, address.timeout)
         try:
-            welcome = await link.call(Hello(self._session))
+            welcome = await link.call(Hello(self._session, f"{socket.gethostname()}:{os.getpid()}"))
             self._sessions_lost += not welcome.resumed
             for notice in list(self._notices):
                 await self._deliver(link, notice)
@@ -256,6 +267,8 @@ class Connection:
         self.volumes = {volume.id: volume for volume in welcome.volumes}
         self._link = link
         link.on_close.append(self._return_if_needed)
+        for follower in self.followers.values():
+            self.tell_follower(*follower)
 
     async def _open_shortcut(self) -> None:
         address, main = self.address, self._link
@@ -273,11 +286,11 @@ class Connection:
         self.shortcut = shortcut
 
     def _return_if_needed(self) -> None:
-        """Reconnect at once if a pin or a put is open.
+        """Reconnect at once if a pin or a put is open, or a follower is to stay in view.
 
         A restarted controller ends the sessions of clients that do not come back soon.
         """
-        if self.open_tickets and not self._closed:
+        if (self.open_tickets or self.followers) and not self._closed:
             bridge.spawn(self.link())
 
     async def _deliver(self, link: Link, notice: Request[None]) -> None:

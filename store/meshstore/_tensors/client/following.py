@@ -15,6 +15,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ import xxhash
 from meshstore._arguments import check_store_name
 from meshstore_core.errors import DeadlineError, NotFoundError, StoreError, UnavailableError
 from meshstore_core.messages.records import Address
-from meshstore_core.messages.to_controller import Pin, Unpin, Wait, Waited
+from meshstore_core.messages.to_controller import Follow, Pin, Unfollow, Unpin, Wait, Waited
 from meshstore_core.schema import label
 
 from . import bridge, stores
@@ -36,6 +37,7 @@ PARK_SECONDS = 10.0  # the longest single request; asking again checks the contr
 REPLY_SECONDS = 1.0  # allowed beyond a wait's timeout, before the store counts as unreachable
 RETRY_SECONDS = 0.2
 LOG_SECONDS = 60.0  # between the reports of a long wait, whose first comes after `PARK_SECONDS`
+QUIET_SECONDS = 10.0  # before a `Watcher` says that it has no first version, or that one is stuck
 MAX_REMEMBERED = 4096
 
 # The version numbers that this process was given, by store name, key and version, so that they
@@ -227,6 +229,52 @@ async def pin(store_name: str, key: str, version: int | None) -> Pinned:
     return pinned
 
 
+class Whereabouts:
+    """Tells the store which version of a key a follower holds, for `meshstore stat` to show.
+
+    Any thread may call it. It works in the background, so it never delays or fails an update.
+    """
+
+    def __init__(self, store_name: str, key: str) -> None:
+        self._store_name = store_name
+        self._key = key
+        self._ticket = new_ticket()
+        self._state: tuple[Mark | None, float] | None = None  # the version, and since when
+        self._connection: Connection | None = None
+        self._owner = os.getpid()
+
+    def report(self, mark: Mark | None) -> None:
+        """Say that the follower holds this version, or none. A repeat reaches only a new store."""
+        if self._state is None or self._state[0] != mark:
+            self._state = mark, time.monotonic()
+        self._owner = os.getpid()
+        bridge.post(lambda: bridge.spawn(self._send()))
+
+    def withdraw(self) -> None:
+        """Say that the follower is gone."""
+        had_reported, self._state = self._state is not None, None
+        if had_reported and os.getpid() == self._owner:  # a forked child may drop its copy
+            bridge.post(self._unfollow)
+
+    async def _send(self) -> None:
+        connection = self._connection = await connection_to(self._store_name)
+        if (state := self._state) is None:
+            return
+        mark, since = state
+        version = None
+        if mark is not None:
+            is_from_this_store = mark.store == _store_mark(connection.address.secret)
+            version = mark.generation if is_from_this_store else 0, mark.version
+        request = Follow(self._ticket, self._key, version)
+        if connection.followers.get(self._ticket) != (request, since):
+            connection.tell_follower(request, since)
+
+    def _unfollow(self) -> None:
+        if self._connection is not None:
+            self._connection.followers.pop(self._ticket, None)
+            self._connection.tell(Unfollow(self._ticket))
+
+
 class Watcher:
     """Finds a key's versions one after another, through deletes and restarts of its store."""
 
@@ -234,6 +282,8 @@ class Watcher:
         self._store_name = check_store_name(store_name)
         self._key = key
         self._is_away = False
+        self._complaint = ""  # why no version has come, as far as that is out of the ordinary
+        self._log_time = 0.0  # when to log it, if it still holds
 
     async def pin_next(self, seen: Mark | None, seconds: float) -> Pinned | None:
         """Pin the newest version as soon as it is not `seen`. Return None after `seconds`.
@@ -278,10 +328,29 @@ class Watcher:
         request = Wait(self._key, None, None, seconds)
         if seen is not None and seen.store == _store_mark(connection.address.secret):
             request.after, request.generation = seen.version, seen.generation
-        newest = (await connection.call(request, patience=seconds)).newest
-        if newest is None or newest == request.after:
+        waited = await connection.call(request, patience=seconds)
+        if waited.newest is None or waited.newest == request.after:
+            self._explain(waited)
             return None
+        self._complaint = ""
         return await pin(self._store_name, self._key, None)
+
+    def _explain(self, waited: Waited) -> None:
+        """Log a wait that lasts, unless the trainer has just not begun its next put."""
+        complaint = ""
+        if waited.obstacle:
+            complaint = f"still waiting for the next version. {waited.obstacle}"
+        elif waited.newest is None:
+            complaint = (
+                "still waiting for a first version. If the trainer is putting already, check the "
+                "key's name with `meshstore ls` or ts.keys()."
+            )
+        now = time.monotonic()
+        if complaint != self._complaint:
+            self._complaint, self._log_time = complaint, now + QUIET_SECONDS
+        if complaint and now >= self._log_time:
+            self._log_time = now + LOG_SECONDS
+            logger.warning("%s: %s", label(self._key), complaint)
 
 
 def _remember(connection: Connection, key: str, generation: int | None, version: int) -> int:

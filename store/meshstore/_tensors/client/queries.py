@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meshstore._tensors.transports.choice import choose
 from meshstore.transport import TransportType
 from meshstore_core.errors import NotFoundError
-from meshstore_core.messages.records import KeyRow, VersionInfo, VolumeUsage
+from meshstore_core.messages.records import HolderStat, KeyRow, VersionInfo, VolumeUsage
 from meshstore_core.messages.requests import Reply, Request
 from meshstore_core.messages.to_controller import (
     Delete,
@@ -18,6 +18,7 @@ from meshstore_core.messages.to_controller import (
     GetStatus,
     GetUsage,
     Keys,
+    ListHolders,
     Listing,
     Lookup,
     Status,
@@ -53,6 +54,11 @@ async def keys(store_name: str, prefix: str | None, pattern: str | None) -> list
 async def listing(store_name: str, prefix: str | None, pattern: str | None) -> list[KeyRow]:
     """Return a row for each matching key, including keys that have only pending versions."""
     return await _ask(store_name, Listing(prefix, pattern))
+
+
+async def holders(store_name: str, key: str | None) -> list[HolderStat]:
+    """Return the followers and pins of a key, or of all keys, with the longest behind first."""
+    return await _ask(store_name, ListHolders(key))
 
 
 async def delete(store_name: str, keys: list[str], missing_ok: bool) -> list[str]:
