@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 import meshstore as ts
 from meshstore._tensors.checkpoint_files import writing
+from meshstore_actors import launch
+from meshstore_core import host
 from meshstore_core.digests import Check
 from meshstore_core.messages.files import BeginFile, EndFile, Import, ImportCopy, Piece
 from meshstore_core.messages.to_controller import Join
@@ -52,6 +54,14 @@ async def joined(standing, key):
 
 
 @pytest.fixture
+def sent(monkeypatch):
+    """All the requests that this process sends, end to end."""
+    requests, send = bytearray(), Link.send
+    monkeypatch.setattr(Link, "send", lambda *args: requests.extend(args[2]) or send(*args))
+    return requests
+
+
+@pytest.fixture
 async def link(standing):
     """A connection to a volume, with lease 1 on an extent to read files into."""
     with closing(await open_link(standing.address, standing.volumes[0].endpoint)) as opened:
@@ -77,10 +87,8 @@ async def writes(link, path, settings=None):
 
 @pytest.mark.parametrize("place", ["allowed", "link", "other", ALLOWED_URL, "s3://least-power/b"])
 async def test_results_are_the_same_and_volumes_work_only_where_allowed(
-    standing, joined, bucket, place, monkeypatch, caplog
+    standing, joined, bucket, place, sent, monkeypatch, caplog
 ):
-    sent, send = [], Link.send
-    monkeypatch.setattr(Link, "send", lambda *args: sent.append(bytes(args[2])) or send(*args))
     monkeypatch.setattr(writing, "MIN_FILE_BYTES", MIB)
     caplog.set_level(logging.INFO, "meshstore")
     if place == "link":  # as in a Hugging Face cache, or a home with a link to scratch
@@ -96,7 +104,38 @@ async def test_results_are_the_same_and_volumes_work_only_where_allowed(
     for action in "write", "read":
         assert (f"could not {action}" in caplog.text) != is_allowed
     assert ("no --allow that covers" in caplog.text) != is_allowed
-    assert not any(SECRET.encode() in message for message in sent)
+    assert SECRET.encode() not in sent
+
+
+@pytest.mark.parametrize("encrypt", ["0", "1"])
+async def test_a_jobs_keys_cross_the_network_only_encrypted(
+    new_store, bucket, sent, encrypt, monkeypatch
+):
+    monkeypatch.setenv("MESHSTORE_BIND", "127.0.0.1")
+    monkeypatch.setenv("MESHSTORE_ENCRYPT", encrypt)
+    store = await new_store()
+    with monkeypatch.context() as from_afar:
+        from_afar.setattr(host, "domain", lambda: "another host")
+        await ts.put("w", noise(1000), store)
+        await ts.save("w", bucket, store_name=store)
+        await ts.load(bucket, "back", store_name=store)
+        assert_identical(await ts.get("back", store_name=store), noise(1000))
+    assert (SECRET.encode() in sent) == (encrypt == "1")
+
+
+async def test_a_volume_that_a_client_adds_is_sent_no_keys(standing, joined, bucket, sent, caplog):
+    caplog.set_level(logging.INFO, "meshstore")
+    await ts.put("w", noise(300, 3000), joined)
+    await ts.save("w", bucket, store_name=joined)
+    await launch.extend(standing.address, await launch.place(1, None, None, None), None)
+    try:
+        await ts.usage(store_name=joined)  # so that this process knows of the new volume
+        await ts.load(bucket, "back", store_name=joined)
+        assert_identical(await ts.get("back", store_name=joined), noise(300, 3000))
+    finally:
+        await launch.stop(standing.address.name)
+    assert "a standing store is given no cloud keys" in caplog.text
+    assert SECRET.encode() not in sent
 
 
 async def test_no_spelling_of_a_path_leads_out_of_an_allowed_folder(standing, link, key):
@@ -194,7 +233,7 @@ async def test_a_worker_allows_only_what_its_own_operator_names(standing, tmp_pa
     with subprocess.Popen([*command, tmp_path], stdout=subprocess.PIPE, text=True) as worker:
         try:
             assert "Joined" in worker.stdout.readline()
-            volume = (await welcome(standing.address)).volumes[2]
+            volume = (await welcome(standing.address)).volumes[-1]
             with closing(await open_link(standing.address, volume.endpoint)) as link:
                 for folder in tmp_path, standing.root / "allowed":
                     (folder / "for-the-worker").touch()

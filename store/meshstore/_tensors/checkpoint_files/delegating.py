@@ -8,7 +8,6 @@ import logging
 import os
 
 from meshstore._tensors.transports.base import Transport
-from meshstore_core import host
 from meshstore_core.errors import StoreError
 from meshstore_core.messages.files import CloudSettings
 from meshstore_core.messages.records import Settings
@@ -47,8 +46,7 @@ async def describe_for(
     elif isinstance(file, CloudPath):
         if store.is_standing:
             raise NotDelegatedError("a standing store is given no cloud keys")
-        endpoint = transport.volume.endpoint
-        if not endpoint.is_tls and endpoint.domain != host.domain():
+        if not transport.link.is_private:
             raise NotDelegatedError("encryption is off, so it is given no cloud keys")
         return str(file), await in_thread(file.settings)
     try:
