@@ -112,10 +112,12 @@ def scratch(size: int) -> memoryview:
     """Return a temporary buffer. A large one gets huge pages, and is unmapped when it dies."""
     if size < PAGE:
         return memoryview(bytearray(size))
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Only aligned, whole pages can be huge, and a disk fills small ones several times more slowly.
+    memory = mmap.mmap(-1, size + 2 * PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+    lead = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % PAGE
+    return memoryview(memory)[lead : lead + size]
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

@@ -2,9 +2,9 @@
 
 The folder says which steps there are. The get then has one of two sources:
 
-- The store, if it still has that very step in memory. Also if the ranks are on several hosts or the
-  files are in object storage: rank 0 then has the volumes load the step first, so that each byte is
-  fetched once, and only rank 0's host needs to see the folder.
+- The store, if it still has that very step in memory. Also if the ranks are many or on several
+  hosts, or the files are in object storage: rank 0 then has the volumes load the step first, so
+  that each byte is fetched once, and only rank 0's host needs to see the folder.
 - The files, from which each rank reads its own share. This needs no room in the store.
 """
 
@@ -58,6 +58,9 @@ from .writer import cache_key
 logger = logging.getLogger("meshstore")
 
 MAX_RETRIES = 20  # for a restore whose step is replaced or deleted by another job as it is read
+# Each rank reads its replicas, and whole blocks around its shards, so n ranks may read a byte n
+# times. For a few, that still costs less than the store's fresh pages and a second copy.
+MAX_DIRECT_READERS = 2
 
 
 class _Choice(NamedTuple):
@@ -163,7 +166,8 @@ class Restore:
         hosts, tops = zip(*ranks.gather((host.domain(), list(self._state))), strict=True)
         key = choice.key
         is_far = ranks.size > 1 and (path.is_remote or len(set(hosts)) > 1)
-        if key is None and is_far and self._may_use_store:
+        is_read_once = is_far or ranks.size > MAX_DIRECT_READERS
+        if key is None and is_read_once and self._may_use_store:
             key = ranks.first(lambda: self._load(choice.step, set().union(*tops), cleanup))
         with ranks.reporting():
             source, identity = self._open(choice.step, key, cleanup)
