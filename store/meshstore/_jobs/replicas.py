@@ -10,7 +10,10 @@ hold its name than its mesh has. Then two meshes share the name, and are compare
 """
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+import torch
 
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor import wrappers
@@ -20,6 +23,7 @@ from meshstore._tensors.put.replicas import hash_tensors, is_from_first_rank, va
 from meshstore._tensors.values.shares import unwrap
 from meshstore._tensors.values.tree import Flat, Node, owner
 from meshstore_core.errors import InvalidValueError
+from meshstore_core.regions import Layout
 from meshstore_core.schema import METADATA, Kind, Path, label
 
 from .ranks import Ranks, rank_list
@@ -99,14 +103,14 @@ class Replicas:
             else:
                 with plain_torch():
                     local = unwrap(unwrapper, self._what, path, value)[0]
-                facts = f"{local.tensor.dtype}{local.layout.shape}"
+                facts = _describe(local.tensor.dtype, local.layout)
                 if local.coordinate is None:
                     self._absent.add(path)
                 elif local.mesh is not None:
                     self._dtensors[path] = local
-                    prints[path] = _Print("dtensor", f"{facts}{local.layout}", local.mesh.size())
+                    prints[path] = _Print("dtensor", facts, local.mesh.size())
                 elif local.layout.box is not None:
-                    prints[path] = _Print("chunks", facts)
+                    prints[path] = _Print("chunks", f"{local.tensor.dtype}{local.layout.shape}")
                 elif is_first:
                     prints[path] = _Print("first", facts)
                 else:
@@ -177,6 +181,12 @@ class Replicas:
             if len(by_digest) > 1:
                 differing[path] = [sorted(ranks) for ranks in by_digest.values()]
         return differing
+
+
+@lru_cache(maxsize=4096)
+def _describe(dtype: torch.dtype, layout: Layout) -> str:
+    """Tensors that are alike share one string, which is then pickled only once."""
+    return f"{dtype}{layout}"
 
 
 def _hashes(shares: dict[Path, Local]) -> dict[Path, int]:

@@ -111,12 +111,11 @@ class PatientRanks(Ranks):
         self._arrivals += 1
         count = self._store.add("arrived", 1)
         started = checked = logged = time.monotonic()
-        last_beats: dict[
-            int, tuple[int, float]
-        ] = {}  # each rank's tick, and when it was first seen
+        # Each absent rank's tick, and when it was first seen.
+        last_beats: dict[int, tuple[int, float]] = {}
         while count < self._arrivals * self.size:
             now = time.monotonic()
-            time.sleep(min((now - started) / 10 + 1e-4, 0.05))
+            time.sleep(min((now - started) / 50 + 1e-4, 0.05))
             if now - checked >= BEAT_SECONDS:
                 checked = now
                 absent = self._watch(last_beats, now - started)
