@@ -24,7 +24,7 @@ from msgspec import msgpack
 
 from meshstore import ConflictError, NotFoundError, StoreError
 from meshstore._tensors.client import stores
-from meshstore._tensors.put import commit
+from meshstore._tensors.put import origins
 from meshstore_actors.catalog.catalog import RefusedError
 from meshstore_actors.catalog.state import Close, Copied, Event, Fence, Lose, Silence, State
 from meshstore_actors.volume.arena import Arena
@@ -268,7 +268,7 @@ class World:
             request.peers = ()
             request.meshes = UNSHARDED if job.share is ddp else meshes
             self.teams[job].add(rank.rank)
-        request.origins = commit.origins_of(self.store_name, self.secret, request)
+        request.origins = origins.origins_of(self.store_name, self.secret, request)
         put = Record(rank=rank, step=step, version=version, ticket=self.fresh(), era=self.era)
         put.has_extra, put.parts, put.has_failed = has_extra, [], False
         put.lr = 2 if self.chance(0.03) else 1
@@ -279,7 +279,7 @@ class World:
             return self.abort(put)
         is_alone = job.share is ddp and self.teams[job] == {rank.rank}
         assert version is not None or not rank.has_failed or is_alone
-        commit.note_begun(self.store_name, self.secret, request, numbered)
+        origins.note_begun(self.store_name, self.secret, request, numbered)
         put.numbers, put.wanted = numbered.versions, numbered.wanted
         told = [self.numbers.get((name, job, step)) for name in job.keys]
         if job.is_apart and told[0] and told != put.numbers:
@@ -391,7 +391,7 @@ class World:
             self.apply(Abort(put.ticket, rank.writer, list(rank.job.keys), True), rank.session)
         if put.era == self.era and has_failed:
             rank.has_failed = put.has_failed = True
-            commit.note_failed(self.store_name, self.secret, rank.writer, list(rank.job.keys))
+            origins.note_failed(self.store_name, self.secret, rank.writer, list(rank.job.keys))
         if put in self.puts:
             self.puts.remove(put)
         for part in put.parts:

@@ -17,8 +17,8 @@ from typing import Any, Literal, NamedTuple
 
 from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local
 from meshstore._tensors.get.aliases import memory_key
+from meshstore._tensors.get.mismatch import Mismatch
 from meshstore._tensors.get.names import (
-    Mismatch,
     NameMapping,
     find_entry,
     mapped_container,

@@ -27,7 +27,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from meshstore._tensors.dtensor.tensors import is_dtensor
-from meshstore._tensors.get.names import listed
+from meshstore._tensors.values.naming import listed
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import CODES, Path, entry_name, unwrapped_name
 

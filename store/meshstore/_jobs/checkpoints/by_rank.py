@@ -28,7 +28,7 @@ from meshstore._state.entries import Entries
 from meshstore._state.objects import ModuleNames
 from meshstore._state.optimizers import group_key, names_without_state
 from meshstore._tensors.dtensor.tensors import describes_chunks, is_dtensor
-from meshstore._tensors.get.names import listed
+from meshstore._tensors.values.naming import listed
 from meshstore._tensors.values.tree import RANKS, Flat, Node, flatten_at, owner, walk
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.planner.contents import Contents

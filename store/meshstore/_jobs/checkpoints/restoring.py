@@ -34,12 +34,11 @@ from meshstore._tensors.checkpoint_files.run_folder import STEP_FACTS, RunFolder
 from meshstore._tensors.client import bridge
 from meshstore._tensors.client.following import pin
 from meshstore._tensors.get.get import GetRequest, get_values
-from meshstore._tensors.get.names import listed
 from meshstore._tensors.get.reads import ReadCollector, Result
 from meshstore._tensors.get.snapshot import Snapshot
 from meshstore._tensors.get.source import HeldVersion, Source
 from meshstore._tensors.values import objects
-from meshstore._tensors.values.naming import warn_caller
+from meshstore._tensors.values.naming import listed, warn_caller
 from meshstore._tensors.values.tree import owner
 from meshstore_core import host
 from meshstore_core.errors import (

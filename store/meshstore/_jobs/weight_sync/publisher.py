@@ -18,8 +18,8 @@ from meshstore._state.entries import entries_of, model_entries
 from meshstore._state.objects import unwrapped
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor.tensors import local_data
-from meshstore._tensors.get.names import listed
 from meshstore._tensors.put.put import PutOptions, put_values
+from meshstore._tensors.values.naming import listed
 from meshstore._tensors.values.tree import Flat
 from meshstore_core.errors import ConflictError, InvalidTypeError, InvalidValueError, NotFoundError
 from meshstore_core.schema import Path, entry_name, label, unwrapped_name

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from msgspec import Struct
 
+from meshstore._tensors.values.naming import listed
 from meshstore._tensors.values.shares import reach
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import Path, entry_name
 
-from .names import listed
 from .source import Source, TensorRead
 
 # How many earlier tensors each is tested against for overlap. This bounds the work where thousands
@@ -46,7 +46,7 @@ def find_aliases(claims: list[Claim]) -> tuple[list[Claim], list[list[Claim]]]:
 
     distinct = {}
     for claim in claims:
-        sources = [(read.held, read.entry, read.region) for read in claim.reads]
+        sources = [(read.version, read.entry, read.region) for read in claim.reads]
         distinct[memory_key(claim.tensor), *sources] = claim
     claims = list(distinct.values())
     set_of: dict[Claim, list[Claim]] = {}
@@ -71,7 +71,7 @@ async def check_agreement(source: Source, aliases: list[Claim]) -> None:
     trials, mirrors = [], []
     for read in (read for claim in aliases for read in claim.reads):
         values = torch.empty(read.tensor.shape, dtype=read.tensor.dtype, device="cpu")
-        trials.append(TensorRead(read.held, read.entry, read.region, values))
+        trials.append(TensorRead(read.version, read.entry, read.region, values))
         mirrors.append(_as_array(read.tensor, memory.ctypes.data - base))
     await source.peek(trials)
     stored = [_as_array(trial.tensor) for trial in trials]

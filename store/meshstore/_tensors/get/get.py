@@ -23,7 +23,7 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
    Modules, optimizers and the like have their `load_state_dict` called (`_state`).
 
 A generator gets the same names into the same tensors at every step, so such a get is remembered,
-and its repeats skip steps 1 and 3: see `Fingerprint`. Plans are cached too.
+and its repeats skip steps 1 and 3: see `repeats.py`. Plans are cached too.
 
 Steps 2, 4 and 5 run on the client's own event loop (`client/bridge.py`), with large copies on
 worker threads. Code that may call the user's hooks runs on the caller's thread. Only a container
@@ -32,11 +32,8 @@ with the lookup, and if the calling thread can make that itself, the whole get s
 """
 
 import asyncio
-import weakref
 from collections.abc import Iterable
-from itertools import chain
-from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from msgspec import Struct
@@ -48,22 +45,19 @@ from meshstore._tensors.dtensor.modes import has_modes, plain_torch, profiler_ra
 from meshstore._tensors.dtensor.tensors import (
     Local,
     Unwrapper,
-    gathered_parameters,
-    plain_shares,
     simulated_ranks,
 )
 from meshstore._tensors.transports.staging import Streams
-from meshstore._tensors.values.naming import NamingErrors, warn_caller
+from meshstore._tensors.values.naming import NamingErrors, listed, warn_caller
 from meshstore._tensors.values.shares import shares_to_fill, with_box
-from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import InvalidTypeError, NotFoundError, StoreError
-from meshstore_core.planner.contents import Contents
 from meshstore_core.regions import Layout
 from meshstore_core.schema import Kind, Path, label
 
-from .names import EntryName, find_entry, listed
+from .names import EntryName, find_entry
 from .reads import ReadCollector, Result
-from .snapshot import CACHED_BYTES, OvertakenError, Prepared, Snapshot
+from .repeats import Repeat, fingerprint, recall, remember
+from .snapshot import OvertakenError, Snapshot
 from .source import HeldVersion, Source
 
 
@@ -82,9 +76,9 @@ class Container(Protocol):
 
     def on_devices(self) -> Iterable[torch.Tensor]: ...
 
-    async def prepare(self, collector: ReadCollector, held: HeldVersion, root: Path) -> None: ...
+    async def prepare(self, collector: ReadCollector, version: HeldVersion, root: Path) -> None: ...
 
-    def bind(self, collector: ReadCollector, held: HeldVersion, root: Path) -> Result: ...
+    def bind(self, collector: ReadCollector, version: HeldVersion, root: Path) -> Result: ...
 
     def take_warnings(self) -> list[Warning]: ...
 
@@ -99,6 +93,10 @@ class GetRequest(Struct, gc=False):
     entry: EntryName | None = None
     is_state_dict: bool = False
     shares: list[Local] | None = None  # this rank's data of `tensor`, once it is unwrapped
+
+    @property
+    def has_destination(self) -> bool:
+        return self.tensor is not None or self.container is not None
 
 
 async def get_values(
@@ -144,22 +142,20 @@ class _Get:
         view: bool,
         source: Source | None,
     ) -> None:
-        self._source = source
         self._store_name, self._keys, self._version = store_name, keys, version
-        self._requests = requests
-        self._view = view
+        self._requests, self._view, self._source = requests, view, source
+        self._filled = [request for request in requests if request.has_destination]
+        self.has_containers = any(request.container for request in self._filled)
         self._warnings: list[Warning] = []
         self._has_warned = False
-        self._filled = filled = [w for w in requests if w.tensor is not None or w.container]
-        self.has_containers = any(request.container for request in filled)
         self._streams: Streams | None = None
         self._opened: Snapshot | None = None  # for the first attempt
-        self._fingerprint = self._repeat = None
-        container = requests[0].container if len(requests) == 1 and source is None else None
-        if container and (outline := container.outline()):
-            self._fingerprint = fingerprint(outline, container.tensors)
-            self._repeat = self._fingerprint and recall(self._fingerprint)
-        if not self._repeat:
+        self._fingerprint = None
+        if len(requests) == 1 and requests[0].container and source is None:
+            container = requests[0].container
+            self._fingerprint = fingerprint(container.outline(), container.tensors)
+        self._repeat = recall(self._fingerprint)
+        if self._repeat is None:
             self._unwrap()
 
     def try_shortcut(self) -> bool:
@@ -175,14 +171,15 @@ class _Get:
         has_written = False
         while True:
             source = self._source or self._opened
-            source = source or Snapshot(self._store_name, self._keys, self._version)
+            if source is None:
+                source = Snapshot(self._store_name, self._keys, self._version)
             self._opened = None
             try:
-                if not (self._repeat and self._fingerprint and isinstance(source, Snapshot)):
+                if self._repeat is None:
                     return await self._attempt(source)
-                if await bridge.run(self._try_to_repeat(source, self._repeat, self._fingerprint)):
+                if await bridge.run(self._try_to_repeat(source, self._repeat)):
                     return [
-                        request.container and request.container.value for request in self._requests
+                        request.container.value for request in self._filled if request.container
                     ]
                 self._repeat = None
             except StoreError as error:
@@ -208,20 +205,26 @@ class _Get:
 
     def _unwrap(self) -> Streams:
         """Find this rank's local tensors in the destinations, and record their GPU streams."""
-        filled = self._filled
-        tensors = [t for w in filled for t in (w.container.tensors if w.container else [w.tensor])]
+        tensors = []
+        for request in self._filled:
+            if request.container:
+                tensors += request.container.tensors
+            else:
+                tensors.append(request.tensor)
         unwrappers = [Unwrapper(rank) for rank in simulated_ranks(tensors)]
+        local_tensors: list[torch.Tensor] = []
         with plain_torch():
-            for request in filled:
+            for request in self._filled:
                 if request.container:
                     request.container.unwrap(unwrappers)
-                else:
-                    request.shares = shares_to_fill(unwrappers, request.key, (), request.tensor)
-                    if request.box is not None:
-                        request.shares = [
-                            with_box(s, request.box, label(request.key)) for s in request.shares
-                        ]
-        self._streams = Streams(chain.from_iterable(map(_on_devices, filled)))
+                    local_tensors += request.container.on_devices()
+                    continue
+                shares = shares_to_fill(unwrappers, request.key, (), request.tensor)
+                if request.box is not None:
+                    shares = [with_box(share, request.box, label(request.key)) for share in shares]
+                request.shares = shares
+                local_tensors += [share.tensor for share in shares]
+        self._streams = Streams(local_tensors)
         return self._streams
 
     async def _attempt(self, source: Source) -> list[Any]:
@@ -231,37 +234,40 @@ class _Get:
             collector = ReadCollector(source, self._streams or self._unwrap())
             if self._view:
                 await collector.use_views(*places[0])
-            for request, place in (
-                zip(self._requests, places, strict=True) if self.has_containers else ()
-            ):
+            for request, place in zip(self._requests, places, strict=True):
                 if request.container:
                     await request.container.prepare(collector, *place)
+            values = []
             with plain_torch():
-                values = [
-                    _bind(w, *at, collector) for w, at in zip(self._requests, places, strict=True)
-                ]
+                for request, (version, root) in zip(self._requests, places, strict=True):
+                    values.append(_bind(request, version, root, collector))
                 collector.settle()
             self._collect_warnings(collector)
             await collector.run()
-        values = [value() if type(value) is _Later else value for value in values]
+        values = [value.result() if type(value) is _Later else value for value in values]
         self._collect_warnings(collector)
-        container = self._requests[0].container
-        is_repeatable = container and container.has_only_tensors and not self._has_warned
-        if self._fingerprint and is_repeatable and collector.is_one_copy:
-            assert isinstance(source, Snapshot) and source.last_copy is not None
-            remember(self._fingerprint, places[0][0].contents, places[0][1], source.last_copy)
+        if places:
+            self._remember(collector, *places[0])
         return values
 
-    async def _try_to_repeat(
-        self, snapshot: Snapshot, repeat: "Repeat", now: "Fingerprint"
-    ) -> bool:
+    def _remember(self, collector: ReadCollector, version: HeldVersion, root: Path) -> None:
+        """Keep this get for a repeat, if all that it did was to copy into the caller's tensors."""
+        container, source = self._requests[0].container, collector.source
+        if self._fingerprint is None or container is None or self._has_warned:
+            return
+        if container.has_only_tensors and collector.is_one_copy:
+            assert isinstance(source, Snapshot) and source.last_copy is not None
+            remember(self._fingerprint, version.contents, root, source.last_copy)
+
+    async def _try_to_repeat(self, source: Source, repeat: Repeat) -> bool:
         """Run an earlier get's reads again. Return False if the version is laid out otherwise."""
-        async with snapshot:
-            held, root = _locate(self._requests[0], snapshot.candidates[0])
-            if repeat.contents is not held.contents or repeat.root != root:
+        assert isinstance(source, Snapshot) and self._fingerprint is not None
+        async with source:
+            version, root = _locate(self._requests[0], source.candidates[0])
+            if repeat.contents is not version.contents or repeat.root != root:
                 return False
-            torch.autograd.graph.increment_version(now.tensors)
-            await snapshot.read_again(repeat.reads, held, now.tensors)
+            torch.autograd.graph.increment_version(self._fingerprint.tensors)
+            await source.read_again(repeat.reads, version, self._fingerprint.tensors)
             return True
 
     def _collect_warnings(self, collector: ReadCollector) -> None:
@@ -284,18 +290,7 @@ class _Get:
 class _Later(Struct, gc=False):
     """A value that can be built only after the reads have run."""
 
-    result: Any
-
-    def __call__(self) -> object:
-        return self.result()
-
-
-def _on_devices(request: GetRequest) -> Iterable[torch.Tensor]:
-    return (
-        request.container.on_devices()
-        if request.container
-        else [s.tensor for s in request.shares or ()]
-    )
+    result: Result
 
 
 def _is_outside_mesh(shares: list[Local]) -> bool:
@@ -308,126 +303,37 @@ def _locate(request: GetRequest, candidates: list[HeldVersion]) -> tuple[HeldVer
     `candidates` has the key's own version if the key exists. Otherwise a key such as "model/w" may
     mean the entry "w" of the key "model", and it has the versions of all such shorter keys.
     """
-    first = candidates[0]
-    if first.manifest.key == request.key or not first.manifest.generation:  # files have no key
-        if request.entry is None and not request.is_state_dict:
-            return first, ()
-        found = (
-            (first, ())
-            if request.entry is None
-            else find_entry([(first, request.entry)], request.key)
-        )
+    version = candidates[0]
+    path: Path = ()
+    if version.is_of(request.key):
+        if request.entry is not None:
+            version, path = find_entry([(version, request.entry)], request.key)
     elif request.entry is None:
-        options = [(held, request.key[len(held.manifest.key) + 1 :]) for held in candidates]
-        found = find_entry(options, request.key)
+        options = [(other, request.key[len(other.manifest.key) + 1 :]) for other in candidates]
+        version, path = find_entry(options, request.key)
     else:
         raise NotFoundError(
             f"{label(request.key)} is not in the store; ts.keys() lists the keys that are."
         )
-    info = found[0].contents.entries[found[1]].info
-    if request.is_state_dict and info.kind not in (Kind.DICT, Kind.ORDERED_DICT):
-        raise InvalidTypeError(
-            f"{label(request.key)} holds {info.description}, not a state dict; use ts.get"
-        )
-    return found
+    if request.is_state_dict:
+        info = version.contents.entries[path].info
+        if info.kind not in (Kind.DICT, Kind.ORDERED_DICT):
+            raise InvalidTypeError(
+                f"{label(request.key)} holds {info.description}, not a state dict; use ts.get"
+            )
+    return version, path
 
 
-def _bind(request: GetRequest, held: HeldVersion, root: Path, collector: ReadCollector) -> object:
+def _bind(
+    request: GetRequest, version: HeldVersion, root: Path, collector: ReadCollector
+) -> object:
     """Add a request's reads to the collector, and return its value or a `_Later` for it."""
     if request.shares is not None:
         for share in request.shares:
-            collector.into(held, root, share, (request.key,))
+            collector.into(version, root, share, (request.key,))
         return request.tensor
     if request.container:
-        return _Later(request.container.bind(collector, held, root))
-    if request.box is None and not held.contents.entries[root].info.is_tensor:
-        return _Later(collector.new_value(held, root))
-    return collector.new_tensor(held, root, request.box)
-
-
-# Repeated gets.
-
-
-# What the checks of a get look at in each local tensor. The address must come first.
-_FACTS = (
-    torch.Tensor.data_ptr,
-    torch.Tensor.stride,
-    torch.Tensor.is_conj,
-    torch.Tensor.is_neg,
-    attrgetter("shape", "dtype", "is_cpu"),
-)
-
-
-class _RepeatKey(Struct, frozen=True, cache_hash=True, gc=False):
-    call: tuple[object, ...]
-    addresses: tuple[object, ...]
-
-
-class Fingerprint(NamedTuple):
-    """Everything about a destination that the checks of a get depend on.
-
-    Unwrapping and matching take some tens of microseconds for each tensor, which is as long as the
-    copy for tensors under a megabyte. So a get whose reads all went straight into the caller's
-    memory is remembered under its fingerprint. A later get with an equal fingerprint, of a version
-    with the same `Contents`, would pass the same checks and make the same reads, so it goes
-    straight to them.
-
-    The remembered reads hold raw addresses, and keep no tensor alive. Writing to them is safe
-    because the addresses are part of the fingerprint, which was just taken from tensors that the
-    caller holds.
-    """
-
-    key: _RepeatKey
-    facts: list[object]  # what is compared but need not be hashed
-    tensors: list[torch.Tensor]  # this rank's local tensors
-    specs: list[Any]  # objects whose ids are among the facts
-    meshes: list[Any]
-
-
-class Repeat(NamedTuple):
-    """A remembered get: the reads that it made, and the conditions under which they apply."""
-
-    contents: Contents
-    root: Path
-    reads: Prepared
-    facts: list[object]
-    specs: list[Any]  # kept, so that no other object can have their ids
-    meshes: list["weakref.ref[Any]"]
-
-
-_repeats = BoundedCache[_RepeatKey, Repeat](CACHED_BYTES)
-
-
-def fingerprint(call: tuple[object, ...], values: list[torch.Tensor]) -> Fingerprint | None:
-    """Fingerprint a destination, or return None if its tensors need the full checks every time.
-
-    `call` has the get's other arguments, from `Destination.outline`.
-    """
-    if (found := plain_shares(values)) is None or gathered_parameters():
-        return None
-    tensors, specs, meshes = found
-    try:
-        addresses, *facts = (tuple(map(fact, tensors)) for fact in _FACTS)
-        held = [tensor.untyped_storage().nbytes() for tensor in tensors]
-    except RuntimeError:  # as for a sparse tensor, which the full checks then report
-        return None
-    ids = list(map(id, chain(specs, meshes)))
-    kinds = list(map(type, values))
-    return Fingerprint(
-        _RepeatKey(call, addresses), [facts, held, ids, kinds], tensors, specs, meshes
-    )
-
-
-def recall(now: Fingerprint) -> Repeat | None:
-    """Return the remembered get that has this fingerprint, if there is one."""
-    found = _repeats.get(now.key)
-    is_same = (
-        found and found.facts == now.facts and all(mesh() is not None for mesh in found.meshes)
-    )
-    return found if is_same else None
-
-
-def remember(now: Fingerprint, contents: Contents, root: Path, reads: Prepared) -> None:
-    meshes = list(map(weakref.ref, {id(mesh): mesh for mesh in now.meshes}.values()))
-    repeat = Repeat(contents, root, reads, now.facts, now.specs, meshes)
-    _repeats.put(now.key, repeat, contents.nbytes + 1000 * len(now.tensors))
+        return _Later(request.container.bind(collector, version, root))
+    if request.box is None and not version.contents.entries[root].info.is_tensor:
+        return _Later(collector.new_value(version, root))
+    return collector.new_tensor(version, root, request.box)

@@ -70,7 +70,7 @@ class MappedSnapshot(Snapshot):
             staged = []
             for read in reads:
                 values = torch.empty(read.tensor.shape, dtype=dtype, device="cpu")
-                staged.append(TensorRead(read.held, read.entry, read.region, values))
+                staged.append(TensorRead(read.version, read.entry, read.region, values))
             if self._copy_now(staged):
                 for read, temporary in zip(reads, staged, strict=True):
                     read.tensor.copy_(temporary.tensor)
@@ -90,7 +90,8 @@ class MappedSnapshot(Snapshot):
                 continue
             try:
                 with volumes.while_up(volume):
-                    if isinstance(transport := await volumes.transport(volume), SharedMemory):
+                    transport = await volumes.transport(volume)
+                    if isinstance(transport, SharedMemory):
                         self._volumes[volume.id] = await self._lease(transport, parts[volume.id])
             except (BrokenLinkError, NotFoundError):
                 continue  # an ordinary read finds a replica, or says why there is none
@@ -140,7 +141,9 @@ class MappedSnapshot(Snapshot):
         route, wanted = self._mapped_route, [(read.region, read.tensor.stride()) for read in reads]
         # The key has the entry's number, so that the cache keeps no version's contents alive.
         key = route.places, entry.info.number, entry.slot, *wanted
-        if (plan := _plans.get(key)) is None:
-            plan = planner.plan_reads([route], [planner.RegionRead(0, entry, *w) for w in wanted])
+        plan = _plans.get(key)
+        if plan is None:
+            regions = [planner.RegionRead(0, entry, region, strides) for region, strides in wanted]
+            plan = planner.plan_reads([route], regions)
             _plans.put(key, plan, plan.nbytes)
         return plan

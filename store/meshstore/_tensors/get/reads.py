@@ -41,7 +41,6 @@ from meshstore_core.regions import (
     intersects,
     local_shape,
     numel,
-    whole_region,
 )
 from meshstore_core.schema import CODES, Kind, Path, entry_name, label
 from meshstore_core.workers import in_thread
@@ -99,55 +98,57 @@ class ReadCollector:
 
     # New values
 
-    def new_value(self, held: HeldVersion, root: Path, as_meta: bool = False) -> Result:
+    def new_value(self, version: HeldVersion, root: Path, as_meta: bool = False) -> Result:
         """Plan a new copy of the entry at `root`. With `as_meta`, its tensors are not read."""
         nodes = []
-        for path in held.contents.below(root):
-            kind = held.contents.entries[path].info.kind
+        for path in version.contents.below(root):
+            kind = version.contents.entries[path].info.kind
             if kind >= 0 and as_meta:
-                nodes.append(Node(path, None, outline(held.contents.entries[path])))
+                nodes.append(Node(path, None, outline(version.contents.entries[path])))
             elif kind >= 0:
-                nodes.append(Node(path, None, self.new_tensor(held, path)))
+                nodes.append(Node(path, None, self.new_tensor(version, path)))
             else:
-                value = self.new_object(held, path) if kind == Kind.OBJECT else None
+                value = self.new_object(version, path) if kind == Kind.OBJECT else None
                 nodes.append(Node(path, Kind(kind), value))
         return lambda: unflatten(Node(p, kind, self.resolve(value)) for p, kind, value in nodes)
 
-    def new_tensor(self, held: HeldVersion, path: Path, box: Layout | None = None) -> torch.Tensor:
+    def new_tensor(
+        self, version: HeldVersion, path: Path, box: Layout | None = None
+    ) -> torch.Tensor:
         """Allocate a CPU tensor for a stored one, or for a box of it. `run` fills it."""
-        entry = held.contents.entries[path]
+        entry = version.contents.entries[path]
         if box is not None:
-            check_tensor(held, path, box.shape)
+            check_tensor(version, path, box.shape)
             region = box.region(())
-            return self._allocate(held, entry, region, local_shape(region))
+            return self._allocate(version, entry, region, local_shape(region))
         region, shape = entry.info.whole, entry.info.group.layout.shape
         if not path and not self._fresh:  # a lone tensor that is not viewed has nothing to share
-            return self._allocate(held, entry, region, shape)
-        if (held, entry) not in self._fresh:  # tied entries stay tied
-            self._fresh[held, entry] = self._allocate(held, entry, region, shape)
-        return self._fresh[held, entry]
+            return self._allocate(version, entry, region, shape)
+        if (version, entry) not in self._fresh:  # tied entries stay tied
+            self._fresh[version, entry] = self._allocate(version, entry, region, shape)
+        return self._fresh[version, entry]
 
-    def new_object(self, held: HeldVersion, path: Path) -> Pickled:
-        self._pickled.append((held, path))
+    def new_object(self, version: HeldVersion, path: Path) -> Pickled:
+        self._pickled.append((version, path))
         return Pickled(len(self._pickled) - 1)
 
     def resolve(self, value: object) -> object:
         return self._objects[value.position] if type(value) is Pickled else value
 
-    async def use_views(self, held: HeldVersion, root: Path) -> None:
+    async def use_views(self, version: HeldVersion, root: Path) -> None:
         """Let `new_tensor` give views of the store's memory for the entries that allow one."""
-        found = (held.contents.entries[path] for path in held.contents.below(root))
-        tensors = {entry for entry in found if entry.info.is_tensor}
+        entries = (version.contents.entries[path] for path in version.contents.below(root))
+        tensors = {entry for entry in entries if entry.info.is_tensor}
         assert isinstance(self.source, Snapshot)
-        views = await bridge.run(view_tensors(self.source, held, tensors))
-        self._fresh.update({(held, entry): view for entry, view in views.items()})
+        views = await bridge.run(view_tensors(self.source, version, tensors))
+        self._fresh.update({(version, entry): view for entry, view in views.items()})
 
     # The caller's tensors
 
-    def into(self, held: HeldVersion, source: Path, local: Local, path: Path) -> None:
+    def into(self, version: HeldVersion, source: Path, local: Local, path: Path) -> None:
         """Plan to fill `local`, which is at `path` in the destination, from the entry `source`."""
         tensor, layout, coordinate, _ = local
-        entry = held.contents.entries[source]
+        entry = version.contents.entries[source]
         info = entry.info
         self._entries.add(entry)
         if (
@@ -155,24 +156,32 @@ class ReadCollector:
             or layout.shape != info.group.layout.shape
             or tensor.dtype is not stored_dtype(info.group)
         ):
-            self._check(held, source, layout.shape, tensor.dtype)
+            self._check(version, source, layout.shape, tensor.dtype)
         if coordinate is None or layout.partial or type(tensor) not in PLAIN_TYPES:
-            if (found := self._target(held, source, local)) is None:
+            target = self._target(version, source, local)
+            if target is None:
                 return
-            tensor, region = found
+            tensor, region = target
         else:
             region = layout.region(coordinate)
         if all(region):
-            self._claims.append(Claim(tensor, path, [TensorRead(held, entry, region, tensor)]))
+            self._claims.append(Claim(tensor, path, [TensorRead(version, entry, region, tensor)]))
         elif local.mesh is not None:
             self._empty.add(layout)
 
     def into_by_recipe(
-        self, held: HeldVersion, recipe: Recipe, sources: dict[Name, Path], local: Local, path: Path
+        self,
+        version: HeldVersion,
+        recipe: Recipe,
+        sources: dict[Name, Path],
+        local: Local,
+        path: Path,
     ) -> None:
         """Like `into`, from a recipe of `mapping=`. `sources` has the entry for each name in it."""
-        what, dtype = label(held.manifest.key, path), local.tensor.dtype
-        entries = {name: self._check(held, at, None, dtype) for name, at in sources.items()}
+        what, dtype = label(version.manifest.key, path), local.tensor.dtype
+        entries = {
+            name: self._check(version, source, None, dtype) for name, source in sources.items()
+        }
         try:
             resolved = resolve(recipe, lambda name: entries[name].info.group.layout.shape)
         except StoreError as error:
@@ -183,21 +192,24 @@ class ReadCollector:
                 f"shape is {local.layout.shape}"
             )
         renamed = sources[recipe] if isinstance(recipe, str | tuple) else None
-        if (found := self._target(held, renamed, local)) is not None:
-            (tensor, region), reads = found, []
-            for name, wanted, cuts in resolved.ingredients(region, ()):
-                if name is None:
-                    self._constants.append((_narrowed(tensor, cuts), 0))
-                else:
-                    reads.append(TensorRead(held, entries[name], wanted, _narrowed(tensor, cuts)))
-            self._claims.append(Claim(tensor, path, reads))
+        target = self._target(version, renamed, local)
+        if target is None:
+            return
+        tensor, region = target
+        reads = []
+        for name, wanted, cuts in resolved.ingredients(region, ()):
+            if name is None:
+                self._constants.append((_narrowed(tensor, cuts), 0))
+            else:
+                reads.append(TensorRead(version, entries[name], wanted, _narrowed(tensor, cuts)))
+        self._claims.append(Claim(tensor, path, reads))
 
     def fills(self, local: Local) -> bool:
         """Whether this tensor is already being filled under another name, as a tied weight is."""
         if local.coordinate is None or not local.tensor.numel():
             return local.layout in self._empty  # with no memory to compare, go by the layout
         if type(local.tensor) not in PLAIN_TYPES:
-            return any(each.wrapper is local.tensor for each in self._encoded)
+            return any(encoded.wrapper is local.tensor for encoded in self._encoded)
         count, claimed = self._claimed
         claimed.update(memory_key(claim.tensor) for claim in self._claims[count:])
         self._claimed = len(self._claims), claimed
@@ -212,8 +224,8 @@ class ReadCollector:
     def settle(self) -> None:
         """Check the reads as a whole. Call it after the last one is added, and before `run`."""
         self._claims, self._aliases = find_aliases(self._claims)
-        for held, path, dtype in self._casts:
-            self._check_scale_is_read(held, path, dtype)
+        for version, path, dtype in self._casts:
+            self._check_scale_is_read(version, path, dtype)
 
     @property
     def is_one_copy(self) -> bool:
@@ -227,9 +239,9 @@ class ReadCollector:
         """Read everything. What may still be refused comes first, and changes no tensor."""
         source = self.source
         if self._pickled:
-            wanted = [(held, held.contents.entries[path]) for held, path in self._pickled]
+            wanted = [(version, version.contents.entries[path]) for version, path in self._pickled]
             pickles = await source.read_objects(wanted)
-            names = [label(held.manifest.key, path) for held, path in self._pickled]
+            names = [label(version.manifest.key, path) for version, path in self._pickled]
             self._objects = await bridge.off_loop(_unpickled, pickles, names, source.allow_pickle)
         new = self._reads
         if self._checks:
@@ -242,7 +254,9 @@ class ReadCollector:
         if self._casts:
             await self._check_ranges()
         reads = [read for claim in self._claims for read in claim.reads]
-        if touched := [claim.tensor for claim in self._claims] + [t for t, _ in self._constants]:
+        touched = [claim.tensor for claim in self._claims]
+        touched += [tensor for tensor, _ in self._constants]
+        if touched:
             torch.autograd.graph.increment_version(touched)  # as a `copy_` would, for autograd
             await source.read(reads + new, self.streams)
         else:
@@ -253,25 +267,25 @@ class ReadCollector:
             await in_thread(self._encode)
 
     def _check(
-        self, held: HeldVersion, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
+        self, version: HeldVersion, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
     ) -> Found:
         """Call `check_tensor`, and note a cast for the later checks."""
-        entry = check_tensor(held, source, shape, dtype)
+        entry = check_tensor(version, source, shape, dtype)
         self._entries.add(entry)
         if dtype is not stored_dtype(entry.info.group):
-            self._casts.append((held, source, dtype))
+            self._casts.append((version, source, dtype))
         return entry
 
-    def _check_scale_is_read(self, held: HeldVersion, path: Path, dtype: torch.dtype) -> None:
+    def _check_scale_is_read(self, version: HeldVersion, path: Path, dtype: torch.dtype) -> None:
         """Refuse to widen an 8-bit float without its scale, as it would pass for the weight."""
-        contents = held.contents
+        contents = version.contents
         stored = stored_dtype(contents.entries[path].info.group)
         if not is_quantized(stored):
             return
         scales = contents.scales.get(entry_name(path).rpartition(".")[0], [])
         if scales and self._entries.isdisjoint(contents.entries[scale] for scale in scales):
             raise InvalidTypeError(
-                f"{label(held.manifest.key, path)} is {stored} with the scale "
+                f"{label(version.manifest.key, path)} is {stored} with the scale "
                 f"{entry_name(scales[0])!r}, which a cast to {dtype} does not apply. Get the scale "
                 "in the same call, and apply it yourself."
             )
@@ -285,7 +299,7 @@ class ReadCollector:
                 stored = stored_dtype(read.entry.info.group)
                 if may_overflow(stored, read.tensor.dtype):
                     values = torch.empty(read.tensor.shape, dtype=stored, device=_CPU)
-                    batch.append((claim, TensorRead(read.held, read.entry, read.region, values)))
+                    batch.append((claim, TensorRead(read.version, read.entry, read.region, values)))
                     nbytes += values.nbytes
             if nbytes >= CHECKED_BYTES or claim is self._claims[-1]:
                 await self.source.peek([read for _, read in batch])
@@ -293,7 +307,7 @@ class ReadCollector:
                 batch, nbytes = [], 0
 
     def _target(
-        self, held: HeldVersion, source: Path | None, local: Local
+        self, version: HeldVersion, source: Path | None, local: Local
     ) -> tuple[torch.Tensor, Region] | None:
         """Return the plain tensor to read into and its region, or None if nothing is to be read.
 
@@ -311,8 +325,8 @@ class ReadCollector:
         if type(tensor) not in PLAIN_TYPES:
             wrapper, tensor = tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             is_exact = source is not None and not layout.partial
-            codes = self._codes(held, source or (), wrapper, region) if is_exact else []
-            what = label(held.manifest.key, source or ())
+            codes = self._codes(version, source or (), wrapper, region) if is_exact else []
+            what = label(version.manifest.key, source or ())
             self._encoded.append(_Encoded(what, wrapper, tensor, region, codes))
         if constant is None:
             return tensor, region
@@ -320,35 +334,39 @@ class ReadCollector:
         return None
 
     def _allocate(
-        self, held: HeldVersion, entry: Found, region: Region, shape: Shape
+        self, version: HeldVersion, entry: Found, region: Region, shape: Shape
     ) -> torch.Tensor:
         dtype = stored_dtype(entry.info.group)
         tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-        if (nbytes := tensor.nbytes) >= 2 * PAGE:
+        nbytes = tensor.nbytes
+        if nbytes >= 2 * PAGE:
             prefer_huge_pages(tensor.data_ptr(), nbytes)
         if nbytes:
-            self._reads.append(TensorRead(held, entry, region, tensor))
+            self._reads.append(TensorRead(version, entry, region, tensor))
         return tensor
 
     def _codes(
-        self, held: HeldVersion, source: Path, wrapper: torch.Tensor, region: Region
+        self, version: HeldVersion, source: Path, wrapper: torch.Tensor, region: Region
     ) -> list[tuple[dict[str, torch.Tensor], Region]]:
         """Plan to read the stored codes for a wrapper's region, if they have its encoding."""
-        children, own = held.contents.children, wrappers.codes_of(wrapper)
+        children, own = version.contents.children, wrappers.codes_of(wrapper)
         if (CODES, repr(source)) not in children:
             return []
         stored = children.get((CODES, repr(source), own[0] if own else ""), [])
         boxes = {path: wrappers.named_box(str(path[-1])) for path in stored}
-        if wrappers.box_name(region) is None or sum(map(numel, boxes.values())) != numel(
-            whole_region(held.contents.entries[source].info.group.layout.shape)
-        ):
-            self.reencoded.append(label(held.manifest.key, source))
+        whole = version.contents.entries[source].info.whole
+        is_covered = sum(map(numel, boxes.values())) == numel(whole)
+        if wrappers.box_name(region) is None or not is_covered:
+            self.reencoded.append(label(version.manifest.key, source))
             return []
-        return [
-            ({str(each[-1]): self.new_tensor(held, each) for each in children[path]}, box)
-            for path, box in boxes.items()
-            if intersects(box, region)
-        ]
+        codes = []
+        for path, box in boxes.items():
+            if intersects(box, region):
+                inner = {
+                    str(child[-1]): self.new_tensor(version, child) for child in children[path]
+                }
+                codes.append((inner, box))
+        return codes
 
     def _encode(self) -> None:
         """Fill each wrapper: exactly from its codes if possible, and otherwise from the values."""
@@ -360,9 +378,9 @@ class ReadCollector:
             ):
                 try:
                     for tensors, box in codes:
-                        on_device = {
-                            name: each.to(wrapper.device) for name, each in tensors.items()
-                        }
+                        on_device = {}
+                        for name, tensor in tensors.items():
+                            on_device[name] = tensor.to(wrapper.device)
                         wrappers.copy_codes(wrapper, region, on_device, box)
                     if codes:
                         continue
@@ -390,7 +408,7 @@ def _raise_on_overflow(batch: list[tuple[Claim, TensorRead]]) -> None:
     for claim, read in batch:
         if overflows(read.tensor, claim.tensor.dtype):
             raise InvalidValueError(
-                f"{label(read.held.manifest.key, claim.path)} has values that are too large for "
+                f"{label(read.version.manifest.key, claim.path)} has values that are too large for "
                 f"{claim.tensor.dtype}, and would become inf. Pass a destination of a wider dtype."
             )
 
@@ -408,10 +426,13 @@ def _narrowed(tensor: torch.Tensor, cuts: tuple[Cut, ...]) -> torch.Tensor:
 
 
 def check_tensor(
-    held: HeldVersion, path: Path, shape: tuple[int, ...] | None, dtype: torch.dtype | None = None
+    version: HeldVersion,
+    path: Path,
+    shape: tuple[int, ...] | None,
+    dtype: torch.dtype | None = None,
 ) -> Found:
     """Return the entry at `path`. Raise unless it can fill this global shape and dtype."""
-    entry, what = held.contents.entries[path], label(held.manifest.key, path)
+    entry, what = version.contents.entries[path], label(version.manifest.key, path)
     if not entry.info.is_tensor:
         raise InvalidTypeError(
             f"{what} holds {entry.info.description}, but the destination is a tensor. Get it "
@@ -425,12 +446,14 @@ def check_tensor(
             "with a TensorSlice."
         )
     stored = stored_dtype(group)
-    if dtype is not None and dtype is not stored and not can_cast(stored, dtype):
+    if dtype is None or dtype is stored:
+        return entry
+    if not can_cast(stored, dtype):
         raise InvalidTypeError(
             f"{what} is {stored}, but the destination is {dtype}, and a get casts only between "
             "floating types. Pass a destination of the stored dtype."
         )
-    if dtype is not None and dtype is not stored and is_quantized(dtype):
+    if is_quantized(dtype):
         raise InvalidTypeError(
             f"{what} is {stored}, and a cast to {dtype} has no scale, so large values would "
             "saturate and small ones vanish. Get it into a wider tensor, and quantize that."

@@ -97,8 +97,8 @@ class Prepared:
         The dict `numbers` is filled with the index by which the reads refer to each version.
         """
         self.reads = [
-            planner.RegionRead(numbers.setdefault(held, len(numbers)), entry, region, strides)
-            for held, entry, region, strides in wanted
+            planner.RegionRead(numbers.setdefault(version, len(numbers)), entry, region, strides)
+            for version, entry, region, strides in wanted
         ]
         self.geometry = _Geometry(tuple(chain.from_iterable(map(_facts, self.reads))))
         self._places = places
@@ -154,13 +154,13 @@ class Snapshot(Source):
         return self._connection
 
     async def read_again(
-        self, reads: Prepared, held: HeldVersion, tensors: list[torch.Tensor]
+        self, reads: Prepared, version: HeldVersion, tensors: list[torch.Tensor]
     ) -> None:
-        """Run an earlier get's reads against `held`. Their addresses must lie in `tensors`."""
-        await bridge.run(self._fetch(reads, [held], tensors))
+        """Run an earlier get's reads against `version`. Their addresses must lie in `tensors`."""
+        await bridge.run(self._fetch(reads, [version], tensors))
 
     def check_readable(self, reads: list[TensorRead]) -> None:
-        if any(map(has_lost_parts, {read.held for read in reads})):
+        if any(map(has_lost_parts, {read.version for read in reads})):
             self.plan_once(wanted_by(reads))
 
     # Holding the versions
@@ -207,15 +207,22 @@ class Snapshot(Source):
         else:
             await connection.freshen_volumes()
         sources = {manifest.sources for manifest in chain.from_iterable(manifests)}
-        contents = {each: found for each in sources if (found := _contents.get(each))}
-        if unknown := sources - contents.keys():
+        contents, unknown = {}, []
+        for parts in sources:
+            cached = _contents.get(parts)
+            if cached is None:
+                unknown.append(parts)
+            else:
+                contents[parts] = cached
+        if unknown:
+            digests = {part.schema for part in chain.from_iterable(unknown)}
             try:
-                schemas = await connection.schemas({p.schema for each in unknown for p in each})
+                schemas = await connection.schemas(digests)
             except UnknownSchemaError:  # the controller restarted, and the version is gone
                 return await self._open()
-            for each in unknown:
-                new = Contents(each, schemas)
-                contents[each] = _contents.put(each, new, new.nbytes)
+            for parts in unknown:
+                new = Contents(parts, schemas)
+                contents[parts] = _contents.put(parts, new, new.nbytes)
         self.candidates = _held(manifests, contents)
         self.is_in_memory = is_inline
 
@@ -224,16 +231,18 @@ class Snapshot(Source):
         await self.connection.refresh_volumes()
         manifests = await self.connection.call(self._lookup)
         for before, now in zip(self.candidates, manifests, strict=True):
-            current = {(each.key, each.generation, each.version): each for each in now}
-            for held in before:
-                old = held.manifest
+            current = {
+                (manifest.key, manifest.generation, manifest.version): manifest for manifest in now
+            }
+            for version in before:
+                old = version.manifest
                 if (old.key, old.generation, old.version) not in current:
                     raise OvertakenError(
                         f"{label(old.key)}: version {old.version} was dropped while the connection "
                         "to the store was down. To keep a version for longer, hold it with "
                         "ts.pin, or put with a larger keep=."
                     )
-                held.manifest = current[old.key, old.generation, old.version]
+                version.manifest = current[old.key, old.generation, old.version]
 
     # Reading
 
@@ -255,7 +264,7 @@ class Snapshot(Source):
                 if plans[-1][0].volume == _INLINE:
                     await _copy_inline(plans.pop()[0], versions, buffers)
                 if plans:
-                    await together(*[self._fetch_from(*each, buffers) for each in plans])
+                    await together(*[self._fetch_from(*plan, buffers) for plan in plans])
                 return
             except DataLostError:
                 raise
@@ -271,7 +280,8 @@ class Snapshot(Source):
         """Run one volume's plan. If it fails, later plans prefer other replicas."""
         connection, (source, target) = self.connection, planned.plan
         try:
-            if (volume := connection.volumes.get(planned.volume)) is None:
+            volume = connection.volumes.get(planned.volume)
+            if volume is None:
                 raise BrokenLinkError("a volume that holds it was lost")
             await volumes_of(connection).read(volume, extents, source, Span(target, buffers))
         except StoreError:
@@ -290,44 +300,47 @@ class Snapshot(Source):
         locations = list(map(self._nearest, versions))
         routes = []
         distinct: dict[tuple[Contents, tuple[int, ...]], Route] = {}  # a batch's are mostly equal
-        for held, nearest in zip(versions, locations, strict=True):
+        for version, nearest in zip(versions, locations, strict=True):
             volumes = tuple(map(_volume, nearest))
-            route = distinct.get((held.contents, volumes))
+            route = distinct.get((version.contents, volumes))
             if route is None:
-                route = distinct[held.contents, volumes] = self._route(held.contents, volumes)
+                route = distinct[version.contents, volumes] = self._route(version.contents, volumes)
             routes.append(route)
         key = reads.geometry, term, tuple([route.places for route in routes])
-        if (plan := _plans.get(key)) is None:
+        plan = _plans.get(key)
+        if plan is None:
             plan = planner.plan_reads(routes, reads.reads, term)
-            _plans.put(key, plan, plan.nbytes + 8 * sum(len(each.places) for each in routes))
-        if (volume := plan.volumes[0].volume) < 0:  # sorted by id, so `_LOST` or `_DOWN` is first
-            raise _unreadable(versions[plan.volumes[0].parts[0][0]], volume)
-        return plan.order, [
-            (each, [locations[version][part].extent for version, part in each.parts])
-            for each in plan.volumes
-        ]
+            _plans.put(key, plan, plan.nbytes + 8 * sum(len(route.places) for route in routes))
+        plans = []
+        for planned in plan.volumes:
+            if planned.volume in (_LOST, _DOWN):
+                raise _unreadable(versions[planned.parts[0][0]], planned.volume)
+            extents = [locations[index][part].extent for index, part in planned.parts]
+            plans.append((planned, extents))
+        return plan.order, plans
 
-    def route(self, held: HeldVersion) -> tuple[Route, Sequence[ExtentRef]]:
+    def route(self, version: HeldVersion) -> tuple[Route, Sequence[ExtentRef]]:
         """Return the planner's route for a version, and the nearest extent of each part."""
-        locations = self._nearest(held)
-        return self._route(held.contents, tuple(map(_volume, locations))), locations
+        locations = self._nearest(version)
+        return self._route(version.contents, tuple(map(_volume, locations))), locations
 
-    def _nearest(self, held: HeldVersion) -> Sequence[ExtentRef]:
+    def _nearest(self, version: HeldVersion) -> Sequence[ExtentRef]:
         """Return the nearest copy of each of a version's parts."""
-        parts = held.manifest.stored
+        parts = version.manifest.stored
         if len(parts) == 1 and len(parts[0].locations) == 1:
             return parts[0].locations
         if parts[0].inline is not None:  # such a version has only one part
             return _INLINE_LOCATIONS
-        return [
-            each.locations[0] if len(each.locations) == 1 else self._pick(each.locations)
-            for each in parts
-        ]
+        return [self._pick(part.locations) for part in parts]
 
     def _pick(self, copies: tuple[ExtentRef, ...]) -> ExtentRef:
-        least = min((self._cost(at.volume) for at in copies), default=0)
-        nearest = [at for at in copies if self._cost(at.volume) == least]
-        return nearest[_SPREAD % len(nearest)] if nearest else ExtentRef(_LOST, 0)
+        if len(copies) == 1:
+            return copies[0]
+        if not copies:
+            return ExtentRef(_LOST, 0)
+        least = min(self._cost(extent.volume) for extent in copies)
+        nearest = [extent for extent in copies if self._cost(extent.volume) == least]
+        return nearest[_SPREAD % len(nearest)]
 
     def _route(self, contents: Contents, volumes: tuple[int, ...]) -> Route:
         places = {volume: self._place(volume) for volume in set(volumes)}
@@ -343,15 +356,16 @@ class Snapshot(Source):
         return cost, _DOWN if cost == _OUT_OF_REACH else volume
 
     def _cost(self, volume: int) -> int:
-        if (found := self.connection.volumes.get(volume)) is None:
+        info = self.connection.volumes.get(volume)
+        if info is None:
             return _OUT_OF_REACH
         if volume in self._suspects:
             return _SUSPECT
-        return _NEAR if found.endpoint.domain == host.domain() else _FAR
+        return _NEAR if info.endpoint.domain == host.domain() else _FAR
 
 
-def has_lost_parts(held: HeldVersion) -> bool:
-    return any(stored.is_lost for stored in held.manifest.stored)
+def has_lost_parts(version: HeldVersion) -> bool:
+    return any(stored.is_lost for stored in version.manifest.stored)
 
 
 def _held(
@@ -359,10 +373,10 @@ def _held(
 ) -> list[list[HeldVersion]]:
     candidates = []
     for versions in manifests:
-        held = []
+        of_key = []
         for manifest in versions:
-            held.append(HeldVersion(manifest, contents[manifest.sources]))
-        candidates.append(held)
+            of_key.append(HeldVersion(manifest, contents[manifest.sources]))
+        candidates.append(of_key)
     return candidates
 
 
@@ -377,19 +391,20 @@ def _are_inline(manifests: list[list[VersionInfo]]) -> bool:
 async def _copy_inline(planned: VolumePlan, versions: list[HeldVersion], buffers: Buffers) -> None:
     """Run the plan for the parts whose bytes came with their manifests."""
     arrays = []
-    for version, part in planned.parts:
-        inline = versions[version].manifest.stored[part].inline
+    for index, part in planned.parts:
+        inline = versions[index].manifest.stored[part].inline
         assert inline is not None
         arrays.append(inline.data)
     source, target = planned.plan
     await copy(Span(source, Buffers.of(arrays)), Span(target, buffers))
 
 
-def _unreadable(held: HeldVersion, volume: int) -> StoreError:
-    what = label(held.manifest.key)
+def _unreadable(version: HeldVersion, volume: int) -> StoreError:
+    manifest = version.manifest
+    what = label(manifest.key)
     if volume == _DOWN:
         return BrokenLinkError(f"{what}: no volume that holds it can be reached")
     return DataLostError(
-        f"{what}: version {held.manifest.version} was lost with its volume. Put it again. A store "
+        f"{what}: version {manifest.version} was lost with its volume. Put it again. A store "
         "that is started with ts.initialize(replicas=2) keeps a second copy."
     )

@@ -36,11 +36,15 @@ class HeldVersion(Struct, eq=False, gc=False):
     manifest: VersionInfo  # the controller's record: its parts, and their extents
     contents: Contents  # its entries, and which part holds which region of each
 
+    def is_of(self, key: str) -> bool:
+        """Whether it is a version of this very key. A checkpoint's files have none, so they are."""
+        return self.manifest.key == key or not self.manifest.generation
+
 
 class TensorRead(Struct, gc=False):
     """Fill `tensor` with a region of a stored tensor."""
 
-    held: HeldVersion
+    version: HeldVersion
     entry: Found
     region: Region
     tensor: torch.Tensor
@@ -51,7 +55,7 @@ Wanted = tuple[HeldVersion, Found, Region, Shape]
 
 
 def wanted_by(reads: list[TensorRead]) -> list[Wanted]:
-    return [(read.held, read.entry, read.region, read.tensor.stride()) for read in reads]
+    return [(read.version, read.entry, read.region, read.tensor.stride()) for read in reads]
 
 
 def is_plain_copy(read: TensorRead) -> bool:
@@ -102,14 +106,16 @@ class Source(ABC):
     async def read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
         """Return the pickles of some non-tensor entries, which lie at the ends of their parts."""
         reads = {}
-        for held, part in {(held, entry.info.first_part) for held, entry in wanted}:
-            entry, start = held.contents.pickles(part)
-            stop = held.manifest.stored[part].nbytes
+        for version, part in {(version, entry.info.first_part) for version, entry in wanted}:
+            entry, start = version.contents.pickles(part)
+            stop = version.manifest.stored[part].nbytes
             blob = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
-            reads[held, part] = TensorRead(held, entry, (((start, stop),),), blob)
+            reads[version, part] = TensorRead(version, entry, (((start, stop),),), blob)
         await self.peek(list(reads.values()))
-        pickles = {key: _decode_objects(read.tensor.numpy().data) for key, read in reads.items()}
-        return [pickles[held, entry.info.first_part][entry.slot] for held, entry in wanted]
+        pickles = {}
+        for part_of_version, read in reads.items():
+            pickles[part_of_version] = _decode_objects(read.tensor.numpy().data)
+        return [pickles[version, entry.info.first_part][entry.slot] for version, entry in wanted]
 
     def check_readable(self, reads: list[TensorRead]) -> None:  # noqa: B027
         """Raise if some of these bytes are known to be lost. It runs on the client's loop."""
@@ -153,7 +159,7 @@ class Source(ABC):
             for box in batch:
                 read = reads[box.tensor]
                 region = subregion(read.region, box.corner, box.shape)
-                wanted.append((read.held, read.entry, region, packed_strides(box.shape)))
+                wanted.append((read.version, read.entry, region, packed_strides(box.shape)))
             await self._copy(wanted, buffers)
 
         tensors = [(read.tensor, stored_dtype(read.entry.info.group)) for read in reads]
@@ -168,8 +174,8 @@ class Source(ABC):
         group, tensor = read.entry.info.group, read.tensor
         op, divisor = source_reduction(group.layout)
         total, term = (torch.empty(tensor.shape, dtype=stored_dtype(group)) for _ in range(2))
-        await self._fill([TensorRead(read.held, read.entry, read.region, total)])
+        await self._fill([TensorRead(read.version, read.entry, read.region, total)])
         for index in range(1, group.layout.terms):
-            await self._fill([TensorRead(read.held, read.entry, read.region, term)], index)
+            await self._fill([TensorRead(read.version, read.entry, read.region, term)], index)
             await in_thread(fold, op, total, term)
         await in_thread(lambda: streams.assign(tensor, divide(total, divisor)))

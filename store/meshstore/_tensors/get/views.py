@@ -30,23 +30,26 @@ from .source import HeldVersion
 
 
 async def view_tensors(
-    snapshot: Snapshot, held: HeldVersion, entries: set[Found]
+    snapshot: Snapshot, version: HeldVersion, entries: set[Found]
 ) -> dict[Found, torch.Tensor]:
     """Return views of those entries that are stored in one piece, on this host.
 
     The caller copies the other entries as usual.
     """
     extents: dict[ExtentRef, NDArray[np.uint8] | None] = {}
-    views, (route, locations) = {}, snapshot.route(held)
+    route, locations = snapshot.route(version)
+    views = {}
     for entry in entries:
         group, shards = entry.info.group, entry.info.shards[0]
         if group.layout.partial or len(shards.regions) != 1:
             continue
         holder = route.nearest(shards.holders[0])
-        if (location := locations[holder.part]) not in extents:
-            size = held.manifest.stored[holder.part].nbytes
+        location = locations[holder.part]
+        if location not in extents:
+            size = version.manifest.stored[holder.part].nbytes
             extents[location] = await _map(snapshot, location, size)
-        if (extent := extents[location]) is not None:
+        extent = extents[location]
+        if extent is not None:
             start = holder.offset + entry.slot * holder.pitch
             # Through NumPy, so that each view has a storage of its own size for `torch.save`.
             flat = torch.from_numpy(extent[start:][: prod(group.layout.shape) * group.itemsize])

@@ -12,13 +12,7 @@ sends that commit, by `client/shortcut.py`. If the controller has no room, they 
 
 Parts without `version=` are matched by count, so the controller must hear of every part of a rank
 in the order of the calls, including those that fail or are cancelled. `begin_order` keeps that
-order, and `abort` reports the failures.
-
-The count must also survive a restart of the store. Suppose that it restarts after rank 0 has put
-step 2, and before rank 1 has. Its successor counts from the start, and would pair rank 0's step 3
-with rank 1's step 2. So this process remembers the version that each of its ranks last began
-(`_steps`). A rank's first part in a new store carries a hash of that, its *origin*, and the store
-matches only ranks whose origins are equal.
+order, and `abort` reports the failures. `origins.py` carries the count through a restart.
 
 `put` and `abort` may be awaited from any event loop. From `_begin` on, all is on the client's loop.
 """
@@ -26,10 +20,7 @@ matches only ranks whose origins are equal.
 import asyncio
 import logging
 import time
-from collections import OrderedDict
 from typing import NamedTuple
-
-import xxhash
 
 from meshstore._arguments import check_store_name, is_key
 from meshstore._tensors.client import bridge, stores
@@ -45,23 +36,21 @@ from meshstore_core.errors import (
     UnknownSchemaError,
     VolumeLostError,
 )
-from meshstore_core.messages.records import StoredBytes, Writer
+from meshstore_core.messages.records import StoredBytes
 from meshstore_core.messages.requests import Reply, Request
 from meshstore_core.messages.to_controller import (
-    AFTER_FAILURE,
     Abort,
     Begin,
     Commit,
     Digests,
     EndJob,
     MakeRoom,
-    Numbered,
     Put,
 )
 from meshstore_core.net.link import BrokenLinkError
-from meshstore_core.regions import Shape
 from meshstore_core.workers import together
 
+from .origins import Notes, note_begun, note_failed, origins_of, take_back
 from .replicas import digests_of
 from .upload import Outgoing, Upload
 
@@ -71,7 +60,6 @@ ABORT_SECONDS = 2.0
 # A larger schema is sent only if the controller asks for it, as another rank may have sent it.
 EAGER_SCHEMA_BYTES = 4096
 MAX_SENT_SCHEMAS = 65_536
-MAX_REMEMBERED = 65_536  # pairs of a rank and a key in `_steps`; the oldest are forgotten
 
 
 class _Begun(NamedTuple):
@@ -79,7 +67,7 @@ class _Begun(NamedTuple):
 
     connection: Connection
     wanted: list[bool]  # for each value; False for a late replica, whose bytes are not needed
-    notes: "Notes"  # for `take_back`
+    notes: Notes  # for `take_back`
 
 
 async def put(store_name: str, ticket: int, request: Put, values: list[Outgoing]) -> list[int]:
@@ -142,7 +130,9 @@ async def abort(store_name: str, notices: list[Abort]) -> None:
     if not is_key(store_name):
         return
     sending: list[asyncio.Task[None]] = []
-    bridge.post(lambda: sending.extend(bridge.spawn(_abort(store_name, each)) for each in notices))
+    bridge.post(
+        lambda: sending.extend(bridge.spawn(_abort(store_name, notice)) for notice in notices)
+    )
     await bridge.run(asyncio.wait(sending, timeout=ABORT_SECONDS), cancellable=False)
 
 
@@ -189,7 +179,7 @@ async def _number(
     connection.jobs.add(request.writer.job)
     request.origins = origins_of(store_name, secret, request)
     numbered = await _call_with_schemas(connection, Begin(ticket, request), request, values)
-    notes = [] if request.meshes is None else note_begun(store_name, secret, request, numbered)
+    notes = note_begun(store_name, secret, request, numbered)
     if numbered.notice:
         logger.warning(numbered.notice)
     return _Begun(connection, numbered.wanted, notes)
@@ -372,80 +362,3 @@ def _new_schemas(connection: Connection, values: list[Outgoing]) -> list[bytes]:
             if len(value.schema.encoded) <= EAGER_SCHEMA_BYTES:
                 definitions.append(value.schema.encoded)
     return definitions
-
-
-# The version that each rank last began of each key, kept for a successor of the store.
-
-
-class _LastBegun(NamedTuple):
-    """The last version that a rank began."""
-
-    secret: bytes  # of the store that counted it
-    generation: int
-    version: int  # or AFTER_FAILURE
-
-    def origin(self) -> int:
-        """Return a positive hash that is equal for ranks at the same step, or `AFTER_FAILURE`."""
-        if self.version == AFTER_FAILURE:
-            return AFTER_FAILURE
-        return xxhash.xxh3_64_intdigest(repr(self).encode()) >> 1 | 1
-
-
-# A rank's last step for each set of meshes. A put with `version=`, or a failure, applies to all
-# meshes, and is kept under None.
-_Steps = dict[tuple[Shape, ...] | None, _LastBegun]
-_Name = tuple[str, Writer, str]  # of a store, a rank and a key
-_steps: OrderedDict[_Name, _Steps] = OrderedDict()
-
-Notes = list[tuple[_Name, _Steps, _Steps]]  # each record that a part changed, before and after
-
-
-def origins_of(store_name: str, secret: bytes, put: Put) -> list[int] | None:
-    """Return the put's origins, or None if the rank's last steps were not in an earlier store."""
-    if put.meshes is None:
-        return None
-    found = []
-    for item in put.items:
-        steps = _steps.get((store_name, put.writer, item.key))
-        step = steps and (steps.get(put.meshes) or steps.get(None))
-        found.append(step.origin() if step and step.secret != secret else 0)
-    return found if any(found) else None
-
-
-def note_begun(store_name: str, secret: bytes, put: Put, numbered: Numbered) -> Notes:
-    """Record the versions that a part has joined. Return what `take_back` needs to undo that."""
-    if not put.writer.job:
-        return []  # the parts of a writer with no job always have `version=`
-    meshes = put.meshes if put.version is None else None
-    return [
-        _note((store_name, put.writer, item.key), meshes, _LastBegun(secret, generation, version))
-        for item, generation, version in zip(
-            put.items, numbered.generations, numbered.versions, strict=True
-        )
-    ]
-
-
-def take_back(notes: Notes) -> bool:
-    """Undo `note_begun`. Return False, and change nothing, if the rank has put a key since."""
-    if any(_steps.get(name) is not after for name, _, after in notes):
-        return False
-    for name, before, _ in notes:
-        _steps[name] = before
-    return True
-
-
-def note_failed(store_name: str, secret: bytes, writer: Writer, keys: list[str]) -> None:
-    """Record that a rank's part failed. `secret` is that of the running store, or empty if none."""
-    if writer.job and stores.was_found(store_name):  # before the first store, no rank can have put
-        for key in keys:
-            _note((store_name, writer, key), None, _LastBegun(secret, 0, AFTER_FAILURE))
-
-
-def _note(
-    name: _Name, meshes: tuple[Shape, ...] | None, step: _LastBegun
-) -> tuple[_Name, _Steps, _Steps]:
-    before = _steps.pop(name, {})
-    after = _steps[name] = {None: step} if meshes is None else {**before, meshes: step}
-    if len(_steps) > MAX_REMEMBERED:
-        _steps.popitem(last=False)
-    return name, before, after

@@ -115,7 +115,8 @@ class Describer:
         item = PutItem(key, schema.digest)
         if mesh is not None:
             item.coordinates, item.meshes = (coordinate,), (self._ranks(mesh),)
-        if coordinate is None or not (nbytes := tensor.nbytes):
+        nbytes = tensor.nbytes
+        if coordinate is None or not nbytes:
             return Outgoing(item, schema, [], 0)
         outgoing = Outgoing(item, schema, [Shard(0, dtype, tensor)], nbytes)
         if self._job_size != 1 and is_compared(value, local, self._job_size):
@@ -139,8 +140,10 @@ class Describer:
         ) -> None:
             tensor, layout, coordinate, mesh = local
             dtype = cast.stored_dtype(key, path, local) if cast else tensor.dtype
-            on = None if mesh is None else (self._ranks(mesh), coordinate)
-            group_key = dtype, layout, None if on is None else meshes.setdefault(on, len(meshes))
+            mesh_number = None
+            if mesh is not None:
+                mesh_number = meshes.setdefault((self._ranks(mesh), coordinate), len(meshes))
+            group_key = dtype, layout, mesh_number
             if group_key not in groups:
                 _check_partial(key, path, layout, dtype)
                 groups[group_key] = len(groups), []
@@ -158,8 +161,8 @@ class Describer:
                     cast.watch(key, path, tensor)
             entries.append(Entry(path, group, slot))
 
-        def add(found: Iterable[Node], cast: TransferCast | None) -> None:
-            for path, kind, value in found:
+        def add(to_add: Iterable[Node], cast: TransferCast | None) -> None:
+            for path, kind, value in to_add:
                 if kind is None:
                     for local in unwrap(self._unwrapper, key, path, value):
                         add_tensor(path, value, local, cast)
@@ -172,7 +175,7 @@ class Describer:
 
         add(nodes, cast)
         add(list(codes.values()), None)
-        described = [_group(*each, len(tensors)) for each, (_, tensors) in groups.items()]
+        described = [_group(*group_key, len(tensors)) for group_key, (_, tensors) in groups.items()]
         try:
             schema = Schema(entries, described)
         except UnicodeEncodeError as error:
@@ -181,7 +184,8 @@ class Describer:
         tiles, nbytes = schema.packing(coordinates)
         shards = []
         for (dtype, _, _), (group, tensors) in groups.items():
-            if tile := tiles[group]:
+            tile = tiles[group]
+            if tile:
                 for slot, tensor in enumerate(tensors):
                     shards.append(Shard(tile.offset + slot * tile.pitch, dtype, tensor))
         if pickles:
@@ -235,10 +239,17 @@ def _codes(path: Path, local: Local) -> Iterator[Node]:
     """Yield the hidden entries that hold an encoded wrapper's inner tensors, parents first."""
     tensor, layout, coordinate, _ = local
     box = None if coordinate is None else wrappers.box_name(layout.region(coordinate))
-    if box is not None and not layout.partial and (found := wrappers.codes_of(tensor)):
-        parent = CODES, repr(path), found[0], box
-        yield from (Node(parent[:depth], Kind.DICT, None) for depth in range(1, len(parent) + 1))
-        yield from (Node((*parent, name), None, each) for name, each in found[1].items())
+    if box is None or layout.partial:
+        return
+    codes = wrappers.codes_of(tensor)
+    if not codes:
+        return
+    encoding, inner_tensors = codes
+    parent = CODES, repr(path), encoding, box
+    for depth in range(1, len(parent) + 1):
+        yield Node(parent[:depth], Kind.DICT, None)
+    for name, inner in inner_tensors.items():
+        yield Node((*parent, name), None, inner)
 
 
 def _identity(value: torch.Tensor, tensor: torch.Tensor) -> tuple[object, ...]:

@@ -104,11 +104,11 @@ async def put_values(
 
 def _tensors(values: Mapping[str, object]) -> Iterator[torch.Tensor]:
     """Yield the tensors in some values, including the parameters of modules."""
-    for found in walk(values):
-        if isinstance(found, torch.nn.Module):
-            yield from found.parameters()
-        elif isinstance(found, torch.Tensor):
-            yield found
+    for leaf in walk(values):
+        if isinstance(leaf, torch.nn.Module):
+            yield from leaf.parameters()
+        elif isinstance(leaf, torch.Tensor):
+            yield leaf
 
 
 async def _put(store_name: str, values: Mapping[str, object], options: PutOptions) -> list[int]:
@@ -192,7 +192,8 @@ def _job_size(options: PutOptions) -> int | None:
         return None
     if dist.is_initialized():
         return dist.get_world_size()
-    if place := mesh_place():
+    place = mesh_place()
+    if place is not None:
         return place.size
     return 1 if options.writers in (None, 1) else None
 
@@ -207,12 +208,13 @@ def _requests(
     puts = []
     for rank, (outgoing, peers) in shares.items():
         meshes = _meshes(outgoing, writers)
-        if meshes is None and not (outgoing := _inside_mesh(outgoing)):
+        if meshes is None and _is_outside_mesh(outgoing):
             continue
         with plain_torch():
-            writer = (options.writer or job_writer(rank)) or lone_writer(
-                label(outgoing[0].item.key), meshes is not None, version, options.slice_spec
-            )
+            writer = options.writer or job_writer(rank)
+            if writer is None:
+                what = label(outgoing[0].item.key)
+                writer = lone_writer(what, meshes is not None, version, options.slice_spec)
         items = [value.item for value in outgoing]
         request = Put(writer, items, meshes, version, keep, writers, is_cache=options.is_cache)
         if _has_unknown_writers(options):
@@ -249,12 +251,12 @@ def _meshes(values: list[Outgoing], writers: int | None) -> tuple[Shape, ...] | 
     return tuple(sorted(shapes)) or None
 
 
-def _inside_mesh(values: list[Outgoing]) -> list[Outgoing]:
-    """Return unsharded values as they are, or nothing if this rank is outside all their meshes."""
+def _is_outside_mesh(values: list[Outgoing]) -> bool:
+    """Whether this rank is outside all meshes of these unsharded values. Raise if only of some."""
     if all(None not in value.item.coordinates for value in values):
-        return values
+        return False
     if all(value.item.coordinates and not value.nbytes for value in values):
-        return []
+        return True
     outside = next(value.item.key for value in values if None in value.item.coordinates)
     raise InvalidValueError(
         f"{label(outside)}: this rank is outside the mesh of some entries, so it does not have the "
@@ -276,14 +278,16 @@ async def _report_failure(
     """
     keys = [key for key in values if is_key(key)]
     if puts:
-        is_part = puts[0][0].meshes is not None
-        writers = (
-            [put.writer for put, _ in puts] if is_part or puts[0][0].version is not None else []
-        )
+        request = puts[0][0]
+        is_part = request.meshes is not None
+        if not is_part and request.version is None:
+            return
+        writers = [put.writer for put, _ in puts]
     else:
         is_part, writers = True, _would_be_writers(values, options)
     if writers and keys:
-        notices = [Abort(0 if at else ticket, by, keys, is_part) for at, by in enumerate(writers)]
+        notices = [Abort(0, writer, keys, is_part) for writer in writers]
+        notices[0].ticket = ticket  # the other simulated ranks had not begun
         await commit.abort(store_name, notices)
 
 
@@ -298,15 +302,15 @@ def _would_be_writers(values: Mapping[str, object], options: PutOptions) -> list
         return []
     if options.writer is not None:
         return [options.writer]
-    return [writer for rank in simulated_ranks(tensors) if (writer := job_writer(rank))]
+    return list(filter(None, map(job_writer, simulated_ranks(tensors))))
 
 
 def job_writer(simulated_rank: int | None) -> Writer | None:
     """Identify the writer by its process group, or else its Monarch proc mesh. None in neither."""
-    found = process_group_identity() or mesh_place()
-    if found is None:
+    identity = process_group_identity() or mesh_place()
+    if identity is None:
         return None
-    job, rank = found[:2]
+    job, rank = identity[:2]
     return Writer(job, rank if simulated_rank is None else simulated_rank)
 
 

@@ -127,22 +127,28 @@ class Upload:
         buffers = [bytearray(value.nbytes) for value in self._values]
         self._inline = Buffers.of(buffers)
         try:
-            await self._write_shards(dict(enumerate([value.shards for value in self._values])))
+            await self._write_shards()
         finally:
             self._inline = None
         filled = iter(buffers)
-        return [
-            StoredBytes(value.nbytes, (), Inline(rank, next(filled)) if value.nbytes else None)
-            for value in self._offered
-        ]
+        stored: list[StoredBytes | None] = []
+        for value in self._offered:
+            inline = Inline(rank, next(filled)) if value.nbytes else None
+            stored.append(StoredBytes(value.nbytes, (), inline))
+        return stored
 
     async def write(self) -> list[StoredBytes | None]:
         """Copy the values, and return where each one is stored, or None if it was not wanted."""
         written = iter(await self._write_values() if self._values else ())
-        return [
-            StoredBytes(value.nbytes, next(written) if value.nbytes else ()) if is_wanted else None
-            for value, is_wanted in zip(self._offered, self._wanted, strict=True)
-        ]
+        stored: list[StoredBytes | None] = []
+        for value, is_wanted in zip(self._offered, self._wanted, strict=True):
+            if not is_wanted:
+                stored.append(None)
+            elif value.nbytes:
+                stored.append(StoredBytes(value.nbytes, next(written)))
+            else:
+                stored.append(StoredBytes(0, ()))
+        return stored
 
     def release(self, discard: bool) -> None:
         """End the leases. With `discard`, the volumes also free the extents."""
@@ -157,16 +163,17 @@ class Upload:
         targets = self._volumes.for_writing(volumes, self._values[0].volume)
         with self._volumes.while_up(*targets):
             await together(*map(self._allocate, targets))
-            await self._write_shards(dict(enumerate([value.shards for value in self._values])))
-            if (feed := self._values[0].feed) is not None:
+            await self._write_shards()
+            feed = self._values[0].feed
+            if feed is not None:
                 await feed([self._copies[volume.id] for volume in targets])
         extents = {volume.id: self._copies[volume.id].extents.ids for volume in targets}
         if self._values[0].delta:
             self._remember_bases(extents)
-        copies = [[ExtentRef(volume, each) for each in ids] for volume, ids in extents.items()]
+        copies = [[ExtentRef(volume, extent) for extent in ids] for volume, ids in extents.items()]
         return list(zip(*copies, strict=True))
 
-    async def _write_shards(self, by_value: dict[int, list[Shard]]) -> None:
+    async def _write_shards(self) -> None:
         """Build and run the copy plan, which packs each tensor's elements at its shard's offset.
 
         A row of either table is a buffer's number, a count of buffers, a byte offset, and then the
@@ -176,9 +183,10 @@ class Upload:
         sources: list[tuple[int, ...]] = []
         targets: list[tuple[int, ...]] = []
         staged = []
-        for extent, shards in by_value.items():
-            for shard in shards:
-                if is_direct(tensor := shard.tensor, shard.dtype):
+        for extent, value in enumerate(self._values):
+            for shard in value.shards:
+                tensor = shard.tensor
+                if is_direct(tensor, shard.dtype):
                     runs = block(tensor.shape, tensor.stride(), shard.dtype.itemsize)
                     _add_row(sources, len(tensors), (0, *runs))
                     _add_row(targets, extent, (shard.offset, tensor.nbytes, 1, 0))
@@ -216,7 +224,8 @@ class Upload:
 
     async def _allocate(self, volume: VolumeInfo) -> None:
         transport = await self._volumes.transport(volume)
-        self._leases.append(lease := Lease(transport.link))
+        lease = Lease(transport.link)
+        self._leases.append(lease)
         request = Allocate(lease.id, [value.nbytes for value in self._values])
         if self._values[0].delta:
             request.bases = [self._base(value, volume) for value in self._values]

@@ -5,7 +5,7 @@ Most errors are raised by code that knows neither, such as a transport.
 
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import TracebackType
 
 from meshstore_core.errors import StoreError
@@ -30,6 +30,12 @@ class NamingErrors:
             if not is_named and not any(label(key) in message for key in self._keys):
                 what = label(next(iter(self._keys)))
                 error.args = (f"{what}: {message}",)
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    """Format names for a message, at most `most` of them."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return f"{list(names[:most])}{more}"
 
 
 def warn_caller(warning: Warning) -> None:

@@ -23,7 +23,7 @@ from vllm.model_executor.model_loader.reload import layerwise, meta, sanitize
 from vllm.platforms import current_platform
 
 from meshstore._tensors.dtensor.modes import WriteCounter
-from meshstore._tensors.get.names import listed
+from meshstore._tensors.values.naming import listed
 from meshstore.sync._weights import Weights
 from meshstore_core.errors import InvalidValueError, StoreError
 from meshstore_core.regions import Shape
