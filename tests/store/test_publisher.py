@@ -171,6 +171,13 @@ def test_a_cast_spares_what_is_kept_in_full_precision_and_never_overflows(any_st
     assert ts.stat(key, store_name=any_store).version == 1
 
 
+def test_a_state_dict_loses_ddps_prefix(any_store, key):
+    state = nn.Linear(2, 2).state_dict()
+    wrapped = {f"module.{name}": tensor for name, tensor in state.items()}
+    ts.Publisher(key, store_name=any_store).publish(wrapped, 1)
+    assert_close(dict(ts.get_state_dict(key, store_name=any_store)), dict(state))
+
+
 def test_bad_arguments_are_refused(any_store, key):
     for options in {"dtype": torch.float8_e4m3fn}, {"peft": "lora"}, {"keep": 0}, {"group": 1}:
         with pytest.raises(ts.StoreError, match=next(iter(options))):

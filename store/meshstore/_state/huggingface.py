@@ -65,8 +65,6 @@ def for_inference(
     The result's `_metadata` has the facts of what is published, which with `peft` are not those
     that `describe` gives. With `peft="merged"`, every rank of a sharded model must call this.
     """
-    if peft not in (None, "adapter", "merged"):
-        raise InvalidValueError(f'peft must be None, "adapter" or "merged", got {peft!r:.80}')
     if peft is not None and not peft_models.has_adapter(module):
         raise InvalidValueError(
             f"peft={peft!r} needs a PEFT model, and this {type(module).__name__} has no adapter. "

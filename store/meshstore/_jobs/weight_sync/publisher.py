@@ -14,8 +14,8 @@ from meshstore._arguments import DEFAULT_STORE, check_count, check_key, check_st
 from meshstore._jobs.ranks import Ranks, rank_list
 from meshstore._jobs.replicas import Replicas
 from meshstore._state import huggingface
-from meshstore._state.entries import entries_of, model_entries
-from meshstore._state.objects import unwrapped
+from meshstore._state.entries import entries_of
+from meshstore._state.objects import ModuleNames, plain_state, unwrapped
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor.tensors import local_data
 from meshstore._tensors.put.put import PutOptions, put_values
@@ -149,14 +149,14 @@ class Publisher:
             if not isinstance(stage, nn.Module):
                 stage = getattr(stage, "submod", stage)  # the module of a `PipelineStage`
             if isinstance(stage, nn.Module):
-                own, buffers = model_entries(stage)
+                names = ModuleNames(stage)
                 own, uncast = huggingface.for_inference(
-                    unwrapped(stage), own, self._dtype, self._peft
+                    unwrapped(stage), plain_state(stage, names), self._dtype, self._peft
                 )
                 exact |= uncast
-                broadcast |= buffers
+                broadcast |= names.broadcast_buffers()
             elif isinstance(stage, Mapping) and self._peft is None:
-                own = {unwrapped_name(str(name)): value for name, value in stage.items()}
+                own = _without_wrappers(stage)
             else:
                 raise InvalidTypeError(
                     "publish takes a module, a list of a rank's pipeline stages or, without peft=, "
@@ -195,6 +195,14 @@ class Publisher:
         if reached < step:
             raise conflict
         bridge.block(delete_batch([self._key], store_name=self._store_name))
+
+
+def _without_wrappers(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a state dict under the bare model's names. DDP starts every name with "module."."""
+    state = {unwrapped_name(str(name)): value for name, value in state_dict.items()}
+    if all(name.startswith("module.") for name in state):
+        return {name.removeprefix("module."): value for name, value in state.items()}
+    return state
 
 
 def _is_same(first: Any, second: Any) -> bool:
