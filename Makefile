@@ -3,6 +3,7 @@ MINIO ?= minio
 TORCH ?= latest
 TORCH_PYTHON ?= $(PYTHON)
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+ON_VLLM := tests/engines/isolated .venv-vllm python -m pytest --noconftest
 BIN := .venv/bin
 READY := .venv/.ready
 KERNEL := store/meshstore_core/copying/_kernel.c
@@ -10,7 +11,7 @@ COMPILE = $(CC) -std=c11 -Wall -Wextra -Wconversion -Wshadow -Werror \
 	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 .PHONY: demo docs test test-unit test-programs test-clusters test-minio test-nixl test-sanitized \
-	test-clusters-quick test-torch test-vllm test-aarch64 lint dist bench soak constraints
+	test-clusters-quick test-torch test-vllm test-vllm-quick test-aarch64 lint dist bench soak constraints
 
 demo: $(READY)
 	$(BIN)/python examples/reshard.py
@@ -63,8 +64,12 @@ test-sanitized: $(READY)
 		PYTHONPATH=build/sanitized $(BIN)/python -m pytest --noconftest --capture=sys tests/unit/test_kernel.py
 
 # Against a real vLLM, in an environment of its own. It takes about 15 minutes.
-test-vllm: .venv-vllm/.ready
-	tests/engines/isolated .venv-vllm python -m pytest --noconftest tests/engines/vllm_checks.py $(ARGS)
+test-vllm: test-vllm-quick
+	$(ON_VLLM) tests/engines/vllm_checks.py tests/engines/trl_checks.py $(ARGS)
+
+# One engine, inside the tests' process, and vLLM's model classes.
+test-vllm-quick: .venv-vllm/.ready
+	$(ON_VLLM) tests/engines/quick_checks.py
 
 .venv-vllm/.ready: pyproject.toml tests/engines/build-env $(KERNEL)
 	PYTHON=$(PYTHON) tests/engines/build-env .venv-vllm

@@ -114,7 +114,7 @@ def run(flags: argparse.Namespace, folder: Path) -> None:
         kv_cache_memory_bytes=256 << 20,
         use_tqdm_on_load=False,
     )
-    llm.init_weight_transfer_engine({"init_info": {"address": ts.address()}})
+    llm.init_weight_transfer_engine({"init_info": {}})
     llm.collective_rpc("hold_in_memory", args=(str(folder / "model.safetensors"),))
 
     def update() -> None:

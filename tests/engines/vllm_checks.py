@@ -4,31 +4,17 @@
 """
 
 import contextlib
-import json
-import os
 import re
-import signal
-import socket
 import subprocess
 import sys
-import time
-import urllib.error
-import urllib.request
-from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from serving import EXAMPLES, Server, has_weights, model_at, publish, store_in
 
 import meshstore.sync as ts
-from support.standing import Standing
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-sys.path.append(str(EXAMPLES))
-
-from vllm_sync import NEW_TOKENS, PROMPT, config_of, greedy, is_same  # noqa: E402
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -58,94 +44,6 @@ def test_the_example_matches_transformers_and_reads_only_each_ranks_share(model,
     assert max(map(int, read)) <= 1.05 * int(lines[0][2].replace(",", ""))
 
 
-def model_at(seed, name="tied"):
-    torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config_of(name))
-
-
-def publish(seed, key="policy", name="tied", **options):
-    return ts.put_state_dict(model_at(seed, name).state_dict(), key, **options)
-
-
-class Server:
-    """`vllm serve` of a tiny model, which starts from the key "policy"."""
-
-    def __init__(self, folder, name, *flags):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.url, self.log = f"http://127.0.0.1:{port}", folder / "vllm.log"
-        config_of(name).save_pretrained(folder / "model")
-        source = json.dumps({"address": str(folder / "address"), "key": "policy"})
-        command = [
-            *("vllm", "serve", folder / "model", "--served-model-name=base", *flags),
-            *("--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init", "--enforce-eager"),
-            *("--dtype=float32", "--max-model-len=128", f"--kv-cache-memory-bytes={256 << 20}"),
-            *("--load-format=meshstore", "--model-loader-extra-config", source),
-            *("--weight-transfer-config", '{"backend": "meshstore"}'),
-        ]
-        env = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, env=env, stdout=log, stderr=log, start_new_session=True
-            )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(30)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-    def ready(self):
-        while True:
-            assert self.process.poll() is None, self.log.read_text()[-6000:]
-            with contextlib.suppress(OSError):
-                self.ask("/weight_info")
-                return self
-            time.sleep(0.5)
-
-    def ask(self, route, **body):
-        """Return the reply's text, even if it is an error."""
-        is_get = route in ("/weight_info", "/is_paused")
-        data = None if is_get else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + route, data, {"Content-Type": "application/json"}
-        )
-        try:
-            return urllib.request.urlopen(request, timeout=120).read().decode()
-        except urllib.error.HTTPError as error:
-            return f"{error.code}: {error.read().decode()}"
-
-    def update(self, **wanted):
-        assert "started" in self.ask("/start_weight_update")
-        if "Weights updated" in (reply := self.ask("/update_weights", update_info=wanted)):
-            assert "finished" in self.ask("/finish_weight_update")
-            assert "paused" in self.ask("/pause") and "resumed" in self.ask("/resume")
-        return reply
-
-    def generates_as(self, model, name="base"):
-        sampling = {"temperature": 0, "max_tokens": NEW_TOKENS, "logprobs": 0, "ignore_eos": True}
-        ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        reply = self.ask("/v1/completions", model=name, prompt=PROMPT, **sampling, **ids)
-        assert reply.startswith("{"), reply
-        [choice] = json.loads(reply)["choices"]
-        found = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
-        return is_same(list(found), greedy(model))
-
-
-@contextlib.contextmanager
-def store_in(folder):
-    with Standing("--name", folder.name, "--address-file", folder / "address") as store:
-        store.ready()
-        ts.shutdown()
-        ts.connect(folder / "address")
-        yield store
-
-
 @contextlib.contextmanager
 def following(server, folder, key="policy"):
     command = ["meshstore", "follow", key, "--vllm", server.url, "--address", folder / "address"]
@@ -168,7 +66,7 @@ def server(folder):
         with store_in(folder):
             publish(0)
             flags = "--tensor-parallel-size=2", "--enable-lora"
-            server = stack.enter_context(Server(folder, "tied", *flags)).ready()
+            server = stack.enter_context(Server.from_store(folder, "tied", *flags)).ready()
             assert server.generates_as(model_at(0))
         yield server
 
@@ -181,9 +79,9 @@ class TestOneServer:
         )
         with store_in(folder):
             info = {"address": "meshstore://"}
-            assert "copy the whole" in server.ask("/init_weight_transfer_engine", init_info=info)
-            info = {"address": str(folder / "address")}
-            assert "initialized" in server.ask("/init_weight_transfer_engine", init_info=info)
+            assert "path of an address file" in server.ask(
+                "/init_weight_transfer_engine", init_info=info
+            )
             publish(1), publish(1)
             assert "Weights updated" in server.update(key="policy")
             ts.put_state_dict({n: t for n, t in state.items() if n != k_proj}, "no k")
@@ -221,7 +119,7 @@ class TestOneServer:
         def arrives(seed, version):
             publish(seed, version=version)
             assert f"has version {version} of policy" in follow.stdout.readline()
-            assert json.loads(server.ask("/weight_info")) == {"weight_version": str(version)}
+            assert server.version() == str(version)
             assert server.generates_as(model_at(seed))
 
         with store_in(folder) as first, following(server, folder) as follow:
@@ -235,13 +133,39 @@ class TestOneServer:
                 ts.put_state_dict({"model.norm.weight": torch.ones(128)}, "policy")
                 assert follow.wait(120) == 1
                 assert "unfilled. No weight was changed" in follow.stderr.read()
-        assert json.loads(server.ask("/is_paused")) == {"is_paused": False}
+        assert not server.is_paused()
         assert server.generates_as(model_at(13))
+
+    def test_follow_leaves_a_paused_or_sleeping_server_so_and_updates_it_later(
+        self, server, folder
+    ):
+        with store_in(folder) as store, following(server, folder) as follow:
+            publish(30, version=30)
+            assert "has version 30" in follow.stdout.readline()
+            for version, hold, release in (31, "/pause", "/resume"), (32, "/sleep", "/wake_up"):
+                server.ask(hold)
+                publish(version, version=version)
+                assert "is paused or asleep" in follow.stdout.readline()
+                assert server.is_paused() and server.version() == str(version - 1)
+                server.ask(release)
+                assert f"has version {version}" in follow.stdout.readline()
+                assert server.generates_as(model_at(version))
+            assert "results" in server.ask("/collective_rpc", method="reload_weights")
+            assert server.generates_as(model_at(32))
+        assert store.text not in server.log.read_text()
+
+    def test_a_head_that_differs_from_its_embedding_is_used(self, server, folder):
+        model = model_at(40)
+        head = model.lm_head.weight.detach().clone()
+        head[128:] *= -1  # only in the second rank's share
+        model.lm_head.weight = torch.nn.Parameter(head)
+        with store_in(folder):
+            ts.put_state_dict(model.state_dict(), "policy")
+            assert "Weights updated" in server.update(key="policy")
+        assert server.generates_as(model) and not server.generates_as(model_at(40))
 
     def test_vllm_loads_an_exported_adapter(self, server, folder):
         with store_in(folder):
-            info = {"address": str(folder / "address")}
-            assert "initialized" in server.ask("/init_weight_transfer_engine", init_info=info)
             publish(20)
             assert "Weights updated" in server.update(key="policy")
             for alpha in (4, 16):
@@ -268,10 +192,38 @@ class TestOneServer:
                 assert server.generates_as(model, "a") and not server.generates_as(model)
 
 
+def test_data_parallel_engines_all_take_a_version_or_none_generates(tmp_path):
+    def all_have(seed):
+        state = model_at(seed).state_dict()
+        return [has_weights(server.url, state, tmp_path, engine) for engine in (0, 1)]
+
+    def error_of_follow(passes):
+        server.ask("/collective_rpc", method="refuse_update", args=["1", str(passes)])
+        with following(server, tmp_path) as follow:
+            assert follow.wait(300) == 1
+            return follow.stderr.read()
+
+    with store_in(tmp_path):
+        publish(0)
+        with Server.from_store(tmp_path, "tied", "--data-parallel-size=2") as server:
+            server.ready()
+            publish(1)
+            assert "this engine refuses" in error_of_follow(passes=0)
+            assert all_have(0) == [True, True] and not server.is_paused()
+            assert "left paused" in error_of_follow(passes=1)
+            assert all_have(1) == [True, False] and server.is_paused()
+            with following(server, tmp_path) as follow:
+                assert "has version 2" in follow.stdout.readline()
+            assert all_have(1) == [True, True] and not server.is_paused()
+
+
 def test_follow_gives_up_on_experts_that_the_cpu_backend_would_not_repack(tmp_path):
     with store_in(tmp_path):
         publish(0, name="moe")
-        with Server(tmp_path, "moe") as server, following(server.ready(), tmp_path) as follow:
+        with (
+            Server.from_store(tmp_path, "moe") as server,
+            following(server.ready(), tmp_path) as follow,
+        ):
             assert follow.wait(120) == 1
             assert "does not repack experts" in follow.stderr.read()
             assert server.generates_as(model_at(0, "moe"))
@@ -282,6 +234,6 @@ def test_an_engine_does_not_start_from_weights_that_lack_a_part(tmp_path):
         state = model_at(0).state_dict()
         del state["model.layers.0.mlp.gate_proj.weight"]
         ts.put_state_dict(state, "policy")
-        with Server(tmp_path, "tied") as server:
+        with Server.from_store(tmp_path, "tied") as server:
             assert server.process.wait(600) != 0
     assert re.search(r"layers.0.mlp.gate_up_proj.weight'\] unfilled", server.log.read_text())

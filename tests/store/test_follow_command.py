@@ -3,60 +3,23 @@
 `make test-vllm` runs the command against a real server.
 """
 
-import json
-import queue
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
 
 import meshstore.sync as ts
+from meshstore_core import addresses
+from support.fake_vllm import fake_vllm
 
-
-class Routes(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server = self.server
-        self.reply({"weight_version": server.version, "is_paused": server.is_paused})
-
-    def do_POST(self):
-        server, route = self.server, self.path.partition("?")[0]
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if route == "/update_weights":
-            assert server.is_paused
-            wanted = body["update_info"]
-            if server.faults:
-                return self.reply({"error": {"message": server.faults.pop()()}}, 500)
-            server.weights = ts.get(
-                wanted["key"], store_name=server.store, version=wanted["version"]
-            )
-        elif route == "/finish_weight_update":
-            server.version = body["weight_version"]
-        elif route in ("/pause", "/resume"):
-            server.is_paused = route == "/pause"
-        self.reply({})
-        if route == "/resume":
-            server.resumed.put((server.version, server.weights))
-
-    def reply(self, data, code=200):
-        self.send_response(self.server.code or code)
-        self.end_headers()
-        self.wfile.write(json.dumps(data).encode())
-
-    def log_message(self, *_):
-        pass
+CHECK, UPDATE = "/init_weight_transfer_engine", "/update_weights"
 
 
 @pytest.fixture
 def server(any_store):
-    with HTTPServer(("127.0.0.1", 0), Routes) as server:
-        vars(server).update(version="default", weights=None, is_paused=False, code=None, faults=[])
-        server.store, server.resumed = any_store, queue.Queue()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with fake_vllm(any_store) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -64,8 +27,7 @@ def follow(server, any_store, key):
     started = []
 
     def start(*flags):
-        url = f"http://127.0.0.1:{server.server_port}"
-        command = [sys.executable, "-m", "meshstore", "follow", key, "--vllm", url, *flags]
+        command = [sys.executable, "-m", "meshstore", "follow", key, "--vllm", server.url, *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen([*command, "--store", any_store], **pipes))
         return started[-1]
@@ -82,9 +44,7 @@ def error_of(process):
     return errors
 
 
-def test_it_goes_on_after_a_restart_of_the_server_and_a_version_that_went(
-    server, follow, any_store, key
-):
+def test_it_goes_on_after_a_restart_a_version_that_went_and_a_pause(server, follow, any_store, key):
     def roll_back_halfway():
         ts.delete(key, store_name=any_store)
         ts.put(key, "again", any_store, version=2)
@@ -93,24 +53,35 @@ def test_it_goes_on_after_a_restart_of_the_server_and_a_version_that_went(
     ts.put(key, "first", any_store)
     process = follow()
     assert server.resumed.get(timeout=120) == ("1", "first")
-    server.version, server.weights = "default", None
+    server.restart()
     assert server.resumed.get(timeout=120) == ("1", "first")
-    server.faults.append(roll_back_halfway)
+    server.faults[UPDATE] = [roll_back_halfway]
     ts.put(key, "second", any_store)
     assert server.resumed.get(timeout=120) == ("2", "again")
+
+    server.is_paused = True  # by its operator
+    ts.put(key, "third", any_store)
+    assert any("paused or asleep" in line for line in process.stdout)
+    assert server.is_paused and server.weights == "again"
+    server.is_paused = False
+    assert server.resumed.get(timeout=120) == ("3", "third")
     process.terminate()
     assert process.wait(120) == 0 and server.resumed.empty()
+    sent, address = "".join(server.requests), ts.address(store_name=any_store)
+    assert addresses.SCHEME not in sent and addresses.parse(address).secret.hex() not in sent
 
 
-def test_it_resumes_a_server_that_refuses_only_if_its_weights_are_whole(
+def test_a_server_is_left_paused_only_while_its_weights_may_be_mixed(
     server, follow, any_store, key
 ):
     ts.put(key, torch.ones(1), any_store)
-    server.faults = [lambda: "unfilled. No weight was changed."]
-    assert "refused /update_weights (500): unfilled" in error_of(follow()) and not server.is_paused
-    server.faults = [lambda: "unfilled. No weight was changed.", lambda: "out of memory"]
-    for _ in range(2):
-        assert "The server is left paused" in error_of(follow()) and server.is_paused
+    server.faults[CHECK] = [lambda: "unfilled"]
+    assert "(500): unfilled" in error_of(follow()) and not server.is_paused
+    # One data-parallel engine may say this while the others have taken the version.
+    server.faults[UPDATE] = [lambda: "No weight was changed."]
+    assert "The server is left paused" in error_of(follow()) and server.is_paused
+    follow()
+    assert server.resumed.get(timeout=120)[0] == "1"
 
 
 def test_an_ambiguous_entry_is_not_taken_for_a_rollback(server, follow, any_store, key):
@@ -120,7 +91,7 @@ def test_an_ambiguous_entry_is_not_taken_for_a_rollback(server, follow, any_stor
         return str(caught.value)
 
     ts.put(key, {"a": {"b": {"w": torch.ones(1)}}, "a.b": {"w": torch.ones(1)}}, any_store)
-    server.faults = [read_the_entry]
+    server.faults[CHECK] = [read_the_entry]
     assert "the name is ambiguous" in error_of(follow("--entry", "a.b"))
 
 

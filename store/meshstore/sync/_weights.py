@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -29,14 +30,15 @@ from meshstore._tensors.get.names import EntryName, find_entry
 from meshstore._tensors.get.reads import outline
 from meshstore._tensors.get.snapshot import has_lost_parts
 from meshstore._tensors.get.source import HeldVersion, TensorRead
+from meshstore._tensors.values import objects
 from meshstore._tensors.values.dtypes import can_cast, stored_dtype
 from meshstore._tensors.values.naming import NamingErrors
 from meshstore._tensors.values.shares import has_repeats
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.strided import View, locate
-from meshstore_core.regions import Shape, local_shape, numel, whole_region
-from meshstore_core.schema import Path, entry_name, label, unwrapped_name
+from meshstore_core.regions import Shape, local_shape, numel, packed_strides, whole_region
+from meshstore_core.schema import METADATA, Path, entry_name, label, unwrapped_name
 
 logger = logging.getLogger("meshstore")
 
@@ -71,6 +73,8 @@ class Weights:
         self._held = held
         self._copies: list[weakref.WeakMethod[Callable[[], object]]] = []
         self._count_lock = threading.Lock()
+        self._root = root
+        self._reach: dict[str, Shape] | None = None
         self._key = key = held.manifest.key
         contents = held.contents
         self._paths: dict[str, Path] = {}
@@ -91,12 +95,40 @@ class Weights:
         return len(self._paths)
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, path in self._paths.items():
-            yield name, LazyTensor.of(_StoredTensor(self, self._held, path))
+        for name in self._paths:
+            yield name, self._tensor(name)
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        return LazyTensor.of(_StoredTensor(self, self._held, name))
 
     def _shapes(self) -> dict[str, Shape]:
         entries = self._held.contents.entries
         return {name: entries[path].info.group.layout.shape for name, path in self._paths.items()}
+
+    def _is_tied(self, name: str) -> bool:
+        """Whether this tensor was put under another name too."""
+        entries = [self._held.contents.entries[path] for path in self._paths.values()]
+        return entries.count(self._held.contents.entries[self._paths[name]]) > 1
+
+    def _facts(self) -> dict[str, Any]:
+        """Return what `_state/huggingface.py` recorded of the model, if anything."""
+        entry = self._held.contents.entries.get((*self._root, METADATA))
+        if entry is None or self._snapshot is None:
+            return {}
+        [pickled] = bridge.block(self._snapshot.read_objects([(self._held, entry)]))
+        if objects.as_opaque(pickled):  # only a module that is not transformers' puts such there
+            return {}
+        metadata: Any = objects.loads(pickled, label(self._key), allow_pickle=False)
+        return dict(metadata.get("", {}).get("meshstore", {}))
+
+    @contextmanager
+    def _measuring_reach(self) -> Iterator[dict[str, Shape]]:
+        """Yield, for each tensor that is used in the block, how far into each dim it is used."""
+        self._reach = {}
+        try:
+            yield self._reach
+        finally:
+            self._reach = None
 
     async def _check_not_lost(self, snapshot: MappedSnapshot) -> None:
         """Raise `DataLostError` for a lost tensor before the loader has changed any weight."""
@@ -136,8 +168,9 @@ class Weights:
 class _StoredTensor:
     """One stored entry, as the `Source` from which a lazy tensor reads."""
 
-    def __init__(self, weights: Weights, held: HeldVersion, path: Path) -> None:
-        self._weights, self._held = weights, held
+    def __init__(self, weights: Weights, held: HeldVersion, dotted_name: str) -> None:
+        self._weights, self._held, self._dotted_name = weights, held, dotted_name
+        path = weights._paths[dotted_name]
         self._entry: Found = held.contents.entries[path]
         self.name = label(held.manifest.key, path)
         self.shape = self._entry.info.group.layout.shape
@@ -146,10 +179,22 @@ class _StoredTensor:
     def note_copy(self, finish: Callable[[], object]) -> None:
         self._weights._copies.append(weakref.WeakMethod(finish))
 
+    def note_use(self, views: tuple[View, ...]) -> None:
+        reach = self._weights._reach
+        if reach is None:
+            return
+        parts = locate(self.shape, views, packed_strides(views[-1].shape))
+        regions = [whole_region(self.shape)] if parts is None else [part.region for part in parts]
+        for region in regions:
+            ends = [max(stop for _, stop in runs) for runs in region]
+            earlier = reach.get(self._dotted_name, ends)
+            reach[self._dotted_name] = tuple(map(max, ends, earlier))
+
     def read(self, views: tuple[View, ...], target: torch.Tensor) -> None:
         """Fill `target` with the elements that a chain of views selects from this tensor."""
         if not target.numel():
             return
+        self.note_use(views)
         if not self._can_fill(target):
             values = torch.empty(target.shape, dtype=self.dtype, device="cpu")
             self.read(views, values)

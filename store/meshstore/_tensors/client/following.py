@@ -13,13 +13,12 @@ two versions have the same `Mark`.
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import os
 import time
 from collections import OrderedDict
 from typing import NamedTuple
-
-import xxhash
 
 from meshstore._arguments import check_store_name
 from meshstore_core.errors import DeadlineError, NotFoundError, StoreError, UnavailableError
@@ -170,13 +169,16 @@ def _describe(found: Waited, after: int) -> str:
 class Mark(NamedTuple):
     """Identifies a version uniquely, even across a delete of its key or a restart of its store."""
 
-    store: bytes  # a hash, so that ranks can compare it without sending the secret
+    store: bytes  # a one-way hash, so that it can be sent where the secret must not
     generation: int
     version: int
 
+    def to_text(self) -> str:
+        return f"{self.store.hex()}-{self.generation}-{self.version}"
+
 
 def _store_mark(secret: bytes) -> bytes:
-    return xxhash.xxh3_64_digest(secret)
+    return hashlib.blake2b(secret, digest_size=8, person=b"mark").digest()
 
 
 class Pinned:

@@ -60,6 +60,9 @@ class LazySource(Protocol):
         before.
         """
 
+    def note_use(self, views: tuple[View, ...]) -> None:
+        """Hear of a copy to the meta device, which is how engines make a dry run."""
+
     def note_copy(self, finish: Callable[[], object]) -> None:
         """Register a bound method to call before reading becomes impossible, if its object lives.
 
@@ -192,8 +195,11 @@ def _copy(target: torch.Tensor, tensor: object) -> bool:
     if is_wrapper(target) or target.layout is not torch.strided or target.is_quantized:
         return False
     view = _view(tensor if tensor.shape == target.shape else _meta(tensor).expand(target.shape))
-    if not target.is_meta:  # engines make a dry run to count elements
-        tensor._lazy.read(view, target)
+    storage = tensor._lazy
+    if target.is_meta:
+        storage.source.note_use((*storage.views, view))
+    else:
+        storage.read(view, target)
     return True
 
 

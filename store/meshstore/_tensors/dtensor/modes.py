@@ -4,16 +4,19 @@ A caller may have a mode active, such as `FakeTensorMode` or `torch.device("meta
 apply to the tensors that the store itself allocates and copies, which `plain_torch` ensures.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from meshstore_core.planner.strided import View
+
 from . import private
+from .wrappers import is_wrapper
 
 _NO_MODES = nullcontext()
 
@@ -51,7 +54,7 @@ _OVERWRITES = {aten.copy_, aten.fill_, aten.zero_, aten.index_put_, aten.index_c
 
 
 class WriteCounter(TorchDispatchMode):
-    """A mode that counts the elements which are written to tensors on the meta device.
+    """A mode that counts the elements which are written to each tensor.
 
     A view that is written twice counts once, but different views that overlap are added up.
     """
@@ -59,17 +62,26 @@ class WriteCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         # Torch keeps one Python object for each storage, so its views all find the same entry.
-        self._views: defaultdict[torch.UntypedStorage, set[tuple[Any, ...]]] = defaultdict(set)
+        self._views = WeakKeyDictionary[torch.UntypedStorage, set[View]]()
 
     def count(self, tensor: torch.Tensor) -> int:
         """Return how many elements of the tensor's storage were written."""
-        return sum(prod(shape) for shape, *_ in self._views[tensor.untyped_storage()])
+        return sum(prod(view.shape) for view in self._views.get(tensor.untyped_storage(), ()))
+
+    def count_by_row(self, tensor: torch.Tensor) -> list[int]:
+        """`count` for each index of the first dim, of a tensor that is packed."""
+        counts, row_size = [0] * len(tensor), tensor[0].numel()
+        for shape, strides, offset in self._views.get(tensor.untyped_storage(), ()):
+            rows = shape[0] if strides[:1] == (row_size,) else 1
+            for row in range(rows):
+                counts[offset // row_size + row] += prod(shape) // rows
+        return counts
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         target = args[0] if op.overloadpacket in _OVERWRITES else None
-        if target is not None and target.is_meta:
-            view = tuple(target.shape), target.stride(), target.storage_offset()
-            self._views[target.untyped_storage()].add(view)
+        if target is not None and target.numel() and not is_wrapper(target):
+            view = View(tuple(target.shape), target.stride(), target.storage_offset())
+            self._views.setdefault(target.untyped_storage(), set()).add(view)
         return op(*args, **(kwargs or {}))

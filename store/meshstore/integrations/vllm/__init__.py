@@ -1,13 +1,11 @@
 """The vLLM plug-in, which vLLM finds through the entry point `vllm.general_plugins`.
 
-`hooks.py` has the classes that vLLM calls, and `layers.py` runs a model's own loader for them. This
-file imports vLLM only inside `register`, so `meshstore follow` can import it where vLLM is absent.
+Inside vLLM, `hooks.py` has the classes that it calls, `engine.py` keeps an engine's ranks in step,
+`rehearsal.py` tries a version out, and `layers.py` loads it. Outside, `server.py` drives an update
+over HTTP. That one and this file work where vLLM is absent.
 """
 
 NAME = "meshstore"
-
-# `meshstore follow` looks for these words in an error, to tell whether it may resume the server.
-UNCHANGED = "No weight was changed."
 
 _is_registered = False
 
