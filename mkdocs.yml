@@ -9,6 +9,7 @@ nav:
       - index.md
       - weight-sync.md
       - vllm.md
+      - trl.md
       - checkpoints.md
       - hugging-face.md
       - deployment.md
