@@ -21,7 +21,8 @@ from meshstore._tensors.checkpoint_files import loading
 from meshstore._tensors.checkpoint_files.files import DamagedError
 from meshstore._tensors.checkpoint_files.loading import load_checkpoint
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
-from meshstore_core.messages.files import HashBatch, Import, ImportCopy
+from meshstore_core.messages.files import HashBatch, Import
+from meshstore_core.messages.to_volume import CopyExtents
 from support.checkpoints import (
     MIB,
     assert_identical,
@@ -214,7 +215,7 @@ async def test_replicas_and_a_volume_that_dies(new_store, key, state, tmp_path, 
         return await read_there(self, copy, *args)
 
     monkeypatch.setattr(loading._Round, "_read_by_volume", fatal)
-    refusing(monkeypatch, ImportCopy)
+    refusing(monkeypatch, CopyExtents)
     await ts.load(folder, key, store_name=store, progress=done.append)
     assert victim and sum(done) == nbytes
     await assert_loaded_without(1)

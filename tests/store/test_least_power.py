@@ -16,9 +16,9 @@ from meshstore._tensors.checkpoint_files import writing
 from meshstore_actors import launch
 from meshstore_core import host
 from meshstore_core.digests import Check
-from meshstore_core.messages.files import BeginFile, EndFile, Import, ImportCopy, Piece
+from meshstore_core.messages.files import BeginFile, EndFile, Import, Piece
 from meshstore_core.messages.to_controller import Join
-from meshstore_core.messages.to_volume import Allocate, Expose, GetActor
+from meshstore_core.messages.to_volume import Allocate, CopyExtents, Expose, GetActor
 from meshstore_core.net.link import Link
 from meshstore_core.storage import access, location_of
 from support.buckets import SECRET, bucket, proxy, s3_server
@@ -210,9 +210,12 @@ async def test_the_store_dials_no_address_that_a_client_names(standing, link):
     ):
         there = replace(peer.endpoint, domain="another host", tcp=listener.getsockname())
         stranger = replace(peer, id=peer.id + 1, endpoint=there)
-        assert "does not belong" in (await link.call(ImportCopy(1, stranger, 1))).refusal
+        with pytest.raises(ts.UnavailableError, match="does not belong"):
+            await link.call(CopyExtents(1, stranger, [1], [4096]))
         [extent] = (await to_peer.call(Allocate(2, [4096]))).ids
-        assert not (await link.call(ImportCopy(1, replace(peer, endpoint=there), extent))).refusal
+        assert await link.call(CopyExtents(1, replace(peer, endpoint=there), [extent], [4096])) == [
+            True
+        ]
         with pytest.raises(ts.InvalidValueError, match="without --bind"):
             await controller.call(Join(stranger))
         listener.setblocking(False)

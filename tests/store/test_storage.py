@@ -60,19 +60,25 @@ def test_a_put_does_not_write_into_the_file_that_readers_have_open(tmp_path):
 
 
 @pytest.mark.parametrize("server_limit", [0, cloud.MAX_SERVER_COPY])
-def test_copying_and_listing(folder, monkeypatch, server_limit):
+def test_copying_in_a_bucket(bucket, monkeypatch, server_limit):
     monkeypatch.setattr(cloud, "MAX_SERVER_COPY", server_limit)
-    assert folder.names() == []
-    file, data = folder / "b", os.urandom(cloud.PART_BYTES + 5)
-    file.put(data)
-    file.copy_to(folder / "a" / "copy")
+    folder, data = location_of(bucket), os.urandom(cloud.PART_BYTES + 5)
+    (folder / "file").put(data)
+    (folder / "file").copy_to(folder / "a" / "copy")
     assert read(folder / "a" / "copy") == data
+    with pytest.raises(FileNotFoundError):
+        (folder / "missing").copy_to(folder / "file")
+
+
+def test_listing(folder):
+    assert folder.names() == []
+    file = folder / "b"
+    file.put(b"1")
+    (folder / "a" / "inner").put(b"2")
     assert folder.names() == ["a", "b"]
     assert file.info() == file.info()
     for info in file.info(), folder.children()["b"]:
         assert info.modified == pytest.approx(time.time(), abs=600)
-    with pytest.raises(FileNotFoundError):
-        (folder / "missing").copy_to(file)
 
 
 def test_lustre_is_read_with_read_ahead(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ from meshstore._tensors.checkpoint_files.files import disk_errors
 from meshstore._tensors.checkpoint_files.offline import read_digests
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.plain_values import to_pickle
-from meshstore_core.messages.files import HashBatch, Import, ImportCopy, Imported
+from meshstore_core.messages.files import Import
 from meshstore_core.net.link import Link
 from meshstore_core.schema import Kind
 from support.oracle import as_rank, make_mesh, numbered, place
@@ -250,9 +250,7 @@ def refusing(monkeypatch, *kinds):
     async def refused(self, request, *args, **options):
         if isinstance(request, Import) and Import in kinds:
             request.path = "/nowhere/on/this/host"
-        elif isinstance(request, ImportCopy) and ImportCopy in kinds:
-            return Imported([], "no route")
-        elif isinstance(request, HashBatch) and HashBatch in kinds:
+        elif isinstance(request, kinds):
             raise ts.UnavailableError("no route")
         return await call(self, request, *args, **options)
 

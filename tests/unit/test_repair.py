@@ -10,6 +10,7 @@ from meshstore_actors.catalog.extents import ExtentTable
 from meshstore_actors.controller import repair
 from meshstore_actors.volume.arena import Arena
 from meshstore_core.messages.records import Endpoint, ExtentRef, StoredBytes, VolumeInfo
+from meshstore_core.messages.to_volume import Allocate, Extents
 from support.waiting import eventually
 
 MIB = 1 << 20
@@ -22,10 +23,14 @@ class Target:
         self.arena, self.faults = Arena(capacity), faults
 
     async def call(self, request, patience):
+        if isinstance(request, Allocate):
+            self.leased = self.arena.allocate(request.sizes)
+            return Extents(self.leased, [], [])
         if self.faults:
             self.faults -= 1
+            self.arena.discard(self.leased)
             raise ts.UnavailableError("it cannot reach the source")
-        return self.arena.allocate(request.sizes)
+        return [True] * len(request.extents)
 
     def tell(self, request):
         pass

@@ -4,6 +4,8 @@ It wraps the catalog with a server. No tensor bytes pass through it.
 
     service.py   Answers requests. Start here.
     journal.py   Records each change, so that a new controller can take over.
+    waiters.py   Answers the requests that wait for a new version.
+    holders.py   Tracks who follows or pins which version.
     monitor.py   Watches the volumes, and tells them what to free.
     repair.py    Makes new replicas after a volume is lost.
     metrics.py   Serves Prometheus metrics.

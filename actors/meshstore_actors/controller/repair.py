@@ -9,10 +9,11 @@ import asyncio
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from itertools import compress
 
 from meshstore_core.errors import StoreError, StoreFullError, UnavailableError
 from meshstore_core.messages.records import ExtentRef, StoredBytes, VolumeInfo, next_replica
-from meshstore_core.messages.to_volume import Replicate
+from meshstore_core.messages.to_volume import Allocate, CopyExtents
 from meshstore_core.net.leases import Lease
 
 from ..catalog.extents import ExtentTable
@@ -138,14 +139,20 @@ async def _copy_batch(
         raise UnavailableError("the target volume is not connected")
     extents, sizes = [extent for extent, _ in batch], [stored.nbytes for _, stored in batch]
     lease = Lease(link)
+
+    async def copy() -> list[tuple[ExtentRef, ExtentRef]]:
+        seconds = sum(sizes) / SLOWEST_LINK
+        copies = await link.call(Allocate(lease.id, sizes), patience=seconds)
+        existed = await link.call(CopyExtents(lease.id, source, extents, sizes), patience=seconds)
+        pairs = compress(zip(extents, copies.ids, strict=True), existed)
+        return [(ExtentRef(source.id, old), ExtentRef(target.id, new)) for old, new in pairs]
+
     try:
-        request = Replicate(lease.id, source, extents, sizes)
-        copying = asyncio.create_task(link.call(request, patience=sum(sizes) / SLOWEST_LINK))
+        copying = asyncio.create_task(copy())
         while not (await asyncio.wait([copying], timeout=RETRY_SECONDS))[0]:
             if monitor.down & {source.id, target.id}:
                 copying.cancel()
                 raise UnavailableError("the source or the target volume is down")
-        pairs = zip(extents, copying.result(), strict=True)
-        apply(Copied([(ExtentRef(source.id, a), ExtentRef(target.id, b)) for a, b in pairs if b]))
+        apply(Copied(copying.result()))
     finally:
         lease.release()

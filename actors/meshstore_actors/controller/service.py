@@ -6,7 +6,6 @@ one event loop, and a change never awaits, so there are no locks.
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from collections.abc import Callable
 from msgspec import Raw, msgpack
 
 from meshstore_core import host
-from meshstore_core.errors import InvalidValueError, NotFoundError, UnavailableError
+from meshstore_core.errors import InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.to_controller import (
     Abort,
@@ -46,12 +45,10 @@ from meshstore_core.messages.to_controller import (
     Unpin,
     UnusedVersion,
     Wait,
-    Waited,
     Welcome,
 )
 from meshstore_core.net.frames import MalformedError
 from meshstore_core.net.server import Server
-from meshstore_core.schema import label
 
 from ..catalog.state import Close, Event
 from ..catalog.versions import Version, no_such_key
@@ -59,6 +56,7 @@ from .holders import Holders
 from .journal import Journal
 from .monitor import VolumeMonitor
 from .repair import repair_forever
+from .waiters import Waiters
 
 logger = logging.getLogger(__name__)
 
@@ -324,62 +322,3 @@ class _ControllerHandler:
 
 def _are_inline(found: list[list[Version]]) -> bool:
     return all(version.is_inline for versions in found for version in versions)
-
-
-class Waiters:
-    """Holds each `ts.wait` call until its key changes or its time runs out."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._parked: dict[str, set[asyncio.Event]] = {}
-
-    def wake(self, keys: list[str]) -> None:
-        if self._parked:
-            for key in keys:
-                for event in self._parked.get(key, ()):
-                    event.set()
-
-    async def wait(self, request: Wait) -> Waited:
-        changed = asyncio.Event()
-        parked = self._parked.setdefault(request.key, set())
-        parked.add(changed)
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(request.seconds):
-                    while not self._is_over(request):
-                        await changed.wait()
-                        changed.clear()
-        finally:
-            parked.discard(changed)
-            if not parked:
-                del self._parked[request.key]
-        self._is_over(request)  # the key may have been deleted just as the time ran out
-        return self._answer(request)
-
-    def _is_over(self, request: Wait) -> bool:
-        """Whether the wait can be answered. Raise if the key that it follows was deleted."""
-        key = self._journal.state.catalog.keys.get(request.key)
-        if request.generation is not None and (key is None or key.generation != request.generation):
-            raise NotFoundError(
-                f"{label(request.key)} was deleted, so its versions start afresh and "
-                f"after={request.after} means nothing now. Wait again with after=None."
-            )
-        newest, after = key.newest if key else -1, -1 if request.after is None else request.after
-        if key and (newest > after or request.after is not None):
-            request.generation = key.generation
-        return newest > after or (request.unless_below and (key.reached if key else -1) < after)
-
-    def _answer(self, request: Wait) -> Waited:
-        catalog = self._journal.state.catalog
-        key, deleted = catalog.keys.get(request.key), catalog.deleted.get(request.key)
-        answer = Waited(request.generation, key.newest if key and key.versions else None)
-        after = -1 if request.after is None else request.after
-        answer.is_below = (key.reached if key else -1) < after
-        if key and key.newest <= after:
-            answer.obstacle = key.obstacle()
-        if deleted is not None and request.after is not None:
-            answer.was_deleted_at = (
-                request.after in deleted.kept or request.after == deleted.reached
-            )
-            answer.reached = deleted.reached
-        return answer

@@ -26,7 +26,6 @@ from meshstore_core.messages.files import (
     Gather,
     HashBatch,
     Import,
-    ImportCopy,
     Imported,
     Piece,
 )
@@ -65,8 +64,6 @@ class Files:
                 return self._end(request)
             case Import():
                 return self._import(request)
-            case ImportCopy():
-                return self._import_copy(request)
             case HashBatch():
                 return self._hash(request.batch)
 
@@ -142,16 +139,6 @@ class Files:
             source, target = placing(others)
             copy_now(Span(source, Span.of(spare).buffers), Span(target, Span.of(extent).buffers))
         return checksums
-
-    async def _import_copy(self, request: ImportCopy) -> Imported:
-        with HeldExtents.take(self._pool, self._writable(request.lease)) as held:
-            whole = held.first_bytes(held.describe().sizes[0])
-            try:
-                async with self._peers.holding(request.source, [request.extent]) as lease:
-                    await self._peers.read(lease, whole.selection.rows(0, whole.nbytes), whole)
-            except StoreError as error:
-                return Imported([], str(error))
-        return Imported([])
 
     async def _hash(self, batch: FileBatch) -> list[list[bytes]]:
         async with self._gathered(batch) as data:

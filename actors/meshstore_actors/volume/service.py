@@ -26,6 +26,7 @@ from meshstore_core.messages.to_volume import (
     Allocate,
     Changes,
     Compare,
+    CopyExtents,
     Expose,
     Exposed,
     Extents,
@@ -38,7 +39,6 @@ from meshstore_core.messages.to_volume import (
     Ping,
     ReadBytes,
     Release,
-    Replicate,
     ReturnMemory,
     VolumeRequest,
     WriteBytes,
@@ -200,7 +200,9 @@ class _VolumeHandler:
         service = self._service
         match request:
             case Allocate(lease, sizes, bases):
-                held, cold = self._allocate(lease, sizes)
+                self._check_unused(lease)
+                ids, cold = self._pool.allocate(sizes)
+                held = self._grant(lease, HeldExtents(self._pool, ids), is_writable=True)
                 service.written_bytes += sum(sizes)
                 for extent, base in zip(held.ids, bases, strict=False):
                     service.origin.keep_base(extent, base)
@@ -235,9 +237,8 @@ class _VolumeHandler:
                 self._pool.arena.free(ids)
             case Ping(audit):
                 return service.pulse(audit)
-            case Replicate():
-                held, cold = self._allocate(request.lease, request.sizes)
-                return self._replicate(request, held.ids, cold)
+            case CopyExtents():
+                return self._copy_extents(request)
             case ReturnMemory():
                 service.vacate()
             case _ if isinstance(request, FileRequest):
@@ -263,26 +264,24 @@ class _VolumeHandler:
         self._leases.add(lease)
         return held
 
-    def _allocate(self, lease: int, sizes: list[int]) -> tuple[HeldExtents, list[Range]]:
-        self._check_unused(lease)
-        ids, cold = self._pool.allocate(sizes)
-        return self._grant(lease, HeldExtents(self._pool, ids), is_writable=True), cold
-
-    async def _replicate(self, request: Replicate, ids: list[int], cold: list[Range]) -> list[int]:
-        """Copy another volume's extents into `ids`. The result has 0 for each that is gone."""
+    async def _copy_extents(self, request: CopyExtents) -> list[bool]:
         peers = self._service.peers
-        # Take another hold, as the controller may release its lease while bytes are still arriving.
-        with HeldExtents.take(self._pool, ids) as held:
-            await self._pool.fault_in(cold)
-            alive = set(await (await peers.link(request.source)).call(Alive(request.extents)))
-            wanted = [at for at, extent in enumerate(request.extents) if extent in alive]
-            source = Selection.of([(n, 1, 0, request.sizes[at]) for n, at in enumerate(wanted)])
-            target = Selection.of([(at, 1, 0, request.sizes[at]) for at in wanted])
-            async with peers.holding(
-                request.source, [request.extents[at] for at in wanted]
-            ) as lease:
-                await peers.read(lease, source.rows(0, source.nbytes), Span(target, held.buffers))
-        return [new if old in alive else 0 for old, new in zip(request.extents, ids, strict=True)]
+        # Take another hold, as the caller may release its lease while bytes are still arriving.
+        with HeldExtents.take(self._pool, self._writable(request.lease)) as held:
+            link = await peers.link(request.source)
+            alive = set(await link.call(Alive(request.extents)))
+            extents, sources, targets = list[int](), [], []
+            for index, (extent, size) in enumerate(
+                zip(request.extents, request.sizes, strict=True)
+            ):
+                if extent in alive:
+                    sources.append((len(extents), 1, 0, size))
+                    targets.append((index, 1, 0, size))
+                    extents.append(extent)
+            source, target = Selection.of(sources), Span(Selection.of(targets), held.buffers)
+            async with peers.holding(request.source, extents) as lease:
+                await peers.read(lease, source.rows(0, source.nbytes), target)
+        return [extent in alive for extent in request.extents]
 
     async def _when_warm(self, cold: list[Range], extents: Extents) -> Extents:
         await self._pool.fault_in(cold)

@@ -114,18 +114,10 @@ class Import(Request[Imported]):
     pieces: list[Piece]
 
 
-class ImportCopy(Request[Imported]):
-    """Fill the extent of a put in progress from another volume's, which has been checked."""
-
-    lease: int
-    source: VolumeInfo
-    extent: int
-
-
 class HashBatch(Request[list[list[bytes]]]):
     """Return each section's block hashes. A load uses it for blocks that span several volumes."""
 
     batch: FileBatch
 
 
-FileRequest = BeginFile | Export | EndFile | Import | ImportCopy | HashBatch
+FileRequest = BeginFile | Export | EndFile | Import | HashBatch

@@ -82,6 +82,15 @@ class WriteBytes(Request[None]):
     rows: Rows
 
 
+class CopyExtents(Request[list[bool]]):
+    """Fill a lease's new extents from another volume's. Returns whether each of those existed."""
+
+    lease: int
+    source: VolumeInfo
+    extents: list[int]
+    sizes: list[int]
+
+
 class GetActor(Request[bytes]):
     """Fetch the volume's pickled Monarch actor, which only Monarch's transports need."""
 
@@ -154,15 +163,6 @@ class Ping(Request[Heartbeat]):
     audit: bool = False  # report every extent that no writer holds, as frees may have been missed
 
 
-class Replicate(Request[list[int]]):
-    """Copy another volume's extents. Returns the leased copies, with 0 for any that is gone."""
-
-    lease: int
-    source: VolumeInfo
-    extents: list[int]
-    sizes: list[int]
-
-
 class ReturnMemory(Request[None]):
     """The store is stopping: return all memory that no view holds."""
 
@@ -182,6 +182,6 @@ VolumeRequest = (
     | Alive
     | Free
     | Ping
-    | Replicate
+    | CopyExtents
     | ReturnMemory
 )

@@ -153,8 +153,8 @@ class CloudPath(Location):
         return self.put_unless_changed(data, None)
 
     def copy_to(self, target: Location) -> None:
-        if not isinstance(target, CloudPath) or target._bucket.url != self._bucket.url:
-            raise OSError(errno.EXDEV, f"{target} is not in {self._bucket.url}")
+        """Copy this object to a place in the same bucket. The copy appears whole."""
+        assert isinstance(target, CloudPath) and target._bucket.url == self._bucket.url
         info = self.object_info()
         if info is None:
             raise OSError(errno.ENOENT, f"{self} is missing")

@@ -6,17 +6,14 @@ import errno
 import mmap
 import os
 import re
-import shutil
 import stat
 import weakref
 from collections.abc import Iterator, Sequence
-from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
 
 from ..copying.engine import BEST_METHOD, copy_now
 from ..copying.plan import Buffers, Selection, Span
-from ..disk import sync, write_all
+from ..disk import RENAME_NOREPLACE, make_folder, rename, sync, write_all
 from ..memory import PAGE, scratch
 from .location import FileWriter, Info, Location
 
@@ -25,7 +22,6 @@ MAX_BUFFERS = 1024  # the most that one `preadv` accepts
 _TEMPORARY = re.compile(r"\.meshstore-[0-9a-f]{16}\.partial")
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _NO_SIDE_EFFECTS = os.O_NONBLOCK | os.O_NOCTTY  # in case the file is a pipe or a terminal
-_AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 
 
 class LocalPath(Location):
@@ -101,18 +97,12 @@ class LocalPath(Location):
         return _LocalWriter(fd)
 
     def put(self, data: bytes) -> None:
-        with _staged(BytesIO(data), self.path.parent) as temporary:
+        with _staged(data, self.path.parent) as temporary:
             temporary.replace(self.path)
 
     def create(self, data: bytes) -> bool:
-        with _staged(BytesIO(data), self.path.parent) as temporary:
+        with _staged(data, self.path.parent) as temporary:
             return _name_if_free(temporary, self.path)
-
-    def copy_to(self, target: Location) -> None:
-        if not isinstance(target, LocalPath):
-            raise OSError(errno.EXDEV, f"{target} is not on a disk")
-        with open(self.path, "rb") as source, _staged(source, target.path.parent) as temporary:
-            temporary.replace(target.path)
 
     def delete(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -183,18 +173,18 @@ def _info(status: os.stat_result) -> Info:
 
 
 def is_temporary(name: str) -> bool:
-    """Whether this names a file that `put`, `create` or `copy_to` is writing, or was killed in."""
+    """Whether this names a file that `put` or `create` is writing, or was killed in."""
     return _TEMPORARY.fullmatch(name) is not None
 
 
 @contextlib.contextmanager
-def _staged(source: BinaryIO, folder: Path) -> Iterator[Path]:
+def _staged(data: bytes, folder: Path) -> Iterator[Path]:
     """Write a durable temporary file, which the block gives its real name."""
-    _make_folder(folder)
+    make_folder(folder)
     temporary = folder / f".meshstore-{os.urandom(8).hex()}.partial"
     try:
         with open(temporary, "xb") as file:
-            shutil.copyfileobj(source, file)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         yield temporary
@@ -202,13 +192,6 @@ def _staged(source: BinaryIO, folder: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             temporary.unlink()
     sync(folder)
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.exists():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync(folder.parent)
 
 
 def _name_if_free(file: Path, name: Path) -> bool:
@@ -229,7 +212,8 @@ def _name_if_free(file: Path, name: Path) -> bool:
 
 def _rename_if_free(file: Path, name: Path) -> bool:
     """Stand in for a hard link on file systems without them, such as a bucket under FUSE."""
-    if not _libc.renameat2(_AT_FDCWD, bytes(file), _AT_FDCWD, bytes(name), _RENAME_NOREPLACE):
+    with contextlib.suppress(OSError):
+        rename(file, name, RENAME_NOREPLACE)
         return True
     if os.path.lexists(name):
         return False

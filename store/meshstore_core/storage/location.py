@@ -128,10 +128,6 @@ class Location(ABC):
         """
 
     @abstractmethod
-    def copy_to(self, target: "Location") -> None:
-        """Copy this file to a place in the same bucket, or on a disk. The copy appears whole."""
-
-    @abstractmethod
     def delete(self) -> None:
         """Delete a file durably. It is not an error if the file is missing."""
 

@@ -17,7 +17,7 @@ them began before our commit too, so none of them can still commit.
 import contextlib
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
@@ -49,8 +49,8 @@ class BucketSave:
 
     def __init__(self, target: CloudPath, is_claimed: bool) -> None:
         self._target = target
-        self._files: list[Location] = []
-        self._copies: dict[str, Location] = {}
+        self._files: list[CloudPath] = []
+        self._copies: dict[str, CloudPath] = {}
         self._may_have_committed = False
         if not (names := target.children()) and target.object_info() is not None:
             raise not_replaceable(target)
@@ -191,6 +191,6 @@ def _repair_index(folder: Location, manifest: Manifest) -> None:
         (folder / INDEX).put(manifest.encode_index())
 
 
-def _delete(files: list[Location]) -> None:
+def _delete(files: Sequence[Location]) -> None:
     if files:
-        for_each(files[0], lambda file: file.delete(), files)
+        for_each(files[0], lambda file: file.delete(), list(files))

@@ -15,7 +15,6 @@ hosts wait until the sibling has been idle for `IDLE_SECONDS`.
 """
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import os
@@ -27,7 +26,7 @@ from pathlib import Path
 
 import xxhash
 
-from meshstore_core.disk import sync, try_lock
+from meshstore_core.disk import RENAME_EXCHANGE, make_folder, rename, sync, try_lock
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location
 from meshstore_core.storage.local import LocalPath
@@ -35,15 +34,11 @@ from meshstore_core.storage.local import LocalPath
 from .file_names import check_replaceable, finish_removal, not_replaceable
 from .manifest import INDEX, MANIFEST, Manifest, listed_files
 
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
 _WEIGHTS = re.compile(r"(shard-\d+-)?model(-[0-9a-f]{16})?(-\d+-of-\d+)?\.safetensors")
 _SIBLING = re.compile(r"\.(?P<name>.+)\.meshstore-(?:old|new-\w+(?:-(?P<host>\w+))?)", re.DOTALL)
 
 # A save whose lock we cannot see counts as killed once it has written nothing for this long.
 IDLE_SECONDS = 3600
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def displaced(target: Path) -> Path:
@@ -112,7 +107,7 @@ class DiskSave:
     def __init__(self, target: Path, is_claimed: bool = False) -> None:
         self._is_claimed = is_claimed
         self._target = target = Path(os.path.realpath(target))
-        _make_folders(target.parent)
+        make_folder(target.parent)
         sweep(target, of_any_name=True)
         self.folder = _new_sibling(target)
         with locked(target.parent):  # so that no sweep finds the sibling before we have locked it
@@ -250,21 +245,13 @@ def _link(source: Path, target: Path) -> None:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two directories atomically. Return False if the file system cannot."""
-    names = os.fsencode(first), os.fsencode(second)
-    if not _libc.renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_EXCHANGE):
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
-        return False
-    raise OSError(code, os.strerror(code))
-
-
-def _make_folders(folder: Path) -> None:
-    """Like `mkdir -p`, but each new directory is durable when this returns."""
-    if not folder.exists():
-        _make_folders(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync(folder.parent)
+    try:
+        rename(first, second, RENAME_EXCHANGE)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+            return False
+        raise
+    return True
 
 
 @contextlib.contextmanager

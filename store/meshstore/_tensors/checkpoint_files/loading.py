@@ -29,9 +29,10 @@ from meshstore_core.copying.plan import Selection, Span
 from meshstore_core.digests import BLOCK
 from meshstore_core.errors import CheckpointError, DiskError, StoreError
 from meshstore_core.memory import scratch
-from meshstore_core.messages.files import FileBatch, Gather, HashBatch, Import, ImportCopy, Piece
+from meshstore_core.messages.files import FileBatch, Gather, HashBatch, Import, Piece
 from meshstore_core.messages.records import Settings, Writer
 from meshstore_core.messages.to_controller import Abort, Put, PutItem
+from meshstore_core.messages.to_volume import CopyExtents
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.reading import end_to_end, placing, read_pieces
@@ -215,11 +216,14 @@ class _Load:
 
     async def _replicate(self, rank: int, first: Copy, replica: Copy) -> None:
         """Fill a replica from the verified first copy, or from the files if that fails."""
-        source = first.transport.volume
-        request = ImportCopy(replica.lease.id, source, first.extents.ids[0])
-        seconds = patience(self.checkpoint.files[0], first.extents.sizes[0])
-        if (await replica.transport.link.call(request, patience=seconds)).refusal:
-            await self.fill_alone(rank, replica)
+        extents = first.extents
+        request = CopyExtents(replica.lease.id, first.transport.volume, extents.ids, extents.sizes)
+        seconds = patience(self.checkpoint.files[0], sum(extents.sizes))
+        # A volume that answers too late copies the same bytes as we do, which does no harm.
+        with contextlib.suppress(StoreError):
+            if all(await replica.transport.link.call(request, patience=seconds)):
+                return
+        await self.fill_alone(rank, replica)
 
 
 class _Round:

@@ -24,6 +24,7 @@ from meshstore_core.disk import sync
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, DiskError
 from meshstore_core.schema import METADATA
 from meshstore_core.storage import Location, for_each, location_of
+from meshstore_core.storage.cloud import CloudPath
 from meshstore_core.storage.local import LocalPath
 
 from . import bucket_save, disk_save, series
@@ -262,6 +263,7 @@ def _move(source: Location, target: Location) -> None:
                 for folder in target.parent, target.parent.parent, source.parent:
                     sync(folder.path)
             return
+        assert isinstance(source, CloudPath)
         files = [name for name, info in source.children().items() if info.kind == "file"]
         if MANIFEST in files:
             files = [name for name in files if name not in (MANIFEST, REMOVING)]

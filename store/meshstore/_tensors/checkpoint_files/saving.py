@@ -52,32 +52,38 @@ async def save_version(
 
     `plan` decides what to write for the entries. See `WriteOptions` for `is_claimed`.
     """
-    key, tensors, items = held.manifest.key, dict[Found, SavedTensor](), list[CheckpointEntry]()
-    for path, found in held.contents.entries.items():
-        if not found.info.is_tensor:  # not a tensor; its value is filled in below
-            items.append(CheckpointEntry(path, Kind(found.info.kind), (path, found)))
-            continue
-        if found not in tensors:
-            tensors[found] = SavedTensor(found.info.group.dtype, found.info.group.layout.shape)
-        items.append(CheckpointEntry(path, None, tensors[found]))
+    tensors: dict[Found, SavedTensor] = {}  # tied entries share one
+    items = []
+    for path, stored in held.contents.entries.items():
+        if stored.info.is_tensor:
+            group = stored.info.group
+            tensor = tensors.setdefault(stored, SavedTensor(group.dtype, group.layout.shape))
+            items.append(CheckpointEntry(path, None, tensor))
+        elif stored.info.kind == Kind.OBJECT:
+            items.append(CheckpointEntry(path, Kind.OBJECT, path))  # until it has been read
+        else:
+            items.append(CheckpointEntry(path, Kind(stored.info.kind), None))
     if entry is not None:
-        items = subtree(items, entry, label(key))
+        items = subtree(items, entry, label(held.manifest.key))
     # Objects are read after selecting, so that one outside the entry cannot make the save fail.
-    wanted = [item.value for item in items if item.kind is Kind.OBJECT]
-    pickles = await snapshot.read_objects([(held, found) for _, found in wanted])
-    values = {}
-    with plain_torch():
-        for (path, _), pickled in zip(wanted, pickles, strict=True):
-            values[path] = stored_to_json(pickled, label(key, path), allow_pickle)
-    for at, (path, kind, value) in enumerate(items):
-        if kind is not None:
-            items[at] = CheckpointEntry(
-                path, kind, values[value[0]] if kind is Kind.OBJECT else None
-            )
+    await _read_objects(snapshot, held, items, allow_pickle)
     rewrite = await in_thread(plan, items)
     options = rewrite.options._replace(version=held.manifest.version, is_claimed=is_claimed)
-    save = _Save(snapshot, held, {tensor: found for found, tensor in tensors.items()}, progress)
+    save = _Save(snapshot, held, {tensor: stored for stored, tensor in tensors.items()}, progress)
     await bridge.run(save.run(target, rewrite, options))
+
+
+async def _read_objects(
+    snapshot: Source, held: HeldVersion, items: list[CheckpointEntry], allow_pickle: bool
+) -> None:
+    """Replace the value of each object's item, which is its path in the store, with its JSON."""
+    indices = [index for index, item in enumerate(items) if item.kind is Kind.OBJECT]
+    wanted = [(held, held.contents.entries[items[index].value]) for index in indices]
+    pickles = await snapshot.read_objects(wanted)
+    with plain_torch():
+        for index, pickled in zip(indices, pickles, strict=True):
+            what = label(held.manifest.key, items[index].value)
+            items[index] = items[index]._replace(value=stored_to_json(pickled, what, allow_pickle))
 
 
 class _Save:
@@ -180,16 +186,13 @@ class _Save:
                 wanted.append((self._held, self._entries[section.tensor], region, strides))
                 windows.append((section.offset - batch[0].offset + offset, size))
         order, plans = self._snapshot.plan_once(wanted)
-        gathers = [
-            Gather(
-                self._snapshot.connection.volumes[each.volume],
-                extents,
-                *(side.rows(0, side.nbytes) for side in each.plan),
-            )
-            for each, extents in plans
-        ]
+        gathers = []
+        for read, extents in plans:
+            volume = self._snapshot.connection.volumes[read.volume]
+            source, target = (side.rows(0, side.nbytes) for side in read.plan)
+            gathers.append(Gather(volume, extents, source, target))
         sizes = [section.nbytes for section in batch]
-        return FileBatch(sizes, [windows[at] for at in order], gathers)
+        return FileBatch(sizes, [windows[index] for index in order], gathers)
 
     async def _fill(self, batch: list[tuple[Section, memoryview]]) -> None:
         """Read a batch from the store into this process's buffers."""
