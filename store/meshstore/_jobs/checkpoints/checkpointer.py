@@ -13,6 +13,8 @@ call goes through `Ranks`, so that an error on one rank is raised on all, and no
 | `triggers.py`  | Answers `should_save`                                            |
 | `hosting.py`   | Finds a store, or starts one                                     |
 | `keeper.py`    | Writes the steps that wait in memory if rank 0 dies              |
+| `by_path.py`   | Serves a framework that names and deletes its own checkpoints    |
+| `chores.py`    | The deletions and links that wait for a write                    |
 
 The folder itself is `_tensors/checkpoint_files/run_folder.py`.
 """
@@ -52,7 +54,7 @@ from meshstore_core.errors import (
     StoreError,
     StoreFullError,
 )
-from meshstore_core.schema import METADATA, Kind, entry_name
+from meshstore_core.schema import METADATA, Kind, Path, entry_name
 from meshstore_core.storage import location_of
 
 from .by_rank import stored_nodes
@@ -219,29 +221,7 @@ class Checkpointer:
             >>> state
             {'weight': tensor([0., 0.])}
         """
-        started = time.monotonic()
-        with self._call("save") as ranks:
-            with ranks.reporting():
-                step = check_count("step", step, least=0)
-                what = str(self._folder.path(step))
-                entries = entries_of(what, _checked_state(state), is_step=True)
-                self._check_plain_values(what, entries.flat.nodes)
-                own = (
-                    step,
-                    _checked_metric(metric),
-                    os.urandom(8).hex(),
-                    None if ranks.rank else list(state),
-                )
-            steps, metrics, save_ids, names = zip(*ranks.gather(own), strict=True)
-            ranks.raise_unless_same("step", list(steps))
-            score = self._agree_on_metric(step, metrics)
-            nodes, facts = stored_nodes(ranks, what, entries)
-            facts |= {"id": save_ids[0], "metric": score, "names": names[0]}
-            key = cache_key(self._folder.root, save_ids[0])
-            save = Save(step, key, score, self._parent(state))
-            self._put_and_write(save, _with_facts(nodes, facts, ranks.rank), started)
-            self._last_save, self._restored = save, {}
-            self._triggers.note_save()
+        self._save(step, state, metric)
 
     def restore(
         self, state: Mapping[Any, Any], step: int | Literal["best"] | None = None
@@ -505,10 +485,44 @@ class Checkpointer:
         self, _: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            return self.close()
+            self.close()
+        else:
+            self._close_alone(error)
+
+    def _save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metric: SupportsFloat | None = None,
+        path: str | None = None,
+        from_first_rank: Iterable[Path] = (),
+    ) -> None:
+        """The work of `save`. `by_path.py` explains the last two arguments."""
+        started = time.monotonic()
+        with self._call("save") as ranks:
+            with ranks.reporting():
+                step = check_count("step", step, least=0)
+                what = path or str(self._folder.path(step))
+                entries = entries_of(what, _checked_state(state), is_step=True)
+                flat = Flat(entries.flat.nodes, entries.flat.from_first_rank.union(from_first_rank))
+                self._check_plain_values(what, flat.nodes)
+                own_names = None if ranks.rank else list(state)
+                own = step, _checked_metric(metric), os.urandom(8).hex(), own_names
+            steps, metrics, save_ids, names = zip(*ranks.gather(own), strict=True)
+            ranks.raise_unless_same("step", list(steps))
+            score = self._agree_on_metric(step, metrics)
+            nodes, facts = stored_nodes(ranks, what, entries._replace(flat=flat))
+            facts |= {"id": save_ids[0], "metric": score, "names": names[0]}
+            key = cache_key(self._folder.root, save_ids[0])
+            save = Save(step, key, score, self._parent(state), path)
+            self._put_and_write(save, _with_facts(nodes, facts, ranks.rank), started)
+            self._last_save, self._restored = save, {}
+            self._triggers.note_save()
+
+    def _close_alone(self, error: BaseException) -> None:
+        """`close` after an error. It uses no collective, as other ranks may be stuck in one."""
         if self._is_closed:
             return
-        # No collective: the other ranks may be stuck in one that this rank will never join.
         self._ranks.leave()
         try:
             self._writer.wait()

@@ -31,7 +31,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from meshstore._api.settings import checked_settings
-from meshstore._tensors.checkpoint_files.run_folder import RunFolder
+from meshstore._tensors.checkpoint_files.run_folder import RunFolder, read_facts
 from meshstore._tensors.client import bridge, stores
 from meshstore._tensors.client.following import Pinned, pin
 from meshstore._tensors.client.joined import Joined
@@ -246,7 +246,7 @@ def _finish(surroundings: _Surroundings, pending: Pending) -> None:
         writer = Writer(folder, surroundings.store.name, retention, allow_pickle)
         writer.lease = lease
         for save in saves:
-            is_written = save.key.endswith(f"/{folder.facts(save.step).get('id')}")
+            is_written = save.key.endswith(f"/{read_facts(save.target(folder)).get('id')}")
             if is_written:  # only its clean-up is missing, and it must not set itself aside
                 save.parent = None
             if save.key in pins:

@@ -11,6 +11,8 @@ just before a put, which then reuses pages that are already faulted in.
 
 A step whose write has failed stays pinned, and each `wait` tries it again, until a later save takes
 its place. So `wait` never returns while the last saved step is not in the folder.
+
+A save may carry *chores* (`chores.py`), which are done only once it is durable.
 """
 
 import contextlib
@@ -35,8 +37,9 @@ from meshstore._tensors.checkpoint_files.writing import Progress
 from meshstore._tensors.client import bridge, queries
 from meshstore._tensors.client.following import Pinned, pin
 from meshstore_core.errors import DeadlineError, DiskError, StoreError
-from meshstore_core.storage import Location, for_each
+from meshstore_core.storage import Location, for_each, location_of
 
+from .chores import Chore, replacing
 from .keeper import Pending
 
 logger = logging.getLogger("meshstore")
@@ -93,8 +96,13 @@ class Save:
     key: str
     metric: float | None = None
     parent: int | None = None  # the step that was restored, if that was after the last save
+    path: str | None = None  # where it goes instead, as a checkpoint that is no step of the run
+    chores: list[Chore] = field(default_factory=list)
     stall_seconds: float = 0.0
     pinned: Pinned | None = field(default=None, repr=False)
+
+    def target(self, folder: RunFolder) -> Location:
+        return folder.path(self.step) if self.path is None else location_of(self.path)
 
 
 def cache_key(root: Location, name: str) -> str:
@@ -123,6 +131,7 @@ class Writer:
         self._steps: list[int] | None = None
         self._complete: set[int] = set()  # those of them that are known to be
         self._metrics: dict[int, float | None] = {}
+        self._being_set_aside: list[int] = []
         self._newest: Save | None = None
         self._start = threading.Lock()
         self._changed = threading.Condition()  # guards what follows
@@ -164,6 +173,15 @@ class Writer:
         self._newest = save
         self._hand_over()
         self._write(save, write, is_stalling=True)
+
+    def add_chore(self, chore: Chore) -> None:
+        """Do a chore once the last save is durable. If that is never, the chore is not done."""
+        with self._changed:
+            if self._queue or self._failed:
+                assert self._newest is not None
+                self._newest.chores.append(chore)
+                return self._hand_over()
+        self._do(chore)
 
     def wait(self) -> None:
         """Wait until every step is durable, and raise if one cannot be written."""
@@ -250,7 +268,7 @@ class Writer:
             if len(self._queue) <= most_waiting:
                 return 0.0
             while not self._changed.wait_for(lambda: len(self._queue) <= most_waiting, LOG_SECONDS):
-                path = self._folder.path(self._queue[0].step)
+                path = self._queue[0].target(self._folder)
                 logger.warning("waited %d s for %s to be written", time.monotonic() - started, path)
         return time.monotonic() - started
 
@@ -284,6 +302,7 @@ class Writer:
                 save, failure = self._queue[0], None
             try:
                 self._write_from_store(save)
+                self._do_chores(save)
                 assert save.pinned is not None
                 save.pinned.release_now()
             except Exception as error:
@@ -294,6 +313,8 @@ class Writer:
                     self._drop_from_memory(previous.key.__eq__)
             previous = save if failure is None else None
             with self._changed:
+                if failure is None:
+                    self._do_chores(save)  # those that came in the last moment
                 self._queue.popleft()
                 if failure is not None:
                     self._failed.append((save, failure))
@@ -306,6 +327,26 @@ class Writer:
                 self._changed.notify_all()
             if is_idle:
                 return self._let_go() if is_abandoned else None
+
+    def _do_chores(self, save: Save) -> None:
+        while save.chores:
+            # Links go first, so that none points to what has been removed.
+            links = [chore for chore in save.chores if chore.link_to is not None]
+            chore = (links or save.chores)[0]
+            self._do(chore)
+            with self._changed:
+                save.chores.remove(chore)
+
+    def _do(self, chore: Chore) -> None:
+        try:
+            self.lease.renew()
+            chore.do()
+        except StoreError as error:
+            logger.warning("%s is left as it was: %s", chore.path, error)
+            return
+        for step in list(self._steps or ()):
+            if str(self._folder.path(step)) == chore.path:
+                self._forget(step)
 
     def _write_from_store(self, save: Save) -> None:
         def write(path: Location, progress: Progress) -> None:
@@ -334,14 +375,17 @@ class Writer:
         self, save: Save, write: Callable[[Location, Progress], object], is_stalling: bool = False
     ) -> None:
         """Make a step the newest of the run, and delete those that it supersedes."""
-        folder, started, sizes = self._folder, time.monotonic(), list[int]()
+        target, started, sizes = save.target(self._folder), time.monotonic(), list[int]()
         self.lease.renew()
-        steps = self._listed_steps()
-        self._set_later_steps_aside(save)
-        write(folder.path(save.step), sizes.append)
-        steps[:] = sorted({*steps, save.step})
-        self._complete.add(save.step)
-        self._metrics[save.step] = save.metric
+        if save.path is None:
+            self._set_later_steps_aside(save)
+            write(target, sizes.append)
+            self._steps = sorted({*self._listed_steps(), save.step})
+            self._complete.add(save.step)
+            self._metrics[save.step] = save.metric
+        else:
+            with replacing(target) as folder:
+                write(folder, sizes.append)
         seconds = time.monotonic() - started
         stall = save.stall_seconds + (seconds if is_stalling else 0)
         report = SaveReport(save.step, stall, seconds, sum(sizes))
@@ -349,7 +393,7 @@ class Writer:
         with self._changed:
             self._reports.append(report)
         try:
-            self._clean_up(steps)
+            self._clean_up()
         except StoreError as error:
             logger.warning(
                 "step %d is saved, and the next save will clean up: %s", save.step, error
@@ -361,37 +405,49 @@ class Writer:
             with contextlib.suppress(DiskError):
                 self._folder.clear_leftovers(numbers)
             self._complete, self._metrics = set(), {}
+            self._being_set_aside = self._folder.being_set_aside()
             self._steps = numbers
         return self._steps
 
     def _set_later_steps_aside(self, save: Save) -> None:
         """Take out the steps that this one does not follow from, which a rollback has abandoned."""
-        folder, steps = self._folder, self._listed_steps()
         last = save.step if save.parent is None else min(save.step, save.parent)
-        if later := [step for step in steps if step > last]:
-            folder.set_aside(later)
-            steps[:] = [step for step in steps if step <= last]
-            self._complete -= set(later)
-            self._metrics = {step: self._metrics[step] for step in steps if step in self._metrics}
-            if aside := folder.being_set_aside():
-                logger.warning(
-                    "%s: steps %s are set aside, as step %d does not follow from them",
-                    folder.root,
-                    aside,
-                    save.step,
-                )
+        later = [step for step in self._listed_steps() if step > last]
+        if later:
+            try:
+                self._being_set_aside = self._folder.set_aside(later)
+            except DiskError:  # the marker may have been written all the same
+                self._steps = None
+                raise
+            for step in later:
+                self._forget(step)
+        if later and self._being_set_aside:
+            logger.warning(
+                "%s: steps %s are set aside, as step %d does not follow from them",
+                self._folder.root,
+                self._being_set_aside,
+                save.step,
+            )
         save.parent = None
-        if save.step in folder.being_set_aside():
-            folder.finish_setting_aside()
+        if save.step in self._being_set_aside:
+            self._finish_setting_aside()
 
-    def _clean_up(self, steps: list[int]) -> None:
+    def _finish_setting_aside(self) -> None:
+        if self._being_set_aside:
+            self._folder.finish_setting_aside()
+            self._being_set_aside = []
+
+    def _clean_up(self) -> None:
         self.lease.renew()
-        self._folder.finish_setting_aside()
-        for step in self._expired(steps):
+        self._finish_setting_aside()
+        for step in self._expired(self._steps or []):
             series.remove(self._folder.path(step))
-            steps.remove(step)
-            self._complete.discard(step)
-            self._metrics.pop(step, None)
+            self._forget(step)
+
+    def _forget(self, step: int) -> None:
+        self._listed_steps().remove(step)
+        self._complete.discard(step)
+        self._metrics.pop(step, None)
 
     def _expired(self, steps: list[int]) -> list[int]:
         folder, (keep, keep_every, keep_best, _) = self._folder, self._retention

@@ -72,6 +72,14 @@ def facts_of(manifest: Manifest) -> dict[str, Any]:
     return {}
 
 
+def read_facts(checkpoint: Location) -> dict[str, Any]:
+    """Return the facts of the step at a path, or none if its manifest cannot be read."""
+    try:
+        return facts_of(read_manifest(checkpoint / MANIFEST))
+    except CheckpointError:
+        return {}
+
+
 class RunFolder:
     """The steps of one run."""
 
@@ -135,11 +143,7 @@ class RunFolder:
         return any(map(holds_state, names)) and REMOVING not in names and MANIFEST not in names
 
     def facts(self, step: int) -> dict[str, Any]:
-        """Return a step's facts, or none if its manifest cannot be read."""
-        try:
-            return facts_of(read_manifest(self.path(step) / MANIFEST))
-        except CheckpointError:
-            return {}
+        return read_facts(self.path(step))
 
     def history(self) -> list[SavedStep]:
         return self._described([self.path(step) for step in self.steps()])
@@ -158,14 +162,15 @@ class RunFolder:
 
     # Writing
 
-    def set_aside(self, steps: list[int]) -> None:
-        """Take these steps out of the run. `finish_setting_aside` then moves their files."""
+    def set_aside(self, steps: list[int]) -> list[int]:
+        """Take steps out of the run, and return those that `finish_setting_aside` is to move."""
         self.finish_setting_aside()
         steps = [step for step in steps if self.is_complete(step) or self.lacks_manifest(step)]
         if steps:
             with disk_errors("write", self._marker):
                 rollback = max(self._rollbacks(), default=0) + 1
                 self._marker.put(json.dumps({"steps": steps, "into": rollback}).encode())
+        return steps
 
     def finish_setting_aside(self) -> None:
         if marker := self._read_marker():
