@@ -11,6 +11,8 @@ nav:
       - vllm.md
       - trl.md
       - checkpoints.md
+      - trainer.md
+      - lightning.md
       - hugging-face.md
       - deployment.md
       - security.md

@@ -7,6 +7,7 @@ import atexit
 import ctypes
 import functools
 import gc
+import importlib
 import os
 import pickle
 import runpy
@@ -24,22 +25,24 @@ _asking = threading.Lock()
 class Python(subprocess.Popen):
     """As `Popen([sys.executable, *args])` for a script, in a session of its own.
 
-    `netns` names a network namespace for it to run in.
+    `netns` names a network namespace for it to run in. `preload` names further modules to import
+    before the fork.
     """
 
-    def __init__(self, *args, env=None, netns=None, **options):
-        self._netns = netns
+    def __init__(self, *args, env=None, netns=None, preload=(), **options):
+        self._netns, self._preload = netns, preload
         super().__init__([str(each) for each in args], env=os.environ | (env or {}), **options)
 
     def _execute_child(self, args, _exe, _pre, _close, _pass, cwd, env, _a, _b, _shell, *pipes):
         theirs = pipes[0], pipes[3], pipes[5]
         fds = [standard if fd == -1 else fd for standard, fd in enumerate(theirs)]
-        self.pid = _ask(("start", args, dict(env), os.fspath(cwd or Path.cwd()), self._netns), fds)
+        request = "start", args, dict(env), os.fspath(cwd or Path.cwd()), self._netns
+        self.pid = _ask(self._preload, request, fds)
         self._child_created = True
         self._close_pipe_fds(*pipes[:6])
 
     def _try_wait(self, flags):
-        while not (found := _ask(("poll", self.pid)))[0] and not flags:
+        while not (found := _ask(self._preload, ("poll", self.pid)))[0] and not flags:
             time.sleep(0.01)
         return found
 
@@ -73,17 +76,17 @@ class Script(Python):
         return self._log.read_text()
 
 
-def _ask(request, fds=()):
+def _ask(preload, request, fds=()):
     with _asking:
-        socket.send_fds(_server(), [pickle.dumps(request)], fds)
-        return pickle.loads(_server().recv(4096))
+        socket.send_fds(_server(preload), [pickle.dumps(request)], fds)
+        return pickle.loads(_server(preload).recv(4096))
 
 
 @functools.cache
-def _server():
+def _server(preload):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        command = [sys.executable, __file__, str(theirs.fileno())]
+        command = [sys.executable, __file__, str(theirs.fileno()), *preload]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
     atexit.register(lambda: (process.kill(), process.wait()))
     return ours
@@ -94,6 +97,8 @@ def _serve(connection):
     import torch._dynamo  # as the first optimizer does
     import torch.distributed.fsdp  # noqa: F401
 
+    for name in sys.argv[2:]:
+        importlib.import_module(name)
     gc.freeze()  # a child that scanned what was imported would copy every page of it
     while (message := socket.recv_fds(connection, 1 << 20, 3))[0]:
         verb, *details = pickle.loads(message[0])

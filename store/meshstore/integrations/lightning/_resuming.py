@@ -1,0 +1,125 @@
+"""Brings back what Lightning itself does not: the random state, and the place in the data.
+
+In the middle of an epoch, Lightning takes up its count of batches but starts the loader again. So
+it repeats the epoch's first examples, and never reaches its last.
+"""
+
+import itertools
+import random
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.loop import _Loop
+from torch.utils import data
+
+
+@dataclass
+class Resumed:
+    """What a checkpoint had for this rank. A rank that is new has no random state."""
+
+    batch_size: int | None
+    random_state: dict[str, Any] | None = None
+
+    def apply(self, trainer: pl.Trainer) -> None:
+        """Call it as training starts, when the loader exists and the loops have their counts."""
+        if self.random_state is not None:
+            _set_random_state(self.random_state, trainer.strategy.root_device)
+        if trainer.fit_loop.restarted_on_epoch_end:
+            _complete_epoch(trainer.fit_loop)
+        size = batch_size(trainer)
+        if self.batch_size is not None and size is not None:
+            _resume_data(trainer, self.batch_size, size)
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    name, words, *others = np.random.get_state()
+    state: dict[str, Any] = {"python": random.getstate(), "cpu": torch.get_rng_state()}
+    state["numpy"] = name, np.asarray(words).tolist(), *others  # `weights_only` takes no array
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def _plain_loader(loop: _FitLoop) -> Any:
+    """Return the training loader, if the epoch alone decides its order and nothing resumes it."""
+    loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
+    if len(loaders) != 1 or type(loaders[0]) is not data.DataLoader:
+        return None
+    datamodule = loop.trainer.datamodule  # type: ignore[attr-defined]
+    if datamodule is not None and datamodule.state_dict():
+        return None
+    is_plain = type(loaders[0].sampler) is data.DistributedSampler
+    return loaders[0] if is_plain and type(loaders[0].batch_sampler) is data.BatchSampler else None
+
+
+def batch_size(trainer: pl.Trainer) -> int | None:
+    """Return how many examples all ranks take at a time, if their place can be found again."""
+    loader = _plain_loader(trainer.fit_loop)
+    if loader is None:
+        return None
+    return int(loader.batch_sampler.batch_size * loader.sampler.num_replicas)
+
+
+def _complete_epoch(loop: _FitLoop) -> None:
+    """Go on with the next epoch. With `max_steps` Lightning would skip that one."""
+    loop.epoch_progress.increment_completed()
+    _Loop.restarting.fset(loop, False)  # type: ignore[attr-defined]
+    loop.reset_restart_stage()
+    loop.epoch_loop.reset_restart_stage()
+
+
+def _resume_data(trainer: pl.Trainer, saved_size: int, size: int) -> None:
+    """Have the first epoch go on after the examples that it has had, and not start over."""
+    loop, loader = trainer.fit_loop.epoch_loop, _plain_loader(trainer.fit_loop)
+    progress = loop.batch_progress.current
+    if saved_size != size:
+        batches = progress.ready * saved_size // size
+        batches -= batches % trainer.accumulate_grad_batches
+        if loop.batch_progress.is_last_batch or batches > trainer.num_training_batches:
+            batches = int(trainer.num_training_batches)
+        shift = batches - progress.ready
+        for counter in "ready", "started", "processed", "completed":
+            setattr(progress, counter, getattr(progress, counter) + shift)
+    warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+
+    def on_run_start(data_fetcher: Any) -> None:
+        del loop.on_run_start
+        batches_done = loop.batch_progress.current.ready
+        if batches_done == 0:
+            iter(data_fetcher)  # as at the start of any epoch, which draws a random number
+        elif batches_done < trainer.num_training_batches:
+            batches = loader.batch_sampler
+            batches.sampler = _Remainder(loader.sampler, batches_done * batches.batch_size)
+            with torch.random.fork_rng(devices=[]):
+                iter(data_fetcher)
+        loop.on_run_start(data_fetcher)
+
+    loop.on_run_start = on_run_start  # type: ignore[method-assign]
+
+
+class _Remainder(data.Sampler[int]):
+    """A sampler whose first pass leaves out its first indices."""
+
+    def __init__(self, sampler: data.DistributedSampler[int], skipped: int) -> None:
+        self._sampler, self._skipped = sampler, skipped
+
+    def __iter__(self) -> Iterator[int]:
+        skipped, self._skipped = self._skipped, 0
+        return itertools.islice(self._sampler, skipped, None)
+
+    def __len__(self) -> int:
+        return len(self._sampler)

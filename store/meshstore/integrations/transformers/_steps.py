@@ -1,0 +1,225 @@
+"""The steps of a `Trainer`'s run: what they hold, which to resume from, and which to delete.
+
+Scripts find their checkpoints as `output_dir/checkpoint-N`. So each step has a *signpost* there, a
+folder with one line of text. Without it `get_last_checkpoint` would start a killed run afresh.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from meshstore._jobs.checkpoints.by_path import PathCheckpointer, as_tensor, is_ours
+from meshstore._jobs.ranks import Ranks
+from meshstore._state.objects import PerRank
+from meshstore._tensors.checkpoint_files.run_folder import RunFolder
+from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
+from meshstore_core.storage import location_of
+
+_STATE, _NOTE, _SIGNPOST = "trainer_state.json", "meshstore.json", "MESHSTORE.txt"
+
+
+class _Place(NamedTuple):
+    """Turns a step's number into a place in the data, also after the batch size has changed."""
+
+    batch_size: int  # over all ranks and accumulation steps
+    steps_per_epoch: int | None  # None for data without a length
+    lead: int = 0  # the place, in steps of this size, minus the step's number
+
+    def continued(self, step: int, batch_size: int, steps_per_epoch: int | None) -> "_Place":
+        """Return the place of a run that resumes. It may repeat a part of one batch."""
+        position = step + self.lead
+        if self.steps_per_epoch is None or steps_per_epoch is None:
+            position = position * self.batch_size // batch_size
+        else:
+            epoch, steps_done = divmod(position, self.steps_per_epoch)
+            steps_done = min(steps_done * self.batch_size // batch_size, steps_per_epoch)
+            position = epoch * steps_per_epoch + steps_done
+        return _Place(batch_size, steps_per_epoch, position - step)
+
+
+class _Note(NamedTuple):
+    """What a resume needs and the `Trainer` does not record."""
+
+    step: int
+    place: list[Any]
+    best: str | None
+    names: list[str]  # of the objects in the step
+
+
+class Steps:
+    """The steps of one call of `train`.
+
+    Attributes:
+        saving: The scratch folder in which the `Trainer` saves.
+        note: That of the step which was resumed, or None if no step was.
+        best: The best checkpoint at that step, if it still exists.
+    """
+
+    def __init__(
+        self, checkpoints: PathCheckpointer, root: object, scratch: Path, args: Any
+    ) -> None:
+        self.checkpoints, self._args = checkpoints, args
+        self._folder = RunFolder(location_of(root))
+        self.saving, self._resuming = scratch / "saving", scratch / "resuming"
+        self.note: _Note | None = None
+        self.best: str | None = None
+        self.place = _Place(1, None)
+        self._source = ""
+        self._steps: list[int] = Ranks().first(checkpoints.steps)
+
+    def path(self, step: int) -> str:
+        return str(self._folder.path(step))
+
+    def resume(self, wanted: Any) -> str:
+        """Return a folder from which the `Trainer` can resume, for a `resume_from_checkpoint`."""
+        self._source = Ranks().first(lambda: self._find(wanted))
+        if not self.checkpoints.holds(self._source):
+            return self._source
+        small: dict[str, Any] = {"trainer": {"files": None}, "random": PerRank(None)}
+        self.restore(small)
+        files = small["trainer"]["files"]
+        self.note = _Note(**json.loads(files.pop(_NOTE).numpy().tobytes()))
+        if "optimizer" not in self.note.names:
+            raise CheckpointError(
+                f"{self._source} was saved with save_only_model, so a run cannot resume from it. "
+                f"To begin a new one from its weights, run `meshstore convert {self._source} "
+                "FOLDER --entry model`, and load that folder."
+            )
+        _write_files(self._resuming, files | (small["random"].value or {}))
+        state = json.loads((self._resuming / _STATE).read_text())
+        (self._resuming / _STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}))
+        if self._is_own():
+            self._link_files_of_user(self._signpost(self.note.step))
+            # The later ones will be set aside.
+            self._steps = [step for step in self._steps if step <= self.note.step]
+        self.best = Ranks().first(self._find_best)
+        return str(self._resuming)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if self._is_own():
+            self.checkpoints.restore(state, int(self._source.rpartition("-")[2]))
+        else:
+            self.checkpoints.restore_from(self._source, state)
+
+    def find_place(self, batch_size: int, steps_per_epoch: int | None) -> int:
+        """Set `place` for this run's batches, and return its lead."""
+        self.place = _Place(batch_size, steps_per_epoch)
+        if self.note is not None:
+            saved = _Place(*self.note.place)
+            self.place = saved.continued(self.note.step, batch_size, steps_per_epoch)
+        return self.place.lead
+
+    def save(self, step: int, objects: dict[str, Any], best: str | None) -> None:
+        """Save the objects with the files in `saving`, and then apply `save_total_limit`."""
+        files = _read_files(self.saving / f"checkpoint-{step}")
+        shutil.rmtree(self.saving)
+        trainer: dict[str, Any] = {}
+        own = {name: files.pop(name) for name in list(files) if name.startswith("rng_state")}
+        if self._args.process_index == 0:
+            note = _Note(step, list(self.place), best, list(objects))
+            trainer["files"] = files | {_NOTE: as_tensor(json.dumps(note._asdict()).encode())}
+        else:
+            own |= files
+        self.checkpoints.save(step, objects | {"trainer": trainer, "random": PerRank(own or None)})
+        self._steps = [*(earlier for earlier in self._steps if earlier < step), step]
+        if self._args.should_save and not (self._signpost(step) / _STATE).exists():
+            self._signpost(step).mkdir(parents=True, exist_ok=True)
+            text = f"This checkpoint is kept by meshstore, at {self.path(step)}\n"
+            (self._signpost(step) / _SIGNPOST).write_text(text)
+        limit = self._args.save_total_limit or 0
+        if limit > 0:
+            unprotected = [earlier for earlier in self._steps[:-1] if self.path(earlier) != best]
+            self._remove(unprotected[: max(len(self._steps) - limit, 0)])
+
+    def finish(self, best: str | None) -> None:
+        """A limit of one keeps the best step and the newest, until training has ended."""
+        if self._args.save_total_limit == 1 and best is not None:
+            self._remove([step for step in self._steps if self.path(step) != best])
+
+    def _remove(self, steps: list[int]) -> None:
+        for step in steps:
+            self.checkpoints.remove(self.path(step))
+            self._steps.remove(step)
+            if self._args.should_save and (self._signpost(step) / _SIGNPOST).exists():
+                shutil.rmtree(self._signpost(step), ignore_errors=True)
+
+    def _signpost(self, step: int) -> Path:
+        return Path(self._args.output_dir, f"checkpoint-{step}")
+
+    def _link_files_of_user(self, signpost: Path) -> None:
+        """Show a resume what the user's subclass or callback wrote there after the save."""
+        if (signpost / _SIGNPOST).exists():
+            for file in signpost.iterdir():
+                with contextlib.suppress(FileExistsError):
+                    (self._resuming / file.name).symlink_to(file.absolute())
+
+    def _is_own(self) -> bool:
+        return self._source in map(self.path, self._steps)
+
+    def _find(self, wanted: Any) -> str:
+        """Return the path of a step, or of one of the `Trainer`'s own checkpoints."""
+        if wanted is True:
+            paths = {}
+            for state in Path(self._args.output_dir).glob(f"checkpoint-*/{_STATE}"):
+                if match := re.fullmatch(r"checkpoint-(\d+)", state.parent.name):
+                    paths[int(match[1])] = str(state.parent)
+            paths |= {step: self.path(step) for step in self._steps}
+            if not paths:
+                raise CheckpointNotFoundError(
+                    f"No valid checkpoint found in {self._args.output_dir} or {self._folder.root}"
+                )
+            return paths[max(paths)]
+        given = location_of(wanted)
+        if is_ours(given) or (not given.is_remote and (given / _STATE).exists()):
+            return str(given)
+        match = re.fullmatch(r"checkpoint-(\d+)", given.name)
+        if match and not given.is_remote:
+            step = int(match[1])
+            if os.path.realpath(str(given.parent)) != os.path.realpath(self._args.output_dir):
+                return self._find(given.parent / "_checkpoints" / f"step-{step}")
+            if step in self._steps:
+                return self.path(step)
+            if given.exists() and step > max(self._steps, default=-1):
+                return self._find(True)  # that step was set aside, or a kill lost it
+        if steps := RunFolder(given).steps():
+            return str(RunFolder(given).path(steps[-1]))
+        raise CheckpointNotFoundError(
+            f"there is no checkpoint at {given}. {self._folder.root} has the steps {self._steps}."
+        )
+
+    def _find_best(self) -> str | None:
+        """Look beside the resumed step first, as the run may have been moved or copied."""
+        assert self.note is not None
+        if self.note.best is None:
+            return None
+        recorded = location_of(self.note.best)
+        beside = location_of(self._source).parent / recorded.name
+        for best in beside, recorded:
+            if is_ours(best) or (not best.is_remote and (best / _STATE).exists()):
+                return str(best)
+        if self._args.load_best_model_at_end:
+            raise CheckpointNotFoundError(
+                f"the best checkpoint, {recorded}, is gone, so load_best_model_at_end cannot be "
+                "honoured. Put it back, or resume without that argument."
+            )
+        return None
+
+
+def _read_files(folder: Path) -> dict[str, torch.Tensor]:
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
+    return {str(file.relative_to(folder)): as_tensor(file.read_bytes()) for file in files}
+
+
+def _write_files(folder: Path, files: dict[str, torch.Tensor]) -> None:
+    for name, data in files.items():
+        file = (folder / name).resolve()
+        if not file.is_relative_to(folder.resolve()):
+            raise CheckpointError(f"the step is damaged: it has a file called {name!r}")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data.numpy().tobytes())

@@ -1,0 +1,140 @@
+"""The Lightning strategies on real ranks. The oracle is Lightning with its own."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+import meshstore.sync as ts
+from meshstore.integrations import lightning as ours
+from support.buckets import bucket, s3_server
+from support.jobs import Job, digest
+from support.lightning_job import Model
+
+__all__ = ["bucket", "s3_server"]  # fixtures
+
+ROOT = Path(__file__).parents[2]
+PRELOAD = ("support.lightning_job",)
+LOSSES = [5.0, 1.0, 4.0, 3.0, 2.0, 6.0]  # at steps 2, 4 and so on
+VALIDATING = {"losses": LOSSES, "arguments": {"val_check_interval": 2}}
+
+
+@pytest.fixture
+def run(tmp_path, any_store):
+    script, address = ROOT / "tests/support/lightning_job.py", ts.address(store_name=any_store)
+    return partial(Job, script, PRELOAD, tmp_path, address=address)
+
+
+def listing(folder):
+    """The checkpoints in a folder, each with what it links to."""
+    return {path.name: path.is_symlink() and os.readlink(path) for path in folder.glob("*.ckpt")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "kill_at", "saving", "arguments"),
+    [
+        ("ddp", 8, {"every_n_train_steps": 2}, {}),
+        ("ddp", 6, {}, {"max_steps": 12, "max_epochs": -1}),
+        ("fsdp", 4, {"every_n_train_steps": 2}, {}),
+        ("fsdp", 6, {}, {}),
+    ],
+)
+def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks(
+    run, tmp_path, kind, kill_at, saving, arguments
+):
+    run = partial(run, kind=kind, arguments=arguments)
+    saving = saving | {"filename": "{step}", "save_top_k": -1}
+    path = f"out/step={kill_at}.ckpt"
+    unbroken = run(2, plain=True)
+    killed = run(2, saving=saving, kill_at=kill_at, at_once=kill_at == 4)
+    resumed = run(2, saving=saving, resume=path, then_save="weights.ckpt")
+    assert resumed.said("began") == killed.said("killed")
+    assert resumed.said("ended") == unbroken.said("ended")
+
+    model = Model(is_sharded=kind == "fsdp")
+    ours.load_weights(model, tmp_path / "weights.ckpt")
+    assert [digest(model)] == unbroken.said("weights")
+
+    # Three ranks take the same examples in each step.
+    other = run(3, resume=path, batch_size=2)
+    assert other.said("began") == killed.said("killed")
+    assert in_steps(killed.examples() + other.examples()) == in_steps(unbroken.examples())
+
+
+def in_steps(examples):
+    return [sorted(examples[start : start + 6]) for start in range(0, len(examples), 6)]
+
+
+@pytest.mark.parametrize(("kill_at", "saving"), [(4, {"every_n_train_steps": 2}), (6, {})])
+def test_another_batch_size_goes_on_from_the_same_example(run, kill_at, saving):
+    order = run(1, plain=True).examples()
+    first = run(2, saving=saving | {"filename": "{step}"}, kill_at=kill_at)
+    second = run(1, resume=f"out/step={kill_at}.ckpt")
+    assert in_steps(first.examples() + second.examples()) == in_steps(order)
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_top_k_and_last_are_as_lightnings_own_even_while_storage_hangs(run, tmp_path, save_last):
+    saving = {"monitor": "loss", "save_top_k": 2, "save_last": save_last, "filename": "best"}
+    run = partial(run, 2, **VALIDATING)
+    own = run(plain=True, saving=saving | {"dirpath": "own"})
+    run(plain=True, saving=saving, kill_at=4)  # so the first checkpoints are Lightning's own files
+    before = listing(tmp_path / "out")
+    assert run(saving=saving, resume="last", hold_from=6, kill_at=6).said("began")[0][0] == 4
+    assert listing(tmp_path / "out") == before
+    assert all((tmp_path / "out" / name).is_file() for name in before)
+
+    resumed = run(saving=saving, resume="last")
+    assert resumed.said("began")[0][0] == 4
+    assert resumed.said("best") == own.said("best")
+    assert listing(tmp_path / "out") == listing(tmp_path / "own")
+    assert set(os.listdir(tmp_path / "out")) == set(listing(tmp_path / "own"))
+    weights = dict(own.said("validated")[:2] + resumed.said("validated")[:-1])
+    for name in listing(tmp_path / "own"):
+        step = torch.load(tmp_path / "own" / name)["global_step"]
+        path = tmp_path / "out" / name
+        load = (
+            Model.load_from_checkpoint
+            if path.is_file()
+            else partial(ours.load_from_checkpoint, Model)
+        )
+        assert digest(load(path).net) == weights[step]
+
+
+def test_checkpoints_go_to_a_bucket(run, bucket, s3_server):
+    saving = {"dirpath": f"{bucket}/run", "filename": "{step}", "every_n_train_steps": 2}
+    killed = run(2, kind="fsdp", saving=saving, kill_at=4)
+    resumed = run(3, kind="fsdp", saving=saving, resume=f"{bucket}/run/step=4.ckpt", batch_size=2)
+    assert resumed.said("began") == killed.said("killed")
+    objects = s3_server.client.list_objects_v2(Bucket=bucket.removeprefix("s3://"))["Contents"]
+    assert {item["Key"].split("/")[1] for item in objects} == {"step=12.ckpt"}
+
+
+def test_what_cannot_be_honoured_is_refused_at_the_start(tmp_path, monkeypatch):
+    def fit(**arguments):
+        trainer = pl.Trainer(devices=1, strategy=ours.DDPStrategy(), max_steps=1, **arguments)
+        trainer.fit(Model(), torch.utils.data.DataLoader([0]))
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ts.InvalidValueError, match="remove the CheckpointIO"):
+        fit(plugins=[pl.plugins.AsyncCheckpointIO()], logger=False)
+    uploader = type("Uploader", (pl.loggers.CSVLogger,), {"_log_model": "all"})
+    with pytest.raises(ts.InvalidValueError, match="log_model=False"):
+        fit(logger=uploader(tmp_path))
+    with pytest.raises(ts.InvalidValueError, match="leave save_distributed_checkpoint out"):
+        ours.ModelParallelStrategy(save_distributed_checkpoint=False)
+    with pytest.raises(ts.InvalidValueError, match="and not keep"):
+        ours.DDPStrategy(checkpoint_options={"keep": 2})
+    monkeypatch.delattr(pl.callbacks.ModelCheckpoint, "_link_checkpoint")
+    with pytest.raises(ts.InvalidValueError, match="_link_checkpoint is gone"):
+        ours.DDPStrategy()
+
+
+def test_the_example_runs(tmp_path):
+    job = Job(ROOT / "examples" / "lightning_trainer.py", PRELOAD, tmp_path, 2)
+    assert "OK: the best model" in job.outputs[0]
+    expected = {"epoch=3-step=32.ckpt", "epoch=4-step=40.ckpt", "last.ckpt"}
+    assert set(os.listdir(tmp_path / "out")) == expected

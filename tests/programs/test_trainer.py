@@ -1,0 +1,173 @@
+"""`CheckpointMixin` on real ranks. The oracle is the `Trainer` without it."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import peft
+import pytest
+import transformers
+
+import meshstore.sync as ts
+from meshstore.integrations.transformers import CheckpointMixin
+from support.buckets import bucket, s3_server
+from support.hugging_face import tiny
+from support.jobs import Job, digest
+
+__all__ = ["bucket", "s3_server"]  # fixtures
+
+ROOT = Path(__file__).parents[2]
+PRELOAD = (
+    "support.trainer_job",
+    "trl.trainer.sft_trainer",
+    "transformers.models.llama.modeling_llama",
+)
+NO_SAVES = {"save_strategy": "no"}
+BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+LOSSES = [5.0, 1.0, 4.0, 3.0, 1.0, 6.0]  # at steps 2, 4 and so on
+
+
+@pytest.fixture
+def run(tmp_path, any_store):
+    tiny().save_pretrained(tmp_path / "base")
+    script, address = ROOT / "tests/support/trainer_job.py", ts.address(store_name=any_store)
+    return partial(Job, script, PRELOAD, tmp_path, base=tmp_path / "base", address=address)
+
+
+def names(folder, pattern):
+    return sorted(int(path.name.rpartition("-")[2]) for path in folder.glob(pattern))
+
+
+def steps(tmp_path):
+    return names(tmp_path, "out/_checkpoints/step-*")
+
+
+def load(folder, base):
+    if (folder / "adapter_config.json").exists():
+        return peft.PeftModel.from_pretrained(load(base, None), folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kill_at"), [("ddp scaler", 8), ("fsdp", 4), ("sft lora", 6), ("fsdp lora", 2)]
+)
+def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks(run, tmp_path, kind, kill_at):
+    unbroken = run(2, kind=kind, plain=True, arguments=NO_SAVES)
+    killed = run(2, kind=kind, kill_at=kill_at, at_once=kind == "fsdp")
+    resumed = run(2, kind=kind, resume="last")
+    assert resumed.said("began") == killed.said("killed")
+    assert resumed.said("ended") == unbroken.said("ended")
+    assert [digest(load(tmp_path / "out", tmp_path / "base"))] == unbroken.said("model")
+
+    # Three ranks take the same batches, so they must go through the same examples.
+    smaller = {"per_device_train_batch_size": 2}
+    other = run(3, kind=kind, resume=f"out/checkpoint-{kill_at}", arguments=smaller)
+    assert other.said("began") == killed.said("killed")
+    assert killed.examples() + other.examples() == unbroken.examples()
+
+    step = tmp_path / "out/_checkpoints/step-12"
+    convert = [sys.executable, "-m", "meshstore", "convert", step, tmp_path / "hf", "--entry=model"]
+    if kind == "sft lora":
+        subprocess.run(convert, check=True)
+        assert [digest(load(tmp_path / "hf", tmp_path / "base"))] == other.said("model")
+        assert b"embed_tokens" not in b"".join(map(Path.read_bytes, step.glob("*.safetensors")))
+
+
+@pytest.mark.parametrize("limit", [{"num_train_epochs": 2}, {"max_steps": 18}])
+def test_another_batch_size_goes_on_from_the_same_example(run, limit):
+    order = run(1, plain=True, arguments=NO_SAVES | {"num_train_epochs": 3}).examples()
+    first = run(2, arguments=limit, kill_at=4)
+    second = run(1, arguments=limit, resume=True, kill_at=10)
+    third = run(1, arguments=limit, resume=True)
+    examples = first.examples() + second.examples() + third.examples()
+    assert examples == order[: 4 * 6 + 14 * 3 if "max_steps" in limit else 2 * 36]
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+def test_the_limit_and_the_best_model_are_as_the_trainers_own(run, tmp_path, limit):
+    arguments = BEST | {"save_total_limit": limit, "num_train_epochs": 1}
+    own = run(1, plain=True, losses=LOSSES, arguments=arguments | {"output_dir": "own"})
+    # The storage hangs, so what step 8 supersedes must still be there after the kill.
+    run(1, losses=LOSSES, arguments=arguments, hold_from=8, kill_at=8)
+    assert steps(tmp_path) == {1: [4, 6], 3: [2, 4, 6]}[limit]
+    resumed = run(1, losses=LOSSES, arguments=arguments, resume="last")
+    assert resumed.said("began")[0][0] == 6
+    assert resumed.said("ended") == own.said("ended")
+    assert resumed.said("best") == [str(tmp_path / "out/_checkpoints/step-4")]
+    assert steps(tmp_path) == names(tmp_path, "own/checkpoint-*")
+    assert names(tmp_path, "out/checkpoint-*") == steps(tmp_path)
+
+
+def test_a_run_begun_without_meshstore_goes_on_in_a_bucket(run, tmp_path, bucket):
+    losses = [5.0, 4.0, 1.0, 3.0, 2.0, 6.0]
+    arguments = BEST | {"save_total_limit": 2}
+    unbroken = run(2, plain=True, losses=losses, arguments=arguments | {"output_dir": "own"})
+    run(2, plain=True, losses=losses, arguments=arguments, kill_at=4)
+    ours = partial(run, 2, losses=losses, arguments=arguments, options={"checkpoint_path": bucket})
+    assert ours(resume=True, kill_at=8).said("began")[0][0] == 4
+    (tmp_path / "out").rename(tmp_path / "lost with its host")
+    resumed = ours(resume=True)
+    assert resumed.said("began")[0][0] == 8
+    assert resumed.said("ended") == unbroken.said("ended")
+    assert resumed.said("best") == [f"{bucket}/step-6"]
+
+
+def test_a_signal_to_one_rank_saves_and_stops_all(run, tmp_path):
+    arguments = {"enable_jit_checkpoint": True, "save_steps": 100}
+    assert run(2, arguments=arguments, signal_at=3).said("ended")[0][0] == 3
+    assert steps(tmp_path) == [3]
+    assert not (tmp_path / "out/config.json").exists()
+
+
+# In this process
+
+
+class Ours(CheckpointMixin, transformers.Trainer):
+    pass
+
+
+def trainer(folder, model=None, options=(), **arguments):
+    args = transformers.TrainingArguments(str(folder), use_cpu=True, max_steps=2, **arguments)
+    data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 16
+    return Ours(model or tiny(), args, train_dataset=data, **dict(options))
+
+
+def test_a_step_of_only_the_model_cannot_be_resumed(tmp_path, any_store):
+    options = {"checkpoint_options": {"store_name": any_store}}
+    trainer(tmp_path, options=options, save_only_model=True).train()
+    with ts.Checkpointer(tmp_path / "_checkpoints", store_name=any_store) as checkpoints:
+        assert (
+            checkpoints.history()[0].nbytes < 1.5 * (tmp_path / "model.safetensors").stat().st_size
+        )
+    with pytest.raises(ts.CheckpointError, match="saved with save_only_model"):
+        trainer(tmp_path, options=options).train(resume_from_checkpoint=True)
+    with pytest.raises(ts.CheckpointNotFoundError, match=r"has the steps \[2\]"):
+        trainer(tmp_path, options=options).train(str(tmp_path / "checkpoint-1"))
+
+
+def test_what_cannot_be_honoured_is_refused_at_the_start(tmp_path, monkeypatch):
+    with pytest.raises(ts.InvalidValueError, match='hub_strategy="end"'):
+        trainer(tmp_path, push_to_hub=True)
+    with pytest.raises(ts.InvalidValueError, match="checkpoint_path='s3://bucket/run'"):
+        trainer("s3://bucket/run")
+    with pytest.raises(ts.InvalidValueError, match="set save_total_limit"):
+        trainer(tmp_path, options={"checkpoint_options": {"keep": 2}})
+    tiny().save_pretrained(tmp_path)
+    with pytest.raises(ts.InvalidValueError, match="would overwrite"):
+        trainer(tmp_path, load(tmp_path, None))
+
+    monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")
+    uploader = type("WandbCallback", (transformers.TrainerCallback,), {})
+    with pytest.raises(ts.InvalidValueError, match="WANDB_LOG_MODEL=false"):
+        trainer(tmp_path, options={"callbacks": [uploader]}).train()
+
+    monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda self, folder: None)
+    with pytest.raises(ts.InvalidValueError, match=r"_save_checkpoint takes \(self, folder\)"):
+        trainer(tmp_path)
+
+
+def test_the_example_runs(tmp_path):
+    job = Job(ROOT / "examples" / "hf_trainer.py", PRELOAD, tmp_path, 2)
+    assert "OK: out holds the model of step 30" in job.outputs[0]
+    assert steps(tmp_path) == [20, 30]
