@@ -44,8 +44,8 @@ async def save(
 
     **One process calls it**, once every rank has put. The version is pinned meanwhile, so the
     writers may go on putting. The volumes write the files, and the caller writes any that they
-    cannot. The save is atomic: even after a crash, the path holds either the old checkpoint or the
-    new one, complete.
+    cannot, or that a standing store's `--allow` does not cover. The save is atomic: even after a
+    crash, the path holds either the old checkpoint or the new one, complete.
 
     If the value is a transformers or PEFT model, the folder is one that `from_pretrained` loads as
     the same model, with its `config.json` or `adapter_config.json`. With `entry` or `dtype`, its
@@ -153,10 +153,11 @@ async def load(
 ) -> int:
     """Read a checkpoint into the store, as one version of a key.
 
-    **One process calls it**, and each volume reads its share of the files. Any mesh can then read
-    the key with `get_state_dict`, whatever mesh wrote the checkpoint. The version appears only
-    after all of it has been read and checked. If a save replaces the checkpoint meanwhile, you get
-    the old one or the new one, never a mix.
+    **One process calls it**, and each volume reads its share of the files. The caller reads for a
+    volume that cannot, or whose `--allow` does not cover them. Any mesh can then read the key with
+    `get_state_dict`, whatever mesh wrote the checkpoint. The version appears only after all of it
+    has been read and checked. If a save replaces the checkpoint meanwhile, you get the old one or
+    the new one, never a mix.
 
     A folder is read as the tool that wrote it would read it. A `UserWarning` names anything else in
     it that looks like part of a checkpoint, such as an adapter beside its model.

@@ -68,6 +68,7 @@ class Weights:
     def __init__(self, snapshot: MappedSnapshot, held: HeldVersion, root: Path, mark: Mark) -> None:
         self.version = mark.version
         self.read_bytes = 0
+        self._has_loaded = False  # whether anything was read, other than in a rehearsal
         self._mark = mark
         self._snapshot: MappedSnapshot | None = snapshot
         self._held = held
@@ -149,6 +150,7 @@ class Weights:
         with NamingErrors([self._key]):
             self._snapshot.read_now(reads)
         with self._count_lock:
+            self._has_loaded |= self._reach is None
             self.read_bytes += sum(numel(r.region) * r.entry.info.group.itemsize for r in reads)
 
     def _finish_copies(self) -> None:
@@ -306,5 +308,5 @@ def weights(
             found._finish_copies()
             loaded = pinned.mark
         finally:
-            if found.read_bytes:
+            if found._has_loaded:
                 _whereabouts(store_name, key).report(loaded)
