@@ -1,8 +1,10 @@
-"""What the service's Monarch actors have in common."""
+"""Runs a role in a Monarch actor, which may be on any host of the job."""
 
 import asyncio
+import contextlib
 import functools
 import os
+import pickle
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -10,15 +12,19 @@ import uvloop
 from monarch import config
 from monarch._rust_bindings.monarch_hyperactor.host_mesh import BootstrapCommand
 from monarch._src.actor.proc_mesh import _get_bootstrap_args
-from monarch.actor import HostMesh, Port, concurrent_endpoint, context, this_host
+from monarch.actor import Actor, HostMesh, Port, concurrent_endpoint, context, this_host
 
-from meshstore_core.errors import InvalidValueError, error_to_data
-from meshstore_core.messages.requests import Outcome
-from meshstore_core.net import interfaces, sockets
-from meshstore_core.net.interfaces import Interface
+from meshstore_core.errors import UnavailableError, error_to_data
+from meshstore_core.handover import Recipient, seal
+from meshstore_core.messages.records import Address
+from meshstore_core.messages.requests import Outcome, ask
+from meshstore_core.net import interfaces
 from meshstore_core.signals import JOB_SIGNALS
 
+from .role import Role, prepare_process
+
 SHELL = "/bin/sh"
+STOP_SECONDS = 5.0
 
 
 def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
@@ -41,8 +47,57 @@ def guarded_endpoint(method: Callable[..., Awaitable[Any]]) -> Any:
     return concurrent_endpoint(respond, explicit_response_port=True)
 
 
-def use_uvloop() -> None:
-    """Install uvloop. Monarch calls this as each of the service's processes starts."""
+class RoleActor(Actor):
+    def __init__(self, role: type[Role]) -> None:
+        self._role = role(*monarch_place())
+        self._recipient = Recipient()
+
+    @guarded_endpoint
+    async def greet(self, own: "RoleActor") -> bytes:
+        """Take this actor's own handle, and return the key to seal an address for."""
+        self._role.reference = pickle.dumps(own)
+        return self._recipient.public_key
+
+    @guarded_endpoint
+    async def call(self, method: str, *args: object) -> object:
+        return await getattr(self._role, method)(*args)
+
+    @guarded_endpoint
+    async def call_with_address(self, method: str, sealed: bytes, *args: object) -> object:
+        return await getattr(self._role, method)(self._recipient.open(sealed), *args)
+
+
+class ActorProcess:
+    """One actor in a proc mesh of its own, so that it can be replaced alone. See `role.Process`."""
+
+    def __init__(self, name: str, role: type[Role], on: HostMesh | None) -> None:
+        on = this_host() if on is None else on
+        self._procs = on.spawn_procs(
+            name=name, bootstrap=_bootstrap, bootstrap_command=shielded_command(on)
+        )
+        self._actor: Any = self._procs.spawn(name, RoleActor, role)
+        # A call that reaches a stopped actor would fail the caller, so `stop` goes after it.
+        self._calling = asyncio.Lock()
+        self._is_stopping = False
+
+    async def call(self, method: str, address: Address, *args: object) -> Any:
+        sealed = seal(address, await ask(self._actor.greet, self._actor))
+        async with self._calling:
+            if self._is_stopping:
+                raise UnavailableError("the process was stopped while it started")
+            return await ask(self._actor.call_with_address, method, sealed, *args)
+
+    async def stop(self) -> None:
+        self._is_stopping = True
+        with contextlib.suppress(TimeoutError):  # by then the call has long been delivered
+            async with asyncio.timeout(STOP_SECONDS), self._calling:
+                pass
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(self._procs.stop().as_asyncio(), STOP_SECONDS)
+
+
+def _bootstrap() -> None:
+    prepare_process()
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 
@@ -63,27 +118,6 @@ def shielded_command(on: HostMesh) -> BootstrapCommand | None:
 def monarch_place() -> tuple[str, str | None]:
     """Return Monarch's transport here, and this host's address in it (None for "ipc")."""
     return interfaces.monarch_place(context().actor_instance.actor_id.addr)
-
-
-def own_interface(given: Interface | None) -> Interface | None:
-    """Return where this process listens for other hosts, or None if it serves only its own.
-
-    Unless `given` or the environment says otherwise, the service listens on the address that
-    Monarch uses. It is then reachable from just where the job that started it is.
-    """
-    interface = given
-    if interface is None:
-        host, bind = monarch_place()[1], interfaces.VARIABLES.bind
-        if host and not os.environ.get(bind) and not sockets.is_own_address(host):
-            raise InvalidValueError(
-                f"Monarch reaches this host through {host}, which is not one of its own addresses. "
-                "That happens after monarch.actor.attach(), and the store's sockets cannot use "
-                "that route. Run `meshstore serve` inside the cluster and call ts.connect in the "
-                f"actors. Or, if the hosts can reach each other directly, set {bind} here to this "
-                "host's address."
-            )
-        interface = interfaces.from_environment(host)
-    return interface
 
 
 def outlast_pauses() -> None:

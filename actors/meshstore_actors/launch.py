@@ -1,7 +1,8 @@
-"""Starts, finds and stops the stores of the calling Monarch job.
+"""Starts, finds and stops stores. This is the client's way into the service.
 
-This is the client's way into the service. Most functions here pass the request on to the job's
-`Supervisor`, which is spawned on first use.
+A store's processes are children of the caller, unless they need Monarch: to reach other hosts of a
+mesh, to run a custom strategy, or for one of its transports. `job` is imported only then, because
+it imports Monarch.
 """
 
 import asyncio
@@ -10,33 +11,23 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from monarch.actor import Actor, HostMesh, ProcMesh, endpoint, get_or_spawn_controller, this_host
 from msgspec.structs import replace
 
-from meshstore_core.errors import DeadlineError, InvalidTypeError, StoreError
-from meshstore_core.messages.records import Address, OwnChoices, Settings
-from meshstore_core.messages.requests import ask
+from meshstore_core import host
+from meshstore_core.errors import DeadlineError, StoreError
+from meshstore_core.messages.records import Address, Endpoint, OwnChoices, Settings
 from meshstore_core.messages.to_controller import ReserveRanks
+from meshstore_core.net import sockets, tls
 from meshstore_core.net.interfaces import Interface
 from meshstore_core.net.link import BrokenLinkError, Link
 
-from .actor import outlast_pauses as outlast_pauses
-from .supervisor import SUPERVISOR_NAME, Supervisor
-from .volume.actor import VolumeSpec
+from . import supervisor
+from .child import Child
+from .processes import Placed, StoreProcesses, StoreSpec
+from .volume.role import VolumeSpec
 
 START_SECONDS = 120.0
 GONE_SECONDS = 15  # well above the time that a controller takes to come back
-
-
-class _Namer(Actor):
-    """Runs a custom strategy's function on each rank, to get the name of that rank's volume."""
-
-    @endpoint
-    async def name(self, volume_id: Callable[[], object]) -> str:
-        return str(volume_id())
-
-
-Placed = list[tuple[HostMesh, VolumeSpec]]
 
 
 async def place(
@@ -45,17 +36,22 @@ async def place(
     volume_id: Callable[[], object] | None,
     interface: Interface | None,
     allowed: tuple[str, ...] | None = None,
+    in_job: bool = False,
 ) -> Placed:
     """Choose a host for each volume, spreading them evenly over the hosts of `mesh`'s ranks.
 
-    See `VolumeInfo` for `allowed`.
+    With `in_job`, they are Monarch's actors even without a mesh. See `VolumeInfo` for `allowed`.
     """
-    if mesh is not None and not isinstance(mesh, HostMesh | ProcMesh):
-        raise InvalidTypeError(f"mesh must be a Monarch ProcMesh or HostMesh, got {mesh!r}")
-    hosts = _hosts_by_rank(mesh or this_host())
+    hosts: Sequence[tuple[int, Any]] = [(0, None)]
+    if in_job or mesh is not None or volume_id is not None:
+        from . import job
+
+        hosts = job.hosts_by_rank(mesh)
     count = len(hosts) if count is None else count
     chosen = [hosts[rank * len(hosts) // count] for rank in range(count)]
-    names = await _names(volume_id, count, mesh) if volume_id and count else [None] * count
+    names: Sequence[str | None] = [None] * count
+    if volume_id is not None and count:
+        names = await job.volume_names(volume_id, count, mesh)
     load = Counter(host_rank for host_rank, _ in chosen)
     return [
         (on, VolumeSpec(rank, names[rank], load[host_rank], interface, allowed))
@@ -76,19 +72,10 @@ async def start(
 
     The controller listens on `port` of `interface`, or on a free port if that is 0 or taken.
     """
-    starting = ask(
-        (await _supervisor()).start_store,
-        name,
-        settings,
-        timeout,
-        volumes,
-        interface,
-        port,
-        own or OwnChoices(),
-    )
-    seconds = max(timeout, START_SECONDS) + settings.reserve * len(volumes) / 100e6
-    address: Address = await _in_time(name, starting, seconds)
-    return address
+    tcp = (interface.advertise, port) if interface else None
+    controller = Endpoint(host.domain(), sockets.new_unix_name(), tcp, tls.is_wanted())
+    address = Address(name, os.urandom(32), controller, timeout, own=own or OwnChoices())
+    return await _start(address, StoreSpec(settings, True, interface), volumes)
 
 
 async def extend(address: Address, volumes: Placed, first_rank: int | None) -> None:
@@ -99,9 +86,59 @@ async def extend(address: Address, volumes: Placed, first_rank: int | None) -> N
     finally:
         link.close()
     ranked = [(on, replace(spec, rank=spec.rank + first_rank)) for on, spec in volumes]
-    starting = ask((await _supervisor()).extend_store, address, settings, ranked)
-    seconds = max(address.timeout, START_SECONDS) + settings.reserve * len(volumes) / 100e6
-    await _in_time(address.name, starting, seconds)
+    await _start(address, StoreSpec(settings, has_controller=False), ranked)
+
+
+async def _start(address: Address, spec: StoreSpec, volumes: Placed) -> Address:
+    starting: Awaitable[Address]
+    in_job = spec.settings.needs_monarch or any(on is not None for on, _ in volumes)
+    if in_job:
+        from . import job
+
+        starting = job.start(address, spec, volumes)
+    else:
+        store = StoreProcesses(address, spec, Child)
+        starting = supervisor.on_own_thread(supervisor.start(store, volumes))
+    seconds = max(address.timeout, START_SECONDS) + spec.settings.reserve * len(volumes) / 100e6
+    try:
+        return await asyncio.wait_for(starting, seconds)
+    except StoreError:
+        raise
+    except TimeoutError:
+        await stop(address.name, in_job)
+        raise DeadlineError(f"store {address.name!r} did not start in {seconds:.0f} s") from None
+
+
+async def stop(name: str, in_job: bool) -> None:
+    """Stop a store of this process's children, or with `in_job` one of its Monarch job's."""
+    if _is_of_children(name):
+        await supervisor.stop(name)
+    elif in_job:
+        from . import job
+
+        await job.stop(name)
+
+
+async def addresses(in_job: bool) -> dict[str, Address]:
+    """Return the stores of this process's children, and with `in_job` those of its Monarch job."""
+    running = [address for address in supervisor.addresses() if _is_of_children(address.name)]
+    if in_job:
+        from . import job
+
+        running = await job.addresses() + running
+    return {address.name: address for address in running}
+
+
+def _is_of_children(name: str) -> bool:
+    store = supervisor.stores.get(name)
+    return store is not None and store.is_of_children
+
+
+def outlast_pauses() -> None:
+    """See `actor.outlast_pauses`. Only a driver that opens Monarch to the network need call it."""
+    from . import job
+
+    job.outlast_pauses()
 
 
 async def outlive(address: Address, is_replaced: Callable[[], Awaitable[bool]]) -> bool:
@@ -125,49 +162,3 @@ async def outlive(address: Address, is_replaced: Callable[[], Awaitable[bool]]) 
             await closed.wait()
         await asyncio.sleep(1)
     return False
-
-
-async def _in_time(name: str, starting: Awaitable[Any], seconds: float) -> Any:
-    try:
-        return await asyncio.wait_for(starting, seconds)
-    except StoreError:
-        raise
-    except TimeoutError:
-        await stop(name)
-        raise DeadlineError(f"store {name!r} did not start in {seconds:.0f} s") from None
-
-
-async def stop(name: str) -> None:
-    await ask((await _supervisor()).stop_store, name)
-
-
-async def addresses() -> dict[str, Address]:
-    found: dict[str, Address] = await ask((await _supervisor()).addresses)
-    return found
-
-
-async def _supervisor() -> Any:
-    return await get_or_spawn_controller(SUPERVISOR_NAME, Supervisor)
-
-
-def _hosts_by_rank(mesh: HostMesh | ProcMesh) -> list[tuple[int, HostMesh]]:
-    flat = mesh.flatten("rank")
-    members = (flat.slice(rank=rank) for rank in range(flat.size()))
-    hosts = [each if isinstance(each, HostMesh) else each.host_mesh for each in members]
-    return [(each.region.slice().offset, each) for each in hosts]
-
-
-async def _names(volume_id: Callable[[], object], count: int, mesh: Any) -> Sequence[str | None]:
-    """Get a custom strategy's volume names. Its code may import torch, so no volume runs it."""
-    if isinstance(mesh, ProcMesh):
-        procs = mesh
-    else:
-        hosts = mesh or this_host()
-        procs = hosts.spawn_procs({"gpus": -(-count // hosts.size())})
-    try:
-        namers = procs.spawn(f"meshstore_namer_{os.urandom(4).hex()}", _Namer)
-        names = list((await namers.name.call(volume_id)).values())
-    finally:
-        if procs is not mesh:
-            await procs.stop()
-    return [names[rank * len(names) // count] for rank in range(count)]

@@ -11,26 +11,27 @@ import atexit
 import contextlib
 import logging
 import os
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from monarch.actor import Actor, HostMesh, ProcMesh, this_host
+from msgspec import Struct
 from msgspec.structs import replace
 
-from meshstore_core import addresses, host, signals, workers
+from meshstore_core import addresses, host
 from meshstore_core.errors import StoreError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
-from meshstore_core.messages.requests import Request, ask
+from meshstore_core.messages.requests import Request
 from meshstore_core.messages.to_controller import Exists, Join
 from meshstore_core.messages.to_volume import Alive, ReturnMemory
 from meshstore_core.net.interfaces import Interface
 from meshstore_core.net.link import Link
 
-from .actor import shielded_command, use_uvloop
-from .controller.actor import Controller
+from .child import Child
+from .controller.role import Controller
 from .fencing import HUNG_SECONDS, fence
-from .volume.actor import Volume, VolumeSpec
+from .role import Process, Role
+from .volume.role import Volume, VolumeSpec
 
 logger = logging.getLogger("meshstore")
 
@@ -42,51 +43,45 @@ SPAWN_SECONDS = 30.0
 MAX_BACKOFF_SECONDS = 10.0
 
 
-def _prepare_process() -> None:
-    signals.ignore_job_signals()
-    host.use_the_jobs_cpus()
-    workers.fit_to_cpus()
-    use_uvloop()
+# Each volume with its Monarch host mesh, or with None for the driver's host.
+Placed = list[tuple[Any, VolumeSpec]]
 
 
-class _Process:
-    """One actor in a proc mesh of its own, so that it can be replaced alone."""
+class StoreSpec(Struct, frozen=True):
+    """What to start for a store, besides volumes."""
 
-    def __init__(self, on: HostMesh, name: str, actor: type[Actor]) -> None:
-        self.procs: ProcMesh = on.spawn_procs(
-            name=name, bootstrap=_prepare_process, bootstrap_command=shielded_command(on)
-        )
-        self.actor: Any = self.procs.spawn(name, actor)
-
-    async def stop(self) -> None:
-        with contextlib.suppress(Exception):
-            await asyncio.wait_for(self.procs.stop().as_asyncio(), STOP_SECONDS)
+    settings: Settings
+    has_controller: bool  # or else another job runs that, and this one adds volumes
+    interface: Interface | None = None  # where the controller listens; the address has its port
 
 
 class StoreProcesses:
     """One job's processes for a store: volumes, and the controller if the job started it."""
 
     def __init__(
-        self, address: Address, settings: Settings, interface: Interface | None = None
+        self, address: Address, spec: StoreSpec, spawn: Callable[[str, type[Role], Any], Process]
     ) -> None:
-        """`interface` is where the controller listens, and `address` has its port, if any."""
         self.address = address
         self.is_ready = False
-        self._settings = settings
-        self._running: dict[_Process, VolumeInfo | Endpoint | None] = {}  # None while starting
+        self.is_of_children = spawn is Child
+        self._spec = spec
+        self._settings = spec.settings
+        self._spawn = spawn
+        self._running: dict[Process, VolumeInfo | Endpoint | None] = {}  # None while starting
         self._keepers: list[asyncio.Task[None]] = []
         self._retiring: set[asyncio.Task[None]] = set()
-        self._interface = interface
         self._controller_pid = 0
         self._restarts = 0
         self._journal: list[int] = []
         self._address_file: int | None = None
         self._is_ending = False
-        # At exit Monarch stops every process, and they must not be replaced.
+        # At exit Monarch stops its processes, and they must not be replaced.
         atexit.register(self._end)
 
-    async def start(self, volumes: list[tuple[HostMesh, VolumeSpec]]) -> None:
-        """Start the controller and the volumes, and write the store's address file."""
+    async def start(self, volumes: Placed) -> None:
+        """Start the processes. With the controller goes the store's address file."""
+        if not self._spec.has_controller:
+            return await self._extend(volumes)
         self._journal = [os.memfd_create("journal-of-meshstore") for _ in range(2)]
         controller = self._spawn_controller()
         started = [self._spawn_volume(*volume) for volume in volumes]
@@ -102,7 +97,7 @@ class StoreProcesses:
         self._address_file = addresses.publish(self.address)
         self.is_ready = True
 
-    async def extend(self, volumes: list[tuple[HostMesh, VolumeSpec]]) -> None:
+    async def _extend(self, volumes: Placed) -> None:
         """Start volumes for a store whose controller belongs to another job."""
         started = [self._spawn_volume(*volume) for volume in volumes]
         await asyncio.gather(*map(self._start_volume, started, (spec for _, spec in volumes)))
@@ -130,24 +125,24 @@ class StoreProcesses:
 
     # Starting and stopping one
 
-    def _spawn_controller(self) -> _Process:
-        process = _Process(this_host(), "meshstore_controller", Controller)
+    def _spawn_controller(self) -> Process:
+        process = self._spawn("meshstore_controller", Controller, None)
         self._running[process] = None
         return process
 
-    def _spawn_volume(self, on: HostMesh, spec: VolumeSpec) -> _Process:
-        process = _Process(on, f"meshstore_volume_{spec.rank}", Volume)
+    def _spawn_volume(self, on: Any, spec: VolumeSpec) -> Process:
+        process = self._spawn(f"meshstore_volume_{spec.rank}", Volume, on)
         self._running[process] = None
         return process
 
-    async def _start_controller(self, process: _Process) -> None:
+    async def _start_controller(self, process: Process) -> None:
         journal = [f"/proc/{os.getpid()}/fd/{fd}" for fd in self._journal]
         address, self._controller_pid = self.address, 0
         port = address.controller.tcp[1] if address.controller.tcp else 0
-        endpoint, self._controller_pid = await ask(
-            process.actor.start,
+        endpoint, self._controller_pid = await process.call(
+            "start",
             address,
-            self._interface,
+            self._spec.interface,
             port,
             self._settings,
             journal,
@@ -158,13 +153,10 @@ class StoreProcesses:
         endpoint = replace(endpoint, is_tls=address.controller.is_tls)
         self.address = replace(self.address, controller=endpoint)
 
-    async def _start_volume(self, process: _Process, spec: VolumeSpec) -> None:
-        actor = process.actor
-        self._running[process] = await ask(actor.start, actor, spec, self._settings, self.address)
+    async def _start_volume(self, process: Process, spec: VolumeSpec) -> None:
+        self._running[process] = await process.call("start", self.address, spec, self._settings)
 
-    async def _adopt(
-        self, started: list[_Process], volumes: list[tuple[HostMesh, VolumeSpec]]
-    ) -> None:
+    async def _adopt(self, started: list[Process], volumes: Placed) -> None:
         """Register started volumes with the controller, and begin to watch them."""
         self.check_not_ending()
         joins = (Join(self._info(process)) for process in started)
@@ -173,7 +165,7 @@ class StoreProcesses:
         for process, (on, spec) in zip(started, volumes, strict=True):
             self._keep(self._keep_volume(process, on, spec))
 
-    async def _stop(self, process: _Process) -> None:
+    async def _stop(self, process: Process) -> None:
         found = self._running.pop(process)
         endpoint = found.endpoint if isinstance(found, VolumeInfo) else found
         if endpoint is not None and endpoint.domain == host.domain():
@@ -186,14 +178,14 @@ class StoreProcesses:
                 await self._call(found.endpoint, SUSPECT_SECONDS, ReturnMemory())
         await process.stop()
 
-    def _retire(self, process: _Process) -> None:
+    def _retire(self, process: Process) -> None:
         """Stop a dead or unused process in the background."""
         self._running.pop(process)
         task = asyncio.create_task(process.stop())
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
 
-    def _info(self, process: _Process) -> VolumeInfo:
+    def _info(self, process: Process) -> VolumeInfo:
         found = self._running[process]
         assert isinstance(found, VolumeInfo)
         return found
@@ -203,7 +195,7 @@ class StoreProcesses:
     def _keep(self, keeper: Coroutine[Any, Any, None]) -> None:
         self._keepers.append(asyncio.create_task(keeper))
 
-    async def _keep_controller(self, process: _Process) -> None:
+    async def _keep_controller(self, process: Process) -> None:
         """Restart the controller whenever it dies. Its successor listens at the same address."""
         failures = 0
         while True:
@@ -220,7 +212,7 @@ class StoreProcesses:
                 failures = 0 if is_up else failures + 1
                 await asyncio.sleep(min(failures, MAX_BACKOFF_SECONDS))
 
-    async def _keep_volume(self, process: _Process, on: HostMesh, spec: VolumeSpec) -> None:
+    async def _keep_volume(self, process: Process, on: Any, spec: VolumeSpec) -> None:
         """Replace a volume whenever it dies.
 
         The successor is spawned first, because it is the only process of ours on that host that can
@@ -247,8 +239,8 @@ class StoreProcesses:
             self._retire(process)
             process, join, failures = successor, Join(self._info(successor), join.volume.id), 0
 
-    async def _take_over(self, successor: _Process, spec: VolumeSpec, suspect: VolumeInfo) -> None:
-        if await ask(successor.actor.fence, suspect.endpoint, self.address.secret, suspect.pid):
+    async def _take_over(self, successor: Process, spec: VolumeSpec, suspect: VolumeInfo) -> None:
+        if await successor.call("fence", self.address, suspect.endpoint, suspect.pid):
             await self._start_volume(successor, spec)
 
     async def _until_silent(

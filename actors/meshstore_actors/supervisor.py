@@ -1,99 +1,79 @@
-"""The actor that owns every store of a Monarch job, and tells the job's actors where they are.
+"""The stores that this process drives, by name.
 
-It lives in the driver's process, and no put or get goes through it. Monarch reports a process's
-failure to the actor that spawned it. Spawning the service's processes from here keeps their
-failures from being raised in the user's job.
+A store of children is kept on a thread of this module's. A store of Monarch actors is kept on the
+loop of the actor in `job.py`, which lives in the driver too. Both kinds are listed here, so the
+actors of a Monarch job also find a store that was started before that job.
 """
 
-import contextlib
-import logging
+import asyncio
 import os
-from collections.abc import AsyncIterator
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
-from monarch.actor import Actor, HostMesh, MeshFailure
-
-from meshstore_core import host
 from meshstore_core.errors import InvalidValueError
-from meshstore_core.messages.records import Address, Endpoint, OwnChoices, Settings
-from meshstore_core.net import sockets, tls
-from meshstore_core.net.interfaces import Interface
+from meshstore_core.messages.records import Address
 
-from .actor import guarded_endpoint, monarch_place, outlast_pauses
-from .processes import StoreProcesses
-from .volume.actor import VolumeSpec
+from .processes import Placed, StoreProcesses
 
-logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
-SUPERVISOR_NAME = "meshstore_supervisor"
+stores: dict[str, StoreProcesses] = {}
+
+_loop: asyncio.AbstractEventLoop | None = None
+_lock = threading.Lock()
+_inherited: list[object] = []  # a parent process's objects, kept so that they are never finalized
 
 
-class Supervisor(Actor):
-    def __init__(self) -> None:
-        self._stores: dict[str, StoreProcesses] = {}
+async def start(store: StoreProcesses, volumes: Placed) -> Address:
+    """Start a store's processes, and keep them on the running loop. A failure stops them all."""
+    name = store.address.name
+    if stores.setdefault(name, store) is not store:
+        raise InvalidValueError(
+            f"store {name!r} is already running. Use it as it is, or pass another store_name. "
+            f"To replace it and drop its data, call ts.shutdown({name!r}) first."
+        )
+    try:
+        await store.start(volumes)
+    except BaseException:
+        # If it was shut down meanwhile, it is stopped already and a new store may have its name.
+        store.check_not_ending()
+        del stores[name]
+        await store.stop()
+        raise
+    return store.address
 
-    def __supervise__(self, failure: MeshFailure) -> bool:
-        """Tell Monarch that the failure is handled. `StoreProcesses` replaces the process."""
-        logger.debug("a service process failed: %s", failure)
-        return True
 
-    def _handle_undeliverable_message(self, message: object) -> bool:
-        # It was sent to a dead process. By default Monarch would fail this actor for that.
-        return True
+async def stop(name: str) -> None:
+    store = stores.pop(name, None)
+    if store is None:
+        return
+    if store.is_of_children:
+        await asyncio.shield(on_own_thread(store.stop()))
+    else:
+        await store.stop()
 
-    @guarded_endpoint
-    async def start_store(
-        self,
-        name: str,
-        settings: Settings,
-        timeout: float,
-        volumes: list[tuple[HostMesh, VolumeSpec]],
-        interface: Interface | None,
-        port: int,
-        own: OwnChoices,
-    ) -> Address:
-        tcp = (interface.advertise, port) if interface else None
-        wanted = Endpoint(host.domain(), sockets.new_unix_name(), tcp, tls.is_wanted())
-        address = Address(name, os.urandom(32), wanted, timeout, own=own)
-        store = StoreProcesses(address, settings, interface)
-        async with self._claiming(store):
-            await store.start(volumes)
-        return store.address
 
-    @guarded_endpoint
-    async def extend_store(
-        self, address: Address, settings: Settings, volumes: list[tuple[HostMesh, VolumeSpec]]
-    ) -> None:
-        store = StoreProcesses(address, settings)
-        async with self._claiming(store):
-            await store.extend(volumes)
+def addresses() -> list[Address]:
+    return [store.address for store in list(stores.values()) if store.is_ready]
 
-    @contextlib.asynccontextmanager
-    async def _claiming(self, store: StoreProcesses) -> AsyncIterator[None]:
-        """Reserve a store's name while it starts, and stop its processes if the start fails."""
-        name = store.address.name
-        if name in self._stores:
-            raise InvalidValueError(
-                f"store {name!r} is already running. Use it as it is, or pass another store_name. "
-                f"To replace it and drop its data, call ts.shutdown({name!r}) first."
-            )
-        if monarch_place()[0] == "ipc":
-            outlast_pauses()
-        self._stores[name] = store
-        try:
-            yield
-        except BaseException:
-            # If it was shut down meanwhile, it is stopped already and a new store may have its
-            # name.
-            store.check_not_ending()
-            del self._stores[name]
-            await store.stop()
-            raise
 
-    @guarded_endpoint
-    async def stop_store(self, name: str) -> None:
-        if store := self._stores.pop(name, None):
-            await store.stop()
+def on_own_thread(coroutine: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
+    """Run a coroutine on a thread that lasts as long as the process, and so as its children do."""
+    global _loop
+    with _lock:
+        if _loop is None:
+            _loop = asyncio.SelectorEventLoop()  # uvloop may crash a process that is exiting
+            name = "meshstore-supervisor"
+            threading.Thread(target=_loop.run_forever, name=name, daemon=True).start()
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _loop))
 
-    @guarded_endpoint
-    async def addresses(self) -> dict[str, Address]:
-        return {name: store.address for name, store in self._stores.items() if store.is_ready}
+
+def _after_fork() -> None:
+    global _loop, _lock
+    _inherited.append((_loop, dict(stores)))
+    stores.clear()
+    _loop, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

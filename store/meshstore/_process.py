@@ -73,6 +73,16 @@ def monarch_context() -> contextvars.Context | None:
     return None if _facts.actor_context is None else _facts.actor_context.copy()
 
 
+def job_context() -> contextvars.Context | None:
+    """As `monarch_context`, but None also once Monarch has ended."""
+    return None if has_monarch_ended() else monarch_context()
+
+
+def may_drive_stores() -> bool:
+    """Whether this process or its Monarch job may have started a store."""
+    return "meshstore_actors.launch" in sys.modules or job_context() is not None
+
+
 def monarch_scheme() -> str | None:
     """Return how Monarch communicates here: "ipc", "tcp" or "tls", or None if not yet decided."""
     monarch = sys.modules.get(_MONARCH)

@@ -58,6 +58,7 @@ import asyncio, atexit, sys, torch, meshstore as ts
 import torch.distributed.checkpoint as dcp
 from concurrent.futures import ThreadPoolExecutor
 from meshstore.dcp import StoreWriter
+from monarch.actor import this_host
 from support.waiting import wait_until
 
 def has_main_returned():
@@ -79,6 +80,7 @@ def too_late():
     asyncio.run(ts.shutdown())
 
 atexit.register(too_late)
+this_host()  # so that the store's processes are Monarch's, and end with it
 asyncio.run(ts.initialize())
 atexit.register(lambda: asyncio.run(ts.save("state", sys.argv[1])))
 dcp.async_save({"w": torch.arange(int(sys.argv[2]))}, storage_writer=LateWriter("state"))

@@ -248,12 +248,10 @@ async def kill_a_store(victims):
         env = os.environ | {"TMPDIR": folder}
         await asyncio.to_thread(subprocess.run, listing, env=env, capture_output=True)
         assert not standing.file.exists()
-        for path in Path(folder).rglob("*"):
-            is_monarchs = path.is_socket() or "monarch" in path.name
-            assert path.is_dir() or is_monarchs, path
+        assert [path for path in Path(folder).rglob("*") if not path.is_dir()] == []
 
 
-async def test_a_killed_driver_or_process_tree_leaves_only_monarchs_files():
+async def test_a_killed_driver_or_process_tree_leaves_nothing():
     await side_by_side(kill_a_store(slice(1)), kill_a_store(slice(None)))
 
 

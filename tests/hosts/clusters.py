@@ -133,8 +133,8 @@ def test_serve_restarts_on_its_port_under_workers_and_a_busy_client(tmp_path, en
         flags = [f"--bind={a.ip}", "--port=26600", f"--address-file={file}"]
         server, env = serve(a, *flags), {"TMPDIR": folder}
         by_file, by_text = (
-            b.start("-m", "meshstore", "worker", address, env=env)
-            for address in (file, file.read_text().strip())
+            b.start("-m", "meshstore", "worker", env=env | {"MESHSTORE_ADDRESS": address})
+            for address in (str(file), file.read_text().strip())
         )
         assert all("Joined" in worker.stdout.readline() for worker in (by_file, by_text))
         writer, reader = Client(b, env), Client(b, env)

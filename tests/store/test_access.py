@@ -29,6 +29,7 @@ from meshstore_core.messages.to_controller import Exists, GetUsage
 from meshstore_core.messages.to_volume import Allocate, Hold, ReadBytes, WriteBytes
 from meshstore_core.net import sockets
 from support.certificates import make_certificates
+from support.forked import Python
 from support.processes import memory_kib, tree_of
 from support.standing import Standing, welcome
 
@@ -127,6 +128,40 @@ def tcp_listeners(store):
 def test_nothing_listens_on_tcp_unless_asked(default, opened):
     assert tcp_listeners(default) == set()
     assert tcp_listeners(opened) == {f"0100007F:{each.tcp[1]:04X}" for each in opened.endpoints}
+
+
+def unix_listeners(pids):
+    """The names of the Unix sockets on which these processes listen."""
+    files = {os.path.realpath(fd) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    inodes = set(re.findall(r"socket:\[(\d+)\]", " ".join(files)))
+    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()[1:]]
+    return {row[7] for row in rows if row[3] == "00010000" and row[6] in inodes}
+
+
+OWN_STORES = """
+import socket, sys
+import meshstore.sync as ts
+from meshstore.spmd import SPMDEnv
+
+ts.initialize()
+with socket.create_server(("127.0.0.1", 0)) as free:
+    port = free.getsockname()[1]
+ts.initialize_spmd(store_name="spmd", env=SPMDEnv(0, 0, 1, 1, "127.0.0.1", port))
+with ts.Checkpointer(sys.argv[1]):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_outside_a_monarch_job_only_our_own_sockets_listen(default, tmp_path):
+    """Those check their peer's user, and Monarch's would not."""
+    (tmp_path / "stores.py").write_text(OWN_STORES)
+    pipe = subprocess.PIPE
+    with Python(tmp_path / "stores.py", tmp_path / "run", stdin=pipe, stdout=pipe) as script:
+        assert script.stdout.readline()
+        names = unix_listeners(tree_of(script.pid) + tree_of(default.process.pid))
+    assert len(names) == 4 * 3  # each store's controller, volume and memory
+    assert all(name.startswith("@meshstore-") for name in names)
 
 
 def test_the_address_file_is_the_users_alone(default):

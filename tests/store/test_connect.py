@@ -173,8 +173,8 @@ def nothing_starts(monkeypatch):
         ("serve --bind 127.0.0.1 --ports 1,2", "a port or a range"),
         ("serve --monarch tcp", "needs --bind"),
         ("serve --bind 127.0.0.1 --monarch tls", "HYPERACTOR_TLS_CA"),
-        ("worker", "Missing argument"),
-        ("worker meshstore://abc", "is truncated"),
+        ("worker", "MESHSTORE_ADDRESS"),
+        ("worker meshstore://abc", "secret"),
         ("worker no-such-file", "no-such-file"),
         ("worker ADDRESS --volumes 0", "--volumes"),
         ("worker ADDRESS --bind 0.0.0.0", "give this host's own address"),
@@ -182,14 +182,15 @@ def nothing_starts(monkeypatch):
     ],
 )
 def test_bad_flags(standing, nothing_starts, line, complaint):
-    assert complaint in refusal(*line.replace("ADDRESS", standing.text).split())
+    assert complaint in refusal(*line.replace("ADDRESS", str(standing.file)).split())
 
 
-async def test_a_store_of_another_protocol_is_refused_as_such(standing, nothing_starts, key):
+async def test_a_store_of_another_protocol_is_refused_as_such(standing, nothing_starts, key, monkeypatch):
     newer = addresses.to_text(replace(standing.address, protocol=standing.address.protocol + 1))
     with pytest.raises(ts.UnavailableError, match="a newer meshstore"):
         await ts.connect(newer, store_name=key)
-    assert "a newer meshstore" in refusal("worker", newer)
+    monkeypatch.setenv("MESHSTORE_ADDRESS", newer)
+    assert "a newer meshstore" in refusal("worker")
 
 
 def test_a_port_that_is_taken(nothing_starts):

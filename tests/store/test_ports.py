@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 
+import monarch.actor
 import monarch.config
 import pytest
 import torch
@@ -89,7 +90,8 @@ async def test_a_jobs_store_takes_its_addresses_from_the_environment(key):
             job.communicate("\n")
 
 
-def test_monarch_is_told_to_outlast_a_stopped_driver(any_store):
+async def test_monarch_is_told_to_outlast_a_stopped_driver(new_store):
+    await new_store(mesh=monarch.actor.this_host())
     """meshstore replaces only Monarch's default, so this fails if Monarch changes that default.
 
     `benchmarks/stopped_driver.py` stops a real driver, which takes minutes.

@@ -9,5 +9,5 @@ It wraps the catalog with a server. No tensor bytes pass through it.
     monitor.py   Watches the volumes, and tells them what to free.
     repair.py    Makes new replicas after a volume is lost.
     metrics.py   Serves Prometheus metrics.
-    actor.py     The Monarch actor that starts all this.
+    role.py      Starts all this.
 """

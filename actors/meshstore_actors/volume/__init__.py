@@ -10,7 +10,7 @@ controller says when to free them.
     host_cache.py   Caches other hosts' bytes for the readers on this host.
     files.py        Writes and reads the files of checkpoints.
     nixl_reads.py   Lets readers use RDMA, through the child process in `nixl_process.py`.
-    actor.py        The Monarch actor that starts all this, and serves Monarch's transports.
+    role.py         Starts all this, and serves Monarch's transports.
 
 NumPy is imported only on first use, as it would double the time that a volume takes to start.
 """

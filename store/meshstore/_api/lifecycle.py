@@ -1,7 +1,7 @@
 """Starting, joining and stopping stores.
 
-`meshstore_actors.launch` is imported inside the functions that need it, because it imports Monarch,
-and that sets an environment variable.
+`meshstore_actors.launch` is imported inside the functions that need it, because a process that only
+joins a store needs none of the service.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshstore._arguments import DEFAULT_STORE, check_count, check_store_name
-from meshstore._process import has_monarch_ended, monarch_context
+from meshstore._process import job_context, may_drive_stores
 from meshstore._tensors.client import bridge, stores
 from meshstore._tensors.client.joined import Joined
 from meshstore.strategy import LocalRankStrategy, TorchStoreStrategy
@@ -64,7 +64,8 @@ async def initialize(
     `meshstore.sync.initialize`.
 
     The controller and each volume get a process of their own. The variables `MESHSTORE_BIND`,
-    `MESHSTORE_ADVERTISE` and `MESHSTORE_PORTS` choose the addresses that they listen on.
+    `MESHSTORE_ADVERTISE` and `MESHSTORE_PORTS` choose the addresses that they listen on. Traffic
+    between hosts is encrypted, unless `MESHSTORE_ENCRYPT=0` is set for this call.
 
     Args:
         num_storage_volumes: How many volumes to start. By default there is one for each rank of
@@ -122,7 +123,8 @@ async def initialize(
         )
     from meshstore_actors import launch
 
-    volumes = await launch.place(count, mesh, custom_volume_id(strategy), None)
+    in_job = job_context() is not None
+    volumes = await launch.place(count, mesh, custom_volume_id(strategy), None, in_job=in_job)
     await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes, own=own)))
 
 
@@ -240,10 +242,17 @@ async def shutdown(store_name: str = DEFAULT_STORE) -> None:
         await hook()
     elif _is_stopping(store_name):
         return  # other ranks may still be reading
-    elif not was_joined and not has_monarch_ended() and (context := monarch_context()) is not None:
-        from meshstore_actors import launch
+    elif not was_joined and may_drive_stores():
+        await stop_started(store_name)
 
-        await context.run(asyncio.ensure_future, launch.stop(store_name))
+
+async def stop_started(store_name: str) -> None:
+    """Stop the processes that this process, or its Monarch job, runs for a store."""
+    from meshstore_actors import launch
+
+    context = job_context()
+    stopping = launch.stop(store_name, in_job=context is not None)
+    await asyncio.get_running_loop().create_task(stopping, context=context)
 
 
 async def until_stopped(store_name: str) -> None:

@@ -4,7 +4,7 @@ Such a job has no driver, so its ranks start the store together. They coordinate
 `TCPStore` (see `Rendezvous`), and need no process group:
 
 1. The first rank of each node starts that node's volumes.
-2. Rank 0 starts the controller, and posts its address.
+2. Rank 0 starts the controller, and posts its address, sealed for each rank (see `handover.py`).
 3. The first rank of each other node adds its volumes to that controller.
 4. Every rank waits until all are ready, and then connects.
 
@@ -35,7 +35,7 @@ import torch.distributed as dist
 from msgspec import structs
 
 from meshstore._arguments import DEFAULT_STORE, check_port, check_seconds, check_store_name
-from meshstore._process import has_monarch_ended, open_monarch
+from meshstore._process import open_monarch
 from meshstore._tensors.client import bridge, stores
 from meshstore._tensors.client.joined import Joined
 from meshstore.spmd import SPMDEnv, _env_number, _env_text
@@ -46,14 +46,14 @@ from meshstore.strategy import (
     TorchStoreStrategy,
 )
 from meshstore.transport import TransportType
-from meshstore_core import addresses
+from meshstore_core import handover
 from meshstore_core.errors import DeadlineError, InvalidValueError, StoreError, UnavailableError
 from meshstore_core.exiting import has_main_ended
 from meshstore_core.messages.records import Address
 from meshstore_core.net import interfaces, sockets
 from meshstore_core.workers import in_thread
 
-from .lifecycle import POLL_SECONDS, shutdown_hooks, stopping, until_stopped
+from .lifecycle import POLL_SECONDS, shutdown_hooks, stop_started, stopping, until_stopped
 from .settings import (
     check_can_start,
     check_monarch_scheme,
@@ -216,6 +216,19 @@ class Rendezvous:
             return master
         return sockets.route_to(other, env.master_port)[0]
 
+    async def hand_out(self, address: Address, job_secret: bytes | None) -> None:
+        """On rank 0: seal the address for each of the others, which call `receive`."""
+        for rank in range(1, self._env.world_size):
+            key = await self.until(partial(self.peek, f"key/{rank}"), f"rank {rank}")
+            sealed = handover.seal(address, bytes.fromhex(key), job_secret)
+            self.post(f"address/{rank}", sealed.hex())
+
+    async def receive(self, job_secret: bytes | None) -> Address:
+        rank, recipient = self._env.rank, handover.Recipient(job_secret)
+        self.post(f"key/{rank}", recipient.public_key.hex())
+        sealed = await self.until(lambda: self.peek(f"address/{rank}"), "rank 0")
+        return recipient.open(bytes.fromhex(sealed))
+
     def _too_late(self, what: str) -> DeadlineError:
         return DeadlineError(
             f"rank {self._env.rank} waited {self._seconds:g} s for {what}; check that every rank "
@@ -258,6 +271,11 @@ async def initialize_spmd(
     Each rank gets a volume on its own node. With `HostStrategy` each node gets one, and with
     `ControllerStorageVolumes` the job gets one.
 
+    Rank 0 passes the store's secret to the others by a key exchange through torch's rendezvous.
+    That trusts whoever can write to `MASTER_PORT`, as a process group does. To trust nobody there,
+    give every rank the same 32 or more random characters in `MESHSTORE_SECRET`, or in a file of
+    mode 0600 that `MESHSTORE_SECRET_FILE` names.
+
     Args:
         strategy: Picks the volume that takes each rank's puts, and the transport. The default is
             `LocalRankStrategy()`.
@@ -270,7 +288,7 @@ async def initialize_spmd(
             `timedelta` or in seconds.
         transport: Monarch's own transport: `"ipc"`, `"tcp"` or `"tls"`. The default also works on
             several nodes, which talk over meshstore's own sockets. Only `TransportType.MonarchRPC`
-            and `MonarchRDMA` between nodes need one of the others.
+            and `MonarchRDMA` between nodes need one of the others, or start Monarch at all.
         monarch_port: The controller's port in a job of several nodes. If it is taken, any free port
             is used.
         capacity: The most bytes that each volume holds, such as `"8GiB"`. By default a node's
@@ -327,6 +345,7 @@ async def initialize_spmd(
             _check_transport(transport, strategy, _is_spread(env))
         if _is_spread(env):
             check_monarch_scheme(transport)
+        job_secret = handover.job_secret()
         if env.local_rank == 0:
             check_can_start()
             from meshstore_actors import launch
@@ -341,18 +360,20 @@ async def initialize_spmd(
                 launch.outlast_pauses()
             count = _volumes_on_node(strategy, env)
             volumes = await launch.place(count, None, custom_volume_id(strategy), interface)
-            if env.rank == 0:
-                started = await launch.start(
-                    store_name, settings, timeout, volumes, interface, port
-                )
-                has_started = True
-                meeting.post("address", addresses.to_text(started))
-            elif volumes:
+        if env.rank == 0:
+            address = await launch.start(
+                store_name, settings, timeout, volumes, interface, port, own
+            )
+            has_started = True
+            await meeting.hand_out(address, job_secret)
+        else:
+            # Code must not come from the rendezvous, so each rank keeps its own choices.
+            address = structs.replace(await meeting.receive(job_secret), own=own)
+            if env.local_rank == 0 and volumes:
                 first = node if isinstance(strategy, HostStrategy) else env.rank
-                await launch.extend(await _address(meeting), volumes, first)
+                await launch.extend(address, volumes, first)
                 has_started = True
                 meeting.count("nodes")
-        address = structs.replace(await _address(meeting), own=own)
         meeting.count("ready")
         await meeting.until(lambda: meeting.count("ready", 0) == env.world_size, "all ranks")
         await bridge.run(stores.join(Joined(address, is_foreign=False)))
@@ -361,13 +382,9 @@ async def initialize_spmd(
             if meeting.peek("failure") is None:
                 meeting.post("failure", f"rank {env.rank} could not start the store: {error}")
         if has_started:
-            await launch.stop(store_name)
+            await stop_started(store_name)
         raise
     shutdown_hooks[store_name] = partial(_shut_down, meeting, env, store_name, has_started)
-
-
-async def _address(meeting: Rendezvous) -> Address:
-    return addresses.parse(await meeting.until(lambda: meeting.peek("address"), "rank 0"))
 
 
 async def _shut_down(meeting: Rendezvous, env: SPMDEnv, store_name: str, has_started: bool) -> None:
@@ -435,10 +452,8 @@ async def _leave(
             else:  # it may host the rendezvous store, which the other nodes still poll
                 await until("left", meeting.count("nodes", 0), "all nodes")
     finally:
-        if has_started and not has_monarch_ended():
-            from meshstore_actors import launch
-
-            await launch.stop(store_name)
+        if has_started:
+            await stop_started(store_name)
 
 
 async def _quietly(leaving: Awaitable[None], store_name: str) -> None:

@@ -13,6 +13,18 @@ from meshstore_core import addresses
 
 Result = TypeVar("Result")
 
+ADDRESS_VARIABLE = "MESHSTORE_ADDRESS"
+
+
+def refuse_address_text(given: str | None) -> str | None:
+    if given is not None and addresses.SCHEME in given:
+        raise typer.BadParameter(
+            "an address's text holds the store's secret, and other users can read a command line. "
+            f"Pass the path of a file with that text, or put the text in ${ADDRESS_VARIABLE}."
+        )
+    return given
+
+
 StoreName = Annotated[
     str | None,
     typer.Option(
@@ -24,7 +36,8 @@ StoreAddress = Annotated[
     str | None,
     typer.Option(
         "--address",
-        help="The store's address file, or the text in it. With neither this nor --store, "
+        callback=refuse_address_text,
+        help="The store's address file. With neither this nor --store, "
         "$MESHSTORE_ADDRESS is used if it is set.",
     ),
 ]
@@ -41,7 +54,7 @@ def on_store(
     if name is not None and address is not None:
         raise typer.BadParameter("pass either --store or --address, not both", param_hint="--store")
     if name is None and address is None:
-        address = os.environ.get("MESHSTORE_ADDRESS") or None
+        address = os.environ.get(ADDRESS_VARIABLE) or None
     if address is not None:
         found = addresses.parse(address)
         name = found.name

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
+from meshstore._api.lifecycle import stop_started
 from meshstore._api.settings import check_monarch_scheme, checked_settings, checked_timeout
 from meshstore._arguments import DEFAULT_STORE, check_key, check_store_name
 from meshstore._process import open_monarch
@@ -25,6 +26,7 @@ from meshstore_core.net import interfaces, sockets
 from meshstore_core.net.interfaces import FLAGS, VARIABLES, Interface
 from meshstore_core.storage.access import checked_place
 
+from .connecting import ADDRESS_VARIABLE, refuse_address_text
 from .output import checking_flags, count, print_error, print_line
 
 
@@ -41,7 +43,8 @@ Monarch = Annotated[
     Scheme,
     typer.Option(
         help="Monarch's own transport. Use tcp or tls only if the MonarchRPC or MonarchRDMA "
-        "transport must work between hosts, since that opens Monarch to the network."
+        "transport must work between hosts. tcp is neither encrypted nor authenticated, and tls "
+        "needs Monarch's certificates."
     ),
 ]
 Advertise = Annotated[
@@ -171,8 +174,6 @@ def serve(
         )
     from meshstore_actors import launch
 
-    launch.outlast_pauses()
-
     async def run() -> None:
         stopped = _until_signalled()
         placed = await launch.place(volumes, None, None, interface, allowed)
@@ -186,7 +187,7 @@ def serve(
             print_line(f"Store {name!r} is ready. Its address is in {where}")
             await stopped.wait()
         finally:
-            await launch.stop(name)
+            await stop_started(name)
             cleanup.close()
 
     asyncio.run(run())
@@ -194,8 +195,12 @@ def serve(
 
 def worker(
     address: Annotated[
-        str, typer.Argument(help="The store's address file or a copy of it, or the text in it.")
-    ],
+        str | None,
+        typer.Argument(
+            callback=refuse_address_text,
+            help="The store's address file, or a copy of it. By default, $MESHSTORE_ADDRESS.",
+        ),
+    ] = None,
     volumes: Volumes = 1,
     bind: Annotated[
         str | None,
@@ -216,6 +221,9 @@ def worker(
     It runs until it is interrupted or the store stops. If ADDRESS is a file, and a restarted store
     promptly writes its new address to that file, the worker joins the new store.
     """
+    address = address or os.environ.get(ADDRESS_VARIABLE)
+    if not address:
+        raise typer.BadParameter(f"pass the store's address file, or set {ADDRESS_VARIABLE}")
     joined = Joined.by_address(address)
     addresses.check_protocol(joined.address)
     tcp = joined.address.controller.tcp
@@ -225,8 +233,6 @@ def worker(
         interface = interfaces.checked_interface(bind, advertise, ports, default, FLAGS)
         _prepare_process(monarch, interface)
     from meshstore_actors import launch
-
-    launch.outlast_pauses()
 
     async def run() -> None:
         stopping = asyncio.create_task(_until_signalled().wait())
@@ -239,7 +245,7 @@ def worker(
                 outliving = asyncio.create_task(launch.outlive(store, joined.move_on))
                 await asyncio.wait([stopping, outliving], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                await launch.stop(store.name)
+                await stop_started(store.name)
             if not (outliving.done() and outliving.result()):
                 return
 
@@ -261,6 +267,9 @@ def _prepare_process(scheme: Scheme, interface: Interface | None) -> None:
         )
     check_monarch_scheme(scheme.value)
     open_monarch(scheme.value, interface.bind)
+    from meshstore_actors import launch
+
+    launch.outlast_pauses()
 
 
 def _until_signalled() -> asyncio.Event:

@@ -53,6 +53,10 @@ class Settings(Struct, frozen=True):
     default_writers: int | None = None
     is_standing: bool = False  # run by `meshstore serve`, for whoever has its secret
 
+    @property
+    def needs_monarch(self) -> bool:
+        return self.transport in ("MonarchRPC", "MonarchRDMA")
+
 
 class VolumeInfo(Struct, frozen=True):
     """A running volume, as the controller describes it to clients."""

@@ -15,15 +15,13 @@ import ipaddress
 import os
 import socket
 
-import xxhash
-
 from meshstore._api import lifecycle
 from meshstore._arguments import DEFAULT_STORE
 from meshstore._jobs.ranks import Ranks
 from meshstore._process import monarch_host
 from meshstore._tensors.client import bridge, stores
 from meshstore._tensors.client.joined import Joined
-from meshstore_core import host
+from meshstore_core import handover, host
 from meshstore_core.errors import InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Address
 from meshstore_core.net import interfaces, sockets
@@ -71,7 +69,7 @@ class Hosting:
                 self._keeper.close(wait=self._runs_store and not self._rank)
 
     def _connect(self, ranks: Ranks, address: str | os.PathLike[str] | None) -> None:
-        def connect() -> bytes | None:
+        def connect() -> str | None:
             if address is None:
                 raise InvalidValueError("only some ranks passed address=. Pass it on all or none.")
             bridge.block(lifecycle.connect(address, store_name=self.store_name))
@@ -86,7 +84,7 @@ class Hosting:
     def _find(self, ranks: Ranks, store_name: str | None) -> bool:
         name = store_name or DEFAULT_STORE
 
-        def identity() -> bytes | None:
+        def identity() -> str | None:
             if store_name is None and not stores.is_foreign(name):
                 return None
             return bridge.block(bridge.run(_identity(name)))
@@ -117,7 +115,9 @@ class Hosting:
                 Volumes(self.store_name, hosts.count(here), first_rank, ip, store)
             )
 
-        address = ranks.first(lambda: run_volumes(None))
+        with ranks.together():
+            started = None if ranks.rank else run_volumes(None)
+        address = _hand_round(ranks, started)
         with ranks.together():
             if self._runs_store and ranks.rank:
                 run_volumes(address)
@@ -126,13 +126,37 @@ class Hosting:
             self._must_disconnect = True
 
 
-async def _identity(store_name: str) -> bytes | None:
-    """Return a hash that identifies the store of this name, or None if there is none."""
+def _hand_round(ranks: Ranks, address: Address | None) -> Address:
+    """Return rank 0's address on all ranks. The process group carries it only sealed.
+
+    In each round, every rank that has it seals it for one more, so that all messages stay small.
+    """
+    with ranks.reporting():
+        job_secret = handover.job_secret()
+    recipient = handover.Recipient(job_secret)
+    keys = ranks.gather(recipient.public_key)
+    informed = 1
+    while informed < ranks.size:
+        sealed, partner = b"", ranks.rank + informed
+        with ranks.reporting():
+            if address is not None and partner < ranks.size:
+                sealed = handover.seal(address, keys[partner], job_secret)
+        messages = ranks.gather(sealed)
+        with ranks.together():
+            if informed <= ranks.rank < 2 * informed:
+                address = recipient.open(messages[ranks.rank - informed])
+        informed *= 2
+    assert address is not None
+    return address
+
+
+async def _identity(store_name: str) -> str | None:
+    """Return a name that is unique to the store of this name, or None if there is none."""
     try:
         connection = await stores.connection_to(store_name)
     except UnavailableError:
         return None
-    return xxhash.xxh3_64_digest(connection.address.secret)
+    return connection.address.controller.unix
 
 
 def _own_ip(ranks: Ranks, hosts: list[str]) -> str:

@@ -207,7 +207,7 @@ def _run_volumes(volumes: Volumes, at_end: contextlib.ExitStack) -> Address | St
     async def stop() -> None:
         if volumes.store is not None:  # rank 0, or its keeper, may still be writing from them
             await _until_gone(volumes.store)
-        await launch.stop(volumes.store_name)
+        await launch.stop(volumes.store_name, in_job=False)
 
     try:
         address = bridge.block(start())

@@ -1,8 +1,8 @@
 """Finds a store by its name, and keeps this process's one connection to each store.
 
-A name means the store that `connect` joined under that name, or else the store of that name in this
-process's Monarch job, whose address the job's driver knows. Most callers need only `connection_to`
-or `on_store`. The coroutines here run on the client's loop.
+A name means the store that `connect` joined under that name, or else the store of that name that
+this process or its Monarch job has started. Most callers need only `connection_to` or `on_store`.
+The coroutines here run on the client's loop.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from meshstore._arguments import check_store_name
-from meshstore._process import has_monarch_ended, monarch_context
+from meshstore._process import has_monarch_ended, job_context, may_drive_stores
 from meshstore_core import addresses
 from meshstore_core.errors import InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Address
@@ -130,7 +130,7 @@ def may_return(name: str) -> bool:
     """Whether a store that cannot be reached now is worth waiting for."""
     if name in _joined:
         return _joined[name].can_follow
-    return name in _secrets and monarch_context() is not None and not has_monarch_ended()
+    return name in _secrets and may_drive_stores() and not has_monarch_ended()
 
 
 def was_found(name: str) -> bool:
@@ -171,7 +171,7 @@ def forget(name: str) -> None:
 
 def forget_if_unlinked(name: str) -> None:
     """Drop a connection whose link is down, provided that the store can be found again."""
-    can_find_again = name in _joined or monarch_context() is not None
+    can_find_again = name in _joined or may_drive_stores()
     if name in _connections and not _connections[name].is_linked and can_find_again:
         forget(name)
 
@@ -182,14 +182,14 @@ async def _locate(name: str) -> Address:
         if await joined.catch_up() and _joined.get(name) is joined:
             return joined.address
         await asyncio.sleep(POLL_SECONDS)
+    running = await _running()
+    if name in running:
+        return running[name]
     if has_monarch_ended():
         raise UnavailableError(
             f"no store named {name!r} is running: Monarch has shut down, and this job's stores "
             "with it. To use a store at exit, register exit handlers after ts.initialize."
         )
-    running = await _running()
-    if name in running:
-        return running[name]
     if running or _joined:
         names = sorted({*running, *_joined})
         raise UnavailableError(f"no store is named {name!r}; pass one of {names} as store_name.")
@@ -200,14 +200,15 @@ async def _locate(name: str) -> Address:
 
 
 async def _running() -> dict[str, Address]:
-    """Return the addresses of the stores in this process's Monarch job, by name."""
-    context = monarch_context()
-    if context is None or has_monarch_ended():
+    """Return the addresses of the stores that this process or its Monarch job runs, by name."""
+    if not may_drive_stores():
         return {}
     from meshstore_actors import launch
 
+    context = job_context()
     try:
-        asking = asyncio.get_running_loop().create_task(launch.addresses(), context=context)
+        listing = launch.addresses(in_job=context is not None)
+        asking = asyncio.get_running_loop().create_task(listing, context=context)
         return await asyncio.wait_for(asking, DIRECTORY_SECONDS)
     except Exception as error:
         raise UnavailableError(f"cannot ask the job's driver for its stores: {error!r}") from None
@@ -217,7 +218,7 @@ async def _is_current(address: Address) -> bool:
     """Return False only if the store is known to have stopped."""
     if (joined := _joined.get(address.name)) is not None:
         return joined.address.secret == address.secret and not await joined.has_stopped()
-    if monarch_context() is None:
+    if not may_drive_stores():
         return True
     try:
         found = (await _running()).get(address.name)

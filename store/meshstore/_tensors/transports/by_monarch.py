@@ -37,10 +37,10 @@ class MonarchRPC(Stream):
         self.actor = pickle.loads(reference)
 
     async def fetch(self, lease: int, rows: list[Rows], into: memoryview) -> None:
-        into[:] = await self.watch(ask(self.actor.read, lease, rows))
+        into[:] = await self.watch(ask(self.actor.call, "read", lease, rows))
 
     async def send(self, lease: int, rows: Rows, payload: memoryview) -> None:
-        await self.watch(ask(self.actor.write, lease, rows, bytearray(payload)))
+        await self.watch(ask(self.actor.call, "write", lease, rows, bytearray(payload)))
 
     async def watch(self, operation: Any) -> Any:
         """Await a Monarch operation, but give up if the link to the volume closes.
@@ -82,13 +82,13 @@ class MonarchRDMA(MonarchRPC):
 
     async def fetch(self, lease: int, rows: list[Rows], into: memoryview) -> None:
         async with _registered(len(into)) as (memory, buffer):
-            await self.watch(ask(self.actor.read_by_rdma, lease, rows, buffer))
+            await self.watch(ask(self.actor.call, "read_by_rdma", lease, rows, buffer))
             into[:] = memory[: len(into)]
 
     async def send(self, lease: int, rows: Rows, payload: memoryview) -> None:
         async with _registered(len(payload)) as (memory, buffer):
             memory[: len(payload)] = payload
-            await self.watch(ask(self.actor.write_by_rdma, lease, rows, buffer))
+            await self.watch(ask(self.actor.call, "write_by_rdma", lease, rows, buffer))
 
 
 @asynccontextmanager

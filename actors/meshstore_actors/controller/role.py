@@ -1,22 +1,19 @@
-"""The controller's Monarch actor, whose only job is to start a `ControllerService`."""
+"""The controller's role, whose only job is to start a `ControllerService`."""
 
 import errno
 import gc
 import os
 import socket
 
-from monarch.actor import Actor
-
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Address, Endpoint, Settings
 from meshstore_core.net.interfaces import Interface, cannot_listen
 
-from ..actor import guarded_endpoint, own_interface
+from ..role import Role
 from .service import ControllerService
 
 
-class Controller(Actor):
-    @guarded_endpoint
+class Controller(Role):
     async def start(
         self,
         address: Address,
@@ -29,7 +26,7 @@ class Controller(Actor):
         """Start serving, and return the endpoint and the pid. A `port` of 0 means any."""
         # Collect rarely: the catalog is many small objects, and makes almost no cycles.
         gc.set_threshold(100_000, 20, 20)
-        interface = own_interface(given)
+        interface = self.own_interface(given)
         self._service = service = ControllerService(address, settings, journal)
         if settings.metrics_port is not None:
             try:

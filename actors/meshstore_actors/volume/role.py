@@ -1,19 +1,17 @@
-"""The volume's Monarch actor.
+"""The volume's role.
 
-It starts a `VolumeService`. Its `read` and `write` endpoints carry bytes for the `MonarchRPC`
+It starts a `VolumeService`. Its `read` and `write` methods carry bytes for the `MonarchRPC`
 transport, and those ending in `_by_rdma` for `MonarchRDMA`. Clients send all other requests over
 the service's own sockets.
 """
 
 import contextlib
 import os
-import pickle
 import socket
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from monarch.actor import Actor
 from msgspec import Struct
 
 from meshstore_core import host
@@ -22,8 +20,8 @@ from meshstore_core.copying.plan import Rows, Span
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.net.interfaces import Interface
 
-from ..actor import guarded_endpoint, monarch_place, own_interface
 from ..fencing import fence
+from ..role import Role
 from .service import VolumeService
 
 IDLE_RDMA_BUFFERS = 8
@@ -39,13 +37,9 @@ class VolumeSpec(Struct, frozen=True):
     allowed: tuple[str, ...] | None = None  # see `VolumeInfo.allowed`
 
 
-class Volume(Actor):
-    @guarded_endpoint
-    async def start(
-        self, own: "Volume", spec: VolumeSpec, settings: Settings, address: Address
-    ) -> VolumeInfo:
-        """Start serving. `own` is this actor's handle, which clients fetch with `GetActor`."""
-        interface = own_interface(spec.interface)
+class Volume(Role):
+    async def start(self, address: Address, spec: VolumeSpec, settings: Settings) -> VolumeInfo:
+        interface = self.own_interface(spec.interface)
         capacity = settings.capacity or host.default_capacity(spec.volumes_on_host)
         self._service = VolumeService(
             spec.rank,
@@ -72,26 +66,23 @@ class Volume(Actor):
             pid=os.getpid(),
             endpoint=endpoint,
             arena_bytes=self._service.pool.arena.size,
-            monarch_scheme=monarch_place()[0],
+            monarch_scheme=self.monarch_scheme,
             capacity=self._service.pool.arena.capacity,
             allowed=spec.allowed,
         )
         if spec.allowed is not None:
             self._service.peers.keep_to_members_of(controller)
-        if settings.transport in ("MonarchRPC", "MonarchRDMA"):
-            self._service.reference = pickle.dumps(own)
+        if settings.needs_monarch:
+            self._service.reference = self.reference
         self._service.may_expose = settings.transport == "NIXL"
         return described
 
-    @guarded_endpoint
     async def read(self, lease: int, rows: list[Rows]) -> bytes:
         return b"".join(self._service.read(lease, rows))
 
-    @guarded_endpoint
     async def write(self, lease: int, rows: Rows, payload: bytearray) -> None:
         copy_now(Span.of(memoryview(payload)), self._service.writable(lease, rows, len(payload)))
 
-    @guarded_endpoint
     async def read_by_rdma(self, lease: int, rows: list[Rows], buffer: Any) -> None:
         with self._registered(buffer.size()) as memory:
             rest = memory
@@ -100,17 +91,15 @@ class Volume(Actor):
             rest[:] = bytes(len(rest))  # do not send what an earlier read left here
             await buffer.write_from(memory)
 
-    @guarded_endpoint
     async def write_by_rdma(self, lease: int, rows: Rows, buffer: Any) -> None:
         with self._registered(buffer.size()) as memory:
             await buffer.read_into(memory)
             payload = memory[: rows.stop - rows.start]
             copy_now(Span.of(payload), self._service.writable(lease, rows, len(payload)))
 
-    @guarded_endpoint
-    async def fence(self, predecessor: Endpoint, secret: bytes, pid: int) -> bool:
+    async def fence(self, address: Address, predecessor: Endpoint, pid: int) -> bool:
         """Check, from its own host, whether the volume that this one would replace is dead."""
-        return await fence(predecessor, secret, pid)
+        return await fence(predecessor, address.secret, pid)
 
     @contextlib.contextmanager
     def _registered(self, size: int) -> Iterator[memoryview]:
