@@ -261,6 +261,7 @@ async def test_a_store_that_is_shut_down_while_it_starts_does_not_come_back(any_
     await eventually(lambda: set(tree_of(os.getpid())) - before)
     await ts.shutdown("brief")
     await asyncio.gather(starting, return_exceptions=True)
+    await eventually(lambda: set(tree_of(os.getpid())) <= before)
     # Time must pass, as the test is that nothing happens: a restart would come within a second.
     await asyncio.sleep(1)
     assert "restarting" not in caplog.text

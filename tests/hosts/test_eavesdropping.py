@@ -25,7 +25,7 @@ PORTS = CONTROLLER_PORT, VOLUME_PORT = 26600, 26601
 FAULT_AT = 1 << 20  # bytes into a connection, and so in the middle of a tensor
 ALL_PROTOCOLS = socket.htons(3)
 
-# In the listening process. A fault is its kind, its direction, and how often it is still to be made.
+# In the listening process. A fault is its kind, its direction, and how often it is yet to come.
 tap = SimpleNamespace(packets=[], fault=(None, None, 0), sent=[])
 
 
@@ -68,7 +68,9 @@ async def seen(secret):
             time.sleep(0.01)
     packets, tap.packets = b"".join(tap.packets), []
     wanted = {"tensor": [MARK], "key": [KEY.encode()], "secret": spellings(secret)}
-    return {name for name, forms in wanted.items() if any(f in packets for f in forms)}, len(packets)
+    return {name for name, forms in wanted.items() if any(f in packets for f in forms)}, len(
+        packets
+    )
 
 
 async def relay(own_ip, far_ip):
@@ -116,11 +118,11 @@ async def send_again(far_ip):
     """Send all that clients have sent so far to both ports, and wait until they hang up."""
     for records in list(tap.sent):
         for port in PORTS:
-            with socket.create_connection((far_ip, port), 60) as far:
-                with contextlib.suppress(ConnectionError):
-                    far.sendall(b"".join(records))
-                    while far.recv(1 << 16):
-                        pass
+            far = socket.create_connection((far_ip, port), 60)
+            with far, contextlib.suppress(ConnectionError):
+                far.sendall(b"".join(records))
+                while far.recv(1 << 16):
+                    pass
     return len(tap.sent)
 
 

@@ -185,7 +185,9 @@ def test_bad_flags(standing, nothing_starts, line, complaint):
     assert complaint in refusal(*line.replace("ADDRESS", str(standing.file)).split())
 
 
-async def test_a_store_of_another_protocol_is_refused_as_such(standing, nothing_starts, key, monkeypatch):
+async def test_a_store_of_another_protocol_is_refused_as_such(
+    standing, nothing_starts, key, monkeypatch
+):
     newer = addresses.to_text(replace(standing.address, protocol=standing.address.protocol + 1))
     with pytest.raises(ts.UnavailableError, match="a newer meshstore"):
         await ts.connect(newer, store_name=key)

@@ -91,9 +91,9 @@ async def test_a_jobs_store_takes_its_addresses_from_the_environment(key):
 
 
 async def test_monarch_is_told_to_outlast_a_stopped_driver(new_store):
-    await new_store(mesh=monarch.actor.this_host())
     """meshstore replaces only Monarch's default, so this fails if Monarch changes that default.
 
     `benchmarks/stopped_driver.py` stops a real driver, which takes minutes.
     """
+    await new_store(mesh=monarch.actor.this_host())
     assert monarch.config.get_global_config()["mesh_orphan_timeout"] == "1year"
