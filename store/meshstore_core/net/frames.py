@@ -20,7 +20,7 @@ import hmac
 import mmap
 import os
 import struct
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import cast
 
 from ..messages.records import PROTOCOL
@@ -37,6 +37,9 @@ ALIGNMENT = 64
 NONCE = 16
 PROOF = 32
 HANDSHAKE_SECONDS = 5.0
+# The event loop encrypts all of one write into a buffer, and copies that twice on its way to the
+# socket. This much stays in the processor's cache meanwhile.
+TLS_WRITE_BYTES = 256 << 10
 
 _PROOF_PREFIX = b"meshstore %d " % PROTOCOL
 _READ_AHEAD = 64 << 10
@@ -99,10 +102,15 @@ class Framed(asyncio.BufferedProtocol):
             return
         size = sum(map(len, payload))
         head = HEADER.pack(call, is_error, len(message), size) + message
-        if size:
-            self.transport.writelines([head + bytes(_padding(len(message), size)), *payload])
-        else:
+        if not size:
             self.transport.write(head)
+            return
+        buffers = [memoryview(head + bytes(_padding(len(message), size))), *payload]
+        if self._is_tls:
+            for group in _groups(buffers, TLS_WRITE_BYTES):
+                self.transport.writelines(group)
+        else:
+            self.transport.writelines(buffers)
 
     def divert_payload(self) -> None:
         """Receive the rest of the current payload into scratch memory, as its caller has left."""
@@ -115,6 +123,7 @@ class Framed(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._is_tls = transport.get_extra_info("ssl_object") is not None
         self._parser = self.parse()
         self._advance()
 
@@ -170,6 +179,20 @@ class Framed(asyncio.BufferedProtocol):
             # Left to itself, the event loop would drop the transport without calling `close`.
             self.close()
             raise
+
+
+def _groups(buffers: list[memoryview], limit: int) -> Iterator[list[memoryview]]:
+    """Cut and group buffers, so that each group but the last has `limit` bytes."""
+    group, room = [], limit
+    for buffer in buffers:
+        while len(buffer) >= room:
+            yield [*group, buffer[:room]]
+            buffer, group, room = buffer[room:], [], limit
+        if buffer:
+            group.append(buffer)
+            room -= len(buffer)
+    if group:
+        yield group
 
 
 def _padding(message_size: int, payload_size: int) -> int:
