@@ -6,7 +6,8 @@ from typing import cast
 import torch
 from torch.distributed.tensor import DTensor, Placement
 
-from meshstore._tensors.dtensor.tensors import dtensor_layout, mesh_ranks, read_placements
+from meshstore._tensors.dtensor.meshes import mesh_ranks
+from meshstore._tensors.dtensor.tensors import dtensor_layout, read_placements
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.notation import parse_layout
 from meshstore_core.planner.placements import placed_layout

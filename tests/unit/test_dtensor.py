@@ -15,13 +15,12 @@ from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
 
+from meshstore._tensors.dtensor.meshes import _sibling_ranks, mesh_ranks
 from meshstore._tensors.dtensor.modes import plain_torch
 from meshstore._tensors.dtensor.tensors import (
     Unwrapper,
-    _sibling_ranks,
     dtensor_layout,
     is_dtensor,
-    mesh_ranks,
     simulated_ranks,
 )
 from meshstore_core.errors import InvalidTypeError, InvalidValueError

@@ -16,7 +16,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from meshstore._tensors.dtensor.tensors import Unwrapper, mesh_ranks
+from meshstore._tensors.dtensor.meshes import mesh_ranks
+from meshstore._tensors.dtensor.tensors import Unwrapper
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.notation import parse_layout
 from meshstore_core.planner.pieces import find_pieces

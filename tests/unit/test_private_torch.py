@@ -12,7 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from meshstore._tensors.dtensor import private, tensors
-from meshstore._tensors.dtensor.tensors import _coordinate, mesh_ranks
+from meshstore._tensors.dtensor.meshes import mesh_ranks, own_coordinate
 from support.oracle import as_rank, can_flatten_inner_shards, make_mesh, numbered, place
 
 
@@ -84,7 +84,7 @@ def test_a_mesh_is_read_by_its_public_methods_where_it_must_be():
 
     with as_rank(1, 4):
         mesh = PublicOnly(place(numbered((4,)), (2, 2), [Shard(0)] * 2, [2, 3, 0, 1]).device_mesh)
-        assert (mesh_ranks(mesh), _coordinate(mesh)) == ([2, 3, 0, 1], (1, 1))
+        assert (mesh_ranks(mesh), own_coordinate(mesh)) == ([2, 3, 0, 1], (1, 1))
 
 
 def test_no_other_package_names_a_private_torch_api():

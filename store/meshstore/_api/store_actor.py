@@ -7,7 +7,7 @@ import torch
 from monarch.actor import Actor, ActorError, concurrent_endpoint
 
 from meshstore._arguments import DEFAULT_STORE, check_key, check_store_name
-from meshstore._tensors.dtensor.tensors import sender_rank
+from meshstore._tensors.dtensor.meshes import sender_rank
 from meshstore._tensors.put.put import PutOptions, put_values
 from meshstore._tensors.values.tree import walk
 from meshstore_core.errors import InvalidValueError

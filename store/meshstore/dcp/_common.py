@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch.futures import Future
@@ -20,16 +21,15 @@ _BYPASSED_HOOKS = (
 
 def plain_planner(key: str, planner: object, default: type) -> Any:
     """Return `planner` if it handles data as DCP's `default` planner does, and otherwise raise."""
-    if not isinstance(planner, default):
-        problem = f"does not derive from {default.__name__}"
-    elif changed := [
-        hook
-        for hook in _BYPASSED_HOOKS
-        if hasattr(default, hook) and getattr(type(planner), hook) is not getattr(default, hook)
-    ]:
+    problem = f"does not derive from {default.__name__}"
+    if isinstance(planner, default):
+        changed = []
+        for hook in filter(partial(hasattr, default), _BYPASSED_HOOKS):
+            if getattr(type(planner), hook) is not getattr(default, hook):
+                changed.append(hook)
+        if not changed:
+            return planner
         problem = f"overrides {', '.join(changed)}"
-    else:
-        return planner
     raise InvalidTypeError(
         f"{label(key)}: {type(planner).__name__} {problem}. The store copies the state dict's "
         "entries itself, and would ignore the planner's handling of them. Subclass "

@@ -117,7 +117,6 @@ class StoreReader(StorageReader):
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         """Do nothing, since `read_metadata` has prepared the load."""
-        pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         """Replace DCP's list of reads with the number of the version that this rank has pinned."""
@@ -148,22 +147,23 @@ class StoreReader(StorageReader):
         with NamingErrors([self._key]):
             return await self._read_outline(await bridge.run(self._pins[0].acquire()))
 
-    async def _read_outline(self, version: int) -> _Outline:
-        async with Snapshot(self._store_name, [self._key], version) as snapshot:
-            [[held]] = snapshot.candidates
-            root = held.contents.entries[()].info
+    async def _read_outline(self, number: int) -> _Outline:
+        async with Snapshot(self._store_name, [self._key], number) as snapshot:
+            [[version]] = snapshot.candidates
+            entries = version.contents.entries
+            root = entries[()].info
             if root.kind not in (Kind.DICT, Kind.ORDERED_DICT):
                 raise InvalidTypeError(
                     f"{label(self._key)} holds {root.description}, not a state dict; use ts.get"
                 )
             reads = ReadCollector(snapshot, Streams(()))
-            result = reads.new_value(held, (), as_meta=True)
+            result = reads.new_value(version, (), as_meta=True)
             await reads.run()
         state = result()
         namer = DefaultSavePlanner(flatten_sharded_tensors=False)
         namer.set_up_planner(state)
-        unread = {p for p, entry in held.contents.entries.items() if entry.info.kind != Kind.OBJECT}
-        return _Outline(version, state, unread, namer.state_dict, namer.mappings)
+        unread = {path for path, entry in entries.items() if entry.info.kind != Kind.OBJECT}
+        return _Outline(number, state, unread, namer.state_dict, namer.mappings)
 
     async def _read(self, version: int, planner: DefaultLoadPlanner) -> None:
         """Fill the planner's tensors in place with one get, and then assign its other values."""
@@ -174,9 +174,9 @@ class StoreReader(StorageReader):
         tensors: dict[Path, Any] = {}
         for name, value in planner.state_dict.items():
             if name in outline.leaves:
-                paths[name] = path = _real_path(outline.state, outline.mappings[name])
-                is_unread, stored = path in outline.unread, outline.leaves[name]
-                _check_match(label(self._key, path), value, stored, is_unread)
+                path = paths[name] = _real_path(outline.state, outline.mappings[name])
+                is_unread = path in outline.unread
+                _check_match(label(self._key, path), value, outline.leaves[name], is_unread)
                 if is_unread:
                     tensors[path] = value if isinstance(value, torch.Tensor) else None
             elif not planner.allow_partial_load:
@@ -189,10 +189,10 @@ class StoreReader(StorageReader):
             await get_state_dict(self._key, read, False, self._store_name, version=version)
         for name, path in paths.items():
             if not isinstance(planner.state_dict[name], torch.Tensor):
-                source, at = _slot(read if path in tensors else outline.state, path)
+                source, source_key = _slot(read if path in tensors else outline.state, path)
                 place = planner.mappings.get(name, (name,))
-                container, last = _slot(planner.original_state_dict, place)
-                container[last] = source[at]
+                container, own_key = _slot(planner.original_state_dict, place)
+                container[own_key] = source[source_key]
 
 
 def _check_match(what: str, wanted: object, stored: object, is_unread: bool) -> None:
@@ -221,7 +221,7 @@ def _real_path(container: Any, path: Path) -> Path:
     names = []
     for name in path:
         if isinstance(container, Mapping) and name not in container:
-            name = next(each for each in container if str(each) == name)
+            name = next(key for key in container if str(key) == name)
         names.append(name)
         container = container[name]
     return tuple(names)

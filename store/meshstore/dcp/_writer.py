@@ -114,7 +114,8 @@ class StoreWriter(StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Choose the version's number, and tell every rank how many ranks are saving."""
         newest, _ = self._versions()
-        version, writers = self._version, len(plans)
+        version = self._version
+        writers = len(plans)
         if version is not None and newest is not None and version <= newest:
             raise ConflictError(
                 f"{label(self._key)} is at version {newest}, so version={version} is too low; "
@@ -157,10 +158,10 @@ class StoreWriter(StorageWriter):
     def _versions(self) -> tuple[int | None, list[int]]:
         """The newest complete version, if any, and the pending ones."""
         try:
-            found = bridge.block(stat(self._key, store_name=self._store_name))
+            status = bridge.block(stat(self._key, store_name=self._store_name))
         except NotFoundError:
             return None, []
-        return found.version, [each.version for each in found.pending]
+        return status.version, [pending.version for pending in status.pending]
 
 
 async def _reachable_name(store_name: str, known_address: str) -> str:

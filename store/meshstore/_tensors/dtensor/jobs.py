@@ -50,12 +50,14 @@ def process_group_identity() -> tuple[str, int] | None:
         if group is not None and group not in _identities:
             token = "fake" if "fake" in dist.get_backend() else _job_token(group.rank())
             _identities[group] = token, group.rank()
-        found = None if group is None else _identities[group]
-        job = None if found is None or found[0] == "fake" else found[0]
+        identity = None if group is None else _identities[group]
+        job = None
+        if identity is not None and identity[0] != "fake":
+            job = identity[0]
         if _current is not None and _current != job:
             ended_jobs.add(_current)
         _current = job
-        return found
+        return identity
 
 
 def rendezvous_store(group: Any, name: str) -> Any:
@@ -79,9 +81,11 @@ def _job_token(rank: int) -> str:
     """Agree on a token through the rendezvous store, which may have served earlier runs."""
     store = _get_default_store()
     try:
-        key, stale = "meshstore/job", ""
-        if is_gloo := store.check([_GLOO_ADDRESS_KEY]):
+        key = "meshstore/job"
+        is_gloo = store.check([_GLOO_ADDRESS_KEY])
+        if is_gloo:
             key += "/" + xxhash.xxh3_64_hexdigest(store.get(_GLOO_ADDRESS_KEY))
+        stale = ""
         while True:
             ours = f"{uuid.uuid4().hex}@{time.time():.3f}"
             token: str = store.compare_set(key, stale, ours).decode()

@@ -120,17 +120,19 @@ class LazyTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
+        kwargs = kwargs or {}
+        first = args[0] if args else None
         if op is _DEVICE:
             return _CPU
         if op is aten.copy_.default and _copy(*args[:2]):
             return first
         # In inference mode, ops such as `narrow` and `to` arrive before torch has taken them apart.
-        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        if isinstance(first, cls):
+        result = op.decompose(*args, **kwargs)
+        if result is NotImplemented and isinstance(first, cls):
             result = _without_reading(op, first, args[1:], kwargs)
-        return _with_real_tensors(op, args, kwargs) if result is NotImplemented else result
+        if result is NotImplemented:
+            result = _with_real_tensors(op, args, kwargs)
+        return result
 
     # These methods use the memory without going through `__torch_dispatch__`.
 
@@ -207,11 +209,12 @@ def _without_reading(
     op: Any, tensor: LazyTensor, rest: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Return an op's result, or `NotImplemented` if the op needs the elements."""
-    storage, name = tensor._lazy, op.overloadpacket
+    storage = tensor._lazy
+    name = op.overloadpacket
     if (op.is_view and name is not aten.as_strided) or name in _UNDECLARED_VIEWS:
         result = op(_meta(tensor), *rest, **kwargs)
         if isinstance(result, list | tuple):
-            return [_wrap(storage, each) for each in result]
+            return [_wrap(storage, view) for view in result]
         is_plain = result.dtype is tensor.dtype and not (result.is_conj() or result.is_neg())
         return _wrap(storage, result) if is_plain else NotImplemented
     if name in _CHANGE_ONLY_STRIDES:
@@ -224,7 +227,8 @@ def _without_reading(
         return op(blank, *rest, **kwargs)
     if storage.data is not None or name not in (aten.clone, aten._to_copy):
         return NotImplemented
-    device, dtype = kwargs.get("device") or _CPU, kwargs.get("dtype") or tensor.dtype
+    device = kwargs.get("device") or _CPU
+    dtype = kwargs.get("dtype") or tensor.dtype
     if device.type == "meta":
         return op(_meta(tensor), **kwargs)
     order = kwargs.get("memory_format") or torch.preserve_format
@@ -235,7 +239,8 @@ def _without_reading(
 
 
 def _lazy_copy(tensor: LazyTensor, dtype: torch.dtype, order: torch.memory_format) -> LazyTensor:
-    old, strides = tensor._lazy, torch.empty_like(_meta(tensor), memory_format=order).stride()
+    old = tensor._lazy
+    strides = torch.empty_like(_meta(tensor), memory_format=order).stride()
     dims = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
     casts = old.casts if dtype is tensor.dtype else (*old.casts, dtype)
     storage = _Storage(old.source, (*old.views, _view(_meta(tensor).permute(dims))), casts)
@@ -251,18 +256,20 @@ def _with_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     may_write = is_in_place and op.namespace != "aten"
 
     def alias(tensor: LazyTensor) -> torch.Tensor:
-        originals[id(real := _alias(tensor, op))] = tensor
+        real = _alias(tensor, op)
+        originals[id(real)] = tensor
         return real
 
-    def real(value: object, argument: Any) -> Any:
-        convert = alias if argument.alias_info or may_write else lambda tensor: _values(tensor, op)
-        return tree_map_only(LazyTensor, convert, value)
+    def read(value: object, argument: Any) -> Any:
+        if argument.alias_info or may_write:
+            return tree_map_only(LazyTensor, alias, value)
+        return tree_map_only(LazyTensor, lambda tensor: _values(tensor, op), value)
 
     arguments = {argument.name: argument for argument in op._schema.arguments}
-    args = tuple(map(real, args, arguments.values()))
-    kwargs = {name: real(value, arguments[name]) for name, value in kwargs.items()}
+    args = tuple(map(read, args, arguments.values()))
+    kwargs = {name: read(value, arguments[name]) for name, value in kwargs.items()}
     result = op(*args, **kwargs)
-    return tree_map_only(torch.Tensor, lambda each: originals.get(id(each), each), result)
+    return tree_map_only(torch.Tensor, lambda real: originals.get(id(real), real), result)
 
 
 def _alias(tensor: LazyTensor, reason: object) -> torch.Tensor:

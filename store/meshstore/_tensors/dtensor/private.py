@@ -36,8 +36,8 @@ def _find(name: str, feature: str, otherwise: Any = None) -> Any:
 
 
 def _has_fields(kind: str, feature: str, *fields: str) -> bool:
-    found = _find(kind, feature, _Absent)
-    known = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
+    cls = _find(kind, feature, _Absent)
+    known = {*dir(cls), *getattr(cls, "__dataclass_fields__", ())}
     absent = [f"{kind}.{field}" for field in fields if field not in known]
     missing.update(dict.fromkeys(absent, feature))
     return not absent

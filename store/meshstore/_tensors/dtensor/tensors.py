@@ -8,7 +8,6 @@ tensor, a layout and the coordinate (1,). The layout maps that coordinate to row
 No data is copied, and no collective is run. Tensors that cannot be stored are refused here.
 """
 
-import re
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
@@ -31,11 +30,13 @@ from meshstore_core.regions import (
     Region,
     Shape,
     box_region,
+    distance,
     intersects,
     local_shape,
 )
 
 from . import wrappers
+from .meshes import mesh_ranks, own_coordinate
 from .modes import plain_torch
 from .private import (
     FSDP_COUNTS_STRIDED_SHARDS,
@@ -51,9 +52,6 @@ from .private import (
 )
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-# Names of mesh dims along which ranks hold different entries, or may: "world" is not yet split up.
-_STAGE_DIMS = re.compile(r"(?<![a-z])(pp|ep|pipe\w*|stages?|experts?|world)(?![a-z])", re.I)
 
 
 class Local(NamedTuple):
@@ -87,7 +85,7 @@ class Unwrapper:
 
     def __init__(self, rank: int | None = None) -> None:
         self._rank = rank
-        self._shares: dict[object, _RankLayout] = {}
+        self._layouts: dict[object, _RankLayout] = {}
 
     def shares(self, tensor: torch.Tensor) -> list[Local]:
         """Return the rank's shares: one, unless the tensor has chunks like a `ShardedTensor`."""
@@ -96,11 +94,11 @@ class Unwrapper:
         if is_plain or not describes_chunks(tensor):
             return [self.local(tensor)]
         shape, chunks = _chunks(tensor)
-        shares = [
-            Local(self._data(chunk), Layout(shape, box=box_region(at, chunk.shape)), (), None)
-            for at, chunk in chunks
-            if chunk.numel()
-        ]
+        shares = []
+        for offsets, chunk in chunks:
+            if chunk.numel():
+                layout = Layout(shape, box=box_region(offsets, chunk.shape))
+                shares.append(Local(self._data(chunk), layout, (), None))
         _check_chunks(shape, [share.layout.region(()) for share in shares])
         nothing = torch.empty((0,) * len(shape), dtype=tensor.dtype, device="cpu")
         return shares or [Local(nothing, Layout(shape, box=((),) * len(shape)), (), None)]
@@ -110,22 +108,7 @@ class Unwrapper:
         if type(tensor) in PLAIN_TYPES or not isinstance(tensor, KnownDTensor):
             data = self._data(tensor)
             return Local(data, _whole_layout(data.shape), (), None)
-        spec = tensor._spec
-        known = _known_specs.get(id(spec)) if self._rank is None else None
-        if (
-            known is not None
-            and known[0] is spec.placements
-            and known[1] is spec.shard_order
-            and known[2] is spec.tensor_meta
-            and known[3].mesh is spec.mesh
-        ):
-            layout, coordinate, mesh, shape = known[3]
-        else:
-            layout, coordinate, mesh, shape = share = self._share(tensor)
-            if self._rank is None:
-                watch = weakref.ref(spec, partial(_known_specs.pop, id(spec)))
-                fields = spec.placements, spec.shard_order, spec.tensor_meta
-                _known_specs[id(spec)] = *fields, share, watch
+        layout, coordinate, mesh, shape = self._rank_layout(tensor)
         data = tensor._local_tensor
         if shape is None and isinstance(data, LocalTensor):
             with plain_torch():
@@ -142,50 +125,71 @@ class Unwrapper:
                 )
         return Local(data, layout, coordinate, mesh)
 
-    def _share(self, tensor: DTensor) -> _RankLayout:
+    def _rank_layout(self, tensor: DTensor) -> _RankLayout:
+        """Return a DTensor's layout for this rank, which is cached while its spec is unchanged."""
+        if self._rank is not None:
+            return self._work_out_layout(tensor)
+        spec = tensor._spec
+        known = _known_specs.get(id(spec))
+        if known is not None:
+            placements, shard_order, tensor_meta, rank_layout, _ = known
+            if (
+                placements is spec.placements
+                and shard_order is spec.shard_order
+                and tensor_meta is spec.tensor_meta
+                and rank_layout.mesh is spec.mesh
+            ):
+                return rank_layout
+        rank_layout = self._work_out_layout(tensor)
+        watch = weakref.ref(spec, partial(_known_specs.pop, id(spec)))
+        fields = spec.placements, spec.shard_order, spec.tensor_meta
+        _known_specs[id(spec)] = *fields, rank_layout, watch
+        return rank_layout
+
+    def _work_out_layout(self, tensor: DTensor) -> _RankLayout:
         """Work out a DTensor's layout, and this rank's coordinate and local shape."""
         spec = tensor._spec
         placements = spec.placements
         key = (
-            id(spec.mesh),  # the cached share keeps the mesh alive
+            id(spec.mesh),  # the cached layout keeps the mesh alive
             tensor.shape,
             placements,
             spec.shard_order,
             *map(type, placements),  # a placement may equal one of another meaning
         )
         try:
-            return self._shares[key]
+            return self._layouts[key]
         except (KeyError, TypeError):  # an unhashable placement is refused on the next line
             layout = dtensor_layout(tensor)
         if self._rank is None:
-            coordinate = _coordinate(spec.mesh)
+            coordinate = own_coordinate(spec.mesh)
         else:
             ranks = mesh_ranks(spec.mesh, self._rank)
             coordinate = dict(zip(ranks, layout.coordinates(), strict=True)).get(self._rank)
         shape = None if coordinate is None else local_shape(layout.region(coordinate))
-        share = self._shares[key] = _RankLayout(layout, coordinate, spec.mesh, shape)
-        return share
+        self._layouts[key] = _RankLayout(layout, coordinate, spec.mesh, shape)
+        return self._layouts[key]
 
     def _data(self, tensor: torch.Tensor) -> torch.Tensor:
         """Strip subclasses down to a plain tensor or an encoded wrapper, and check its storage."""
         while type(tensor) not in PLAIN_TYPES:
-            if (inner := self._inner(tensor)) is None:
+            inner = self._inner(tensor)
+            if inner is None:
                 return tensor
             tensor = inner
         if not is_on_known_device(tensor) or tensor.is_quantized or tensor.is_nested:
             raise _unsupported(tensor)
         try:
             storage = tensor.untyped_storage()
-            held = storage.nbytes() if storage.data_ptr() else 0
+            nbytes = storage.nbytes() if storage.data_ptr() else 0
         except RuntimeError:  # sparse, mkldnn, or inside a function transform
             raise _unsupported(tensor) from None
-        if not tensor.is_contiguous() or tensor.storage_offset():
-            needed = _storage_needed(tensor)
-        else:
-            needed = tensor.nbytes
-        if held < needed:
+        needed = reach(tensor)
+        if needed:
+            needed += int(tensor.storage_offset()) * tensor.itemsize
+        if nbytes < needed:
             raise InvalidValueError(
-                f"the tensor needs {needed} bytes of storage and has {held}, as after FSDP frees "
+                f"the tensor needs {needed} bytes of storage and has {nbytes}, as after FSDP frees "
                 "an unsharded parameter; pass the sharded one, from the module's state_dict()"
             )
         return tensor
@@ -214,6 +218,13 @@ class Unwrapper:
             return wrappers.tagged_tensor(tensor)
 
 
+def reach(tensor: torch.Tensor) -> int:
+    """Return the number of bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():  # as any empty tensor is
+        return tensor.nbytes
+    return (distance([size - 1 for size in tensor.shape], tensor.stride()) + 1) * tensor.itemsize
+
+
 def is_on_known_device(tensor: torch.Tensor) -> bool:
     """Whether the tensor is on the CPU, or on the accelerator that this torch was built for."""
     if tensor.is_cpu:
@@ -230,12 +241,12 @@ def plain_shares(
     This serves the fingerprint of a get. It is None unless each value is a plain tensor or a
     DTensor over one.
     """
-    tensors = [each._local_tensor if type(each) is KnownDTensor else each for each in values]
+    tensors = [value._local_tensor if type(value) is KnownDTensor else value for value in values]
     if not set(map(type, tensors)).issubset(PLAIN_TYPES) or local_tensor_mode():
         return None
     if any(map(_lists_chunks, tensors)):
         return None
-    specs = [each._spec for each in values if type(each) is KnownDTensor]
+    specs = [value._spec for value in values if type(value) is KnownDTensor]
     fields = map(attrgetter("placements", "shard_order", "tensor_meta"), specs)
     return tensors, list(chain.from_iterable(fields)), [spec.mesh for spec in specs]
 
@@ -265,11 +276,13 @@ def _chunks(tensor: Any) -> tuple[Shape, list[tuple[Shape, torch.Tensor]]]:
     """Return the global shape, and this rank's chunks with their offsets, as DCP finds them."""
     from torch.distributed.checkpoint.metadata import MetadataIndex  # slow to import
 
+    chunks = []
     if _is_sharded_tensor(tensor):
-        shards = [(tuple(s.metadata.shard_offsets), s.tensor) for s in tensor.local_shards()]
-        return tuple(tensor.size()), shards
+        for shard in tensor.local_shards():
+            chunks.append((tuple(shard.metadata.shard_offsets), shard.tensor))
+        return tuple(tensor.size()), chunks
     items = tensor.__create_write_items__("", tensor)
-    shape, chunks = tuple(items[0].tensor_data.size if items else tensor.size()), []
+    shape = tuple(items[0].tensor_data.size if items else tensor.size())
     for index, chunk in enumerate(tensor.__create_chunk_list__()):
         if all(chunk.sizes):
             data = tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index))
@@ -284,10 +297,9 @@ def _chunks(tensor: Any) -> tuple[Shape, list[tuple[Shape, torch.Tensor]]]:
 
 def _check_chunks(shape: Shape, boxes: list[Region]) -> None:
     for box in boxes:
-        inside = (
-            0 <= runs[0][0] <= runs[0][1] <= size for runs, size in zip(box, shape, strict=False)
-        )
-        if len(box) != len(shape) or not all(inside):
+        bounds = zip(box, shape, strict=False)
+        is_inside = all(0 <= start <= stop <= size for [(start, stop)], size in bounds)
+        if len(box) != len(shape) or not is_inside:
             raise InvalidValueError(f"its chunk {box} lies outside its shape {shape}")
     for first, second in combinations(set(boxes), 2):
         if intersects(first, second):
@@ -314,57 +326,9 @@ def simulated_ranks(tensors: Iterable[torch.Tensor]) -> Sequence[int | None]:
         local = local_data(tensor)
         if type(local) not in PLAIN_TYPES and isinstance(local, LocalTensor):
             ranks.update(local._local_tensors)
-        elif local is not tensor and (mode := local_tensor_mode()):
-            ranks.update(mode.ranks)
+        elif local is not tensor and local_tensor_mode():
+            ranks.update(local_tensor_mode().ranks)
     return sorted(ranks) if ranks else [None]
-
-
-def mesh_ranks(mesh: DeviceMesh, rank: int | None = None) -> list[int]:
-    """Return a mesh's global ranks, in row-major order.
-
-    Under `LocalTensorMode` one sliced mesh stands for all its siblings, and `rank` picks one.
-    """
-    try:
-        siblings = _sibling_ranks(mesh._layout, mesh._flatten_rank_map)
-        rank = mesh._rank if rank is None else rank
-    except AttributeError:  # the public way is slower, and knows only this rank's own mesh
-        with plain_torch():
-            return mesh.mesh.flatten().tolist()
-    return list(next((ranks for ranks in siblings if rank in ranks), siblings[0]))
-
-
-def stages_mesh(mesh: DeviceMesh, rank: int | None = None) -> tuple[int, ...]:
-    """Return the ranks of the mesh that this one was sliced from, if they may hold other entries.
-
-    They may if the slice left out a dim of pipeline stages or experts, or only a part of some dim,
-    whose name then says nothing. Along any other dim, such as "dp", the sibling meshes are replicas
-    or do other work, and need not put. The result is then empty.
-    """
-    root = getattr(mesh, "_root_mesh", None)
-    if root is None or root.size() == mesh.size():
-        return ()
-    names = root.mesh_dim_names or ("",) * root.ndim
-    root_ranks = tuple(mesh_ranks(root, rank))
-    has_stages = _leaves_out_stages(root_ranks, root.shape, names, tuple(mesh_ranks(mesh, rank)))
-    return root_ranks if has_stages else ()
-
-
-@lru_cache(maxsize=256)
-def _leaves_out_stages(root: Shape, shape: Shape, names: tuple[str, ...], ranks: Shape) -> bool:
-    coordinates = dict(zip(root, Layout((), shape).coordinates(), strict=True))
-    for dim, (name, size) in enumerate(zip(names, shape, strict=True)):
-        spanned = len({coordinates[rank][dim] for rank in ranks})
-        if spanned < size and (spanned > 1 or _STAGE_DIMS.search(name)):
-            return True
-    return False
-
-
-def _coordinate(mesh: DeviceMesh) -> Coordinate | None:
-    try:
-        found = mesh._coordinate_on_dim  # LocalTensorMode patches the public method
-    except AttributeError:
-        found = mesh.get_coordinate()
-    return None if found is None else tuple(found)
 
 
 def dtensor_layout(tensor: torch.Tensor) -> Layout:
@@ -397,13 +361,12 @@ def _refuse_uncounted_strides(placements: list[Placement], layout: Layout) -> No
     `distribute_tensor` that means "halve, then interleave", but FSDP2 did it the other way round.
     The local shapes are equal in both cases, and the rows are not.
     """
-    cuts = [
-        (each.dim % len(layout.shape), each.factor, size)
-        for each, size in zip(placements, layout.mesh_shape, strict=True)
-        if isinstance(each, Split) and size > 1
-    ]
-    for at, (dim, factor, _) in enumerate(cuts):
-        later = [cut[1:] for cut in cuts[at + 1 :] if cut[0] == dim]
+    cuts = []
+    for placement, size in zip(placements, layout.mesh_shape, strict=True):
+        if isinstance(placement, Split) and size > 1:
+            cuts.append((placement.dim % len(layout.shape), placement.factor, size))
+    for index, (dim, factor, _) in enumerate(cuts):
+        later = [cut[1:] for cut in cuts[index + 1 :] if cut[0] == dim]
         plain = [size for its_factor, size in later if its_factor == 1]
         if len(plain) < len(later) and factor == prod(plain):
             raise InvalidValueError(
@@ -437,13 +400,6 @@ def read_placements(placements: Sequence[Any]) -> list[Placement]:
     return read
 
 
-@lru_cache(maxsize=256)
-def _sibling_ranks(mesh_layout: Any, rank_map: tuple[int, ...]) -> list[list[int]]:
-    with plain_torch():
-        siblings: torch.Tensor = mesh_layout.remap_to_tensor(torch.tensor(rank_map))
-        return siblings.reshape(len(siblings), -1).tolist()
-
-
 @lru_cache(maxsize=4096)
 def _whole_layout(shape: torch.Size) -> Layout:
     if len(shape) > MAX_TENSOR_DIMS:
@@ -451,15 +407,6 @@ def _whole_layout(shape: torch.Size) -> Layout:
             f"the tensor has {len(shape)} dims and the limit is {MAX_TENSOR_DIMS}; reshape it"
         )
     return Layout(tuple(shape))
-
-
-def _storage_needed(tensor: torch.Tensor) -> int:
-    if not tensor.numel():
-        return 0
-    last = tensor.storage_offset()
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        last += (size - 1) * stride
-    return (int(last) + 1) * tensor.itemsize
 
 
 def _unsupported(tensor: torch.Tensor) -> InvalidTypeError:
@@ -502,27 +449,19 @@ def _wrong_local_shape(tensor: DTensor, data: torch.Tensor, shape: Shape) -> Inv
     )
 
 
-def sender_rank(tensor: torch.Tensor) -> int | None:
-    """Return the global rank of the process that made a DTensor, or None for other tensors.
-
-    This identifies a DTensor that was pickled and sent here from another process.
-    """
-    return tensor._spec.mesh._rank if isinstance(tensor, DTensor) else None
-
-
 def gathered_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Return each parameter that FSDP2 holds unsharded, with the DTensor it was gathered from.
 
     After a forward pass, `named_parameters()` may hand out the unsharded one, which the next
     reshard drops.
     """
-    return [
-        (each.unsharded_param, each.sharded_param)
-        for reference in list(module_states.values())
-        for group in _groups(reference())
-        if getattr(group, "is_unsharded", False)
-        for each in group.fsdp_params
-    ]
+    pairs = []
+    for reference in list(module_states.values()):
+        for group in _groups(reference()):
+            if getattr(group, "is_unsharded", False):
+                for parameter in group.fsdp_params:
+                    pairs.append((parameter.unsharded_param, parameter.sharded_param))
+    return pairs
 
 
 def _groups(state: Any) -> Any:

@@ -29,6 +29,10 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return bool(dispatch_keys(tensor).has(PYTHON_KEY))
 
 
+def _is_plain(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not is_wrapper(value)
+
+
 def tagged_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:
     """Return the plain tensor in a transparent wrapper, or None for an encoded one.
 
@@ -37,9 +41,9 @@ def tagged_tensor(wrapper: torch.Tensor) -> torch.Tensor | None:
     with contextlib.suppress(Exception), torch.no_grad():
         view: torch.Tensor = torch.ops.aten.alias(wrapper)
         if not is_wrapper(view) and (view.dtype, view.shape) == (wrapper.dtype, wrapper.shape):
-            inner = (each for each in vars(wrapper).values() if isinstance(each, torch.Tensor))
-            if any(not is_wrapper(each) and each.is_set_to(view) for each in inner):
-                return view
+            for field in filter(_is_plain, vars(wrapper).values()):
+                if field.is_set_to(view):
+                    return view
     return None
 
 
@@ -53,7 +57,8 @@ def decode(wrapper: torch.Tensor) -> torch.Tensor:
         if type(wrapper).dequantize is torch.Tensor.dequantize:
             raise
         with contextlib.suppress(Exception):
-            if not is_wrapper(values := wrapper.dequantize()) and values.shape == wrapper.shape:
+            values = wrapper.dequantize()
+            if not is_wrapper(values) and values.shape == wrapper.shape:
                 return values.detach().to("cpu", wrapper.dtype).contiguous()
         raise
 
@@ -77,7 +82,7 @@ def codes_of(wrapper: Any) -> tuple[str, dict[str, torch.Tensor]] | None:
         return None
     names, settings = wrapper.__tensor_flatten__()
     codes = {name: getattr(wrapper, name) for name in names}
-    if not all(isinstance(each, torch.Tensor) and not is_wrapper(each) for each in codes.values()):
+    if not all(map(_is_plain, codes.values())):
         return None
     return f"{type(wrapper).__name__}-{xxhash.xxh32_hexdigest(repr(settings).encode())}", codes
 
@@ -86,9 +91,11 @@ def copy_codes(
     wrapper: Any, box: Region, codes: dict[str, torch.Tensor], their_box: Region
 ) -> None:
     """Copy the overlap of two boxes from stored codes to a wrapper, by its own ops, as DCP does."""
-    shape, settings = torch.Size(local_shape(their_box)), wrapper.__tensor_flatten__()[1]
+    _, settings = wrapper.__tensor_flatten__()
+    shape = torch.Size(local_shape(their_box))
     strides = torch.empty(shape, device="meta").stride()
-    source, target = wrapper.__tensor_unflatten__(codes, settings, shape, strides), wrapper
+    source = wrapper.__tensor_unflatten__(codes, settings, shape, strides)
+    target = wrapper
     for dim, (ours, theirs) in enumerate(zip(box, their_box, strict=True)):
         [(start, stop)] = shared_runs(ours, theirs)
         if stop - start < source.shape[dim]:
@@ -107,5 +114,5 @@ def box_name(box: Region) -> str | None:
 
 def named_box(name: str) -> Region:
     """Parse the result of `box_name`."""
-    bounds = (each.partition(":") for each in name.split(",") if each)
+    bounds = (run.partition(":") for run in name.split(",") if run)
     return tuple(((int(start), int(stop)),) for start, _, stop in bounds)

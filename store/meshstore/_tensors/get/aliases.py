@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from msgspec import Struct
 
+from meshstore._tensors.dtensor.tensors import reach
 from meshstore._tensors.values.naming import listed
-from meshstore._tensors.values.shares import reach
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import Path, entry_name
 

@@ -24,12 +24,11 @@ import torch
 from msgspec import msgpack
 
 from meshstore._tensors.dtensor import wrappers
+from meshstore._tensors.dtensor.meshes import mesh_ranks, stages_mesh
 from meshstore._tensors.dtensor.tensors import (
     PLAIN_TYPES,
     Local,
     Unwrapper,
-    mesh_ranks,
-    stages_mesh,
 )
 from meshstore._tensors.values.dtypes import can_reduce, dtype_name
 from meshstore._tensors.values.objects import dumps

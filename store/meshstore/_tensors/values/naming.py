@@ -40,9 +40,10 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 
 def warn_caller(warning: Warning) -> None:
     """Emit a warning that points at the line that called meshstore."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("meshstore.", "contextlib", "asyncio.")
-    ):
-        frame, level = frame.f_back, level + 1
+    skipped = "meshstore.", "contextlib", "asyncio."
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
+        frame = frame.f_back
+        level += 1
     warnings.warn(warning, stacklevel=level)

@@ -178,7 +178,8 @@ def _tensor(body: Any) -> torch.Tensor:
     name, shape, text = body
     if _OPAQUE_DTYPES.fullmatch(name):
         raise ValueError(name)
-    if not (raw := bytearray(as_bytes(text))):
+    raw = bytearray(as_bytes(text))
+    if not raw:
         return torch.empty(0, dtype=_dtype(name), device="cpu").view(shape)
     return torch.frombuffer(raw, dtype=_dtype(name)).view(shape)
 

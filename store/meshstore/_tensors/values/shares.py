@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from meshstore._tensors.dtensor.tensors import Local, Unwrapper
+from meshstore._tensors.dtensor.tensors import Local, Unwrapper, reach
 from meshstore_core.copying.plan import Buffers
 from meshstore_core.errors import InvalidValueError, StoreError
-from meshstore_core.regions import Layout, distance, local_shape
+from meshstore_core.regions import Layout, local_shape
 from meshstore_core.schema import Path, label
 
 
@@ -30,18 +30,12 @@ def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: An
     for unwrapper in unwrappers[1:]:
         shares += unwrap(unwrapper, key, path, tensor)
     for share in shares:
-        if not share.tensor.is_contiguous():
-            _check_writable(share.tensor, key, path)
+        if not share.tensor.is_contiguous() and has_repeats(share.tensor):
+            raise InvalidValueError(
+                f"{label(key, path)}: elements of the destination share memory, as after expand(), "
+                "so it cannot be filled. Pass its clone() instead."
+            )
     return shares
-
-
-def _check_writable(tensor: torch.Tensor, key: str, path: Path) -> None:
-    """Refuse a non-contiguous destination whose elements overlap one another."""
-    if has_repeats(tensor):
-        raise InvalidValueError(
-            f"{label(key, path)}: elements of the destination share memory, as after expand(), so "
-            "it cannot be filled. Pass its clone() instead."
-        )
 
 
 def has_repeats(tensor: torch.Tensor) -> bool:
@@ -58,15 +52,9 @@ def has_repeats(tensor: torch.Tensor) -> bool:
 def memory_of(tensors: list[torch.Tensor]) -> Buffers:
     """Return the addresses and sizes of plain CPU tensors, as the buffers of a copy plan."""
     places = [0] * (2 * len(tensors))
-    places[::2], places[1::2] = map(torch.Tensor.data_ptr, tensors), map(reach, tensors)
+    places[::2] = map(torch.Tensor.data_ptr, tensors)
+    places[1::2] = map(reach, tensors)
     return Buffers(places, tensors)
-
-
-def reach(tensor: torch.Tensor) -> int:
-    """Return the number of bytes from a tensor's first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    return (distance([size - 1 for size in tensor.shape], tensor.stride()) + 1) * tensor.itemsize
 
 
 def with_box(local: Local, box: Layout, what: str) -> Local:
