@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.testing import assert_close
@@ -215,3 +216,76 @@ def test_accelerates_optimizer_gets_what_the_bare_one_does(any_store, key):
             assert isinstance(rows, DTensor)
             assert_close(rows.to_local(), saved.state[whole.weight]["rows"].chunk(2)[rank])
             step(optimizer)
+
+
+def test_a_zero_optimizer_that_is_not_stored_stays_as_it_is(any_store, key):
+    ts.put_state_dict({"model": (saved := nn.Linear(2, 2))}, key, any_store)
+    with as_rank(1, 2):
+        model = nn.Linear(2, 2)
+        zero = step(ZeroRedundancyOptimizer(model.parameters(), optim.Adam))
+        before = copy.deepcopy(zero.optim.state_dict())
+        ts.get_state_dict(key, {"model": model, "optimizer": zero}, False, any_store)
+    assert_close(model.weight, saved.weight)
+    assert_close(zero.optim.state_dict()["state"], before["state"])
+
+
+@pytest.mark.parametrize("stored_as", [tuple, list])
+def test_tensors_are_filled_in_a_container_that_is_stored_as_another_type(
+    any_store, key, stored_as
+):
+    ts.put_state_dict({"pair": stored_as([torch.ones(2), 5])}, key, any_store)
+    weight = torch.zeros(2)
+    into = {"pair": collections.namedtuple("Pair", "weight count")(weight, 0)}
+    ts.get_state_dict(key, into, store_name=any_store)
+    assert weight.tolist() == [1, 1] and into["pair"][1] == 5
+
+
+def test_a_cast_that_overflows_is_refused_beside_an_odd_key_too(carry):
+    narrow = torch.zeros(1, dtype=torch.float16)
+    with pytest.raises(ts.InvalidValueError, match="cannot fill"):
+        carry({"outer": {0.5: torch.tensor([1e6])}}, {"outer": {0.5: narrow}})
+    assert narrow == 0
+
+
+def test_zero_is_stored_with_the_rate_that_its_scheduler_set_after_the_last_step(any_store, key):
+    with as_rank(0, 1):
+        model = nn.Linear(2, 2)
+        zero = ZeroRedundancyOptimizer(model.parameters(), optim.SGD, lr=1.0)
+        schedule = LambdaLR(zero, lambda epoch: 0.5**epoch)
+        step(zero)
+        schedule.step()
+        ts.put_state_dict({"model": model, "optimizer": zero}, key, any_store)
+    plain = optim.SGD(model.parameters(), lr=3.0)
+    ts.get_state_dict(key, {"model": model, "optimizer": plain}, store_name=any_store)
+    assert plain.param_groups[0]["lr"] == 0.5
+
+
+def test_without_strict_a_parameter_that_is_not_stored_keeps_its_moments(any_store, key):
+    saved, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    theirs, ours = step(optim.Adam([saved.weight])), step(optim.Adam(model.parameters()))
+    before = copy.deepcopy(ours.state[model.bias])
+    ts.put_state_dict({"model": saved, "optimizer": theirs}, key, any_store)
+    ts.get_state_dict(key, {"model": model, "optimizer": ours}, False, any_store)
+    assert_close(ours.state[model.weight], theirs.state[saved.weight])
+    assert_close(ours.state[model.bias], before)
+
+
+def test_groups_with_different_rates_do_not_become_one(carry):
+    saved, model = two_groups(1), nn.Linear(2, 2)
+    del saved["schedule"]
+    for group in saved["optimizer"].param_groups:
+        del group["initial_lr"]
+    with pytest.raises(ts.InvalidValueError, match="saved with different settings"):
+        carry(saved, {"model": model, "optimizer": optim.SGD(model.parameters())})
+
+
+def test_a_scheduler_is_loaded_without_a_write_to_its_optimizers_rates(carry):
+    def scheduled(rate):
+        optimizer = optim.SGD(nn.Linear(2, 2).parameters(), torch.tensor(rate))
+        schedule = LambdaLR(optimizer, lambda _: 1)
+        schedule.rate = optimizer.param_groups[0]["lr"]  # as `_last_lr` is in some releases
+        return schedule
+
+    carry({"schedule": scheduled(0.5)}, {"schedule": (into := scheduled(2.0))})
+    assert into.rate == into.base_lrs[0] == 0.5
+    assert into.optimizer.param_groups[0]["lr"] == 2  # as after `load_state_dict`

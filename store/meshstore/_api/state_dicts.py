@@ -10,10 +10,10 @@ from meshstore._arguments import DEFAULT_STORE, check_key, check_store_name
 from meshstore._state.destination import Destination
 from meshstore._state.entries import flat_entries
 from meshstore._state.matching import Strictness
+from meshstore._state.objects import Stateful
 from meshstore._tensors.get.get import GetRequest, get_values
 from meshstore._tensors.get.names import EntryName, NameMapping
 from meshstore._tensors.put.put import PutOptions, put_values
-from meshstore._tensors.values.tree import Stateful
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import label
 

@@ -8,10 +8,11 @@ import torch
 
 from meshstore._arguments import DEFAULT_STORE, check_key, check_keys
 from meshstore._state.destination import Destination
+from meshstore._state.objects import is_stateful
 from meshstore._tensors.get.get import GetRequest, get_values
 from meshstore._tensors.get.names import EntryName
 from meshstore._tensors.put.put import PutOptions, put_values
-from meshstore._tensors.values.tree import is_stateful, walk
+from meshstore._tensors.values.tree import walk
 from meshstore_core.errors import InvalidTypeError
 from meshstore_core.planner.slices import TensorSlice, slice_layout
 from meshstore_core.schema import label

@@ -26,41 +26,50 @@ class Fit(NamedTuple):
     """How a folder's tensors fit a model.
 
     Attributes:
-        found: What fills each of the model's names. A tied name has what its partner has.
+        filled: What fills each of the model's names. A tied name has what its partner has.
         computed: The names that are missing, but that transformers computes.
         faults: A description of each name that stays unfilled, or whose shape differs.
         unused: The tensors that it has no place for, each with the name that it would have there.
     """
 
-    found: dict[str, Converted]
+    filled: dict[str, Converted]
     computed: list[str]
     faults: list[str]
     unused: dict[str, str]
 
+    def has_both(self, name: str, partner: str) -> bool:
+        """Whether the folder has a tensor for each of two tied names, so that they may differ."""
+        if name not in self.filled or partner not in self.filled:
+            return False
+        return self.filled[name].recipe != self.filled[partner].recipe
+
 
 def fit_of(model: Any, tensors: Mapping[str, SavedTensor]) -> Fit:
-    found, unused = from_disk(model, tensors)
+    filled, unused = from_disk(model, tensors)
     ties = declared_ties(model)
     for name, own_name in unused.items():
         if own_name in ties.values():  # another pipeline stage has the embedding of this one's head
-            found[own_name] = unchanged(name, tensors[name])
+            filled[own_name] = unchanged(name, tensors[name])
     for _ in range(2):  # the first round may fill only the name that the others are tied to
-        for name, partner in (*ties.items(), *((to, name) for name, to in ties.items())):
-            if name not in found and partner in found:
-                found[name] = found[partner]
+        for name, partner in ties.items():
+            if partner in filled:
+                filled.setdefault(name, filled[partner])
+            elif name in filled:
+                filled[partner] = filled[name]
     optional = [*(model._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
     optional += map(re.escape, model._keys_to_ignore_on_save or ())
-    computed, faults = [], []
+    computed = []
+    faults = []
     for name, tensor in model.state_dict().items():
-        if name in found:
-            shape, stored_shape = tuple(tensor.shape), found[name].tensor.shape
-            if shape != stored_shape:
-                faults.append(f"{name} is {stored_shape} and not {shape}")
+        if name in filled:
+            stored_shape = filled[name].tensor.shape
+            if stored_shape != tuple(tensor.shape):
+                faults.append(f"{name} is {stored_shape} and not {tuple(tensor.shape)}")
         elif any(re.search(pattern, name) for pattern in optional):
             computed.append(name)
         else:
             faults.append(f"{name} is missing")
-    return Fit(found, computed, faults, unused)
+    return Fit(filled, computed, faults, unused)
 
 
 def build_model(config: dict[str, Any], architecture: str) -> Any:
@@ -97,7 +106,7 @@ def facts_for_tensors(
             f"describes: {first_few(fit.faults, 6)}. Pass the entry that holds the whole model, "
             "and write its own config there with model.config.save_pretrained."
         )
-    for name, converted in fit.found.items():
+    for name, converted in fit.filled.items():
         looks_the_same = name in tensors and converted.tensor.shape == tensors[name].shape
         if looks_the_same and converted.recipe is None and not is_from_disk:
             raise CheckpointError(
@@ -106,13 +115,13 @@ def facts_for_tensors(
             )
     ties = {}
     for name, partner in declared_ties(model).items():
-        if name in fit.found and fit.found[name].recipe != fit.found[partner].recipe:
-            ties[fit.found[name].recipe] = fit.found[partner].recipe
+        if fit.has_both(name, partner):
+            ties[fit.filled[name].recipe] = fit.filled[partner].recipe
     float32: dict[str, list[str]] = {}
     for dtype, patterns in float32_patterns(model).items():
         float32[dtype] = []
-        for name in filter(float32_pattern(patterns).search, fit.found):
-            sources = fit.found[name].computation.sources
+        for name in filter(float32_pattern(patterns).search, fit.filled):
+            sources = fit.filled[name].computation.sources
             float32[dtype] += [f"^{re.escape(source)}$" for source in sources]
     architectures = [type(model).__name__]
     return {"config": config | {"architectures": architectures}, "ties": ties, "float32": float32}
@@ -124,7 +133,8 @@ def _best_fit(config: dict[str, Any], tensors: Mapping[str, SavedTensor]) -> tup
     That is the config's architecture, unless they have another head, as after a fine-tuning of the
     model whose config was copied.
     """
-    best: tuple[Any, Fit] = None, Fit({}, [], [], {})
+    best_model = None
+    best_fit = Fit({}, [], [], {})
     stated = (config.get("architectures") or [])[:1]
     for architecture in _architectures(config, stated):
         model = build_model(config, architecture)
@@ -133,12 +143,13 @@ def _best_fit(config: dict[str, Any], tensors: Mapping[str, SavedTensor]) -> tup
         if model is None:
             continue
         fit = fit_of(model, tensors)
-        if best[0] is None or _misfit(fit) < _misfit(best[1]):
-            best = model, fit
+        if best_model is None or _misfit(fit) < _misfit(best_fit):
+            best_model = model
+            best_fit = fit
         has_other_head = fit.faults and fit.unused and "quantization_config" not in config
         if _misfit(fit) == (0, 0) or (architecture in stated and not has_other_head):
             break
-    return best
+    return best_model, best_fit
 
 
 def _misfit(fit: Fit) -> tuple[int, int]:

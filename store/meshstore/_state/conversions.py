@@ -93,13 +93,15 @@ def from_disk(
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    table, own = get_model_conversion_mapping(model), model.state_dict()
+    table = get_model_conversion_mapping(model)
+    own = model.state_dict()
     renamings = [rule for rule in table if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in table if isinstance(rule, loading.WeightConverter)]
     rename = partial(
         loading.rename_source_key, base_model_prefix=model.base_model_prefix, meta_state_dict=own
     )
-    converted, unused = {}, {}
+    converted = {}
+    unused = {}
     groups: dict[str, dict[str, str]] = {}  # by a group's first result: each source's pattern
     for name in sorted(tensors, key=loading.dot_natural_key):  # expert 2 comes before expert 10
         target, pattern = rename(name, renamings, converters)
@@ -199,11 +201,14 @@ class _Tracer(TorchFunctionMode):
         if "dim" not in kwargs:
             return unknown
         dim = kwargs["dim"]
-        if is_join:
-            return [Concat(parts, dim) if func is torch.cat else Stack(parts, dim)]
+        if func is torch.cat:
+            return [Concat(parts, dim)]
+        if func is torch.stack:
+            return [Stack(parts, dim)]
         if func not in (torch.chunk, torch.split):
             return unknown
-        slices, start = [], 0
+        slices = []
+        start = 0
         for tensor in outputs:
             slices.append(Slice(parts[0], dim, start, start + tensor.shape[dim]))
             start += tensor.shape[dim]

@@ -13,6 +13,7 @@ All that can be refused is refused before the reads, but for an object's own `lo
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -38,11 +39,11 @@ from meshstore_core.errors import InvalidTypeError, InvalidValueError, MismatchE
 from meshstore_core.schema import Kind, Path, entry_name, label
 
 from .entries import outline
-from .matching import Match, Strictness, Taken, is_leaf
+from .matching import Match, Strictness, Taken, holds_stored_tensor, is_leaf
 from .modules import ModuleLoader
 from .objects import stateful_of
 from .optimizers import OptimizerLoader, is_of_sharded_optimizer
-from .placeholders import Adopter, can_fill, replace_leaves, tensor_pairs
+from .placeholders import Adopter, replace_leaves, unfillable_tensor
 from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take
 
 
@@ -70,28 +71,30 @@ class Destination:
         is_step: bool = False,
     ) -> None:
         check_mapping(key, mapping)
-        self._key, self._strict, self._mapping = key, strict, mapping
-        self._is_state_dict, self._is_step = is_state_dict, is_step
+        self._key = key
+        self._strict = strict
+        self._mapping = mapping
+        self._is_state_dict = is_state_dict
+        self._is_step = is_step
         self.state = outline(key, value, is_state_dict=is_state_dict, is_step=is_step)
-        self._own = self.state.nodes
         self._check_root()
         self.loaders = self._make_loaders()
-        self._temporaries = list(_find_temporaries(self._own))
-        self.tensors = [tensor for _, kind, tensor in self._own if kind is None]
+        self._temporaries = list(_find_temporaries(self.state.nodes))
+        self.tensors = [tensor for _, kind, tensor in self.state.nodes if kind is None]
         self.tensors += self._stateful_tensors()
         self.optional: set[Path] = set()
         self.used: set[Path] = set()
         self.has_only_tensors = False  # whether the last `bind` found only tensors to fill
         self._moved: dict[Path, Path] = {}  # entries that are stored under another path
-        self._nodes = self._own  # after `prepare`, with stateful objects replaced by their states
-        self._unread: list[Path] = []  # the leaves for which nothing is stored
+        self._nodes = self.state.nodes  # after `prepare`, with objects replaced by their states
         self._loaded: dict[Path, list[Node]] = {}  # the nodes of each of those states
+        self._unread: list[Path] = []  # the leaves for which nothing is stored
         self._shares: dict[Path, list[Local]] = {}
         self._warnings: list[Warning] = []
 
     @property
     def value(self) -> object:
-        return self._own[0].value
+        return self.state.nodes[0].value
 
     def outline(self) -> tuple[object, ...] | None:
         """Return all that matching depends on apart from the tensors, for `get.fingerprint`.
@@ -99,46 +102,41 @@ class Destination:
         None means that the get cannot be remembered, as it has a mapping or leaves other than
         tensors that stay in place.
         """
-        others = [node for node in self._own if node.kind is not None]
-        if (
-            self._mapping is not None
-            or self._temporaries
-            or self.state.marked
-            or any(is_leaf(*node[:2]) for node in others)
-        ):
+        if self._mapping is not None or self._temporaries or self.state.marked:
             return None
-        return (
-            self._key,
-            self._strict,
-            *[node.path for node in self._own],
-            *[n.path for n in others],
-        )
+        others = [node for node in self.state.nodes if node.kind is not None]
+        if any(map(is_leaf, others)):
+            return None
+        paths = [node.path for node in self.state.nodes + others]
+        return self._key, self._strict, *paths
 
     def unwrap(self, unwrappers: list[Unwrapper]) -> None:
         self._unwrappers = unwrappers
-        self._unwrap(self._own)
+        self._unwrap(self.state.nodes)
 
     def on_devices(self) -> Iterator[torch.Tensor]:
         """Yield tensors on every device that the get is known to write to."""
-        yield from (share.tensor for shares in self._shares.values() for share in shares)
-        yield from (
-            each
-            for each in self._stateful_tensors()
-            if type(each) in PLAIN_TYPES or is_dtensor(each)
-        )
+        for shares in self._shares.values():
+            for share in shares:
+                yield share.tensor
+        for tensor in self._stateful_tensors():
+            if type(tensor) in PLAIN_TYPES or is_dtensor(tensor):
+                yield tensor
 
-    async def prepare(self, collector: ReadCollector, held: HeldVersion, root: Path) -> None:
+    async def prepare(self, collector: ReadCollector, version: HeldVersion, root: Path) -> None:
         """Replace each stateful object by a state dict shaped like the one that is stored."""
         if not self.loaders:
             return
-        self._nodes, self._loaded, self._moved, added = [], {}, {}, []
-        for node in self._own:
+        self._nodes = []
+        self._loaded = {}
+        self._moved = {}
+        for node in self.state.nodes:
             loader = self.loaders.get(node.path)
             if loader is None:
                 self._nodes.append(node)
                 continue
             stored = StoredSubtree(
-                collector.source, held, root, node.path, self._mapping, loader.state
+                collector.source, version, root, node.path, self._mapping, loader.state
             )
             source = stored.find(())
             if source is not None and stored.kind(source) == Kind.OBJECT:
@@ -148,47 +146,55 @@ class Destination:
                 self._nodes.append(node)
                 continue
             state = await loader.destination(stored)
-            if stored.moved:
-                self._moved[node.path] = stored.moved
-            if isinstance(state, dict):
-                self._moved |= stored.respelled(state)
-            nodes = flatten_at(self._key, node.path, state, is_step=self._is_step)
-            self._loaded[node.path] = nodes
-            self._nodes += nodes
-            added += nodes
+            self._moved |= stored.moved_paths(state)
+            self._loaded[node.path] = flatten_at(self._key, node.path, state, is_step=self._is_step)
+            self._nodes += self._loaded[node.path]
         with plain_torch():
-            self._unwrap(added)
+            self._unwrap(chain.from_iterable(self._loaded.values()))
         collector.streams.include(Streams(self.on_devices()))
 
-    def bind(self, collector: ReadCollector, held: HeldVersion, root: Path) -> Result:
+    def bind(self, collector: ReadCollector, version: HeldVersion, root: Path) -> Result:
         """Match the entries, check the leftovers, and add the reads to the collector.
 
         Call the result after the reads have run. It completes the destination, and returns it.
         """
-        match = Match(self._key, collector, held, root, self._nodes, self._shares, self._moved)
-        match.run(self._mapping, self._strict, self.loaders, self._is_step)
+        match = Match(
+            self._key,
+            collector,
+            version,
+            root,
+            nodes=self._nodes,
+            shares=self._shares,
+            loaders=self.loaders,
+            moved=self._moved,
+            mapping=self._mapping,
+            strict=self._strict,
+        )
+        match.run(self._is_step)
         self.has_only_tensors = not (match.taken or self.loaders)
         excused: set[Path] = set()
         for path, loader in self.loaders.items():
             match.used.update(loader.also_used)
             excused.update(path + inner for inner in loader.maybe_missing)
-        self.used, self._unread = match.used, match.missing
+        self.used = match.used
+        self._unread = match.missing
         missing = [path for path in match.missing if path not in excused]
         match.missing = [path for path in missing if owner(path, self.optional) is None]
         self._check_leftovers(match)
         if match.taken:
-            self._check_new_optimizers(held, match.taken)
+            self._check_new_optimizers(version, match)
             collector.before_writing(partial(self._check_placeholders, match.taken))
-        return lambda: self._finish(match)
+        return partial(self._finish, match)
 
     def take_warnings(self) -> list[Warning]:
-        taken, self._warnings = self._warnings, []
-        return taken
+        warnings = self._warnings
+        self._warnings = []
+        return warnings
 
     # Setting up
 
     def _check_root(self) -> None:
-        _, kind, root = self._own[0]
+        _, kind, root = self.state.nodes[0]
         what = label(self._key)
         if kind is Kind.OBJECT and () not in self.state.objects:
             raise InvalidTypeError(f"{what}: a destination's keys must be str or int")
@@ -196,7 +202,7 @@ class Destination:
             raise InvalidTypeError(f"{what}: the destination is a tensor; use ts.get")
         if kind is Kind.OBJECT or not isinstance(root, Mapping) or isinstance(root, MutableMapping):
             return
-        for path, kind, _ in self._own:
+        for path, kind, _ in self.state.nodes:
             is_filled = path in self.state.objects or path in self.state.marked
             if len(path) == 1 and kind is Kind.OBJECT and not is_filled:
                 raise InvalidTypeError(
@@ -206,7 +212,8 @@ class Destination:
 
     def _make_loaders(self) -> dict[Path, StatefulLoader]:
         loaders: dict[Path, StatefulLoader] = {}
-        objects, names = self.state.objects, self.state.parameter_names()
+        objects = self.state.objects
+        names = self.state.parameter_names()
         for path, target in objects.items():
             what = label(self._key, path)
             if isinstance(target, torch.nn.Module):
@@ -223,43 +230,42 @@ class Destination:
         states = [loader.state for loader in self.loaders.values()]
         return [value for value in walk(states) if isinstance(value, torch.Tensor)]
 
-    def _unwrap(self, nodes: list[Node]) -> None:
-        key, unwrappers, shares = self._key, self._unwrappers, self._shares
+    def _unwrap(self, nodes: Iterable[Node]) -> None:
         # FSDP2 would drop what is written to a gathered parameter, so its shard is filled too.
-        gathered = {storage_address(pair[0]): pair for pair in gathered_parameters()}
+        gathered = {
+            storage_address(whole): (whole, shard) for whole, shard in gathered_parameters()
+        }
         for path, kind, tensor in nodes:
             if kind is not None:
                 continue
-            shares[path] = shares_to_fill(unwrappers, key, path, tensor)
+            self._shares[path] = shares_to_fill(self._unwrappers, self._key, path, tensor)
             if not gathered or storage_address(tensor) not in gathered:
                 continue
             whole, shard = gathered[storage_address(tensor)]
             if (whole.shape, whole.stride()) != (tensor.shape, tensor.stride()):
                 raise InvalidValueError(
-                    f"{label(key, path)} is part of a parameter that FSDP2 has gathered, so what "
-                    "is written to it would be lost at the next reshard. Pass the module, or call "
-                    "its reshard() first."
+                    f"{label(self._key, path)} is part of a parameter that FSDP2 has gathered, so "
+                    "what is written to it would be lost at the next reshard. Pass the module, or "
+                    "call its reshard() first."
                 )
-            shares[path] += shares_to_fill(unwrappers, key, path, shard)
+            self._shares[path] += shares_to_fill(self._unwrappers, self._key, path, shard)
 
     # Checks
 
     def _check_leftovers(self, match: Match) -> None:
         try:
-            self._warnings += match.check_leftovers(self._strict, self._mapping, list(self.loaders))
+            self._warnings += match.check_leftovers()
         except MismatchError as error:
             if not self._is_state_dict:
                 error.args = (f"{error}\nOnly get_state_dict takes strict= and mapping=.",)
             raise
 
-    def _check_new_optimizers(self, held: HeldVersion, taken: list[Taken]) -> None:
+    def _check_new_optimizers(self, version: HeldVersion, match: Match) -> None:
         """Refuse the empty state dict of a sharded optimizer, which would get whole tensors."""
-        entries, below = held.contents.entries, held.contents.below
-        values = {node.path: node.value for node in self._nodes}
-        for node, source, _ in taken:
-            if not any(entries[path].info.is_tensor for path in below(source)):
+        for node, source, _ in match.taken:
+            if not holds_stored_tensor(version, source):
                 continue
-            for value in (values.get(node.path[:-1]), *walk(node.value)):
+            for value in (match.values.get(node.path[:-1]), *walk(node.value)):
                 if is_of_sharded_optimizer(value):
                     raise InvalidValueError(
                         f"{label(self._key, node.path)} is from the state dict of an optimizer "
@@ -270,25 +276,27 @@ class Destination:
     def _check_placeholders(self, taken: list[Taken]) -> None:
         """Raise unless each placeholder can take its value. Those have been read by now."""
         firsts: dict[object, Taken] = {}
-        containers = {node.path: node.value for node in self._own if node.kind is not Kind.OBJECT}
+        containers = {node.path: node.value for node in self.state.nodes}
         for placeholder in taken:
             path, _, own = placeholder.node
-            if (inside := owner(path, self.loaders)) is not None:
+            inside = owner(path, self.loaders)
+            if inside is not None:
                 if inside not in self._loaded:
                     _state_from_pickle(self.loaders[inside], placeholder.result())
                 continue
-            for tensor, new in tensor_pairs(own, placeholder.result()):
-                if not can_fill(tensor, new):
-                    raise InvalidValueError(
-                        f"{label(self._key, path)} holds a {type(tensor).__name__} of shape "
-                        f"{tuple(tensor.shape)} that the stored value cannot fill. Put None there "
-                        "to get the stored value as it is."
-                    )
-            place: object = id(containers.get(path[:-1])), path[-1:]
-            if (isinstance(own, dict | list | np.ndarray) and self._is_step) or (
-                isinstance(own, dict) and own
-            ):
-                place = id(own)
+            tensor = unfillable_tensor(own, placeholder.result())
+            if tensor is not None:
+                raise InvalidValueError(
+                    f"{label(self._key, path)} holds a {type(tensor).__name__} of shape "
+                    f"{tuple(tensor.shape)} that the stored value cannot fill. Put None there to "
+                    "get the stored value as it is."
+                )
+            # The value is written into the placeholder itself, or else into its container.
+            if self._is_step:
+                is_refilled = isinstance(own, dict | list | np.ndarray)
+            else:
+                is_refilled = isinstance(own, dict) and bool(own)
+            place = id(own) if is_refilled else (id(containers.get(path[:-1])), path[-1:])
             first = firsts.setdefault(place, placeholder)
             if first is placeholder:
                 continue
@@ -323,7 +331,9 @@ class Destination:
                 return self.loaders[path].result(state)
         for container, name, tensor in self._temporaries:
             container[name] = tensor
-        return replace_leaves(self._own, leaves, self.state.marked) if leaves else self.value
+        if not leaves:
+            return self.value
+        return replace_leaves(self.state.nodes, leaves, self.state.marked)
 
     def _late_check(self, match: Match, root: Path) -> LateCheck:
         """Return the check for names that only the load hooks of the object at `root` decide."""
@@ -331,7 +341,8 @@ class Destination:
         def apply(missing: Iterable[Path], unused: list[Path]) -> None:
             paths = [root + path for path in missing if root + path in self._unread]
             if paths or unused:
-                match.add_leftovers(paths, unused)
+                match.missing += paths
+                match.used.difference_update(unused)
                 self._check_leftovers(match)
 
         return LateCheck(bool(self._strict), apply)
@@ -339,7 +350,8 @@ class Destination:
 
 def _state_from_pickle(loader: StatefulLoader, stored: Any) -> Any:
     """Return the state for an object whose entry is one value: its state, or a whole object."""
-    if (stateful := stateful_of(stored)) is not None:
+    stateful = stateful_of(stored)
+    if stateful is not None:
         return stateful.state_dict()
     if isinstance(loader.state, Mapping) and not isinstance(stored, Mapping):
         raise InvalidTypeError(
@@ -354,16 +366,13 @@ def _find_temporaries(nodes: list[Node]) -> Iterator[tuple[Any, str | int, torch
 
     A lazy `TensorDict` does so. Filling them would change nothing, so they are assigned back.
     """
-    unusual = {
-        path: value
-        for path, kind, value in nodes
-        if kind is not None
-        and kind is not Kind.OBJECT
-        and not isinstance(value, dict | list | tuple)
-    }
-    for path, kind, tensor in nodes if unusual else ():
-        container = unusual.get(path[:-1]) if kind is None else None
-        if container is not None and storage_address(container[path[-1]]) != storage_address(
-            tensor
-        ):
-            yield container, path[-1], tensor
+    unusual: dict[Path, Any] = {}  # the containers that are not built in
+    for path, kind, value in nodes:
+        if kind is None:
+            container = unusual.get(path[:-1]) if unusual else None
+            if container is None:
+                continue
+            if storage_address(container[path[-1]]) != storage_address(value):
+                yield container, path[-1], value
+        elif kind is not Kind.OBJECT and not isinstance(value, dict | list | tuple):
+            unusual[path] = value

@@ -28,7 +28,7 @@ from .objects import (
     stateful_of,
     unwrapped,
 )
-from .optimizers import ParameterNames, named_state
+from .optimizers import ParameterNames, lists_members, named_state
 
 
 class Outline(NamedTuple):
@@ -38,10 +38,12 @@ class Outline(NamedTuple):
     objects: dict[Path, Any]  # each has `state_dict` and `load_state_dict`
     marked: dict[Path, PerRank[Any]]  # their values stand in `nodes` in their place
 
+    def modules(self) -> dict[Path, nn.Module]:
+        return {path: value for path, value in self.objects.items() if isinstance(value, nn.Module)}
+
     def parameter_names(self) -> ParameterNames:
         tensors = {path: value for path, kind, value in self.nodes if kind is None}
-        modules = {path: v for path, v in self.objects.items() if isinstance(v, nn.Module)}
-        return ParameterNames(modules, tensors)
+        return ParameterNames(self.modules(), tensors)
 
 
 class Entries(NamedTuple):
@@ -56,7 +58,7 @@ def outline(
     key: str, state: object, *, is_state_dict: bool = True, is_step: bool = False
 ) -> Outline:
     """Find the objects in a state. Raise for one that lies where it could not be filled."""
-    found = Outline([], {}, {})
+    result = Outline([], {}, {})
 
     def add(nodes: list[Node], is_marked: bool) -> None:
         for node in nodes:
@@ -64,14 +66,15 @@ def outline(
             if kind is Kind.OBJECT and isinstance(value, PerRank):
                 if is_marked:
                     raise InvalidTypeError(f"{label(key, path)} is a PerRank inside another")
-                found.marked[path] = value
-                add(flatten_at(key, path, value.value, is_object, is_step), True)
+                result.marked[path] = value
+                add(flatten_at(key, path, value.value, is_object, is_step), is_marked=True)
                 continue
-            found.nodes.append(node)
+            result.nodes.append(node)
             if kind is not Kind.OBJECT:
                 continue
-            if (stateful := stateful_of(value)) is not None:
-                found.objects[path] = stateful
+            stateful = stateful_of(value)
+            if stateful is not None:
+                result.objects[path] = stateful
             elif hides_objects(value):
                 raise InvalidTypeError(
                     f"{label(key, path)} is a {type(value).__name__} that contains a parameter or "
@@ -81,32 +84,31 @@ def outline(
                 )
 
     if stateful_of(state) is not None:
-        add([Node((), Kind.OBJECT, state)], False)
+        nodes = [Node((), Kind.OBJECT, state)]
     else:
-        add(
-            flatten(key, state, is_state_dict=is_state_dict, opens=is_object, is_step=is_step),
-            False,
-        )
-    return found
+        nodes = flatten(key, state, is_state_dict=is_state_dict, opens=is_object, is_step=is_step)
+    add(nodes, is_marked=False)
+    return result
 
 
 def entries_of(key: str, state: object, *, is_step: bool = False) -> Entries:
     """Flatten a state and the state dicts of its objects. No tensor is copied."""
-    found = outline(key, state, is_step=is_step)
-    if not found.objects:
-        return Entries(Flat(found.nodes), found, {})
-    states, broadcast, named = {}, set[Path](), {}
-    for path, target in found.objects.items():
-        if isinstance(target, nn.Module):
-            states[path], buffers = model_entries(target)
-            broadcast.update((*path, name) for name in buffers)
+    outer = outline(key, state, is_step=is_step)
+    if not outer.objects:
+        return Entries(Flat(outer.nodes), outer, {})
+    states = {}
+    broadcast: set[Path] = set()
+    for path, module in outer.modules().items():
+        states[path], buffers = model_entries(module)
+        broadcast.update((*path, name) for name in buffers)
     # The modules came first, as FSDP2 shows its sharded parameters once asked for its state dict.
-    names = found.parameter_names()
-    for path, target in found.objects.items():
-        is_optimizer = isinstance(target, torch.optim.Optimizer)
-        if is_optimizer and (by_name := named_state(target, names)) is not None:
-            states[path] = named[path] = by_name
-        if path not in states:
+    names = outer.parameter_names()
+    named_optimizers = {}
+    for path, target in outer.objects.items():
+        by_name = named_state(target, names) if isinstance(target, torch.optim.Optimizer) else None
+        if by_name is not None:
+            states[path] = named_optimizers[path] = by_name
+        elif path not in states:
             states[path] = target.state_dict()
             if any(isinstance(value, PerRank) for value in walk(states[path])):
                 raise InvalidTypeError(
@@ -114,12 +116,12 @@ def entries_of(key: str, state: object, *, is_step: bool = False) -> Entries:
                     "effect. Put the PerRank around the object."
                 )
     nodes = []
-    for node in found.nodes:
+    for node in outer.nodes:
         if node.path in states:
             nodes += flatten_at(key, node.path, states[node.path], is_step=is_step)
         else:
             nodes.append(node)
-    return Entries(Flat(nodes, frozenset(broadcast)), found, named)
+    return Entries(Flat(nodes, frozenset(broadcast)), outer, named_optimizers)
 
 
 def flat_entries(key: str, state: object) -> Flat:
@@ -131,8 +133,9 @@ def flat_entries(key: str, state: object) -> Flat:
     nodes, from_first_rank = entries_of(key, state).flat
     members = set()
     for path, kind, value in nodes:
-        is_list = kind is Kind.OBJECT and path[-3::2] == ("param_groups", "params")
-        if is_list and isinstance(value, list) and all(isinstance(name, str) for name in value):
+        if kind is not Kind.OBJECT or not lists_members(path):
+            continue
+        if isinstance(value, list) and all(isinstance(name, str) for name in value):
             members |= {path, (*path[:-1], "param_names")}
     return Flat(nodes, from_first_rank | members)
 

@@ -68,7 +68,8 @@ def open_for_export(
     source: object, folder: object, entry: EntryName | None, dtype: str | None, allow_pickle: bool
 ) -> tuple[Checkpoint, Rewrite]:
     """Open a checkpoint, and plan what `offline.convert` is to write of it."""
-    target, checkpoint = location_of(folder), open_checkpoint(source, allow_pickle, entry)
+    target = location_of(folder)
+    checkpoint = open_checkpoint(source, allow_pickle, entry)
     is_whole_folder = entry is None and location_of(source).is_dir()
     beside = checkpoint.files[0].parent if is_whole_folder else None
     return checkpoint, plan_export(checkpoint.items, target, dtype, entry is not None, beside)
@@ -216,7 +217,8 @@ def _plan_adapter(
                 "only the live model can tell what PEFT saves of this adapter. Restore the model, "
                 'publish it with peft="adapter", and save that key.'
             )
-        if missing := names.keys() - tensors.keys():
+        missing = names.keys() - tensors.keys()
+        if missing:
             raise CheckpointError(f"the adapter is not whole: it lacks {first_few(missing)}")
         tensors = {on_disk: tensors[own] for own, on_disk in names.items()}
         _replace_entries(rewrite, tensors, {"adapter": adapter})
@@ -255,10 +257,12 @@ def _copy_tensors(
     to_cast = castable(named) - {tensor for name, tensor in named if name in kept}
     tensors: _Tensors = {}
     copies: dict[SavedTensor, dict[str, SavedTensor]] = {}
-    items, stale_codes = [], set()
+    items = []
+    stale_codes = set()
     for item in rewrite.items:
         if _is_visible_tensor(item):
-            name, source = _name(item.path), item.value
+            name = _name(item.path)
+            source = item.value
             new_dtype = dtype if dtype and source in to_cast else source.dtype
             by_tie = copies.setdefault(source, {})
             tie = "" if ties is None else _end_of_ties(name, ties)

@@ -13,8 +13,7 @@ restored from a backup.
 
 import contextlib
 import copy
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,11 +26,17 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import METADATA, Path, entry_name, unwrapped_name
 
 from . import huggingface
-from .objects import ModuleNames, module_state, unwrapped
+from .objects import (
+    ModuleNames,
+    accepts,
+    longest_prefix,
+    module_state,
+    prefix_of,
+    prefixes_in,
+    unwrapped,
+)
 from .stateful import LateCheck, StatefulLoader, StoredSubtree, Take, temporary
 from .unstored import fill_unstored
-
-_EXTRA_STATE = "_extra_state"
 
 
 class ModuleLoader(StatefulLoader):
@@ -47,106 +52,95 @@ class ModuleLoader(StatefulLoader):
         self._copies: set[str] = set()  # the names in its state dict that are in none of those
         self._offered: dict[str, Path] = {}  # stored entries that a custom hook may accept
         self._must_load = True
-        self._spell: Callable[[str], str] = str  # from its own names to the stored ones
 
     def _state_dict(self) -> Any:
         return module_state(self.target)
 
     async def destination(self, stored: StoredSubtree) -> Any:
         self._find_hooks()
-        state, self.maybe_missing = copy.copy(self.state), set()  # a copy keeps `_metadata`
+        self.maybe_missing = set()
+        state = copy.copy(self.state)  # a copy keeps `_metadata`
         await self._choose_names(state, stored)
-        extras = [name for name in state if str(name).endswith(_EXTRA_STATE)]
-        self._copies = {
-            name
-            for name in state.keys() - extras
-            if not isinstance(state[name], torch.Tensor)
-            or storage_address(state[name]) not in self._own_storages
-        }
+        extras = [name for name in state if _is_extra_state(name)]
+        self._copies = {name for name in state.keys() - extras if self._is_copy(state[name])}
         if self._copies:
             self._check_loadable()
         if not (self._hooked or self._copies or extras):
             return state
+
         sources = {name: stored.sources(name) for name in state}
-        single = {
-            name: found[0] for name, found in sources.items() if stored.is_renamed(name, found)
-        }
-        for name in single.keys() & extras:
-            state[name] = stored.shaped(single[name], state[name], is_in_place=False)
+        whole = {}  # the source of each name that is one stored entry, and not a slice or a join
+        for name, paths in sources.items():
+            if len(paths) == 1 and isinstance(stored.recipe(name), str | tuple | None):
+                whole[name] = paths[0]
+        for name in whole.keys() & extras:
+            state[name] = stored.shaped(whole[name], state[name], is_in_place=False)
             self._must_load = True
         if self._hooked:
-            await self._consult_hooks(state, stored, sources, single)
-        # A hook's input must not be the module's own tensor, nor be rounded to its dtype. And while
-        # any name is still unchecked, nothing may be written in place.
-        in_doubt = bool(self.maybe_missing or self._offered)
-        temporaries: dict[object, torch.Tensor] = {}
-        own = {
-            name: each for name, each in self.state.items() if _has_memory(each) and name in sources
-        }
-        for name, tensor in own.items():
-            needs_temporary = (
-                in_doubt or name in self._copies or _under(name, self._custom) is not None
-            )
-            if needs_temporary and sources[name] and state.get(name) is tensor:
-                outline = stored.outline(single[name]) if name in single else None
-                temporaries.setdefault(_tie(tensor), temporary(tensor, outline))
-        for name, tensor in own.items():
-            if state.get(name) is tensor:
-                state[name] = temporaries.get(_tie(tensor), tensor)
+            await self._consult_hooks(state, stored, sources, whole)
+        self._use_temporaries(state, stored, sources, whole)
         return state
 
-    def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
+    def load(self, state: Any, unread: list[Path], check: LateCheck) -> None:
         fill_unstored(self.target)
         stale = {str(path[0]) for path in unread if len(path) == 1}
-        is_needed = self._must_load or self._copies - stale
-        if not is_needed or (stale.issuperset(state) and not (check and check.is_strict)):
-            return check.apply(self.maybe_missing, []) if check and self.maybe_missing else None
-        state = copy.copy(state)
-        for named in (self.target.named_parameters, self.target.named_buffers):
-            for name in stale.intersection(name for name, _ in named(remove_duplicate=False)):
-                del state[name]
-        # A hook may need a copy that was not read, so it gets the module's own. Such a copy may be
-        # rounded, so if no copy was read, the tensors behind the copies are protected from writes.
-        state.update({name: self.state[name] for name in stale.intersection(state)})
-        behind = set() if self._copies - stale else self._own_storages - self._storages()
-        is_in_doubt = check is not None and bool(self.maybe_missing or self._offered)
-        backup = self._back_up() if is_in_doubt and check and check.is_strict else []
-        idle = [] if check is None or check.is_strict else self._with_nothing_read(state, stale)
-        with _NoCopiesInto(behind), _without_loading(idle):
+        has_read_a_copy = bool(self._copies - stale)
+        is_untouched = not check.is_strict and stale.issuperset(state)
+        if is_untouched or not (self._must_load or has_read_a_copy):
+            if self.maybe_missing:
+                check.apply(self.maybe_missing, [])
+            return
+
+        state = self._without_stale_tensors(state, stale)
+        # The copies that were not read may be rounded, so they must not overwrite their originals.
+        protected = set() if has_read_a_copy else self._own_storages - self._state_storages()
+        backup = self._back_up() if self._is_in_doubt and check.is_strict else []
+        idle = [] if check.is_strict else self._with_nothing_read(state, stale)
+        with _NoCopiesInto(protected), _without_loading(idle):
             missing, unexpected = self._load_state_dict(state)
-        if is_in_doubt and check:
-            missing_now = [at for at in self.maybe_missing if unwrapped_name(str(at[0])) in missing]
-            unused = [at for name, at in self._offered.items() if name in unexpected]
-            try:
-                check.apply(missing_now, unused)
-            except InvalidValueError:
-                with torch.no_grad():
-                    for tensor, before in backup:
-                        tensor.copy_(before)
-                raise
+        if not self._is_in_doubt:
+            return
+        unfilled = [path for path in self.maybe_missing if unwrapped_name(str(path[0])) in missing]
+        unused = [source for name, source in self._offered.items() if name in unexpected]
+        try:
+            check.apply(unfilled, unused)
+        except InvalidValueError:
+            with torch.no_grad():
+                for tensor, before in backup:
+                    tensor.copy_(before)
+            raise
 
     def result(self, state: Any) -> Any:
         return module_state(self.target) if self._must_load or self._copies else state
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        """Whether there are names that only a custom hook can accept or refuse."""
+        return bool(self.maybe_missing or self._offered)
 
     # Before the reads
 
     async def _choose_names(self, state: Any, stored: StoredSubtree) -> None:
         """Find out how the store spells the module's names, and drop those that it must lack."""
-        names, model = ModuleNames(self.target), unwrapped(self.target)
-        self._spell = str
+        names = ModuleNames(self.target)
         if names.has_data_parallel:  # it may have been put with DDP's prefix or without
             with_prefix = sum(stored.find((name,)) is not None for name in state)
             without = sum(stored.find((names.plain(name),)) is not None for name in state)
             if without >= with_prefix:
-                self._spell = names.plain
-        stored.respell(self._spell)
-        is_hugging_face = hasattr(model, "config") or hasattr(model, "peft_config")
-        if not is_hugging_face or (metadata := stored.find((METADATA,))) is None:
+                stored.spell = names.plain
+        model = unwrapped(self.target)
+        if not (hasattr(model, "config") or hasattr(model, "peft_config")):
             return
-        if (renamed := huggingface.stored_names(model, await stored.value(metadata))) is not None:
-            for name in [name for name in state if names.plain(name) not in renamed]:
+        metadata = stored.find((METADATA,))
+        if metadata is None:
+            return
+        renamed = huggingface.stored_names(model, await stored.value(metadata))
+        if renamed is None:
+            return
+        for name in list(state):
+            if names.plain(name) not in renamed:
                 del state[name]
-            stored.respell(lambda name: renamed.get(names.plain(name), names.plain(name)))
+        stored.spell = lambda name: renamed.get(names.plain(name), names.plain(name))
 
     def _find_hooks(self) -> None:
         """Record the module's storages and load hooks, and whether it needs `load_state_dict`."""
@@ -155,19 +149,27 @@ class ModuleLoader(StatefulLoader):
             for tensor in (*module._parameters.values(), *module._buffers.values()):
                 if tensor is not None and not nn.parameter.is_lazy(tensor):
                     self._own_storages.add(storage_address(tensor))
-            if hooks := _pre_hooks(module):
-                prefix = unwrapped_name(f"{name}." if name else "")
+            hooks = _pre_hooks(module)
+            if hooks:
+                prefix = unwrapped_name(prefix_of(name))
                 self._hooked[prefix] = module
                 if any(map(_is_custom, hooks)):
                     self._custom[prefix] = module
             post_hooks = module._load_state_dict_post_hooks.values()
             self._must_load |= bool(self._custom) or any(map(_is_custom, post_hooks))
 
+    def _is_copy(self, value: object) -> bool:
+        """Whether filling this entry of the state dict would leave the module as it is."""
+        if not isinstance(value, torch.Tensor):
+            return True
+        return storage_address(value) not in self._own_storages
+
     def _check_loadable(self) -> None:
         """Raise if `load_state_dict` would ignore some copies, as a dry run of it shows."""
         with _NoCopiesInto(self._own_storages):
             _, ignored = self._load_state_dict(self.state)
-        if copies := sorted(name for name in self._copies if unwrapped_name(name) in ignored):
+        copies = sorted(name for name in self._copies if unwrapped_name(name) in ignored)
+        if copies:
             raise InvalidValueError(
                 f"{self.what}: the module's state_dict() hands out {copies[:8]} as copies, and "
                 "load_state_dict() does not take them back. Add a load hook that does, or pass "
@@ -180,37 +182,40 @@ class ModuleLoader(StatefulLoader):
         state: Any,
         stored: StoredSubtree,
         sources: dict[str, list[Path]],
-        single: dict[str, Path],
+        whole: dict[str, Path],
     ) -> None:
-        """Adapt `state` to the stored names and shapes that the load hooks may accept."""
-        hooked = [n for n, each in state.items() if isinstance(each, torch.Tensor)]
-        hooked = [n for n in hooked if _under(n, self._hooked) is not None]
-        absent = [name for name in hooked if not sources[name]]
-        offered = self._left_over(stored, hooked, {at for each in sources.values() for at in each})
-        for name in single.keys() & hooked:
-            own, outline = state[name], stored.outline(single[name])
-            if nn.parameter.is_lazy(own) or (outline is not None and outline.shape != own.shape):
-                offered[name] = single[name]
-        if offered or absent or self._custom:  # hooks depend on the module versions that were saved
-            found = stored.find((METADATA,))
-            state._metadata = None if found is None else self._versions(await stored.value(found))
+        """Adapt `state` to the stored names and shapes that the load hooks may accept.
 
-        theirs = {n for n in (*absent, *offered) if _under(n, self._custom) is not None}
-        self.maybe_missing = {(name,) for name in absent if name in theirs}
-        self._offered = {unwrapped_name(n): at for n, at in offered.items() if n in theirs}
-        accepted = theirs - set(absent)
-        if len(theirs) < len(absent) + len(offered):
-            trial = {n: v for n, v in state.items() if not str(n).endswith(_EXTRA_STATE)}
-            for name in absent:
-                trial.pop(name, None)
-            for name in offered.keys() - theirs:
-                outline = stored.outline(offered[name])
-                trial[name] = await stored.value(offered[name]) if outline is None else outline
-            refused = self._refused_by_torch(trial, state._metadata or {})
-            if refused is not None:
-                accepted |= {
-                    n for n in {*absent, *offered} - theirs if unwrapped_name(n) not in refused
-                }
+        A hook may supply a name that is *absent* from the store, and it may take a stored entry
+        that is *offered* to it, which the module has no place for, or has in another shape.
+        """
+        hooked = []
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and _is_under(name, self._hooked):
+                hooked.append(name)
+        absent = {name for name in hooked if not sources[name]}
+        offered = self._left_over(stored, hooked, set().union(*sources.values()))
+        for name in whole.keys() & hooked:
+            if _needs_resizing(state[name], stored.meta_tensor(whole[name])):
+                offered[name] = whole[name]
+        if offered or absent or self._custom:
+            state._metadata = await self._saved_versions(stored)
+
+        unusual = absent | offered.keys()
+        for_custom = {name for name in unusual if _is_under(name, self._custom)}
+        self.maybe_missing = {(name,) for name in absent & for_custom}
+        self._offered = {unwrapped_name(name): offered[name] for name in for_custom - absent}
+        accepted = for_custom - absent
+        for_torch = unusual - for_custom
+        if for_torch:
+            # The trial leaves out extra state, as `set_extra_state` would really run.
+            left_out = absent.union(filter(_is_extra_state, state))
+            trial = {name: state[name] for name in state if name not in left_out}
+            for name in for_torch - absent:
+                trial[name] = stored.meta_tensor(offered[name])
+                if trial[name] is None:
+                    trial[name] = await stored.value(offered[name])
+            accepted |= self._accepted_by_torch(for_torch, trial, state._metadata or {})
         for name in accepted:
             if name in offered:
                 state[name] = Take(offered[name])
@@ -218,11 +223,14 @@ class ModuleLoader(StatefulLoader):
                 del state[name]
             self._must_load = True
 
-    def _versions(self, stored: Any) -> Any:
-        """Return a stored `_metadata` with an entry under each submodule's own name too."""
-        versions = dict(stored or {})
+    async def _saved_versions(self, stored: StoredSubtree) -> Any:
+        """Return the stored `_metadata`, on which hooks depend, under the submodules' own names."""
+        source = stored.find((METADATA,))
+        if source is None:
+            return None
+        versions = dict(await stored.value(source) or {})
         for name, _ in self.target.named_modules(remove_duplicate=False):
-            stored_name = unwrapped_name(self._spell(f"{name}." if name else ""))[:-1]
+            stored_name = unwrapped_name(stored.spell(prefix_of(name)))[:-1]
             if stored_name in versions:
                 versions.setdefault(name, versions[stored_name])
         return versions
@@ -234,20 +242,29 @@ class ModuleLoader(StatefulLoader):
         own_prefixes = {stored.name_for(prefix): prefix for prefix in self._hooked}
         # What the mapping does to a name shows under which prefix its submodule is stored.
         for name in names:
-            prefix, mapped = _under(name, self._hooked) or "", stored.mapped_name(name)
-            if mapped and mapped.endswith(rest := unwrapped_name(name).removeprefix(prefix)):
+            prefix = longest_prefix(name, self._hooked) or ""
+            rest = unwrapped_name(name).removeprefix(prefix)
+            mapped = stored.recipe(name)
+            if isinstance(mapped, tuple):
+                mapped = entry_name(mapped)
+            if isinstance(mapped, str) and mapped.endswith(rest):
                 own_prefixes[unwrapped_name(mapped.removesuffix(rest))] = prefix
-        found = {}
-        for source in stored.contents.leaves(()):
-            if source not in used:
-                name = unwrapped_name(entry_name(source))
-                if (theirs := _under(name, own_prefixes)) is not None:
-                    found[own_prefixes[theirs] + name.removeprefix(theirs)] = source
         taken = {unwrapped_name(name) + "." for name in self.state}  # also inside extra state
-        return {name: at for name, at in found.items() if _under(name + ".", taken) is None}
+        left_over = {}
+        for source in stored.contents.leaves(()):
+            if source in used:
+                continue
+            stored_name = unwrapped_name(entry_name(source))
+            stored_prefix = longest_prefix(stored_name, own_prefixes)
+            if stored_prefix is None:
+                continue
+            name = own_prefixes[stored_prefix] + stored_name.removeprefix(stored_prefix)
+            if not _is_under(name + ".", taken):
+                left_over[name] = source
+        return left_over
 
-    def _refused_by_torch(self, state: dict[str, Any], versions: Any) -> set[str] | None:
-        """Return the names that torch's hooks leave missing or unexpected, or None if they fail."""
+    def _accepted_by_torch(self, names: set[str], trial: dict[str, Any], versions: Any) -> set[str]:
+        """Return those of the names that torch's hooks leave neither missing nor unexpected."""
         refused: list[str] = []
         errors: list[str] = []
 
@@ -256,47 +273,90 @@ class ModuleLoader(StatefulLoader):
                 return
             version = dict(versions.get(prefix[:-1], {}))
             module._load_from_state_dict(state, prefix, version, True, refused, refused, errors)
-            for name, child in module._modules.items():
+            for child_name, child in module._modules.items():
                 if child is not None:
-                    below = f"{prefix}{name}."
-                    load(child, {n: v for n, v in state.items() if n.startswith(below)}, below)
+                    below = f"{prefix}{child_name}."
+                    inside = {name: state[name] for name in state if name.startswith(below)}
+                    load(child, inside, below)
 
-        with contextlib.suppress(Exception), _NoCopiesInto(self._own_storages | self._storages()):
-            load(self.target, state, "")
-            return None if errors else set(map(unwrapped_name, refused))
-        return None
+        try:
+            with _NoCopiesInto(self._own_storages | self._state_storages()):
+                load(self.target, trial, "")
+        except Exception:  # a hook may raise anything for names that it does not know
+            return set()
+        if errors:
+            return set()
+        plain_refused = set(map(unwrapped_name, refused))
+        return {name for name in names if unwrapped_name(name) not in plain_refused}
+
+    def _use_temporaries(
+        self,
+        state: Any,
+        stored: StoredSubtree,
+        sources: dict[str, list[Path]],
+        whole: dict[str, Path],
+    ) -> None:
+        """Replace the tensors that must not be filled in place, and those that are tied to them.
+
+        A hook's input must not be the module's own tensor, nor be rounded to its dtype. And while
+        any name is still in doubt, nothing may be written in place.
+        """
+        in_place = {}
+        for name, tensor in self.state.items():
+            if _has_memory(tensor) and state.get(name) is tensor:
+                in_place[name] = tensor
+        temporaries: dict[object, torch.Tensor] = {}
+        for name, tensor in in_place.items():
+            is_needed = self._is_in_doubt or name in self._copies or _is_under(name, self._custom)
+            if is_needed and sources[name] and _tie(tensor) not in temporaries:
+                like = stored.meta_tensor(whole[name]) if name in whole else None
+                temporaries[_tie(tensor)] = temporary(tensor, like)
+        for name, tensor in in_place.items():
+            state[name] = temporaries.get(_tie(tensor), tensor)
 
     # After the reads
 
+    def _without_stale_tensors(self, state: Any, stale: set[str]) -> Any:
+        """Return a copy of `state` without the parameters and buffers that were not read.
+
+        A hook may need any other entry that was not read, so it gets the module's own.
+        """
+        state = copy.copy(state)
+        parameters = dict(self.target.named_parameters(remove_duplicate=False))
+        buffers = dict(self.target.named_buffers(remove_duplicate=False))
+        for name in stale.intersection(state):
+            if name in parameters or name in buffers:
+                del state[name]
+            else:
+                state[name] = self.state[name]
+        return state
+
     def _load_state_dict(self, state: Any) -> tuple[set[str], set[str]]:
         """Load, and return the missing and the unexpected names. An override may report neither."""
-        load: Callable[..., Any] = self.target.load_state_dict
-        try:
-            inspect.signature(load).bind(state, strict=False)
-        except TypeError:
-            is_whole = state.keys() >= self.state.keys()
-            outcome = (
-                load(state) if is_whole else nn.Module.load_state_dict(self.target, state, False)
-            )
+        if accepts(self.target.load_state_dict, state, strict=False):
+            outcome = self.target.load_state_dict(state, strict=False)
+        elif state.keys() >= self.state.keys():
+            outcome = self.target.load_state_dict(state)
         else:
-            outcome = load(state, strict=False)
-        missing, unexpected = (
-            getattr(outcome, f"{each}_keys", ()) for each in ("missing", "unexpected")
-        )
+            outcome = nn.Module.load_state_dict(self.target, state, strict=False)
+        missing = getattr(outcome, "missing_keys", ())
+        unexpected = getattr(outcome, "unexpected_keys", ())
         return set(map(unwrapped_name, missing)), set(map(unwrapped_name, unexpected))
 
     def _with_nothing_read(self, state: Any, stale: set[str]) -> list[nn.Module]:
         """Return the submodules with custom hooks that a partial update does not touch."""
-        read = {prefix for name in state.keys() - stale for prefix in _prefixes(name)}
-        return [module for prefix, module in self._custom.items() if prefix not in read]
+        touched: set[str] = set()
+        for name in state.keys() - stale:
+            touched.update(prefixes_in(name))
+        return [module for prefix, module in self._custom.items() if prefix not in touched]
 
     def _back_up(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         tensors = filter(_has_memory, (*self.target.parameters(), *self.target.buffers()))
         with torch.no_grad():
-            return [(each, temporary(each, None).copy_(each)) for each in tensors]
+            return [(tensor, temporary(tensor, None).copy_(tensor)) for tensor in tensors]
 
-    def _storages(self) -> set[int]:
-        return {storage_address(each) for each in self.state.values() if _has_memory(each)}
+    def _state_storages(self) -> set[int]:
+        return set(map(storage_address, filter(_has_memory, self.state.values())))
 
 
 class _NoCopiesInto(TorchFunctionMode):
@@ -326,9 +386,11 @@ def _without_loading(modules: list[nn.Module]) -> Iterator[None]:
 
 def _pre_hooks(module: nn.Module) -> list[Any]:
     """Return a module's load hooks, including an overridden `_load_from_state_dict`."""
-    hooks = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+    hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
     method = type(module)._load_from_state_dict
-    return hooks if method is nn.Module._load_from_state_dict else [*hooks, method]
+    if method is not nn.Module._load_from_state_dict:
+        hooks.append(method)
+    return hooks
 
 
 def _is_custom(hook: Any) -> bool:
@@ -336,16 +398,16 @@ def _is_custom(hook: Any) -> bool:
     return not (getattr(hook, "__module__", None) or "").startswith("torch.")
 
 
-def _prefixes(name: str) -> Iterator[str]:
-    """Yield a name's prefixes, longest first: "a.b.", "a." and "" for "a.b.c"."""
-    name = unwrapped_name(str(name))
-    yield from (name[: at + 1] for at in reversed(range(len(name))) if name[at] == ".")
-    yield ""
+def _is_under(name: str, prefixes: Any) -> bool:
+    return longest_prefix(name, prefixes) is not None
 
 
-def _under(name: str, prefixes: Any) -> str | None:
-    """Return the longest of `prefixes` that the name is below, if any."""
-    return next((prefix for prefix in _prefixes(name) if prefix in prefixes), None)
+def _is_extra_state(name: object) -> bool:
+    return str(name).endswith("_extra_state")
+
+
+def _needs_resizing(own: torch.Tensor, stored: torch.Tensor | None) -> bool:
+    return nn.parameter.is_lazy(own) or (stored is not None and stored.shape != own.shape)
 
 
 def _has_memory(value: object) -> bool:

@@ -3,20 +3,26 @@
 import inspect
 import random
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator, Mapping
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from meshstore._tensors.values.tree import SCALARS, is_stateful, walk
+from meshstore._tensors.values.tree import SCALARS, walk
 from meshstore_core.schema import unwrapped_name
 
 Value = TypeVar("Value")
 
 _DATA = SCALARS | {dict, OrderedDict, list, tuple, torch.Tensor, nn.Parameter}
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state_dict: Any, /) -> Any: ...
 
 
 class PerRank(Generic[Value]):
@@ -68,6 +74,16 @@ class _RandomState(NamedTuple):
         self.set(state["state"])
 
 
+def is_stateful(value: object) -> bool:
+    """Whether it has `state_dict` and `load_state_dict`, as a module or an optimizer does."""
+    kind = type(value)
+    if not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+        return False
+    # A `TensorDict` has both methods too, but is treated as a mapping of tensors.
+    is_tensor_dict = isinstance(value, Mapping) and hasattr(kind, "batch_size")
+    return not is_tensor_dict and not isinstance(value, torch.Tensor)
+
+
 def stateful_of(value: Any) -> Any:
     """Return the object whose state dict stands for `value`, or None if it is just data."""
     if type(value) in _DATA:  # most values are, and the checks below are slow
@@ -90,11 +106,17 @@ def is_object(value: object) -> bool:
 def hides_objects(value: object) -> bool:
     """Whether a value that is stored whole has a parameter or a stateful object inside."""
     for item in walk(value):
-        is_bare = isinstance(item, torch.Tensor | type | ModuleType) or is_object(item)
-        for part in [item] if is_bare else walk(getattr(item, "__dict__", None)):
-            if is_object(part) or isinstance(part, nn.Parameter):
-                return True
+        if _has_state(item):
+            return True
+        if isinstance(item, torch.Tensor | type | ModuleType):
+            continue
+        if any(map(_has_state, walk(getattr(item, "__dict__", None)))):
+            return True
     return False
+
+
+def _has_state(value: object) -> bool:
+    return is_object(value) or isinstance(value, nn.Parameter)
 
 
 # Modules and their wrappers
@@ -111,6 +133,25 @@ def unwrapped(module: nn.Module) -> nn.Module:
         module = inner
 
 
+def prefix_of(submodule_name: str) -> str:
+    """Return what the names of a submodule's entries start with."""
+    return f"{submodule_name}." if submodule_name else ""
+
+
+def prefixes_in(name: str) -> Iterator[str]:
+    """Yield a name's prefixes, longest first: "a.b.", "a." and "" for "a.b.c"."""
+    name = unwrapped_name(str(name))
+    while "." in name:
+        name = name.rpartition(".")[0]
+        yield f"{name}."
+    yield ""
+
+
+def longest_prefix(name: str, prefixes: Container[str]) -> str | None:
+    """Return the longest of `prefixes` that the name is below, if any."""
+    return next((prefix for prefix in prefixes_in(name) if prefix in prefixes), None)
+
+
 class ModuleNames:
     """Takes out of a module's names what DDP, `torch.compile` and activation checkpointing add.
 
@@ -118,11 +159,10 @@ class ModuleNames:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._parallel = {
-            f"{name}." if name else "": inner
-            for name, inner in module.named_modules(remove_duplicate=False)
-            if isinstance(inner, _DATA_PARALLEL)
-        }
+        self._parallel: dict[str, Any] = {}  # the wrappers, by prefix
+        for name, inner in module.named_modules(remove_duplicate=False):
+            if isinstance(inner, _DATA_PARALLEL):
+                self._parallel[prefix_of(name)] = inner
 
     @property
     def has_data_parallel(self) -> bool:
@@ -141,20 +181,27 @@ class ModuleNames:
         for prefix, wrapper in self._parallel.items():
             if getattr(wrapper, "broadcast_buffers", False):
                 for name, _ in wrapper.module.named_buffers():
-                    if name not in wrapper.parameters_to_ignore:  # type: ignore[operator]
+                    if name not in wrapper.parameters_to_ignore:
                         names.add(self.plain(f"{prefix}module.{name}"))
         return names
+
+
+def accepts(method: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+    """Whether a method takes these arguments. An override may take fewer than torch's own."""
+    try:
+        inspect.signature(method).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """Return a module's state dict, with its parameters themselves where possible."""
     with torch.no_grad():
         # Without keep_vars the tensors are detached, which resets a DTensor's shard order.
-        try:
-            inspect.signature(module.state_dict).bind(keep_vars=True)
-        except TypeError:  # an override that has no `keep_vars`
-            return module.state_dict()
-        return module.state_dict(keep_vars=True)
+        if accepts(module.state_dict, keep_vars=True):
+            return module.state_dict(keep_vars=True)
+        return module.state_dict()
 
 
 def plain_state(module: nn.Module, names: ModuleNames) -> Any:
@@ -166,6 +213,7 @@ def plain_state(module: nn.Module, names: ModuleNames) -> Any:
     if len(state) < len(own):
         return own
     state._metadata = OrderedDict()
-    for prefix, facts in getattr(own, "_metadata", {}).items():
-        state._metadata[names.plain(f"{prefix}." if prefix else "")[:-1]] = facts
+    for name, facts in getattr(own, "_metadata", {}).items():
+        plain_name = names.plain(prefix_of(name)).removesuffix(".")
+        state._metadata[plain_name] = facts
     return state

@@ -19,6 +19,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,8 @@ class ParameterNames:
     """The names of the parameters in a state's modules, and of those that stand in it alone."""
 
     def __init__(self, modules: dict[Path, nn.Module], tensors: dict[Path, torch.Tensor]) -> None:
-        self._modules, self._tensors = modules, tensors
+        self._modules = modules
+        self._tensors = tensors
 
     @cached_property
     def _by_id(self) -> dict[int, list[_Name]]:
@@ -61,7 +63,8 @@ class ParameterNames:
 
     def of(self, optimizer: Optimizer) -> list[list[_Name]]:
         """Return the names of each of an optimizer's parameters. A tied one has several."""
-        found, unnamed = [], 0
+        all_names = []
+        unnamed = 0
         for group in optimizer.param_groups:
             given = group.get("param_names", ())
             for index, parameter in enumerate(group["params"]):
@@ -72,21 +75,41 @@ class ParameterNames:
                 if not names:
                     names.append(_Name(f"#{unnamed}", f"#{unnamed}"))
                     unnamed += 1
-                found.append(names)
-        return found
+                all_names.append(names)
+        return all_names
 
     def to_store(self, optimizer: Optimizer) -> list[str] | None:
         """Return one name for each parameter, or None if there are none that tell them apart."""
         first = [names[0] for names in self.of(optimizer)]
         if all(name.bare.startswith("#") for name in first):
             return None
-        is_ambiguous = len({name.bare for name in first}) < len(first)
-        chosen = [name.qualified if is_ambiguous else name.bare for name in first]
-        return chosen if len(set(chosen)) == len(chosen) else None
+        bare = [name.bare for name in first]
+        if _are_distinct(bare):
+            return bare
+        qualified = [name.qualified for name in first]
+        return qualified if _are_distinct(qualified) else None
+
+
+def _are_distinct(names: list[str]) -> bool:
+    return len(set(names)) == len(names)
 
 
 def group_key(position: int, members: list[str]) -> str:
     return xxhash.xxh3_64_hexdigest(ascii((position, members)).encode())
+
+
+def lists_members(path: Path) -> bool:
+    """Whether a path is that of a group's list of parameters, in an optimizer's state dict."""
+    return path[-3::2] == ("param_groups", "params")
+
+
+def _members(groups: Iterable[Group]) -> list[Any]:
+    """Return the parameters of all groups, or what stands for them in a state dict."""
+    return list(chain.from_iterable(group["params"] for group in groups))
+
+
+def _sizes(groups: Iterable[Group]) -> list[int]:
+    return [len(group["params"]) for group in groups]
 
 
 def _settings(group: Group) -> Group:
@@ -94,7 +117,7 @@ def _settings(group: Group) -> Group:
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return _members(optimizer.param_groups)
 
 
 def _local(optimizer: Any) -> Any:
@@ -105,12 +128,12 @@ def _local(optimizer: Any) -> Any:
 
 def _innermost(optimizer: Any) -> Any:
     """Return the optimizer that does the steps of a wrapper, such as Accelerate's."""
-    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
-        optimizer = inner
+    while isinstance(vars(optimizer).get("optimizer"), Optimizer):
+        optimizer = optimizer.optimizer
     return optimizer
 
 
-def own_state(optimizer: Optimizer) -> Any:
+def _own_state(optimizer: Optimizer) -> Any:
     """Return an optimizer's state dict. For ZeRO it is this rank's part, with no collective."""
     local = _local(optimizer)
     if local is not optimizer:  # a scheduler changes the outer groups, and a step passes that on
@@ -119,21 +142,25 @@ def own_state(optimizer: Optimizer) -> Any:
     return local.state_dict()
 
 
-def is_standard(optimizer: Optimizer, state: Any) -> bool:
-    """Whether `own_state` gave torch's usual form, in which parameters are numbered in order."""
+def _is_standard(optimizer: Optimizer, state: Any) -> bool:
+    """Whether `_own_state` gave torch's usual form, in which parameters are numbered in order."""
     if not (isinstance(state, dict) and "state" in state and "param_groups" in state):
         return False
-    numbers = [number for group in state["param_groups"] for number in group["params"]]
-    expected = range(len(_parameters(_local(optimizer))))
-    return numbers == list(expected) and all(number in expected for number in state["state"])
+    numbers = range(len(_parameters(_local(optimizer))))
+    if _members(state["param_groups"]) != list(numbers):
+        return False
+    return all(number in numbers for number in state["state"])
 
 
 def named_state(optimizer: Optimizer, names: ParameterNames) -> dict[str, Any] | None:
     """Return an optimizer's state dict by its parameters' names, or None if it has no such form."""
-    if not hasattr(optimizer, "param_groups") or (chosen := names.to_store(optimizer)) is None:
+    if not hasattr(optimizer, "param_groups"):
         return None
-    own = own_state(optimizer)
-    if not is_standard(optimizer, own):
+    chosen = names.to_store(optimizer)
+    if chosen is None:
+        return None
+    own = _own_state(optimizer)
+    if not _is_standard(optimizer, own):
         return None
     name_of = dict(zip(map(id, _parameters(optimizer)), chosen, strict=True))
     numbered = _parameters(_local(optimizer))
@@ -147,25 +174,30 @@ def named_state(optimizer: Optimizer, names: ParameterNames) -> dict[str, Any] |
 
 def names_without_state(optimizer: Optimizer, named: dict[str, Any]) -> list[str]:
     """Return the parameters in `named_state` that this rank steps, but has no state for."""
-    members = [name for group in named["param_groups"] for name in group["params"]]
     own = set(map(id, _parameters(_local(optimizer))))
-    pairs = zip(members, _parameters(optimizer), strict=True)
-    return [name for name, p in pairs if id(p) in own and name not in named["state"]]
+    names = []
+    for name, parameter in zip(
+        _members(named["param_groups"]), _parameters(optimizer), strict=True
+    ):
+        if id(parameter) in own and name not in named["state"]:
+            names.append(name)
+    return names
 
 
 def is_of_sharded_optimizer(state_dict: Any) -> bool:
     """Whether an optimizer of DTensors that has not stepped could have made this state dict.
 
-    Such a state dict has only numbers in place of parameters, so the optimizer is looked for.
+    Such a state dict has only numbers in place of parameters, and nothing leads from it to its
+    optimizer. So that is looked for among all live objects, once for each resume that needs it.
     """
     if type(state_dict) is not dict or state_dict.keys() != {"state", "param_groups"}:
         return False
     if state_dict["state"] != {} or not torch.distributed.is_initialized():
         return False
-    sizes = [len(group["params"]) for group in state_dict["param_groups"]]
+    sizes = _sizes(state_dict["param_groups"])
     for value in gc.get_objects():
         if issubclass(type(value), Optimizer) and not vars(value).get("state", True):
-            is_alike = [len(group["params"]) for group in value.param_groups] == sizes
+            is_alike = _sizes(value.param_groups) == sizes
             if is_alike and any(map(is_dtensor, _parameters(value))):
                 return True
     return False
@@ -175,6 +207,11 @@ class _StoredGroup(NamedTuple):
     path: Path
     position: int | None  # in the optimizer that saved it
     values: Group
+
+    @property
+    def members(self) -> list[Any]:
+        members: list[Any] = self.values["params"]
+        return members
 
 
 class OptimizerLoader(StatefulLoader):
@@ -187,119 +224,143 @@ class OptimizerLoader(StatefulLoader):
 
     def __init__(self, what: str, target: Any, names: ParameterNames, is_scheduled: bool) -> None:
         super().__init__(what, target)
-        self._names, self._is_scheduled = names, is_scheduled
+        self._names = names
+        self._is_scheduled = is_scheduled
         self._keys: dict[int, Any] = {}  # what each parameter is stored under, by its id
         self._settings: list[Group] | None = None  # for each group; None if nothing is stored
-        self._used: list[Path] = []  # the stored groups that those came from
 
     def _state_dict(self) -> Any:
-        return own_state(self.target)
+        return _own_state(self.target)
 
     async def destination(self, stored: StoredSubtree) -> Any:
-        root, groups_path = stored.find(()), stored.find(("param_groups",))
+        root = stored.find(())
+        groups_path = stored.find(("param_groups",))
         self._settings = None
         if root is None or groups_path is None:
-            is_plain = is_standard(self.target, self.state)
-            return self.state if is_plain else await super().destination(stored)
-        groups = await _stored_groups(stored, groups_path)
-        states = {str(path[-1]): path for path in stored.children((*root, "state"))}
-        members = [key for group in groups for key in group.values["params"]]
-        is_named = bool(members) and all(isinstance(key, str) for key in members)
-        absent = self._match_names(groups, states) if is_named else self._match_numbers(groups)
-        self.also_used = [leaf for group in self._used for leaf in stored.contents.below(group)]
+            if _is_standard(self.target, self.state):
+                return self.state
+            return await super().destination(stored)
 
-        state: dict[Any, Any] = dict.fromkeys(absent, Take(None))
+        groups = await _stored_groups(stored, groups_path)
+        sources = {str(path[-1]): path for path in stored.children((*root, "state"))}
+        members = _members(group.values for group in groups)
+        state: dict[Any, Any] = {}
+        is_named = bool(members) and all(isinstance(key, str) for key in members)
+        if is_named:
+            absent = self._pair_parameters(members, sources)
+            state = dict.fromkeys(absent, Take(None))
+            used_groups = self._pair_groups(groups)
+        else:
+            self._pair_by_order(groups)
+            used_groups = groups
+        self.also_used = []
+        for group in used_groups:
+            self.also_used += stored.contents.below(group.path)
+
         own = set(map(id, _parameters(_local(self.target))))
         for parameter in _parameters(self.target):
             key = self._keys.get(id(parameter))
-            if key is None or (source := states.pop(str(key), None)) is None:
+            if key is None or str(key) not in sources:
                 continue
-            if id(parameter) not in own:  # another rank of a ZeRO optimizer takes it
+            source = sources.pop(str(key))
+            if id(parameter) in own:
+                state[key] = self._state_of(parameter, stored, source)
+            else:  # another rank of a ZeRO optimizer takes it
                 self.also_used += stored.contents.below(source)
-            elif tensors := self._state_of(parameter, stored, source):
-                state[key] = stored.shaped(source, tensors)
-            else:
-                state[key] = Take(source)
         if not is_named:  # state that belongs to no parameter is passed on, as torch does
-            state |= {source[-1]: Take(source) for source in states.values()}
-        others = [
-            path for path in stored.children(root) if path[-1] not in ("state", "param_groups")
-        ]
-        destination: dict[Any, Any] = {path[-1]: Take(path) for path in others}
+            state |= {source[-1]: Take(source) for source in sources.values()}
+
+        destination: dict[Any, Any] = {}
+        for source in stored.children(root):
+            if source[-1] not in ("state", "param_groups"):
+                destination[source[-1]] = Take(source)
         if state:  # an empty dict would be replaced by all that is stored
             destination["state"] = state
         return destination
 
-    def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
-        if self._settings is None:
-            return super().load(state, unread, check)
-        local, groups = _local(self.target), []
-        loaded = {k: v for k, v in state.get("state", {}).items() if type(v) is not Take}
-        for group, settings in zip(local.param_groups, self._settings, strict=True):
-            keys = []
-            for parameter in group["params"]:
-                keys.append(self._keys.get(id(parameter), f"#kept {id(parameter)}"))
-                if id(parameter) not in self._keys and parameter in local.state:
-                    loaded[keys[-1]] = local.state[parameter]
-            groups.append({**settings, "params": keys})
-        local.load_state_dict({**state, "state": loaded, "param_groups": groups})
+    def load(self, state: Any, unread: list[Path], check: LateCheck) -> None:
+        local = _local(self.target)
+        if self._settings is not None:
+            state = self._with_groups(state, self._settings)
+        local.load_state_dict(state)
         if local is not self.target:
             for outer, inner in zip(self.target.param_groups, local.param_groups, strict=True):
                 outer.update(_settings(inner))
 
     def result(self, state: Any) -> Any:
-        return own_state(self.target)
+        return _own_state(self.target)
 
-    def _match_numbers(self, groups: list[_StoredGroup]) -> list[str]:
-        """Pair parameters and groups by their order, as torch does."""
+    def _with_groups(self, state: dict[Any, Any], all_settings: list[Group]) -> dict[Any, Any]:
+        """Complete what was read. A parameter that is not stored keeps the state that it has."""
         local = _local(self.target)
-        stored = [len(group.values["params"]) for group in groups]
-        own = [len(group["params"]) for group in local.param_groups]
-        if stored != own:
-            raise InvalidValueError(
-                f"{self.what}: the stored optimizer has groups of {stored} parameters, but this "
-                f"one has {own}; build it over the same parameters"
-            )
-        keys = [key for group in groups for key in group.values["params"]]
-        self._keys = dict(zip(map(id, _parameters(local)), keys, strict=True))
-        self._settings = [group.values for group in groups]
-        self._used = [group.path for group in groups]
-        return []
+        read = state.get("state", {})
+        by_key = {key: value for key, value in read.items() if type(value) is not Take}
+        groups = []
+        for group, settings in zip(local.param_groups, all_settings, strict=True):
+            keys = []
+            for parameter in group["params"]:
+                key = self._keys.get(id(parameter))
+                if key is None:
+                    key = f"#kept {id(parameter)}"
+                    if parameter in local.state:
+                        by_key[key] = local.state[parameter]
+                keys.append(key)
+            groups.append({**settings, "params": keys})
+        return {**state, "state": by_key, "param_groups": groups}
 
-    def _match_names(self, groups: list[_StoredGroup], states: Iterable[str]) -> list[str]:
-        """Pair parameters and groups by name. Return the names of those that are not stored."""
-        group_of = defaultdict(list)  # stages that each count layers from 0 share some names
-        for saved in groups:
-            for key in saved.values["params"]:
-                group_of[key].append(saved)
-        names = self._names.of(self.target)
-        keys = _stored_keys(names, {unwrapped_name(key): key for key in (*group_of, *states)})
-        found = [key for key in keys if key is not None]
-        if (names and not found) or len(set(found)) < len(found):
+    # Pairing this optimizer's parameters and groups with the stored ones
+
+    def _pair_by_order(self, groups: list[_StoredGroup]) -> None:
+        """Pair both by their order, as torch does."""
+        local = _local(self.target)
+        saved = [group.values for group in groups]
+        if _sizes(saved) != _sizes(local.param_groups):
             raise InvalidValueError(
-                f"{self.what}: the state is stored by the names {listed(list(group_of), 4)}, "
-                "which cannot be paired with this optimizer's parameters. Pass their modules in "
-                "the same call, under the names that they were saved with."
+                f"{self.what}: the stored optimizer has groups of {_sizes(saved)} parameters, but "
+                f"this one has {_sizes(local.param_groups)}; build it over the same parameters"
             )
-        parameters = _parameters(self.target)
-        self._keys = {id(p): key for p, key in zip(parameters, keys, strict=True) if key}
-        self._settings, self._used = [], []
+        self._keys = dict(zip(map(id, _parameters(local)), _members(saved), strict=True))
+        self._settings = saved
+
+    def _pair_parameters(self, members: list[str], with_state: Iterable[str]) -> list[str]:
+        """Find each parameter's stored name. Return the own names of those that are missing."""
+        names = self._names.of(self.target)
+        keys = _stored_keys(names, {unwrapped_name(key): key for key in (*members, *with_state)})
+        paired = [key for key in keys if key is not None]
+        if (names and not paired) or not _are_distinct(paired):
+            raise InvalidValueError(
+                f"{self.what}: the state is stored by the names {listed(members, 4)}, which cannot "
+                "be paired with this optimizer's parameters. Pass their modules in the same call, "
+                "under the names that they were saved with."
+            )
+        self._keys = {}
+        absent = []
+        for parameter, aliases, key in zip(_parameters(self.target), names, keys, strict=True):
+            if key is None:
+                absent.append(aliases[0].bare)
+            else:
+                self._keys[id(parameter)] = key
+        # A put lists only the first pipeline stage's members, so a later stage's parameters that
+        # have no state leave no trace.
+        return [] if set(members).isdisjoint(paired) else absent
+
+    def _pair_groups(self, groups: list[_StoredGroup]) -> list[_StoredGroup]:
+        """Give each group the settings of its parameters. Return the stored groups that served."""
+        self._settings = []
+        used = [saved for saved in groups if not saved.members]
         for position, group in enumerate(self.target.param_groups):
-            own_keys = [self._keys[id(p)] for p in group["params"] if id(p) in self._keys]
-            holding = {saved.path: saved for key in own_keys for saved in group_of.get(key, ())}
-            exact = [s for s in holding.values() if set(s.values["params"]) == set(own_keys)]
-            matched = exact or list(holding.values())
+            keys = {self._keys.get(id(parameter)) for parameter in group["params"]} - {None}
+            # Stages that each count layers from 0 share some names, so an exact match comes first.
+            holding = [saved for saved in groups if not keys.isdisjoint(saved.members)]
+            matched = [saved for saved in holding if keys == set(saved.members)] or holding
             # A put lists only the first pipeline stage's members, and checks the others' settings.
-            is_of_later_stage = bool(own_keys) and not matched
+            is_of_later_stage = bool(keys) and not matched
             if is_of_later_stage or not group["params"]:
                 matched = [saved for saved in groups if saved.position == position][:1]
             self._check_group(position, matched)
             self._settings.append(_settings(matched[0].values if matched else group))
-            self._used += [saved.path for saved in matched]
-        self._used += [saved.path for saved in groups if not saved.values["params"]]
-        if group_of.keys().isdisjoint(found):
-            return []
-        return [own[0].bare for own, key in zip(names, keys, strict=True) if key is None]
+            used += matched
+        return used
 
     def _check_group(self, position: int, matched: list[_StoredGroup]) -> None:
         """Raise unless one of this optimizer's groups can stand for these stored groups."""
@@ -313,29 +374,33 @@ class OptimizerLoader(StatefulLoader):
             is_scheduled = self._is_scheduled or "initial_lr" in saved.values
             if is_scheduled and saved.position != position:
                 raise InvalidValueError(
-                    f"{self.what}: {listed(saved.values['params'], 4)} were saved in group "
+                    f"{self.what}: {listed(saved.members, 4)} were saved in group "
                     f"{saved.position}, and are now in group {position}. A scheduler keeps its "
                     "rates by the groups' order, so make the groups in the order that they had."
                 )
 
-    def _state_of(
-        self, parameter: torch.Tensor, stored: StoredSubtree, source: Path
-    ) -> dict[str, Any]:
-        """Return the tensors to fill in place for one parameter's state, stored at `source`."""
-        outlines = {at: stored.outline(at) for at in stored.children(source)}
-        wanted = {at: each for at, each in outlines.items() if each is not None and each.ndim}
+    # One parameter's state
+
+    def _state_of(self, parameter: torch.Tensor, stored: StoredSubtree, source: Path) -> Any:
+        """Return the destination for one parameter's state, which is stored at `source`."""
+        wanted = {}
+        for path in stored.children(source):
+            like = stored.meta_tensor(path)
+            if like is not None and like.ndim:
+                wanted[path] = like
         own = _local(self.target).state.get(parameter, {})
-        is_encoded = any((CODES, repr(at)) in stored.contents.entries for at in wanted)
-        is_factored = any(each.shape != parameter.shape for each in wanted.values())
+        is_encoded = any((CODES, repr(path)) in stored.contents.entries for path in wanted)
+        is_factored = any(like.shape != parameter.shape for like in wanted.values())
         if not own and (is_encoded or (is_factored and is_dtensor(parameter))):
             own = self._first_state(parameter)
-        state = {}
-        for at, outline in wanted.items():
-            if isinstance(found := own.get(at[-1]), torch.Tensor):
-                state[str(at[-1])] = found
-            elif is_dtensor(parameter) and outline.shape == parameter.shape:
-                state[str(at[-1])] = torch.zeros_like(parameter, dtype=outline.dtype)
-        return state
+        in_place = {}
+        for path, like in wanted.items():
+            name = path[-1]
+            if isinstance(own.get(name), torch.Tensor):
+                in_place[str(name)] = own[name]
+            elif is_dtensor(parameter) and like.shape == parameter.shape:
+                in_place[str(name)] = torch.zeros_like(parameter, dtype=like.dtype)
+        return stored.shaped(source, in_place) if in_place else Take(source)
 
     def _first_state(self, parameter: torch.Tensor) -> dict[str, Any]:
         """Return the state that the optimizer would create for a parameter.
@@ -347,7 +412,7 @@ class OptimizerLoader(StatefulLoader):
         stand_in.grad = torch.zeros_like(stand_in)
         optimizer = _innermost(_local(self.target))
         groups = optimizer.param_groups
-        group = next(each for each in groups if any(p is parameter for p in each["params"]))
+        group = next(group for group in groups if id(parameter) in map(id, group["params"]))
         trial = object.__new__(type(optimizer))
         vars(trial).update(
             vars(optimizer),
@@ -384,7 +449,7 @@ def _stored_keys(names: list[list[_Name]], stored: dict[str, str]) -> list[str |
     for spell in spellings:
         keys = []
         for aliases in names:
-            candidates = (stored[spell(name)] for name in aliases if spell(name) in stored)
+            candidates = (stored[name] for name in map(spell, aliases) if name in stored)
             keys.append(next(candidates, None))
         trials.append(keys)
     return min(trials, key=lambda keys: keys.count(None))

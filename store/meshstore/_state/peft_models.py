@@ -21,7 +21,7 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import unwrapped_name
 
 from .module_copies import copy_module, own_class, own_shard
-from .objects import module_state
+from .objects import longest_prefix, module_state
 
 _PREFIX = "base_model.model."  # what a `PeftModel` puts before the base model's names
 
@@ -110,8 +110,7 @@ def merged_state(model: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     layers = dict(_adapted_layers(base_model(model), ""))
     merged: dict[str, Any] = {}
     for name, value in state.items():
-        prefixes = (name[: end + 1] for end, letter in enumerate(name) if letter == ".")
-        prefix = next((prefix for prefix in prefixes if prefix in layers), None)
+        prefix = longest_prefix(name, layers)
         if prefix is None:
             merged[name] = value
         elif layers[prefix] is not None:

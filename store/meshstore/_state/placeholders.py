@@ -21,22 +21,30 @@ from meshstore_core.schema import Kind, Path
 from .objects import PerRank
 
 
-def tensor_pairs(own: Any, new: Any) -> Iterator[tuple[torch.Tensor, Any]]:
-    """Yield each tensor in a placeholder, with what is at its place in the new value, or None."""
+def unfillable_tensor(own: Any, new: Any) -> torch.Tensor | None:
+    """Return a tensor in a placeholder that what is at its place in the new value cannot fill."""
+    for tensor, new_value in _tensor_pairs(own, new):
+        if not _can_fill(tensor, new_value):
+            return tensor
+    return None
+
+
+def _tensor_pairs(own: Any, new: Any) -> Iterator[tuple[torch.Tensor, Any]]:
     if isinstance(own, torch.Tensor):
         yield own, new
-    elif isinstance(own, Mapping):
-        for name, value in own.items():
-            if holds_tensor(value):
-                yield from tensor_pairs(value, new.get(name) if isinstance(new, Mapping) else None)
-    elif isinstance(own, list | tuple):
-        items = new if isinstance(new, list | tuple) else ()
-        for index, value in enumerate(own):
-            if holds_tensor(value):
-                yield from tensor_pairs(value, items[index] if index < len(items) else None)
+    elif holds_tensor(own):
+        new_items = _items(new)
+        for name, value in _items(own).items():
+            yield from _tensor_pairs(value, new_items.get(name))
 
 
-def can_fill(own: torch.Tensor, new: object) -> bool:
+def _items(container: object) -> Mapping[Any, Any]:
+    if isinstance(container, list | tuple):
+        return dict(enumerate(container))
+    return container if isinstance(container, Mapping) else {}
+
+
+def _can_fill(own: torch.Tensor, new: object) -> bool:
     """Whether `own.copy_(new)` would leave it with the new value."""
     if type(own) not in PLAIN_TYPES or not isinstance(new, torch.Tensor) or own.shape != new.shape:
         return False
@@ -51,20 +59,25 @@ class Adopter:
     Args:
         in_place: Whether the placeholders may be changed. Those in an object's state dict may not,
             as they can be the object's own, which its `load_state_dict` expects to find as it was.
+            It requires that `unfillable_tensor` has found none.
         refills: Whether lists and NumPy arrays keep their identity too, as in a restore.
     """
 
     def __init__(self, *, in_place: bool, refills: bool = False) -> None:
-        self._in_place, self._refills = in_place, refills
+        self._in_place = in_place
+        self._refills = refills
         self._used: set[int] = set()  # the same container may stand in several places
 
     def adopt(self, own: Any, new: Any, has_int_keys: bool = False) -> Any:
         """Return `new`, or `own` with its contents. DCP's int keys, saved as str, become ints."""
+        if self._in_place:  # also where the stored containers are of other types, and replace them
+            for tensor, values in _tensor_pairs(own, new):
+                tensor.detach().copy_(values)
+        return self._merged(own, new, has_int_keys)
+
+    def _merged(self, own: Any, new: Any, has_int_keys: bool = False) -> Any:
         if isinstance(own, torch.Tensor):
-            if not (self._in_place and can_fill(own, new)):
-                return new
-            own.detach().copy_(new)
-            return own
+            return own if self._in_place else new
         if isinstance(own, np.ndarray) and type(new) is type(own):
             is_alike = (own.shape, own.dtype) == (new.shape, new.dtype) and own.flags.writeable
             if not (self._refills and is_alike and self._claim(own)):
@@ -85,7 +98,8 @@ class Adopter:
     def _sequence(self, own: Any, new: Any) -> Any:
         has_parts = holds_tensor(own) or any(isinstance(item, Mapping) for item in own)
         if has_parts:
-            new = _like(new, [*map(self.adopt, own, new), *new[len(own) :]])
+            adopted = list(map(self._merged, own, new))
+            new = _like(new, [*adopted, *new[len(own) :]])
         if isinstance(own, list) and (has_parts or self._refills) and self._claim(own):
             own[:] = new
             return own
@@ -103,9 +117,11 @@ class Adopter:
         entries = {}
         for name, value in new.items():
             if isinstance(name, str) and name not in own and not self._refills:
-                is_int = has_int_keys and name.removeprefix("-").isdecimal()
-                name = int(name) if is_int else spelled.get(name, name)
-            entries[name] = self.adopt(own[name], value) if name in own else value
+                if has_int_keys and name.removeprefix("-").isdecimal():
+                    name = int(name)
+                else:
+                    name = spelled.get(name, name)
+            entries[name] = self._merged(own[name], value) if name in own else value
         for name, value in own.items():
             if type(value) is dict and not value and not self._refills:
                 entries.setdefault(name, value)  # DCP saves no trace of an empty dict
@@ -125,8 +141,8 @@ def replace_leaves(
     changes: dict[Path, dict[Any, object]] = {}
     for path, kind, value in reversed(nodes):
         new = leaves.get(path, value)
-        if edits := changes.pop(path, None):
-            new = _edited(value, kind, edits)
+        if path in changes:
+            new = _edited(value, kind, changes.pop(path))
         if path == nodes[0].path:
             return new
         if path in marked:

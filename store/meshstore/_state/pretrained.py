@@ -44,7 +44,7 @@ from .destination import Destination
 from .exporting import GENERATION_CONFIG
 from .huggingface import declared_ties, float32_patterns, is_transformers_model
 from .module_copies import meta_copy
-from .objects import module_state
+from .objects import module_state, prefix_of, unwrapped
 from .peft_models import has_adapter
 from .unstored import copy_into, initial_values, unstored_buffers
 
@@ -53,13 +53,20 @@ _Slots = dict[str, tuple[nn.Module, str]]  # for each tensor's name, its module 
 
 async def fill_from_folder(model: Any, folder: Location) -> None:
     """The work of `ts.load_pretrained`."""
-    model = _transformers_model(model)
+    if isinstance(model, nn.Module):
+        model = unwrapped(model)
+    if not is_transformers_model(model) or has_adapter(model):
+        raise InvalidTypeError(
+            f"load_pretrained takes a model of transformers 5 with no adapter, and got a "
+            f"{type(model).__name__}. Add any adapter afterwards. For another kind of model, use "
+            "ts.load and ts.get_state_dict."
+        )
     checkpoint = await in_thread(open_checkpoint, folder, False)
     tensors = {}
     for path, kind, value in checkpoint.items:
         if kind is None and METADATA not in path:
             tensors[unwrapped_name(entry_name(path))] = value
-    blueprint, slots = meta_copy(model), _slots(model)
+    blueprint = meta_copy(model)
     fit = fit_of(blueprint, tensors)
     _check_fit(blueprint, fit, folder)
     unstored = unstored_buffers(model)
@@ -72,12 +79,12 @@ async def fill_from_folder(model: Any, folder: Location) -> None:
             "them. If they are your own buffers, give them their values before this call."
         )
 
+    slots = _slots(model)
     ties = _ties(model, slots)
     _allocate(model, slots)
     _widen_buffers(model, slots)
     for name, partner in ties:
-        is_in_doubt = name in fit.found and fit.found[name].recipe != fit.found[partner].recipe
-        _set_tie(slots, name, partner, is_tied=not is_in_doubt)
+        _set_tie(slots, name, partner, is_tied=not fit.has_both(name, partner))
     try:
         await _read(model, checkpoint, tensors, fit, str(folder))
     except StoreError as error:
@@ -94,23 +101,6 @@ async def fill_from_folder(model: Any, folder: Location) -> None:
     await _read_generation_config(model, checkpoint.files[0].parent)
 
 
-def _transformers_model(model: Any) -> Any:
-    while not is_transformers_model(model) and isinstance(model, nn.Module):
-        inner = model._modules.get("_orig_mod")
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            inner = model.module
-        if inner is None:
-            break
-        model = inner
-    if not is_transformers_model(model) or has_adapter(model):
-        raise InvalidTypeError(
-            f"load_pretrained takes a model of transformers 5 with no adapter, and got a "
-            f"{type(model).__name__}. Add any adapter afterwards. For another kind of model, use "
-            "ts.load and ts.get_state_dict."
-        )
-    return model
-
-
 def _check_fit(blueprint: Any, fit: Fit, folder: Location) -> None:
     """Raise unless the folder fills the model, and what it has besides makes no difference.
 
@@ -119,7 +109,7 @@ def _check_fit(blueprint: Any, fit: Fit, folder: Location) -> None:
     faults = list(fit.faults)
     for name in fit.unused.values():
         layer, _, leaf = name.rpartition(".")
-        if f"{layer}.weight" in fit.found and (leaf == "bias" or "scale" in leaf):
+        if f"{layer}.weight" in fit.filled and (leaf == "bias" or "scale" in leaf):
             faults.append(f"{name} has no place in the model")
     # A pipeline stage that numbers its layers from 0 would get the weights of the first stage.
     for name, module in blueprint.named_modules():
@@ -134,7 +124,7 @@ def _check_fit(blueprint: Any, fit: Fit, folder: Location) -> None:
             f"{folder} does not fit this {type(blueprint).__name__}: {first_few(faults, 8)}. Build "
             "the model from the folder's own config, as the class that it names."
         )
-        error.missing = sorted(blueprint.state_dict().keys() - {*fit.found, *fit.computed})
+        error.missing = sorted(blueprint.state_dict().keys() - {*fit.filled, *fit.computed})
         error.unexpected = list(fit.unused)
         raise error
 
@@ -144,10 +134,10 @@ def _check_fit(blueprint: Any, fit: Fit, folder: Location) -> None:
 
 def _slots(model: nn.Module) -> _Slots:
     slots = {}
-    for prefix, owner in model.named_modules(remove_duplicate=False):
+    for owner_name, owner in model.named_modules(remove_duplicate=False):
         for leaf, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None:
-                slots[unwrapped_name(f"{prefix}.{leaf}".removeprefix("."))] = owner, leaf
+                slots[unwrapped_name(prefix_of(owner_name) + leaf)] = owner, leaf
     return slots
 
 
@@ -183,7 +173,7 @@ def _explain_sharded_ties(
 ) -> None:
     for name, partner in ties:
         is_shared = _tensor(slots, name) is _tensor(slots, partner)
-        if is_shared and name in fit.found and fit.found[name].recipe != fit.found[partner].recipe:
+        if is_shared and fit.has_both(name, partner):
             error.add_note(
                 f"The folder holds both {name} and {partner}, which the model ties. If they "
                 f"differ, give {name} a parameter of its own before you shard the model."
@@ -197,9 +187,10 @@ def _allocate(model: nn.Module, slots: _Slots) -> None:
         return
     devices = [tensor.device_mesh.device_type for tensor in tensors if is_dtensor(tensor)]
     devices += [tensor.device for tensor in model.parameters() if not tensor.is_meta]
-    default = torch.get_default_device()
-    device = next(iter(devices), "cpu" if default.type == "meta" else default)
-    model._apply(partial(_with_memory, device=device))
+    if torch.get_default_device().type != "meta":
+        devices.append(torch.get_default_device())
+    devices.append("cpu")
+    model._apply(partial(_with_memory, device=devices[0]))
 
 
 def _with_memory(tensor: torch.Tensor, device: Any) -> torch.Tensor:
@@ -225,12 +216,14 @@ async def _read(
     """Get the model's tensors from the files, and from results that transformers computes."""
     tensors = dict(tensors)
     results = _Results(checkpoint)
-    destination, mapping = {}, dict[str, Recipe]()
+    destination = {}
+    mapping: dict[str, Recipe] = {}
     for wrapped_name, tensor in module_state(model).items():
         name = unwrapped_name(wrapped_name)
-        if name not in fit.found:
+        if name not in fit.filled:
             continue
-        converted, destination[name] = fit.found[name], tensor
+        destination[name] = tensor
+        converted = fit.filled[name]
         mapping[name] = converted.recipe or f"{name}, converted"
         if converted.recipe is None:
             tensors[f"{name}, converted"] = results.tensor(converted)

@@ -13,7 +13,7 @@ state at all. So a `StatefulLoader` works in two steps:
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ from meshstore._tensors.transports.staging import Streams
 from meshstore._tensors.values.dtypes import can_cast
 from meshstore._tensors.values.shares import has_repeats
 from meshstore._tensors.values.tree import holds_tensor
-from meshstore_core.planner.mapping import stored_names
+from meshstore_core.planner.mapping import Recipe, stored_names
 from meshstore_core.schema import METADATA, Kind, Path, entry_name, unwrapped_name
 
 
@@ -48,81 +48,76 @@ class LateCheck(NamedTuple):
 
 
 class StoredSubtree:
-    """What a version holds for the stateful object at one path of the destination."""
+    """What a version holds for the stateful object at one path of the destination.
+
+    Attributes:
+        spell: Turns the object's own names, and their prefixes, into the stored ones. A loader sets
+            it if they differ.
+    """
 
     def __init__(
         self,
         source: Source,
-        held: HeldVersion,
+        version: HeldVersion,
         root: Path,
-        at: Path,
+        path: Path,
         mapping: NameMapping | None,
         own_state: object,
     ) -> None:
-        self._source, self._held, self._mapping, self._at = source, held, mapping, at
-        self.contents = held.contents
-        self.moved = self._moved(own_state) if mapping is not None and at else None
-        self._base = self.moved or root + at
-        self._spell: Callable[[str], str] = str
+        self.contents = version.contents
+        self.spell: Callable[[str], str] = str
+        self._source = source
+        self._version = version
+        self._mapping = mapping
+        self._path = path
+        self._mapped_base = self._find_by_mapping(own_state)
+        self._base = self._mapped_base or root + path
 
-    def respell(self, spell: Callable[[str], str]) -> None:
-        """Say how the object's own names, and their prefixes, are spelled in the store."""
-        self._spell = spell
-
-    def respelled(self, names: Iterable[Any]) -> dict[Path, Path]:
-        """Return the stored path for each entry of the destination that `respell` changed."""
-        spelled = {name: self._spell(name) for name in names if isinstance(name, str)}
-        return {
-            (*self._at, name): (*self._base, new) for name, new in spelled.items() if new != name
-        }
+    def moved_paths(self, state: object) -> dict[Path, Path]:
+        """Return the stored paths of the object and its entries, where those are not their own."""
+        moved = {}
+        if self._mapped_base:
+            moved[self._path] = self._mapped_base
+        if isinstance(state, dict):
+            for name in state:
+                if isinstance(name, str) and self.spell(name) != name:
+                    moved[*self._path, name] = (*self._base, self.spell(name))
+        return moved
 
     def find(self, path: Path) -> Path | None:
         """Return the stored entry for a path within the object, if there is one."""
-        if (source := self._base + path) in self.contents.entries:
+        source = self._base + path
+        if source in self.contents.entries:
             return source
-        found = paths_named(self._held, entry_name(source))
-        return found[0] if len(found) == 1 else None
+        namesakes = paths_named(self._version, entry_name(source))
+        return namesakes[0] if len(namesakes) == 1 else None
 
     def name_for(self, prefix: str) -> str:
         """Return the stored form of a prefix of the object's names."""
-        return unwrapped_name(entry_name((*self._base, self._spell(prefix))))
+        return unwrapped_name(entry_name((*self._base, self.spell(prefix))))
 
-    def mapped_name(self, name: str) -> str | None:
-        """Return the stored name that the mapping gives for a name, if it only renames it."""
-        recipe = recipe_for(self._mapping, (*self._at, name))
-        if isinstance(recipe, tuple):
-            return entry_name(recipe)
-        return recipe if isinstance(recipe, str) else None
+    def recipe(self, name: str) -> Recipe | None:
+        """Return what the mapping gives for one of the object's entries."""
+        return recipe_for(self._mapping, (*self._path, name))
 
     def sources(self, name: str) -> list[Path]:
         """Return the stored entries that one of the object's entries is read from."""
-        if (recipe := recipe_for(self._mapping, (*self._at, name))) is None:
-            source = self.find((self._spell(name) if isinstance(name, str) else name,))
+        recipe = self.recipe(name)
+        if recipe is None:
+            source = self.find((self.spell(name) if isinstance(name, str) else name,))
             return [source] if source else []
-        return [at for each in stored_names(recipe) for at in paths_named(self._held, each)]
-
-    def is_renamed(self, name: str, sources: list[Path]) -> bool:
-        """Whether the entry is one stored entry as it is, rather than a recipe such as a slice."""
-        recipe = recipe_for(self._mapping, (*self._at, name))
-        return len(sources) == 1 and isinstance(recipe, str | tuple | None)
-
-    def _moved(self, own_state: object) -> Path | None:
-        """Return where the mapping finds the object: by its own name, or by its first entries'."""
-        if (found := mapped_container(self._held, self._mapping, self._at)) is not None:
-            return found
-        for name in islice(own_state, 2) if isinstance(own_state, dict) else ():
-            found = mapped_container(self._held, self._mapping, (*self._at, name))
-            if found and found[-1] == name:
-                return found[:-1]
-        return None
+        paths = []
+        for stored_name in stored_names(recipe):
+            paths += paths_named(self._version, stored_name)
+        return paths
 
     def kind(self, source: Path) -> int:
         return self.contents.entries[source].info.kind
 
     def children(self, source: Path) -> list[Path]:
-        return [at for at in self.contents.children.get(source, ()) if at[-1] != METADATA]
+        return [path for path in self.contents.children.get(source, ()) if path[-1] != METADATA]
 
-    def outline(self, source: Path) -> torch.Tensor | None:
+    def meta_tensor(self, source: Path) -> torch.Tensor | None:
         """Return a meta tensor of a stored tensor's shape and dtype, or None for other entries."""
         entry = self.contents.entries[source]
         return outline(entry) if entry.info.is_tensor else None
@@ -130,7 +125,7 @@ class StoredSubtree:
     async def value(self, source: Path) -> Any:
         """Read a small entry at once, ahead of the get's own reads."""
         collector = ReadCollector(self._source, Streams(()))
-        result = collector.new_value(self._held, source)
+        result = collector.new_value(self._version, source)
         await collector.run()
         return result()
 
@@ -139,56 +134,80 @@ class StoredSubtree:
 
         Without `is_in_place` it has new tensors like those, and nothing in `own` counts as missing.
         """
-        kind = self.kind(source)
         if isinstance(own, torch.Tensor):
-            if not _fits(own, stored := self.outline(source)):
+            stored = self.meta_tensor(source)
+            if not _fits(own, stored):
                 return Take(source)
             return own if is_in_place else temporary(own, stored, own.device)
         if not holds_tensor(own):
             return own
+        kind = self.kind(source)
+        if kind in (Kind.DICT, Kind.ORDERED_DICT) and isinstance(own, Mapping):
+            return self._shaped_dict(source, own, is_in_place)
         if kind in (Kind.LIST, Kind.TUPLE) and isinstance(own, list | tuple):
-            pairs = zip(
-                self.children(source), [*own, *[None] * len(self.children(source))], strict=False
-            )
-            items = [self.shaped(*pair, is_in_place) for pair in pairs]
+            items = []
+            for child, own_item in zip(
+                self.children(source), chain(own, repeat(None)), strict=False
+            ):
+                items.append(self.shaped(child, own_item, is_in_place))
             return items if kind == Kind.LIST else tuple(items)
-        if kind not in (Kind.DICT, Kind.ORDERED_DICT) or not isinstance(own, Mapping):
-            return Take(source)
+        return Take(source)
+
+    def _shaped_dict(self, source: Path, own: Mapping[Any, Any], is_in_place: bool) -> Any:
         keys = own.keys()  # iterating a TensorDict itself gives its rows
-        names = {unwrapped_name(str(name)): name for name in keys}
+        by_plain_name = {unwrapped_name(str(name)): name for name in keys}
         has_int_keys = all(type(name) is int for name in keys)
         state: Any = OrderedDict() if isinstance(own, OrderedDict) else {}
         for child in self.children(source):
-            name = child[-1] if child[-1] in keys else names.get(unwrapped_name(str(child[-1])))
-            if name is not None:
+            name = child[-1]
+            if name not in keys:
+                name = by_plain_name.get(unwrapped_name(str(name)), name)
+            if name in keys:
                 state[name] = self.shaped(child, own[name], is_in_place)
+            elif has_int_keys and str(name).isdecimal():  # DCP saves an int key as a str
+                state[int(name)] = Take(child)
             else:
-                is_int = has_int_keys and str(child[-1]).isdecimal()
-                state[int(child[-1]) if is_int else child[-1]] = Take(child)
+                state[name] = Take(child)
         for name, value in own.items():
+            if name in state:
+                continue
             # Keep a named tensor that is not stored, so that it is reported as missing. Numbered
-            # entries are dropped, as their count may vary.
-            is_kept = type(value) is dict and not value
-            if name not in state and (
-                is_kept or (is_in_place and holds_tensor(value) and not has_int_keys)
-            ):
+            # entries are dropped, as their count may vary. DCP saves no trace of an empty dict.
+            is_missing = is_in_place and not has_int_keys and holds_tensor(value)
+            if is_missing or (type(value) is dict and not value):
                 state[name] = value
         if hasattr(own, "_metadata"):
             state._metadata = own._metadata
         return state
 
+    def _find_by_mapping(self, own_state: object) -> Path | None:
+        """Return where the mapping finds the object: by its own name, or by its first entries'."""
+        if self._mapping is None or not self._path:
+            return None
+        source = mapped_container(self._version, self._mapping, self._path)
+        if source is not None or not isinstance(own_state, dict):
+            return source
+        for name in islice(own_state, 2):
+            source = mapped_container(self._version, self._mapping, (*self._path, name))
+            if source and source[-1] == name:
+                return source[:-1]
+        return None
+
 
 def temporary(
-    own: torch.Tensor, stored: torch.Tensor | None, device: torch.device | None = None
+    own: torch.Tensor, stored: torch.Tensor | None, device: torch.device | str | None = None
 ) -> torch.Tensor:
     """Allocate a tensor to read into in place of `own`.
 
     It has the stored dtype where a cast is possible, so that nothing is rounded. A plain tensor is
     on the CPU unless `device` is given.
     """
-    dtype = stored.dtype if stored is not None and can_cast(stored.dtype, own.dtype) else None
-    is_plain = type(own) in PLAIN_TYPES
-    return torch.empty_like(own, dtype=dtype, device=device or ("cpu" if is_plain else None))
+    dtype = None
+    if stored is not None and can_cast(stored.dtype, own.dtype):
+        dtype = stored.dtype
+    if device is None and type(own) in PLAIN_TYPES:
+        device = "cpu"
+    return torch.empty_like(own, dtype=dtype, device=device)
 
 
 def _fits(own: torch.Tensor, stored: torch.Tensor | None) -> bool:
@@ -223,14 +242,15 @@ class StatefulLoader:
 
     async def destination(self, stored: StoredSubtree) -> Any:
         """Return the state dict that the get is to fill."""
-        if (source := stored.find(())) is None:
+        source = stored.find(())
+        if source is None:
             return self.state
         # A scheduler's tensors are its optimizer's learning rates, some of them under several
         # names, so they must not be written in place.
         is_in_place = not isinstance(self.target, torch.optim.lr_scheduler.LRScheduler)
         return stored.shaped(source, self.state, is_in_place)
 
-    def load(self, state: Any, unread: list[Path], check: LateCheck | None = None) -> None:
+    def load(self, state: Any, unread: list[Path], check: LateCheck) -> None:
         """Load the filled state. `unread` are the entries in it for which nothing was stored."""
         self.target.load_state_dict(state)
 

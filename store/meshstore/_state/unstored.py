@@ -17,6 +17,7 @@ from meshstore_core.schema import unwrapped_name
 
 from .huggingface import is_transformers_model
 from .module_copies import meta_copy, own_shard
+from .objects import prefix_of
 
 
 def fill_unstored(module: nn.Module) -> None:
@@ -44,11 +45,11 @@ def fill_unstored(module: nn.Module) -> None:
 def unstored_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, torch.Tensor]]:
     """Return the buffers that the state dict leaves out, each with its module, by name."""
     buffers = {}
-    for prefix, owner in model.named_modules(remove_duplicate=False):
+    for owner_name, owner in model.named_modules(remove_duplicate=False):
         for name in owner._non_persistent_buffers_set:
             buffer = owner._buffers.get(name)
             if buffer is not None and buffer.numel():
-                buffers[unwrapped_name(f"{prefix}.{name}".removeprefix("."))] = owner, buffer
+                buffers[unwrapped_name(prefix_of(owner_name) + name)] = owner, buffer
     return buffers
 
 

@@ -26,7 +26,7 @@ from meshstore._jobs.replicas import Replicas
 from meshstore._state.destination import Destination
 from meshstore._state.entries import Entries
 from meshstore._state.objects import ModuleNames
-from meshstore._state.optimizers import group_key, names_without_state
+from meshstore._state.optimizers import group_key, lists_members, names_without_state
 from meshstore._tensors.dtensor.tensors import describes_chunks, is_dtensor
 from meshstore._tensors.values.naming import listed
 from meshstore._tensors.values.tree import RANKS, Flat, Node, flatten_at, owner, walk
@@ -50,8 +50,8 @@ def stored_nodes(ranks: Ranks, what: str, entries: Entries) -> tuple[list[Node],
             nodes = _with_groups_by_key(nodes, (*path, "param_groups"))
     # A mark spares the hashing. Shards must stay at one path to add up, so those are compared.
     own = set(entries.outline.marked)
-    for path, kind, value in nodes if own else ():
-        if kind is None and _is_sharded(value):
+    for path, _, value in nodes:
+        if own and _is_sharded(value):
             own.discard(owner(path, own))
     replicas = Replicas(ranks, what, Flat(nodes, entries.flat.from_first_rank), own)
 
@@ -61,7 +61,8 @@ def stored_nodes(ranks: Ranks, what: str, entries: Entries) -> tuple[list[Node],
         if root == path:
             stored += Node(path, Kind.DICT, None), Node((*path, RANKS), Kind.OBJECT, ranks.size)
         if root is not None:
-            path = (*root, f"rank{rank_list(replicas.ranks_like_this(root))}", *path[len(root) :])
+            holders = rank_list(replicas.ranks_like_this(root))
+            path = (*root, f"rank{holders}", *path[len(root) :])
         stored.append(Node(path, kind, value))
     return stored, _facts(ranks, entries, replicas)
 
@@ -76,32 +77,34 @@ def _facts(ranks: Ranks, entries: Entries, replicas: Replicas) -> Facts:
     if not replicas.keys:
         return facts
     own: dict[str, list[Any]] = {"named": [], "stages": [], "stateless": []}
-    for path, value in entries.outline.objects.items():
-        if isinstance(value, nn.Module) and path in replicas.keys:
+    for path, module in entries.outline.modules().items():
+        if path in replicas.keys:
             own["named"].append(path)
-            own["stages"].append((path, _stage_digest(value)))
+            own["stages"].append((path, _stage_digest(module)))
     for path, state in entries.named_optimizers.items():
         own["named"] += (*path, "state"), (*path, "param_groups")
-        elsewhere = {name for _, names in replicas.keys.get((*path, "state"), ()) for name in names}
+        elsewhere = _union(replicas.keys.get((*path, "state"), []))
         for name in names_without_state(entries.outline.objects[path], state):
             if name in elsewhere:
                 own["stateless"].append((*path, "state", name))
     by_rank = ranks.variants(own)
     for name in "stages", "stateless":
         facts[name] = [[rank_list(holders), items] for holders, items in by_rank[name] if items]
-    named = {path for _, paths in by_rank["named"] for path in paths}
+    named = _union(by_rank["named"])
     for path, variants in replicas.keys.items():
         if path not in named and owner(path, replicas.differing) is None:
-            facts["keys"].append([path, [[rank_list(held), keys] for held, keys in variants]])
+            keys_by_rank = [[rank_list(holders), keys] for holders, keys in variants]
+            facts["keys"].append([path, keys_by_rank])
     return facts
 
 
-def _goes_by_name(value: object) -> bool:
-    return isinstance(value, nn.Module | torch.optim.Optimizer)
+def _union(variants: Iterable[tuple[Any, list[Any]]]) -> set[Any]:
+    """Return all that any rank has, given each distinct list with the ranks that have it."""
+    return set().union(*(items for _, items in variants))
 
 
-def _is_sharded(tensor: torch.Tensor) -> bool:
-    return is_dtensor(tensor) or describes_chunks(tensor)
+def _is_sharded(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (is_dtensor(value) or describes_chunks(value))
 
 
 def _stage_digest(value: object) -> str | None:
@@ -122,7 +125,8 @@ def _with_groups_by_key(nodes: list[Node], groups: Path) -> list[Node]:
             keys = [group_key(index, group["params"]) for index, group in enumerate(value)]
             kind = Kind.DICT
         elif path[: len(groups)] == groups:
-            path = (*groups, keys[int(path[len(groups)])], *path[len(groups) + 1 :])
+            index, *inner = path[len(groups) :]
+            path = (*groups, keys[int(index)], *inner)
         changed.append(Node(path, kind, value))
     return changed
 
@@ -142,32 +146,33 @@ class View:
     def __init__(
         self, ranks: Ranks, what: str, step: Contents, facts: Facts, destination: Destination
     ) -> None:
-        self._ranks, self._what, self.step, self._facts = ranks, what, step, facts
+        self.step = step
+        self._ranks = ranks
+        self._what = what
+        self._facts = facts
         self._destination = destination
         self._savers: dict[Path, set[int]] = {}  # of each entry that is kept by rank
         self.left_to_others: list[Path] = []
         self.stored_paths = self._own_entries()
         with ranks.reporting():
-            state = destination.state
             own: dict[str, Any] = {
-                "marked": list(state.marked),
+                "marked": list(destination.state.marked),
                 "named": self._named_paths(),
                 "recut": self._is_recut(),
             }
         self._all: dict[str, list[tuple[list[int], Any]]] = ranks.variants(own)
-        size = facts.get("ranks") or max((max(s) + 1 for s in self._savers.values()), default=0)
-        self._saved_size: int = size
+        highest_saver = max(map(max, self._savers.values()), default=-1)
+        self._saved_size: int = facts.get("ranks") or highest_saver + 1
         is_recut = any(answer for _, answer in self._all["recut"])
-        self._has_same_ranks = size == ranks.size and not is_recut
+        self._has_same_ranks = self._saved_size == ranks.size and not is_recut
         with ranks.together():
             if self._has_same_ranks:
                 self._hide(map(tuple, self._own_facts("stateless")))
             self._keep_own_keys(set(own["named"]))
             self.warnings = self._check_ranks()
             self.lacking = self._hide_what_is_lacking()
-        self.contents = step.with_entries(
-            {p: step.entries[s] for p, s in self.stored_paths.items()}
-        )
+        entries = {path: step.entries[stored] for path, stored in self.stored_paths.items()}
+        self.contents = step.with_entries(entries)
 
     def _own_entries(self) -> dict[Path, Path]:
         """Put this rank's value in place of each entry that is kept by rank."""
@@ -176,15 +181,15 @@ class View:
         own_path: dict[Path, Path] = {(): ()}
         for path in step.below(())[1:]:
             parent = own_path.get(path[:-1])
-            if parent is None or (path[:-1] in by_rank and path[-1] == RANKS):
+            if parent is None:  # it is inside another rank's value
                 continue
             if path[:-1] not in by_rank:
                 own_path[path] = (*parent, path[-1])
-                continue
-            savers = parse_rank_list(str(path[-1]).removeprefix("rank"))
-            self._savers.setdefault(parent, set()).update(savers)
-            if self._ranks.rank in savers:
-                own_path[path] = parent
+            elif path[-1] != RANKS:
+                savers = parse_rank_list(str(path[-1]).removeprefix("rank"))
+                self._savers.setdefault(parent, set()).update(savers)
+                if self._ranks.rank in savers:
+                    own_path[path] = parent
         # A rank's value takes the place of its dict, and so keeps the order of the step.
         stored_paths = {own: stored for stored, own in own_path.items()}
         for path in self._savers:
@@ -198,7 +203,7 @@ class View:
             return []
         nodes = list(self._destination.state.nodes)
         for path, loader in self._destination.loaders.items():
-            if not _goes_by_name(loader.target):
+            if not loader.is_matched_by_name:
                 nodes += flatten_at(self._what, path, loader.state, is_step=True)
         return [node.path for node in nodes]
 
@@ -219,13 +224,13 @@ class View:
 
     def _keep_own_keys(self, named: set[Path]) -> None:
         """Take other ranks' keys out of the containers that were merged."""
-        named_by_any = {path for _, paths in self._all["named"] for path in paths}
+        named_by_any = _union(self._all["named"])
         if not self._facts:  # with no record of keys, an object gets those that no other has
-            loaders = self._destination.loaders
-            others = {
-                path for path in named_by_any - named if owner(path[:-1], loaders) is not None
-            }
-            others = {path for path in others if owner(path, self._savers) is None}
+            others = []
+            for path in named_by_any - named:
+                is_in_object = owner(path[:-1], self._destination.loaders) is not None
+                if is_in_object and owner(path, self._savers) is None:
+                    others.append(path)
             self.left_to_others = self._hide(others)
         for path, variants in self._facts.get("keys", ()):
             path = tuple(path)
@@ -240,8 +245,9 @@ class View:
             self._savers[path] = set()
             own_keys = None
             for holders, names in variants:
-                self._savers[path].update(parse_rank_list(holders))
-                if self._ranks.rank in parse_rank_list(holders):
+                savers = parse_rank_list(holders)
+                self._savers[path].update(savers)
+                if self._ranks.rank in savers:
                     own_keys = names
             if own_keys is None:
                 self._hide([path])
@@ -258,7 +264,9 @@ class View:
         if owner(container, self._destination.loaders) is not None:
             return any(_PARAMETER.search(str(path[-1])) for path in uncommon)
         for path in uncommon:
-            inside = self.step.below(self.stored_paths[path]) if path in self.stored_paths else []
+            if path not in self.stored_paths:
+                return False
+            inside = self.step.below(self.stored_paths[path])
             if not any(self.step.entries[inner].info.is_tensor for inner in inside):
                 return False
         return bool(uncommon)
@@ -266,16 +274,16 @@ class View:
     def _hide(self, paths: Iterable[Path]) -> list[Path]:
         """Remove entries with all that is in them, and return their paths in the step."""
         roots = set(paths)
-        hidden = (
-            [path for path in self.stored_paths if owner(path, roots) is not None] if roots else []
-        )
+        if not roots:
+            return []
+        hidden = [path for path in self.stored_paths if owner(path, roots) is not None]
         return [self.stored_paths.pop(path) for path in hidden]
 
     def _reorder(self, container: Path, keys: list[Any]) -> None:
         """Give a container's entries the order that they had on this rank."""
-        depth, positions = len(container), {name: index for index, name in enumerate(keys)}
-        positions[METADATA] = len(keys)
-        inside = [p for p in self.stored_paths if len(p) > depth and p[:depth] == container]
+        positions = {name: index for index, name in enumerate([*keys, METADATA])}
+        depth = len(container)
+        inside = [path for path in self.stored_paths if path[:-1][:depth] == container]
         for path in sorted(inside, key=lambda path: positions[path[depth]]):
             self.stored_paths[path] = self.stored_paths.pop(path)
 
@@ -287,57 +295,70 @@ class View:
                 marks.setdefault(path, set()).update(holders)
         tops = {node.path for node in self._destination.state.nodes if len(node.path) == 1}
         wanted = {path: savers for path, savers in self._savers.items() if path[:1] in tops}
-        size = self._saved_size
         unmarked = [path for path in wanted if owner(path, marks) is None]
         if unmarked and not self._has_same_ranks:
-            objects = self._destination.loaders
-            names = {entry_name(owner(path, objects) or path): None for path in unmarked}
-            now = (
-                "divide the model in another way"
-                if size == self._ranks.size
-                else f"are {self._ranks.size}"
-            )
-            advice = (
-                f"Or wrap {listed(list(names), 8)} in ts.PerRank: each rank then gets what the "
-                "rank of its number saved, and a new rank keeps the value that it has."
-            )
-            if any(path[-3::2] == ("param_groups", "params") for path in unmarked):
-                advice = (
-                    "To divide pipeline stages anew, save from there with the model and the "
-                    "optimizer themselves in the state, and not their state dicts."
-                )
-            raise InvalidValueError(
-                f"{self._what}: {listed(list(map(entry_name, unmarked)), 8)} differed between the "
-                f"{size} ranks that saved it, and the ranks now {now}. Resume on the ranks that "
-                f"saved it. {advice}"
-            )
-        cases: dict[str, dict[str, None]] = {}
+            raise self._other_ranks_error(unmarked)
+        cases: dict[str, dict[str, None]] = {}  # the names to which each description applies
         for path, savers in wanted.items():
-            if (mark := owner(path, marks)) is not None and savers != marks[mark]:
+            mark = owner(path, marks)
+            if mark is not None and savers != marks[mark]:
                 case = _describe_unmatched(marks[mark] - savers, savers - marks[mark])
                 cases.setdefault(case, {})[entry_name(mark)] = None
-        return [
-            UserWarning(
+        warnings: list[Warning] = []
+        for case, names in cases.items():
+            message = (
                 f"{self._what} was saved by other ranks. For the PerRank entries {list(names)}, "
                 f"{case}. If they must carry over, as a position in the data does, save one value "
                 "for the whole job, and derive each rank's from it."
             )
-            for case, names in cases.items()
-        ]
+            warnings.append(UserWarning(message))
+        return warnings
+
+    def _other_ranks_error(self, unmarked: list[Path]) -> InvalidValueError:
+        if self._saved_size == self._ranks.size:
+            change = "divide the model in another way"
+        else:
+            change = f"are {self._ranks.size}"
+        if any(map(lists_members, unmarked)):
+            advice = (
+                "To divide pipeline stages anew, save from there with the model and the optimizer "
+                "themselves in the state, and not their state dicts."
+            )
+        else:
+            to_mark = [owner(path, self._destination.loaders) or path for path in unmarked]
+            names = list(dict.fromkeys(map(entry_name, to_mark)))
+            advice = (
+                f"Or wrap {listed(names, 8)} in ts.PerRank: each rank then gets what the rank of "
+                "its number saved, and a new rank keeps the value that it has."
+            )
+        return InvalidValueError(
+            f"{self._what}: {listed(list(map(entry_name, unmarked)), 8)} differed between the "
+            f"{self._saved_size} ranks that saved it, and the ranks now {change}. Resume on the "
+            f"ranks that saved it. {advice}"
+        )
 
     def _hide_what_is_lacking(self) -> set[Path]:
         """Leave a marked value alone if part of it is missing, unless it is of a model."""
-        state, loaders = self._destination.state, self._destination.loaders
-        absent = (path for path, savers in self._savers.items() if self._ranks.rank not in savers)
-        lacking = {mark for path in absent if (mark := owner(path, state.marked)) is not None}
-        for mark in lacking:
-            nodes = [node for node in state.nodes if node.path[: len(mark)] == mark]
-            inner = [loaders[node.path] for node in nodes if node.path in loaders]
-            values = [*(node.value for node in nodes), *walk([loader.state for loader in inner])]
-            is_sharded = any(isinstance(v, torch.Tensor) and _is_sharded(v) for v in values)
-            if not is_sharded and not any(_goes_by_name(loader.target) for loader in inner):
-                self._hide([mark])
+        lacking = set()
+        for path, savers in self._savers.items():
+            mark = owner(path, self._destination.state.marked)
+            if mark is not None and self._ranks.rank not in savers:
+                lacking.add(mark)
+        self._hide(mark for mark in lacking if not self._is_of_a_model(mark))
         return lacking
+
+    def _is_of_a_model(self, mark: Path) -> bool:
+        """Whether a marked value has a module, an optimizer or a sharded tensor in it."""
+        for path, _, value in self._destination.state.nodes:
+            if path[: len(mark)] != mark:
+                continue
+            loader = self._destination.loaders.get(path)
+            if loader is None:
+                if _is_sharded(value):
+                    return True
+            elif loader.is_matched_by_name or any(map(_is_sharded, walk(loader.state))):
+                return True
+        return False
 
 
 def _codes_of(step: Contents, stored_paths: dict[Path, Path]) -> dict[Path, Path]:

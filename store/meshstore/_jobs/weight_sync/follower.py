@@ -30,11 +30,11 @@ from meshstore._api.state_dicts import get_state_dict
 from meshstore._arguments import DEFAULT_STORE, check_key, check_seconds
 from meshstore._jobs.ranks import Ranks
 from meshstore._state.matching import Strictness
+from meshstore._state.objects import Stateful
 from meshstore._tensors.client import bridge
 from meshstore._tensors.client.following import RETRY_SECONDS, Mark, Watcher, Whereabouts, pin
 from meshstore._tensors.get.names import NameMapping
 from meshstore._tensors.values.naming import NamingErrors
-from meshstore._tensors.values.tree import Stateful
 from meshstore_core.errors import (
     ConflictError,
     DataLostError,

@@ -13,7 +13,7 @@ container that cannot be rebuilt from paths, such as a dict with tuples for keys
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,25 +47,8 @@ def owner(path: Path, roots: Container[Path]) -> Path | None:
     return None
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state_dict: Any, /) -> Any: ...
-
-
 def _never(value: object) -> bool:
     return False
-
-
-def is_stateful(value: object) -> bool:
-    """Whether it has `state_dict` and `load_state_dict`, as a module or an optimizer does."""
-    kind = type(value)
-    if kind in SCALARS or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
-        return False
-    # A `TensorDict` has both methods too, but is treated as a mapping of tensors.
-    return not isinstance(value, torch.Tensor) and not (
-        isinstance(value, Mapping) and hasattr(kind, "batch_size")
-    )
 
 
 def flatten(
@@ -121,23 +104,27 @@ class _Flattener:
         self, key: str, is_state_dict: bool, opens: Callable[[object], bool], is_step: bool
     ) -> None:
         self.nodes: list[Node] = []
+        self._key = key
+        self._is_state_dict = is_state_dict
+        self._opens = opens
         self._is_step = is_step
-        self._key, self._is_state_dict, self._opens = key, is_state_dict, opens
 
     def holds(self, container: object, types: type | tuple[type, ...]) -> bool:
-        return any(isinstance(each, types) or self._opens(each) for each in walk(container))
+        return any(isinstance(item, types) or self._opens(item) for item in walk(container))
 
     def has_plain_keys(self, mapping: Mapping[Any, Any]) -> bool:
         """Whether every key can be part of a path: a str that is not reserved, or a 64-bit int."""
         names = set(mapping.keys())
         if METADATA in names or CODES in names or (self._is_step and RANKS in names):
             return False
-        if not {str, int}.issuperset(map(type, names)):
+        types = set(map(type, names))
+        if int in types and any(abs(name) >= 2**63 for name in names if type(name) is int):
             return False
-        return int not in map(type, names) or all(abs(n) < 2**63 for n in names if type(n) is int)
+        return types <= {str, int}
 
     def visit(self, path: Path, value: Any) -> None:
-        kind, nodes = self._kind(value, is_root=not path), self.nodes
+        nodes = self.nodes
+        kind = self._kind(value, is_root=not path)
         nodes.append(Node(path, kind, value))
         if kind is Kind.OBJECT:
             return
@@ -190,18 +177,19 @@ def walk(value: object) -> Iterator[object]:
 
     Scalars inside containers are skipped.
     """
-    stack, seen = [value], set()
+    stack = [value]
+    seen = set()
     while stack:
-        found = stack.pop()
-        yield found
-        if isinstance(found, list | tuple | Mapping) and id(found) not in seen:
-            seen.add(id(found))
-            children = found.values() if isinstance(found, Mapping) else found
+        item = stack.pop()
+        yield item
+        if isinstance(item, list | tuple | Mapping) and id(item) not in seen:
+            seen.add(id(item))
+            children = item.values() if isinstance(item, Mapping) else item
             stack.extend(child for child in children if type(child) not in SCALARS)
 
 
 def holds_tensor(value: object) -> bool:
-    return any(isinstance(found, torch.Tensor) for found in walk(value))
+    return any(isinstance(item, torch.Tensor) for item in walk(value))
 
 
 def _build(node: Node, children: dict[Path, list[Node]]) -> Any:
