@@ -102,8 +102,7 @@ def host(tmp_path_factory):
         shared = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         shared.chmod(0o1777)
         stack.callback(os.umask, os.umask(0o022))
-        # Monarch logs at its default level, to a file that only these processes write.
-        env = {"TMPDIR": str(shared), "MONARCH_FILE_LOG": "info", "MONARCH_LOG_SUFFIX": shared.name}
+        env = {"TMPDIR": str(shared)}
         address_file = shared / "address"
         log = stack.enter_context(open(shared / "serve.log", "w"))
         standing = stack.enter_context(
@@ -125,9 +124,6 @@ def host(tmp_path_factory):
         files = {str(path) for path in shared.rglob("*") if path.is_file()}
         files |= {target for target in targets.values() if target.startswith("/dev/shm/")}
         files |= {f"/proc/{pid}/cmdline" for pid in pids}
-        [monarchs_log] = {path for path in targets.values() if path.endswith(f"{shared.name}.log")}
-        stack.callback(os.unlink, monarchs_log)
-        files.add(monarchs_log)
         sockets = unix_listeners(targets)
         yield SimpleNamespace(
             owner=probe(0, sockets, [*memory, *files]),
@@ -147,10 +143,10 @@ def spellings_of_secrets(host):
         yield addresses.to_text(address).encode()
 
 
-def test_no_socket_of_ours_admits_another_user(host):
-    ours = {name for name in host.owner.admitted if name.startswith("@meshstore-")}
-    assert len(ours) == 9  # for each store: its controller, its volume and that volume's memory
-    assert not ours & host.other.admitted
+def test_no_socket_admits_another_user(host):
+    """Monarch's would, so this also shows that none of these stores has started Monarch."""
+    assert len(host.owner.admitted) == 9  # each store's controller, volume and memory
+    assert not host.other.admitted
 
 
 def test_no_memory_opens_for_another_user(host):
