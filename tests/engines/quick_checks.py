@@ -111,6 +111,20 @@ def test_a_sleeping_engine_refuses_an_update_and_reloads_on_waking(llm, worker):
     assert generates_as(llm, model_at(8))
 
 
+def test_an_engine_is_not_ready_only_while_its_weights_are_mixed(llm, worker):
+    if not hasattr(worker, "has_incomplete_weight_update"):
+        pytest.skip("this release of vLLM does not report it")
+    state, name = model_at(9).state_dict(), "model.layers.1.mlp.up_proj.weight"
+    lacking = {other: state[other] for other in state if other != name}
+    uncastable = state | {name: state[name].half().view(torch.bits16)}
+    for wrong, is_mixed in (lacking, False), (uncastable, True), (lacking, True):
+        with pytest.raises(ts.StoreError, match="a mix" if is_mixed else "No weight was changed"):
+            update(llm, wrong)
+        assert worker.has_incomplete_weight_update() == is_mixed
+    update(llm, state)
+    assert not worker.has_incomplete_weight_update() and generates_as(llm, model_at(9))
+
+
 def test_the_secret_is_not_taken_as_an_option(llm):
     with pytest.raises(ts.InvalidValueError, match="path of an address file") as caught:
         llm.init_weight_transfer_engine({"init_info": {"address": ts.address()}})
