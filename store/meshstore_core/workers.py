@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -66,6 +66,19 @@ async def together(*coroutines: Coroutine[Any, Any, None]) -> None:
 
     if tasks:
         await _settle(tasks, cancel_all)
+
+
+async def run_concurrently(
+    work: Callable[[Task], Awaitable[None]], tasks: Iterable[Task], count: int
+) -> None:
+    """Await `work` on each task in order, `count` at a time. It fails as `together` does."""
+    remaining = iter(tasks)
+
+    async def worker() -> None:
+        for task in remaining:
+            await work(task)
+
+    await together(*(worker() for _ in range(count)))
 
 
 async def _settle(running: Sequence[asyncio.Future[None]], interrupt: Callable[[], None]) -> None:

@@ -24,7 +24,6 @@ import meshstore as ts
 from meshstore._tensors.checkpoint_files import bucket_save, offline, writing
 from meshstore._tensors.checkpoint_files.files import DamagedError
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
-from meshstore._tensors.checkpoint_files.series import clear_leftovers
 from meshstore_core.messages.files import Import
 from meshstore_core.storage import location_of
 from support.buckets import (
@@ -46,6 +45,7 @@ from support.checkpoints import (
     assert_identical,
     assert_opens_as,
     by_safetensors,
+    clear_leftovers,
     command,
     committed,
     convert,

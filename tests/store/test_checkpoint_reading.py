@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshstore as ts
 from meshstore._state.destination import Destination
+from meshstore._tensors.checkpoint_files import reading
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.reading import FileSource
 from meshstore._tensors.get.get import GetRequest, get_values
@@ -91,3 +93,19 @@ async def test_a_rank_reads_only_the_blocks_of_its_rows_and_checks_them(
     with as_rank(3, 4), pytest.raises(ts.CheckpointError, match="not those that were saved"):
         await read(opened, {"w": (into := place(torch.zeros_like(saved), (4,), [Shard(0)]))})
     assert not into.to_local().any()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+async def test_a_record_of_dcp_is_not_read_again_for_each_block(tmp_path, monkeypatch):
+    saved = numbered((6144, 1024))
+    dcp.save({"w": saved}, checkpoint_id=tmp_path, no_dist=True)
+    opened = open_checkpoint(tmp_path, False)
+    sizes, read_into = [], LocalPath.read_into
+    monkeypatch.setattr(reading, "DISK_THREADS", 1)
+    monkeypatch.setattr(
+        LocalPath, "read_into", lambda *args: sizes.append(n := read_into(*args)) or n
+    )
+    into = torch.zeros_like(saved)
+    await read(opened, {"w": into})
+    assert torch.equal(into, saved)
+    assert sum(sizes) < 1.1 * saved.nbytes

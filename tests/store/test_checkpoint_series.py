@@ -10,13 +10,13 @@ from safetensors.numpy import save_file
 
 import meshstore as ts
 from meshstore._api.checkpoints import save_step
-from meshstore._tensors.checkpoint_files import bucket_save, disk_save, offline
+from meshstore._tensors.checkpoint_files import bucket_save, disk_save, offline, series
 from meshstore._tensors.checkpoint_files.files import DamagedError
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
-from meshstore._tensors.checkpoint_files.series import clear_leftovers, remove
+from meshstore._tensors.checkpoint_files.series import remove
 from meshstore_core.storage import location_of
 from support.buckets import bucket, s3_server
-from support.checkpoints import committed, convert, killed_save
+from support.checkpoints import clear_leftovers, committed, convert, killed_save
 
 __all__ = ["bucket", "s3_server"]  # fixtures
 
@@ -184,7 +184,7 @@ def test_what_counts_as_damage(root, save):
 
 def test_a_missing_bucket_is_no_empty_folder(bucket):
     root = location_of(f"{bucket}-not/run")
-    calls = [committed, remove, lambda root: clear_leftovers(root, is_step)]
+    calls = [committed, remove, series.clear_leftovers]
     for call in *calls, lambda root: open_checkpoint(root, False):
         with pytest.raises(ts.DiskError, match=f"there is no bucket {bucket}-not"):
             call(root)

@@ -49,6 +49,13 @@ async def test_hugging_face_directories(loaded, tmp_path, monkeypatch):
         await loaded(folder)
 
 
+async def test_a_series_without_an_index_may_count_from_zero(loaded, tmp_path):
+    state = {f"layer.{number}": numbered((number + 1,)) for number in range(3)}
+    for number, name in enumerate(state):
+        save_file({name: state[name]}, tmp_path / f"model-{number:05}-of-00002.safetensors")
+    assert_identical(await loaded(tmp_path), state)
+
+
 async def test_a_hub_cache(loaded, tmp_path):
     write_series(tmp_path / "blobs")
     snapshot = tmp_path / "snapshots" / "0a1b"

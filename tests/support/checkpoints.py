@@ -24,7 +24,7 @@ from meshstore._tensors.checkpoint_files import disk_save, offline, series
 from meshstore._tensors.checkpoint_files.files import disk_errors
 from meshstore._tensors.checkpoint_files.offline import read_digests
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
-from meshstore._tensors.checkpoint_files.plain_values import to_pickle
+from meshstore._tensors.checkpoint_files.plain_values import stored_object
 from meshstore_core.messages.files import Import
 from meshstore_core.net.link import Link
 from meshstore_core.schema import Kind
@@ -179,15 +179,14 @@ def read(path):
     """Open a checkpoint and read all of it, as a load would, but without a store."""
     checkpoint = open_checkpoint(path, False)
     digests = read_digests(checkpoint, int)
-    return [
-        (
-            name,
-            to_pickle(value, str(checkpoint.files[0]), False)
-            if kind is Kind.OBJECT
-            else kind or (value.dtype, value.shape, digests[value]),
-        )
-        for name, kind, value in checkpoint.items
-    ]
+    contents = []
+    for item in checkpoint.items:
+        name, kind, value = item
+        if kind is Kind.OBJECT:
+            contents.append((name, stored_object(item, checkpoint.files[0], False)))
+        else:
+            contents.append((name, kind or (value.dtype, value.shape, digests[value])))
+    return contents
 
 
 def by_safetensors(folder):
@@ -325,7 +324,20 @@ def root(tmp_path):
     return tmp_path
 
 
+def _folders(root, wanted):
+    names = root.names()
+    visible = {name for name in names if not name.startswith(".")}
+    return sorted(filter(wanted, visible | disk_save.targets_of_siblings(names)))
+
+
+def clear_leftovers(root, wanted):
+    """Clear up after killed saves and removals of the wanted checkpoints in a folder."""
+    with disk_errors("list", root):
+        for name in _folders(root, wanted):
+            series.clear_leftovers(root / name)
+
+
 def committed(root, wanted=bool):
     """The names of the checkpoints in a folder."""
     with disk_errors("list", root):
-        return [name for name in series._folders(root, wanted) if series.is_committed(root / name)]
+        return [name for name in _folders(root, wanted) if series.is_committed(root / name)]

@@ -1,7 +1,8 @@
 """`save` and `load`, which move a version between the store and files, and `load_pretrained`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Literal
 
@@ -10,11 +11,11 @@ import torch
 from meshstore._arguments import DEFAULT_STORE, check_count, check_key, check_version
 from meshstore._state.exporting import plan_export
 from meshstore._state.pretrained import fill_from_folder
+from meshstore._tensors.checkpoint_files.batching import Tally
 from meshstore._tensors.checkpoint_files.casting import check_dtype
 from meshstore._tensors.checkpoint_files.files import ReplacedError
 from meshstore._tensors.checkpoint_files.loading import load_checkpoint
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
-from meshstore._tensors.checkpoint_files.rewriting import Rewrite
 from meshstore._tensors.checkpoint_files.saving import save_version
 from meshstore._tensors.checkpoint_files.selecting import EntryName
 from meshstore._tensors.dtensor.modes import profiler_range
@@ -91,7 +92,15 @@ async def save(
         >>> await ts.save("training", "export", entry="model", dtype=torch.bfloat16)
         1
     """
-    return await _save(key, path, version, entry, dtype, allow_pickle, store_name, progress, False)
+    key = check_key(key)
+    with NamingErrors([key]), profiler_range("meshstore::save"):
+        target = location_of(path)
+        cast_to = check_dtype(dtype)
+        plan = partial(plan_export, target=target, dtype=cast_to, has_entry=entry is not None)
+        async with _pinned(key, version, store_name) as snapshot:
+            return await save_version(
+                snapshot, target, progress, allow_pickle=allow_pickle, entry=entry, plan=plan
+            )
 
 
 async def save_step(
@@ -104,40 +113,20 @@ async def save_step(
     progress: Callable[[int], object] | None = None,
 ) -> int:
     """`save` for a `Checkpointer`, which uses a step's folder even if the user has files in it."""
-    return await _save(key, path, version, None, None, allow_pickle, store_name, progress, True)
-
-
-async def _save(
-    key: str,
-    path: object,
-    version: int | None,
-    entry: EntryName | None,
-    dtype: object,
-    allow_pickle: bool,
-    store_name: str,
-    progress: Callable[[int], object] | None,
-    is_claimed: bool,
-) -> int:
-    key = check_key(key)
     with NamingErrors([key]), profiler_range("meshstore::save"):
-        target, cast_to = location_of(path), check_dtype(dtype)
-        plan = partial(plan_export, target=target, dtype=cast_to, has_entry=entry is not None)
-        async with (
-            pin(key, version=version, store_name=store_name) as number,
-            Snapshot(store_name, [key], number) as snapshot,
-        ):
-            [[held]] = snapshot.candidates
-            await save_version(
-                snapshot,
-                held,
-                target,
-                progress or _ignore,
-                allow_pickle=allow_pickle,
-                entry=entry,
-                plan=Rewrite if is_claimed else plan,
-                is_claimed=is_claimed,
+        async with _pinned(key, version, store_name) as snapshot:
+            return await save_version(
+                snapshot, path, progress, allow_pickle=allow_pickle, is_claimed=True
             )
-        return number
+
+
+@asynccontextmanager
+async def _pinned(key: str, version: int | None, store_name: str) -> AsyncIterator[Snapshot]:
+    async with (
+        pin(key, version=version, store_name=store_name) as number,
+        Snapshot(store_name, [key], number) as snapshot,
+    ):
+        yield snapshot
 
 
 async def load(
@@ -198,13 +187,10 @@ async def load(
     key = check_key(key)
     with NamingErrors([key]), profiler_range("meshstore::load"):
         is_saved = isinstance(version, str) and version == "saved"
-        number, keep = None if is_saved else check_version(version), check_count("keep", keep)
-        source, report, reported = location_of(path), progress or _ignore, 0
-
-        def count(nbytes: int) -> None:
-            nonlocal reported
-            reported += nbytes
-            report(nbytes)
+        number = None if is_saved else check_version(version)
+        keep = check_count("keep", keep)
+        source = location_of(path)
+        tally = Tally(progress)
 
         async def attempt() -> int:
             checkpoint = await in_thread(open_checkpoint, source, allow_pickle, entry)
@@ -215,14 +201,14 @@ async def load(
                 )
             wanted = checkpoint.version if is_saved else number
             return await load_checkpoint(
-                checkpoint, store_name, key, wanted, keep, allow_pickle, count
+                checkpoint, store_name, key, wanted, keep, allow_pickle, tally
             )
 
         for _ in range(LOAD_ATTEMPTS - 1):
             try:
                 return await attempt()
             except ReplacedError:
-                count(-reported)
+                tally.undo()
         return await attempt()
 
 
@@ -262,7 +248,3 @@ async def load_pretrained(
     """
     with profiler_range("meshstore::load_pretrained"):
         await fill_from_folder(model, location_of(folder))
-
-
-def _ignore(nbytes: int) -> None:
-    pass

@@ -23,7 +23,7 @@ from meshstore._tensors.checkpoint_files.model import Checkpoint
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.run_folder import RunFolder
 from meshstore_core.errors import StoreError
-from meshstore_core.schema import METADATA, entry_name
+from meshstore_core.schema import entry_name
 from meshstore_core.storage import location_of
 
 from .output import (
@@ -75,13 +75,13 @@ def plain_warnings() -> Iterator[None]:
 @plain_warnings()
 def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Json = False) -> None:
     """List a checkpoint's entries, or a run's steps."""
-    if (run := _as_run(path)) is not None:
+    run = _as_run(path)
+    if run is not None:
         return _print_steps(run, as_json)
     checkpoint = open_checkpoint(path, allow_pickle)
-    entries, first_names = [], dict[object, str]()
+    entries = []
+    first_names: dict[object, str] = {}
     for item in checkpoint.leaves():
-        if item.path[-1:] == (METADATA,):
-            continue
         entry: dict[str, Any] = {"name": entry_name(item.path)}
         if item.kind is None:
             tensor = item.value
@@ -105,7 +105,8 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
     the format has them. The exit code is 1 if the checkpoint is damaged or cannot be read.
     Given a run's folder, it checks every step.
     """
-    if (run := _as_run(path)) is not None:
+    run = _as_run(path)
+    if run is not None:
         return _print_steps(run, as_json, partial(_verified, allow_pickle=allow_pickle))
     try:
         checkpoint = _verified(path, allow_pickle)
@@ -113,11 +114,13 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
         if as_json:
             print_json({"ok": False, "error": str(error)})
         raise
-    has_sums = checkpoint.has_checksums
     if as_json:
-        return print_json(_summary(checkpoint) | {"ok": True, "has_checksums": has_sums})
-    caveat = "" if has_sums else " It has no checksums, so corrupted values cannot be detected."
-    print_line(f"OK. {_sentence(checkpoint)}{caveat}")
+        verdict = {"ok": True, "has_checksums": checkpoint.has_checksums}
+        return print_json(_summary(checkpoint) | verdict)
+    text = f"OK. {_sentence(checkpoint)}"
+    if not checkpoint.has_checksums:
+        text += " It has no checksums, so corrupted values cannot be detected."
+    print_line(text)
 
 
 @plain_warnings()
@@ -137,7 +140,9 @@ def convert(
     """
     with checking_flags():
         dtype = check_dtype(dtype)
-    if (run := _as_run(source)) is not None and (steps := run.steps()):
+    run = _as_run(source)
+    steps = run.steps() if run else []
+    if run and steps:
         source = str(run.path(steps[-1]))
     checkpoint, rewrite = open_for_export(source, dest, entry, dtype, allow_pickle)
     nbytes = sum(tensor.nbytes for tensor in rewrite.tensors)
@@ -159,24 +164,26 @@ def diff(
     The exit code is 1 if they differ, and 2 if one of them cannot be read.
     """
     try:
-        first, second = (open_checkpoint(path, allow_pickle) for path in (a, b))
-        with progress_bar("comparing", _nbytes(first) + _nbytes(second)) as progress:
-            found = list(offline.differences(first, second, progress))
+        first = open_checkpoint(a, allow_pickle)
+        second = open_checkpoint(b, allow_pickle)
+        with progress_bar("comparing", first.nbytes + second.nbytes) as progress:
+            differences = list(offline.differences(first, second, progress))
     except StoreError as error:
         report(error)
         raise typer.Exit(2) from None
     if as_json:
-        print_json({"differences": [{"name": name, "difference": how} for name, how in found]})
-    elif found:
-        print_table(["Entry", "Difference"], found)
+        listed = [{"name": name, "difference": how} for name, how in differences]
+        print_json({"differences": listed})
+    elif differences:
+        print_table(["Entry", "Difference"], differences)
     else:
         print_line("The checkpoints are equal.")
-    raise typer.Exit(1 if found else 0)
+    raise typer.Exit(1 if differences else 0)
 
 
 def _verified(path: str, allow_pickle: bool) -> Checkpoint:
     checkpoint = open_checkpoint(path, allow_pickle)
-    with progress_bar("verifying", _nbytes(checkpoint)) as progress:
+    with progress_bar("verifying", checkpoint.nbytes) as progress:
         offline.read_digests(checkpoint, progress)
     return checkpoint
 
@@ -196,8 +203,8 @@ def _print_steps(
 ) -> None:
     """Show a run's steps, and with `check` exit with 1 if it raises for one."""
     steps: list[dict[str, Any]] = []
-    for is_set_aside, listed in enumerate([run.history(), run.steps_set_aside()]):
-        steps += [saved._asdict() | {"is_set_aside": bool(is_set_aside)} for saved in listed]
+    steps += [saved._asdict() | {"is_set_aside": False} for saved in run.history()]
+    steps += [saved._asdict() | {"is_set_aside": True} for saved in run.steps_set_aside()]
     for step in steps:
         try:
             if check is not None:
@@ -218,14 +225,12 @@ def _print_steps(
 def _step_row(step: dict[str, Any], is_checked: bool) -> list[object]:
     age = timedelta(seconds=max(round(time.time() - step["saved_at"]), 0))
     metric = "" if step["metric"] is None else f"{step['metric']:.6g}"
-    notes = [f"set aside in {step['path']}"] if step["is_set_aside"] else []
+    notes = []
     if is_checked:
-        notes.insert(0, "DAMAGED" if "error" in step else "OK")
+        notes.append("DAMAGED" if "error" in step else "OK")
+    if step["is_set_aside"]:
+        notes.append(f"set aside in {step['path']}")
     return [step["step"], str(age), size(step["nbytes"]), metric, ", ".join(notes)]
-
-
-def _nbytes(checkpoint: Checkpoint) -> int:
-    return sum(tensor.nbytes for tensor in checkpoint.tensors)
 
 
 def _summary(checkpoint: Checkpoint) -> dict[str, object]:
@@ -234,22 +239,24 @@ def _summary(checkpoint: Checkpoint) -> dict[str, object]:
         "format": checkpoint.format,
         "version": checkpoint.version,
         "files": files,
-        "nbytes": _nbytes(checkpoint),
+        "nbytes": checkpoint.nbytes,
         "warnings": checkpoint.warnings,
     }
 
 
 def _sentence(checkpoint: Checkpoint) -> str:
-    return (
+    text = (
         f"{checkpoint.format}: {count(len(checkpoint.tensors), 'tensor')}, "
-        f"{size(_nbytes(checkpoint))}, in {count(len(checkpoint.files), 'file')}."
-        + ("" if checkpoint.version is None else f" Saved from version {checkpoint.version}.")
+        f"{size(checkpoint.nbytes)}, in {count(len(checkpoint.files), 'file')}."
     )
+    if checkpoint.version is not None:
+        text += f" Saved from version {checkpoint.version}."
+    return text
 
 
 def _row(entry: dict[str, Any]) -> list[object]:
     if "value" in entry:
         return [entry["name"], "object", f"{entry['value']!r:.50}", ""]
     tied = entry["tied_to"]
-    held = size(entry["nbytes"]) if tied is None else f"tied to {tied}"
-    return [entry["name"], entry["dtype"], list(entry["shape"]), held]
+    room = size(entry["nbytes"]) if tied is None else f"tied to {tied}"
+    return [entry["name"], entry["dtype"], list(entry["shape"]), room]

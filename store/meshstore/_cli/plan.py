@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from meshstore._tensors.checkpoint_files.dtypes import ITEMSIZES
 from meshstore._tensors.checkpoint_files.files import disk_errors
+from meshstore._tensors.checkpoint_files.model import ITEMSIZES
 from meshstore_core.planner.notation import parse_layout
 from meshstore_core.planner.reshard import holdings, plan_reshard
 from meshstore_core.planner.slices import checked_shape

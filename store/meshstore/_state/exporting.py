@@ -35,7 +35,6 @@ from meshstore._tensors.checkpoint_files.model import Checkpoint, CheckpointEntr
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.rewriting import Rewrite
 from meshstore._tensors.checkpoint_files.selecting import EntryName
-from meshstore._tensors.checkpoint_files.writing import WriteOptions
 from meshstore_core.errors import CheckpointError
 from meshstore_core.schema import CODES, METADATA, Kind, Path, entry_name, unwrapped_name
 from meshstore_core.storage import Location, location_of
@@ -85,7 +84,7 @@ def plan_export(
     """Decide what to write into `target` for these entries."""
     rewrite = Rewrite(items)
     is_export = has_entry or dtype is not None
-    rewrite.options = WriteOptions(is_export=is_export)
+    rewrite.is_export = is_export
     tensors = {_name(item.path): item.value for item in items if _is_visible_tensor(item)}
     facts = _stored_facts(items) if tensors else {}
     if facts.get("names") == "disk" and "adapter" not in facts:
@@ -160,7 +159,7 @@ def _plan_model(
     in_doubt = [(name, to) for name, to in ties.items() if tensors[name] is not tensors[to]]
     if in_doubt:
         ties = {}
-    if facts.get("conversion") and rewrite.options.is_export:
+    if facts.get("conversion") and rewrite.is_export:
         own_names = _convert_names(rewrite, tensors, facts, ties)
         kept = {name for name, sources in own_names.items() if not kept.isdisjoint(sources)}
         renamed = {sources[0]: name for name, sources in own_names.items()}
@@ -175,7 +174,7 @@ def _plan_model(
         if not (is_derived and optional_json(target / GENERATION_CONFIG)):
             files[GENERATION_CONFIG] = generation_config
     pairs = [(written[name], written[to]) for name, to in in_doubt]
-    rewrite.options = rewrite.options._replace(side_files=partial(_side_files, files, pairs))
+    rewrite.side_files = partial(_side_files, files, pairs)
 
 
 def _convert_names(
@@ -224,8 +223,8 @@ def _plan_adapter(
         _replace_entries(rewrite, tensors, {"adapter": adapter})
     kept = kept_in_float32(_sizes(tensors), dtype or "", [], is_one_model=False)
     _copy_tensors(rewrite, dtype, kept, {})
-    side_files = partial(_side_files, {ADAPTER_CONFIG: adapter["config"]}, [])
-    rewrite.options = rewrite.options._replace(only_file=ADAPTERS[0], side_files=side_files)
+    rewrite.side_files = partial(_side_files, {ADAPTER_CONFIG: adapter["config"]}, [])
+    rewrite.only_file = ADAPTERS[0]
 
 
 def _check_no_file(file: Location, what: str) -> None:

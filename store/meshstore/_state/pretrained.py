@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -22,6 +21,7 @@ from meshstore._tensors.checkpoint_files.model import (
     CheckpointEntry,
     Chunk,
     Elements,
+    Reader,
     SavedTensor,
 )
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
@@ -256,11 +256,10 @@ class _Results:
 
 
 def _run(computation: Computation) -> dict[str, Any]:
-    data = []
-    for tensor in computation.sources.values():
-        data.append(np.empty(tensor.nbytes, np.uint8).data)
-        tensor.reader()(0, data[-1])
-    return computation.run(data)
+    windows = computation.new_windows()
+    for window in windows:
+        Reader().read(*window)
+    return computation.run(windows)
 
 
 async def _read_generation_config(model: Any, folder: Location) -> None:

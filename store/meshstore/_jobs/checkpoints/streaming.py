@@ -17,8 +17,8 @@ from msgspec import msgpack
 from meshstore._api.keys import delete_batch, usage
 from meshstore._api.tensors import get_batch
 from meshstore._jobs.ranks import Ranks
+from meshstore._tensors.checkpoint_files.batching import Progress
 from meshstore._tensors.checkpoint_files.saving import save_version
-from meshstore._tensors.checkpoint_files.writing import Progress
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor.modes import plain_torch
 from meshstore._tensors.get.source import HeldVersion, Source, Wanted
@@ -80,10 +80,7 @@ class RankSource(Source):
 
     def write(self, path: Location, progress: Progress, allow_pickle: bool) -> None:
         """On rank 0: write the step. The others must be in `serve`."""
-        held = self.candidates[0][0]
-        bridge.block(
-            save_version(self, held, path, progress, allow_pickle=allow_pickle, is_claimed=True)
-        )
+        bridge.block(save_version(self, path, progress, allow_pickle=allow_pickle, is_claimed=True))
 
     def serve(self) -> None:
         """On the other ranks: put what rank 0 asks for, until it sends None."""

@@ -32,8 +32,8 @@ import xxhash
 
 from meshstore._api.checkpoints import save_step
 from meshstore._tensors.checkpoint_files import series
+from meshstore._tensors.checkpoint_files.batching import Progress
 from meshstore._tensors.checkpoint_files.run_folder import RunFolder
-from meshstore._tensors.checkpoint_files.writing import Progress
 from meshstore._tensors.client import bridge, queries
 from meshstore._tensors.client.following import Pinned, pin
 from meshstore_core.errors import DeadlineError, DiskError, StoreError

@@ -7,25 +7,27 @@ are `ts.save` and `ts.load`, in `_api/checkpoints.py`.
 To follow a save, read in this order:
     saving            Takes a version from the store, and has the volumes write it.
     writing           Divides tensors among files, writes the files, and builds the manifest.
-    rewriting         Casts, copies and converts tensors on their way into the files.
+    rewriting         What is to be written: casts, copies and conversions of the tensors.
     disk_save         Makes the new checkpoint appear atomically on a file system.
     bucket_save       Does the same in object storage, which has no rename.
 
-To follow a load:
+To follow a restore, in which each rank reads its own share:
     opening           Detects the format at a path, and calls its reader.
-    readers/          Read the formats of other tools: Hugging Face, DCP and `torch.save`.
-    load_plan         Decides which volume reads which bytes, and how they are verified.
-    loading           Runs that plan, as one put for each volume.
+    manifest          `meshstore.json`, and the reader of a checkpoint that has one.
+    model             `Checkpoint`, `SavedTensor` and `Chunk`, and the `Reader` of their bytes.
     reading           The files as the source of a get, which needs no store.
 
-Our own format:
-    manifest          `meshstore.json`, and the reader of a checkpoint that has one.
+A load opens the files in the same way, and then has the volumes read them:
+    load_plan         Decides which volume reads which bytes, and how they are verified.
+    loading           Runs that plan, as one put for each volume.
+
+The formats:
+    readers/          Those of other tools: Hugging Face, DCP and `torch.save`.
     safetensors_file  The header of one data file.
-    dtypes            The names and sizes of dtypes, in torch and in safetensors.
     plain_values      Values other than tensors, encoded as JSON.
 
 Used in both directions:
-    model             `Checkpoint`, `SavedTensor` and `Chunk`: an opened checkpoint.
+    batching          Batches of work, and reports of progress.
     delegating        Whether a volume is asked to open a file, and what it is told.
     selecting         `entry=`.
     casting           Which tensors `dtype=` changes.
@@ -42,5 +44,5 @@ A run of a `Checkpointer`:
     series            Removing a step, and what killed saves left.
 
 The command line imports this package without torch where it can. Only `saving`, `loading`,
-`load_plan`, `plain_values` and the readers of pickles need torch at import.
+`load_plan`, `reading`, `plain_values` and the readers of pickles need torch at import.
 """

@@ -17,10 +17,10 @@ them began before our commit too, so none of them can still commit.
 import contextlib
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from meshstore_core.errors import CheckpointError
-from meshstore_core.storage import Location, for_each
+from meshstore_core.storage import Location
 from meshstore_core.storage.cloud import CloudPath
 from meshstore_core.storage.s3 import Upload
 
@@ -28,6 +28,7 @@ from .file_names import (
     OUR_DATA,
     check_replaceable,
     data_files,
+    delete_files,
     finish_removal,
     not_replaceable,
     save_id,
@@ -49,14 +50,16 @@ class BucketSave:
 
     def __init__(self, target: CloudPath, is_claimed: bool) -> None:
         self._target = target
-        self._files: list[CloudPath] = []
+        self._names: list[str] = []
         self._copies: dict[str, CloudPath] = {}
         self._may_have_committed = False
-        if not (names := target.children()) and target.object_info() is not None:
+        names = target.children()
+        if not names and target.object_info() is not None:
             raise not_replaceable(target)
         try:
             if finish_removal(target, names):
-                is_claimed, names = True, target.children()
+                is_claimed = True
+                names = target.children()
         except OSError as error:  # our commit replaces what the removal has left
             logger.warning("the old files in %s could not be cleaned up: %s", target, error)
             is_claimed = True
@@ -64,8 +67,9 @@ class BucketSave:
         check_replaceable(target, names, is_claimed)
         self._before = (target / MANIFEST).object_info()
         # A save on a disk renames such files to end in ".stale", but a bucket has no rename.
-        for name in "model.safetensors", *([] if MANIFEST in names else [INDEX]):
-            if name in names:
+        for name in "model.safetensors", INDEX:
+            is_ours = name == INDEX and MANIFEST in names
+            if name in names and not is_ours:
                 raise CheckpointError(
                     f"{target / name} is a file that meshstore did not write, and other tools "
                     "would mistake it for part of the new checkpoint. Move it to another folder, "
@@ -80,10 +84,11 @@ class BucketSave:
         If it must have a fixed `name`, it is copied there after the commit.
         """
         own_name = f"model-{self.save_id}-{number:05}-of-{count:05}.safetensors"
-        self._files.append(self._target / own_name)
+        self._names.append(own_name)
+        file = self._target / own_name
         if name is not None:
-            self._copies[name] = self._files[-1]
-        return self._files[-1]
+            self._copies[name] = file
+        return file
 
     def renew(self, file: Location) -> None:
         """Do nothing: an object appears only when complete, so it can be uploaded again."""
@@ -97,7 +102,8 @@ class BucketSave:
         # A server may ignore the condition, so this is checked here as well.
         is_first = (target / MANIFEST).object_info() == self._before
         sizes = {name: info.size for name, info in present.items()}
-        if not is_first or any(sizes.get(name) != r.size for name, r in manifest.files.items()):
+        is_whole = all(sizes.get(name) == file.size for name, file in manifest.files.items())
+        if not is_first or not is_whole:
             raise self._overtaken()
         self._write_manifest(encoded)
         for name, data in side_files.items():
@@ -107,7 +113,7 @@ class BucketSave:
         (target / INDEX).put(manifest.encode_index())
         stale = {*replaced, *filter(save_id, present)} - manifest.files.keys()
         try:
-            _delete([target / name for name in stale])
+            delete_files(target, stale)
             for upload in uploads:
                 if save_id(upload.name):
                     upload.abort()
@@ -124,7 +130,7 @@ class BucketSave:
         _running.discard(self.save_id)
         if not self._may_have_committed:
             with contextlib.suppress(OSError):
-                _delete(self._files)
+                delete_files(self._target, self._names)
 
     def _write_manifest(self, encoded: bytes) -> None:
         self._may_have_committed = True
@@ -159,7 +165,8 @@ def sweep(folder: Location, names: Collection[str]) -> None:
     else:
         kept = set(manifest.files)
         _repair_index(folder, manifest)
-    _delete([folder / n for n in set(names) - kept if save_id(n) and save_id(n) not in running])
+    unlisted = filter(save_id, set(names) - kept)
+    delete_files(folder, [name for name in unlisted if save_id(name) not in running])
 
 
 def abort_uploads(root: Location) -> None:
@@ -189,8 +196,3 @@ def _repair_index(folder: Location, manifest: Manifest) -> None:
         manifest.check_index(folder / INDEX)
     except CheckpointError:
         (folder / INDEX).put(manifest.encode_index())
-
-
-def _delete(files: Sequence[Location]) -> None:
-    if files:
-        for_each(files[0], lambda file: file.delete(), list(files))

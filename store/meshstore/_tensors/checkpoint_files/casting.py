@@ -22,7 +22,8 @@ def check_dtype(dtype: object) -> str | None:
         return None
     if not isinstance(dtype, str) and type(dtype).__module__ != "torch":
         raise InvalidTypeError(f"dtype must be a torch.dtype or its name, got {dtype!r:.80}")
-    if (name := str(dtype).removeprefix("torch.")) not in FLOATS:
+    name = str(dtype).removeprefix("torch.")
+    if name not in FLOATS:
         raise InvalidValueError(
             f"dtype must be one of {', '.join(FLOATS)}, got {dtype!r:.80}. A checkpoint cannot "
             "be quantized by a cast; for that, quantize the tensors before you save them."

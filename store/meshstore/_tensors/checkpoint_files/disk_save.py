@@ -51,14 +51,9 @@ def is_vacant(target: Path) -> bool:
     return not target.exists() or (target.is_dir() and not any(target.iterdir()))
 
 
-def is_sibling(name: str) -> bool:
-    """Whether this is the name of a save's hidden directory."""
-    return _SIBLING.fullmatch(name) is not None
-
-
 def targets_of_siblings(names: Iterable[str]) -> set[str]:
     """Return the names of the targets that have a sibling among these names."""
-    return {found["name"] for name in names if (found := _SIBLING.fullmatch(name))}
+    return {match["name"] for match in map(_SIBLING.fullmatch, names) if match}
 
 
 def sweep(target: Path, *, of_any_name: bool) -> None:
@@ -67,16 +62,18 @@ def sweep(target: Path, *, of_any_name: bool) -> None:
     A displaced checkpoint is moved back if nothing has replaced it, and abandoned siblings are
     deleted. With `of_any_name`, so are the abandoned siblings of other targets in the same parent.
     """
-    old, own = displaced(target), _sibling(target, "").name
+    old = displaced(target)
+    prefix = "." if of_any_name else _sibling(target, "").name
     with locked(target.parent):
         if old.exists() and is_vacant(target):
             os.rename(old, target)
         elif old.exists() and (target / MANIFEST).exists():
             os.rename(old, _new_sibling(target))
-        prefix = "." if of_any_name else own
-        for name in [name for name in os.listdir(target.parent) if name.startswith(prefix)]:
+        for name in os.listdir(target.parent):
+            if not name.startswith(prefix) or not _SIBLING.fullmatch(name):
+                continue
             entry = target.parent / name
-            if _SIBLING.fullmatch(name) and entry.is_dir() and not entry.is_symlink():
+            if entry.is_dir() and not entry.is_symlink():
                 with contextlib.suppress(OSError), _opened(entry) as fd:
                     if _is_abandoned(entry, try_lock(fd), target):
                         discard(entry, target)
@@ -212,17 +209,17 @@ def _this_host() -> str:
 
 def _is_abandoned(sibling: Path, got_lock: bool | None, target: Path) -> bool:
     """Whether a sibling can be deleted. `got_lock` is the result of `try_lock` on it."""
-    found = _SIBLING.fullmatch(sibling.name)
-    assert found is not None
+    match = _SIBLING.fullmatch(sibling.name)
+    assert match is not None
     is_for_target = sibling.name.startswith(_sibling(target, "new-").name)
     if got_lock is False or not (is_for_target or sibling.stat().st_uid == os.geteuid()):
         return False
     if sibling.name.endswith("-old"):
-        if not (sibling.with_name(found["name"]) / MANIFEST).exists():
+        if not (sibling.with_name(match["name"]) / MANIFEST).exists():
             return False  # it is the only copy of that checkpoint
-    elif got_lock and (is_for_target or found["host"] in (None, _this_host())):
+    elif got_lock and (is_for_target or match["host"] in (None, _this_host())):
         return True
-    changed = max(each.lstat().st_ctime for each in (sibling, *sibling.iterdir()))
+    changed = max(entry.lstat().st_ctime for entry in (sibling, *sibling.iterdir()))
     return time.time() - changed > IDLE_SECONDS
 
 

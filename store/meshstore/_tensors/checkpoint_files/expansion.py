@@ -50,9 +50,7 @@ class _StackItem(NamedTuple):
 
 
 _OTHER = _StackItem()
-_BUFFERS = {
-    f"{module} {name}" for module in ("builtins", "__builtin__") for name in ("bytes", "bytearray")
-}
+_BUFFERS = {"builtins bytes", "builtins bytearray", "__builtin__ bytes", "__builtin__ bytearray"}
 
 
 def check_pickle(stream: IO[bytes], size: int, file: Location) -> None:
@@ -72,7 +70,8 @@ def check_pickle(stream: IO[bytes], size: int, file: Location) -> None:
     memo: dict[object, _StackItem] = {}
     try:
         for opcode, argument, _ in pickletools.genops(stream):
-            name, before = opcode.name, opcode.stack_before
+            name = opcode.name
+            before = opcode.stack_before
             if name == "MARK":
                 marks.append(len(stack))
             elif name.endswith("GET"):
@@ -88,9 +87,10 @@ def check_pickle(stream: IO[bytes], size: int, file: Location) -> None:
                 start = len(stack) - len(before)
                 if pickletools.markobject in before:
                     start = marks.pop() - before.index(pickletools.markobject)
-                taken, result = stack[start:], _OTHER
+                taken = stack[start:]
+                result = _OTHER
                 if name.startswith("TUPLE") and taken:
-                    result = _StackItem(1 + sum(each.items for each in taken), taken[0].first)
+                    result = _StackItem(1 + sum(item.items for item in taken), taken[0].first)
                     allowance.check(result.items * ITEM_BYTES, file)
                 elif name in ("REDUCE", "NEWOBJ") and taken[0].first in _BUFFERS:
                     allowance.spend(taken[1].first if type(taken[1].first) is int else 0, file)

@@ -6,13 +6,12 @@ whether it may replace a folder. A removal uses it to delete our files and leave
 A checkpoint counts as committed while its manifest exists. So a removal first writes the names of
 the files to a marker, then deletes the manifest, then those files, and the marker last. A kill
 never leaves a committed checkpoint that lacks a file, and any process that finds the marker can
-finish the removal.
+finish the removal. `series.remove` begins one.
 """
 
 import contextlib
-import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from meshstore_core.errors import CheckpointError
 from meshstore_core.storage import Location, for_each
@@ -31,19 +30,7 @@ OUR_DATA = re.compile(r"model-(?:(?P<save>[0-9a-f]{16})-)?\d{5,}-of-\d{5,}\.safe
 # An index such as model.safetensors.index.json. A variant, such as "fp16", is Hugging Face's name
 # for another set of the same weights, and may come before or after "index".
 ANY_INDEX = re.compile(r".+\.(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json")
-_VARIANT = re.compile(r"(?<=.)\.[A-Za-z]\w*(?=(-\d+-of-\d+)?\.(safetensors|json)$)(?<!\.index)")
 
-# The order in which transformers looks, and then diffusers.
-PREFERRED = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "diffusion_pytorch_model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.bin.index.json",
-    "diffusion_pytorch_model.bin",
-)
 # peft's order. An adapter is the checkpoint only where there is no model.
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -72,12 +59,6 @@ def megatron_backend(folder: Location) -> object:
     return optional_json(folder / "metadata.json").get("sharded_backend")
 
 
-def without_variants(names: list[str]) -> list[str]:
-    """Drop a variant such as `unet.fp16.safetensors` if `unet.safetensors` is there too."""
-    present = set(names)
-    return [name for name in names if _VARIANT.sub("", name) not in present - {name}]
-
-
 def unread(folder: Location, read: list[Location]) -> list[str]:
     """Return the names in a folder that seem to hold state and are not in `read`.
 
@@ -85,25 +66,31 @@ def unread(folder: Location, read: list[Location]) -> list[str]:
     is how the user loads all the files that it lists.
     """
     prefix = str(folder).rstrip("/") + "/"
-    inside = (str(file)[len(prefix) :] for file in read if str(file).startswith(prefix))
     children = folder.children()
-    names = sorted(children.keys() - {name.partition("/")[0] for name in inside})
-    found = []
-    for name in names:
-        with contextlib.suppress(OSError):  # a subfolder may belong to another user
-            kind, size = children[name].kind, children[name].size
-            if kind != "folder":
-                # A rank that had nothing to write leaves an empty file.
-                if holds_state(name) and (size or kind != "file") and not save_id(name):
-                    found.append(name)
-            elif not name.startswith(".") and any(map(holds_state, (folder / name).children())):
-                found.append(f"{name}/")
-    return [*filter(ANY_INDEX.fullmatch, names), *found] if found else []
+    unread_names = set(children)
+    for file in map(str, read):
+        if file.startswith(prefix):
+            unread_names.discard(file.removeprefix(prefix).partition("/")[0])
+    with_state = []
+    for name in sorted(unread_names):
+        info = children[name]
+        if info.kind != "folder":
+            is_empty = info.kind == "file" and not info.size  # from a rank with nothing to write
+            if holds_state(name) and not is_empty and not save_id(name):
+                with_state.append(name)
+        elif not name.startswith("."):
+            with contextlib.suppress(OSError):  # it may belong to another user
+                if any(map(holds_state, (folder / name).children())):
+                    with_state.append(f"{name}/")
+    if not with_state:
+        return []
+    return [*sorted(filter(ANY_INDEX.fullmatch, unread_names)), *with_state]
 
 
 def save_id(name: str) -> str | None:
     """Return the save id in a data file's name, or None. Only saves to a bucket have one."""
-    return found["save"] if (found := OUR_DATA.fullmatch(name)) else None
+    match = OUR_DATA.fullmatch(name)
+    return match["save"] if match else None
 
 
 def check_replaceable(folder: Location, names: Collection[str], is_claimed: bool) -> None:
@@ -152,10 +139,8 @@ def data_files(folder: Location) -> list[str]:
     return sorted(filter(OUR_DATA.fullmatch, listed_files(folder) or folder.children()))
 
 
-def begin_removal(folder: Location) -> None:
-    """Write the marker and delete the manifest. `finish_removal` does the rest."""
-    (folder / REMOVING).put(json.dumps([*data_files(folder), INDEX]).encode())
-    (folder / MANIFEST).delete()
+def delete_files(folder: Location, names: Iterable[str]) -> None:
+    for_each(folder, lambda name: (folder / name).delete(), list(names))
 
 
 def finish_removal(folder: Location, names: Collection[str], *, keep_marker: bool = False) -> bool:
@@ -170,9 +155,9 @@ def finish_removal(folder: Location, names: Collection[str], *, keep_marker: boo
         marker.delete()
         return False
     listed = parse_json(read_all(marker, MAX_INDEX_BYTES), marker)
-    ours = [name for name in names if name == INDEX or OUR_DATA.fullmatch(name)]
-    to_delete = [folder / name for name in ours if isinstance(listed, list) and name in listed]
-    for_each(folder, lambda file: file.delete(), to_delete)
+    if isinstance(listed, list):
+        ours = [name for name in names if name == INDEX or OUR_DATA.fullmatch(name)]
+        delete_files(folder, [name for name in ours if name in listed])
     if not keep_marker:
         marker.delete()
     return True

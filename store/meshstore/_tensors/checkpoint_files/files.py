@@ -9,7 +9,6 @@ because a `Checkpointer` falls back to an older step only in the first:
 
 import errno
 import json
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -18,12 +17,10 @@ from typing import Any
 
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, DiskError, StoreError
 from meshstore_core.storage import Info, Location, for_each, location_of
-from meshstore_core.storage.local import LocalPath
 from meshstore_core.storage.reading import TruncatedError
 
 MAX_JSON_BYTES = 1 << 30
 MAX_INDEX_BYTES = 100_000_000  # safetensors' own limit for a header
-DOWNLOAD_BYTES = 16 << 20  # held in memory at a time by `on_disk`
 ZIP_START = b"PK\x03\x04"  # how a zip archive starts, and so a `torch.save` file
 
 
@@ -58,7 +55,9 @@ def stamps(files: list[Location]) -> dict[Location, Info | None]:
                 raise
             return None
 
-    return dict(zip(files, for_each(files[0], stamp, files), strict=True)) if files else {}
+    if not files:
+        return {}
+    return dict(zip(files, for_each(files[0], stamp, files), strict=True))
 
 
 def damaged(file: Location, why: str) -> DamagedError:
@@ -76,7 +75,9 @@ def unsupported(file: Location, what: str, advice: str = "") -> CheckpointError:
 def first_few(names: Collection[object], most: int = 12) -> str:
     """Format the first few names for a message, and say how many more there are."""
     listed = ", ".join(f"{name!r:.200}" for name in islice(names, most))
-    return listed + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    if len(names) > most:
+        listed += f" and {len(names) - most:,} more"
+    return listed
 
 
 @contextmanager
@@ -126,26 +127,10 @@ def read_range(file: Location, offset: int, size: int) -> bytes:
 
 def read_all(file: Location, limit: int) -> bytes:
     """Read a whole file, unless it has more than `limit` bytes."""
-    if (size := file_size(file)) > limit:
+    size = file_size(file)
+    if size > limit:
         raise unsupported(file, f"a file of this kind with over {limit:,} bytes")
     return read_range(file, 0, size)
-
-
-@contextmanager
-def on_disk(file: Location) -> Iterator[Path]:
-    """Yield a local path to a file, for a reader that maps it into memory.
-
-    A remote file is downloaded to the temporary directory, and deleted when the block ends.
-    """
-    size = file_size(file)
-    if isinstance(file, LocalPath):
-        yield file.path
-        return
-    with disk_errors("download", file), tempfile.NamedTemporaryFile(prefix="meshstore-") as copy:
-        for offset in range(0, size, DOWNLOAD_BYTES):
-            copy.write(read_range(file, offset, min(DOWNLOAD_BYTES, size - offset)))
-        copy.flush()
-        yield Path(copy.name)
 
 
 def parse_json(data: bytes | str, file: Location) -> Any:
@@ -185,10 +170,10 @@ def member(folder: Location, name: object, listed_in: Location) -> Location:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise ValueError("a key appears twice")
-    return found
+    return members
 
 
 # Files of other types, by their first bytes, with a description and advice for each.

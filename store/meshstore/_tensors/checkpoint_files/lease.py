@@ -95,7 +95,8 @@ class Lease:
                 )
             with disk_errors("write", self._folder):
                 if self._file(number + 1).create(msgspec.json.encode(self._record)):
-                    self._number, self._renewed = number + 1, time.monotonic()
+                    self._number = number + 1
+                    self._renewed = time.monotonic()
         with contextlib.suppress(OSError):
             for name in self._folder.names():
                 earlier = _LEASE.fullmatch(name)
@@ -152,7 +153,9 @@ class Lease:
 
     def _live_holder(self, only_finishing: bool = False) -> tuple[int, _Record | None]:
         """Return the highest lease's number, and its holder if that is a job which goes on."""
-        watched, changed, has_logged = None, 0.0, False
+        watched = None  # the record as it was last seen, and when it changed
+        changed = 0.0
+        has_logged = False
         while True:
             number, holder = self._newest()
             if holder is None or (only_finishing and not holder.is_finishing):
@@ -164,7 +167,8 @@ class Lease:
             else:
                 is_alive = watched is not None and holder != watched
                 if holder != watched:
-                    watched, changed = holder, time.monotonic()
+                    watched = holder
+                    changed = time.monotonic()
                 if time.monotonic() - changed > STALE_SECONDS:
                     return number, None
             if is_alive and not holder.is_finishing:
@@ -193,7 +197,8 @@ class Lease:
 
     def _read(self, number: int) -> _Record:
         # In one request, and without asking for its size, which the holder's next beat may change.
-        file, data = self._file(number), memoryview(bytearray(MAX_RECORD_BYTES))
+        file = self._file(number)
+        data = memoryview(bytearray(MAX_RECORD_BYTES))
         with disk_errors("read", file):
             size = file.read_into(0, [data])
         try:

@@ -22,7 +22,8 @@ such step, because the CRCs of the pieces can be joined. If one volume must be f
 after a fault, it reads the rest of its blocks or records for the checksum, and drops that.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -35,10 +36,11 @@ from meshstore_core.messages.files import Piece
 from meshstore_core.messages.records import MeshRanks
 from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.regions import Layout, Shape, Step, distance, local_shape, numel, packed_strides
-from meshstore_core.schema import Coordinates, Entry, Group, Kind, Schema, entry_name
+from meshstore_core.schema import Coordinates, Kind, Tile
+from meshstore_core.storage import Location
 
-from .model import Checkpoint, Chunk, RawRange, SavedTensor
-from .plain_values import to_pickle
+from .model import Checkpoint, Chunk, RawRange, SavedTensor, TensorGroups, schema_of
+from .plain_values import stored_object
 
 MIN_CUT_BYTES = 1 << 20  # a tensor up to this size is never split between volumes
 
@@ -57,7 +59,9 @@ class Share(NamedTuple):
 
     def target(self, start: int, stop: int) -> list[tuple[int, ...]]:
         """Return where bytes `start:stop` of the chunk go, as the rows of a `Selection`."""
-        start, stop, itemsize = start - self.start, stop - self.start, self.itemsize
+        start -= self.start
+        stop -= self.start
+        itemsize = self.itemsize
         if self.strides == packed_strides(self.shape):
             return [(0, 1, self.offset + start, stop - start)]
         rows = []
@@ -71,10 +75,10 @@ class Share(NamedTuple):
 class NeededChunk:
     """A chunk that the load needs, with the volumes' shares of it in row order."""
 
-    name: str
     tensor: SavedTensor
     chunk: Chunk
     shares: list[Share]
+    raw: RawRange | None = None  # where its bytes lie in its file, unless torch must decode it
 
     @property
     def nbytes(self) -> int:
@@ -86,37 +90,42 @@ class Verifier:
     """Collects the checksums that were computed for one chunk, and compares them.
 
     Attributes:
-        source: The chunk.
+        needed: The chunk.
         raw: Where its bytes lie in the file.
-        found: For each checksum, its start in the chunk, the size that it covers, and its value.
+        checksums: For each, its start in the chunk, the size that it covers, and its value.
     """
 
-    source: NeededChunk
+    needed: NeededChunk
     raw: RawRange
-    found: list[tuple[int, int, bytes]] = field(default_factory=list)
+    checksums: list[tuple[int, int, bytes]] = field(default_factory=list)
 
     def check(self) -> None:
         """Raise `DamagedError` unless the checksums match those that were saved."""
-        tensor, found = self.source.tensor, sorted(self.found)
-        if tensor.digest is not None:
-            known = tensor.block_hashes or list({at: each for at, _, each in found}.values())
-            if not tensor.block_hashes:
-                tensor.check_hashes(known, self.source.name)
-            is_intact = all(known[start // BLOCK] == each for start, _, each in found)
-            if is_intact:
-                tensor.block_hashes = known  # so a later load of other rows reads only their blocks
+        tensor = self.needed.tensor
+        checksums = sorted(self.checksums)
+        if tensor.digest is None:
+            crc = joined_crc((value, size) for _, size, value in checksums)
+            is_intact = self.raw.crc in (None, crc)
         else:
-            is_intact = self.raw.crc in (None, joined_crc((crc, size) for _, size, crc in found))
+            if tensor.block_hashes is None:  # then every block was read, some perhaps twice
+                by_start = {start: value for start, _, value in checksums}
+                tensor.check_hashes(list(by_start.values()))
+            saved = tensor.block_hashes
+            assert saved is not None
+            is_intact = all(value == saved[start // BLOCK] for start, _, value in checksums)
         if not is_intact:
-            raise tensor.changed(self.source.name, self.source.chunk)
+            raise tensor.changed(self.needed.chunk)
 
 
 class FileRead(NamedTuple):
-    """One piece of a file, and the rank of the volume that reads it."""
+    """One piece of a file, and what collects its checksum."""
 
-    rank: int
     piece: Piece
     verifier: Verifier
+
+    @property
+    def file(self) -> Location:
+        return self.verifier.needed.chunk.file
 
 
 class SharedBlock(NamedTuple):
@@ -136,169 +145,172 @@ class LoadLayout:
     Attributes:
         schema: The schema of the put.
         objects: The pickles of the entries that are not tensors, as the store keeps them.
-        sources: The chunks to read.
+        chunks: The chunks to read.
     """
 
     def __init__(self, checkpoint: Checkpoint, volumes: int, allow_pickle: bool) -> None:
         self.volumes = volumes
         self.meshes = (*(MeshRanks((), n) for n in range(volumes)), MeshRanks((volumes,), 0, (1,)))
-        self._groups: dict[tuple[str, Layout, int], list[SavedTensor]] = {}
-        self.schema, self.objects = self._describe(checkpoint, allow_pickle)
-        tensors = (item for item in reversed(checkpoint.items) if item.kind is None)
-        self.sources = list(self._sources({item.value: entry_name(item.path) for item in tensors}))
+        groups = _place(checkpoint.tensors, volumes)
+        self.schema = schema_of(checkpoint.items, groups)
+        pickles = []
+        for item in checkpoint.items:
+            if item.kind is Kind.OBJECT:
+                pickles.append(stored_object(item, checkpoint.files[0], allow_pickle))
+        self.objects = bytearray(msgpack.encode(pickles) if pickles else b"")
+        self.chunks = list(self._needed_chunks(groups))
 
     def coordinates(self, rank: int) -> Coordinates:
         """Return a rank's coordinate in each mesh, or None where it is not a member."""
-        return (*(() if n == rank else None for n in range(self.volumes)), (rank,))
+        coordinates: list[tuple[int, ...] | None] = [None] * self.volumes
+        coordinates[rank] = ()
+        return (*coordinates, (rank,))
 
-    def _describe(self, checkpoint: Checkpoint, allow_pickle: bool) -> tuple[Schema, bytearray]:
-        places = self._place(checkpoint.tensors)
-        entries, pickles = [], list[bytes]()
-        for path, kind, value in checkpoint.items:
-            if kind is None:
-                entries.append(Entry(path, *places[value]))
-                continue
-            entries.append(Entry(path, int(kind), len(pickles) if kind is Kind.OBJECT else 0))
-            if kind is Kind.OBJECT:
-                what = f"{checkpoint.files[0]}: entry {entry_name(path)!r}"
-                pickles.append(to_pickle(value, what, allow_pickle))
-        groups = [
-            Group(dtype, tensors[0].itemsize, layout, mesh, len(tensors))
-            for (dtype, layout, mesh), tensors in self._groups.items()
-        ]
-        return Schema(entries, groups), bytearray(msgpack.encode(pickles) if pickles else b"")
-
-    def _place(self, tensors: list[SavedTensor]) -> dict[SavedTensor, tuple[int, int]]:
-        """Give each tensor a layout and a mesh, and return its group and slot in the schema."""
-        count = self.volumes
-        # Split a tensor that is over a quarter of a volume's even share, to keep them balanced.
-        large = max(sum(each.nbytes for each in tensors) // (4 * count), MIN_CUT_BYTES)
-        cut = {t for t in tensors if count > 1 and t.nbytes > large and t.shape[0] >= count}
-        total, before = sum(each.nbytes for each in tensors if each not in cut), 0
-        for tensor in sorted(tensors, key=_place_in_files):
-            if tensor in cut:
-                layout, mesh = Layout(tensor.shape, (count,), (Step(0, 0),)), count
-            else:  # divide the bytes evenly, and choose the volume that gets this tensor's middle
-                layout = Layout(tensor.shape)
-                mesh = (before + tensor.nbytes // 2) * count // (total + 1)
-                before += tensor.nbytes
-            self._groups.setdefault((tensor.dtype, layout, mesh), []).append(tensor)
-        groups = enumerate(self._groups.values())
-        return {each: (group, slot) for group, found in groups for slot, each in enumerate(found)}
-
-    def _sources(self, names: Mapping[SavedTensor, str]) -> Iterator[NeededChunk]:
-        packings = [self.schema.packing(self.coordinates(n)).tiles for n in range(self.volumes)]
-        for group, tensors in enumerate(self._groups.values()):
-            tiles = [(rank, tile) for rank, each in enumerate(packings) if (tile := each[group])]
-            for slot, tensor in enumerate(tensors if tiles else ()):
+    def _needed_chunks(self, groups: TensorGroups) -> Iterator[NeededChunk]:
+        tiles: list[dict[int, Tile]] = [{} for _ in groups]  # of each group, by rank
+        for rank in range(self.volumes):
+            for group, tile in enumerate(self.schema.packing(self.coordinates(rank)).tiles):
+                if tile:
+                    tiles[group][rank] = tile
+        for tensors, by_rank in zip(groups.values(), tiles, strict=True):
+            for slot, tensor in enumerate(tensors):
                 for chunk in tensor.distinct_chunks:
-                    shares = []
-                    for rank, tile in tiles:
-                        rows = tile.region[0][0] if tile.region else (0, 1)
-                        offset = tile.offset + slot * tile.pitch
-                        if share := _share(tensor, chunk, rank, rows, offset):
-                            shares.append(share)
+                    shares = list(_shares(tensor, chunk, by_rank, slot))
                     if shares:
-                        yield NeededChunk(names[tensor], tensor, chunk, shares)
+                        raw = None if chunk.load else RawRange(chunk.offset)
+                        yield NeededChunk(tensor, chunk, shares, raw)
+
+
+def _place(tensors: list[SavedTensor], volumes: int) -> TensorGroups:
+    """Give each tensor a layout and a mesh."""
+    # Split a tensor that is over a quarter of a volume's even share, to keep them balanced.
+    large = max(sum(tensor.nbytes for tensor in tensors) // (4 * volumes), MIN_CUT_BYTES)
+
+    def is_split(tensor: SavedTensor) -> bool:
+        return volumes > 1 and tensor.nbytes > large and tensor.shape[0] >= volumes
+
+    whole_bytes = sum(tensor.nbytes for tensor in tensors if not is_split(tensor))
+    dealt_bytes = 0
+    groups: TensorGroups = defaultdict(list)
+    for tensor in sorted(tensors, key=_place_in_files):
+        if is_split(tensor):
+            layout = Layout(tensor.shape, (volumes,), (Step(0, 0),))
+            mesh = volumes
+        else:  # divide the bytes evenly, and choose the volume that gets this tensor's middle
+            layout = Layout(tensor.shape)
+            mesh = (dealt_bytes + tensor.nbytes // 2) * volumes // (whole_bytes + 1)
+            dealt_bytes += tensor.nbytes
+        groups[tensor.dtype, layout, mesh].append(tensor)
+    return groups
+
+
+def _place_in_files(tensor: SavedTensor) -> tuple[str, int]:
+    if not tensor.chunks:
+        return "", 0
+    return str(tensor.chunks[0].file), tensor.chunks[0].offset
+
+
+def _shares(
+    tensor: SavedTensor, chunk: Chunk, tiles: dict[int, Tile], slot: int
+) -> Iterator[Share]:
+    """Yield the volumes' shares of a chunk, given what each holds of the tensor's group."""
+    if not tensor.nbytes:
+        return
+    one_row = (((0, 1),),)  # which stands for a scalar
+    (top, bottom), *inner = [runs[0] for runs in chunk.region or one_row]
+    row_corner = [start for start, _ in inner]
+    row_shape = [stop - start for start, stop in inner]
+    row_bytes = prod(row_shape) * tensor.itemsize
+    strides = packed_strides(tensor.shape or (1,))
+    for rank, tile in tiles.items():
+        tile_top, tile_bottom = (tile.region or one_row)[0][0]
+        first = max(top, tile_top)
+        last = min(bottom, tile_bottom)
+        if first < last:
+            in_tile = tensor.itemsize * distance((first - tile_top, *row_corner), strides)
+            yield Share(
+                rank,
+                rows=slice(first - top, last - top),
+                start=(first - top) * row_bytes,
+                stop=(last - top) * row_bytes,
+                offset=tile.offset + slot * tile.pitch + in_tile,
+                shape=(last - first, *row_shape),
+                strides=strides,
+                itemsize=tensor.itemsize,
+            )
 
 
 class FileReads:
-    """The reads that fill the extents of some ranks.
+    """The reads that fill the extents of some ranks."""
 
-    `sources` says for each chunk where its bytes lie in its file, or None if torch must decode it.
-    """
-
-    def __init__(
-        self, sources: Mapping[NeededChunk, RawRange | None], ranks: Collection[int]
-    ) -> None:
-        self.reads: list[FileRead] = []
+    def __init__(self, chunks: list[NeededChunk], ranks: Collection[int]) -> None:
+        self.reads: dict[int, list[FileRead]] = defaultdict(list)  # by rank
         self.shared: list[SharedBlock] = []
         self.verifiers: list[Verifier] = []
         self.decoded: list[tuple[NeededChunk, list[Share]]] = []  # the caller decodes these
-        for source, raw in sources.items():
-            if not (shares := [share for share in source.shares if share.rank in ranks]):
+        for needed in chunks:
+            shares = [share for share in needed.shares if share.rank in ranks]
+            if not shares:
                 continue
-            if raw is None:
-                self.decoded.append((source, shares))
+            if needed.raw is None:
+                self.decoded.append((needed, shares))
                 continue
-            self.verifiers.append(verifier := Verifier(source, raw))
-            (self._by_range if source.tensor.digest is None else self._by_block)(verifier, shares)
+            verifier = Verifier(needed, needed.raw)
+            self.verifiers.append(verifier)
+            if needed.tensor.digest is not None:
+                self._with_digest(verifier, shares)
+            elif needed.raw.crc is not None:
+                self._with_crc(verifier, shares)
+            else:
+                for share in shares:
+                    self._add(verifier, share, share.start, share.stop, Check.NONE)
 
     def check(self) -> None:
         """Verify every chunk. Call it once all reads and shared blocks have been hashed."""
         for verifier in self.verifiers:
             verifier.check()
 
-    def _by_range(self, verifier: Verifier, shares: list[Share]) -> None:
-        """Plan a chunk that has a CRC or no checksum. A CRC needs every byte to be read."""
-        check, end = Check.NONE if verifier.raw.crc is None else Check.CRC, 0
+    def _with_crc(self, verifier: Verifier, shares: list[Share]) -> None:
+        """Plan a chunk that has a CRC, for which the bytes between the shares must be read too."""
+        start = 0
         for share in shares:
-            if check:
-                for start, stop in _in_blocks(end, share.start):
-                    self._add(verifier, share, start, stop, check)
-            for start, stop in _in_blocks(share.start, share.stop):
-                self._add(verifier, share, start, stop, check)
-            end = share.stop
-        if check:
-            for start, stop in _in_blocks(end, verifier.source.nbytes):
-                self._add(verifier, shares[-1], start, stop, check)
+            stop = verifier.needed.nbytes if share is shares[-1] else share.stop
+            self._add(verifier, share, start, stop, Check.CRC)
+            start = stop
 
-    def _by_block(self, verifier: Verifier, shares: list[Share]) -> None:
+    def _with_digest(self, verifier: Verifier, shares: list[Share]) -> None:
         """Plan a chunk of our own format, which is verified one digest block at a time."""
-        nbytes, readers = verifier.source.nbytes, dict[int, list[Share]]()
+        nbytes = verifier.needed.nbytes
+        by_block: dict[int, list[Share]] = defaultdict(list)
         for share in shares:
             for start in range(share.start - share.start % BLOCK, share.stop, BLOCK):
-                readers.setdefault(start, []).append(share)
-        if verifier.source.tensor.block_hashes is None:  # the digest can only be checked as a whole
+                by_block[start].append(share)
+        if verifier.needed.tensor.block_hashes is None:  # the digest can only be checked as a whole
             for start in range(0, nbytes, BLOCK):
-                readers.setdefault(start, [shares[start * len(shares) // nbytes]])
-        for start, among in readers.items():
+                by_block.setdefault(start, [shares[start * len(shares) // nbytes]])
+        for start, readers in by_block.items():
             stop = min(start + BLOCK, nbytes)
-            ranges = [(max(start, each.start), min(stop, each.stop)) for each in among]
+            ranges = [(max(start, share.start), min(stop, share.stop)) for share in readers]
             # If the volumes will not store all of a block between them, each reads it whole.
-            if len(among) == 1 or sum(last - first for first, last in ranges) < stop - start:
-                for share in among:
+            if len(readers) == 1 or sum(last - first for first, last in ranges) < stop - start:
+                for share in readers:
                     self._add(verifier, share, start, stop, Check.BLOCK_HASH)
                 continue
-            self.shared.append(shared := SharedBlock(verifier, start, []))
-            for share, (first, last) in zip(among, ranges, strict=True):
+            parts = []
+            for share, (first, last) in zip(readers, ranges, strict=True):
                 self._add(verifier, share, first, last, Check.NONE)
-                shared.parts.append((share.rank, share.offset + first - share.start, last - first))
+                parts.append((share.rank, share.offset + first - share.start, last - first))
+            self.shared.append(SharedBlock(verifier, start, parts))
 
-    def _add(self, verifier: Verifier, share: Share, start: int, stop: int, check: Check) -> None:
-        """Have a share's volume read bytes `start:stop` of the chunk, and keep its own."""
-        piece = Piece(verifier.raw.offset + start, stop - start, check)
-        first, last = max(start, share.start), min(stop, share.stop)
-        if first < last:
-            piece.skipped, piece.kept = first - start, last - first
-            piece.target = share.target(first, last)
-        self.reads.append(FileRead(share.rank, piece, verifier))
-
-
-def _share(
-    tensor: SavedTensor, chunk: Chunk, rank: int, rows: tuple[int, int], offset: int
-) -> Share | None:
-    """Return a volume's share of a chunk, or None if it has none.
-
-    The volume holds `rows` of the tensor, starting at `offset` in its extent.
-    """
-    (top, bottom), *inner = [runs[0] for runs in chunk.region] or [(0, 1)]
-    first, last = max(top, rows[0]), min(bottom, rows[1])
-    if first >= last:
-        return None
-    shape = (last - first, *(stop - start for start, stop in inner))
-    strides, itemsize = packed_strides(tensor.shape or (1,)), tensor.itemsize
-    offset += itemsize * distance((first - rows[0], *(start for start, _ in inner)), strides)
-    own, row_bytes = slice(first - top, last - top), prod(shape[1:]) * itemsize
-    return Share(
-        rank, own, own.start * row_bytes, own.stop * row_bytes, offset, shape, strides, itemsize
-    )
-
-
-def _in_blocks(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    return ((at, min(at + BLOCK, stop)) for at in range(start, stop, BLOCK))
-
-
-def _place_in_files(tensor: SavedTensor) -> tuple[str, int]:
-    chunks = tensor.chunks
-    return (str(chunks[0].file), chunks[0].offset) if chunks else ("", 0)
+    def _add(self, verifier: Verifier, share: Share, begin: int, end: int, check: Check) -> None:
+        """Have a share's volume read bytes `begin:end` of the chunk, and keep its own."""
+        for start in range(begin, end, BLOCK):
+            stop = min(start + BLOCK, end)
+            piece = Piece(verifier.raw.offset + start, stop - start, check)
+            first = max(start, share.start)
+            last = min(stop, share.stop)
+            if first < last:
+                piece.skipped = first - start
+                piece.kept = last - first
+                piece.target = share.target(first, last)
+            self.reads[share.rank].append(FileRead(piece, verifier))

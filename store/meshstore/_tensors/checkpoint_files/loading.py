@@ -13,10 +13,10 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
 
 import torch
 
@@ -36,28 +36,21 @@ from meshstore_core.messages.to_volume import CopyExtents
 from meshstore_core.net.link import BrokenLinkError
 from meshstore_core.storage import Location, for_each
 from meshstore_core.storage.reading import end_to_end, placing, read_pieces
-from meshstore_core.workers import in_thread, together
+from meshstore_core.workers import in_thread, run_concurrently, together
 
+from .batching import Progress, Tally, batches
 from .delegating import NotDelegatedError, describe_for, patience, report_takeover
 from .files import disk_errors
 from .load_plan import FileRead, FileReads, LoadLayout, NeededChunk, Share, SharedBlock
-from .model import Checkpoint, Elements, RawRange, span_of
-from .writing import Progress
+from .model import Checkpoint, Elements, span_of
 
 logger = logging.getLogger("meshstore")
-
-Task = TypeVar("Task")
 
 BATCH_BYTES = 2 * BLOCK  # for object storage, and for what the caller reads
 # A volume reads a disk in larger batches, because each request costs as much as reading 4 MiB.
 DISK_BATCH_BYTES = 8 * BLOCK
-MAX_BATCH_TASKS = 1024
 BATCHES_IN_FLIGHT = 4  # for each volume; four times as many from object storage
 CALLERS_BATCHES = 4  # how many batches the caller holds in memory at a time
-
-
-def _ignore(nbytes: int) -> None:
-    pass
 
 
 async def load_checkpoint(
@@ -67,7 +60,7 @@ async def load_checkpoint(
     version: int | None = None,
     keep: int = 1,
     allow_pickle: bool = False,
-    progress: Progress = _ignore,
+    progress: Progress | None = None,
 ) -> int:
     """Put an opened checkpoint, or part of one, as one version of a key, and return its number.
 
@@ -79,13 +72,15 @@ async def load_checkpoint(
     async def run() -> int:
         connection = await connection_to(store_name)
         volumes = max(len(connection.volumes), 1)
-        placement = await in_thread(LoadLayout, checkpoint, volumes, allow_pickle)
-        sources = await _locate_chunks(placement.sources, checkpoint.files[0])
-        load = _Load(checkpoint, sources, connection.settings, progress)
-        job, numbers, parts = f"load-{os.urandom(8).hex()}", [], load.parts(placement, key)
+        layout = await in_thread(LoadLayout, checkpoint, volumes, allow_pickle)
+        await _locate_chunks(layout.chunks, checkpoint.files[0])
+        parts = _Load(checkpoint, layout, connection.settings, progress).parts(key)
+        job = f"load-{os.urandom(8).hex()}"
+        numbers = []
 
         async def put(rank: int, part: Outgoing) -> None:
-            writer, ticket = Writer(job, rank), new_ticket()
+            writer = Writer(job, rank)
+            ticket = new_ticket()
             request = Put(writer, [part.item], (), version, keep, writers=len(parts))
             try:
                 numbers.append(await commit.put(store_name, ticket, request, [part]))
@@ -94,7 +89,7 @@ async def load_checkpoint(
                 raise
 
         try:
-            await together(*(put(*each) for each in parts.items()))
+            await together(*map(put, parts, parts.values()))
         finally:
             commit.end_job(connection, job)
         return numbers[0][0]
@@ -107,17 +102,16 @@ async def load_checkpoint(
         raise
 
 
-async def _locate_chunks(
-    sources: list[NeededChunk], where: Location
-) -> dict[NeededChunk, RawRange | None]:
-    """Find where each chunk's bytes lie in its file. None means that torch must decode it."""
-    found = {each: None if each.chunk.load else RawRange(each.chunk.offset) for each in sources}
-    unknown = [(each, each.chunk.locate) for each in sources if each.chunk.locate]
-    for at in range(0, len(unknown), 256):  # in steps, so that it can be cancelled
-        chunks, calls = zip(*unknown[at : at + 256], strict=True)
-        results = await in_thread(for_each, where, lambda locate: locate(), list(calls))
-        found.update(zip(chunks, results, strict=True))
-    return found
+async def _locate_chunks(chunks: list[NeededChunk], where: Location) -> None:
+    """Look for the raw bytes of the chunks that torch would otherwise have to decode."""
+
+    def locate(needed: NeededChunk) -> None:
+        assert needed.chunk.locate is not None
+        needed.raw = needed.chunk.locate()
+
+    unknown = [needed for needed in chunks if needed.chunk.locate]
+    for first in range(0, len(unknown), 256):  # in steps, so that it can be cancelled
+        await in_thread(for_each, where, locate, unknown[first : first + 256])
 
 
 class _Load:
@@ -131,48 +125,49 @@ class _Load:
     """
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        sources: dict[NeededChunk, RawRange | None],
-        store: Settings,
-        progress: Progress,
+        self, checkpoint: Checkpoint, layout: LoadLayout, store: Settings, progress: Progress | None
     ) -> None:
         self.checkpoint = checkpoint
-        self.sources = sources
+        self.layout = layout
         self.store = store
         self.caller_slots = asyncio.Semaphore(CALLERS_BATCHES)
-        self._progress = progress
+        self._tally = Tally(progress)
         self._unfilled: set[int] = set()
         self._waiting: dict[int, Copy] = {}
         self._next: asyncio.Future[asyncio.Task[None]] = asyncio.Future()
 
-    def parts(self, placement: LoadLayout, key: str) -> dict[int, Outgoing]:
+    def parts(self, key: str) -> dict[int, Outgoing]:
         """Return the parts to put, by the rank of their volume."""
-        schema, objects, parts = placement.schema, placement.objects, {}
-        for rank in range(placement.volumes):
-            coordinates = placement.coordinates(rank)
-            nbytes, shards = schema.packing(coordinates).tensor_bytes, []
-            if not rank and objects:  # readers take objects from the lowest rank
-                blob = torch.frombuffer(objects, dtype=torch.uint8)
+        layout = self.layout
+        schema = layout.schema
+        parts = {}
+        for rank in range(layout.volumes):
+            coordinates = layout.coordinates(rank)
+            nbytes = schema.packing(coordinates).tensor_bytes
+            shards = []
+            if rank == 0 and layout.objects:  # readers take objects from the lowest rank
+                blob = torch.frombuffer(layout.objects, dtype=torch.uint8)
                 shards.append(Shard(nbytes, torch.uint8, blob))
-                nbytes += len(objects)
-            if nbytes or not rank:
-                item = PutItem(key, schema.digest, coordinates, placement.meshes)
-                parts[rank] = Outgoing(
-                    item, schema, shards, nbytes, partial(self._feed, rank), rank
-                )
+                nbytes += len(layout.objects)
+            if nbytes or rank == 0:
+                item = PutItem(key, schema.digest, coordinates, layout.meshes)
+                feed = partial(self._feed, rank)
+                parts[rank] = Outgoing(item, schema, shards, nbytes, feed, rank)
         self._unfilled = {rank for rank, part in parts.items() if part.nbytes}
         return parts
 
     async def fill_alone(self, rank: int, copy: Copy) -> None:
         """Fill and verify one extent without the help of other volumes."""
-        await _Round(self, {rank: copy}, _ignore).run()
+        await _Round(self, {rank: copy}, Tally()).run()
 
     async def _feed(self, rank: int, copies: list[Copy]) -> None:
         """Fill a part's extents. The put calls this where it would otherwise send data."""
         first, *replicas = copies
-        await (self._join(rank, first) if self._unfilled else self.fill_alone(rank, first))
-        await together(*(self._replicate(rank, first, each) for each in replicas))
+        if self._unfilled:
+            await self._join(rank, first)
+        else:
+            await self.fill_alone(rank, first)
+        await together(*(self._replicate(rank, first, replica) for replica in replicas))
 
     async def _join(self, rank: int, copy: Copy) -> None:
         """Add an extent to the next round and wait for it. The last part to join starts it."""
@@ -180,7 +175,8 @@ class _Load:
         self._waiting[rank] = copy
         if self._waiting.keys() == self._unfilled:
             started.set_result(bridge.spawn(self._fill_all(self._waiting)))
-            self._waiting, self._next = {}, asyncio.Future()
+            self._waiting = {}
+            self._next = asyncio.Future()
         try:
             await asyncio.wait([started])
             await asyncio.wait([started.result()])
@@ -199,18 +195,10 @@ class _Load:
         started.result().result()
 
     async def _fill_all(self, copies: dict[int, Copy]) -> None:
-        done = 0
-
-        def count(nbytes: int) -> None:
-            nonlocal done
-            done += nbytes
-            self._progress(nbytes)
-
         try:
-            await _Round(self, copies, count).run()
-        except (BrokenLinkError, asyncio.CancelledError):  # it may run again, so undo its progress
-            if done:
-                self._progress(-done)
+            await _Round(self, copies, self._tally).run()
+        except (BrokenLinkError, asyncio.CancelledError):  # it may run again
+            self._tally.undo()
             raise
         self._unfilled.clear()
 
@@ -237,43 +225,45 @@ class _Round:
 
     async def run(self) -> None:
         checkpoint = self._load.checkpoint
-        plan = await in_thread(FileReads, self._load.sources, self._copies.keys())
-        by_rank: dict[int, list[FileRead]] = {}
-        for read in plan.reads:
-            by_rank.setdefault(read.rank, []).append(read)
-        limit, in_flight = DISK_BATCH_BYTES, BATCHES_IN_FLIGHT
-        if checkpoint.files[0].is_remote:
-            limit, in_flight = BATCH_BYTES, 4 * BATCHES_IN_FLIGHT
-        decoded = _batches(plan.decoded, lambda each: each[0].nbytes)
+        plan = await in_thread(FileReads, self._load.layout.chunks, self._copies.keys())
+        decoded = batches(plan.decoded, lambda pair: pair[0].nbytes, BATCH_BYTES)
         await together(
-            *(
-                _run_all(self._read, _by_file(reads, limit), in_flight)
-                for reads in by_rank.values()
-            ),
-            _run_all(self._decode, decoded, CALLERS_BATCHES),
+            *map(self._read_all, plan.reads, plan.reads.values()),
+            run_concurrently(self._decode, decoded, CALLERS_BATCHES),
         )
         try:
-            await _run_all(self._hash_shared, iter(plan.shared), 2 * len(self._copies))
+            await run_concurrently(self._hash_shared, plan.shared, 2 * len(self._copies))
         except StoreError as error:  # the volumes may be unable to reach each other
             logger.info("a shared block could not be hashed, so each volume reads alone: %s", error)
             return await together(*map(self._load.fill_alone, self._copies, self._copies.values()))
         await in_thread(plan.check)
         await in_thread(checkpoint.check_unchanged)
 
-    async def _read(self, batch: list[FileRead]) -> None:
+    async def _read_all(self, rank: int, reads: list[FileRead]) -> None:
+        limit = DISK_BATCH_BYTES
+        in_flight = BATCHES_IN_FLIGHT
+        if self._load.checkpoint.files[0].is_remote:
+            limit = BATCH_BYTES
+            in_flight *= 4
+        await run_concurrently(partial(self._read, rank), _by_file(reads, limit), in_flight)
+
+    async def _read(self, rank: int, batch: list[FileRead]) -> None:
         """Have a volume read a batch. Once it has failed to, the caller reads for it."""
-        rank, file = batch[0].rank, batch[0].verifier.source.chunk.file
-        copy, pieces, checksums = self._copies[rank], [read.piece for read in batch], None
+        copy = self._copies[rank]
+        file = batch[0].file
+        pieces = [read.piece for read in batch]
+        checksums = None
         if rank not in self._unable:
             checksums = await self._read_by_volume(copy, file, pieces)
         if checksums is None:
             self._unable.add(rank)
             checksums = []
-            for few in _batches(pieces, lambda piece: piece.size):
+            for few in batches(pieces, lambda piece: piece.size, BATCH_BYTES):
                 checksums += await self._read_by_caller(copy, file, few)
-        for (_, piece, verifier), checksum in zip(batch, checksums, strict=True):
+        for (piece, verifier), checksum in zip(batch, checksums, strict=True):
             if piece.check:
-                verifier.found.append((piece.offset - verifier.raw.offset, piece.size, checksum))
+                start = piece.offset - verifier.raw.offset
+                verifier.checksums.append((start, piece.size, checksum))
         self._progress(sum(piece.kept for piece in pieces))
 
     async def _read_by_volume(
@@ -315,80 +305,56 @@ class _Round:
     async def _decode(self, batch: list[tuple[NeededChunk, list[Share]]]) -> None:
         """Decode chunks with torch in this process, and send each volume its rows."""
         async with self._load.caller_slots:
-            loads = [source.chunk.load for source, _ in batch]
+            loads = [needed.chunk.load for needed, _ in batch]
             arrays: list[Elements] = await in_thread(
                 for_each, batch[0][0].chunk.file, lambda load: load(), loads
             )
-            by_rank: dict[int, list[tuple[Elements, Share]]] = {}
+            sources: dict[int, list[Elements]] = defaultdict(list)  # both by rank
+            places: dict[int, list[tuple[int, ...]]] = defaultdict(list)
             for array, (_, shares) in zip(arrays, batch, strict=True):
                 for share in shares:
-                    rows = array[share.rows] if array.ndim else array
-                    by_rank.setdefault(share.rank, []).append((rows, share))
-            for rank, found in by_rank.items():
-                target = Selection.of([r for _, s in found for r in s.target(s.start, s.stop)])
-                await _write(self._copies[rank], span_of([rows for rows, _ in found]), target)
+                    sources[share.rank].append(array[share.rows] if array.ndim else array)
+                    places[share.rank] += share.target(share.start, share.stop)
+            for rank in sources:
+                target = Selection.of(places[rank])
+                await _write(self._copies[rank], span_of(sources[rank]), target)
                 self._progress(target.nbytes)
 
     async def _hash_shared(self, shared: SharedBlock) -> None:
         """Have one volume gather a shared block from the extents that hold it, and hash it."""
-        # Group by volume, because two ranks' extents share one while another volume is down.
-        by_volume: dict[int, list[tuple[Copy, int, int, int]]] = {}
+        # A volume takes one gather for its own extents, and has two while another is down.
+        by_volume: dict[int, list[tuple[Copy, int, int, int]]] = defaultdict(list)
         nbytes = 0
         for rank, offset, size in shared.parts:
             copy = self._copies[rank]
-            by_volume.setdefault(copy.transport.volume.id, []).append((copy, offset, size, nbytes))
+            by_volume[copy.transport.volume.id].append((copy, offset, nbytes, size))
             nbytes += size
-        gathers = []
-        for parts in by_volume.values():
-            source = Selection.of([(n, 1, at, size) for n, (_, at, size, _) in enumerate(parts)])
-            target = Selection.of([(0, 1, start, size) for _, _, size, start in parts])
-            volume = parts[0][0].transport.volume
-            extents = [copy.extents.ids[0] for copy, *_ in parts]
-            gathers.append(
-                Gather(volume, extents, *(s.rows(0, s.nbytes) for s in (source, target)))
-            )
+        gathers = list(map(_gather, by_volume.values()))
         link = self._copies[shared.parts[0][0]].transport.link
-        [[found]] = await link.call(HashBatch(FileBatch([nbytes], [(0, nbytes)], gathers)))
-        shared.verifier.found.append((shared.start, nbytes, found))
+        [[block_hash]] = await link.call(HashBatch(FileBatch([nbytes], [(0, nbytes)], gathers)))
+        shared.verifier.checksums.append((shared.start, nbytes, block_hash))
+
+
+def _gather(parts: list[tuple[Copy, int, int, int]]) -> Gather:
+    """Plan a gather from one volume. A part is an extent, an offset there, a target and a size."""
+    extents: list[int] = []
+    sources = []
+    targets = []
+    for copy, offset, start, size in parts:
+        sources.append((len(extents), 1, offset, size))
+        targets.append((0, 1, start, size))
+        extents.append(copy.extents.ids[0])
+    source, target = Selection.of(sources), Selection.of(targets)
+    volume = parts[0][0].transport.volume
+    return Gather(volume, extents, source.rows(0, source.nbytes), target.rows(0, target.nbytes))
 
 
 async def _write(copy: Copy, source: Span, target: Selection) -> None:
     await copy.transport.write(copy.lease, copy.extents, source, target)
 
 
-async def _run_all(
-    work: Callable[[Task], Awaitable[None]], tasks: Iterator[Task], count: int
-) -> None:
-    """Run `work` on every task, `count` at a time."""
-
-    async def worker() -> None:
-        for task in tasks:
-            await work(task)
-
-    await together(*(worker() for _ in range(count)))
-
-
 def _by_file(reads: list[FileRead], limit: int) -> Iterator[list[FileRead]]:
     """Group reads into batches that each cover one file, in ascending order of offset."""
-
-    def file_of(read: FileRead) -> str:
-        return str(read.verifier.source.chunk.file)
-
-    reads.sort(key=lambda read: (file_of(read), read.piece.offset))
-    for _, of_one_file in groupby(reads, file_of):
-        yield from _batches(of_one_file, lambda read: read.piece.size, limit)
-
-
-def _batches(
-    tasks: Iterable[Task], size_of: Callable[[Task], int], limit: int = BATCH_BYTES
-) -> Iterator[list[Task]]:
-    batch: list[Task] = []
-    room = limit
-    for task in tasks:
-        if batch and (size_of(task) > room or len(batch) == MAX_BATCH_TASKS):
-            yield batch
-            batch, room = [], limit
-        batch.append(task)
-        room -= size_of(task)
-    if batch:
-        yield batch
+    reads.sort(key=lambda read: (str(read.file), read.piece.offset))
+    for _, of_one_file in groupby(reads, lambda read: str(read.file)):
+        yield from batches(of_one_file, lambda read: read.piece.size, limit)

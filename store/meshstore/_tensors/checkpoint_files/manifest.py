@@ -19,7 +19,6 @@ from meshstore_core.regions import whole_region
 from meshstore_core.schema import Kind
 from meshstore_core.storage import Location, for_each
 
-from .dtypes import ITEMSIZES, as_written
 from .files import (
     MAX_INDEX_BYTES,
     MAX_JSON_BYTES,
@@ -29,8 +28,16 @@ from .files import (
     parse_json,
     read_all,
 )
-from .model import Checkpoint, CheckpointEntry, Chunk, SavedTensor, check_tree, checked_shape
-from .safetensors_file import Header, read_header
+from .model import (
+    ITEMSIZES,
+    Checkpoint,
+    CheckpointEntry,
+    Chunk,
+    SavedTensor,
+    check_tree,
+    checked_shape,
+)
+from .safetensors_file import Header, as_written, read_header
 
 FORMAT = 2  # the newest format that this release reads and writes
 MANIFEST = "meshstore.json"
@@ -42,7 +49,7 @@ _FORMAT_1_TAGS = frozenset(
     | {"dict", "ordered_dict", "counter", "default_dict", "deque", "path", "dtype", "device"}
     | {"array", "scalar", "tensor", "pickle"}
 )
-_KINDS: dict[str, Kind | None] = {"tensor": None} | {kind.name.lower(): kind for kind in Kind}
+_KINDS = {kind.name.lower(): kind for kind in Kind}
 
 
 class FileRecord(msgspec.Struct):
@@ -81,12 +88,12 @@ class Manifest(msgspec.Struct, omit_defaults=True):
         tensors: dict[str, TensorRecord],
     ) -> "Manifest":
         """Build a manifest for these entries, in the oldest format that can hold them."""
-        entries = [
-            (list(path), "tensor", names[value])
-            if kind is None
-            else (list(path), kind.name.lower(), value)
-            for path, kind, value in items
-        ]
+        entries = []
+        for path, kind, value in items:
+            if kind is None:
+                entries.append((list(path), "tensor", names[value]))
+            else:
+                entries.append((list(path), kind.name.lower(), value))
         return cls(_oldest_format(items), files, tensors, entries)
 
     def encode(self) -> bytes:
@@ -98,7 +105,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     def index(self) -> dict[str, object]:
         """Return the contents of the Hugging Face index that matches this manifest."""
         records = self.tensors.values()
-        total = sum(prod(each.shape) * ITEMSIZES.get(each.dtype, 0) for each in records)
+        total = sum(prod(record.shape) * ITEMSIZES.get(record.dtype, 0) for record in records)
         weight_map = {name: record.file for name, record in self.tensors.items()}
         return {"metadata": {"total_size": total}, "weight_map": weight_map}
 
@@ -120,22 +127,25 @@ def read_ours(folder: Location) -> Checkpoint:
     for name in list(weights)[:MAX_HELD_FILES]:
         with disk_errors("read", weights[name]):
             weights[name] = weights[name].held()
-    found = for_each(folder, lambda name: _header(weights[name], manifest.files[name]), [*weights])
-    headers = dict(zip(weights, found, strict=True))
+
+    def header_of(name: str) -> Header:
+        header = read_header(weights[name])
+        if FileRecord(header.file_size, header.digest) != manifest.files[name]:
+            raise damaged(weights[name], "its header is not the one that was saved")
+        return header
+
+    headers = dict(zip(weights, for_each(folder, header_of, list(weights)), strict=True))
     tensors = {name: _tensor(name, manifest, headers, file) for name in manifest.tensors}
     items = []
     for path, kind, value in manifest.entries:
-        if kind not in _KINDS or (
-            kind == "tensor" and not (type(value) is str and value in tensors)
-        ):
+        if kind in _KINDS:
+            items.append(CheckpointEntry(tuple(path), _KINDS[kind], value))
+        elif kind == "tensor" and type(value) is str and value in tensors:
+            items.append(CheckpointEntry(tuple(path), None, tensors[value]))
+        else:
             raise damaged(
                 file, f"its entry {path!r:.200} has an unknown kind or names an unknown tensor"
             )
-        items.append(
-            CheckpointEntry(
-                tuple(path), _KINDS[kind], tensors[value] if kind == "tensor" else value
-            )
-        )
     check_tree(items, file)
     files = [file, folder / INDEX, *weights.values()]
     checkpoint = Checkpoint(f"meshstore {manifest.format}", items, files, has_digests=True)
@@ -211,30 +221,24 @@ def _checksum(fields: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
 
 
-def _header(file: Location, record: FileRecord) -> Header:
-    header = read_header(file)
-    if (header.file_size, header.digest) != (record.size, record.header_digest):
-        raise damaged(file, "its header is not the one that was saved")
-    return header
-
-
 def _tensor(
     name: str, manifest: Manifest, headers: dict[str, Header], file: Location
 ) -> SavedTensor:
     record = manifest.tensors[name]
     shape = checked_shape(record.shape, name, file)
-    found = headers[record.file].tensors.get(name) if record.file in headers else None
+    header = headers.get(record.file)
+    in_file = header.tensors.get(name) if header else None
     if (
-        found is not None
-        and record.dtype in ITEMSIZES
-        and (found.dtype, found.shape) == as_written(record.dtype, shape, manifest.format)
+        in_file is None
+        or record.dtype not in ITEMSIZES
+        or (in_file.dtype, in_file.shape) != as_written(record.dtype, shape, manifest.format)
     ):
-        chunk = Chunk(whole_region(shape), found.chunks[0].file, found.chunks[0].offset)
-        tensor = SavedTensor(record.dtype, shape, [chunk], record.digest)
-        if record.blocks:
-            hashes = [record.blocks[at : at + 16] for at in range(0, len(record.blocks), 16)]
-            if len(hashes) != -(-tensor.nbytes // BLOCK) or tensor_digest(hashes) != record.digest:
-                raise damaged(file, f"the block hashes of {name!r:.200} do not match its digest")
-            tensor.block_hashes = hashes
-        return tensor
-    raise damaged(file, f"its tensor {name!r:.200} is not in {record.file!r:.200} as described")
+        raise damaged(file, f"its tensor {name!r:.200} is not in {record.file!r:.200} as described")
+    chunk = Chunk(whole_region(shape), in_file.chunks[0].file, in_file.chunks[0].offset)
+    tensor = SavedTensor(record.dtype, shape, [chunk], record.digest, name=name)
+    if record.blocks:
+        hashes = [record.blocks[start : start + 16] for start in range(0, len(record.blocks), 16)]
+        if len(hashes) != -(-tensor.nbytes // BLOCK) or tensor_digest(hashes) != record.digest:
+            raise damaged(file, f"the block hashes of {name!r:.200} do not match its digest")
+        tensor.block_hashes = hashes
+    return tensor

@@ -9,6 +9,7 @@ after, and the opening starts again if they differ.
 
 import contextlib
 import warnings
+from functools import partial
 
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
 from meshstore_core.storage import Info, Location, location_of
@@ -22,8 +23,6 @@ from .files import (
     disk_errors,
     file_size,
     first_few,
-    member,
-    optional_json,
     read_range,
     stamps,
     unsupported,
@@ -61,14 +60,17 @@ def _open_unless_replaced(
     path: Location, allow_pickle: bool, entry: EntryName | None
 ) -> Checkpoint | None:
     """Open a checkpoint, or return None if its files changed in the meantime."""
-    found = _locate(path)
-    is_folder = found.is_dir()
-    before = _stamps(found, is_folder)
+    located = _locate(path)
+    is_folder = located.is_dir()
+    before = _stamps(located, is_folder)
     try:
-        checkpoint = (_open_directory if is_folder else _open_file)(found, allow_pickle, entry)
+        if is_folder:
+            checkpoint = _open_directory(located, allow_pickle, entry)
+        else:
+            checkpoint = _open_file(located, allow_pickle, entry)
     except (CheckpointError, OSError):
-        found = _locate(path)
-        if _stamps(found, found.is_dir()) == before:
+        located = _locate(path)
+        if _stamps(located, located.is_dir()) == before:
             raise
         return None
     # Look the files up by name again, because one that is held open never seems to change.
@@ -102,11 +104,13 @@ def _stamps(path: Location, is_folder: bool) -> dict[Location, Info]:
     """Return the stamps of all files that may turn out to be part of the checkpoint."""
     files = [path]
     if is_folder or _lists_others(path.name):
-        folder, files = path if is_folder else path.parent, []
+        folder = path if is_folder else path.parent
+        files = []
         with contextlib.suppress(OSError):
-            listed = folder.children()
-            files = [folder / n for n in listed if known.holds_state(n) or _lists_others(n)]
-    return {file: found for file, found in stamps(files).items() if found}
+            for name in folder.children():
+                if known.holds_state(name) or _lists_others(name):
+                    files.append(folder / name)
+    return {file: stamp for file, stamp in stamps(files).items() if stamp}
 
 
 def _lists_others(name: str) -> bool:
@@ -116,7 +120,7 @@ def _lists_others(name: str) -> bool:
 
 def _check_size(checkpoint: Checkpoint) -> None:
     """Refuse tensors that are far larger than the files which describe them."""
-    file_bytes = sum(each.size for each in checkpoint.stamps.values() if each)
+    file_bytes = sum(stamp.size for stamp in checkpoint.stamps.values() if stamp)
     allowance = Allowance(file_bytes, FREE_TENSOR_BYTES)
     for tensor in checkpoint.tensors:
         if tensor.nbytes:
@@ -125,15 +129,15 @@ def _check_size(checkpoint: Checkpoint) -> None:
 
 def _open_file(file: Location, allow_pickle: bool, entry: EntryName | None = None) -> Checkpoint:
     start = read_range(file, 0, min(file_size(file), 9))
-    if file.name == INDEX and (file.parent / MANIFEST).exists():
-        return _open_directory(file.parent, allow_pickle)
-    if index := known.ANY_INDEX.fullmatch(file.name):
-        if index[1] == "safetensors":
-            return hugging_face.read_indexed(file, hugging_face.read_member, "safetensors")
-        return hugging_face.read_indexed(file, lambda f: _torch_save(f, allow_pickle), "torch.save")
-    if file.name == MANIFEST:
-        return _open_directory(file.parent, allow_pickle)
-    if _lists_others(file.name):
+    if file.name == MANIFEST or (file.name == INDEX and (file.parent / MANIFEST).exists()):
+        return _open_directory(file.parent, allow_pickle, entry)
+    index = known.ANY_INDEX.fullmatch(file.name)
+    if index and index[1] == "safetensors":
+        return hugging_face.read_indexed(file, hugging_face.read_member, "safetensors")
+    if index:
+        read_member = partial(_torch_save, allow_pickle=allow_pickle)
+        return hugging_face.read_indexed(file, read_member, "torch.save")
+    if known.is_dcp_metadata(file.name):
         listed = list(file.parent.children())
         if file.name != known.DCP_METADATA:  # the user chose the per-rank metadata
             listed = [name for name in listed if name != known.DCP_METADATA]
@@ -145,72 +149,43 @@ def _open_file(file: Location, allow_pickle: bool, entry: EntryName | None = Non
     return _torch_save(file, allow_pickle)
 
 
-def _open_directory(
-    folder: Location, allow_pickle: bool, entry: EntryName | None = None
-) -> Checkpoint:
+def _open_directory(folder: Location, allow_pickle: bool, entry: EntryName | None) -> Checkpoint:
     names = sorted(folder.children())
+    visible = [name for name in names if not name.startswith(".")]
+    has_dcp_data = any(name.endswith(".distcp") for name in visible)
     if MANIFEST in names:
         checkpoint = read_ours(folder)
-    elif any(
-        known.is_dcp_metadata(name) or (name.endswith(".distcp") and known.holds_state(name))
-        for name in names
-    ):
+    elif has_dcp_data or any(map(known.is_dcp_metadata, names)):
         checkpoint = _dcp(folder, names, allow_pickle, entry)
     else:
-        visible = [name for name in names if not name.startswith(".")]
         checkpoint = _open_model(folder, visible, allow_pickle)
     return _warn_of_unread(checkpoint, folder)
 
 
 def _open_model(folder: Location, names: list[str], allow_pickle: bool) -> Checkpoint:
     """Open a folder that Hugging Face's libraries wrote, choosing files as they would."""
-    if file := _chosen_by_config(folder) or _chosen_by_name(folder, names):
-        if file.suffix == ".safetensors":
-            return hugging_face.read_member(file)
+    file = hugging_face.main_file(folder, names)
+    if file and file.suffix == ".safetensors":
+        return hugging_face.read_member(file)
+    if file:
         return _open_file(file, allow_pickle)
-    files = [name for name in names if name.endswith(".safetensors")]
-    if files := [name for name in files if name not in known.ADAPTERS]:
-        return hugging_face.read_unindexed(
-            folder, [folder / name for name in known.without_variants(files)]
-        )
-    if adapter := next((name for name in known.ADAPTERS if name in names), None):
-        return _open_file(folder / adapter, allow_pickle)
+    files = hugging_face.weight_files(folder, names)
+    if files:
+        return hugging_face.read_unindexed(folder, files)
+    for adapter in known.ADAPTERS:
+        if adapter in names:
+            return _open_file(folder / adapter, allow_pickle)
     if known.megatron_backend(folder) == "zarr":
         advice = "Save it again from Megatron, in the torch_dist format."
         raise unsupported(folder, "Megatron's zarr format", advice)
     contents = "It has no visible files."
-    if held := first_few(known.unread(folder, []) or names):
-        contents = f"It has {held}. If one of those is the checkpoint, pass its path."
+    others = first_few(known.unread(folder, []) or names)
+    if others:
+        contents = f"It has {others}. If one of those is the checkpoint, pass its path."
     raise CheckpointNotFoundError(
         f"{folder} holds no checkpoint of a supported kind: no {MANIFEST}, .safetensors, "
         f".metadata or pytorch_model.bin. {contents}"
     )
-
-
-def _chosen_by_config(folder: Location) -> Location | None:
-    """Return the weights file that `config.json` names, if it names one."""
-    config = folder / "config.json"
-    name = optional_json(config).get("transformers_weights")
-    return None if name is None else member(folder, name, config)
-
-
-def _chosen_by_name(folder: Location, names: list[str]) -> Location | None:
-    """Return the file with the most preferred standard name, or else the only index."""
-    if name := next((name for name in known.PREFERRED if name in names), None):
-        index = folder / f"{name}.index.json"
-        # An index that lists this very file makes it one part of several.
-        if index.name in names:
-            with contextlib.suppress(CheckpointError):
-                if folder / name in hugging_face.read_weight_map(index).values():
-                    return index
-        return folder / name
-    for suffix in ".safetensors.", ".bin.":
-        indexes = [name for name in names if known.ANY_INDEX.fullmatch(name) and suffix in name]
-        if len(indexes := known.without_variants(indexes)) == 1:
-            return folder / indexes[0]
-        if any(name.endswith(".safetensors") and name not in known.ADAPTERS for name in names):
-            break
-    return None
 
 
 def _warn_of_unread(checkpoint: Checkpoint, folder: Location) -> Checkpoint:

@@ -21,9 +21,12 @@ import torch
 
 from meshstore._tensors.values import objects, plain
 from meshstore_core.errors import CheckpointError
+from meshstore_core.schema import entry_name
+from meshstore_core.storage import Location
 
 from .expansion import FREE_OBJECT_BYTES, ITEM_BYTES, MAX_GROWTH
 from .files import DamagedError
+from .model import CheckpointEntry
 
 PICKLE = "pickle"
 
@@ -47,7 +50,7 @@ def to_json(value: object, what: str, allow_pickle: bool) -> Any:
     except RecursionError:
         culprit = "a cycle"
     _check_allowed(what, culprit, allow_pickle)
-    return from_pickle(objects.full_pickle(value, what))
+    return _from_pickle(objects.full_pickle(value, what))
 
 
 def stored_to_json(stored: bytes, what: str, allow_pickle: bool) -> Any:
@@ -56,7 +59,7 @@ def stored_to_json(stored: bytes, what: str, allow_pickle: bool) -> Any:
     if opaque is None:
         return to_json(objects.loads(stored, what, allow_pickle=False), what, allow_pickle)
     _check_allowed(what, opaque.culprit, allow_pickle)
-    return from_pickle(opaque.pickled)
+    return _from_pickle(opaque.pickled)
 
 
 def _check_allowed(what: str, culprit: str, allow_pickle: bool) -> None:
@@ -68,13 +71,15 @@ def _check_allowed(what: str, culprit: str, allow_pickle: bool) -> None:
         )
 
 
-def from_pickle(pickled: bytes) -> Any:
+def _from_pickle(pickled: bytes) -> Any:
     """Return the JSON form that keeps a pickle as it is."""
     return {PICKLE: b64encode(pickled).decode()}
 
 
-def to_pickle(data: Any, what: str, allow_pickle: bool) -> bytes:
-    """Turn a JSON form into the object as a store keeps it. A saved pickle is not run here."""
+def stored_object(item: CheckpointEntry, file: Location, allow_pickle: bool) -> bytes:
+    """Return an entry's object as a store keeps it. A saved pickle is not run here."""
+    data = item.value
+    what = f"{file}: entry {entry_name(item.path)!r}"
     is_pickle = isinstance(data, dict) and list(data) == [PICKLE]
     if is_pickle and not allow_pickle:
         raise CheckpointError(
@@ -110,14 +115,17 @@ def expanded_size(value: object, *, count_tensors: bool = True) -> int:
         if type(value) in _SCALARS:
             return ITEM_BYTES
         if isinstance(value, torch.Tensor):
-            is_counted = count_tensors and type(value) is torch.Tensor
-            return ITEM_BYTES + (value.numel() * value.itemsize if is_counted else 0)
-        if (parts := _parts(value)) is None:
+            if count_tensors and type(value) is torch.Tensor:
+                return ITEM_BYTES + value.numel() * value.itemsize
+            return ITEM_BYTES
+        parts = _parts(value)
+        if parts is None:
             return ITEM_BYTES + _own_bytes(value)
         if id(value) not in sizes:
             sizes[id(value)] = None
             sizes[id(value)] = ITEM_BYTES + sum(map(measure, parts))
-        if (size := sizes[id(value)]) is None:
+        size = sizes[id(value)]
+        if size is None:
             raise RecursionError
         return size
 

@@ -16,11 +16,10 @@ from meshstore._tensors.get.source import HeldVersion, Source, Wanted
 from meshstore_core.copying.arrays import selection, table
 from meshstore_core.copying.engine import BEST_METHOD, copy_now
 from meshstore_core.copying.plan import Buffers, Selection, Span
-from meshstore_core.digests import BLOCK, block_hashes
+from meshstore_core.digests import BLOCK
 from meshstore_core.memory import scratch
 from meshstore_core.messages.records import PartInfo, VersionInfo
 from meshstore_core.planner.contents import Contents, Found
-from meshstore_core.planner.flat import flat_boxes
 from meshstore_core.planner.pieces import find_pieces
 from meshstore_core.regions import (
     Layout,
@@ -31,15 +30,15 @@ from meshstore_core.regions import (
     numel,
     packed_strides,
 )
-from meshstore_core.schema import Entry, Group, Schema, aligned, entry_name
+from meshstore_core.schema import aligned
 from meshstore_core.storage.local import ALIGNMENT
 from meshstore_core.storage.location import MAX_REQUESTS
 from meshstore_core.storage.reading import TruncatedError
-from meshstore_core.workers import in_thread, together
+from meshstore_core.workers import in_thread, run_concurrently
 
 from .files import disk_errors
-from .model import Checkpoint, SavedTensor
-from .plain_values import to_pickle
+from .model import Checkpoint, Reader, SavedTensor, TensorGroups, schema_of
+from .plain_values import stored_object
 
 DISK_THREADS = 4
 
@@ -61,20 +60,21 @@ class _Buffer:
         self.holds: tuple[SavedTensor, int, int] | None = None
         self._memory = scratch(BLOCK + 2 * ALIGNMENT)
         self._data = self._memory
+        self._reader = Reader()
 
-    def read(self, tensor: SavedTensor, name: str, start: int, stop: int) -> memoryview:
+    def read(self, tensor: SavedTensor, start: int, stop: int) -> memoryview:
         """Return some of a tensor's bytes. With a digest they are a block, and are checked."""
         if self.holds != (tensor, start, stop):
             self.holds = None
             self._data = self._fetch(tensor, start, stop)
-            _check(tensor, name, start, self._data)
             self.holds = tensor, start, stop
         return self._data
 
     def _fetch(self, tensor: SavedTensor, start: int, stop: int) -> memoryview:
-        chunk, size = tensor.chunks[0], stop - start
+        chunk = tensor.chunks[0]
+        size = stop - start
         if len(tensor.chunks) > 1 or chunk.load is not None or chunk.file.is_remote:
-            tensor.reader()(start, self._memory[:size])
+            self._reader.read(tensor, start, self._memory[:size])
             return self._memory[:size]
         # Reading whole pages lets a disk write straight into this memory.
         lead = (chunk.offset + start) % ALIGNMENT
@@ -82,7 +82,9 @@ class _Buffer:
         with disk_errors("read", chunk.file):
             if chunk.file.read_into(chunk.offset + start - lead, [pages]) < lead + size:
                 raise TruncatedError
-        return pages[lead : lead + size]
+        data = pages[lead : lead + size]
+        tensor.check_blocks(start, data)
+        return data
 
 
 class FileSource(Source):
@@ -90,8 +92,12 @@ class FileSource(Source):
 
     def __init__(self, checkpoint: Checkpoint, allow_pickle: bool = False) -> None:
         super().__init__()
-        self._checkpoint, self.allow_pickle = checkpoint, allow_pickle
-        schema = _outline(checkpoint)
+        self._checkpoint = checkpoint
+        self.allow_pickle = allow_pickle
+        groups: TensorGroups = defaultdict(list)  # as in a put by one rank
+        for tensor in checkpoint.tensors:
+            groups[tensor.dtype, Layout(tensor.shape), None].append(tensor)
+        schema = schema_of(checkpoint.items, groups)
         contents = Contents((PartInfo(0, schema.digest, ()),), {schema.digest: schema})
         manifest = VersionInfo(str(checkpoint.files[0]), 0, checkpoint.version or 0, (), ())
         self.candidates = [[HeldVersion(manifest, contents)]]
@@ -103,41 +109,31 @@ class FileSource(Source):
             await in_thread(self._checkpoint.check_unchanged)
 
     async def read_objects(self, wanted: list[tuple[HeldVersion, Found]]) -> list[bytes]:
-        pickles = []
-        for _, entry in wanted:
-            path, _, data = self._items[entry]
-            what = f"{self._checkpoint.files[0]}: entry {entry_name(path)!r}"
-            pickles.append(to_pickle(data, what, self.allow_pickle))
-        return pickles
+        file = self._checkpoint.files[0]
+        return [stored_object(self._items[entry], file, self.allow_pickle) for _, entry in wanted]
 
     async def _copy(self, wanted: Sequence[Wanted], buffers: Buffers, term: int = 0) -> None:
-        blocks: dict[tuple[Found, int], list[_Target]] = defaultdict(list)
+        blocks: dict[tuple[SavedTensor, int], list[_Target]] = defaultdict(list)
         for number, (_, entry, region, strides) in enumerate(wanted):
             tensor = self._items[entry].value
             memory = Buffers(buffers.places[16 * number : 16 * (number + 1)], buffers)
             target = _Target(region, strides, memory, *_flat_range(tensor, region))
             for block in _blocks_of(tensor, region):
-                blocks[entry, block].append(target)
-        remaining = iter(blocks.items())
-
-        async def worker() -> None:
-            for (entry, block), targets in remaining:
-                await self._copy_block(entry, block, targets)
-
+                blocks[tensor, block].append(target)
         self.has_written = True
         threads = MAX_REQUESTS if self._checkpoint.files[0].is_remote else DISK_THREADS
-        await together(*(worker() for _ in range(threads)))
+        await run_concurrently(lambda key: self._copy_block(*key, blocks[key]), blocks, threads)
 
-    async def _copy_block(self, entry: Found, block: int, targets: list[_Target]) -> None:
-        path, _, tensor = self._items[entry]
-        start, stop = block * BLOCK, min((block + 1) * BLOCK, tensor.nbytes)
+    async def _copy_block(self, tensor: SavedTensor, block: int, targets: list[_Target]) -> None:
+        start = block * BLOCK
+        stop = min(start + BLOCK, tensor.nbytes)
         if tensor.digest is None:
             start = max(start, min(target.first for target in targets) * tensor.itemsize)
             stop = min(stop, max(target.last for target in targets) * tensor.itemsize)
 
         def copy(buffer: _Buffer) -> None:
             with self._checkpoint.reading():
-                memory = Span.of(buffer.read(tensor, entry_name(path), start, stop)).buffers
+                memory = Span.of(buffer.read(tensor, start, stop)).buffers
             for target in targets:
                 source, places = _plan(tensor, start, stop, target)
                 copy_now(Span(source, memory), Span(places, target.memory), BEST_METHOD)
@@ -152,29 +148,6 @@ class FileSource(Source):
             if buffer.holds == wanted:
                 return self._idle.pop(index)
         return self._idle.pop(0) if self._idle else _Buffer()
-
-
-def _check(tensor: SavedTensor, name: str, start: int, block: memoryview) -> None:
-    if tensor.digest is None:
-        return
-    hashes = block_hashes(block)
-    if len(block) == tensor.nbytes:
-        tensor.check_hashes(hashes, name)
-    elif hashes != [_block_hashes(tensor, name)[start // BLOCK]]:
-        raise tensor.changed(name)
-
-
-def _block_hashes(tensor: SavedTensor, name: str) -> list[bytes]:
-    """Return the hashes behind a digest. The oldest manifests lack them, so they are computed."""
-    if tensor.block_hashes is None:
-        read, buffer, hashes = tensor.reader(), np.empty(BLOCK, np.uint8).data, []
-        for start in range(0, tensor.nbytes, BLOCK):
-            window = buffer[: tensor.nbytes - start]
-            read(start, window)
-            hashes += block_hashes(window)
-        tensor.check_hashes(hashes, name)
-        tensor.block_hashes = hashes
-    return tensor.block_hashes
 
 
 def _flat_range(tensor: SavedTensor, region: Region) -> tuple[int, int]:
@@ -207,28 +180,11 @@ def _plan(
         low, high = max(start, begin), min(stop, target.last * itemsize)
         size = high - low
         return Selection.of([(0, 1, low - start, size)]), Selection.of([(0, 1, low - begin, size)])
-    boxes = list(flat_boxes(tensor.shape, start // itemsize, stop // itemsize))
-    box_offsets = np.cumsum([0, *map(numel, boxes)]) * itemsize
+    boxes, box_offsets, _ = zip(*tensor.boxes(start, stop - start), strict=True)
     pieces = find_pieces(boxes, [target.region])
     strides = pieces.source_strides(itemsize)
-    offsets = box_offsets[pieces.source] + (pieces.source_corner * strides).sum(axis=1)
+    offsets = np.take(box_offsets, pieces.source) + (pieces.source_corner * strides).sum(axis=1)
     source = table(0, 1, offsets, itemsize, pieces.shape, strides)
     strides = np.array(target.strides) * itemsize
     offsets = (pieces.target_corner * strides).sum(axis=1)
     return selection(source), selection(table(0, 1, offsets, itemsize, pieces.shape, strides))
-
-
-def _outline(checkpoint: Checkpoint) -> Schema:
-    """Return a checkpoint's names, shapes and dtypes, as the schema of a put by one rank."""
-    groups: dict[tuple[str, int, Layout], dict[SavedTensor, int]] = {}
-    numbers: dict[tuple[str, int, Layout], int] = {}
-    entries = []
-    for index, (path, kind, value) in enumerate(checkpoint.items):
-        if kind is not None:
-            entries.append(Entry(path, int(kind), index))
-            continue
-        alike = value.dtype, value.itemsize, Layout(value.shape)
-        slots = groups.setdefault(alike, {})
-        number = numbers.setdefault(alike, len(numbers))
-        entries.append(Entry(path, number, slots.setdefault(value, len(slots))))
-    return Schema(entries, [Group(*alike, None, len(slots)) for alike, slots in groups.items()])

@@ -173,7 +173,8 @@ class RunFolder:
         return steps
 
     def finish_setting_aside(self) -> None:
-        if marker := self._read_marker():
+        marker = self._read_marker()
+        if marker:
             aside = RunFolder(self._aside / str(int(marker["into"])))
             for step in marker["steps"]:
                 _move(self.path(int(step)), aside.path(int(step)))
@@ -204,7 +205,7 @@ class RunFolder:
             names.add(f"step-{step}")
             if self.is_complete(step):
                 break
-        series.clear_leftovers(self.root, names.__contains__)
+        for_each(self.root, series.clear_leftovers, [self.root / name for name in sorted(names)])
         bucket_save.abort_uploads(self.root)
 
     def _described(self, folders: list[Location]) -> list[SavedStep]:
@@ -213,7 +214,8 @@ class RunFolder:
                 info = (folder / MANIFEST).info()
             if info is None:
                 return None
-            nbytes, metric = 0, None
+            nbytes = 0
+            metric = None
             with contextlib.suppress(CheckpointError):  # `meshstore verify` reports the damage
                 manifest = read_manifest(folder / MANIFEST)
                 nbytes = sum(file.size for file in manifest.files.values())
@@ -225,7 +227,8 @@ class RunFolder:
 
     def _set_aside_as(self, step: int) -> list[SavedStep]:
         aside = self.steps_set_aside()
-        if matching := [saved for saved in aside if saved.step == step]:
+        matching = [saved for saved in aside if saved.step == step]
+        if matching:
             return matching
         numbers = [saved.step for saved in aside]
         raise CheckpointNotFoundError(f"{self.root} has set no step {step} aside; it has {numbers}")

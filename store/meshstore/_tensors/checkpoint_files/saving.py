@@ -8,7 +8,8 @@ may not or cannot (see `delegating`), or the file needs torch for a `Rewrite` or
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import chain, filterfalse, zip_longest
 
 import torch
@@ -23,137 +24,136 @@ from meshstore_core.errors import StoreError
 from meshstore_core.messages.files import BeginFile, EndFile, Export, FileBatch, Gather
 from meshstore_core.messages.records import VolumeInfo
 from meshstore_core.planner.contents import Found
-from meshstore_core.planner.flat import flat_boxes
-from meshstore_core.regions import Region, local_shape, numel, packed_strides
+from meshstore_core.regions import local_shape, packed_strides
 from meshstore_core.schema import Kind, label
 from meshstore_core.storage import Location
-from meshstore_core.workers import in_thread, together
+from meshstore_core.workers import in_thread, run_concurrently, together
 
+from .batching import Progress, Tally
 from .delegating import describe_for, patience, report_takeover
 from .model import CheckpointEntry, SavedTensor
 from .plain_values import stored_to_json
-from .rewriting import Rewrite
+from .rewriting import Rewrite, Window
 from .selecting import EntryName, subtree
-from .writing import DataFile, Progress, Section, WriteOptions, write_checkpoint, write_file
+from .writing import DataFile, Section, new_checkpoint, write_file
 
 
 async def save_version(
-    snapshot: Source,
-    held: HeldVersion,
+    source: Source,
     target: Location,
-    progress: Progress,
+    progress: Progress | None,
     *,
     allow_pickle: bool,
     entry: EntryName | None = None,
     plan: Callable[[list[CheckpointEntry]], Rewrite] = Rewrite,
     is_claimed: bool = False,
-) -> None:
-    """Write a version that the snapshot holds.
+) -> int:
+    """Write the one version that the source holds, and return its number.
 
-    `plan` decides what to write for the entries. See `WriteOptions` for `is_claimed`.
+    `plan` decides what to write for the entries. See `new_checkpoint` for `is_claimed`.
     """
-    tensors: dict[Found, SavedTensor] = {}  # tied entries share one
+    [[version]] = source.candidates
+    key = version.manifest.key
+    stored = version.contents.entries
+    tensors: dict[Found, SavedTensor] = {}
     items = []
-    for path, stored in held.contents.entries.items():
-        if stored.info.is_tensor:
-            group = stored.info.group
-            tensor = tensors.setdefault(stored, SavedTensor(group.dtype, group.layout.shape))
-            items.append(CheckpointEntry(path, None, tensor))
-        elif stored.info.kind == Kind.OBJECT:
-            items.append(CheckpointEntry(path, Kind.OBJECT, path))  # until it has been read
+    for path, stored_entry in stored.items():
+        info = stored_entry.info
+        if info.is_tensor:
+            if stored_entry not in tensors:
+                tensors[stored_entry] = SavedTensor(info.group.dtype, info.group.layout.shape)
+            items.append(CheckpointEntry(path, None, tensors[stored_entry]))
+        elif info.kind == Kind.OBJECT:  # until it is read, its path in the store stands for it
+            items.append(CheckpointEntry(path, Kind.OBJECT, path))
         else:
-            items.append(CheckpointEntry(path, Kind(stored.info.kind), None))
+            items.append(CheckpointEntry(path, Kind(info.kind), None))
     if entry is not None:
-        items = subtree(items, entry, label(held.manifest.key))
+        items = subtree(items, entry, label(key))
+
     # Objects are read after selecting, so that one outside the entry cannot make the save fail.
-    await _read_objects(snapshot, held, items, allow_pickle)
-    rewrite = await in_thread(plan, items)
-    options = rewrite.options._replace(version=held.manifest.version, is_claimed=is_claimed)
-    save = _Save(snapshot, held, {tensor: stored for stored, tensor in tensors.items()}, progress)
-    await bridge.run(save.run(target, rewrite, options))
-
-
-async def _read_objects(
-    snapshot: Source, held: HeldVersion, items: list[CheckpointEntry], allow_pickle: bool
-) -> None:
-    """Replace the value of each object's item, which is its path in the store, with its JSON."""
-    indices = [index for index, item in enumerate(items) if item.kind is Kind.OBJECT]
-    wanted = [(held, held.contents.entries[items[index].value]) for index in indices]
-    pickles = await snapshot.read_objects(wanted)
+    objects = {index: item.value for index, item in enumerate(items) if item.kind is Kind.OBJECT}
+    pickles = await source.read_objects([(version, stored[path]) for path in objects.values()])
     with plain_torch():
-        for index, pickled in zip(indices, pickles, strict=True):
-            what = label(held.manifest.key, items[index].value)
-            items[index] = items[index]._replace(value=stored_to_json(pickled, what, allow_pickle))
+        for (index, path), pickled in zip(objects.items(), pickles, strict=True):
+            value = stored_to_json(pickled, label(key, path), allow_pickle)
+            items[index] = items[index]._replace(value=value)
+
+    rewrite = await in_thread(plan, items)
+    entries = {tensor: stored_entry for stored_entry, tensor in tensors.items()}
+    save = _Save(source, version, entries, Tally(progress))
+    await bridge.run(save.run(target, rewrite, is_claimed))
+    return version.manifest.version
 
 
+@dataclass
 class _Save:
     """Writes the data files of one save. `entries` gives each tensor's entry in the store."""
 
-    def __init__(
-        self,
-        snapshot: Source,
-        held: HeldVersion,
-        entries: dict[SavedTensor, Found],
-        progress: Progress,
-    ) -> None:
-        self._source = snapshot
-        self._held = held
-        self._entries = entries
-        self._progress = progress
+    source: Source
+    version: HeldVersion
+    entries: dict[SavedTensor, Found]
+    progress: Progress
 
-    async def run(self, target: Location, rewrite: Rewrite, options: WriteOptions) -> None:
-        writers = self._writers()
+    async def run(self, target: Location, rewrite: Rewrite, is_claimed: bool) -> None:
+        volumes = self._writers()
+        number = self.version.manifest.version
+        writers = max(len(volumes), 1)
+        async with new_checkpoint(target, rewrite, number, writers, is_claimed) as files:
+            for file in await self._export_all(volumes, files):
+                await write_file(file, rewrite, self._read, self.progress)
 
-        async def write_files(files: list[DataFile]) -> None:
-            left_over = list(filter(self._needs_torch, files))
-            remaining = filterfalse(self._needs_torch, files)
+    async def _export_all(self, volumes: list[VolumeInfo], files: list[DataFile]) -> list[DataFile]:
+        """Have the volumes write the files, and return those that are left for the caller."""
+        left_over = list(filter(self._needs_torch, files))
+        remaining = filterfalse(self._needs_torch, files)
 
-            async def work(volume: VolumeInfo) -> None:
-                for file in remaining:
-                    if not await self._export(volume, file):
-                        return left_over.append(file)  # and leave the rest to other volumes
+        async def work(volume: VolumeInfo) -> None:
+            for file in remaining:
+                if not await self._export(volume, file):
+                    left_over.append(file)
+                    return  # and leave the rest to other volumes
 
-            await together(*map(work, writers))
-            for file in (*left_over, *remaining):
-                await write_file(file, rewrite.wrap_fill(self._fill), self._progress)
-
-        await write_checkpoint(target, rewrite.items, write_files, options, max(len(writers), 1))
+        await together(*map(work, volumes))
+        return [*left_over, *remaining]
 
     @property
     def _snapshot(self) -> Snapshot:
-        assert isinstance(self._source, Snapshot)  # only its versions lie in volumes
-        return self._source
+        assert isinstance(self.source, Snapshot)  # only its versions lie in volumes
+        return self.source
 
     def _writers(self) -> list[VolumeInfo]:
         """Return the volumes that hold the version, ordered to spread the files over hosts."""
-        holders = {at.volume for part in self._held.manifest.stored for at in part.locations}
+        holders: set[int] = set()
+        for part in self.version.manifest.stored:
+            holders.update(location.volume for location in part.locations)
+        if not holders:
+            return []
         by_host = defaultdict(list)
-        for volume in self._snapshot.connection.volumes.values() if holders else ():
+        for volume in self._snapshot.connection.volumes.values():
             if volume.id in holders:
                 by_host[volume.endpoint.domain].append(volume)
         return [volume for volume in chain(*zip_longest(*by_host.values())) if volume]
 
     def _needs_torch(self, file: DataFile) -> bool:
         """Whether a file has a tensor that must be rewritten, or a Partial one to reduce."""
-        entries = map(self._entries.get, file.tensors.values())
-        return any(each is None or each.info.group.layout.partial for each in entries)
+        entries = map(self.entries.get, file.tensors.values())
+        return any(entry is None or entry.info.group.layout.partial for entry in entries)
 
     async def _export(self, volume: VolumeInfo, file: DataFile) -> bool:
         """Have a volume write a file, and return whether it did.
 
         A file has only one writer, because NFS can corrupt a page that two hosts write to.
         """
-        connection, path = self._snapshot.connection, file.path
-        number, remaining, done = int.from_bytes(os.urandom(7)), file.batches(), 0
+        connection = self._snapshot.connection
+        path = file.path
+        number = int.from_bytes(os.urandom(7))
+        tally = Tally(self.progress)
 
-        async def worker() -> None:
-            nonlocal done
-            for batch in remaining:
-                size = sum(section.nbytes for section in batch)
-                request = Export(number, batch[0].offset, self._batch(batch))
-                file.record(batch, await link.call(request, patience=patience(path, size)))
-                done += size
-                self._progress(size)
+        async def export(batch: list[Section]) -> None:
+            size = sum(section.nbytes for section in batch)
+            request = Export(number, batch[0].offset, self._batch(batch))
+            file.record(batch, await link.call(request, patience=patience(path, size)))
+            tally(size)
 
         try:
             with volumes_of(connection).while_up(volume):
@@ -163,8 +163,8 @@ class _Save:
                 try:
                     begin = BeginFile(number, name, settings, file.size, file.header)
                     await link.call(begin, patience=patience(path, len(file.header)))
-                    await together(worker(), worker())
-                    await link.call(EndFile(number, keep=True), patience=patience(path, done))
+                    await run_concurrently(export, file.batches(), 2)
+                    await link.call(EndFile(number, keep=True), patience=patience(path, file.size))
                 finally:
                     link.tell(EndFile(number, keep=False))
             # An endpoint such as localhost may be another server on the volume's host.
@@ -172,44 +172,36 @@ class _Save:
                 raise StoreError("its endpoint led to a different server")
         except StoreError as error:
             report_takeover(f"volume {volume.rank}", "write", path, error)
-            self._progress(-done)
+            tally.undo()
             await in_thread(file.renew)
             return False
         return True
 
     def _batch(self, batch: list[Section]) -> FileBatch:
         """Plan how a volume gathers a batch. It is planned as a get, with a buffer per box."""
-        wanted, windows = [], []
+        wanted = []
+        windows = []
         for section in batch:
-            for region, offset, size in _boxes(section):
-                strides = packed_strides(local_shape(region))
-                wanted.append((self._held, self._entries[section.tensor], region, strides))
+            entry = self.entries[section.tensor]
+            for box, offset, size in section.tensor.boxes(section.start, section.nbytes):
+                wanted.append((self.version, entry, box, packed_strides(local_shape(box))))
                 windows.append((section.offset - batch[0].offset + offset, size))
         order, plans = self._snapshot.plan_once(wanted)
         gathers = []
-        for read, extents in plans:
-            volume = self._snapshot.connection.volumes[read.volume]
-            source, target = (side.rows(0, side.nbytes) for side in read.plan)
+        for from_volume, extents in plans:
+            volume = self._snapshot.connection.volumes[from_volume.volume]
+            source, target = (side.rows(0, side.nbytes) for side in from_volume.plan)
             gathers.append(Gather(volume, extents, source, target))
         sizes = [section.nbytes for section in batch]
         return FileBatch(sizes, [windows[index] for index in order], gathers)
 
-    async def _fill(self, batch: list[tuple[Section, memoryview]]) -> None:
-        """Read a batch from the store into this process's buffers."""
+    async def _read(self, windows: list[Window]) -> None:
+        """Read from the store into this process's buffers."""
         reads = []
-        for section, window in batch:
-            entry = self._entries[section.tensor]
+        for tensor, start, memory in windows:
+            entry = self.entries[tensor]
             dtype = stored_dtype(entry.info.group)
-            for region, offset, size in _boxes(section):
-                flat = torch.frombuffer(window[offset:][:size], dtype=dtype)
-                reads.append(TensorRead(self._held, entry, region, flat.view(local_shape(region))))
-        await self._source.read(reads)
-
-
-def _boxes(section: Section) -> Iterator[tuple[Region, int, int]]:
-    """Split a section into boxes of its tensor, each with its byte offset and size."""
-    itemsize, offset = section.tensor.itemsize, 0
-    first, count = section.start // itemsize, section.nbytes // itemsize
-    for region in flat_boxes(section.tensor.shape, first, first + count):
-        yield region, offset, numel(region) * itemsize
-        offset += numel(region) * itemsize
+            for box, offset, size in tensor.boxes(start, len(memory)):
+                flat = torch.frombuffer(memory[offset : offset + size], dtype=dtype)
+                reads.append(TensorRead(self.version, entry, box, flat.view(local_shape(box))))
+        await self.source.read(reads)

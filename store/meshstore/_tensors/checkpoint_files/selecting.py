@@ -24,19 +24,18 @@ def subtree(items: list[CheckpointEntry], entry: EntryName, what: str) -> list[C
     names the checkpoint or key in an error.
     """
     moved = _paths_within(items, entry, what)
-    found = [item._replace(path=moved[item.path]) for item in items if item.path in moved]
-    if found[0].path:
-        found.insert(0, CheckpointEntry((), Kind.DICT, None))
+    selected = [item._replace(path=moved[item.path]) for item in items if item.path in moved]
+    if selected[0].path:
+        selected.insert(0, CheckpointEntry((), Kind.DICT, None))
     # Codes lie at the top of the value, keyed by the repr of their tensor's path, which changed.
-    renamed = {repr(old): repr(new) for old, new in moved.items()}
-    codes = [
-        item._replace(path=(CODES, renamed[str(item.path[1])], *item.path[2:]))
-        for item in items
-        if len(item.path) > 1 and item.path[0] == CODES and item.path[1] in renamed
-    ]
-    if codes and found[0].kind in (Kind.DICT, Kind.ORDERED_DICT):
-        found += CheckpointEntry((CODES,), Kind.DICT, None), *codes
-    return found
+    renamed: dict[object, str] = {repr(old): repr(new) for old, new in moved.items()}
+    codes = []
+    for path, kind, value in items:
+        if len(path) > 1 and path[0] == CODES and path[1] in renamed:
+            codes.append(CheckpointEntry((CODES, renamed[path[1]], *path[2:]), kind, value))
+    if codes and selected[0].kind in (Kind.DICT, Kind.ORDERED_DICT):
+        selected += CheckpointEntry((CODES,), Kind.DICT, None), *codes
+    return selected
 
 
 def may_hold(path: Path, entry: EntryName) -> bool:
@@ -48,14 +47,9 @@ def may_hold(path: Path, entry: EntryName) -> bool:
 
 def _paths_within(items: list[CheckpointEntry], entry: EntryName, what: str) -> dict[Path, Path]:
     """Map each path inside the entry to its path relative to the entry."""
-    paths = [item.path for item in items if item.path[:1] != (CODES,)]
-    names = {path: entry_name(path) for path in paths if path and path[-1] != METADATA}
-    if isinstance(entry, str):
-        roots = [path for path, name in names.items() if name == entry] or [
-            path for path, name in names.items() if unwrapped_name(name) == unwrapped_name(entry)
-        ]
-    else:
-        roots = [path for path in [_as_path(entry)] if path in names or not path]
+    is_tensor = {item.path: item.kind is None for item in items if item.path[:1] != (CODES,)}
+    names = {path: entry_name(path) for path in is_tensor if path and path[-1] != METADATA}
+    roots = _paths_named(names, entry)
     if len(roots) > 1:
         raise InvalidValueError(
             f"{what}: the entry {entry!r} is ambiguous, as it could mean "
@@ -63,20 +57,28 @@ def _paths_within(items: list[CheckpointEntry], entry: EntryName, what: str) -> 
         )
     if roots:
         depth = len(roots[0])
-        return {path: path[depth:] for path in paths if path[:depth] == roots[0]}
-    root: Path = ()
-    nested: dict[Path, Path] = {}
+        return {path: path[depth:] for path in is_tensor if path[:depth] == roots[0]}
     if isinstance(entry, str):
-        is_tensor = {item.path: item.kind is None for item in items if item.path[:1] != (CODES,)}
         root, nested = nest(is_tensor, entry, what)
-    if not nested:
-        tops = dict.fromkeys(names[path].partition(".")[0] for path in names if len(path) == 1)
-        raise NotFoundError(f"{what} has no entry {entry!r}. It has {first_few(tops) or 'none'}.")
-    return {old: new[len(root) :] for old, new in nested.items()}
+        if nested:
+            return {old: new[len(root) :] for old, new in nested.items()}
+    tops = dict.fromkeys(names[path].partition(".")[0] for path in names if len(path) == 1)
+    raise NotFoundError(f"{what} has no entry {entry!r}. It has {first_few(tops) or 'none'}.")
+
+
+def _paths_named(names: dict[Path, str], entry: EntryName) -> list[Path]:
+    """Return the paths that the entry may mean. Failing an exact name, wrappers are ignored."""
+    if not isinstance(entry, str):
+        path = _as_path(entry)
+        return [path] if path in names or not path else []
+    exact = [path for path, name in names.items() if name == entry]
+    if exact:
+        return exact
+    return [path for path, name in names.items() if unwrapped_name(name) == unwrapped_name(entry)]
 
 
 def _as_path(entry: object) -> Path:
     path = (entry,) if isinstance(entry, int) else entry
-    if not isinstance(path, list | tuple) or not all(type(each) in (str, int) for each in path):
+    if not isinstance(path, list | tuple) or not all(type(name) in (str, int) for name in path):
         raise InvalidTypeError(f"entry must be a dotted name or a tuple, got {entry!r:.80}")
     return tuple(path)

@@ -1,23 +1,21 @@
-"""Removes and cleans up the checkpoints in one folder, such as the steps of a run.
+"""Tells whether one of a series of checkpoints is there, removes it, or clears up after a kill.
 
-The functions block, and work alike on a disk and in a bucket. A missing root counts as empty. They
-raise `DiskError` if the storage refuses a request or cannot be reached.
+The functions block, and work alike on a disk and in a bucket. They raise `DiskError` if the
+storage refuses a request or cannot be reached.
 """
 
 import contextlib
-from collections.abc import Callable, Collection
-from itertools import filterfalse
+import json
+from collections.abc import Collection
 
-from meshstore_core.storage import Location, for_each
+from meshstore_core.storage import Location
 from meshstore_core.storage.cloud import CloudPath
 from meshstore_core.storage.local import LocalPath, is_temporary
 
 from . import bucket_save, disk_save
-from .file_names import REMOVING, begin_removal, finish_removal
+from .file_names import REMOVING, data_files, finish_removal
 from .files import disk_errors
-from .manifest import MANIFEST
-
-Wanted = Callable[[str], object]  # says whether a child's name is of interest
+from .manifest import INDEX, MANIFEST
 
 
 def is_committed(checkpoint: Location) -> bool:
@@ -44,46 +42,38 @@ def remove(checkpoint: Location) -> None:
         if isinstance(checkpoint, LocalPath):
             path = checkpoint.path
             if path.is_symlink():
-                return checkpoint.delete() if (path / MANIFEST).exists() else None
+                if (path / MANIFEST).exists():
+                    checkpoint.delete()
+                return
             if not path.parent.is_dir():
                 return
             disk_save.sweep(path, of_any_name=False)  # or a displaced copy would come back
         with _locked_against_saves(checkpoint):
             names = set(checkpoint.children()) if checkpoint.is_dir() else set()
             if MANIFEST in names:
-                begin_removal(checkpoint)
+                marker = json.dumps([*data_files(checkpoint), INDEX])
+                (checkpoint / REMOVING).put(marker.encode())
+                (checkpoint / MANIFEST).delete()
                 names = names - {MANIFEST} | {REMOVING}
             _finish(checkpoint, names)
 
 
-def clear_leftovers(root: Location, wanted: Wanted) -> None:
-    """Delete what killed saves and removals left of the wanted children, and nothing else.
+def clear_leftovers(checkpoint: Location) -> None:
+    """Delete what killed saves and removals left of a checkpoint, and nothing else.
 
-    Call it only in the process that saves them. Object storage has no locks, so a save that another
-    process is running there looks like a killed one, and would fail.
+    Call it only in the process that saves there. Object storage has no locks, so a save that
+    another process is running there looks like a killed one, and would fail.
     """
-
-    def clear(name: str) -> None:
-        folder = root / name
-        if isinstance(folder, LocalPath):
-            if folder.path.is_symlink():
-                return
-            disk_save.sweep(folder.path, of_any_name=False)
-        with _locked_against_saves(folder):
-            names = folder.children() if folder.is_remote or folder.is_dir() else {}
-            _finish(folder, names)
-        if folder.is_remote:
-            bucket_save.sweep(folder, names)
-
-    with disk_errors("clear", root):
-        for_each(root, clear, _folders(root, wanted))
-
-
-def _folders(root: Location, wanted: Wanted) -> list[str]:
-    """Return the wanted folders' names, including targets that have only a hidden sibling."""
-    names = root.names()
-    targets = disk_save.targets_of_siblings(names)
-    return sorted(filter(wanted, targets.union(filterfalse(disk_save.is_sibling, names))))
+    with disk_errors("clear", checkpoint):
+        if not isinstance(checkpoint, LocalPath):
+            names = checkpoint.children()
+            _finish(checkpoint, names)
+            bucket_save.sweep(checkpoint, names)
+        elif not checkpoint.path.is_symlink():
+            disk_save.sweep(checkpoint.path, of_any_name=False)
+            with _locked_against_saves(checkpoint):
+                if checkpoint.is_dir():
+                    _finish(checkpoint, checkpoint.names())
 
 
 def _locked_against_saves(folder: Location) -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,8 @@ The files go to a *staging* area, a `DiskSave` or a `BucketSave`, whose commit m
 checkpoint.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -26,40 +27,19 @@ from meshstore_core.storage.writing import OrderedWriter
 from meshstore_core.workers import in_thread, together
 
 from . import bucket_save, disk_save
-from .dtypes import ITEMSIZES
+from .batching import Progress, batches
 from .files import MAX_JSON_BYTES, disk_errors
 from .manifest import FileRecord, Manifest, TensorRecord
-from .model import CheckpointEntry, SavedTensor
+from .model import ITEMSIZES, SavedTensor
+from .rewriting import Fill, Rewrite, Window
 from .safetensors_file import METADATA_NAME, encode_header, header_digest
 
 BATCH_BYTES = 4 * BLOCK
-MAX_BATCH_SECTIONS = 1024
 MIN_FILE_BYTES = 64 << 20
 MAX_FILE_BYTES = 5 * 10**9
 MAX_FILE_TENSORS = 20_000  # keeps a header far below safetensors' limit
 
-Progress = Callable[[int], object]  # called with the number of bytes done since the last call
 _Staging = disk_save.DiskSave | bucket_save.BucketSave
-
-
-class WriteOptions(NamedTuple):
-    """The options of one write.
-
-    Attributes:
-        version: The version of the key, to record in the manifest.
-        is_export: The files are meant for other tools, so tensor names lose what torch's wrappers
-            add, such as `_orig_mod.`.
-        is_claimed: The caller manages the target folder. See `file_names.check_replaceable`.
-        only_file: A name for the one data file, for a reader that follows no index, as PEFT.
-        side_files: Returns the files to commit with the data, such as `config.json`, by name. It
-            is given each tensor's digest, which is known only once the data is written.
-    """
-
-    version: int | None = None
-    is_export: bool = False
-    is_claimed: bool = False
-    only_file: str | None = None
-    side_files: Callable[[Mapping[SavedTensor, str]], dict[str, bytes]] | None = None
 
 
 class Section(NamedTuple):
@@ -90,75 +70,78 @@ class DataFile:
 
     def batches(self) -> Iterator[list[Section]]:
         """Yield the file's sections in order, in batches of at most `BATCH_BYTES`."""
-        batch: list[Section] = []
-        room, offset = BATCH_BYTES, len(self.header)
-        for tensor in self.tensors.values():
-            for start in range(0, tensor.nbytes, BATCH_BYTES):
-                size = min(BATCH_BYTES, tensor.nbytes - start)
-                if size > room or len(batch) == MAX_BATCH_SECTIONS:
-                    yield batch
-                    batch, room = [], BATCH_BYTES
-                batch.append(Section(tensor, start, size, offset))
-                room, offset = room - size, offset + size
-        if batch:
-            yield batch
+        return batches(self._sections(), lambda section: section.nbytes, BATCH_BYTES)
 
     def record(self, batch: list[Section], hashes: list[list[bytes]]) -> None:
         """Keep the block hashes of each section of a batch, for the manifest."""
-        for section, each in zip(batch, hashes, strict=True):
-            self.hashes[section.tensor, section.start] = each
+        for section, of_section in zip(batch, hashes, strict=True):
+            self.hashes[section.tensor, section.start] = of_section
 
     def block_hashes(self, tensor: SavedTensor) -> list[bytes]:
-        starts = range(0, tensor.nbytes, BATCH_BYTES)
-        return [each for start in starts for each in self.hashes[tensor, start]]
+        hashes = []
+        for start in range(0, tensor.nbytes, BATCH_BYTES):
+            hashes += self.hashes[tensor, start]
+        return hashes
+
+    def _sections(self) -> Iterator[Section]:
+        offset = len(self.header)
+        for tensor in self.tensors.values():
+            for start in range(0, tensor.nbytes, BATCH_BYTES):
+                size = min(BATCH_BYTES, tensor.nbytes - start)
+                yield Section(tensor, start, size, offset)
+                offset += size
 
 
-# Copies the bytes of each section into the buffer that is paired with it.
-Fill = Callable[[list[tuple[Section, memoryview]]], Awaitable[None]]
-
-
-async def write_checkpoint(
+@asynccontextmanager
+async def new_checkpoint(
     target: Location,
-    items: list[CheckpointEntry],
-    write_files: Callable[[list[DataFile]], Awaitable[None]],
-    options: WriteOptions,
+    rewrite: Rewrite,
+    version: int | None,
     writers: int = 1,
-) -> None:
-    """Write a checkpoint atomically.
+    is_claimed: bool = False,
+) -> AsyncIterator[list[DataFile]]:
+    """Yield a new checkpoint's data files, and commit it atomically if the block does not raise.
+
+    The block must fill the files, record their hashes, and make them durable, as `write_file` does.
 
     Args:
         target: The checkpoint's folder.
-        items: The entries to write.
-        write_files: Fills the data files, records their hashes, and makes them durable.
-        options: See `WriteOptions`.
+        rewrite: What to write.
+        version: The version of the key, to record in the manifest.
         writers: How many files can be written at once. A large enough checkpoint gets about that
             many files, or more if they would exceed `MAX_FILE_BYTES`.
+        is_claimed: The caller manages the target folder. See `file_names.check_replaceable`.
     """
-    names = _tensor_names(items, options.is_export)
+    names = _tensor_names(rewrite)
     with disk_errors("write", target):
         # The thread appends to a list, so that the staging is closed even if this is cancelled.
         stagings: list[_Staging] = []
         try:
-            await in_thread(lambda: stagings.append(_staging(target, options.is_claimed)))
-            files = await in_thread(_lay_out, names, stagings[0], writers, options.only_file)
-            await write_files(files)
-            await in_thread(_finish, stagings[0], items, names, files, options)
+            await in_thread(lambda: stagings.append(_staging(target, is_claimed)))
+            files = await in_thread(_lay_out, names, stagings[0], writers, rewrite.only_file)
+            yield files
+            await in_thread(_commit, stagings[0], rewrite, names, files, version)
         finally:
             for staging in stagings:
                 await in_thread(staging.close)
 
 
-async def write_file(file: DataFile, fill: Fill, progress: Progress) -> None:
+async def write_file(file: DataFile, rewrite: Rewrite, read: Fill, progress: Progress) -> None:
     """Write one file from this process, filling one buffer while the other is written."""
-    remaining, writer = file.batches(), OrderedWriter(file.path, file.size)
+    remaining = file.batches()
+    writer = OrderedWriter(file.path, file.size)
 
     async def worker() -> None:
         buffer = np.empty(BATCH_BYTES, np.uint8).data
         for batch in remaining:
-            windows = [buffer[each.offset - batch[0].offset :][: each.nbytes] for each in batch]
-            size = sum(map(len, windows))
-            await fill(list(zip(batch, windows, strict=True)))
-            file.record(batch, await in_thread(list, map(block_hashes, windows)))
+            windows = []
+            size = 0
+            for section in batch:
+                memory = buffer[size : size + section.nbytes]
+                windows.append(Window(section.tensor, section.start, memory))
+                size += section.nbytes
+            await rewrite.fill(read, windows)
+            file.record(batch, await in_thread(_hash_windows, windows))
             await writer.write(batch[0].offset, buffer[:size])
             progress(size)
 
@@ -170,6 +153,10 @@ async def write_file(file: DataFile, fill: Fill, progress: Progress) -> None:
         await writer.close()
 
 
+def _hash_windows(windows: list[Window]) -> list[list[bytes]]:
+    return [block_hashes(window.memory) for window in windows]
+
+
 def _staging(target: Location, is_claimed: bool) -> _Staging:
     if isinstance(target, CloudPath):
         return bucket_save.BucketSave(target, is_claimed)
@@ -177,18 +164,19 @@ def _staging(target: Location, is_claimed: bool) -> _Staging:
     return disk_save.DiskSave(target.path, is_claimed)
 
 
-def _tensor_names(items: list[CheckpointEntry], is_export: bool) -> dict[SavedTensor, str]:
+def _tensor_names(rewrite: Rewrite) -> dict[SavedTensor, str]:
     """Give each tensor a unique dotted name. A tied tensor is named after its first entry."""
     names: dict[SavedTensor, str] = {}
     taken = {METADATA_NAME}
-    for path, kind, tensor in items:
+    for path, kind, tensor in rewrite.items:
         if kind is None and tensor not in names:
             if tensor.dtype not in ITEMSIZES:
                 raise CheckpointError(
                     f"entry {entry_name(path)!r} has dtype {tensor.dtype}, which cannot be saved"
                 )
             name = entry_name(path) if path else "tensor"
-            name = unwrapped_name(name) if is_export else name
+            if rewrite.is_export:
+                name = unwrapped_name(name)
             while name in taken:
                 name += "~"
             names[tensor] = name
@@ -213,36 +201,43 @@ def _lay_out(
         size += tensor.nbytes
     files = []
     for number, group in enumerate(groups, 1):
-        # Widest dtype first, so that every tensor is aligned.
-        tensors = {names[each]: each for each in sorted(group, key=lambda each: -each.itemsize)}
+        group.sort(key=lambda tensor: -tensor.itemsize)  # so that every tensor is aligned
+        tensors = {names[tensor]: tensor for tensor in group}
         path = staging.new_file(number, len(groups), only_file)
         files.append(DataFile(path, tensors, encode_header(tensors), partial(staging.renew, path)))
     return files
 
 
-def _finish(
+def _commit(
     staging: _Staging,
-    items: list[CheckpointEntry],
+    rewrite: Rewrite,
     names: dict[SavedTensor, str],
     files: list[DataFile],
-    options: WriteOptions,
+    version: int | None,
 ) -> None:
-    """Build the manifest and commit. A converted tensor must match its source's digest."""
-    homes = {tensor: file for file in files for tensor in file.tensors.values()}
+    """Build the manifest of the finished files, and make them the checkpoint."""
+    homes = {}
+    file_records = {}
+    for file in files:
+        homes.update(dict.fromkeys(file.tensors.values(), file))
+        file_records[file.path.name] = FileRecord(file.size, header_digest(file.header))
+    digests = {}
     records = {}
     for tensor, name in names.items():
-        hashes = homes[tensor].block_hashes(tensor)
-        tensor.check_hashes(hashes, name)
-        blocks = b"".join(hashes) if len(hashes) > 1 else b""
-        home, shape = homes[tensor].path.name, list(tensor.shape)
-        records[name] = TensorRecord(home, tensor.dtype, shape, tensor_digest(hashes), blocks)
-    listed = {file.path.name: FileRecord(file.size, header_digest(file.header)) for file in files}
-    manifest = Manifest.of(items, names, listed, records)
-    manifest.version, manifest.save_id = options.version, staging.save_id
-    if len(encoded := manifest.encode()) > MAX_JSON_BYTES:
+        file = homes[tensor]
+        hashes = file.block_hashes(tensor)
+        digests[tensor] = tensor_digest(hashes)
+        record = TensorRecord(file.path.name, tensor.dtype, list(tensor.shape), digests[tensor])
+        if len(hashes) > 1:
+            record.blocks = b"".join(hashes)
+        records[name] = record
+    manifest = Manifest.of(rewrite.items, names, file_records, records)
+    manifest.version = version
+    manifest.save_id = staging.save_id
+    encoded = manifest.encode()
+    if len(encoded) > MAX_JSON_BYTES:
         raise CheckpointError(
             "the values other than tensors take over 1 GiB as JSON, which is the limit for a "
             "checkpoint. Convert large arrays or bytes to tensors."
         )
-    digests = {tensor: records[name].digest for tensor, name in names.items()}
-    staging.commit(manifest, encoded, options.side_files(digests) if options.side_files else {})
+    staging.commit(manifest, encoded, rewrite.side_files(digests))

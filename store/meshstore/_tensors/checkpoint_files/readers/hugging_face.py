@@ -1,17 +1,20 @@
-"""Reads safetensors files that other tools wrote, and Hugging Face's indexes.
+"""Chooses the files of a Hugging Face folder, and reads safetensors that other tools wrote.
 
 A checkpoint is one file, several files with an index, a numbered series with no index, or the files
 that torch's `HuggingFaceStorageWriter` leaves for each rank.
 """
 
+import contextlib
 import re
 from collections.abc import Callable
 
+from meshstore._tensors.checkpoint_files.file_names import ADAPTERS, ANY_INDEX
 from meshstore._tensors.checkpoint_files.files import (
     MAX_INDEX_BYTES,
     MissingFileError,
     damaged,
     member,
+    optional_json,
     parse_json,
     read_all,
 )
@@ -33,12 +36,60 @@ from meshstore_core.storage import Location, for_each
 _SHARDING = "DCP_SHARDING_INFO"
 _SERIES = re.compile(r"(.*-)(\d+)-of-(\d+)((?:\.\w+)?\.safetensors)")
 _RANK_FILE = re.compile(r"shard-(\d+)-")
+# What marks a variant in a name, such as ".fp16".
+_VARIANT = re.compile(r"(?<=.)\.[A-Za-z]\w*(?=(-\d+-of-\d+)?\.(safetensors|json)$)(?<!\.index)")
+# The order in which transformers looks, and then diffusers.
+_PREFERRED = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
+)
 
 
-def read_weight_map(index: Location) -> dict[str, Location]:
+def main_file(folder: Location, names: list[str]) -> Location | None:
+    """Return the file that `config.json` names, or one with a standard name, or the only index."""
+    config = folder / "config.json"
+    configured = optional_json(config).get("transformers_weights")
+    if configured is not None:
+        return member(folder, configured, config)
+    for name in _PREFERRED:
+        if name in names:
+            index = folder / f"{name}.index.json"
+            # An index that lists this very file makes it one part of several.
+            with contextlib.suppress(CheckpointError):
+                if index.name in names and folder / name in _read_weight_map(index).values():
+                    return index
+            return folder / name
+    all_indexes = list(filter(ANY_INDEX.fullmatch, names))
+    for suffix in ".safetensors.", ".bin.":
+        indexes = _without_variants([name for name in all_indexes if suffix in name])
+        if len(indexes) == 1:
+            return folder / indexes[0]
+        if weight_files(folder, names):
+            break
+    return None
+
+
+def weight_files(folder: Location, names: list[str]) -> list[Location]:
+    """Return the safetensors files that may hold the model, in a folder with no `main_file`."""
+    names = [name for name in names if name.endswith(".safetensors") and name not in ADAPTERS]
+    return [folder / name for name in _without_variants(names)]
+
+
+def _without_variants(names: list[str]) -> list[str]:
+    """Drop a variant such as `unet.fp16.safetensors` if `unet.safetensors` is there too."""
+    present = set(names)
+    return [name for name in names if _VARIANT.sub("", name) not in present - {name}]
+
+
+def _read_weight_map(index: Location) -> dict[str, Location]:
     """Return the file of each tensor, by name, as an index lists them."""
-    fields = parse_json(read_all(index, MAX_INDEX_BYTES), index)
-    weight_map = fields.get("weight_map") if isinstance(fields, dict) else None
+    weight_map = _field(parse_json(read_all(index, MAX_INDEX_BYTES), index), "weight_map")
     if not isinstance(weight_map, dict):
         raise damaged(index, "it has no weight_map")
     return {name: member(index.parent, file, index) for name, file in weight_map.items()}
@@ -52,7 +103,7 @@ def read_indexed(
     All that those files hold is read, as transformers does.
     `read_file` opens one listed file, which may be safetensors or `torch.save`.
     """
-    weight_map = read_weight_map(index)
+    weight_map = _read_weight_map(index)
     listed = list(dict.fromkeys(weight_map.values()))
     files = dict(zip(listed, map(_by_name, for_each(index, read_file, listed)), strict=True))
     homes: dict[object, Location] = dict(weight_map.items())
@@ -85,25 +136,21 @@ def read_single(file: Location) -> Checkpoint:
 
 def read_unindexed(folder: Location, files: list[Location]) -> Checkpoint:
     """Open the files of a folder that has no index, if they clearly come from one save."""
-    if by_rank := [file for file in files if _RANK_FILE.match(file.name)]:
-        if len({found[3] for f in by_rank if (found := _SERIES.fullmatch(f.name))}) > 1:
-            raise CheckpointError(
-                f"{folder} holds shards of different saves, as their '-of-' counts differ. "
-                "Move the files of the older save to another directory."
-            )
+    by_rank = [file for file in files if _RANK_FILE.match(file.name)]
+    if by_rank:
         return _read_sharded(folder, by_rank)
-    numbered = filter(None, (_SERIES.fullmatch(file.name) for file in files))
-    series = {found.group(1, 3, 4): found for found in numbered}
+    series = {match.group(1, 3, 4): match for match in _matches(_SERIES.fullmatch, files)}
     if len(series) > 1 or (not series and len(files) > 1):
         raise CheckpointError(
             f"{folder} has no index, and {[file.name for file in files[:6]]} may be from different "
             "saves. Pass the one file to load, or move the older files to another directory."
         )
-    for found in series.values():
-        numbers = range(1, min(int(found[3]), len(files) + 1) + 1)
-        files = [
-            folder / f"{found[1]}{n:0{len(found[2])}}-of-{found[3]}{found[4]}" for n in numbers
-        ]
+    if series:  # read the files that it should have, so that a missing one is noticed
+        [match] = series.values()
+        stem, digits, count, suffix = match.groups()
+        numbers = range(min(int(count), len(files) + 1) + 1)
+        zeroth, *rest = [folder / f"{stem}{n:0{len(digits)}}-of-{count}{suffix}" for n in numbers]
+        files = [zeroth, *rest] if zeroth in files else rest  # gpt-oss counts 0, 1 and 2 "of 2"
     tensors: dict[str, SavedTensor] = {}
     for file in files:
         for name, tensor in _foreign_header(file).tensors.items():
@@ -114,38 +161,51 @@ def read_unindexed(folder: Location, files: list[Location]) -> Checkpoint:
 
 def _read_sharded(folder: Location, files: list[Location]) -> Checkpoint:
     """Open torch's per-rank files. They lack global shapes, so the shards' ends give those."""
-    ranks = {int(found[1]) for file in files if (found := _RANK_FILE.match(file.name))}
-    if gap := next((n for n in range(1, len(ranks) + 1) if n not in ranks), None):
-        raise MissingFileError(f"{folder}/shard-{gap:05}-*.safetensors is missing")
+    if len({match[3] for match in _matches(_SERIES.fullmatch, files)}) > 1:
+        raise CheckpointError(
+            f"{folder} holds shards of different saves, as their '-of-' counts differ. "
+            "Move the files of the older save to another directory."
+        )
+    ranks = {int(match[1]) for match in _matches(_RANK_FILE.match, files)}
+    for rank in range(1, len(ranks) + 1):
+        if rank not in ranks:
+            raise MissingFileError(f"{folder}/shard-{rank:05}-*.safetensors is missing")
     tensors: dict[str, SavedTensor] = {}
     for file, header in zip(files, for_each(folder, read_header, files), strict=True):
         places = parse_json(str(header.metadata.get(_SHARDING)), file)
         for name, shard in header.tensors.items():
-            place = places.get(name) if isinstance(places, dict) else None
-            offsets = place.get("saved_offsets") if isinstance(place, dict) else None
-            offsets = checked_shape(offsets, name, file)
-            whole = tensors.setdefault(name, SavedTensor(shard.dtype, (0,) * len(shard.shape)))
-            if (
-                not len(offsets) == len(shard.shape) == len(whole.shape)
-                or shard.dtype != whole.dtype
-            ):
+            saved_offsets = _field(_field(places, name), "saved_offsets")
+            offsets = checked_shape(saved_offsets, name, file)
+            dims = len(shard.shape)
+            whole = tensors.setdefault(name, SavedTensor(shard.dtype, (0,) * dims, name=name))
+            if len(offsets) != dims or len(whole.shape) != dims or shard.dtype != whole.dtype:
                 raise damaged(file, f"its shard of {name!r:.200} does not fit the others")
-            ends = [at + size if size else 0 for at, size in zip(offsets, shard.shape, strict=True)]
+            region = box_region(offsets, shard.shape)
+            ends = [runs[0][1] if runs else 0 for runs in region]
             whole.shape = checked_shape(tuple(map(max, whole.shape, ends)), name, file)
-            whole.chunks.append(
-                Chunk(box_region(offsets, shard.shape), file, shard.chunks[0].offset)
-            )
-    for name, tensor in tensors.items():
-        tensor.check_coverage(name, folder)
+            whole.chunks.append(Chunk(region, file, shard.chunks[0].offset))
+    for tensor in tensors.values():
+        tensor.check_coverage(folder)
     return _flat("sharded safetensors", tensors, files)
+
+
+def _matches(
+    match: Callable[[str], re.Match[str] | None], files: list[Location]
+) -> list[re.Match[str]]:
+    return list(filter(None, (match(file.name) for file in files)))
+
+
+def _field(fields: object, name: str) -> object:
+    """Return a member of some JSON that should be an object, or None."""
+    return fields.get(name) if isinstance(fields, dict) else None
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[object, list[CheckpointEntry]]:
     """Group a file's entries by their top-level name."""
-    found: dict[object, list[CheckpointEntry]] = {}
+    groups: dict[object, list[CheckpointEntry]] = {}
     for item in checkpoint.items[1:]:
-        found.setdefault(item.path[0], []).append(item)
-    return found
+        groups.setdefault(item.path[0], []).append(item)
+    return groups
 
 
 def _foreign_header(file: Location) -> Header:
@@ -161,9 +221,7 @@ def _foreign_header(file: Location) -> Header:
 
 
 def _flat(format_name: str, tensors: dict[str, SavedTensor], files: list[Location]) -> Checkpoint:
-    items = [
-        CheckpointEntry((), Kind.DICT, None),
-        *(CheckpointEntry((name,), None, t) for name, t in tensors.items()),
-    ]
+    items = [CheckpointEntry((), Kind.DICT, None)]
+    items += [CheckpointEntry((name,), None, tensor) for name, tensor in tensors.items()]
     check_tree(items, files[0])
     return Checkpoint(format_name, items, files)

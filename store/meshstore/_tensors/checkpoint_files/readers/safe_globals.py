@@ -113,10 +113,10 @@ class _Containers:
 
     def stand_ins(self) -> list[Any]:
         def deque(items: Iterable[object] = (), maxlen: int | None = None) -> object:
-            return self._plain(list(items), lambda found: collections.deque(found, maxlen))
+            return self._plain(list(items), lambda plain: collections.deque(plain, maxlen))
 
         def default_dict(factory: Any = None) -> object:
-            return self._plain({}, lambda found: collections.defaultdict(factory, found))
+            return self._plain({}, lambda plain: collections.defaultdict(factory, plain))
 
         def inert_range(*bounds: int) -> object:  # `set` could expand a real, huge range
             return self._plain([], lambda _: range(*bounds))
@@ -147,9 +147,13 @@ class _Containers:
         if isinstance(value, tuple):
             return tuple(map(self.exchange, value)) if type(value) is tuple else value
         slots: Any = vars(value) if isinstance(value, _HOLDERS) else value
-        for at in range(len(slots)) if isinstance(slots, list) else list(slots):
-            slots[at] = self.exchange(slots[at])
-        return self._makers[id(value)][1](value) if id(value) in self._makers else value
+        keys = range(len(slots)) if isinstance(slots, list) else list(slots)
+        for key in keys:
+            slots[key] = self.exchange(slots[key])
+        if id(value) not in self._makers:
+            return value
+        _, make = self._makers[id(value)]
+        return make(value)
 
 
 @contextmanager
@@ -163,9 +167,10 @@ def _allowing(ours: list[Any]) -> Iterator[None]:
     names = set(map(_name, ours))
     with _lock:
         theirs = torch.serialization.get_safe_globals()
-        hidden = [
-            each for each in theirs if _name(each) in names or _name(each).startswith("numpy.")
-        ]
+        hidden = []
+        for allowed in theirs:
+            if _name(allowed) in names or _name(allowed).startswith("numpy."):
+                hidden.append(allowed)
         with torch.serialization.safe_globals(hidden):
             pass  # leaving this block is torch's only public way to remove some entries
         try:

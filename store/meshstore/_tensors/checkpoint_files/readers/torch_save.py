@@ -7,9 +7,11 @@ torch then refuses it, the error says whether the file is damaged or needs `allo
 import io
 import pickle
 import re
+import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,17 +19,18 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from meshstore._tensors.checkpoint_files.dtypes import ITEMSIZES
 from meshstore._tensors.checkpoint_files.expansion import FREE_OBJECT_BYTES, Allowance, check_pickle
 from meshstore._tensors.checkpoint_files.files import (
     ZIP_START,
     check_file_type,
     damaged,
     disk_errors,
-    on_disk,
+    file_size,
+    read_range,
     unsupported,
 )
 from meshstore._tensors.checkpoint_files.model import (
+    ITEMSIZES,
     Checkpoint,
     CheckpointEntry,
     Chunk,
@@ -53,8 +56,11 @@ from meshstore_core.regions import whole_region
 from meshstore_core.schema import Kind, entry_name
 from meshstore_core.schema import Path as EntryPath
 from meshstore_core.storage import Location
+from meshstore_core.storage.local import LocalPath
 
 from .safe_globals import load_ordinary
+
+DOWNLOAD_BYTES = 16 << 20  # held in memory at a time by `on_disk`
 
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _OLD_PICKLES = 5  # the magic number, a version, the writer's system, the value, its storages
@@ -80,6 +86,23 @@ def read_torch_save(file: Location, allow_pickle: bool) -> Checkpoint:
     return checkpoint
 
 
+@contextmanager
+def on_disk(file: Location) -> Iterator[Path]:
+    """Yield a local path to a file, for a reader that maps it into memory.
+
+    A remote file is downloaded to the temporary directory, and deleted when the block ends.
+    """
+    size = file_size(file)
+    if isinstance(file, LocalPath):
+        yield file.path
+        return
+    with disk_errors("download", file), tempfile.NamedTemporaryFile(prefix="meshstore-") as copy:
+        for offset in range(0, size, DOWNLOAD_BYTES):
+            copy.write(read_range(file, offset, min(DOWNLOAD_BYTES, size - offset)))
+        copy.flush()
+        yield Path(copy.name)
+
+
 def safe_load(
     source: Path | bytes,
     file: Location,
@@ -101,9 +124,11 @@ def safe_load(
     has_crc = False
     try:
         with open(source, "rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
-            size, _ = stream.seek(0, io.SEEK_END), stream.seek(0)
-            start, _ = stream.read(32), stream.seek(0)
-            if is_zip := start.startswith(ZIP_START):
+            start = stream.read(32)
+            size = stream.seek(0, io.SEEK_END)
+            stream.seek(0)
+            is_zip = start.startswith(ZIP_START)
+            if is_zip:
                 has_crc = _check_zip(stream, size, file, allow_pickle)
             else:
                 _check_old_format(stream, start, size, file, allow_pickle)
@@ -130,11 +155,14 @@ def value_items(
     items: list[CheckpointEntry] = []
     tied: dict[object, SavedTensor] = {}
     for path, kind, leaf in _nodes(root, value, file):
-        name, data = entry_name(path), None
+        name = entry_name(path)
+        data = None
         if kind is None:
             tensor = readable(leaf, name, file)
             identity = _identity(tensor) or id(leaf)
-            data = tied[identity] = tied.get(identity) or _saved_tensor(tensor, name, file)
+            if identity not in tied:
+                tied[identity] = _saved_tensor(tensor, name, file)
+            data = tied[identity]
         elif kind is Kind.OBJECT:
             allowance.spend(_size(leaf, count_tensors=True), file)
             data = to_json(leaf, f"{file}: entry {name!r}", allow_pickle)
@@ -172,7 +200,7 @@ def _identity(tensor: torch.Tensor) -> object:
 def _saved_tensor(tensor: torch.Tensor, name: str, file: Location) -> SavedTensor:
     shape = checked_shape(tuple(tensor.shape), name, file)
     chunk = Chunk(whole_region(shape), file, load=partial(elements_of, tensor, name, file))
-    return SavedTensor(dtype_name(tensor.dtype), shape, [chunk])
+    return SavedTensor(dtype_name(tensor.dtype), shape, [chunk], name=name)
 
 
 def _check_zip(stream: IO[bytes], size: int, file: Location, is_trusted: bool) -> bool:
@@ -181,19 +209,21 @@ def _check_zip(stream: IO[bytes], size: int, file: Location, is_trusted: bool) -
     torch writes CRCs unless it is told not to, but it never checks them.
     """
     with zipfile.ZipFile(stream) as archive:
-        records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        members = archive.infolist()
+        records = {member.filename.partition("/")[2]: member for member in members}
         if "constants.pkl" in records:
             advice = "Load it with torch.jit.load, and save the module's state_dict()."
             raise unsupported(file, "a TorchScript archive", advice)
         if "data.pkl" not in records:
             raise unsupported(file, "a zip archive that torch.save did not write")
-        if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
+        if any(member.compress_type != zipfile.ZIP_STORED for member in members):
             advice = "Load it with torch.load, and save it again."
             raise unsupported(file, "a torch.save file that was compressed afterwards", advice)
-        if sum(each.compress_size for each in archive.infolist()) > size:
+        if sum(member.compress_size for member in members) > size:
             raise damaged(file, "its records overlap")
-        has_crc = any(each.CRC for each in archive.infolist())
-        if has_crc and (bad := archive.testzip()) is not None:
+        has_crc = any(member.CRC for member in members)
+        bad = archive.testzip() if has_crc else None
+        if bad is not None:
             raise damaged(file, f"its record {bad!r:.200} fails its checksum")
         if not is_trusted:
             del records["data.pkl"].CRC  # or zipfile would check one that was never written
@@ -246,9 +276,10 @@ def _explained(
             "it, in the same versions."
         )
     if not allow_pickle and isinstance(error, pickle.UnpicklingError):
-        if found := re.search(r"GLOBAL (\S+)", str(error)):
+        match = re.search(r"GLOBAL (\S+)", str(error))
+        if match:
             return NeedsPickleError(
-                f"{file} holds a {found[1]}, which only a full pickle can load, and that could run "
+                f"{file} holds a {match[1]}, which only a full pickle can load, and that could run "
                 f"any code. {_TRUST}"
             )
         if "not in the zipfile format" in str(error):
@@ -307,8 +338,8 @@ def _unwrap(wrapper: torch.Tensor, name: str, file: Location) -> torch.Tensor:
         values = decode(wrapper)
     except Exception as error:
         raise refusal from error
-    inner = (each for each in vars(wrapper).values() if isinstance(each, torch.Tensor))
-    if not any((each.dtype, each.shape) == (wrapper.dtype, wrapper.shape) for each in inner):
+    inner = [part for part in vars(wrapper).values() if isinstance(part, torch.Tensor)]
+    if not any((part.dtype, part.shape) == (wrapper.dtype, wrapper.shape) for part in inner):
         warnings.warn(
             f"{file.parent}: tensors of {kind} are loaded as dequantized {wrapper.dtype} values, "
             "without their codes and scales. Quantizing them again may round differently.",
