@@ -183,7 +183,8 @@ class Framed(asyncio.BufferedProtocol):
 
 def _groups(buffers: list[memoryview], limit: int) -> Iterator[list[memoryview]]:
     """Cut and group buffers, so that each group but the last has `limit` bytes."""
-    group, room = [], limit
+    group: list[memoryview] = []
+    room = limit
     for buffer in buffers:
         while len(buffer) >= room:
             yield [*group, buffer[:room]]
