@@ -34,8 +34,8 @@ os.environ.setdefault("MONARCH_FILE_LOG", "error")
 # Idle threads of torch and NumPy would spin, on cores that the tests' other processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Most tests use tiny tensors to exercise volumes, transports and their faults, and the controller
-# would keep those itself. `store/test_small_values.py` turns that back on.
+# Many tests use tiny tensors to exercise volumes, transports and their faults, and the controller
+# would keep those itself. A test that needs no volume to hold them has the mark `default_settings`.
 os.environ.setdefault("MESHSTORE_INLINE", "0")
 # Actor processes import the test modules that define their classes.
 TESTS = Path(__file__).parent
@@ -96,10 +96,19 @@ def store(request, shared_stores):
     assert {volume.transport for volume in volumes} == {request.param}
 
 
+@pytest.fixture(autouse=True)
+def has_default_settings(request, monkeypatch):
+    """Lets the controller keep small values, as it does for users, if the test has that mark."""
+    is_marked = request.node.get_closest_marker("default_settings") is not None
+    if is_marked:
+        monkeypatch.delenv("MESHSTORE_INLINE")
+    return is_marked
+
+
 @pytest.fixture
-def any_store(shared_stores):
+def any_store(shared_stores, has_default_settings):
     """The name of a store with two volumes, for a test to which the transport does not matter."""
-    yield from emptied_after_use(shared_stores("SharedMemory"))
+    yield from emptied_after_use(shared_stores("Unset" if has_default_settings else "SharedMemory"))
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ from support.forked import Script
 from support.standing import Standing
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.default_settings
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```+ *python\n(.*?)^ *```", re.S | re.M | re.I)

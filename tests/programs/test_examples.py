@@ -5,6 +5,8 @@ import pytest
 
 from support.forked import Script
 
+pytestmark = pytest.mark.default_settings
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

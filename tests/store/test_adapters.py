@@ -3,6 +3,7 @@
 import re
 import warnings
 
+import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
@@ -11,6 +12,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import meshstore.sync as ts
 from support.oracle import as_rank, make_mesh
+
+pytestmark = pytest.mark.default_settings
 
 PROMPT = torch.arange(1, 9).unsqueeze(0)
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}

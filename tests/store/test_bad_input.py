@@ -12,7 +12,10 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 import meshstore as ts
 from support.oracle import as_rank, make_mesh, place
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(nested|[Ss]parse|quantize).*")
+pytestmark = [
+    pytest.mark.default_settings,
+    pytest.mark.filterwarnings("ignore:.*(nested|[Ss]parse|quantize).*"),
+]
 
 
 class UnknownPlacement(Partial):

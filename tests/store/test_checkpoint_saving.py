@@ -55,13 +55,13 @@ def small_files_only(*pids):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-async def test_any_layout_gives_the_same_tensors_and_digests(store, key, tmp_path, layout):
+async def test_any_layout_gives_the_same_tensors_and_digests(any_store, key, tmp_path, layout):
     # The large one spans two batches and five digest blocks, and no row ends with a block.
     state = {"large": numbered((1506, 3001)), "small": numbered((6, 5, 3), torch.bfloat16)}
-    await put_sharded(state, key, store, layout)
-    assert all(volume.used_bytes for volume in (await ts.usage(store_name=store)).volumes)
+    await put_sharded(state, key, any_store, layout)
+    assert all(volume.used_bytes for volume in (await ts.usage(store_name=any_store)).volumes)
     written, read = [], []
-    assert await ts.save(key, tmp_path, store_name=store, progress=written.append) == 1
+    assert await ts.save(key, tmp_path, store_name=any_store, progress=written.append) == 1
     assert_identical(by_safetensors(tmp_path), state)
     records = json.loads((tmp_path / "meshstore.json").read_text())["tensors"]
     for name, tensor in state.items():
@@ -69,15 +69,15 @@ async def test_any_layout_gives_the_same_tensors_and_digests(store, key, tmp_pat
     blocks = base64.b64decode(records["large"]["blocks"])
     assert xxhash.xxh3_128_hexdigest(blocks) == records["large"]["digest"] and len(blocks) == 5 * 16
 
-    await ts.delete(key, store_name=store)
-    assert await ts.load(tmp_path, key, store_name=store, progress=read.append) == 1
+    await ts.delete(key, store_name=any_store)
+    assert await ts.load(tmp_path, key, store_name=any_store, progress=read.append) == 1
     assert sum(written) == sum(read) == sum(tensor.nbytes for tensor in state.values())
-    assert all(v.used_bytes > 8 * MIB for v in (await ts.usage(store_name=store)).volumes)
+    assert all(v.used_bytes > 8 * MIB for v in (await ts.usage(store_name=any_store)).volumes)
     with as_rank(3, 5):
         shard = place(torch.zeros(1506, 3001), (5,), [Shard(1)])
-        await ts.get(key, shard, store_name=store, entry="large")
+        await ts.get(key, shard, store_name=any_store, entry="large")
         assert torch.equal(shard.to_local(), state["large"].chunk(5, 1)[3])
-    assert_identical(await ts.get_state_dict(key, store_name=store), state)
+    assert_identical(await ts.get_state_dict(key, store_name=any_store), state)
 
 
 async def test_volumes_write_and_the_caller_takes_over(new_store, key, tmp_path, monkeypatch):

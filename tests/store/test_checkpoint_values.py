@@ -54,9 +54,9 @@ def training_state():
     }
 
 
-async def test_training_state_needs_no_pickle(store, key, tmp_path):
+async def test_training_state_needs_no_pickle(any_store, key, tmp_path):
     state = training_state()
-    back = await round_trip(state, key, store, tmp_path)
+    back = await round_trip(state, key, any_store, tmp_path)
     assert_identical(back, state)
     assert back["model"]._metadata == state["model"]._metadata
     json.loads((tmp_path / "meshstore.json").read_text(), parse_constant=pytest.fail)
@@ -100,8 +100,8 @@ async def test_every_dtype_keeps_its_bits(any_store, key, tmp_path):
         {str(at): torch.tensor([at]) for at in range(2500)},
     ],
 )
-async def test_odd_values(store, key, tmp_path, value):
-    assert_identical(await round_trip(value, key, store, tmp_path), value)
+async def test_odd_values(any_store, key, tmp_path, value):
+    assert_identical(await round_trip(value, key, any_store, tmp_path), value)
 
 
 async def test_pickle_is_refused_by_name_on_both_sides(any_store, key, tmp_path):

@@ -190,17 +190,19 @@ async def load_shards(store, key, step, overtake=False):
         assert torch.equal(model[name].to_local(), placed(WHOLE * step, placement).to_local())
 
 
-async def test_ranks_save_and_load_one_version_of_any_placement(store, key, ranks):
+async def test_ranks_save_and_load_one_version_of_any_placement(any_store, key, ranks):
     async with ranks.gloo():
         for step in (1, 3):
-            await ranks.all(reporting, save_a_name_that_differs, store, key)
-            await ranks.all(reporting, save_shards, store, key, step)
-            await ranks.all(reporting, save_shards, store, key, step + 1, 1)
+            await ranks.all(reporting, save_a_name_that_differs, any_store, key)
+            await ranks.all(reporting, save_shards, any_store, key, step)
+            await ranks.all(reporting, save_shards, any_store, key, step + 1, 1)
             whole = WHOLE * step
             expected = {
                 "model": {"fused": whole, "uneven": whole},
                 "stages": {"s0": 0, "s1": step, "s2": 2 * step},
             }
-            assert_close(await ts.get_state_dict(key, store_name=store), expected, rtol=0, atol=0)
-        await ranks.all(reporting, load_shards, store, key, 3)
-        await ranks.all(reporting, load_shards, store, key, 9, True)
+            assert_close(
+                await ts.get_state_dict(key, store_name=any_store), expected, rtol=0, atol=0
+            )
+        await ranks.all(reporting, load_shards, any_store, key, 3)
+        await ranks.all(reporting, load_shards, any_store, key, 9, True)

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import meshstore as ts
 from support.oracle import as_rank, make_mesh, numbered, place, same_shard
 
+pytestmark = pytest.mark.default_settings
+
 LAYOUTS = [
     ((4,), [Shard(0)]),
     ((4,), [Replicate()]),
@@ -47,30 +49,32 @@ def simulated(shards, mesh_shape, placements, shape):
 
 
 @pytest.mark.parametrize(("source", "target"), list(zip(LAYOUTS, LAYOUTS[::-1], strict=True)))
-async def test_one_call_moves_every_simulated_rank(store, key, source, target):
+async def test_one_call_moves_every_simulated_rank(any_store, key, source, target):
     full, blank = numbered((5, 7)), torch.full((5, 7), -1.0)
     with as_rank(0, 4), LocalTensorMode(4):
         value = place(full, *source)  # kept alive: the mode caches coordinates by a mesh's id
         for version in (1, 2):
-            assert await ts.put(key, value, store) == version
-        got = await ts.get(key, place(blank, *target), store_name=store)
+            assert await ts.put(key, value, any_store) == version
+        got = await ts.get(key, place(blank, *target), store_name=any_store)
         expected = place(full, *target)
     for rank in range(4):
         assert same_shard(locals_of(got)[rank], locals_of(expected)[rank])
-    assert torch.equal(await ts.get(key, store_name=store), full)
+    assert torch.equal(await ts.get(key, store_name=any_store), full)
 
 
 @pytest.mark.parametrize("op", ["sum", "avg", "min", "max", "product"])
-async def test_partials_agree_with_torchs_own_reduction(store, key, op):
+async def test_partials_agree_with_torchs_own_reduction(any_store, key, op):
     terms = [numbered((3, 2)) + rank for rank in range(4)]
     blanks = [torch.full((3, 2), -1.0)] * 4
     with as_rank(0, 4), LocalTensorMode(4):
         source = simulated(terms, (4,), [Partial(op)], (3, 2))
-        await ts.put(key, source, store)
-        got = await ts.get(key, simulated(blanks, (4,), [Partial(op)], (3, 2)), store_name=store)
+        await ts.put(key, source, any_store)
+        got = await ts.get(
+            key, simulated(blanks, (4,), [Partial(op)], (3, 2)), store_name=any_store
+        )
         reduced = [each.full_tensor()._local_tensors[0] for each in (source, got)]
     assert torch.equal(*reduced)
-    assert torch.equal(await ts.get(key, store_name=store), reduced[0])
+    assert torch.equal(await ts.get(key, store_name=any_store), reduced[0])
 
 
 async def test_a_batch_and_a_sliced_mesh_under_local_tensor_mode(store, key):
@@ -145,7 +149,7 @@ async def test_real_data_stays_real_under_modes_that_make_none(store, key, mode)
     assert type(got["w"]) is torch.Tensor and torch.equal(got["w"], value["w"])
 
 
-async def test_simulated_ranks_outside_the_mesh_do_nothing(store, key):
+async def test_simulated_ranks_outside_the_mesh_do_nothing(any_store, key):
     full = numbered((6, 2))
 
     def on_three_of_four(value):
@@ -157,6 +161,6 @@ async def test_simulated_ranks_outside_the_mesh_do_nothing(store, key):
         mesh = make_mesh((3,))
         source, into = on_three_of_four(full), on_three_of_four(full * 0)
         with LocalTensorMode(4):
-            await ts.put(key, source, store)
-            await ts.get(key, into, store_name=store)
+            await ts.put(key, source, any_store)
+            await ts.get(key, into, store_name=any_store)
     assert torch.equal(torch.cat([locals_of(into)[rank] for rank in range(3)]), full)

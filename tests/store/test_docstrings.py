@@ -29,6 +29,8 @@ import meshstore.sync
 from meshstore._tensors.client import bridge
 from meshstore._tensors.client.queries import listing
 
+pytestmark = pytest.mark.default_settings
+
 SUBMODULES = ["dcp", "logging", "spmd", "strategy", "transport", "transport.types", "utils", "sync"]
 MODULES = [meshstore, *(import_module(f"meshstore.{name}") for name in SUBMODULES)]
 

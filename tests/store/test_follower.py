@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from monarch.actor import ActorError, this_host
+from monarch.actor import ActorError
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -15,6 +15,7 @@ import meshstore.sync as ts
 from meshstore._jobs.weight_sync import follower as _follower
 from meshstore._tensors.client import following
 from meshstore._tensors.get.snapshot import Snapshot
+from support.forked_proc import spawn_procs
 from support.oracle import make_mesh, numbered, place
 from support.parked_waits import once_a_call_waits
 from support.ranks import own_rank
@@ -234,7 +235,7 @@ async def reshard_through_actor(actor, key):
 
 
 async def test_a_store_actor_reshards_for_its_callers(ranks, any_store, key):
-    procs = this_host().spawn_procs()
+    procs = spawn_procs(1)
     actor = procs.spawn("store", meshstore.StoreActor, any_store)
     try:
         async with ranks.gloo():

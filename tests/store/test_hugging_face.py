@@ -19,6 +19,8 @@ from support.checkpoints import assert_identical, by_safetensors, command, flip_
 from support.hugging_face import ARCHITECTURES, assert_same_logits, on_meta, opened, shard, tiny
 from support.oracle import as_rank, make_mesh
 
+pytestmark = pytest.mark.default_settings
+
 __all__ = ["command"]  # a fixture
 
 

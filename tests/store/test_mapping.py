@@ -24,6 +24,8 @@ from support.oracle import (
     shardings,
 )
 
+pytestmark = pytest.mark.default_settings
+
 
 async def sent_bytes(store):
     return sum(volume.sent_bytes for volume in (await ts.usage(store_name=store)).volumes)

@@ -14,7 +14,7 @@ from meshstore._tensors.get import get, snapshot
 from meshstore._tensors.get.reads import ReadCollector
 from support.oracle import as_rank, make_mesh, numbered, place
 
-pytestmark = pytest.mark.filterwarnings("error:key ")
+pytestmark = [pytest.mark.default_settings, pytest.mark.filterwarnings("error:key ")]
 FP8 = torch.float8_e4m3fn
 
 

@@ -1,6 +1,7 @@
 """Actors and real gloo ranks, calling in from processes of their own."""
 
 import asyncio
+import ctypes
 import os
 import threading
 from functools import partial
@@ -15,6 +16,7 @@ import meshstore as ts
 from support.oracle import numbered
 from support.processes import mapped_arenas, memory_kib
 from support.ranks import own_rank
+from support.strategies import Mirrored
 from support.waiting import eventually
 
 
@@ -139,22 +141,27 @@ async def test_an_actor_from_before_a_restart_reaches_the_new_store(ranks, new_s
 
 async def test_memory_stays_flat_over_put_read_delete(ranks, new_store, key):
     store = await new_store()
-    value = torch.ones(12_500_000)
+    value = torch.ones(1_250_000)
 
     async def read():
         assert (await get_value(store, key))[-1] == 1
         return os.getpid()
+
+    async def trim():
+        ctypes.CDLL(None).malloc_trim(0)  # or freed values that malloc keeps would count
 
     async def cycle(times):
         for _ in range(times):
             await ts.put(key, value, store)
             reader = await ranks.one(0, read)
             await ts.delete(key, store_name=store)
+        await asyncio.gather(trim(), ranks.one(0, trim))
         volume = (await ts.usage(store_name=store)).volumes[0]
         return [memory_kib(pid, "VmRSS") for pid in (os.getpid(), reader, volume.pid)]
 
     early, late = await cycle(20), await cycle(480)
-    assert all(after - before < 120_000 for before, after in zip(early, late, strict=True))
+    grown_kib = [after - before for before, after in zip(early, late, strict=True)]
+    assert max(grown_kib) < 2.4 * value.nbytes / 1024
 
     async def is_returned():
         return (await ts.usage(store_name=store)).reserved_bytes == 0
@@ -169,7 +176,7 @@ async def test_memory_stays_flat_over_put_read_delete(ranks, new_store, key):
         (ts.TorchStoreStrategy, [0, 1, 0]),
         (ts.HostStrategy, [0, 1, 0]),
         (ts.ControllerStorageVolumes, [0, 0, 0]),
-        (lambda: Mirrored(), [1, 0, 1]),
+        (Mirrored, [1, 0, 1]),
     ],
 )
 async def test_strategies_need_no_environment(ranks, new_store, key, strategy, volumes):
@@ -182,13 +189,3 @@ async def test_strategies_need_no_environment(ranks, new_store, key, strategy, v
         return used.index(max(used))
 
     assert [await ranks.one(rank, put_and_find) for rank in range(3)] == volumes
-
-
-class Mirrored(ts.TorchStoreStrategy):
-    @classmethod
-    def get_volume_id(cls):
-        return f"volume-{own_rank()}"
-
-    @classmethod
-    def get_client_id(cls):
-        return f"volume-{1 - own_rank() % 2}"

@@ -154,45 +154,47 @@ def test_ragged_slices_read_back_in_any_layout(store, data, shape):
     asyncio.run(check())
 
 
-async def test_a_lone_process_brings_every_slice_under_one_version(store, key):
+async def test_a_lone_process_brings_every_slice_under_one_version(any_store, key):
     full = numbered((7, 3))
     for at, (start, stop) in enumerate([(0, 1), (1, 5), (5, 7)]):
-        assert not await ts.exists(key, store)
+        assert not await ts.exists(key, any_store)
         spec = ts.TensorSlice((start, 0), (at,), (7, 3), (stop - start, 3), (3,))
-        await ts.put(key, full[start:stop], store, tensor_slice_spec=spec, version=3)
-    assert torch.equal(await ts.get(key, store_name=store), full)
+        await ts.put(key, full[start:stop], any_store, tensor_slice_spec=spec, version=3)
+    assert torch.equal(await ts.get(key, store_name=any_store), full)
 
 
-async def test_sibling_submeshes_are_replicas(store, key):
+async def test_sibling_submeshes_are_replicas(any_store, key):
     full = numbered((6, 2))
     for rank, is_complete in [(0, False), (2, False), (3, True), (1, True)]:
         with as_rank(rank, 4):
             tp = make_mesh((2, 2), names=("dp", "tp"))["tp"]
             shard = DTensor.from_local(full.chunk(2)[rank % 2], tp, [Shard(0)])
-            assert await ts.put(key, shard, store) == 1
-        assert await ts.exists(key, store) == is_complete
-    assert torch.equal(await ts.get(key, store_name=store), full)
+            assert await ts.put(key, shard, any_store) == 1
+        assert await ts.exists(key, any_store) == is_complete
+    assert torch.equal(await ts.get(key, store_name=any_store), full)
 
 
 @pytest.mark.parametrize("placement", [Shard(0), Replicate()], ids=str)
-async def test_outside_the_mesh_put_and_get_do_nothing(store, key, placement):
+async def test_outside_the_mesh_put_and_get_do_nothing(any_store, key, placement):
     with as_rank(2, 3):
         outside = place(numbered((4,)), (2,), [placement])
         for _ in range(40):  # with no work to do, it may be any number of steps ahead
-            await ts.put(key, outside, store)
-        assert await ts.get(key, outside, store_name=store) is outside
+            await ts.put(key, outside, any_store)
+        assert await ts.get(key, outside, store_name=any_store) is outside
     with pytest.raises(KeyError, match="not in the store"):
-        await ts.stat(key, store_name=store)
+        await ts.stat(key, store_name=any_store)
 
 
-async def test_a_key_moves_between_submeshes_of_one_shape(store, key):
+async def test_a_key_moves_between_submeshes_of_one_shape(any_store, key):
     for step, ranks in enumerate([(0, 1), (2, 3), (3, 0)]):
         full = numbered((4,)) + 10 * step
         for rank in range(4):
             with as_rank(rank, 4):
-                assert await ts.put(key, place(full, (2,), [Shard(0)], ranks), store) == step + 1
-        assert torch.equal(await ts.get(key, store_name=store), full)
-        assert (await ts.stat(key, store_name=store)).writers == sorted(ranks)
+                assert (
+                    await ts.put(key, place(full, (2,), [Shard(0)], ranks), any_store) == step + 1
+                )
+        assert torch.equal(await ts.get(key, store_name=any_store), full)
+        assert (await ts.stat(key, store_name=any_store)).writers == sorted(ranks)
 
 
 async def test_a_plain_tensor_stands_in_for_a_lower_ranks_empty_shard(store, key):

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import meshstore as ts
 from support.oracle import as_rank, make_mesh, numbered
 
-pytestmark = pytest.mark.filterwarnings("error:key ")
+pytestmark = [pytest.mark.default_settings, pytest.mark.filterwarnings("error:key ")]
 
 
 def assert_same(actual, expected):

@@ -20,6 +20,8 @@ from support.oracle import as_rank, numbered, place
 from support.processes import memory_kib
 from support.ranks import own_rank
 
+pytestmark = pytest.mark.default_settings
+
 
 def assert_same(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0)
@@ -37,16 +39,16 @@ def train(model, optimizer):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-async def test_training_continues_identically(store, key, in_place):
+async def test_training_continues_identically(any_store, key, in_place):
     model, resumed = network(0), network(1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, betas=(0.8, 0.9))
     other = torch.optim.AdamW(resumed.parameters(), lr=5.0)
     train(model, optimizer), train(model, optimizer), train(resumed, other)
     state = {"model": model.state_dict(), "optim": optimizer.state_dict()}
-    await ts.put_state_dict(state, key, store)
+    await ts.put_state_dict(state, key, any_store)
 
     destination = {"model": resumed.state_dict(), "optim": other.state_dict()}
-    got = await ts.get_state_dict(key, destination if in_place else None, store_name=store)
+    got = await ts.get_state_dict(key, destination if in_place else None, store_name=any_store)
     assert (got is destination) == in_place
     assert list(got["optim"]["state"]) == [0, 1, 2, 3, 4, 5]
     assert got["optim"]["param_groups"] == state["optim"]["param_groups"]
@@ -77,27 +79,27 @@ async def test_an_empty_state_dict_is_a_value(any_store, key):
     assert await ts.get_state_dict(key, store_name=any_store) == {}
 
 
-async def test_a_get_in_place_updates_scalars(store, key):
-    await ts.put_state_dict({"lr": 0.1, "pair": (torch.ones(2), 7), "tag": "b"}, key, store)
+async def test_a_get_in_place_updates_scalars(any_store, key):
+    await ts.put_state_dict({"lr": 0.1, "pair": (torch.ones(2), 7), "tag": "b"}, key, any_store)
     tensor = torch.zeros(2)
     state = {"lr": 9.0, "pair": (tensor, 0), "tag": None}
-    await ts.get_state_dict(key, state, store_name=store)
+    await ts.get_state_dict(key, state, store_name=any_store)
     assert state == {"lr": 0.1, "pair": (tensor, 7), "tag": "b"}
     assert tensor.tolist() == [1, 1]
 
 
-async def test_pipeline_stages_make_one_version(ranks, store, key):
+async def test_pipeline_stages_make_one_version(ranks, any_store, key):
     async def put_stage(step):
         state = {f"l{own_rank()}.w": torch.full((2,), step + own_rank())}
-        return await ts.put_state_dict(state, key, store, writers=2)
+        return await ts.put_state_dict(state, key, any_store, writers=2)
 
     assert await ranks.one(0, put_stage, 10) == 1
-    assert not await ts.exists(key, store)
+    assert not await ts.exists(key, any_store)
     with pytest.raises(RuntimeError, match="partially committed"):
-        await ts.get_state_dict(key, store_name=store)
+        await ts.get_state_dict(key, store_name=any_store)
     assert await ranks.one(1, put_stage, 10) == 1
     assert await ranks.one(1, put_stage, 20) == 2
-    got = await ts.get_state_dict(key, store_name=store)
+    got = await ts.get_state_dict(key, store_name=any_store)
     assert_same(got, {"l0.w": torch.full((2,), 10), "l1.w": torch.full((2,), 11)})
 
 
@@ -267,19 +269,21 @@ class Fused(nn.Module):
             self.register_load_state_dict_pre_hook(fuse)
 
 
-async def test_a_module_whose_hooks_hand_out_copies_changes(store, key):
+async def test_a_module_whose_hooks_hand_out_copies_changes(any_store, key):
     full = numbered((3, 3))
-    await ts.put_state_dict(dict(zip(["w1", "w3", "bias"], full, strict=True)), key, store)
+    await ts.put_state_dict(dict(zip(["w1", "w3", "bias"], full, strict=True)), key, any_store)
     module = Fused()
-    await ts.get_state_dict(key, module, store_name=store)
+    await ts.get_state_dict(key, module, store_name=any_store)
     assert_same([module.w13.data, module.bias.data], [full[:2], full[2]])
 
     module = Fused(loads=False)
     with pytest.raises(ValueError, match=r"\['w1', 'w3'\] as copies"):
-        await ts.get_state_dict(key, module, store_name=store)
+        await ts.get_state_dict(key, module, store_name=any_store)
     assert_same(module.bias, Fused().bias)
     live = dict(module.named_parameters())
-    await ts.get_state_dict(key, live, store_name=store, mapping={"w13": ts.Stack(["w1", "w3"])})
+    await ts.get_state_dict(
+        key, live, store_name=any_store, mapping={"w13": ts.Stack(["w1", "w3"])}
+    )
     assert_same(module.w13.data, full[:2])
 
 

@@ -19,7 +19,10 @@ from torch.testing import assert_close
 import meshstore.sync as ts
 from support.oracle import as_rank, make_mesh
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.default_settings,
+    pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning"),
+]
 
 
 @pytest.fixture(params=["put", "memory", "files"])

@@ -27,7 +27,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import meshstore as ts
 from support.oracle import as_rank, make_mesh, numbered
 
-pytestmark = pytest.mark.filterwarnings("error:key ")
+pytestmark = [pytest.mark.default_settings, pytest.mark.filterwarnings("error:key ")]
 
 
 def network(seed):

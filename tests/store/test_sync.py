@@ -17,6 +17,8 @@ import meshstore
 import meshstore.sync as ts
 from support.parked_waits import once_a_call_waits
 
+pytestmark = pytest.mark.default_settings
+
 
 def test_it_has_every_name_with_the_same_signature_and_docstring():
     assert set(meshstore.__all__) <= set(ts.__all__)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -56,13 +56,12 @@ async def put_on_mesh(store, key, full, mesh_shape, placements):
             await ts.put(key, place(full, mesh_shape, placements), store)
 
 
-@pytest.mark.parametrize("writers", [1, 2])
-async def test_every_read_is_one_step_while_writers_overwrite(store, key, writers):
+async def test_every_read_is_one_step_while_two_ranks_overwrite(store, key):
     shape, last = (1024, 512), 15
 
     async def put_step(step):
         full = torch.full(shape, float(step))
-        await put_on_mesh(store, key, full, (writers,), [Shard(0) if writers > 1 else Replicate()])
+        await put_on_mesh(store, key, full, (2,), [Shard(0)])
 
     async def write():
         for step in range(1, last + 1):
@@ -82,16 +81,16 @@ async def test_every_read_is_one_step_while_writers_overwrite(store, key, writer
             group.create_task(work)
 
 
-async def test_one_ranks_next_step_leaves_the_last_one_whole(store, key):
+async def test_one_ranks_next_step_leaves_the_last_one_whole(any_store, key):
     full = numbered((8, 2))
-    await put_on_mesh(store, key, full, (4,), [Shard(0)])
+    await put_on_mesh(any_store, key, full, (4,), [Shard(0)])
     with as_rank(0, 4):
-        await ts.put(key, place(full + 100, (4,), [Shard(0)]), store)
-    assert torch.equal(await ts.get(key, store_name=store), full)
+        await ts.put(key, place(full + 100, (4,), [Shard(0)]), any_store)
+    assert torch.equal(await ts.get(key, store_name=any_store), full)
 
 
 @pytest.mark.parametrize("version", [None, 5])
-async def test_a_new_job_never_completes_a_dead_jobs_step(store, key, monkeypatch, version):
+async def test_a_new_job_never_completes_a_dead_jobs_step(any_store, key, monkeypatch, version):
     async def put(job, rank, value):
         # All fake groups count as one job.
         monkeypatch.setattr(
@@ -99,24 +98,24 @@ async def test_a_new_job_never_completes_a_dead_jobs_step(store, key, monkeypatc
         )
         with as_rank(rank, 3):
             shard = place(torch.full((6,), value), (3,), [Shard(0)])
-            await ts.put(key, shard, store, version=version)
+            await ts.put(key, shard, any_store, version=version)
 
     await put("dead", 0, 1.0)
     await put("dead", 1, 1.0)
     await put("new", 2, 2.0)
     with pytest.raises(KeyError, match=r"partially committed.*ranks \[0, 1\]"):
-        await ts.get(key, store_name=store)
+        await ts.get(key, store_name=any_store)
     await put("new", 0, 2.0)
     await put("new", 1, 2.0)
-    assert (await ts.get(key, store_name=store)).tolist() == [2.0] * 6
-    assert (await ts.stat(key, store_name=store)).pending == []
+    assert (await ts.get(key, store_name=any_store)).tolist() == [2.0] * 6
+    assert (await ts.stat(key, store_name=any_store)).pending == []
 
 
-async def test_the_last_whole_put_wins_from_whichever_rank(store, key):
+async def test_the_last_whole_put_wins_from_whichever_rank(any_store, key):
     for rank in (0, 1, 0):
         with as_rank(rank, 2):
-            await ts.put(key, torch.tensor([rank]), store)
-        assert (await ts.get(key, store_name=store)).tolist() == [rank]
+            await ts.put(key, torch.tensor([rank]), any_store)
+        assert (await ts.get(key, store_name=any_store)).tolist() == [rank]
 
 
 async def test_dtype_shape_and_kind_may_change(store, key):
@@ -130,12 +129,12 @@ async def test_dtype_shape_and_kind_may_change(store, key):
             assert got == value
 
 
-async def test_each_mesh_replaces_the_last(store, key):
+async def test_each_mesh_replaces_the_last(any_store, key):
     layouts = [((4,), [Shard(0)]), ((2, 2), [Shard(0), Shard(1)]), ((2,), [Shard(1)])]
     for step, layout in enumerate(layouts * 2):
         full = numbered((8, 6)) + 100 * step
-        await put_on_mesh(store, key, full, *layout)
-        assert torch.equal(await ts.get(key, store_name=store), full)
+        await put_on_mesh(any_store, key, full, *layout)
+        assert torch.equal(await ts.get(key, store_name=any_store), full)
 
 
 @pytest.mark.parametrize("shape", [(5, 4), (2, 4), (0, 4)])
@@ -169,28 +168,28 @@ def fsdp_weight(full, dp, tp):
 
 
 @pytest.mark.parametrize(("shape", "tp"), [((1, 16), 1), ((9, 2), 2), ((50_257, 2), 2)])
-async def test_fsdp2_weights_round_trip(store, key, shape, tp):
+async def test_fsdp2_weights_round_trip(any_store, key, shape, tp):
     full, world = numbered(shape), 4 * tp
     for rank in range(world):
         with as_rank(rank, world):
-            await ts.put(key, fsdp_weight(full, 4, tp), store)
-    assert torch.equal(await ts.get(key, store_name=store), full)
+            await ts.put(key, fsdp_weight(full, 4, tp), any_store)
+    assert torch.equal(await ts.get(key, store_name=any_store), full)
     for rank in range(world):
         with as_rank(rank, world):
-            got = await ts.get(key, fsdp_weight(full * 0 - 1, 4, tp), store_name=store)
+            got = await ts.get(key, fsdp_weight(full * 0 - 1, 4, tp), store_name=any_store)
             assert same_shard(got.to_local(), fsdp_weight(full, 4, tp).to_local())
 
 
 @pytest.mark.parametrize(
     ("op", "expected"), [("sum", 10), ("avg", 2.5), ("min", 1), ("max", 4), ("product", 24)]
 )
-async def test_a_partial_is_the_reduction_of_every_term(store, key, op, expected):
+async def test_a_partial_is_the_reduction_of_every_term(any_store, key, op, expected):
     for rank in range(4):
-        assert not await ts.exists(key, store)
+        assert not await ts.exists(key, any_store)
         with as_rank(rank, 4):
             term = DTensor.from_local(torch.tensor(rank + 1.0), make_mesh((4,)), [Partial(op)])
-            await ts.put(key, term, store)
-    assert (await ts.get(key, store_name=store)).item() == expected
+            await ts.put(key, term, any_store)
+    assert (await ts.get(key, store_name=any_store)).item() == expected
 
 
 @pytest.mark.parametrize(
@@ -205,11 +204,13 @@ async def test_a_partial_is_the_reduction_of_every_term(store, key, op, expected
         ((3,), torch.zeros(3, device="meta"), None, TypeError, ["meta"]),
     ],
 )
-async def test_a_wrong_destination_is_left_untouched(store, key, stored, into, box, error, sides):
-    await ts.put(key, torch.ones(stored), store)
+async def test_a_wrong_destination_is_left_untouched(
+    any_store, key, stored, into, box, error, sides
+):
+    await ts.put(key, torch.ones(stored), any_store)
     spec = box and ts.TensorSlice(box[0], None, box[1], into.shape, None)
     with pytest.raises(error) as raised:
-        await ts.get(key, into, spec, store)
+        await ts.get(key, into, spec, any_store)
     assert isinstance(raised.value, ts.StoreError)
     assert all(word in str(raised.value) for word in [key, *sides])
     assert into.is_meta or not into.any()

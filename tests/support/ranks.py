@@ -8,6 +8,7 @@ import torch.distributed as dist
 from monarch.actor import Actor, context, endpoint
 
 import meshstore as ts
+from support.forked_proc import spawn_procs
 
 
 class Rank(Actor):
@@ -45,7 +46,7 @@ class Ranks:
 
 
 async def spawn_ranks(count):
-    return Ranks(await ts.spawn_actors(count, Rank, "ranks"))
+    return Ranks(await ts.spawn_actors(count, Rank, "ranks", spawn_procs(count)))
 
 
 def own_rank():
