@@ -17,6 +17,7 @@ from safetensors.numpy import save
 
 import meshstore as ts
 from meshstore._tensors.checkpoint_files.files import DamagedError
+from meshstore._tensors.checkpoint_files.model import Reader
 from meshstore._tensors.checkpoint_files.offline import read_digests
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.values import objects
@@ -158,7 +159,7 @@ def test_headers_that_safetensors_writes(scratch, described):
     assert len(leaves) == len(arrays)
     for (name,), _, tensor in leaves:
         found = bytearray(tensor.nbytes)
-        tensor.reader()(0, memoryview(found))
+        Reader().read(tensor, 0, memoryview(found))
         array = arrays[name]
         assert (tensor.dtype, tensor.shape, found) == (array.dtype, array.shape, array.tobytes())
 

@@ -348,10 +348,15 @@ class OptimizerLoader(StatefulLoader):
         """Give each group the settings of its parameters. Return the stored groups that served."""
         self._settings = []
         used = [saved for saved in groups if not saved.members]
+        indices_of: dict[object, set[int]] = {}  # there may be a group for each parameter
+        for index, saved in enumerate(groups):
+            for member in saved.members:
+                indices_of.setdefault(member, set()).add(index)
         for position, group in enumerate(self.target.param_groups):
             keys = {self._keys.get(id(parameter)) for parameter in group["params"]} - {None}
+            indices = set[int]().union(*(indices_of.get(key, ()) for key in keys))
+            holding = [groups[index] for index in sorted(indices)]
             # Stages that each count layers from 0 share some names, so an exact match comes first.
-            holding = [saved for saved in groups if not keys.isdisjoint(saved.members)]
             matched = [saved for saved in holding if keys == set(saved.members)] or holding
             # A put lists only the first pipeline stage's members, and checks the others' settings.
             is_of_later_stage = bool(keys) and not matched

@@ -76,6 +76,7 @@ class _Buffer:
         if len(tensor.chunks) > 1 or chunk.load is not None or chunk.file.is_remote:
             self._reader.read(tensor, start, self._memory[:size])
             return self._memory[:size]
+        self._reader = Reader()  # which drops the chunks that the last one decoded
         # Reading whole pages lets a disk write straight into this memory.
         lead = (chunk.offset + start) % ALIGNMENT
         pages = self._memory[: aligned(lead + size, ALIGNMENT)]

@@ -138,7 +138,7 @@ def _tensor(name: str, field: object, file: Location, data_start: int) -> SavedT
             f"{field['dtype']!r:.40} of {name!r:.200} is not supported."
         )
     shape = checked_shape(field.get("shape"), name, file)
-    if field["dtype"] == "F4":
+    if field["dtype"] == "F4":  # safetensors counts 4-bit floats, and torch counts pairs of them
         if not shape or shape[-1] % 2:
             what = f"the odd number of 4-bit floats in a row of {name!r:.200}"
             raise unsupported(file, what, "PyTorch stores them in pairs.")

@@ -244,24 +244,33 @@ def _merged(
     def digest(record: Record) -> bytes:
         return xxhash.xxh3_128_digest(record.read())
 
-    def agrees(first: ListedTensor | Record, other: ListedTensor | Record) -> bool:
-        """Whether two listings of an entry agree. A tensor's new chunks are added to `first`."""
-        if isinstance(first, Record) or isinstance(other, Record):
-            are_records = isinstance(first, Record) and isinstance(other, Record)
-            return are_records and (first == other or digest(first) == digest(other))
-        if (first.dtype, first.shape) != (other.dtype, other.shape):
-            return False
-        copies = []
-        for box, record in other.chunks.items():
-            copies.append((first.chunks.setdefault(box, record), record))
-        return all(agrees(*pair) for pair in copies)
-
     for listing in listings:
         for path, listed in listing.entries.items():
             first = entries.setdefault(path, listed)
-            if first is not listed and not agrees(first, listed):
+            if first is listed:
+                continue
+            copies = _add_listing(first, listed)
+            if path in differing:  # so no further copy need be read
+                continue
+            if copies is None or any(a != b and digest(a) != digest(b) for a, b in copies):
                 differing[path] = None
     return entries, list(differing)
+
+
+def _add_listing(
+    first: ListedTensor | Record, other: ListedTensor | Record
+) -> list[tuple[Record, Record]] | None:
+    """Add another rank's chunks to `first`, and return the pairs of records that must be equal.
+
+    Return None if the two cannot be listings of one value.
+    """
+    if isinstance(first, Record) and isinstance(other, Record):
+        return [(first, other)]
+    if isinstance(first, Record) or isinstance(other, Record):
+        return None
+    if (first.dtype, first.shape) != (other.dtype, other.shape):
+        return None
+    return [(first.chunks.setdefault(box, record), record) for box, record in other.chunks.items()]
 
 
 def _tensor(
