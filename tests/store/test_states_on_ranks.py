@@ -1,6 +1,8 @@
 """States that differ between real ranks: each rank gets its own back, or every rank an error."""
 
+import enum
 import os
+import pickle
 from collections import Counter
 
 import pytest
@@ -13,6 +15,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
 import meshstore.sync as ts
+from meshstore._jobs import gathering
+from meshstore._jobs.ranks import Ranks
 from support.states import LAYOUTS, as_torch_saves_it, build
 
 SEEDS = int(os.environ.get("MESHSTORE_TEST_SEEDS", 3 * len(LAYOUTS)))
@@ -204,3 +208,36 @@ async def as_other_stages(folder, store):
 
 async def test_a_stages_scheduler_is_not_given_to_another_stage(job, tmp_path, any_store):
     await job.all(as_other_stages, tmp_path, any_store)
+
+
+class Part(enum.StrEnum):
+    MODEL = "model"
+
+
+async def restore_by_enum(folder, store):
+    weight, long_name = torch.zeros(2), "n" * 2000 * dist.get_rank()
+    with ts.Checkpointer(folder, store_name=store) as checkpoints:
+        checkpoints.save(1, {Part.MODEL: torch.ones(2), "own": {long_name: 1}})
+        checkpoints.restore({Part.MODEL: weight})
+    return weight.tolist()
+
+
+async def test_ranks_agree_on_keys_of_any_length_and_of_a_subclass(job, any_store, tmp_path):
+    assert await job.all(restore_by_enum, tmp_path, any_store) == [[1, 1]] * 3
+
+
+async def gather_with_code_from_rank_1(trace):
+    class Code:
+        def __reduce__(self):
+            return open, (str(trace), "w")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1:
+            patch.setattr(gathering, "_encode", lambda value: pickle.dumps(Code()))
+        with pytest.raises(pickle.UnpicklingError, match="open is not plain data"):
+            Ranks().gather(None)
+
+
+async def test_no_code_arrives_by_the_process_group(job, tmp_path):
+    await job.all(gather_with_code_from_rank_1, tmp_path / "trace")
+    assert not (tmp_path / "trace").exists()

@@ -1,14 +1,13 @@
 """Lets the ranks of a process group exchange small values, and raise together if one fails.
 
 If one rank raises while the others enter a collective, they hang. To prevent that, every exchange
-here is the same collective: one all-gather of `(value, pickled error)`. A rank that has failed
+here is the same collective: one all-gather of `(value, error)`. A rank that has failed
 sends its error in place of a value. That completes whichever exchange the others are in, and they
 raise the error too.
 
 Every rank must make the same calls in the same order, on the thread that the user called from.
 """
 
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -16,9 +15,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 import xxhash
 
-from meshstore._tensors.dtensor.modes import plain_torch
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 
+from .gathering import all_gather, is_ours
+
+Answer = tuple[Any, StoreError | None]  # one rank's value, or its error
 Value = TypeVar("Value")
 Name = TypeVar("Name")
 
@@ -39,9 +40,8 @@ class Ranks:
     def gather(self, value: Value) -> list[Value]:
         """Return each rank's value, in rank order, or raise what a rank raised in `reporting`."""
         answers = self._exchange((value, None))
-        for rank, (_, failure) in enumerate(answers):
-            if failure is not None:
-                error: StoreError = pickle.loads(failure)
+        for rank, (_, error) in enumerate(answers):
+            if error is not None:
                 error.args = (f"on rank {rank}: {error}",)
                 self._shared = error
                 raise error
@@ -55,9 +55,10 @@ class Ranks:
         except Exception as error:
             if self.size > 1 and error is not self._shared:
                 self._shared = error
-                # Only our own errors are sure to unpickle.
-                portable = error if isinstance(error, StoreError) else StoreError(repr(error))
-                self._exchange((None, pickle.dumps(portable)))
+                if isinstance(error, StoreError) and is_ours(type(error)):
+                    self._exchange((None, error))
+                else:
+                    self._exchange((None, StoreError(repr(error))))
             raise
 
     @contextmanager
@@ -121,12 +122,10 @@ class Ranks:
         wanted = set(global_ranks)
         return [rank for rank, member in enumerate(members) if member in wanted]
 
-    def _exchange(self, answer: tuple[Any, bytes | None]) -> list[tuple[Any, bytes | None]]:
-        answers = [answer] * self.size
-        if self.size > 1:
-            with plain_torch():
-                dist.all_gather_object(answers, answer, group=self.group)
-        return answers
+    def _exchange(self, answer: Answer) -> list[Answer]:
+        if self.group is None or self.size == 1:
+            return [answer]
+        return all_gather(self.group, answer)
 
 
 def _digest(value: object) -> bytes:

@@ -30,7 +30,7 @@ import torch.distributed as dist
 from meshstore._tensors.dtensor.jobs import collective_counts, rendezvous_store
 from meshstore_core.errors import InvalidValueError, UnavailableError
 
-from .ranks import Ranks
+from .ranks import Answer, Ranks
 
 logger = logging.getLogger("meshstore")
 
@@ -91,7 +91,7 @@ class PatientRanks(Ranks):
             self._leave_at_exit()
             self._post_beat(-1)
 
-    def _exchange(self, answer: tuple[Any, bytes | None]) -> list[tuple[Any, bytes | None]]:
+    def _exchange(self, answer: Answer) -> list[Answer]:
         if self._store is not None and self._may_wait:
             # The store ends with its host's process. The collective then tells what is left.
             with contextlib.suppress(dist.DistError):

@@ -117,6 +117,13 @@ default_store = _find(
     "torch.distributed.distributed_c10d:_get_default_store", "counting a process group's puts"
 )
 
+# Without it a group that has only NCCL refuses the tensors by which ranks agree.
+collective_device = _find(
+    "torch.distributed.distributed_c10d:_get_object_coll_device",
+    "process groups that have no CPU backend",
+    lambda group: "cpu",
+)
+
 module_states = _find(
     "torch.distributed._composable_state:_module_state_mapping",
     "filling the shards behind parameters that FSDP2 has gathered",

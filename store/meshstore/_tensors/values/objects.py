@@ -51,7 +51,7 @@ def _from_form(form: object) -> Any:
     return plain.decode(form, _as_it_is)
 
 
-class _PlainPickler(pickle.Pickler):
+class PlainPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Pickle calls this for all but the built-in containers and scalars."""
         if value is _from_form:
@@ -59,7 +59,7 @@ class _PlainPickler(pickle.Pickler):
         return _from_form, (plain.encode(value, _as_it_is),)
 
 
-class _PlainUnpickler(pickle.Unpickler):
+class PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name != _from_form.__name__:
             raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
@@ -103,7 +103,7 @@ def dumps(value: object, what: str) -> bytes:
         return pickle.dumps(value, 5)
     buffer = io.BytesIO()
     try:
-        _PlainPickler(buffer, 5).dump(value)
+        PlainPickler(buffer, 5).dump(value)
     except plain.NotPlainError as error:
         culprit = str(error)
     except RecursionError:
@@ -130,7 +130,7 @@ def loads(stored: bytes, what: str, allow_pickle: bool) -> object:
     opaque = as_opaque(stored)
     if opaque is None:
         try:
-            return _PlainUnpickler(io.BytesIO(stored)).load()
+            return PlainUnpickler(io.BytesIO(stored)).load()
         except Exception as error:
             raise InvalidTypeError(f"{what} is not a stored object: {error!r:.200}") from None
     if not allow_pickle:

@@ -253,10 +253,10 @@ def on_all_ranks(work: Callable[[], Value]) -> list[Value]:
 
 
 def same_on_all_ranks(work: Callable[[], Value]) -> Value:
-    values = on_all_ranks(work)
-    if any(value != values[0] for value in values):
-        raise InvalidValueError(f"the engine's ranks were asked for different weights: {values}")
-    return values[0]
+    asked = on_all_ranks(lambda: repr(work()))
+    if len(set(asked)) > 1:
+        raise InvalidValueError(f"the engine's ranks were asked for different weights: {asked}")
+    return work()
 
 
 def _groups() -> tuple[Any, ...]:
