@@ -14,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshstore_core import host
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import DeadlineError, StoreError
 from meshstore_core.messages.records import Address, Endpoint, OwnChoices, Settings
 from meshstore_core.messages.to_controller import ReserveRanks
@@ -106,7 +107,9 @@ async def _start(address: Address, spec: StoreSpec, volumes: Placed) -> Address:
         raise
     except TimeoutError:
         await stop(address.name, in_job)
-        raise DeadlineError(f"store {address.name!r} did not start in {seconds:.0f} s") from None
+        raise DeadlineError(
+            f"{store_label(address.name)} did not start in {seconds:.0f} s"
+        ) from None
 
 
 async def stop(name: str, in_job: bool) -> None:

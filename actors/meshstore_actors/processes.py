@@ -19,6 +19,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meshstore_core import addresses, host
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import StoreError, UnavailableError
 from meshstore_core.messages.records import Address, Endpoint, Settings, VolumeInfo
 from meshstore_core.messages.requests import Request
@@ -121,7 +122,9 @@ class StoreProcesses:
 
     def check_not_ending(self) -> None:
         if self._is_ending:
-            raise UnavailableError(f"store {self.address.name!r} was shut down while it started")
+            raise UnavailableError(
+                f"{store_label(self.address.name)} was shut down while it started"
+            )
 
     # Starting and stopping one
 
@@ -203,7 +206,9 @@ class StoreProcesses:
             if self._is_ending:
                 return
             if await fence(self.address.controller, self.address.secret, self._controller_pid):
-                logger.warning("the controller of store %r died; restarting it", self.address.name)
+                logger.warning(
+                    "the controller of %s died; restarting it", store_label(self.address.name)
+                )
                 self._retire(process)
                 self._restarts += 1
                 process = self._spawn_controller()
@@ -232,9 +237,9 @@ class StoreProcesses:
                 await asyncio.sleep(min(failures, MAX_BACKOFF_SECONDS))
                 continue
             logger.warning(
-                "volume %d of store %r died; replacing it with an empty one",
+                "volume %d of %s died; replacing it with an empty one",
                 spec.rank,
-                self.address.name,
+                store_label(self.address.name),
             )
             self._retire(process)
             process, join, failures = successor, Join(self._info(successor), join.volume.id), 0

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Address
 
@@ -30,8 +31,8 @@ async def start(store: StoreProcesses, volumes: Placed) -> Address:
     name = store.address.name
     if stores.setdefault(name, store) is not store:
         raise InvalidValueError(
-            f"store {name!r} is already running. Use it as it is, or pass another store_name. "
-            f"To replace it and drop its data, call ts.shutdown({name!r}) first."
+            f"{store_label(name)} is already running. Use it as it is, or pass another store_name. "
+            "To replace it and drop its data, call ts.shutdown on it first."
         )
     try:
         await store.start(volumes)

@@ -7,11 +7,9 @@ from decimal import Decimal
 from operator import index
 from typing import Any, TypeGuard
 
+from meshstore_core.addresses import DEFAULT_STORE as DEFAULT_STORE
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.limits import MAX_KEY_BYTES, MAX_VERSION
-
-DEFAULT_STORE = "TorchStore"
-"""The default `store_name`. The spelling `"torchstore"` names the same store."""
 
 _SIZE = re.compile(r"(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", re.I)
 

@@ -23,8 +23,16 @@ from .messages.records import PROTOCOL, Address, OwnChoices
 SCHEME = "meshstore://"
 MAX_TEXT = 16_384
 
+DEFAULT_STORE = "TorchStore"
+"""The default `store_name`. The spelling `"torchstore"` names the same store."""
+
 # A mistyped address still contains the secret, so errors leave out any long token.
 _SECRET_LIKE = re.compile(r"[\w-]{64,}")
+
+
+def store_label(name: str) -> str:
+    """Return what a message calls a store. The default one has no name that its user chose."""
+    return "the default store" if name == DEFAULT_STORE else f"store {name!r}"
 
 
 def to_text(address: Address) -> str:
@@ -75,8 +83,8 @@ def check_protocol(address: Address) -> None:
     if address.protocol != PROTOCOL:
         age = "a newer" if address.protocol > PROTOCOL else "an older"
         raise UnavailableError(
-            f"store {address.name!r} runs {age} meshstore than this process, and their protocols "
-            "differ; install the same version on both sides"
+            f"{store_label(address.name)} runs {age} meshstore than this process, and their "
+            "protocols differ; install the same version on both sides"
         )
 
 

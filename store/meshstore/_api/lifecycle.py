@@ -18,6 +18,7 @@ from meshstore._tensors.client import bridge, stores
 from meshstore._tensors.client.joined import Joined
 from meshstore.strategy import LocalRankStrategy, TorchStoreStrategy
 from meshstore_core import addresses
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.messages.records import Address
 
@@ -118,7 +119,7 @@ async def initialize(
     await until_stopped(store_name)
     if await bridge.run(stores.is_joined(store_name)):
         raise InvalidValueError(
-            f"store {store_name!r} is already running, and this process is connected to it; "
+            f"{store_label(store_name)} is already running, and this process is connected to it; "
             "use that store, or pass another store_name"
         )
     from meshstore_actors import launch

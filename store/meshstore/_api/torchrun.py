@@ -47,6 +47,7 @@ from meshstore.strategy import (
 )
 from meshstore.transport import TransportType
 from meshstore_core import handover
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import DeadlineError, InvalidValueError, StoreError, UnavailableError
 from meshstore_core.exiting import has_main_ended
 from meshstore_core.messages.records import Address
@@ -323,7 +324,7 @@ async def initialize_spmd(
     store_name = check_store_name(store_name)
     if store_name in shutdown_hooks:
         raise InvalidValueError(
-            f"store {store_name!r} is already running in this job; use that store, or pass "
+            f"{store_label(store_name)} is already running in this job; use that store, or pass "
             "another store_name"
         )
     env, local_rank = (env, None) if env else launched_as()
@@ -461,7 +462,9 @@ async def _quietly(leaving: Awaitable[None], store_name: str) -> None:
     try:
         await leaving
     except StoreError as error:
-        logger.warning("this rank left store %r before all others had: %s", store_name, error)
+        logger.warning(
+            "this rank left %s before all others had: %s", store_label(store_name), error
+        )
 
 
 def _is_spread(env: SPMDEnv) -> bool:

@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from meshstore_core import addresses, host, nixl
+from meshstore_core.addresses import store_label
 from meshstore_core.copying import engine
 from meshstore_core.copying.methods import best_method
 from meshstore_core.errors import StoreError
@@ -220,7 +221,7 @@ def _memory() -> Iterator[Finding]:
 
 def _stores() -> Finding:
     try:
-        names = [address.name for address in addresses.running()]
+        names = [store_label(address.name) for address in addresses.running()]
     except StoreError as error:
         return Finding("Running stores", "error", str(error))
     return Finding("Running stores", "ok", ", ".join(names) or "none")

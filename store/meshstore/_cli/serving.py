@@ -20,6 +20,7 @@ from meshstore._tensors.client.joined import Joined
 from meshstore.strategy import LocalRankStrategy
 from meshstore.transport import TransportType
 from meshstore_core import addresses
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.messages.records import Address
 from meshstore_core.net import interfaces, sockets
@@ -76,7 +77,10 @@ Allow = Annotated[
 
 
 def serve(
-    name: Annotated[str, typer.Option(help="The store's name.")] = DEFAULT_STORE,
+    name: Annotated[
+        str,
+        typer.Option(help="The store's name, if it is not the default one.", show_default=False),
+    ] = DEFAULT_STORE,
     volumes: Volumes = 1,
     bind: Annotated[
         str | None,
@@ -164,8 +168,8 @@ def serve(
         _prepare_process(monarch, interface)
     if name in (each.name for each in addresses.running()):
         print_error(
-            f"another store on this host is already named {name!r}, so jobs must connect to this "
-            "one by its address. To avoid that, choose another --name."
+            f"{store_label(name)} already runs on this host, so jobs must connect to this one by "
+            "its address. To avoid that, choose another --name."
         )
     if replicas > volumes:
         print_error(
@@ -184,7 +188,8 @@ def serve(
                 _write_address_file(copy, address)
                 cleanup.callback(_remove_address_file, copy, address)
             where = copy or addresses.file_of(address)
-            print_line(f"Store {name!r} is ready. Its address is in {where}")
+            called = "The store" if name == DEFAULT_STORE else f"Store {name!r}"
+            print_line(f"{called} is ready. Its address is in {where}")
             await stopped.wait()
         finally:
             await stop_started(name)
@@ -241,7 +246,7 @@ def worker(
             placed = await launch.place(volumes, None, None, interface, allowed)
             await launch.extend(store, placed, None)
             try:
-                print_line(f"Joined store {store.name!r} with {count(volumes, 'volume')}.")
+                print_line(f"Joined {store_label(store.name)} with {count(volumes, 'volume')}.")
                 outliving = asyncio.create_task(launch.outlive(store, joined.move_on))
                 await asyncio.wait([stopping, outliving], return_when=asyncio.FIRST_COMPLETED)
             finally:

@@ -18,6 +18,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshstore_core import host
+from meshstore_core.addresses import store_label
 from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import DeadlineError, StoreError, UnavailableError
 from meshstore_core.messages.records import Address, Settings, VolumeInfo
@@ -115,8 +116,8 @@ class Connection:
             while True:
                 if self._sessions_lost > sessions_lost and isinstance(request, Commit | Delete):
                     raise UnavailableError(
-                        f"the connection to store {self.address.name!r} broke before it answered, "
-                        f"so {_UNKNOWN}"
+                        f"the connection to {store_label(self.address.name)} broke before it "
+                        f"answered, so {_UNKNOWN}"
                     )
                 try:
                     reply = await link.call(request, patience=patience)
@@ -201,7 +202,8 @@ class Connection:
                 if asyncio.get_running_loop().time() < deadline:
                     return self._link
         raise DeadlineError(
-            f"store {self.address.name!r} was unreachable for {self.address.timeout:g} s: {failure}"
+            f"{store_label(self.address.name)} was unreachable for {self.address.timeout:g} s: "
+            f"{failure}"
         )
 
     def deadline(self) -> float:
@@ -244,16 +246,16 @@ class Connection:
         address = self.address
         if self._has_stopped and self._is_followed:
             raise RestartError(
-                f"store {address.name!r} stopped during this call. Later calls go to its "
+                f"{store_label(address.name)} stopped during this call. Later calls go to its "
                 "successor, which starts empty."
             )
         if self._closed:
             raise UnavailableError(
-                f"store {address.name!r} has been shut down. Start it again as it was started "
+                f"{store_label(address.name)} has been shut down. Start it again as it was started "
                 "before. If this process had joined it with ts.connect, then call ts.connect "
                 "again."
             )
-        peer = f"the controller of store {address.name!r}"
+        peer = f"the controller of {store_label(address.name)}"
         link = await Link.open(peer, address.controller, address.secret, address.timeout)
         try:
             welcome = await link.call(Hello(self._session, f"{socket.gethostname()}:{os.getpid()}"))

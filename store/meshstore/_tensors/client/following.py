@@ -21,6 +21,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from meshstore._arguments import check_store_name
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import DeadlineError, NotFoundError, StoreError, UnavailableError
 from meshstore_core.messages.records import Address
 from meshstore_core.messages.to_controller import Follow, Pin, Unfollow, Unpin, Wait, Waited
@@ -64,14 +65,16 @@ async def wait(store_name: str, key: str, after: int | None, timeout: float | No
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise DeadlineError(f"store {store_name!r} was unreachable for {timeout:g} s") from None
+            raise DeadlineError(
+                f"{store_label(store_name)} was unreachable for {timeout:g} s"
+            ) from None
         secret = secret or connection.address.secret
         if secret != connection.address.secret:
             _note(connection, key, -1 if after is None else after, False)  # it is raised only once
             raise NotFoundError(
-                f"{label(key)}: store {store_name!r} has restarted, and lost all its keys. Put "
-                "again whatever this key's writer needs. Then wait again, with after=None if its "
-                "versions start afresh."
+                f"{label(key)}: {store_label(store_name)} has restarted, and lost all its keys. "
+                "Put again whatever this key's writer needs. Then wait again, with after=None if "
+                "its versions start afresh."
             )
         with contextlib.suppress(RestartError):
             return await _wait(connection, key, after, timeout, deadline)
@@ -310,7 +313,7 @@ class Watcher:
                     raise
                 if not self._is_away:
                     self._is_away = True
-                    logger.warning("%s: store %r does not answer", label(self._key), name)
+                    logger.warning("%s: %s does not answer", label(self._key), store_label(name))
                 if loop.time() >= deadline:
                     return None
                 await asyncio.sleep(min(RETRY_SECONDS, deadline - loop.time()))

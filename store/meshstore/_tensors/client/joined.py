@@ -17,6 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from meshstore_core import addresses
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Address, OwnChoices
 from meshstore_core.workers import in_thread
@@ -49,9 +50,9 @@ class Joined:
         if (found := _only_one(name, running)) is None:
             names = sorted({each.name for each in running})
             raise UnavailableError(
-                f"this user has no store named {name!r} on this host; it runs {names or 'none'}. "
-                "Start one with `meshstore serve`, or pass the address of a store on another "
-                "host."
+                f"{store_label(name)} is not running on this host, where this user has "
+                f"{', '.join(map(store_label, names)) or 'no store'}. Start it with `meshstore "
+                "serve`, or pass the address of a store on another host."
             )
         joined = cls(replace(found, own=OwnChoices(allow_pickle)))
         joined._name = name
@@ -96,8 +97,8 @@ class Joined:
         name, seconds = self.address.name, self.address.timeout
         if not self.can_follow:
             raise UnavailableError(
-                f"store {name!r} has stopped. Once it runs again, call ts.connect with its new "
-                "address."
+                f"{store_label(name)} has stopped. Once it runs again, call ts.connect with its "
+                "new address."
             )
         if await self.move_on():
             return True
@@ -106,8 +107,8 @@ class Joined:
         if now - self._missed_at >= seconds:
             where = f"in {self._file}" if self._file else "under its name on this host"
             raise UnavailableError(
-                f"store {name!r} has stopped, and no other has appeared {where} for {seconds:g} s. "
-                "Start it again as it was started before, or ts.connect to another."
+                f"{store_label(name)} has stopped, and no other has appeared {where} for "
+                f"{seconds:g} s. Start it again as it was started before, or ts.connect to another."
             )
         return False
 
@@ -147,5 +148,7 @@ def _only_one(name: str, running: list[Address]) -> Address | None:
     matches = [address for address in running if address.name == name]
     if len(matches) > 1:
         files = ", ".join(str(addresses.file_of(each)) for each in matches)
-        raise InvalidValueError(f"several stores are named {name!r}; pass one's address: {files}")
+        raise InvalidValueError(
+            f"several stores could be {store_label(name)}; pass one's address: {files}"
+        )
     return matches[0] if matches else None

@@ -14,6 +14,7 @@ from typing import TypeVar
 from meshstore._arguments import check_store_name
 from meshstore._process import has_monarch_ended, job_context, may_drive_stores
 from meshstore_core import addresses
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import InvalidValueError, UnavailableError
 from meshstore_core.messages.records import Address
 from meshstore_core.net.link import Link
@@ -90,18 +91,18 @@ async def join(joined: Joined) -> None:
     name = found.name
     addresses.check_protocol(found)
     # Unlike a later call, this does not wait for a controller that may be restarting.
-    (await Link.open(f"store {name!r}", found.controller, found.secret, found.timeout)).close()
+    (await Link.open(f"{store_label(name)}", found.controller, found.secret, found.timeout)).close()
     current = _connections.get(name)
     is_same = current is not None and current.address.secret == found.secret
     if current is not None and current.is_linked and not is_same:
         raise InvalidValueError(
-            f"store_name {name!r} already means another store in this process; pass another "
+            f"in this process, {store_label(name)} is already another store; pass another "
             "store_name"
         )
     if current is not None and is_same:
         if found.own.allow_pickle and not current.address.own.allow_pickle:
             raise InvalidValueError(
-                f"this process already uses store {name!r} without allow_pickle; pass that "
+                f"this process already uses {store_label(name)} without allow_pickle; pass that "
                 "in the first call, or pass another store_name"
             )
     else:
@@ -187,15 +188,18 @@ async def _locate(name: str) -> Address:
         return running[name]
     if has_monarch_ended():
         raise UnavailableError(
-            f"no store named {name!r} is running: Monarch has shut down, and this job's stores "
+            f"{store_label(name)} is not running: Monarch has shut down, and this job's stores "
             "with it. To use a store at exit, register exit handlers after ts.initialize."
         )
     if running or _joined:
         names = sorted({*running, *_joined})
-        raise UnavailableError(f"no store is named {name!r}; pass one of {names} as store_name.")
+        raise UnavailableError(
+            f"this process does not have {store_label(name)}, only "
+            f"{', '.join(map(store_label, names))}. Check store_name."
+        )
     raise UnavailableError(
-        f"this process has no store (the name asked for is {name!r}). Call ts.connect() to join a "
-        "store that is running, as under `meshstore serve`, or ts.initialize() to start one."
+        f"this process has no store, and {store_label(name)} was asked for. Call ts.connect() to "
+        "join a store that is running, as under `meshstore serve`, or ts.initialize() to start one."
     )
 
 

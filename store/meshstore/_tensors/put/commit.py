@@ -28,6 +28,7 @@ from meshstore._tensors.client.connection import RETRY_SECONDS, Connection, Rest
 from meshstore._tensors.client.shortcut import MAX_SHORTCUT_KEYS
 from meshstore._tensors.client.stores import begin_order, connection_to, find
 from meshstore._tensors.dtensor.jobs import ended_jobs
+from meshstore_core.addresses import store_label
 from meshstore_core.errors import (
     DeadlineError,
     StoreError,
@@ -151,8 +152,8 @@ async def _begin(
     async with begin_order[store_name]:
         if cut_short is not None and not take_back(cut_short.notes):
             raise UnavailableError(
-                f"store {store_name!r} stopped during this put, and a later put of the same key "
-                "has overtaken it. Put the value again on every rank, with a higher version=."
+                f"{store_label(store_name)} stopped during this put, and a later put of the same "
+                "key has overtaken it. Put the value again on every rank, with a higher version=."
             )
         while True:
             connection = None
