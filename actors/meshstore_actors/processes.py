@@ -89,8 +89,8 @@ class StoreProcesses:
         await asyncio.gather(
             self._start_controller(controller),
             *(
-                self._start_volume(each, spec)
-                for each, (_, spec) in zip(started, volumes, strict=True)
+                self._start_volume(child, spec)
+                for child, (_, spec) in zip(started, volumes, strict=True)
             ),
         )
         await self._adopt(started, volumes)
@@ -169,16 +169,16 @@ class StoreProcesses:
             self._keep(self._keep_volume(process, on, spec))
 
     async def _stop(self, process: Process) -> None:
-        found = self._running.pop(process)
-        endpoint = found.endpoint if isinstance(found, VolumeInfo) else found
+        running = self._running.pop(process)
+        endpoint = running.endpoint if isinstance(running, VolumeInfo) else running
         if endpoint is not None and endpoint.domain == host.domain():
             # A volume's pid may be of another container, which only shares this one's network.
-            pid = 0 if isinstance(found, VolumeInfo) else self._controller_pid
+            pid = 0 if isinstance(running, VolumeInfo) else self._controller_pid
             with contextlib.suppress(TimeoutError):  # Monarch cannot stop a frozen process
                 await asyncio.wait_for(fence(endpoint, self.address.secret, pid), STOP_SECONDS)
-        if isinstance(found, VolumeInfo):
+        if isinstance(running, VolumeInfo):
             with contextlib.suppress(StoreError):
-                await self._call(found.endpoint, SUSPECT_SECONDS, ReturnMemory())
+                await self._call(running.endpoint, SUSPECT_SECONDS, ReturnMemory())
         await process.stop()
 
     def _retire(self, process: Process) -> None:
@@ -189,9 +189,9 @@ class StoreProcesses:
         task.add_done_callback(self._retiring.discard)
 
     def _info(self, process: Process) -> VolumeInfo:
-        found = self._running[process]
-        assert isinstance(found, VolumeInfo)
-        return found
+        running = self._running[process]
+        assert isinstance(running, VolumeInfo)
+        return running
 
     # Keeping them alive
 

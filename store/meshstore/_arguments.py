@@ -90,11 +90,12 @@ def parse_size(name: str, size: object) -> int:
         size = int(size)
     if not isinstance(size, str):
         return check_count(name, size, least=0)
-    found = _SIZE.fullmatch(size.strip())
-    if found is None:
+    match = _SIZE.fullmatch(size.strip())
+    if match is None:
         raise InvalidValueError(
             f'{name}={size!r} is not a valid size; write it like "8GiB" or "500 MB"'
         )
-    number, prefix, binary = found.groups()
-    scale = (1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1) if prefix else 1
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    scale = (1024 if binary else 1000) ** power
     return check_count(name, int(Decimal(re.sub("[,_]", "", number)) * scale), least=0)

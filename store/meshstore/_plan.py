@@ -100,7 +100,7 @@ def _holdings(shape: Shape, sharding: object, *, as_target: bool) -> list[Holdin
             return _holdings(shape, [sharding], as_target=as_target)
         case [TensorSlice(), *_] | []:
             specs = cast(Sequence[TensorSlice], sharding)
-            boxes = [_slice_holding(shape, spec, at) for at, spec in enumerate(specs)]
+            boxes = [_slice_holding(shape, spec, rank) for rank, spec in enumerate(specs)]
             if not as_target:
                 check_tiling(shape, boxes)
             return boxes

@@ -68,7 +68,9 @@ def monarch_context() -> contextvars.Context | None:
         return current
     # A thread that an actor started has no context, and Monarch would make it a job of its own.
     if _facts.actor_context is None:
-        contexts = (each for each in gc.get_objects() if type(each) is contextvars.Context)
+        contexts = (
+            candidate for candidate in gc.get_objects() if type(candidate) is contextvars.Context
+        )
         _facts.actor_context = next((c for c in contexts if _is_an_actors(c, monarch)), None)
     return None if _facts.actor_context is None else _facts.actor_context.copy()
 
@@ -101,8 +103,8 @@ def monarch_host() -> str | None:
 
 def _place_in(context: contextvars.Context) -> tuple[str, str | None]:
     monarch = sys.modules[_MONARCH]
-    found = context.get(monarch._context) or monarch._client_context.try_get()
-    return monarch_place(found.actor_instance.actor_id.addr)
+    current = context.get(monarch._context) or monarch._client_context.try_get()
+    return monarch_place(current.actor_instance.actor_id.addr)
 
 
 def open_monarch(scheme: str, ip: str) -> None:
@@ -128,9 +130,9 @@ def mesh_place() -> MeshPlace | None:
         instance = context[sys.modules[_MONARCH]._context].actor_instance
         mesh = instance.proc_mesh
         # Monarch shows a proc mesh's id only in its repr. Slices of a mesh share it.
-        if found := re.search(r"id: (<[^>]*>)", repr(mesh._proc_mesh.poll())):
+        if match := re.search(r"id: (<[^>]*>)", repr(mesh._proc_mesh.poll())):
             rank = mesh._region.slice().get(instance.rank.rank)
-            _facts.place = MeshPlace(found[1], rank, len(mesh._root_region.slice()))
+            _facts.place = MeshPlace(match[1], rank, len(mesh._root_region.slice()))
     return _facts.place
 
 
@@ -141,9 +143,9 @@ def _is_actor_process() -> bool:
 
 def _is_an_actors(context: contextvars.Context, monarch: Any) -> bool:
     """Whether a context belongs to one of the job's actors, rather than to a driver."""
-    found, root = context.get(monarch._context), monarch._client_context.try_get()
-    return found is not None and (
-        root is None or str(found.actor_instance.proc_id) != str(root.actor_instance.proc_id)
+    current, root = context.get(monarch._context), monarch._client_context.try_get()
+    return current is not None and (
+        root is None or str(current.actor_instance.proc_id) != str(root.actor_instance.proc_id)
     )
 
 

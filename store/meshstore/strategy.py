@@ -74,11 +74,11 @@ class TorchStoreStrategy:
 
     def _has_custom_ids(self) -> bool:
         """Whether a class outside this module supplies `get_volume_id` or `get_client_id`."""
-        owners = (
-            next(base for base in type(self).__mro__ if method in vars(base))
-            for method in ("get_volume_id", "get_client_id")
-        )
-        return any(owner.__module__ != __name__ for owner in owners)
+        for method in "get_volume_id", "get_client_id":
+            owner = next(base for base in type(self).__mro__ if method in vars(base))
+            if owner.__module__ != __name__:
+                return True
+        return False
 
     def _select(self, volumes: Sequence[VolumeInfo]) -> VolumeInfo:
         """The volume for this process's next put."""

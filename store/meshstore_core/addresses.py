@@ -109,22 +109,22 @@ def withdraw(address: Address, fd: int) -> None:
 
 def running() -> list[Address]:
     """Return this user's stores on this host, and remove the files of dead ones."""
-    found = []
+    stores = []
     for path in sorted(private_folder().glob("*.address")):
         with contextlib.suppress(OSError, InvalidValueError), open(path) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                found.append(parse(file.read(MAX_TEXT)))
+                stores.append(parse(file.read(MAX_TEXT)))
             else:
                 path.unlink()
-    return found
+    return stores
 
 
 def is_running(address: Address) -> bool:
     """Whether a live store here has a file for this address. Stores elsewhere have none."""
     try:
-        return any(each.secret == address.secret for each in running())
+        return any(other.secret == address.secret for other in running())
     except UnavailableError:
         return False
 
@@ -135,8 +135,12 @@ def private_folder(create: bool = False) -> Path:
     if create:
         folder.mkdir(mode=0o700, exist_ok=True)
     with contextlib.suppress(FileNotFoundError):
-        found = folder.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        status = folder.lstat()
+        if (
+            not stat.S_ISDIR(status.st_mode)
+            or status.st_uid != os.geteuid()
+            or status.st_mode & 0o077
+        ):
             raise UnavailableError(
                 f"{folder} would hold the stores' secrets, but it is not a private folder of this "
                 "user. Set TMPDIR to a folder of your own, for the store and its clients."

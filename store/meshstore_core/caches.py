@@ -27,11 +27,11 @@ class BoundedCache(Generic[Key, Value]):
 
     def get(self, key: Key) -> Value | None:
         with self._lock:
-            if (found := self._items.get(key)) is None:
+            if (cached := self._items.get(key)) is None:
                 return None
             # The stored key is found by identity, which saves comparing a large key again.
-            self._items.move_to_end(found[0])
-            return found[1]
+            self._items.move_to_end(cached[0])
+            return cached[1]
 
     def put(self, key: Key, value: Value, nbytes: int) -> Value:
         with self._lock:

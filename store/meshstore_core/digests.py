@@ -36,7 +36,9 @@ def checksum(check: Check, data: memoryview) -> bytes:
 
 def block_hashes(data: memoryview) -> list[bytes]:
     """Hash each block of `data`, which must consist of whole blocks or end with its tensor."""
-    return [xxhash.xxh3_128_digest(data[at : at + BLOCK]) for at in range(0, len(data), BLOCK)]
+    return [
+        xxhash.xxh3_128_digest(data[start : start + BLOCK]) for start in range(0, len(data), BLOCK)
+    ]
 
 
 def tensor_digest(hashes: Iterable[bytes]) -> str:

@@ -109,6 +109,6 @@ def _cgroup_memory(
                 continue
             stat = _fields(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
             droppable = sum(
-                stat.get(files[2] + each, 0) for each in ("active_file", "inactive_file")
+                stat.get(files[2] + field, 0) for field in ("active_file", "inactive_file")
             )
             yield limit, used - droppable

@@ -31,9 +31,11 @@ _started_in: int | None = None
 def installed_build() -> str | None:
     """Return the NIXL build that is loaded, or else prefer the one for torch's CUDA version."""
     cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
-    found = [name for name in BUILDS if find_spec(name)]
+    installed = [name for name in BUILDS if find_spec(name)]
     matching = f"nixl_cu{cuda.partition('.')[0]}"
-    return min(found, key=lambda name: (name not in sys.modules, name != matching), default=None)
+    return min(
+        installed, key=lambda name: (name not in sys.modules, name != matching), default=None
+    )
 
 
 def can_start() -> bool:

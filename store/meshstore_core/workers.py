@@ -86,12 +86,12 @@ async def _settle(running: Sequence[asyncio.Future[None]], interrupt: Callable[[
     try:
         await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
     finally:
-        if not all(each.done() for each in running):
+        if not all(future.done() for future in running):
             interrupt()
-        while not all(each.done() for each in running):
+        while not all(future.done() for future in running):
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait(running)
-        errors = [each.exception() for each in running if not each.cancelled()]
+        errors = [future.exception() for future in running if not future.cancelled()]
     for error in errors:
         if error is not None:
             raise error

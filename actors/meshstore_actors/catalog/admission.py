@@ -88,7 +88,7 @@ def _is_wanted(keys: Mapping[str, Key], put: Put, slot: Slot) -> bool:
             "writers had disconnected and another job needed the key or the memory. Put again "
             "with a higher version= on every rank."
         )
-    waiting = [found for job_name, found in key.pending if job_name == put.writer.job]
+    waiting = [its_number for job_name, its_number in key.pending if job_name == put.writer.job]
     if put.meshes is not None and len(waiting) >= MAX_PENDING_VERSIONS:
         oldest = key.pending[put.writer.job, min(waiting)].stat()
         raise StoreFullError(

@@ -160,7 +160,7 @@ class Catalog:
                 pending.teams.update(slot.key.job(put.writer.job).teams(put))
                 joined.append(pending)
         for batch in (
-            [link_batch(joined)] if put.meshes is not None else [[each] for each in joined]
+            [link_batch(joined)] if put.meshes is not None else [[member] for member in joined]
         ):
             self._publish_if_ready(batch)
 
@@ -201,7 +201,7 @@ class Catalog:
         for name in names:
             if not missing_ok and name not in self.keys:
                 raise no_such_key(name)
-        found = [index for index, name in enumerate(names) if name in self.keys]
+        existing = [index for index, name in enumerate(names) if name in self.keys]
         for name in names:
             key = self.keys.pop(name, None)
             if key is None:
@@ -216,7 +216,7 @@ class Catalog:
             if key.versions:
                 self._remember_deleted(key)
             self._changed.append(name)
-        return found
+        return existing
 
     # Jobs and volumes that come and go
 
@@ -240,7 +240,7 @@ class Catalog:
         for pending in list(self._pending):
             batch = pending.batch or (pending,)
             if pending in self._pending and all(
-                each not in joining and self._is_abandoned(each) for each in batch
+                member not in joining and self._is_abandoned(member) for member in batch
             ):
                 self._give_up(pending)
         written = {slot.key for begun in under_way for slot in begun.slots}
@@ -269,19 +269,19 @@ class Catalog:
     def find(self, name: str, number: int | None) -> Version:
         """Return a version of a key, or its newest. A pinned one outlasts the key's deletion."""
         key = self.keys.get(name)
-        found = key.find(number) if key else None
+        version = key.find(number) if key else None
         for pinned in self._pinned_after_delete.get(name, ()):
             if pinned.number == number:
-                if found is not None:
+                if version is not None:
                     raise ConflictError(
                         f"{label(name)}: version {number} is ambiguous, as the key was deleted "
                         "and put again while that version was pinned. Release the pin to read "
                         "the new one."
                     )
-                found = pinned
-        if found is None:
+                version = pinned
+        if version is None:
             raise key.not_found(number) if key else no_such_key(name)
-        return found
+        return version
 
     def candidates(self, name: str, number: int | None) -> list[Version]:
         """Return the versions that `name` could refer to.
@@ -293,10 +293,10 @@ class Catalog:
         if number is None and key is not None and key.versions:
             return key.versions[-1:]
         if key is None or not (key.versions or key.pending or key.refusal):
-            parents = [name[:at] for at, char in enumerate(name) if char == "/"]
+            parents = [name[:end] for end, char in enumerate(name) if char == "/"]
             known = [self.keys[parent] for parent in parents if parent in self.keys]
-            if found := [version for key in known if (version := key.find(number))]:
-                return found
+            if numbered := [version for key in known if (version := key.find(number))]:
+                return numbered
             if known:
                 raise known[-1].not_found(number)
         return [self.find(name, number)]
@@ -419,9 +419,13 @@ class Catalog:
         """Return a job's history with a key, and forget dead jobs if the key has too many."""
         if len(key.jobs) >= MAX_JOBS and name not in key.jobs:
             waiting = {pending.job for pending in key.pending.values()}
-            dead = [each for each in key.jobs if each not in self._members and each not in waiting]
-            for each in dead[: len(key.jobs) + 1 - MAX_JOBS]:
-                del key.jobs[each]
+            dead = [
+                known_job
+                for known_job in key.jobs
+                if known_job not in self._members and known_job not in waiting
+            ]
+            for dead_job in dead[: len(key.jobs) + 1 - MAX_JOBS]:
+                del key.jobs[dead_job]
         return key.job(name)
 
     def _part(self, put: Put, item: PutItem, schema: Schema, stored: StoredBytes) -> Part:
@@ -438,7 +442,7 @@ class Catalog:
         if pending is None:
             # One job may have only half this many, so earlier runs must have left the rest.
             if len(key.pending) >= 2 * MAX_PENDING_VERSIONS:
-                others = [each for each in key.pending.values() if each.job != job]
+                others = [other for other in key.pending.values() if other.job != job]
                 self._give_up(next(filter(self._is_abandoned, others), others[0]))
             pending = key.pending[job, number] = Pending(key, job, number, key.new_coverage(schema))
             self._pending[pending] = None
@@ -551,10 +555,10 @@ class Catalog:
 
     def _give_up(self, pending: Pending) -> None:
         """Drop a pending version that could still have been completed, and its whole batch."""
-        for each in list(pending.batch or (pending,)):
-            if each.job:  # writers outside any job may simply put that version again
-                each.key.job(each.job).give_up(each.number, each.key.reached)
-            self._drop_pending(each)
+        for member in list(pending.batch or (pending,)):
+            if member.job:  # writers outside any job may simply put that version again
+                member.key.job(member.job).give_up(member.number, member.key.reached)
+            self._drop_pending(member)
 
     def _drop_pending(self, pending: Pending) -> None:
         del pending.key.pending[pending.job, pending.number], self._pending[pending]

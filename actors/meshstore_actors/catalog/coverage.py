@@ -70,7 +70,7 @@ class NameGroups:
 
     def example(self, group: int) -> Path:
         """Return one name of a group, for an error message."""
-        return next(path for path, found in self._group_of.items() if found == group)
+        return next(path for path, its_group in self._group_of.items() if its_group == group)
 
     def _split_off(self, old: int | None, paths: list[Path]) -> int:
         new = len(self._sizes)
@@ -289,11 +289,11 @@ class Published:
     @cached_property
     def _by_box(self) -> dict[Region | None, list[Schema]]:
         """The schemas that have each `TensorSlice` box. Those with other layouts are under None."""
-        found: dict[Region | None, list[Schema]] = {}
+        by_region: dict[Region | None, list[Schema]] = {}
         for schema in self._schemas:
             for box in {group.layout.box for group in schema.groups}:
-                found.setdefault(box, []).append(schema)
-        return found
+                by_region.setdefault(box, []).append(schema)
+        return by_region
 
 
 def late_entry(key: str, version: int, path: Path = ()) -> ConflictError:

@@ -44,11 +44,11 @@ class ExtentTable:
         """Forget a dead volume, and remove its extents from every part's locations."""
         self.losses += 1
         del self.volumes[volume], self._extent_bytes[volume]
-        self._by_rank = {each.rank: each for each in self.volumes.values()}
+        self._by_rank = {info.rank: info for info in self.volumes.values()}
         self.down.discard(volume)
         self._freed.pop(volume, None)
         for stored in self._extents.pop(volume).values():
-            stored.locations = tuple(at for at in stored.locations if at.volume != volume)
+            stored.locations = tuple(place for place in stored.locations if place.volume != volume)
         self.revision += 1
 
     def add_copy(self, original: ExtentRef, copy: ExtentRef) -> None:
@@ -76,7 +76,7 @@ class ExtentTable:
         return usable
 
     def is_reachable(self, stored: StoredBytes) -> bool:
-        return not stored.nbytes or any(at.volume not in self.down for at in stored.locations)
+        return not stored.nbytes or any(place.volume not in self.down for place in stored.locations)
 
     def check_room(self, parts: Iterable[StoredBytes | None]) -> None:
         """Raise if these parts would not fit beside the inline bytes, or cannot be kept inline.
@@ -138,12 +138,12 @@ class ExtentTable:
         stored.inline = None
 
     def free(self, locations: Iterable[ExtentRef]) -> None:
-        for at in locations:
-            if at.volume in self.volumes:
-                stored = self._extents[at.volume].pop(at.extent, None)
+        for place in locations:
+            if place.volume in self.volumes:
+                stored = self._extents[place.volume].pop(place.extent, None)
                 if stored is not None:
-                    self._extent_bytes[at.volume] -= aligned(stored.nbytes)
-                self._freed.setdefault(at.volume, []).append(at.extent)
+                    self._extent_bytes[place.volume] -= aligned(stored.nbytes)
+                self._freed.setdefault(place.volume, []).append(place.extent)
 
     def orphans(self, volume: int, extents: list[int]) -> list[int]:
         """Of some extents whose writers have released them, return those never committed."""

@@ -211,7 +211,7 @@ class Job:
 
     def give_up(self, number: int, newest: int) -> None:
         """Record that this job's parts of `number` were dropped, so that the rest are refused."""
-        self._given_up = (*(each for each in self._given_up if each > newest), number)
+        self._given_up = (*(given_up for given_up in self._given_up if given_up > newest), number)
 
     def ban(self, number: int, reason: str) -> None:
         """Record that this job's parts of `number` contradict each other."""

@@ -45,8 +45,8 @@ class SchemaTable:
     def define_all(self, definitions: list[bytes], used: set[bytes]) -> dict[bytes, Schema]:
         """Add `definitions` and return the schemas by digest. Add none if one is unknown."""
         given = set(map(Schema.digest_of, definitions))
-        found = {digest: self[digest] for digest in used - given}
-        return found | {schema.digest: schema for schema in map(self._define, definitions)}
+        omitted = {digest: self[digest] for digest in used - given}
+        return omitted | {schema.digest: schema for schema in map(self._define, definitions)}
 
     def _define(self, encoded: bytes) -> Schema:
         schema = self._by_digest.get(Schema.digest_of(encoded))

@@ -92,8 +92,8 @@ class Session:
 
     def delete(self, request: Delete) -> list[int]:
         if request.ticket not in self._answers:
-            found = self._catalog.delete(request.keys, request.missing_ok)
-            self._answer(request.ticket, found, request.answered)
+            deleted = self._catalog.delete(request.keys, request.missing_ok)
+            self._answer(request.ticket, deleted, request.answered)
         return self._answers[request.ticket]
 
     def pin(self, request: Pin) -> Version:
@@ -109,9 +109,9 @@ class Session:
     def read(self, request: Lookup) -> list[list[Version]]:
         """Look up versions, and keep their bytes from being freed until `end_read`."""
         if request.ticket not in self._reads:
-            found = [self._catalog.candidates(key, request.version) for key in request.keys]
-            self._reads[request.ticket] = found
-            for candidates in found:
+            by_key = [self._catalog.candidates(key, request.version) for key in request.keys]
+            self._reads[request.ticket] = by_key
+            for candidates in by_key:
                 for version in candidates:
                     version.readers += 1
         return self._reads[request.ticket]

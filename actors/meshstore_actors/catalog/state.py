@@ -92,7 +92,7 @@ class State:
                 self.sessions[session].end_job(job)
             case MakeRoom():
                 sessions = self.sessions.values()
-                self.catalog.make_room([put for each in sessions for put in each.puts])
+                self.catalog.make_room([put for session in sessions for put in session.puts])
             case ReserveRanks(count, first_rank):
                 first = self._next_rank if first_rank is None else first_rank
                 self._next_rank = max(self._next_rank, first + count)

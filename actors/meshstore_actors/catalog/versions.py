@@ -147,11 +147,13 @@ class Pending:
 
     def recount(self, extent_table: ExtentTable) -> list[Writer]:
         """Sort the parts again after a volume changed state. Return the writers of lost ones."""
-        held = self.parts | self.unreachable
-        lost = [writer for writer, part in held.items() if part.is_lost]
-        parts = {by: part for by, part in held.items() if extent_table.is_reachable(part.stored)}
+        all_parts = self.parts | self.unreachable
+        lost = [writer for writer, part in all_parts.items() if part.is_lost]
+        parts = {
+            by: part for by, part in all_parts.items() if extent_table.is_reachable(part.stored)
+        }
         self.unreachable = {
-            by: part for by, part in held.items() if by not in parts and not part.is_lost
+            by: part for by, part in all_parts.items() if by not in parts and not part.is_lost
         }
         self._lost_ranks = tuple({*self._lost_ranks, *(writer.rank for writer in lost)})
         if parts.keys() != self.parts.keys():
@@ -246,7 +248,9 @@ class Key:
     def find(self, number: int | None) -> Version | None:
         if number is None:
             return self.versions[-1] if self.versions else None
-        return next((found for found in reversed(self.versions) if found.number == number), None)
+        return next(
+            (version for version in reversed(self.versions) if version.number == number), None
+        )
 
     def new_coverage(self, first: Schema) -> Coverage:
         if self.name_groups is None or first not in self.name_groups.members:
@@ -259,8 +263,10 @@ class Key:
         if not waiting:
             return self.refusal
         # The job that put last is the one to wait for; the others may be dead.
-        recency = {job: at for at, job in enumerate(self.jobs)}
-        pending = min(waiting, key=lambda each: (-recency.get(each.job, -1), each.number))
+        recency = {job: position for position, job in enumerate(self.jobs)}
+        pending = min(
+            waiting, key=lambda candidate: (-recency.get(candidate.job, -1), candidate.number)
+        )
         stat = pending.stat()
         parts = f"{len(pending.parts)} part{'s' * (len(pending.parts) != 1)}"
         wanted = f" of writers={pending.writers}" if pending.writers else ""

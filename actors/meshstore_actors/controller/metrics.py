@@ -90,8 +90,11 @@ class Metrics(Collector):
             "controller_restarts": ("Controllers that have died", self._restarts),
         }
         return [
-            *(GaugeMetricFamily(f"meshstore_{name}", *each) for name, each in gauges.items()),
-            *(CounterMetricFamily(f"meshstore_{name}", *each) for name, each in counters.items()),
+            *(GaugeMetricFamily(f"meshstore_{name}", *reading) for name, reading in gauges.items()),
+            *(
+                CounterMetricFamily(f"meshstore_{name}", *reading)
+                for name, reading in counters.items()
+            ),
             *_by_volume(GaugeMetricFamily, _VOLUME_GAUGES, volumes),
             *_by_volume(CounterMetricFamily, _VOLUME_COUNTERS, volumes),
             *self._by_holder("follower"),

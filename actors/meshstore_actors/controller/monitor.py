@@ -53,7 +53,9 @@ class VolumeMonitor:
 
     def up(self) -> list[VolumeInfo]:
         """Return the volumes that answer, by rank."""
-        volumes = (each for each in self._extent_table.volumes.values() if each.id not in self.down)
+        volumes = (
+            volume for volume in self._extent_table.volumes.values() if volume.id not in self.down
+        )
         return sorted(volumes, key=lambda volume: volume.rank)
 
     async def dial(self, volume: VolumeInfo) -> Link:
@@ -89,8 +91,8 @@ class VolumeMonitor:
 
         The figures include all earlier frees, because a ping queues behind them.
         """
-        found = await asyncio.gather(*(self._usage_of(volume.id) for volume in self.up()))
-        return [usage for usage in found if usage is not None]
+        answers = await asyncio.gather(*(self._usage_of(volume.id) for volume in self.up()))
+        return [usage for usage in answers if usage is not None]
 
     async def _usage_of(self, volume: int) -> VolumeUsage | None:
         while volume in self._watchers and volume not in self.down:

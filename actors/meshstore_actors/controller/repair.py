@@ -64,7 +64,9 @@ async def repair_forever(
             failures.clear()
             continue
         monitor.changed.set()  # look again: some may need a third copy, or fail
-        if not all(await asyncio.gather(*(copy(*each, volumes) for each in originals.items()))):
+        if not all(
+            await asyncio.gather(*(copy(*original, volumes) for original in originals.items()))
+        ):
             await asyncio.sleep(RETRY_SECONDS)
 
 
@@ -78,7 +80,7 @@ async def _find_missing(
     targets: dict[tuple[int, ...], int] = {}
     for volume in volumes:
         for count, (extent, stored) in enumerate(extent_table.extents_in(volume)):
-            holders = tuple(at.volume for at in stored.locations if at.volume in volumes)
+            holders = tuple(place.volume for place in stored.locations if place.volume in volumes)
             if len(holders) < wanted and holders[:1] == (volume,):
                 if holders not in targets:
                     targets[holders] = _choose_target(holders, volumes, failures)
@@ -92,10 +94,10 @@ def _choose_target(
     holders: tuple[int, ...], volumes: dict[int, VolumeInfo], failures: Counter[_Route]
 ) -> int:
     """Return the best volume for a copy, among those that have failed least often."""
-    turns = {each: failures[holders, each] // TRIES for each in volumes if each not in holders}
+    turns = {other: failures[holders, other] // TRIES for other in volumes if other not in holders}
     least = min(turns.values())
-    candidates = [volumes[each] for each, turn in turns.items() if turn == least]
-    return next_replica([volumes[each] for each in holders], candidates).id
+    candidates = [volumes[other] for other, turn in turns.items() if turn == least]
+    return next_replica([volumes[holder] for holder in holders], candidates).id
 
 
 async def _copy(

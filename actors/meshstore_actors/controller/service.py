@@ -198,8 +198,8 @@ class _ControllerHandler:
                     service.observe("put", request.seconds)
                 return versions
             case Peek(keys, number):
-                found = [catalog.candidates(key, number) for key in keys]
-                return self._manifests(found) if _are_inline(found) else None
+                candidates = [catalog.candidates(key, number) for key in keys]
+                return self._manifests(candidates) if _are_inline(candidates) else None
             case Delete(ticket):
                 self._newest_change = max(self._newest_change, ticket)
                 return service.journal.apply(self._name, request, encoded)
@@ -222,9 +222,9 @@ class _ControllerHandler:
                 service.journal.apply(self._name, request, encoded)
                 return service.after_frees()
             case Lookup():
-                found = self._sessions[self._name].read(request)
-                manifests = self._manifests(found)
-                if request.is_done_if_inline and _are_inline(found):
+                candidates = self._sessions[self._name].read(request)
+                manifests = self._manifests(candidates)
+                if request.is_done_if_inline and _are_inline(candidates):
                     self._sessions[self._name].end_read(request.ticket)
                 return manifests
             case Done(ticket, seconds):
@@ -273,9 +273,11 @@ class _ControllerHandler:
         if not self._sessions[self._name].has_answered(commit.ticket):
             self._catalog.extent_table.check_room(commit.stored)
 
-    def _manifests(self, found: list[list[Version]]) -> list[list[Raw]]:
+    def _manifests(self, candidates: list[list[Version]]) -> list[list[Raw]]:
         revision = self._catalog.extent_table.revision
-        return [[Raw(version.manifest(revision)) for version in versions] for versions in found]
+        return [
+            [Raw(version.manifest(revision)) for version in versions] for versions in candidates
+        ]
 
     def _welcome(self, request: Hello) -> Welcome:
         service, self._name = self._service, request.session
@@ -301,7 +303,7 @@ class _ControllerHandler:
         wanted = min(self._service.settings.replicas, up)
         for stored in request.stored:
             if stored and stored.locations:
-                if sum(at.volume not in monitor.down for at in stored.locations) < wanted:
+                if sum(place.volume not in monitor.down for place in stored.locations) < wanted:
                     monitor.changed.set()
                 return  # the values of one put all went to the same volumes
 
@@ -316,9 +318,11 @@ class _ControllerHandler:
             lookup = Lookup(request.ticket, [key.name], None)
             [[version]] = self._sessions[self._name].read(lookup)
             newest = version.manifest(self._catalog.extent_table.revision)
-        pending = sorted((each.stat() for each in key.pending.values()), key=lambda s: s.version)
+        pending = sorted(
+            (waiting.stat() for waiting in key.pending.values()), key=lambda s: s.version
+        )
         return Status([version.number for version in key.versions], pending, Raw(newest))
 
 
-def _are_inline(found: list[list[Version]]) -> bool:
-    return all(version.is_inline for versions in found for version in versions)
+def _are_inline(candidates: list[list[Version]]) -> bool:
+    return all(version.is_inline for versions in candidates for version in versions)

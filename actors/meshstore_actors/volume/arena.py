@@ -97,22 +97,22 @@ class Arena:
         return list(range(first, self._last_id + 1))
 
     def hold(self, ids: list[int]) -> None:
-        for extent in [self.find(each) for each in ids]:
+        for extent in [self.find(extent_id) for extent_id in ids]:
             extent.holds += 1
 
     def release(self, ids: Iterable[int]) -> None:
-        for each in ids:
-            extent = self.extents[each]
+        for extent_id in ids:
+            extent = self.extents[extent_id]
             extent.holds -= 1
             if extent.freed and not extent.holds:
-                self._reclaim(each)
+                self._reclaim(extent_id)
 
     def free(self, ids: Iterable[int]) -> None:
-        for each in ids:
-            if extent := self.extents.get(each):
+        for extent_id in ids:
+            if extent := self.extents.get(extent_id):
                 extent.freed = True
                 if not extent.holds:
-                    self._reclaim(each)
+                    self._reclaim(extent_id)
 
     def discard(self, ids: Iterable[int]) -> None:
         """Undo `allocate`."""
@@ -171,8 +171,8 @@ class Arena:
     def warm(self, ranges: Iterable[Range]) -> list[Range]:
         """Count the pages under `ranges` as resident, and return those that were not."""
         cold = []
-        for each in ranges:
-            for missing in self.residency.missing(*each):
+        for pages in ranges:
+            for missing in self.residency.missing(*pages):
                 self.residency.mark(*missing, is_resident=True)
                 cold.append(missing)
         return cold
@@ -268,15 +268,15 @@ class Residency:
         """Return what to fault in to make a range resident, as huge pages where possible."""
         end = offset + size
         first, stop = offset // PAGE, aligned(end, PAGE) // PAGE
-        found = [(a * PAGE, (b - a) * PAGE) for a, b in _runs(self._pages, _ABSENT, first, stop)]
+        absent = [(a * PAGE, (b - a) * PAGE) for a, b in _runs(self._pages, _ABSENT, first, stop)]
         for page in self._split_pages(first, stop):
             low, high = max(offset, page * PAGE), min(end, (page + 1) * PAGE)
             if high - low == PAGE:  # nothing else lives there, so it can be a huge page again
-                found.append((low, PAGE))
+                absent.append((low, PAGE))
             else:
                 low -= low % SMALL_PAGE
-                found += self.parts(low, aligned(high - low, SMALL_PAGE), is_resident=False)
-        return found
+                absent += self.parts(low, aligned(high - low, SMALL_PAGE), is_resident=False)
+        return absent
 
     def parts(self, offset: int, size: int, *, is_resident: bool) -> list[Range]:
         """The parts of a range of small pages that are resident, or that are not, in order."""
@@ -294,13 +294,13 @@ class Residency:
     def mark(self, offset: int, size: int, *, is_resident: bool) -> None:
         """Record that a range of small pages is resident, or is not."""
         state, end = _RESIDENT if is_resident else _ABSENT, offset + size
-        changed = sum(each for _, each in self.parts(offset, size, is_resident=not is_resident))
+        changed = sum(nbytes for _, nbytes in self.parts(offset, size, is_resident=not is_resident))
         self.nbytes += changed if is_resident else -changed
         while offset < end:
             page, lead = divmod(offset, PAGE)
             if not lead and (count := (end - offset) // PAGE):
-                for each in self._split_pages(page, page + count):
-                    del self._split[each]
+                for pages in self._split_pages(page, page + count):
+                    del self._split[pages]
                 self._pages[page : page + count] = bytes([state]) * count
                 offset += count * PAGE
             else:
@@ -327,6 +327,6 @@ def _runs(states: bytearray, state: int, first: int, stop: int) -> Iterator[tupl
     while (start := states.find(state, first, stop)) >= 0:
         first = stop
         for other in (_ABSENT, _RESIDENT, _SPLIT):
-            if other != state and (at := states.find(other, start, first)) >= 0:
-                first = at
+            if other != state and (position := states.find(other, start, first)) >= 0:
+                first = position
         yield start, first

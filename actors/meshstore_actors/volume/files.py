@@ -130,7 +130,9 @@ class Files:
         """Read the pieces: straight into the extent where possible, or else through a buffer."""
         file = for_client(request.path, request.settings, self._peers.own.allowed)
         places = [_place(piece, extent) for piece in request.pieces]
-        others = [piece for piece, at in zip(request.pieces, places, strict=True) if at is None]
+        others = [
+            piece for piece, place in zip(request.pieces, places, strict=True) if place is None
+        ]
         spare = scratch(sum(piece.size for piece in others))
         spares = iter(end_to_end(others, spare))
         buffers = [place or next(spares) for place in places]
@@ -150,20 +152,20 @@ class Files:
     async def _gathered(self, batch: FileBatch) -> AsyncIterator[memoryview]:
         """Yield a batch's bytes end to end, fetching from other volumes what is not here."""
         nbytes, peers = sum(batch.sections), self._peers
-        gathered = sum(each.target.stop - each.target.start for each in batch.gathers)
+        gathered = sum(source.target.stop - source.target.start for source in batch.gathers)
         if not nbytes == gathered <= MAX_BATCH_BYTES:
             raise InvalidValueError(
                 f"a batch takes at most {MAX_BATCH_BYTES:,} bytes, and its gathers must fill it"
             )
 
-        async def gather(each: Gather) -> None:
-            target = each.target.span(windows)
-            if each.volume.id == peers.own_id:
-                return await copy(each.source.span(own.buffers), target)
-            async with peers.holding(each.volume, each.extents) as lease:
-                await peers.read(lease, each.source, target)
+        async def gather(source: Gather) -> None:
+            target = source.target.span(windows)
+            if source.volume.id == peers.own_id:
+                return await copy(source.source.span(own.buffers), target)
+            async with peers.holding(source.volume, source.extents) as lease:
+                await peers.read(lease, source.source, target)
 
-        here = [each for each in batch.gathers if each.volume.id == peers.own_id]
+        here = [source for source in batch.gathers if source.volume.id == peers.own_id]
         with HeldExtents.take(self._pool, here[0].extents if here else []) as own:
             data = None
             if here and len(batch.gathers) == len(batch.windows) == 1:

@@ -86,34 +86,34 @@ class Overlaps:
 
     def bounds(self, batch: CachedBatch, rows: Rows) -> _Bounds:
         """Return the range that a batch uses of each extent. Batches overlap only if these do."""
-        found = self._bounds.get(batch.digest)
-        if found is None:
-            found = _bounds(rows)
-            self._bounds.put(batch.digest, found, 300 + 200 * len(found))
-        return found
+        bounds = self._bounds.get(batch.digest)
+        if bounds is None:
+            bounds = _bounds(rows)
+            self._bounds.put(batch.digest, bounds, 300 + 200 * len(bounds))
+        return bounds
 
     def shared(
-        self, held: CachedBatch, held_rows: Rows, wanted: CachedBatch, wanted_rows: Rows
+        self, cached: CachedBatch, held_rows: Rows, wanted: CachedBatch, wanted_rows: Rows
     ) -> Overlap:
         """Return how to copy the common bytes from a cached batch to a wanted one."""
         numbers = {extent: number for number, extent in enumerate(wanted.extents)}
-        buffers = [numbers.get(extent, -1) for extent in held.extents]
-        key = held.digest, wanted.digest, *buffers
-        found = self._shared.get(key)
-        if found is None:
-            found = _shared(held_rows, buffers, wanted_rows)
-            self._shared.put(key, found, 1500 + 8 * len(key) + 250 * len(found.ranges))
-        return found
+        buffers = [numbers.get(extent, -1) for extent in cached.extents]
+        key = cached.digest, wanted.digest, *buffers
+        overlap = self._shared.get(key)
+        if overlap is None:
+            overlap = _shared(held_rows, buffers, wanted_rows)
+            self._shared.put(key, overlap, 1500 + 8 * len(key) + 250 * len(overlap.ranges))
+        return overlap
 
 
 def gaps(filled: Iterable[Range], nbytes: int) -> list[Range]:
     """Return the ranges of `0:nbytes` that `filled` leaves out."""
-    found, reached = [], 0
+    sources, reached = [], 0
     for start, stop in [*sorted(filled), (nbytes, nbytes)]:
         if start > reached:
-            found.append((reached, start))
+            sources.append((reached, start))
         reached = max(reached, stop)
-    return found
+    return sources
 
 
 def _bounds(rows: Rows) -> _Bounds:
@@ -133,17 +133,17 @@ def _shared(held_rows: Rows, buffers: list[int], wanted_rows: Rows) -> Overlap:
 
     from meshstore_core.copying.arrays import intersect, selection, table, wide_runs
 
-    held, wanted = (wide_runs(rows, MIN_SHARED_WIDTH) for rows in (held_rows, wanted_rows))
-    start = (np.array(buffers)[held.buffer] << _OFFSET_BITS) + held.offset
+    cached_runs, wanted = (wide_runs(rows, MIN_SHARED_WIDTH) for rows in (held_rows, wanted_rows))
+    start = (np.array(buffers)[cached_runs.buffer] << _OFFSET_BITS) + cached_runs.offset
     order = np.argsort(start)
-    start, stop = start[order], (start + held.length)[order]
+    start, stop = start[order], (start + cached_runs.length)[order]
     # A batch may hold some bytes twice, as for tied tensors. One of the copies will do.
     is_first = start >= np.concatenate(([0], np.maximum.accumulate(stop)))[:-1].clip(0)
     order, start, stop = order[is_first], start[is_first], stop[is_first]
 
     own = (wanted.buffer << _OFFSET_BITS) + wanted.offset
     ours, theirs, begin, length = intersect(own, own + wanted.length, start, stop)
-    source = held.position[order[theirs]] + begin - start[theirs]
+    source = cached_runs.position[order[theirs]] + begin - start[theirs]
     target = wanted.position[ours] + begin - own[ours]
     plan = CopyPlan(*(selection(table(0, 1, offset, length)) for offset in (source, target)))
     return Overlap(plan, list(zip(target.tolist(), (target + length).tolist(), strict=True)))
@@ -231,8 +231,11 @@ class HostCache:
             if start < other_stop and other_start < stop
         }
         shared = self._overlaps.shared
-        found = [(each, shared(each.batch, each.rows, entry.batch, entry.rows)) for each in near]
-        return [(other, overlap) for other, overlap in found if overlap.ranges]
+        overlaps = [
+            (neighbour, shared(neighbour.batch, neighbour.rows, entry.batch, entry.rows))
+            for neighbour in near
+        ]
+        return [(other, overlap) for other, overlap in overlaps if overlap.ranges]
 
     def _drop(self, entry: _CacheEntry) -> None:
         if self._entries.get(entry.batch) is entry:
@@ -250,11 +253,16 @@ class HostCache:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(due.wait(), SWEEP_SECONDS)
             due.clear()
-            entries = [each for batch, each in self._entries.items() if batch.volume == origin.id]
+            entries = [
+                cached for batch, cached in self._entries.items() if batch.volume == origin.id
+            ]
             if not entries:
                 del self._sweepers[origin.id]
                 return
-            used, alive = {at for each in entries for at in each.batch.extents}, set[int]()
+            used, alive = (
+                {extent_id for cached in entries for extent_id in cached.batch.extents},
+                set[int](),
+            )
             with contextlib.suppress(StoreError):
                 alive = set(await (await self._peers.link(origin)).call(Alive(list(used))))
             for entry in entries:
@@ -272,11 +280,11 @@ class HostCache:
                 into = held.first_bytes(entry.nbytes)
                 async with self._peers.holding(origin, extents) as lease:
                     request = Locate(extents, batch.digest, entry.nbytes, self._peers.own)
-                    found = await lease.link.call(request)
-                    base = self._entries.get(batch._replace(extents=tuple(found.bases or ())))
+                    reply = await lease.link.call(request)
+                    base = self._entries.get(batch._replace(extents=tuple(reply.bases or ())))
                     if base is not None and base.filled.done():
                         return await self._patch(lease, base, into)
-                    supplier = None if entry.overlaps else found.supplier
+                    supplier = None if entry.overlaps else reply.supplier
                     if supplier is None or not await self._borrow(supplier, origin, entry, into):
                         missing = gaps(await self._copy_overlaps(entry, into), entry.nbytes)
                         await self._peers.read(lease, entry.rows, into, missing)
@@ -330,7 +338,9 @@ class HostCache:
                     await (await self._peers.link(supplier)).call(Alive([]))
             except (StoreError, TimeoutError):
                 now = time.monotonic()
-                self._avoided = {at: until for at, until in self._avoided.items() if until > now}
+                self._avoided = {
+                    volume_id: until for volume_id, until in self._avoided.items() if until > now
+                }
                 self._avoided[supplier.id] = now + AVOID_SECONDS
                 raise
 
@@ -430,7 +440,7 @@ def find_changes(old: memoryview, new: memoryview) -> Changes | None:
     import numpy
 
     words = len(new) // 2
-    before, after = (numpy.frombuffer(each, "<u2", words) for each in (old, new))
+    before, after = (numpy.frombuffer(data, "<u2", words) for data in (old, new))
     positions = numpy.flatnonzero(before != after)
     if len(positions) > MAX_CHANGED_SHARE * words:
         return None

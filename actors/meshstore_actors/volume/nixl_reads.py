@@ -75,8 +75,8 @@ class NixlReads:
         if self._child is None or self._child.process.poll() is not None:
             self._stop()
             self._child = await _Child.start(self._pool, nixl.is_loopback(own))
-        found, regions, new = held.describe(), list[Region](), list[Region]()
-        for place in zip(found.offsets, found.sizes, strict=True):
+        described, regions, new = held.describe(), list[Region](), list[Region]()
+        for place in zip(described.offsets, described.sizes, strict=True):
             known = self._regions[self._overlapping(*place)]
             if known and known[0][:2] == place:
                 regions.append(known[0])
@@ -86,14 +86,14 @@ class NixlReads:
                 regions.append(new[-1])
                 insort(self._regions, new[-1])
         answer = await self._child.ask(Order([], new, sorted(set(regions))))
-        addresses = [answer.address + offset for offset in found.offsets]
+        addresses = [answer.address + offset for offset in described.offsets]
         return Exposed(answer.description, addresses, [number for _, _, number in regions])
 
     def _drop(self, ranges: list[Range]) -> None:
         """Deregister whatever overlaps these ranges."""
         dropped: list[Region] = []
-        for each in ranges if self._regions else ():
-            overlapping = self._overlapping(*each)
+        for span in ranges if self._regions else ():
+            overlapping = self._overlapping(*span)
             dropped += self._regions[overlapping]
             del self._regions[overlapping]
         if dropped and self._child is not None:

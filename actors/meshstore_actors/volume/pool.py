@@ -74,8 +74,8 @@ class Pool:
             cold = self._afford(claimed, sum(sizes))
         except StoreFullError:
             arena.discard(ids)
-            for each in claimed:
-                arena.residency.mark(*each, is_resident=False)
+            for span in claimed:
+                arena.residency.mark(*span, is_resident=False)
             self.file.give_back(claimed)
             raise
         self._peaks[-1] = max(self._peaks[-1], arena.used)
@@ -86,9 +86,9 @@ class Pool:
         self._faulting += 1
         try:
             parts = [
-                [(at, min(FAULT_BYTES, offset + size - at))]
+                [(start, min(FAULT_BYTES, offset + size - start))]
                 for offset, size in cold
-                for at in range(offset, offset + size, FAULT_BYTES)
+                for start in range(offset, offset + size, FAULT_BYTES)
             ]
             threads = min(len(parts), len(os.sched_getaffinity(0)), MAX_FAULT_THREADS)
             await run_in_threads(self.file.fault_in, parts, max(threads, 1))
@@ -148,8 +148,8 @@ class Pool:
     def _give_back(self, idle: list[Range]) -> bool:
         """Return pages to the system. False if it refuses some, which count as resident again."""
         kept = self.file.give_back(idle)
-        for each in kept:
-            self.arena.residency.mark(*each, is_resident=True)
+        for span in kept:
+            self.arena.residency.mark(*span, is_resident=True)
         return not kept
 
     def _available(self, wanted: int) -> int:
@@ -160,7 +160,7 @@ class Pool:
 
     def _parts(self, ranges: list[Range], *, is_resident: bool) -> list[Range]:
         parts = self.arena.residency.parts
-        return [part for each in ranges for part in parts(*each, is_resident=is_resident)]
+        return [part for span in ranges for part in parts(*span, is_resident=is_resident)]
 
     async def _trim_forever(self) -> None:
         while True:
@@ -193,13 +193,17 @@ class HeldExtents:
 
     def describe(self) -> Extents:
         extents = list(map(self._pool.arena.extents.__getitem__, self.ids))
-        return Extents(self.ids, [each.offset for each in extents], [each.size for each in extents])
+        return Extents(
+            self.ids, [extent.offset for extent in extents], [extent.size for extent in extents]
+        )
 
     @cached_property
     def buffers(self) -> Buffers:
         """The extents as the buffers of a copy plan, numbered in the order of `ids`."""
-        found = self.describe()
-        return Buffers.within(self._pool.file.bytes, zip(found.offsets, found.sizes, strict=True))
+        described = self.describe()
+        return Buffers.within(
+            self._pool.file.bytes, zip(described.offsets, described.sizes, strict=True)
+        )
 
     def first_bytes(self, nbytes: int) -> Span:
         """Return the first `nbytes` of the first extent, as one end of a copy."""

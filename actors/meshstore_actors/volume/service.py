@@ -103,7 +103,7 @@ class VolumeService:
     def read(self, lease: int, rows: list[Rows]) -> list[memoryview]:
         """Return the bytes that `rows` select from a lease's extents, ready to send."""
         buffers = self._lease(lease).held.buffers
-        spans = [each.span(buffers) for each in rows]
+        spans = [side.span(buffers) for side in rows]
         size = _checked_size(sum(span.nbytes for span in spans))
         self.sent_bytes += size
         return to_send(spans)
@@ -131,10 +131,13 @@ class VolumeService:
         arena = self.pool.arena
         if audit:
             writing = {
-                at for each in self.leases.values() if each.is_writable for at in each.held.ids
+                extent_id
+                for granted in self.leases.values()
+                if granted.is_writable
+                for extent_id in granted.held.ids
             }
             self.unclaimed = list(arena.extents.keys() - writing - self.cache.extents())
-        unclaimed = [each for each in self.unclaimed if each in arena.extents]
+        unclaimed = [extent_id for extent_id in self.unclaimed if extent_id in arena.extents]
         self.unclaimed = []
         usage = VolumeUsage(
             self.rank,
@@ -149,7 +152,9 @@ class VolumeService:
             self.sent_bytes,
             self.received_bytes + self.peers.received_bytes,
         )
-        return Heartbeat(usage, [each for each in unclaimed if not arena.extents[each].freed])
+        return Heartbeat(
+            usage, [extent_id for extent_id in unclaimed if not arena.extents[extent_id].freed]
+        )
 
     async def changes(self, lease: int, rows: Rows) -> Changes | None:
         _checked_size(rows.stop - rows.start)
@@ -231,7 +236,7 @@ class _VolumeHandler:
             case Compare(lease, rows):
                 return service.changes(lease, rows)
             case Alive(ids):
-                return [each for each in ids if each in self._pool.arena.extents]
+                return [extent_id for extent_id in ids if extent_id in self._pool.arena.extents]
             case Free(ids):
                 service.origin.forget(ids)
                 self._pool.arena.free(ids)

@@ -4,7 +4,7 @@ The command line uses this module, so it imports torch only when a caller asks f
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from meshstore._arguments import DEFAULT_STORE, check_key, check_keys, check_version
@@ -266,21 +266,33 @@ async def stat(key: str, *, version: int | None = None, store_name: str = DEFAUL
     """
     key = check_key(key)
     with NamingErrors([key]):
-        found = await bridge.run(queries.key_status(store_name, key, check_version(version)))
+        status = await bridge.run(queries.key_status(store_name, key, check_version(version)))
         holders = await bridge.run(queries.holders(store_name, key))
-    manifest = found.newest
-    return Stat(
+    empty = Stat(
         key=key,
-        kind=_kind(found.schemas[0]) if manifest else None,
-        version=manifest.version if manifest else None,
-        versions=found.status.versions,
-        pending=found.status.pending,
-        nbytes=sum(stored.nbytes for stored in manifest.stored) if manifest else 0,
-        writers=[source.rank for source in manifest.sources] if manifest else [],
-        entries=_entries(found.schemas),
-        lost=any(part.is_lost for part in manifest.stored) if manifest else False,
-        shards=_shards(manifest, found.volume_ranks) if manifest else [],
+        kind=None,
+        version=None,
+        versions=status.status.versions,
+        pending=status.status.pending,
+        nbytes=0,
+        writers=[],
+        entries={},
+        lost=False,
+        shards=[],
         holders=holders,
+    )
+    newest = status.newest
+    if newest is None:
+        return empty
+    return replace(
+        empty,
+        kind=_kind(status.schemas[0]),
+        version=newest.version,
+        nbytes=sum(stored.nbytes for stored in newest.stored),
+        writers=[source.rank for source in newest.sources],
+        entries=_entries(status.schemas),
+        lost=any(stored.is_lost for stored in newest.stored),
+        shards=_shards(newest, status.volume_ranks),
     )
 
 
@@ -313,7 +325,9 @@ async def _delete(store_name: str, keys: list[str], missing_ok: bool) -> None:
 def _shards(manifest: VersionInfo, volume_ranks: dict[int, int]) -> list[ShardStat]:
     shards = []
     for source, stored in zip(manifest.sources, manifest.stored, strict=True):
-        ranks = [volume_ranks[at.volume] for at in stored.locations if at.volume in volume_ranks]
+        ranks = [
+            volume_ranks[place.volume] for place in stored.locations if place.volume in volume_ranks
+        ]
         if stored.inline is not None:
             ranks = [stored.inline.volume_rank]
         first = ranks[0] if ranks else None

@@ -94,7 +94,7 @@ class StoreActor(Actor):
 
 def _sender(port: Any, key: str, value: object) -> Writer | None:
     """The calling rank, if `value` holds DTensor shards, and otherwise None."""
-    ranks = {sender_rank(each) for each in walk(value) if isinstance(each, torch.Tensor)} - {None}
+    ranks = {sender_rank(leaf) for leaf in walk(value) if isinstance(leaf, torch.Tensor)} - {None}
     if not ranks:
         return None
     if len(ranks) > 1 or not hasattr(port, "_port_ref"):

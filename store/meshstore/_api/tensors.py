@@ -281,12 +281,12 @@ def _request(key: str, destination: object) -> GetRequest:
         isinstance(e, torch.Tensor) or is_stateful(e) for e in walk(destination)
     ):
         return GetRequest(key, container=Destination(key, destination, is_state_dict=False))
-    found = type(destination).__name__
+    type_name = type(destination).__name__
     if is_container:
-        found += " with no tensor in it"
+        type_name += " with no tensor in it"
     elif isinstance(destination, str):
-        found += ". If that is a store's name, pass it as store_name="
+        type_name += ". If that is a store's name, pass it as store_name="
     raise InvalidTypeError(
         f"{label(key)}: the destination must be a tensor, a DTensor, a dict, list or tuple of "
-        f"them, or None; got {found}"
+        f"them, or None; got {type_name}"
     )

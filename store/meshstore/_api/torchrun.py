@@ -88,13 +88,15 @@ def launched_as() -> tuple[SPMDEnv, int | None]:
     """
     if "LOCAL_WORLD_SIZE" in os.environ:
         return SPMDEnv.from_env(), None
-    rank, local_rank, size = (
-        _env_number(in_slurm if name not in os.environ and in_slurm in os.environ else name)
-        for name, in_slurm in _SLURM.items()
-    )
-    return SPMDEnv(
-        rank, 0, size, 1, _env_text("MASTER_ADDR"), _env_number("MASTER_PORT")
-    ), local_rank
+    rank, local_rank, size = map(_launcher_number, _SLURM)
+    master = _env_text("MASTER_ADDR"), _env_number("MASTER_PORT")
+    return SPMDEnv(rank, 0, size, 1, *master), local_rank
+
+
+def _launcher_number(name: str) -> int:
+    if name not in os.environ and _SLURM[name] in os.environ:
+        return _env_number(_SLURM[name])
+    return _env_number(name)
 
 
 class Rendezvous:
@@ -166,13 +168,13 @@ class Rendezvous:
     async def until(self, ready: Callable[[], Result | None], what: str) -> Result:
         """Poll until `ready` gives a true value. Raise if a rank fails, or time runs out."""
         deadline = time.monotonic() + self._seconds
-        while not (found := ready()):
+        while not (result := ready()):
             if failure := self.peek("failure"):
                 raise StoreError(failure)
             if time.monotonic() > deadline:
                 raise self._too_late(what)
             await asyncio.sleep(POLL_SECONDS)
-        return found
+        return result
 
     async def count_node(self, local_rank: int) -> SPMDEnv:
         """Count the ranks on this node, if the launcher did not say. Every rank must call it."""
@@ -196,9 +198,11 @@ class Rendezvous:
         next.
         """
         env = self._env
-        own = await self.until(lambda: self.peek(f"node/{env.rank}"), "a node") if env.rank else 0
-        self.post(f"node/{env.rank + env.local_world_size}", str(int(own) + 1))
-        return int(own)
+        own = 0
+        if env.rank:
+            own = int(await self.until(lambda: self.peek(f"node/{env.rank}"), "a node"))
+        self.post(f"node/{env.rank + env.local_world_size}", str(own + 1))
+        return own
 
     async def own_ip(self) -> str:
         """An address of this node that the others can reach. Every node's first rank must call it.

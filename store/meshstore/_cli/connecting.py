@@ -56,10 +56,10 @@ def on_store(
     if name is None and address is None:
         address = os.environ.get(ADDRESS_VARIABLE) or None
     if address is not None:
-        found = addresses.parse(address)
-        name = found.name
+        parsed = addresses.parse(address)
+        name = parsed.name
         if addresses.file_named_by(address) is None:  # a pipe can be read only once
-            address = addresses.to_text(found)
+            address = addresses.to_text(parsed)
     elif name is None:
         name = _only_store()
 
@@ -71,7 +71,7 @@ def on_store(
 
 
 def _only_store() -> str:
-    names = sorted({each.name for each in addresses.running()})
+    names = sorted({running.name for running in addresses.running()})
     if len(names) > 1:
         raise typer.BadParameter(
             f"several stores are running; choose one of {names}", param_hint="--store"

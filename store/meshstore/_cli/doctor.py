@@ -55,16 +55,16 @@ def doctor(as_json: Json = False) -> None:
         print_json({"findings": [finding._asdict() for finding in findings]})
     else:
         rows = (
-            (*each[:2], f"{each.found}. {each.fix}" if each.fix else each.found)
-            for each in findings
+            (*finding[:2], f"{finding.found}. {finding.fix}" if finding.fix else finding.found)
+            for finding in findings
         )
         print_table(["Check", "Status", "Found"], rows)
     raise typer.Exit(1 if any(finding.status == "error" for finding in findings) else 0)
 
 
-def _finding(check: str, is_ok: bool, found: str, fix: str) -> Finding:
+def _finding(check: str, is_ok: bool, seen: str, fix: str) -> Finding:
     """Return an "ok" finding, or else a warning with its `fix`."""
-    return Finding(check, "ok", found) if is_ok else Finding(check, "warning", found, fix)
+    return Finding(check, "ok", seen) if is_ok else Finding(check, "warning", seen, fix)
 
 
 def _versions() -> Iterator[Finding]:
@@ -125,9 +125,9 @@ def _evaluate_in_subprocess(module: str, expression: str) -> Any:
 
 def _copy_kernel() -> Finding:
     if not engine.IS_COMPILED:
-        found = "not compiled, so copies fall back to NumPy and are much slower"
+        seen = "not compiled, so copies fall back to NumPy and are much slower"
         fix = "Install meshstore from a wheel, or again with a C compiler and Python's headers"
-        return Finding("Copy kernel", "warning", found, fix)
+        return Finding("Copy kernel", "warning", seen, fix)
     return Finding("Copy kernel", "ok", f"compiled; large copies use {best_method().description}")
 
 
@@ -203,11 +203,11 @@ def _rdma_devices(root: Path = Path("/")) -> list[str]:
 def _memory() -> Iterator[Finding]:
     total, spare = host.total_memory(), host.available_memory()
     share = size(host.default_capacity(1))
-    found = f"{size(spare)} free of {size(total)}; volumes share {share} by default"
+    seen = f"{size(spare)} free of {size(total)}; volumes share {share} by default"
     yield _finding(
         "Memory",
         spare >= MIN_SPARE_BYTES,
-        found,
+        seen,
         "Free some memory, or raise the container's limit",
     )
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

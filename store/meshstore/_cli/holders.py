@@ -18,7 +18,7 @@ def rows(holders: list[HolderStat]) -> list[list[object]]:
 
 def _row(holder: HolderStat, others: int) -> list[object]:
     process = f"{holder.process} and {others:,} more" if others else holder.process
-    versions = ["-" if number is None else number for number in (holder.version, holder.newest)]
+    versions = holder.version, holder.newest
     behind = _duration(holder.behind_seconds) if holder.behind_seconds else ""
     return [holder.key, holder.kind, process, *versions, _duration(holder.held_seconds), behind]
 

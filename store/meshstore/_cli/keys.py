@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import islice
 from typing import Annotated
 
 import msgspec
@@ -12,6 +12,7 @@ from meshstore._api import keys as api
 from meshstore._arguments import check_key, check_keys
 from meshstore._tensors.checkpoint_files.casting import check_dtype
 from meshstore._tensors.client import bridge, queries
+from meshstore._tensors.values.naming import rank_list
 
 from . import holders
 from .checkpoints import AllowPickle, CheckpointPath, Destination, Dtype, Entry, plain_warnings
@@ -47,19 +48,13 @@ def ls(
     Keys that have no complete version yet are listed too. The column Pending counts the versions
     that some ranks have not put yet.
     """
-    filters = [each and check_key(each, "a filter") for each in (prefix, pattern)]
+    filters = [given and check_key(given, "a filter") for given in (prefix, pattern)]
     rows = on_store(store, address, lambda name: bridge.run(queries.listing(name, *filters)))
     if as_json:
         return print_json({"keys": msgspec.to_builtins(rows)})
-    cells = (
-        (
-            row.key or '""',
-            "-" if row.version is None else row.version,
-            size(row.nbytes),
-            row.pending_count or "",
-        )
-        for row in rows
-    )
+    cells = []
+    for row in rows:
+        cells.append([row.key or '""', row.version, size(row.nbytes), row.pending_count or ""])
     print_table(["Key", ">Version", ">Size", ">Pending"], cells)
 
 
@@ -71,35 +66,29 @@ def stat(
     as_json: Json = False,
 ) -> None:
     """Show a key's versions, shards, missing ranks, followers and pins."""
-    found = on_store(store, address, lambda name: api.stat(key, version=version, store_name=name))
+    stat = on_store(store, address, lambda name: api.stat(key, version=version, store_name=name))
     if as_json:
-        entries = [_entry_as_json(*each) for each in found.entries.items()]
-        summary = msgspec.to_builtins(replace(found, entries={}))
-        return print_json(summary | {"entries": entries, "layouts": found.layouts})
-    if found.version is None:
+        entries = [_entry_as_json(*entry) for entry in stat.entries.items()]
+        summary = msgspec.to_builtins(replace(stat, entries={}))
+        return print_json(summary | {"entries": entries, "layouts": stat.layouts})
+    if stat.version is None:
         print_line(f"{key}: no complete version")
     else:
-        print_line(f"{key}: {found.kind}, version {found.version}, {size(found.nbytes)}")
-        kept = _named("version", found.versions)
-        print_line(f"Written by {_named('rank', found.writers)}. Kept: {kept}.")
-    if found.lost:
+        print_line(f"{key}: {stat.kind}, version {stat.version}, {size(stat.nbytes)}")
+        kept = _named("version", stat.versions)
+        print_line(f"Written by {_named('rank', stat.writers)}. Kept: {kept}.")
+    if stat.lost:
         print_line("Part of this version was lost when a volume died. Put the key again.")
-    for pending in found.pending:
+    for pending in stat.pending:
         waiting = _named("rank", pending.missing) if pending.missing else "further writers"
         print_line(
             f"Version {pending.version} is pending: it has {size(pending.nbytes)} from "
             f"{_named('rank', pending.writers)}, and waits for {waiting}."
         )
-    held = holders.rows(found.holders)
-    _show_first_rows(holders.COLUMNS, held[:MAX_ROWS_SHOWN], len(held))
-    _show_shards(found.shards)
-    rows = [
-        (name, entry.dtype_name, list(entry.shape), entry.layout)
-        if entry
-        else (name, "object", "", "")
-        for name, entry in list(found.entries.items())[:MAX_ROWS_SHOWN]
-    ]
-    _show_first_rows(["Entry", "Type", "Shape", "Layout"], rows, len(found.entries))
+    holder_rows = holders.rows(stat.holders)
+    _show_first_rows(holders.COLUMNS, holder_rows[:MAX_ROWS_SHOWN], len(holder_rows))
+    _show_shards(stat.shards)
+    _show_entries(stat.entries)
 
 
 def rm(
@@ -184,16 +173,21 @@ def load(
 
 
 def _show_shards(shards: list[api.ShardStat]) -> None:
-    rows = [
-        (
-            shard.rank,
-            "-" if shard.volume is None else shard.volume,
-            size(shard.nbytes),
-            ", ".join(map(str, shard.replicas)),
-        )
-        for shard in shards[:MAX_ROWS_SHOWN]
-    ]
+    rows = []
+    for shard in shards[:MAX_ROWS_SHOWN]:
+        copies = ", ".join(map(str, shard.replicas))
+        rows.append([shard.rank, shard.volume, size(shard.nbytes), copies])
     _show_first_rows([">Rank", ">Volume", ">Size", "Copies in"], rows, len(shards))
+
+
+def _show_entries(entries: dict[str, api.EntryStat | None]) -> None:
+    rows: list[list[object]] = []
+    for name, entry in islice(entries.items(), MAX_ROWS_SHOWN):
+        if entry is None:
+            rows.append([name, "object", "", ""])
+        else:
+            rows.append([name, entry.dtype_name, list(entry.shape), entry.layout])
+    _show_first_rows(["Entry", "Type", "Shape", "Layout"], rows, len(entries))
 
 
 def _show_first_rows(columns: list[str], rows: Sequence[Sequence[object]], total: int) -> None:
@@ -218,7 +212,5 @@ def _report(as_json: bool, key: str, version: int, path: str, sentence: str) -> 
 
 def _named(noun: str, numbers: Sequence[int]) -> str:
     """Format numbers with their noun, as in "ranks 0-3, 7"."""
-    runs = (list(run) for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    ends = ((run[0][1], run[-1][1]) for run in runs)
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ends)
+    listed = rank_list(numbers).replace(",", ", ")
     return f"{noun}{'' if len(numbers) == 1 else 's'} {listed}"

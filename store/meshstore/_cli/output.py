@@ -29,10 +29,10 @@ def printable(text: str) -> str:
 
 
 def console(stderr: bool = False) -> Console:
-    found = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not found.is_terminal:
-        found.width = 10_000  # so that lines are not wrapped in a pipe
-    return found
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000  # so that lines are not wrapped in a pipe
+    return console
 
 
 def print_line(text: str) -> None:
@@ -61,7 +61,7 @@ def print_table(columns: list[str], rows: Iterable[Iterable[object]]) -> None:
     if len(listed) <= MAX_LAID_OUT_ROWS:
         return console().print(table(columns, listed))
     for row in ([title.lstrip(">") for title in columns], *listed):
-        print("\t".join(printable(str(cell)) for cell in row))
+        print("\t".join(map(_cell, row)))
 
 
 def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -72,8 +72,12 @@ def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
             title.lstrip(">"), justify="right" if ">" in title else "left", overflow="fold"
         )
     for row in rows:
-        made.add_row(*(Text(printable(str(cell))) for cell in row))
+        made.add_row(*(Text(_cell(value)) for value in row))
     return made
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(str(value))
 
 
 @contextmanager

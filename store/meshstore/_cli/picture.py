@@ -7,7 +7,7 @@ reader gets a panel that shows the parts it reads, in the colours of the writers
 import colorsys
 from collections.abc import Iterator
 from html import escape
-from itertools import groupby, islice, product
+from itertools import islice, product
 from typing import NamedTuple
 
 from rich.text import Text
@@ -48,14 +48,21 @@ class Picture(NamedTuple):
 def draw(plan: Plan, sources: list[Holding], source_title: str, target_title: str) -> Picture:
     """Lay out the panels. Two dims are drawn, and those that are sharded come first."""
     shape = plan.shape
-    regions = [each.region for each in sources] + [each.region for each in plan.transfers]
-    cut = [d for d, whole in enumerate(whole_region(shape)) if any(r[d] != whole for r in regions)]
-    dims = sorted([*cut, *(d for d in range(len(shape)) if d not in cut)][:2])
-    by_reader = [(r, list(each)) for r, each in groupby(plan.transfers, lambda t: t.target_rank)]
+    regions = [source.region for source in sources]
+    by_reader: dict[int, list[tuple[Region, int, int]]] = {}
+    for transfer in plan.transfers:
+        regions.append(transfer.region)
+        piece = transfer.region, transfer.source_rank, transfer.term
+        by_reader.setdefault(transfer.target_rank, []).append(piece)
+    cut, uncut = list[int](), list[int]()
+    for dim, whole in enumerate(whole_region(shape)):
+        is_cut = any(region[dim] != whole for region in regions)
+        (cut if is_cut else uncut).append(dim)
+    dims = sorted((cut + uncut)[:2])
     notes = [f"Dim {dims[0]} runs down, and dim {dims[1]} across."] if len(dims) == 2 else []
     if len(cut) > 2:
         notes.append("Shards along the other dims are drawn on top of each other.")
-    if any(each.term for each in sources):
+    if any(source.term for source in sources):
         notes.append("Only the first term of the Partial source is drawn.")
     if len(by_reader) > MAX_READERS:
         notes.append(f"{len(by_reader) - MAX_READERS:,} more readers are not drawn.")
@@ -68,11 +75,10 @@ def draw(plan: Plan, sources: list[Holding], source_title: str, target_title: st
         patches = (p for region, rank in first.items() for p in _patches(shape, dims, region, rank))
         return Panel(title, list(islice(patches, MAX_PATCHES)))
 
-    targets = [
-        panel(f"reader {rank}", [(each.region, each.source_rank, each.term) for each in transfers])
-        for rank, transfers in by_reader[:MAX_READERS]
-    ]
-    source = panel("writers", [(each.region, each.rank, each.term) for each in sources])
+    targets = []
+    for rank, pieces in islice(by_reader.items(), MAX_READERS):
+        targets.append(panel(f"reader {rank}", pieces))
+    source = panel("writers", [(source.region, source.rank, source.term) for source in sources])
     return Picture(source_title, target_title, source, targets, notes)
 
 
@@ -83,8 +89,8 @@ def as_text(picture: Picture, width: int) -> Text:
         (picture.target_title, picture.targets),
     ):
         text.append(title + "\n", "bold")
-        for at in range(0, len(panels), per_row):
-            for line in zip(*map(_lines, panels[at : at + per_row]), strict=True):
+        for start in range(0, len(panels), per_row):
+            for line in zip(*map(_lines, panels[start : start + per_row]), strict=True):
                 text.append_text(Text("  ").join(line)).append("\n")
             text.append("\n")
     return text.append(" ".join(["Each cell shows a writer's rank.", *picture.notes]))
@@ -126,7 +132,7 @@ def _patches(shape: Shape, dims: list[int], region: Region, rank: int) -> Iterat
 def _colour(rank: int) -> str:
     """Return a rank's colour. Hues are a golden angle apart, so that neighbours differ."""
     channels = colorsys.hls_to_rgb((0.58 + rank * 0.381966) % 1, 0.74, 0.62)
-    return "#" + "".join(f"{round(255 * each):02x}" for each in channels)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 
 def _lines(panel: Panel) -> list[Text]:

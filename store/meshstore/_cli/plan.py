@@ -53,20 +53,20 @@ def plan(
         sizes = checked_shape(_parse_shape(shape), "--shape")
         layout = parse_layout(sizes, source)
         sources, targets = holdings(layout), holdings(parse_layout(sizes, target), as_target=True)
-    found = plan_reshard(sizes, sources, targets)
+    planned = plan_reshard(sizes, sources, targets)
     itemsize = ITEMSIZES[dtype]
-    copied, remote = found.numel * itemsize, found.remote_numel * itemsize
+    copied, remote = planned.numel * itemsize, planned.remote_numel * itemsize
     # Each target needs each of its elements once, and of a Partial source once for each term.
-    minimum = sum(numel(each.region) for each in targets) * layout.terms * itemsize
-    drawn = picture.draw(found, sources, f"from {source}", f"to {target}")
+    minimum = sum(numel(target.region) for target in targets) * layout.terms * itemsize
+    drawn = picture.draw(planned, sources, f"from {source}", f"to {target}")
     if svg is not None:
         with disk_errors("write", svg):
             svg.expanduser().write_text(picture.as_svg(drawn), encoding="utf-8")
     if as_json:
         totals = {"copied_bytes": copied, "minimum_bytes": minimum, "remote_bytes": remote}
-        return print_json(msgspec.to_builtins(found) | totals)
+        return print_json(msgspec.to_builtins(planned) | totals)
     screen = console()
-    screen.print(str(found), soft_wrap=True)
+    screen.print(str(planned), soft_wrap=True)
     screen.print()
     screen.print(picture.as_text(drawn, min(screen.width, 80)))
     print_line(f"Copies {size(copied)} of {dtype}; the minimum is {size(minimum)}.")

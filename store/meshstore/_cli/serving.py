@@ -166,7 +166,7 @@ def serve(
         if interface and port:
             interfaces.check_free(interface, port)
         _prepare_process(monarch, interface)
-    if name in (each.name for each in addresses.running()):
+    if name in (running.name for running in addresses.running()):
         print_error(
             f"{store_label(name)} already runs on this host, so jobs must connect to this one by "
             "its address. To avoid that, choose another --name."

@@ -97,11 +97,13 @@ def _frame(name: str, sample: _Sample) -> Group:
     columns = [">#", "Host", "Capacity used", ">Stored", ">Memory", ">Put/s", ">Get/s", ">Net/s"]
     rows = [_row(volume, rates) for volume, rates in sample.volumes]
     frame = Group(Text(title, style="bold"), "", table(columns, rows))
-    held = holders.rows(sample.holders)
-    if held:
-        frame.renderables.extend(["", table(holders.COLUMNS, held[:MAX_HOLDER_ROWS])])
-    if len(held) > MAX_HOLDER_ROWS:
-        frame.renderables.append(f"and {len(held) - MAX_HOLDER_ROWS:,} more, which --json lists")
+    holder_rows = holders.rows(sample.holders)
+    if holder_rows:
+        frame.renderables.extend(["", table(holders.COLUMNS, holder_rows[:MAX_HOLDER_ROWS])])
+    if len(holder_rows) > MAX_HOLDER_ROWS:
+        frame.renderables.append(
+            f"and {len(holder_rows) - MAX_HOLDER_ROWS:,} more, which --json lists"
+        )
     return frame
 
 

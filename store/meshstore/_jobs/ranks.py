@@ -130,22 +130,3 @@ class Ranks:
 
 def _digest(value: object) -> bytes:
     return xxhash.xxh3_128_digest(ascii(value).encode())
-
-
-def rank_list(ranks: list[int]) -> str:
-    """Format ascending ranks briefly: [0, 1, 2, 5] as "0-2,5"."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    return ",".join("-".join(map(str, run)) for run in runs)
-
-
-def parse_rank_list(text: str) -> list[int]:
-    ranks: list[int] = []
-    for run in text.split(","):
-        first, _, last = run.partition("-")
-        ranks += range(int(first), int(last or first) + 1)
-    return ranks

@@ -65,19 +65,21 @@ class Weights:
         (2, 1, 0)
     """
 
-    def __init__(self, snapshot: MappedSnapshot, held: HeldVersion, root: Path, mark: Mark) -> None:
+    def __init__(
+        self, snapshot: MappedSnapshot, version: HeldVersion, root: Path, mark: Mark
+    ) -> None:
         self.version = mark.version
         self.read_bytes = 0
         self._has_loaded = False  # whether anything was read, other than in a rehearsal
         self._mark = mark
         self._snapshot: MappedSnapshot | None = snapshot
-        self._held = held
+        self._held = version
         self._copies: list[weakref.WeakMethod[Callable[[], object]]] = []
         self._count_lock = threading.Lock()
         self._root = root
         self._reach: dict[str, Shape] | None = None
-        self._key = key = held.manifest.key
-        contents = held.contents
+        self._key = key = version.manifest.key
+        contents = version.contents
         self._paths: dict[str, Path] = {}
         for path in contents.leaves(root):
             if path != root and contents.entries[path].info.is_tensor:
@@ -170,11 +172,11 @@ class Weights:
 class _StoredTensor:
     """One stored entry, as the `Source` from which a lazy tensor reads."""
 
-    def __init__(self, weights: Weights, held: HeldVersion, dotted_name: str) -> None:
-        self._weights, self._held, self._dotted_name = weights, held, dotted_name
+    def __init__(self, weights: Weights, version: HeldVersion, dotted_name: str) -> None:
+        self._weights, self._held, self._dotted_name = weights, version, dotted_name
         path = weights._paths[dotted_name]
-        self._entry: Found = held.contents.entries[path]
-        self.name = label(held.manifest.key, path)
+        self._entry: Found = version.contents.entries[path]
+        self.name = label(version.manifest.key, path)
         self.shape = self._entry.info.group.layout.shape
         self.dtype = stored_dtype(self._entry.info.group)
 
@@ -297,16 +299,16 @@ def weights(
             snapshot = MappedSnapshot(store_name, key, pinned.mark.version)
             stack.callback(snapshot.close)
             bridge.block(snapshot.__aenter__())
-            held = snapshot.candidates[0][0]
-            root = () if entry is None else find_entry([(held, entry)], key)[1]
-            found = Weights(snapshot, held, root, pinned.mark)
-            stack.callback(found._close)
-            bridge.block(bridge.run(found._check_not_lost(snapshot)))
+            held_version = snapshot.candidates[0][0]
+            root = () if entry is None else find_entry([(held_version, entry)], key)[1]
+            opened = Weights(snapshot, held_version, root, pinned.mark)
+            stack.callback(opened._close)
+            bridge.block(bridge.run(opened._check_not_lost(snapshot)))
         loaded = None  # as it stays if the loader fails halfway
         try:
-            yield found
-            found._finish_copies()
+            yield opened
+            opened._finish_copies()
             loaded = pinned.mark
         finally:
-            if found._has_loaded:
+            if opened._has_loaded:
                 _whereabouts(store_name, key).report(loaded)

@@ -60,18 +60,21 @@ def table(
     for count, stride in zip(counts.T[::-1], strides.T[::-1], strict=True):
         is_packed = (kept == 0) & (stride == rows[:, WIDTH])
         rows[is_packed, WIDTH] *= count[is_packed]
-        at = np.flatnonzero(~is_packed & (count != 1))
-        kept[at] += 1
-        rows[at, -2 * kept[at]], rows[at, 1 - 2 * kept[at]] = count[at], stride[at]
+        strided_rows = np.flatnonzero(~is_packed & (count != 1))
+        kept[strided_rows] += 1
+        (
+            rows[strided_rows, -2 * kept[strided_rows]],
+            rows[strided_rows, 1 - 2 * kept[strided_rows]],
+        ) = count[strided_rows], stride[strided_rows]
     return np.hstack((rows[:, :FIRST_DIM], rows[:, -2 * kept.max(initial=1) :]))
 
 
 def stacked(tables: Sequence[Ints]) -> Ints:
     """Concatenate tables, padding those that have fewer dims."""
-    columns, padded = max(each.shape[1] for each in tables), []
-    for each in tables:
-        padding = np.tile((1, 0), (len(each), (columns - each.shape[1]) // 2))
-        padded.append(np.hstack((each[:, :FIRST_DIM], padding, each[:, FIRST_DIM:])))
+    columns, padded = max(table.shape[1] for table in tables), []
+    for table in tables:
+        padding = np.tile((1, 0), (len(table), (columns - table.shape[1]) // 2))
+        padded.append(np.hstack((table[:, :FIRST_DIM], padding, table[:, FIRST_DIM:])))
     return np.concatenate(padded)
 
 
@@ -93,13 +96,13 @@ def wide_runs(rows: Rows, min_width: int) -> Runs:
     cells = np.frombuffer(rows.cells, np.int64).reshape(-1, rows.columns)
     ends = np.asarray(Selection(rows.cells, rows.columns).ends)
     begins = ends - np.diff(ends, prepend=0)
-    low, high = (np.clip(at, begins, ends) - begins for at in (rows.start, rows.stop))
+    low, high = (np.clip(edge, begins, ends) - begins for edge in (rows.start, rows.stop))
     width = np.maximum(cells[:, WIDTH], 1)
     first = low // width
     row, run = expand(first, np.where(width >= min_width, -(-high // width) - first, 0))
-    at = run * width[row]
-    start, stop = np.maximum(at, low[row]), np.minimum(at + width[row], high[row])
-    offset = cells[row, OFFSET] + start - at
+    position = run * width[row]
+    start, stop = np.maximum(position, low[row]), np.minimum(position + width[row], high[row])
+    offset = cells[row, OFFSET] + start - position
     for column in range(rows.columns - 2, FIRST_DIM - 1, -2):
         run, index = np.divmod(run, cells[row, column])
         offset += index * cells[row, column + 1]

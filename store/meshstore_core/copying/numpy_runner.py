@@ -66,12 +66,12 @@ def copy(
 ) -> None:
     for side in source, target:
         _check(*side, nbytes)
-    for at in range(0, nbytes, _SLICE_BYTES):
+    for start in range(0, nbytes, _SLICE_BYTES):
         if any(stop):
             return
-        size = min(_SLICE_BYTES, nbytes - at)
-        packed = np.concatenate([block.ravel() for block in _blocks(source, at, size)])
-        for block in _blocks(target, at, size):
+        size = min(_SLICE_BYTES, nbytes - start)
+        packed = np.concatenate([block.ravel() for block in _blocks(source, start, size)])
+        for block in _blocks(target, start, size):
             block[...] = packed[: block.size].reshape(block.shape)
             packed = packed[block.size :]
 
@@ -97,19 +97,21 @@ def _check(table: Any, buffers: bytes, start: int, nbytes: int) -> None:
         raise ValueError("a row lies outside its buffers")
 
 
-def _blocks(side: tuple[Any, bytes, int], at: int, nbytes: int) -> Iterator[_Block]:
+def _blocks(side: tuple[Any, bytes, int], position: int, nbytes: int) -> Iterator[_Block]:
     """Yield NumPy views of the real memory behind some selected bytes, in order."""
     table, buffers, start = side
     places = memoryview(buffers).cast("q")
-    for row, first, stop in _rows(table, start + at, start + at + nbytes):
-        each = prod(row.shape)
+    for row, first, stop in _rows(table, start + position, start + position + nbytes):
+        row_size = prod(row.shape)
         dims = [dim for dim in zip(row.shape, row.strides, strict=True) if dim[0] > 1]
         shape, strides = zip(*dims or [(1, 1)], strict=True)
-        for index in range(first // each, -(-stop // each)):
+        for index in range(first // row_size, -(-stop // row_size)):
             address = places[2 * (row.buffers.start + index)]
             memory = memoryview((ctypes.c_ubyte * row.reach).from_address(address))
             block: _Block = np.ndarray(shape, np.uint8, memory, row.offset, strides)
-            yield from _parts(block, max(first - index * each, 0), min(stop - index * each, each))
+            yield from _parts(
+                block, max(first - index * row_size, 0), min(stop - index * row_size, row_size)
+            )
 
 
 def _parts(block: _Block, start: int, stop: int) -> Iterator[_Block]:

@@ -154,12 +154,12 @@ class Buffers:
     @classmethod
     def within(cls, memory: memoryview, windows: Iterable[tuple[int, int]]) -> "Buffers":
         """Make buffers out of ranges of some writable memory, each given as offset and size."""
-        held, places = _NoBytes.from_buffer(memory), list[int]()
+        export, places = _NoBytes.from_buffer(memory), list[int]()
         for offset, size in windows:
             if not 0 <= offset <= offset + size <= memory.nbytes:
                 raise InvalidValueError("a copy plan's buffer lies outside its memory")
-            places += ctypes.addressof(held) + offset, size
-        return cls(places, held)
+            places += ctypes.addressof(export) + offset, size
+        return cls(places, export)
 
 
 class Span:
@@ -187,21 +187,21 @@ class Span:
 
     def window(self) -> memoryview | None:
         """Return the span's memory if it is one run, so that a socket can use it with no copy."""
-        found = self.windows(most=1)
-        return found[0] if found else None
+        windows = self.windows(most=1)
+        return windows[0] if windows else None
 
     def windows(self, most: int) -> list[memoryview] | None:
         """Return the memory of each of the span's runs, or None if there are more than `most`.
 
         Finding a new series of evenly spaced runs is slow, so each series counts as 16 more runs.
         """
-        found, at, stop = list[memoryview](), self.start, self.start + self.nbytes
-        while at < stop:
-            cells, columns, start, _ = self.selection.rows(at, at + 1)
+        windows, position, stop = list[memoryview](), self.start, self.start + self.nbytes
+        while position < stop:
+            cells, columns, start, _ = self.selection.rows(position, position + 1)
             buffer, _, offset, width, *dims = memoryview(cells).cast("q")[:columns]
             (run, lead), step = divmod(start, width), dims[-1]
-            runs = min(dims[-2] - run % dims[-2], -(-(lead + stop - at) // width))
-            if len(found) + runs > most:
+            runs = min(dims[-2] - run % dims[-2], -(-(lead + stop - position) // width))
+            if len(windows) + runs > most:
                 return None
             while dims:
                 stride, count = dims.pop(), dims.pop()
@@ -211,11 +211,11 @@ class Span:
             if not place or offset + (runs - 1) * step + width > place[1]:
                 raise InvalidValueError("a copy plan is malformed: a row lies outside its buffers")
             memory = _memory_at(place[0], place[1], self.buffers)[offset:]
-            found += [memory[n * step : n * step + width] for n in range(runs)]
-            found[-1] = found[-1][: lead + stop - at - (runs - 1) * width]
-            found[-runs] = found[-runs][lead:]
-            at, most = at + runs * width - lead, most - 16
-        return found
+            windows += [memory[n * step : n * step + width] for n in range(runs)]
+            windows[-1] = windows[-1][: lead + stop - position - (runs - 1) * width]
+            windows[-runs] = windows[-runs][lead:]
+            position, most = position + runs * width - lead, most - 16
+        return windows
 
 
 @lru_cache(maxsize=1024)

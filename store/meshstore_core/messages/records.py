@@ -78,7 +78,7 @@ class VolumeInfo(Struct, frozen=True):
 def next_replica(chosen: list[VolumeInfo], volumes: list[VolumeInfo]) -> VolumeInfo:
     """Pick the volume for one more copy: on another host if possible, and spread out by rank."""
     hosts = {volume.endpoint.domain for volume in chosen}
-    others = [volume for volume in volumes if all(volume.id != each.id for each in chosen)]
+    others = [volume for volume in volumes if all(volume.id != taken.id for taken in chosen)]
     others = [volume for volume in others if volume.endpoint.domain not in hosts] or others
     return others[chosen[0].rank % len(others)]
 

@@ -147,8 +147,8 @@ def _ip_or_none(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
 
 
 def _port_range(text: str, name: str) -> tuple[int, int]:
-    if found := re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", text, re.ASCII):
-        first, last = int(found[1]), int(found[2] or found[1])
+    if match := re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", text, re.ASCII):
+        first, last = int(match[1]), int(match[2] or match[1])
         if 0 < first <= last <= 65_535:
             return first, last
     raise InvalidValueError(f"{name} takes a port or a range, such as 26600-26608; got {text!r}")

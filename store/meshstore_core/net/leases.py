@@ -43,7 +43,10 @@ class Lease:
             self.link.keep_open()
             self._keeps_link = True
         places = extents.offsets + extents.sizes
-        places[::2], places[1::2] = [arena.address + at for at in extents.offsets], extents.sizes
+        places[::2], places[1::2] = (
+            [arena.address + offset for offset in extents.offsets],
+            extents.sizes,
+        )
         return Buffers(places, arena, guard=self)
 
     def release(self, *, discard: bool = False, read_bytes: int = 0) -> None:

@@ -53,11 +53,11 @@ async def dial_host(host: str, port: int) -> socket.socket:
     """Connect to the first of a host's addresses that answers."""
     loop = asyncio.get_running_loop()
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+        infos = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     except socket.gaierror:  # a name, and looking that up may block
-        found = await in_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
+        infos = await in_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
     failures: list[OSError] = []
-    for kind, *_, address in found:
+    for kind, *_, address in infos:
         connection = new_socket(kind)
         try:
             async with asyncio.timeout(LINK_LOST_SECONDS / 2):
@@ -82,10 +82,10 @@ def family(ip: str) -> socket.AddressFamily:
 def route_to(host: str, port: int) -> tuple[str, str]:
     """Return the local address that would be used to reach a host, and that host's address."""
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+        infos = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError) as error:
         raise UnavailableError(f"cannot find the address of {host}: {error}") from None
-    for kind, *_, address in found:  # a name may have one of each family
+    for kind, *_, address in infos:  # a name may have one of each family
         try:
             with socket.socket(kind, socket.SOCK_DGRAM) as probe:
                 probe.connect(address)  # picks a route, and sends nothing

@@ -47,7 +47,7 @@ class EntryGroup:
     def __init__(self, contents: "Contents", members: _Members) -> None:
         self.number = _new_number()
         self._sources = contents.sources
-        self._members = [(*contents.schemas[at], kind, shift) for at, kind, shift in members]
+        self._members = [(*contents.schemas[index], kind, shift) for index, kind, shift in members]
         schema, parts, kind, _ = self._members[0]
         self.kind: int = kind  # a `Kind`, or for tensors the index of their group in the schema
         self.is_tensor = kind >= 0
@@ -192,11 +192,11 @@ class Contents:
         """Return `root` and every path inside it, parents first."""
         if not root:
             return self._visible
-        found = [root]
+        paths = [root]
         if self.entries[root].info.kind < Kind.OBJECT:
-            for path in found:
-                found += self.children.get(path, ())
-        return found
+            for path in paths:
+                paths += self.children.get(path, ())
+        return paths
 
     def leaves(self, root: Path) -> list[Path]:
         """Return the tensors and objects at or below `root`."""
@@ -218,7 +218,7 @@ class Contents:
         """Return a part's whole extent as an entry, and the offset of its pickled objects."""
         if part not in self._pickles:
             source = self.sources[part]
-            schema = next(each for each, _ in self.schemas if each.digest == source.schema)
+            schema = next(known for known, _ in self.schemas if known.digest == source.schema)
             start = schema.packing(source.coordinates).tensor_bytes
             self._pickles[part] = Found(_PartBytes(part), 0), start
         return self._pickles[part]

@@ -70,17 +70,17 @@ def find_pieces(
     """
     dims = _segments_by_dim(sources, targets, target_of)
     source, picks = np.arange(len(sources)), list[Ints]()
-    for each in dims:
-        first = np.cumsum(each.counts) - each.counts
-        parent, segment = expand(first[source], each.counts[source])
+    for segments in dims:
+        first = np.cumsum(segments.counts) - segments.counts
+        parent, segment = expand(first[source], segments.counts[source])
         source, picks = source[parent], [*(pick[parent] for pick in picks), segment]
     columns = np.empty((4, len(source), len(dims)), np.int64)
-    for dim, (each, pick) in enumerate(zip(dims, picks, strict=True)):
+    for dim, (segments, pick) in enumerate(zip(dims, picks, strict=True)):
         columns[:, :, dim] = (
-            each.source_start[pick],
-            each.source_lengths[source],
-            each.target_start[pick],
-            each.length[pick],
+            segments.source_start[pick],
+            segments.source_lengths[source],
+            segments.target_start[pick],
+            segments.length[pick],
         )
     return Pieces(source, *columns)
 
@@ -88,10 +88,10 @@ def find_pieces(
 def overlapping(sources: Sequence[Region], target: Region) -> list[int]:
     """Return which sources overlap the target, without listing their pieces."""
     has_piece = np.ones(len(sources), bool)
-    for each in _segments_by_dim(sources, [target], None):
-        has_piece &= each.counts > 0
-    found: list[int] = np.flatnonzero(has_piece).tolist()
-    return found
+    for segments in _segments_by_dim(sources, [target], None):
+        has_piece &= segments.counts > 0
+    indices: list[int] = np.flatnonzero(has_piece).tolist()
+    return indices
 
 
 def _segments_by_dim(

@@ -46,7 +46,7 @@ def placed_layout(
         if isinstance(placement, Split)
     ]
     if order is not None:
-        position = {mesh_dim: at for at, mesh_dim in enumerate(order)}
+        position = {mesh_dim: index for index, mesh_dim in enumerate(order)}
         steps.sort(key=lambda step: position.get(step.mesh_dim, len(position)))
     elif (ordered := _spelled_order(steps, mesh_shape)) is not None:
         steps = ordered
@@ -83,8 +83,8 @@ def _spelled_order(steps: list[Step], mesh_shape: Shape) -> list[Step] | None:
 
 
 def _refuse_fsdp_over_interleave(steps: list[Step], mesh_shape: Shape) -> None:
-    for at, step in enumerate(steps):
-        later = [other for other in steps[at + 1 :] if other.tensor_dim == step.tensor_dim]
+    for index, step in enumerate(steps):
+        later = [other for other in steps[index + 1 :] if other.tensor_dim == step.tensor_dim]
         if (
             mesh_shape[step.mesh_dim] > 1
             and step.split_factor == _pieces(later, mesh_shape) > 1

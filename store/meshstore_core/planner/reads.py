@@ -69,8 +69,8 @@ class ReadPlan(NamedTuple):
     @property
     def nbytes(self) -> int:
         """A rough size in bytes for the cache, including the key that it is cached under."""
-        tables = sum(2 * len(side.cells) + 500 for each in self.volumes for side in each.plan)
-        return tables + 200 * len(self.order) + sum(100 * len(each.parts) for each in self.volumes)
+        tables = sum(2 * len(side.cells) + 500 for read in self.volumes for side in read.plan)
+        return tables + 200 * len(self.order) + sum(100 * len(read.parts) for read in self.volumes)
 
 
 class _Alike(NamedTuple):
@@ -87,22 +87,24 @@ def plan_reads(routes: Sequence[Route], reads: Sequence[RegionRead], term: int =
     There must be at least one read, and none of an empty region. The plan has no address or extent
     in it, so it serves every version that has the same routes.
     """
-    found: dict[tuple[Route, EntryGroup, Region, Shape], list[int]] = {}
+    indices_of: dict[tuple[Route, EntryGroup, Region, Shape], list[int]] = {}
     distinct: dict[Route, Route] = {}  # the keys of a batch mostly have equal routes
     routes = [distinct.setdefault(route, route) for route in routes]
     for index, read in enumerate(reads):
         key = routes[read.version], read.entry.info, read.region, read.strides
-        found.setdefault(key, []).append(index)
+        indices_of.setdefault(key, []).append(index)
 
     order: list[int] = []
     by_dims: dict[int, list[_Alike]] = {}
-    for key, indices in found.items():
+    for key, indices in indices_of.items():
         indices.sort(key=lambda index: (reads[index].version, reads[index].entry.slot))
         alike = _Alike(*key, list(_series([reads[index] for index in indices], len(order))))
         by_dims.setdefault(len(alike.region), []).append(alike)
         order += indices
 
-    origins, sources, targets = zip(*(_rows(each, term) for each in by_dims.values()), strict=True)
+    origins, sources, targets = zip(
+        *(_rows(alike, term) for alike in by_dims.values()), strict=True
+    )
     return ReadPlan(order, _by_volume(np.concatenate(origins), stacked(sources), stacked(targets)))
 
 
@@ -128,9 +130,9 @@ def _rows(alikes: list[_Alike], term: int) -> tuple[Ints, Ints, Ints]:
     Returns each row's volume, version and part; the source table; and the target table.
     """
     shards = [alike.entries.shards[term] for alike in alikes]
-    regions = [region for each in shards for region in each.regions]
-    holders = [holder for each in shards for holder in each.holders]
-    alike_of = np.repeat(np.arange(len(alikes)), [len(each.regions) for each in shards])
+    regions = [region for of_entry in shards for region in of_entry.regions]
+    holders = [holder for of_entry in shards for holder in of_entry.holders]
+    alike_of = np.repeat(np.arange(len(alikes)), [len(of_entry.regions) for of_entry in shards])
     pieces = find_pieces(regions, [alike.region for alike in alikes], alike_of)
 
     used, choice = np.unique(pieces.source, return_inverse=True)

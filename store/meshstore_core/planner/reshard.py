@@ -80,7 +80,11 @@ class Plan:
     @property
     def local_numel(self) -> int:
         """The number of elements whose source and target have the same rank."""
-        return sum(each.numel for each in self.transfers if each.source_rank == each.target_rank)
+        return sum(
+            transfer.numel
+            for transfer in self.transfers
+            if transfer.source_rank == transfer.target_rank
+        )
 
     @property
     def remote_numel(self) -> int:
@@ -153,8 +157,8 @@ def plan_reshard(shape: Shape, sources: Sequence[Holding], targets: Sequence[Hol
     for target in targets:
         if target.region not in shares:
             shares[target.region] = [
-                (holders[at], tuple(map(tuple, map(shared_runs, regions[at], target.region))))
-                for at in overlapping(regions, target.region)
+                (holders[index], tuple(map(tuple, map(shared_runs, regions[index], target.region))))
+                for index in overlapping(regions, target.region)
             ]
         for candidates, region in shares[target.region]:
             source = _nearest(candidates, target.rank, sent)

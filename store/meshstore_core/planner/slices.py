@@ -128,5 +128,5 @@ def _integers(value: object) -> tuple[int, ...]:
 
 def _on_mesh(coordinates: Shape, mesh_shape: Shape) -> bool:
     return len(coordinates) == len(mesh_shape) and all(
-        at < size for at, size in zip(coordinates, mesh_shape, strict=True)
+        coordinate < size for coordinate, size in zip(coordinates, mesh_shape, strict=True)
     )

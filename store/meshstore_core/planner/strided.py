@@ -93,7 +93,10 @@ def locate(stored: Shape, views: tuple[View, ...], strides: Shape) -> list[ViewR
 def _block(source: int, target: int, axes: Iterable[_Axis]) -> _Block:
     """Make a block with as few axes as possible, in order of falling source stride."""
     merged: list[_Axis] = []
-    for axis in sorted((each for each in axes if each.steps > 1), key=lambda each: each.source):
+    for axis in sorted(
+        (candidate for candidate in axes if candidate.steps > 1),
+        key=lambda candidate: candidate.source,
+    ):
         inner = merged[-1] if merged else None
         if inner and axis[1:] == (inner.steps * inner.source, inner.steps * inner.target):
             merged[-1] = inner._replace(steps=inner.steps * axis.steps)
@@ -149,32 +152,34 @@ def _cut_at_carry(shape: Shape, block: _Block) -> list[_Block]:
     first, axes = _digits(block.source, shape), block.axes
     digits = [_digits(axis.source, shape) for axis in axes]
     for dim in range(len(shape) - 1, 0, -1):
-        size, moves = shape[dim], [each[dim] for each in digits]
+        size, moves = shape[dim], [digit[dim] for digit in digits]
         excess = first[dim] + distance([axis.steps - 1 for axis in axes], tuple(moves)) - size + 1
         if excess <= 0:
             continue
-        for at, axis in enumerate(axes):
-            period = size // gcd(moves[at], size)  # after so many steps, this digit is as before
+        for index, axis in enumerate(axes):
+            period = size // gcd(moves[index], size)  # after so many steps, this digit is as before
             if 1 < period < axis.steps:
                 turns = _Axis(axis.steps // period, axis.source * period, axis.target * period)
-                folded = *axes[:at], turns, axis._replace(steps=period), *axes[at + 1 :]
-                whole = block._replace(axes=tuple(each for each in folded if each.steps > 1))
+                folded = *axes[:index], turns, axis._replace(steps=period), *axes[index + 1 :]
+                whole = block._replace(axes=tuple(kept for kept in folded if kept.steps > 1))
                 done = turns.steps * period
-                return [whole, _some(block, at, done, axis.steps)] if done < axis.steps else [whole]
-        at = moves.index(max(moves))
-        fitting = max(1, axes[at].steps + excess // -moves[at])
-        return [_some(block, at, 0, fitting), _some(block, at, fitting, axes[at].steps)]
+                return (
+                    [whole, _some(block, index, done, axis.steps)] if done < axis.steps else [whole]
+                )
+        index = moves.index(max(moves))
+        fitting = max(1, axes[index].steps + excess // -moves[index])
+        return [_some(block, index, 0, fitting), _some(block, index, fitting, axes[index].steps)]
     return []
 
 
-def _some(block: _Block, at: int, start: int, stop: int) -> _Block:
+def _some(block: _Block, axis_index: int, start: int, stop: int) -> _Block:
     """Return the block with only steps `start:stop` of axis `at`."""
-    axis = block.axes[at]
+    axis = block.axes[axis_index]
     kept = (axis._replace(steps=stop - start),) if stop - start > 1 else ()
     return _Block(
         block.source + start * axis.source,
         block.target + start * axis.target,
-        (*block.axes[:at], *kept, *block.axes[at + 1 :]),
+        (*block.axes[:axis_index], *kept, *block.axes[axis_index + 1 :]),
     )
 
 
@@ -183,18 +188,18 @@ def _parts(shape: Shape, blocks: list[_Block]) -> list[ViewRegion]:
     parts, pieces = list[ViewRegion](), 0
     while blocks:
         block = blocks.pop()
-        found = _axes_by_dim(shape, block)
-        if isinstance(found, int):
-            steps = block.axes[found].steps
+        by_dim = _axes_by_dim(shape, block)
+        if isinstance(by_dim, int):
+            steps = block.axes[by_dim].steps
             if len(parts) + len(blocks) + steps > MAX_BLOCKS:
                 raise _TooScatteredError
-            blocks += (_some(block, found, step, step + 1) for step in range(steps))
+            blocks += (_some(block, by_dim, step, step + 1) for step in range(steps))
             continue
-        pieces += prod(axis.steps for axes in found for axis in axes if axis.source > 1)
+        pieces += prod(axis.steps for axes in by_dim for axis in axes if axis.source > 1)
         if pieces > MAX_PIECES:
             raise _TooScatteredError
-        region = tuple(map(_runs, _digits(block.source, shape), found))
-        strides = tuple(axes[0].target if axes else 1 for axes in found)
+        region = tuple(map(_runs, _digits(block.source, shape), by_dim))
+        strides = tuple(axes[0].target if axes else 1 for axes in by_dim)
         parts.append(ViewRegion(region, strides, block.target))
     return parts
 
@@ -204,21 +209,21 @@ def _axes_by_dim(shape: Shape, block: _Block) -> list[list[_Axis]] | int:
 
     If the block is not a region, return the index of an axis whose steps must be read one by one.
     """
-    found: list[list[int]] = [[] for _ in shape]
+    by_dim: list[list[int]] = [[] for _ in shape]
     axes = list(block.axes)
-    for at, axis in sorted(enumerate(axes), key=lambda each: each[1].source):
+    for index, axis in sorted(enumerate(axes), key=lambda pair: pair[1].source):
         moves = [(dim, move) for dim, move in enumerate(_digits(axis.source, shape)) if move]
         if len(moves) != 1:  # a broadcast, or a diagonal
-            return at
+            return index
         [(dim, move)] = moves
-        axes[at] = axis._replace(source=move)
-        if inner := [axes[each] for each in found[dim]]:
+        axes[index] = axis._replace(source=move)
+        if inner := [axes[other] for other in by_dim[dim]]:
             # A region's runs ascend, and lie end to end in its target.
-            reach = sum((each.steps - 1) * each.source for each in inner)
+            reach = sum((inner_axis.steps - 1) * inner_axis.source for inner_axis in inner)
             if move <= reach or axis.target != inner[-1].steps * inner[-1].target:
-                return min([*found[dim], at], key=lambda each: axes[each].steps)
-        found[dim].append(at)
-    return [[axes[at] for at in each] for each in found]
+                return min([*by_dim[dim], index], key=lambda candidate: axes[candidate].steps)
+        by_dim[dim].append(index)
+    return [[axes[member] for member in indices] for indices in by_dim]
 
 
 def _runs(first: int, axes: list[_Axis]) -> Runs:

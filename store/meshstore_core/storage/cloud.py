@@ -90,12 +90,12 @@ class CloudPath(Location):
         return self._bucket.settings()
 
     def info(self) -> Info | None:
-        found = self.object_info()
+        info = self.object_info()
         # Some tools mark a folder with an empty object. Also, only a listing reports a missing
         # bucket as such.
-        if (found is None or not found.size) and (self.children() or not self._key):
+        if (info is None or not info.size) and (self.children() or not self._key):
             return Info("folder")
-        return found
+        return info
 
     def object_info(self) -> Info | None:
         """Like `info`, but it ignores a folder of this name, and so needs only one request."""

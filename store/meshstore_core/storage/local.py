@@ -55,14 +55,14 @@ class LocalPath(Location):
             raise
 
     def children(self) -> dict[str, Info]:
-        found = {}
+        children = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as entries:
             for entry in entries:
                 try:
-                    found[entry.name] = _info(entry.stat())
+                    children[entry.name] = _info(entry.stat())
                 except OSError:  # as for a link to nowhere
-                    found[entry.name] = Info("other")
-        return found
+                    children[entry.name] = Info("other")
+        return children
 
     def names(self) -> list[str]:
         try:
@@ -74,7 +74,7 @@ class LocalPath(Location):
         with self._opened() as fd:
             if tag is not None and _info(os.fstat(fd)).tag != tag:
                 raise OSError(errno.ESTALE, "it is not the file that the caller opened")
-            unfilled, done = [each for each in reversed(buffers) if each], 0
+            unfilled, done = [buffer for buffer in reversed(buffers) if buffer], 0
             if read_uncached(fd, offset, unfilled[::-1]):
                 return sum(map(len, unfilled))
             while unfilled:
@@ -111,11 +111,11 @@ class LocalPath(Location):
 
     def held(self) -> "LocalPath":
         """Return a copy that keeps the file open until the copy is garbage collected."""
-        held = LocalPath(self.path)
+        same_file = LocalPath(self.path)
         with self._opened() as fd:
-            held._descriptor = os.dup(fd)
-        weakref.finalize(held, os.close, held._descriptor)
-        return held
+            same_file._descriptor = os.dup(fd)
+        weakref.finalize(same_file, os.close, same_file._descriptor)
+        return same_file
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:
@@ -299,6 +299,6 @@ def _is_cached(fd: int, offset: int, nbytes: int) -> bool:
 
 
 def _end_to_end(buffers: Sequence[memoryview]) -> Span:
-    held = [Buffers.within(each, [(0, len(each))]) for each in buffers]
-    rows = [(number, 1, 0, len(each)) for number, each in enumerate(buffers)]
-    return Span(Selection.of(rows), Buffers(b"".join(each.places for each in held), held))
+    wrapped = [Buffers.within(buffer, [(0, len(buffer))]) for buffer in buffers]
+    rows = [(number, 1, 0, len(buffer)) for number, buffer in enumerate(buffers)]
+    return Span(Selection.of(rows), Buffers(b"".join(part.places for part in wrapped), wrapped))

@@ -158,11 +158,11 @@ def for_each(where: Location, work: Callable[[Task], Result], tasks: list[Task])
     remaining = iter(range(len(tasks)))
 
     def drain() -> None:
-        while not errors and (at := next(remaining, None)) is not None:
+        while not errors and (index := next(remaining, None)) is not None:
             try:
-                results[at] = work(tasks[at])
+                results[index] = work(tasks[index])
             except BaseException as error:
-                errors[at] = error
+                errors[index] = error
 
     # An executor would refuse work after the main thread has ended, when a last save may run.
     count = min(len(tasks), MAX_REQUESTS)
@@ -176,4 +176,4 @@ def for_each(where: Location, work: Callable[[Task], Result], tasks: list[Task])
         errors[-1] = interruption
     if errors:
         raise errors[min(errors)]
-    return [results[at] for at in range(len(tasks))]
+    return [results[number] for number in range(len(tasks))]

@@ -59,4 +59,4 @@ def placing(pieces: Sequence[Piece]) -> tuple[Selection, Selection]:
         if piece.kept:
             sources.append((0, 1, start + piece.skipped, piece.kept))
         start += piece.size
-    return Selection.of(sources), Selection.of([row for each in pieces for row in each.target])
+    return Selection.of(sources), Selection.of([row for piece in pieces for row in piece.target])

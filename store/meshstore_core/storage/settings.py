@@ -223,10 +223,10 @@ def _aws(variables: Strings) -> Source:
 
     def renewed() -> Strings:
         keys = credentials.get_frozen_credentials()
-        found = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
+        credential = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
         if keys.token:
-            found["session_token"] = keys.token
-        return config | found
+            credential["session_token"] = keys.token
+        return config | credential
 
     return renewed
 

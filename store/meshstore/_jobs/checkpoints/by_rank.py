@@ -21,14 +21,14 @@ import torch
 import xxhash
 from torch import nn
 
-from meshstore._jobs.ranks import Ranks, parse_rank_list, rank_list
+from meshstore._jobs.ranks import Ranks
 from meshstore._jobs.replicas import Replicas
 from meshstore._state.destination import Destination
 from meshstore._state.entries import Entries
 from meshstore._state.objects import ModuleNames
 from meshstore._state.optimizers import group_key, lists_members, names_without_state
 from meshstore._tensors.dtensor.tensors import describes_chunks, is_dtensor
-from meshstore._tensors.values.naming import listed
+from meshstore._tensors.values.naming import listed, parse_rank_list, rank_list
 from meshstore._tensors.values.tree import RANKS, Flat, Node, flatten_at, owner, walk
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.planner.contents import Contents

@@ -226,8 +226,8 @@ class _JointDestination(Destination):
     before_writing: Callable[[], None]
     before_loading: Callable[[], object]
 
-    def bind(self, collector: ReadCollector, held: HeldVersion, root: Path) -> Result:
-        finish = super().bind(collector, held, root)
+    def bind(self, collector: ReadCollector, version: HeldVersion, root: Path) -> Result:
+        finish = super().bind(collector, version, root)
         collector.before_writing(self.before_writing)
 
         def finish_together() -> object:
@@ -241,17 +241,17 @@ def _fill(
     ranks: Ranks, what: str, source: Source, state: Mapping[Any, Any]
 ) -> tuple[Facts, list[Warning]]:
     """Fill `state` from a step, on every rank. Return its facts, and the warnings to show."""
-    [[held]] = source.candidates
+    [[version]] = source.candidates
     with ranks.together():
-        facts = bridge.block(_read_facts(source, held))
+        facts = bridge.block(_read_facts(source, version))
         destination = _JointDestination(
             what, state, is_state_dict=True, strict="destination", is_step=True
         )
-    view = View(ranks, what, held.contents, facts, destination)
-    held.contents, destination.optional = view.contents, view.lacking
+    view = View(ranks, what, version.contents, facts, destination)
+    version.contents, destination.optional = view.contents, view.lacking
     destination.before_writing = lambda: _check_all_is_used(ranks, what, view, destination)
     destination.before_loading = lambda: ranks.gather(None)
-    request = GetRequest(held.manifest.key, container=destination, is_state_dict=True)
+    request = GetRequest(version.manifest.key, container=destination, is_state_dict=True)
     with ranks.together():
         try:
             bridge.block(get_values("", [request], None, source=source))
@@ -266,11 +266,11 @@ def _fill(
     return facts, view.warnings
 
 
-async def _read_facts(source: Source, held: HeldVersion) -> dict[str, Any]:
-    if (entry := held.contents.entries.get((METADATA,))) is None:
+async def _read_facts(source: Source, version: HeldVersion) -> dict[str, Any]:
+    if (entry := version.contents.entries.get((METADATA,))) is None:
         return {}
-    [pickled] = await source.read_objects([(held, entry)])
-    metadata: Any = objects.loads(pickled, held.manifest.key, allow_pickle=False)
+    [pickled] = await source.read_objects([(version, entry)])
+    metadata: Any = objects.loads(pickled, version.manifest.key, allow_pickle=False)
     return dict(json.loads(metadata.get(STEP_FACTS, "{}")))
 
 

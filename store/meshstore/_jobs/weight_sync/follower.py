@@ -247,13 +247,13 @@ class Follower:
             failure is not None, is_lost, is_ambiguous, _may_have_written(failure)
         )
         outcomes = ranks.gather(outcome)
-        if not any(each.has_failed for each in outcomes):
+        if not any(result.has_failed for result in outcomes):
             return True
-        if not any(each.may_have_written for each in outcomes):
+        if not any(result.may_have_written for result in outcomes):
             self._loaded, self._seen, self._is_mixed = before
-        if any(each.is_lost for each in outcomes):
+        if any(result.is_lost for result in outcomes):
             self._seen = mark
-        elif any(each.is_ambiguous for each in outcomes):
+        elif any(result.is_ambiguous for result in outcomes):
             return False
         elif ranks.first(lambda: bridge.block(bridge.run(self._watcher.has(mark)))):
             with ranks.together():

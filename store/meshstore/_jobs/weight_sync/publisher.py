@@ -11,7 +11,7 @@ from torch import nn
 
 from meshstore._api.keys import delete_batch, stat
 from meshstore._arguments import DEFAULT_STORE, check_count, check_key, check_store_name
-from meshstore._jobs.ranks import Ranks, rank_list
+from meshstore._jobs.ranks import Ranks
 from meshstore._jobs.replicas import Replicas
 from meshstore._state import huggingface
 from meshstore._state.entries import entries_of
@@ -19,7 +19,7 @@ from meshstore._state.objects import ModuleNames, plain_state, unwrapped
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor.tensors import local_data
 from meshstore._tensors.put.put import PutOptions, put_values
-from meshstore._tensors.values.naming import listed
+from meshstore._tensors.values.naming import listed, rank_list
 from meshstore._tensors.values.tree import Flat
 from meshstore_core.errors import ConflictError, InvalidTypeError, InvalidValueError, NotFoundError
 from meshstore_core.schema import Path, entry_name, label, unwrapped_name

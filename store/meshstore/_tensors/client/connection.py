@@ -212,8 +212,8 @@ class Connection:
 
     async def refresh_volumes(self) -> None:
         """Update `volumes`. The controller sends the list only if the sum of the ids differs."""
-        if (found := await self.call(ListVolumes(sum(self.volumes)))) is not None:
-            self.volumes = {volume.id: volume for volume in found}
+        if (listing := await self.call(ListVolumes(sum(self.volumes)))) is not None:
+            self.volumes = {volume.id: volume for volume in listing}
 
     async def freshen_volumes(self) -> None:
         """Update `volumes` if the list is old.
@@ -227,11 +227,11 @@ class Connection:
 
     async def schemas(self, digests: set[bytes]) -> dict[bytes, Schema]:
         """Return the schemas that have these hashes, fetching those that are not cached."""
-        found = {digest: schema for digest in digests if (schema := self._schemas.get(digest))}
-        if missing := list(digests - found.keys()):
+        known = {digest: schema for digest in digests if (schema := self._schemas.get(digest))}
+        if missing := list(digests - known.keys()):
             for schema in map(Schema.decode, await self.call(Schemas(missing))):
-                found[schema.digest] = self._schemas.put(schema.digest, schema, schema.footprint)
-        return found
+                known[schema.digest] = self._schemas.put(schema.digest, schema, schema.footprint)
+        return known
 
     def close(self, has_stopped: bool = False) -> None:
         """End the session. `has_stopped` means that the store itself has ended."""
@@ -297,4 +297,4 @@ class Connection:
 
     async def _deliver(self, link: Link, notice: Request[None]) -> None:
         await link.call(notice)
-        self._notices = [each for each in self._notices if each is not notice]
+        self._notices = [other for other in self._notices if other is not notice]

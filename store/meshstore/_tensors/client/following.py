@@ -95,14 +95,14 @@ async def _wait(
             request.seconds = max(0.0, min(PARK_SECONDS, deadline - loop.time()))
             # The controller's answer normally comes first; this bounds a wait on a frozen one.
             async with asyncio.timeout_at(None if timeout is None else deadline + REPLY_SECONDS):
-                found = await connection.call(request, patience=request.seconds)
-            request.generation = found.generation
-            if found.newest is not None and found.newest > last:
-                return _remember(connection, key, found.generation, found.newest)
-            if request.unless_below and found.is_below:
-                _check_not_stale(connection, key, last, found)
+                waited = await connection.call(request, patience=request.seconds)
+            request.generation = waited.generation
+            if waited.newest is not None and waited.newest > last:
+                return _remember(connection, key, waited.generation, waited.newest)
+            if request.unless_below and waited.is_below:
+                _check_not_stale(connection, key, last, waited)
             request.unless_below = False
-            state, now = _describe(found, last), loop.time()
+            state, now = _describe(waited, last), loop.time()
             if now >= deadline:
                 raise TimeoutError
             if now >= log_time:
@@ -134,7 +134,7 @@ def check_pins(connection: Connection, keys: list[str], version: int) -> None:
     """
     now = connection.address
     for store, key, number in _pins.values():
-        is_meant = number == version and any(f"{each}/".startswith(f"{key}/") for each in keys)
+        is_meant = number == version and any(f"{other}/".startswith(f"{key}/") for other in keys)
         if is_meant and store.name == now.name and store.secret != now.secret:
             raise NotFoundError(
                 f"{label(key)}: version {version} was pinned in a store that has stopped since. "
@@ -142,13 +142,13 @@ def check_pins(connection: Connection, keys: list[str], version: int) -> None:
             )
 
 
-def _check_not_stale(connection: Connection, key: str, after: int, found: Waited) -> None:
+def _check_not_stale(connection: Connection, key: str, after: int, waited: Waited) -> None:
     """Raise if `after`, which the key has not reached, is from before a delete or a restart."""
     name, secret = connection.address.name, connection.address.secret
     is_stale = _seen_versions.get((name, key, after))
     if is_stale is None:  # the number came from another process, or is a step still to come
         outlived_store = stores.is_foreign(name) and stores.has_restarted(name)
-        is_stale = found.was_deleted_at or (
+        is_stale = waited.was_deleted_at or (
             outlived_store and after > 0 and _last_store.get((name, key)) != secret
         )
     if is_stale:
@@ -158,15 +158,15 @@ def _check_not_stale(connection: Connection, key: str, after: int, found: Waited
         )
 
 
-def _describe(found: Waited, after: int) -> str:
+def _describe(waited: Waited, after: int) -> str:
     """Say where a key stands, for a wait that it has not satisfied."""
-    state = "It has no version" if found.newest is None else f"It is at version {found.newest}"
-    if found.is_below and (found.newest is not None or found.reached >= after):
+    state = "It has no version" if waited.newest is None else f"It is at version {waited.newest}"
+    if waited.is_below and (waited.newest is not None or waited.reached >= after):
         state += (
             f", below after={after}. If that number is from before the key was deleted or the "
             "store restarted, wait with after=None"
         )
-    return f"{state}. {found.obstacle or 'No rank has put a newer one.'}"
+    return f"{state}. {waited.obstacle or 'No rank has put a newer one.'}"
 
 
 class Mark(NamedTuple):

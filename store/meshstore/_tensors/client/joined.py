@@ -47,14 +47,14 @@ class Joined:
     def by_name(cls, name: str, allow_pickle: bool = False) -> "Joined":
         """Find the store of this name that this user runs on this host."""
         running = addresses.running()
-        if (found := _only_one(name, running)) is None:
-            names = sorted({each.name for each in running})
+        if (address := _only_one(name, running)) is None:
+            names = sorted({other.name for other in running})
             raise UnavailableError(
                 f"{store_label(name)} is not running on this host, where this user has "
                 f"{', '.join(map(store_label, names)) or 'no store'}. Start it with `meshstore "
                 "serve`, or pass the address of a store on another host."
             )
-        joined = cls(replace(found, own=OwnChoices(allow_pickle)))
+        joined = cls(replace(address, own=OwnChoices(allow_pickle)))
         joined._name = name
         return joined
 
@@ -63,13 +63,13 @@ class Joined:
         cls, given: str, name: str | None = None, allow_pickle: bool = False
     ) -> "Joined":
         """Take an address's text, or the path of a file with it. `name` renames the store here."""
-        found, file = addresses.parse(given), addresses.file_named_by(given)
-        joined = cls(replace(found, name=name or found.name, own=OwnChoices(allow_pickle)))
-        if file is not None and joined._is_on_this_host and file == addresses.file_of(found):
+        address, file = addresses.parse(given), addresses.file_named_by(given)
+        joined = cls(replace(address, name=name or address.name, own=OwnChoices(allow_pickle)))
+        if file is not None and joined._is_on_this_host and file == addresses.file_of(address):
             # The file that a store makes for itself has a new path at each start, so the successor
             # is found by name.
-            joined._name = found.name
-            joined._passed_over.update(each.secret for each in addresses.running())
+            joined._name = address.name
+            joined._passed_over.update(running.secret for running in addresses.running())
         else:
             joined._file = file
         return joined
@@ -114,10 +114,10 @@ class Joined:
 
     async def move_on(self) -> bool:
         """Switch to the store's successor, if there is one by now. Return whether there was."""
-        if (found := await self._successor()) is None:
+        if (successor := await self._successor()) is None:
             return False
-        addresses.check_protocol(found)
-        self._take(replace(found, name=self.address.name, own=self.address.own))
+        addresses.check_protocol(successor)
+        self._take(replace(successor, name=self.address.name, own=self.address.own))
         return True
 
     def _take(self, address: Address) -> None:
@@ -128,14 +128,18 @@ class Joined:
 
     async def _successor(self) -> Address | None:
         if self._name is not None:
-            new = [each for each in addresses.running() if each.secret not in self._passed_over]
+            new = [
+                running
+                for running in addresses.running()
+                if running.secret not in self._passed_over
+            ]
             return _only_one(self._name, new)
         now = asyncio.get_running_loop().time()
         if self._file is not None and now >= self._read_due:
             self._read_due = now + POLL_SECONDS / 2
             self._in_file = await in_thread(_read, self._file)
-        found = self._in_file
-        return None if found is None or found.secret in self._passed_over else found
+        in_file = self._in_file
+        return None if in_file is None or in_file.secret in self._passed_over else in_file
 
 
 def _read(file: Path) -> Address | None:
@@ -147,7 +151,7 @@ def _read(file: Path) -> Address | None:
 def _only_one(name: str, running: list[Address]) -> Address | None:
     matches = [address for address in running if address.name == name]
     if len(matches) > 1:
-        files = ", ".join(str(addresses.file_of(each)) for each in matches)
+        files = ", ".join(str(addresses.file_of(match)) for match in matches)
         raise InvalidValueError(
             f"several stores could be {store_label(name)}; pass one's address: {files}"
         )

@@ -63,7 +63,7 @@ async def holders(store_name: str, key: str | None) -> list[HolderStat]:
 
 async def delete(store_name: str, keys: list[str], missing_ok: bool) -> list[str]:
     """Delete some keys, and return those that existed."""
-    return [keys[at] for at in await _ask(store_name, Delete(new_ticket(), keys, missing_ok))]
+    return [keys[index] for index in await _ask(store_name, Delete(new_ticket(), keys, missing_ok))]
 
 
 async def key_status(store_name: str, key: str, version: int | None = None) -> KeyStatus:
@@ -74,11 +74,11 @@ async def _key_status(connection: Connection, key: str, version: int | None) -> 
     tickets = [new_ticket()]
     try:
         status = await connection.call(GetStatus(tickets[0], key))
-        found = _decode_newest(status.newest)
-        if version is not None and (found is None or found.version != version):
+        newest = _decode_newest(status.newest)
+        if version is not None and (newest is None or newest.version != version):
             tickets.append(new_ticket())
-            [[found, *_]] = await connection.call(Lookup(tickets[1], [key], version))
-        digests = dict.fromkeys(source.schema for source in found.sources) if found else {}
+            [[newest, *_]] = await connection.call(Lookup(tickets[1], [key], version))
+        digests = dict.fromkeys(source.schema for source in newest.sources) if newest else {}
         schemas = await connection.schemas(set(digests))
     finally:
         for ticket in tickets:
@@ -86,7 +86,7 @@ async def _key_status(connection: Connection, key: str, version: int | None) -> 
     note_versions(connection, key, status.versions)
     await connection.refresh_volumes()
     ranks = {volume.id: volume.rank for volume in connection.volumes.values()}
-    return KeyStatus(status, found, [schemas[digest] for digest in digests], ranks)
+    return KeyStatus(status, newest, [schemas[digest] for digest in digests], ranks)
 
 
 async def volume_usage(store_name: str) -> list[VolumeUsage]:
@@ -94,11 +94,11 @@ async def volume_usage(store_name: str) -> list[VolumeUsage]:
 
 
 async def _volume_usage(connection: Connection) -> list[VolumeUsage]:
-    found = await connection.call(GetUsage())
+    usages = await connection.call(GetUsage())
     await connection.refresh_volumes()
     preferred = TransportType(connection.settings.transport)
     kinds = {volume.rank: choose(preferred, volume).name for volume in connection.volumes.values()}
-    return [replace(volume, transport=kinds.get(volume.rank, "")) for volume in found]
+    return [replace(volume, transport=kinds.get(volume.rank, "")) for volume in usages]
 
 
 async def default_writers(store_name: str) -> int | None:

@@ -87,27 +87,29 @@ async def find(name: str) -> Connection:
 
 async def join(joined: Joined) -> None:
     """Connect to a store that another job runs, under the name in its address."""
-    found = joined.address
-    name = found.name
-    addresses.check_protocol(found)
+    address = joined.address
+    name = address.name
+    addresses.check_protocol(address)
     # Unlike a later call, this does not wait for a controller that may be restarting.
-    (await Link.open(f"{store_label(name)}", found.controller, found.secret, found.timeout)).close()
+    (
+        await Link.open(f"{store_label(name)}", address.controller, address.secret, address.timeout)
+    ).close()
     current = _connections.get(name)
-    is_same = current is not None and current.address.secret == found.secret
+    is_same = current is not None and current.address.secret == address.secret
     if current is not None and current.is_linked and not is_same:
         raise InvalidValueError(
             f"in this process, {store_label(name)} is already another store; pass another "
             "store_name"
         )
     if current is not None and is_same:
-        if found.own.allow_pickle and not current.address.own.allow_pickle:
+        if address.own.allow_pickle and not current.address.own.allow_pickle:
             raise InvalidValueError(
                 f"this process already uses {store_label(name)} without allow_pickle; pass that "
                 "in the first call, or pass another store_name"
             )
     else:
         _joined[name] = joined
-        await adopt(found).link()
+        await adopt(address).link()
 
 
 async def is_joined(name: str) -> bool:
@@ -225,10 +227,10 @@ async def _is_current(address: Address) -> bool:
     if not may_drive_stores():
         return True
     try:
-        found = (await _running()).get(address.name)
+        running = (await _running()).get(address.name)
     except UnavailableError:
         return True
-    return found is not None and found.secret == address.secret
+    return running is not None and running.secret == address.secret
 
 
 def _after_fork() -> None:

@@ -146,11 +146,16 @@ def _matches(
     rules: list[_Rule], wanted: dict[str, Shape], offered: dict[str, Shape]
 ) -> dict[str, str]:
     """Return the stored name that each name finds, or {} if two collide or a shape differs."""
-    renamed = {name: new for name in wanted if (new := _renamed(rules, name)) in offered}
-    is_sound = len(set(renamed.values())) == len(renamed)
-    return (
-        renamed if is_sound and all(wanted[n] == offered[new] for n, new in renamed.items()) else {}
-    )
+    renamed = {}
+    for name, shape in wanted.items():
+        stored_name = _renamed(rules, name)
+        if stored_name in offered:
+            if offered[stored_name] != shape:
+                return {}
+            renamed[name] = stored_name
+    if len(set(renamed.values())) < len(renamed):
+        return {}
+    return renamed
 
 
 def _find_rules(

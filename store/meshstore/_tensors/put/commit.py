@@ -131,9 +131,12 @@ async def abort(store_name: str, notices: list[Abort]) -> None:
     if not is_key(store_name):
         return
     sending: list[asyncio.Task[None]] = []
-    bridge.post(
-        lambda: sending.extend(bridge.spawn(_abort(store_name, notice)) for notice in notices)
-    )
+
+    def send() -> None:
+        for notice in notices:
+            sending.append(bridge.spawn(_abort(store_name, notice)))
+
+    bridge.post(send)
     await bridge.run(asyncio.wait(sending, timeout=ABORT_SECONDS), cancellable=False)
 
 

@@ -33,8 +33,8 @@ async def read_through(
             stop, lease = min(start + BATCH_BYTES, target.nbytes), Lease(cache.link)
             request = Mirror(lease.id, origin, *_own_extents(extents, source.rows(start, stop)))
             try:
-                held = await cache.link.call(request, patience=PATIENCE)
-                await cache.read_packed(lease, held, target.part(start, stop))
+                cached = await cache.link.call(request, patience=PATIENCE)
+                await cache.read_packed(lease, cached, target.part(start, stop))
             finally:
                 lease.release(read_bytes=stop - start)
 

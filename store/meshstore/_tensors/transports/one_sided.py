@@ -160,17 +160,20 @@ def descriptors(source: Rows, target: Rows, theirs: Ints, ours: Ints) -> tuple[I
     """
     runs = wide_runs(source, 1), wide_runs(target, 1)
     *indices, position, size = intersect(
-        *(edge for each in runs for edge in (each.position, each.position + each.length))
+        *(edge for side in runs for edge in (side.position, side.position + side.length))
     )
     first, second = (
         np.column_stack(
             (
-                buffers[each.buffer[at], 0] + each.offset[at] + position - each.position[at],
+                buffers[side.buffer[index], 0]
+                + side.offset[index]
+                + position
+                - side.position[index],
                 size,
-                buffers[each.buffer[at], 1],
+                buffers[side.buffer[index], 1],
             )
         )
-        for each, at, buffers in zip(runs, indices, (theirs, ours), strict=True)
+        for side, index, buffers in zip(runs, indices, (theirs, ours), strict=True)
     )
     return first, second
 

@@ -226,8 +226,11 @@ def _cuts(shape: Shape, itemsize: int, limit: int) -> Iterator[tuple[Shape, Shap
     inner = shape[dim + 1 :]
     step = limit // (prod(inner) * itemsize)
     for outer in product(*map(range, shape[:dim])):
-        for at in range(0, shape[dim], step):
-            yield (*outer, at, *[0] * len(inner)), (*[1] * dim, min(step, shape[dim] - at), *inner)
+        for start in range(0, shape[dim], step):
+            yield (
+                (*outer, start, *[0] * len(inner)),
+                (*[1] * dim, min(step, shape[dim] - start), *inner),
+            )
 
 
 def _view(tensor: torch.Tensor, corner: Shape, shape: Shape) -> torch.Tensor:

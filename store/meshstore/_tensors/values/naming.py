@@ -1,6 +1,6 @@
-"""Makes errors name the caller's key, and warnings point at the caller's line.
+"""How messages name things: the caller's key, the caller's line, and lists of names or ranks.
 
-Most errors are raised by code that knows neither, such as a transport.
+Most errors are raised by code that knows neither the key nor the line, such as a transport.
 """
 
 import sys
@@ -36,6 +36,25 @@ def listed(names: Sequence[str], most: int = 20) -> str:
     """Format names for a message, at most `most` of them."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return f"{list(names[:most])}{more}"
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """Format ascending ranks briefly: [0, 1, 2, 5] as "0-2,5"."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def parse_rank_list(text: str) -> list[int]:
+    ranks: list[int] = []
+    for run in text.split(","):
+        first, _, last = run.partition("-")
+        ranks += range(int(first), int(last or first) + 1)
+    return ranks
 
 
 def warn_caller(warning: Warning) -> None:
