@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -55,17 +55,22 @@ async def in_thread(
 
 
 async def together(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Run coroutines at once. The first failure cancels the rest, and is raised when they end."""
+    """Run coroutines at once. The first failure cancels the rest, and is raised when they end.
+
+    One that ends by a cancellation of its own has failed too, as its work is left undone.
+    """
     if len(coroutines) == 1:
         return await coroutines[0]
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-
-    def cancel_all() -> None:
+    try:
+        await asyncio.gather(*tasks)
+    finally:
         for task in tasks:
-            task.cancel()
-
-    if tasks:
-        await _settle(tasks, cancel_all)
+            if not task.cancelling():  # a second cancellation would cut its clean-up short
+                task.cancel()
+        while not all(task.done() for task in tasks):
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait(tasks)
 
 
 async def run_concurrently(
@@ -79,22 +84,6 @@ async def run_concurrently(
             await work(task)
 
     await together(*(worker() for _ in range(count)))
-
-
-async def _settle(running: Sequence[asyncio.Future[None]], interrupt: Callable[[], None]) -> None:
-    """Wait for all futures, calling `interrupt` on a failure or a cancellation."""
-    try:
-        await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
-    finally:
-        if not all(future.done() for future in running):
-            interrupt()
-        while not all(future.done() for future in running):
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait(running)
-        errors = [future.exception() for future in running if not future.cancelled()]
-    for error in errors:
-        if error is not None:
-            raise error
 
 
 class _ParallelCall:

@@ -40,3 +40,22 @@ async def test_a_thread_passes_on_results_and_errors_and_keeps_nothing():
     assert kept() is None
     with pytest.raises(ZeroDivisionError):
         await workers.run_in_threads(lambda task: 1 / task, [1, 0, 2], 2)
+
+
+@pytest.mark.parametrize("error", [ValueError, asyncio.CancelledError])
+async def test_work_that_one_task_leaves_undone_is_raised_once_the_others_have_ended(error):
+    cleaned = []
+
+    async def fails():
+        raise error
+
+    async def waits():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            cleaned.append(True)
+
+    with pytest.raises(error):
+        await workers.together(waits(), fails(), waits())
+    assert cleaned == [True, True]
