@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 import pickle
 import pydoc
 import signal
@@ -98,9 +97,10 @@ def test_a_signal_ends_a_call_and_the_next_one_works(any_store, key, number, rai
     handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGUSR1: leave}
     before = signal.signal(number, handlers[number])
     try:
-        once_a_call_waits(monkeypatch, any_store, lambda: os.kill(os.getpid(), number))
+        # It goes to a thread other than the one that waits, as the kernel may choose.
+        once_a_call_waits(monkeypatch, any_store, lambda: signal.raise_signal(number))
         with pytest.raises(raised):
-            ts.wait(key, timeout=100, store_name=any_store)
+            ts.wait(key, store_name=any_store)
         assert signal.getsignal(number) is handlers[number]
     finally:
         signal.signal(number, before)

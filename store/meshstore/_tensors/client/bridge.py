@@ -27,6 +27,7 @@ from meshstore_core.workers import in_thread
 Result = TypeVar("Result")
 
 WAKE_SECONDS = 1.0
+SIGNAL_SECONDS = 0.2  # the longest that a blocking call keeps a signal's handler waiting
 
 _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
@@ -98,6 +99,7 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
         loop = _idle_loops.pop()
     except IndexError:
         loop = asyncio.new_event_loop()
+        _keep_waking(loop)
     task = loop.create_task(coroutine, context=contextvars.copy_context())
     task.add_done_callback(lambda _: loop.stop())
     asyncio._set_running_loop(None)
@@ -115,6 +117,14 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
     finally:
         asyncio._set_running_loop(outer)
     return task.result()
+
+
+def _keep_waking(loop: asyncio.AbstractEventLoop) -> None:
+    """Python runs a signal's handler only while the main thread is awake.
+
+    A signal that reaches another thread, or that comes just before `epoll`, does not wake it.
+    """
+    loop.call_later(SIGNAL_SECONDS, _keep_waking, loop, context=contextvars.Context())
 
 
 @contextlib.contextmanager
