@@ -176,12 +176,15 @@ class Rendezvous:
             await asyncio.sleep(POLL_SECONDS)
         return result
 
+    async def barrier(self, name: str) -> None:
+        self.count(name)
+        await self.until(lambda: self.count(name, 0) == self._env.world_size, "all ranks")
+
     async def count_node(self, local_rank: int) -> SPMDEnv:
         """Count the ranks on this node, if the launcher did not say. Every rank must call it."""
         env, node = self._env, f"ranks from/{self._env.rank - local_rank}"
         self.count(node)
-        self.count("counted")
-        await self.until(lambda: self.count("counted", 0) == env.world_size, "all ranks")
+        await self.barrier("counted")
         try:
             self._env = replace(env, local_rank=local_rank, local_world_size=self.count(node, 0))
         except InvalidValueError:
@@ -379,9 +382,11 @@ async def initialize_spmd(
                 await launch.extend(address, volumes, first)
                 has_started = True
                 meeting.count("nodes")
-        meeting.count("ready")
-        await meeting.until(lambda: meeting.count("ready", 0) == env.world_size, "all ranks")
+        await meeting.barrier("ready")
         await bridge.run(stores.join(Joined(address, is_foreign=False)))
+        meeting.count("joined")
+        if has_started:  # it may fail and stop its volumes as soon as it returns
+            await meeting.until(lambda: meeting.count("joined", 0) == env.world_size, "all ranks")
     except Exception as error:
         with contextlib.suppress(StoreError):
             if meeting.peek("failure") is None:
