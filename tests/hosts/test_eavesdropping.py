@@ -106,6 +106,8 @@ def forward(source, target, way):
     for end in (source, target):
         with contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
+    stream.close()
+    source.close()  # which resets a peer that is still sending
 
 
 async def set_fault(*fault):

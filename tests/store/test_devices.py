@@ -312,8 +312,8 @@ async def encoded_wrappers(given):
 async def tensors_inside_objects(given):
     await ts.put(given.key, SimpleNamespace(tokens=late(WEIGHT)), given.store)
     tokens = (await ts.get(given.key, store_name=given.store)).tokens
-    assert tokens.device == device()
-    assert_filled(tokens, WEIGHT)
+    assert tokens.is_cpu  # like any tensor that has no destination
+    assert_same(tokens, WEIGHT)
 
 
 class Average:
@@ -674,7 +674,7 @@ WAITS = {
         [get, tied_destinations, through_dcp],
     ),
     "a get's for what it allocates": (
-        ignoring_the_caller_in("_tensors.state.destination"),
+        ignoring_the_caller_in("_state.destination"),
         [a_new_sharded_optimizer],
     ),
     "a lazy tensor's": (ignoring_the_caller_in("_tensors.get.mapped"), [lazy_weights]),
@@ -683,7 +683,7 @@ WAITS = {
         [digests, replicas_in_a_publish, replicas_in_a_save],
     ),
     "a streamed save's": (
-        ignoring_the_caller_in("_tensors.jobs.checkpointer.streaming"),
+        ignoring_the_caller_in("_jobs.checkpoints.streaming"),
         [a_step_larger_than_the_store],
     ),
 }

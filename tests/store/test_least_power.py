@@ -133,7 +133,7 @@ async def test_a_volume_that_a_client_adds_is_sent_no_keys(standing, joined, buc
         await ts.load(bucket, "back", store_name=joined)
         assert_identical(await ts.get("back", store_name=joined), noise(300, 3000))
     finally:
-        await launch.stop(standing.address.name)
+        await launch.stop(standing.address.name, in_job=False)
     assert "a standing store is given no cloud keys" in caplog.text
     assert SECRET.encode() not in sent
 

@@ -1,6 +1,5 @@
 """States that differ between real ranks: each rank gets its own back, or every rank an error."""
 
-import enum
 import os
 import pickle
 from collections import Counter
@@ -210,20 +209,15 @@ async def test_a_stages_scheduler_is_not_given_to_another_stage(job, tmp_path, a
     await job.all(as_other_stages, tmp_path, any_store)
 
 
-class Part(enum.StrEnum):
-    MODEL = "model"
+async def gather_of_many_lengths():
+    edge = gathering.FIRST_ROUND_BYTES
+    for length in 0, *range(edge - 40, edge), 100_000:
+        sent = ["", "n" * length, "short"]
+        assert Ranks().gather(sent[dist.get_rank()]) == sent
 
 
-async def restore_by_enum(folder, store):
-    weight, long_name = torch.zeros(2), "n" * 2000 * dist.get_rank()
-    with ts.Checkpointer(folder, store_name=store) as checkpoints:
-        checkpoints.save(1, {Part.MODEL: torch.ones(2), "own": {long_name: 1}})
-        checkpoints.restore({Part.MODEL: weight})
-    return weight.tolist()
-
-
-async def test_ranks_agree_on_keys_of_any_length_and_of_a_subclass(job, any_store, tmp_path):
-    assert await job.all(restore_by_enum, tmp_path, any_store) == [[1, 1]] * 3
+async def test_ranks_exchange_values_of_any_length(job):
+    await job.all(gather_of_many_lengths)
 
 
 async def gather_with_code_from_rank_1(trace):

@@ -23,7 +23,16 @@ MANUAL = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("d
 API_ENTRY = re.compile(r"^::: (meshstore\S+)\n( +options:\n +members: false)?", re.M)
 TORCHSTORE_MODULES = ["logging", "spmd", "strategy", "transport", "transport.types", "utils"]
 # Users only receive these, so their constructors may change.
-RESULTS = {"EntryStat", "PendingStat", "Plan", "ShardStat", "Stat", "Transfer", "Usage"}
+RESULTS = {
+    "EntryStat",
+    "HolderStat",
+    "PendingStat",
+    "Plan",
+    "ShardStat",
+    "Stat",
+    "Transfer",
+    "Usage",
+}
 RESULTS |= {"sync.SavedStep", "sync.SaveReport", "VolumeUsage"}
 
 

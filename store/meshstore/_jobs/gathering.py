@@ -70,11 +70,6 @@ class _Pickler(PlainPickler):
             return _rebuild, (kind.__module__, kind.__name__, value.args, vars(value))
         if is_ours(kind):
             return _rebuild, (kind.__module__, kind.__name__, tuple(value), {})
-        # A user's key may be of a subclass, such as a `StrEnum`. It equals its plain value.
-        if isinstance(value, str):
-            return _rebuild, ("builtins", "str", (str.__str__(value),), {})
-        if isinstance(value, int):
-            return _rebuild, ("builtins", "int", (int.__index__(value),), {})
         return super().reducer_override(value)
 
 
@@ -87,7 +82,7 @@ class _Unpickler(PlainUnpickler):
 
 def _rebuild(module: str, name: str, args: tuple[Any, ...], attributes: dict[str, Any]) -> object:
     kind: Any = vars(sys.modules[module])[name]
-    if kind not in (str, int) and not (isinstance(kind, type) and is_ours(kind)):
+    if not (isinstance(kind, type) and is_ours(kind)):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
     value = kind(*args)
     if attributes:

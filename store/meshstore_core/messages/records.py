@@ -184,6 +184,15 @@ class HolderStat(Struct, frozen=True):
         held_seconds: How long it has held that version.
         behind_seconds: How long ago that version ceased to be the newest, or 0 if it still is.
             After a rollback this can be above 0 although both numbers are equal.
+
+    Example:
+        >>> await ts.put("policy", torch.ones(2))
+        1
+        >>> async with ts.pin("policy"):
+        ...     _ = await ts.put("policy", torch.zeros(2))
+        ...     [holder] = (await ts.stat("policy")).holders
+        >>> holder.kind, holder.version, holder.newest
+        ('pin', 1, 2)
     """
 
     key: str

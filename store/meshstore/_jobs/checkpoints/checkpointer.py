@@ -700,4 +700,9 @@ def _checked_state(state: object) -> Mapping[Any, Any]:
         )
     if not state:
         raise InvalidValueError('the state is empty; pass a dict such as {"model": model}')
+    for name in state:
+        if type(name) not in (str, int):
+            raise InvalidTypeError(
+                f"the state's keys must be plain strings or ints, not {name!r:.80}"
+            )
     return state
