@@ -20,7 +20,8 @@ from rich.console import Console
 from rich.table import Table
 
 from meshstore_actors.controller.journal import Journal
-from meshstore_core.copying.engine import BEST_METHOD, copy_now
+from meshstore_core.copying.engine import copy_now
+from meshstore_core.copying.methods import Method
 from meshstore_core.copying.plan import BUFFERS, Buffers, Span
 from meshstore_core.memory import scratch
 from meshstore_core.messages.records import (
@@ -293,13 +294,13 @@ async def run_one_layer(writers):
     for number, tensor in enumerate(tensors):
         tensor[...] = np.arange(tensor.size, dtype=np.uint16).reshape(tensor.shape) + number
     for source, target in copies:  # backwards, so that only what the reader wants takes memory
-        copy_now(target, source, BEST_METHOD, threads)
+        copy_now(target, source, Method.BEST, threads)
     for _ in range(3):
         for tensor in tensors:
             tensor.fill(0)
         start = time.perf_counter()
         for source, target in copies:
-            copy_now(source, target, BEST_METHOD, threads)
+            copy_now(source, target, Method.BEST, threads)
         samples.append(time.perf_counter() - start)
     for number, tensor in enumerate(tensors):
         assert np.array_equal(tensor.ravel(), np.arange(tensor.size, dtype=np.uint16) + number)

@@ -12,6 +12,9 @@ The folders and files are:
     errors.py     The exceptions.
     limits.py     The bounds on what a store takes.
     addresses.py  A store's address as text, and as a file.
+    handover.py   Seals an address for another rank.
+    signals.py    Keeps a job's signals from its store.
+    subtrees.py   Which entries an `entry=` picks.
     host.py       How much memory this host has.
     memory.py     How a volume's memory is mapped.
     workers.py    Worker threads. `exiting.py` keeps them usable while a process exits.

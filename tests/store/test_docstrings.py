@@ -128,7 +128,7 @@ def default_store(example, stop_the_store_at_the_end):
         meshstore.sync.shutdown()
         return
     try:
-        rows = bridge.block(bridge.run(listing(meshstore.DEFAULT_TORCHSTORE_NAME, None, None)))
+        rows = bridge.call(listing(meshstore.DEFAULT_TORCHSTORE_NAME, None, None))
     except meshstore.UnavailableError:
         meshstore.sync.initialize()
     else:

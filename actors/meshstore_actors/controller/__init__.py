@@ -1,6 +1,6 @@
 """The controller: the one process of a store that knows its keys and versions.
 
-It wraps the catalog with a server. No tensor bytes pass through it.
+It wraps the catalog with a server. No tensor bytes pass through it, but those of small values.
 
     service.py   Answers requests. Start here.
     journal.py   Records each change, so that a new controller can take over.

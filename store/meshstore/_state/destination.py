@@ -96,7 +96,7 @@ class Destination:
     def value(self) -> object:
         return self.state.nodes[0].value
 
-    def outline(self) -> tuple[object, ...] | None:
+    def repeat_key(self) -> tuple[object, ...] | None:
         """Return all that matching depends on apart from the tensors, for `get.fingerprint`.
 
         None means that the get cannot be remembered, as it has a mapping or leaves other than

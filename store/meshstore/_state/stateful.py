@@ -20,7 +20,7 @@ import torch
 
 from meshstore._tensors.dtensor.tensors import PLAIN_TYPES
 from meshstore._tensors.get.names import NameMapping, mapped_container, paths_named, recipe_for
-from meshstore._tensors.get.reads import ReadCollector, outline
+from meshstore._tensors.get.reads import ReadCollector, meta_tensor
 from meshstore._tensors.get.source import HeldVersion, Source
 from meshstore._tensors.transports.staging import Streams
 from meshstore._tensors.values.dtypes import can_cast
@@ -120,7 +120,7 @@ class StoredSubtree:
     def meta_tensor(self, source: Path) -> torch.Tensor | None:
         """Return a meta tensor of a stored tensor's shape and dtype, or None for other entries."""
         entry = self.contents.entries[source]
-        return outline(entry) if entry.info.is_tensor else None
+        return meta_tensor(entry) if entry.info.is_tensor else None
 
     async def value(self, source: Path) -> Any:
         """Read a small entry at once, ahead of the get's own reads."""

@@ -123,7 +123,7 @@ class StoreWriter(StorageWriter):
             )
         if version is None and writers > 1:
             # An explicit, unused number keeps the parts of a failed save out of this version.
-            version = bridge.block(bridge.run(unused_version(self._store_name, self._key)))
+            version = bridge.call(unused_version(self._store_name, self._key))
         return [replace(plan, usable=True, storage_data=(version, writers)) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:

@@ -113,7 +113,7 @@ class _Client(VLLMClient):
 
     def serve(self, key: str, version: int) -> None:
         """Return once the server generates from this version."""
-        pinned = bridge.block(bridge.run(following.pin(DEFAULT_STORE, key, version)))
+        pinned = bridge.call(following.pin(DEFAULT_STORE, key, version))
         pinned.release_now()  # only its mark is needed, as no one else publishes the key
         self._served = key, pinned.mark
         self._update()

@@ -66,7 +66,7 @@ def blocking_client(
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> BlockingClient:
         client = function(*args, **kwargs)
-        bridge.block(bridge.run(stores.connection_to(client.store_name)))
+        bridge.call(stores.connection_to(client.store_name))
         return BlockingClient(client)
 
     call.__module__ = "meshstore.sync"

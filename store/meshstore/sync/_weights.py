@@ -27,7 +27,7 @@ from meshstore._tensors.dtensor.private import HAS_LAZY_TENSORS
 from meshstore._tensors.dtensor.tensors import Unwrapper, is_on_known_device
 from meshstore._tensors.get.mapped import MappedSnapshot
 from meshstore._tensors.get.names import EntryName, find_entry
-from meshstore._tensors.get.reads import outline
+from meshstore._tensors.get.reads import meta_tensor
 from meshstore._tensors.get.snapshot import has_lost_parts
 from meshstore._tensors.get.source import HeldVersion, TensorRead
 from meshstore._tensors.values import objects
@@ -139,7 +139,7 @@ class Weights:
             return
         reads = []
         for entry in {self._held.contents.entries[path] for path in self._paths.values()}:
-            if (whole := outline(entry)).numel():
+            if (whole := meta_tensor(entry)).numel():
                 reads.append(TensorRead(self._held, entry, whole_region(whole.shape), whole))
         snapshot.check_readable(reads)
 
@@ -294,7 +294,7 @@ def weights(
         )
     with ExitStack() as stack:
         with NamingErrors([key]):
-            pinned = bridge.block(bridge.run(pin(store_name, key, check_version(version))))
+            pinned = bridge.call(pin(store_name, key, check_version(version)))
             stack.callback(pinned.release_now)
             snapshot = MappedSnapshot(store_name, key, pinned.mark.version)
             stack.callback(snapshot.close)
@@ -303,7 +303,7 @@ def weights(
             root = () if entry is None else find_entry([(held_version, entry)], key)[1]
             opened = Weights(snapshot, held_version, root, pinned.mark)
             stack.callback(opened._close)
-            bridge.block(bridge.run(opened._check_not_lost(snapshot)))
+            bridge.call(opened._check_not_lost(snapshot))
         loaded = None  # as it stays if the loader fails halfway
         try:
             yield opened

@@ -11,12 +11,11 @@ MAX_THREADS = 8  # enough to fill the memory bus
 STREAMING_BYTES = 8 << 20
 
 IS_COMPILED = runner.__name__.endswith("_kernel")
-BEST_METHOD = Method.BEST
 
 
 def method_for(nbytes: int) -> Method:
     """Choose a method for a transfer of `nbytes` in all, which is not read until it is done."""
-    return BEST_METHOD if nbytes >= STREAMING_BYTES else Method.PREFETCHED
+    return Method.BEST if nbytes >= STREAMING_BYTES else Method.PREFETCHED
 
 
 def copy_now(

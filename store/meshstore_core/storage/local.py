@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..copying.engine import BEST_METHOD, copy_now
+from ..copying.engine import copy_now
+from ..copying.methods import Method
 from ..copying.plan import Buffers, Selection, Span
 from ..disk import RENAME_NOREPLACE, make_folder, rename, sync, write_all
 from ..memory import PAGE, scratch
@@ -281,7 +282,7 @@ def _read_direct(fd: int, offset: int, target: Span) -> bool:
         if start + os.preadv(fd, [buffer[: last - start + -last % ALIGNMENT]], start) < last:
             return False
         arrived = source.part(first - start, last - start)
-        copy_now(arrived, target.part(first - offset, last - offset), BEST_METHOD)
+        copy_now(arrived, target.part(first - offset, last - offset), Method.BEST)
     return True
 
 

@@ -8,9 +8,9 @@ an expert `e` that pairs of them share:
 Containers whose keys differ are merged, since that is how pipeline stages add up to one model. But
 a data loader must get back its own keys and no others, so the step's facts list each rank's.
 
-At a restore, `View` undoes both, and gives the get a step that looks as if this rank alone had
-saved it. That is right only for the ranks that saved it, so on others it raises, unless the entry
-is marked `PerRank`.
+At a restore, `RankStep` undoes both, and gives the get a step that looks as if this rank alone
+had saved it. That is right only for the ranks that saved it, so on others it raises, unless the
+entry is marked `PerRank`.
 """
 
 import re
@@ -131,7 +131,7 @@ def _with_groups_by_key(nodes: list[Node], groups: Path) -> list[Node]:
     return changed
 
 
-class View:
+class RankStep:
     """A step as one rank is to see it. All ranks construct it together.
 
     Attributes:

@@ -74,7 +74,7 @@ class Hosting:
                 raise InvalidValueError("only some ranks passed address=. Pass it on all or none.")
             bridge.block(lifecycle.connect(address, store_name=self.store_name))
             self._must_disconnect = True
-            return bridge.block(bridge.run(_identity(self.store_name)))
+            return bridge.call(_identity(self.store_name))
 
         if len(set(ranks.each(connect))) > 1:
             raise InvalidValueError(
@@ -87,7 +87,7 @@ class Hosting:
         def identity() -> str | None:
             if store_name is None and not stores.is_foreign(name):
                 return None
-            return bridge.block(bridge.run(_identity(name)))
+            return bridge.call(_identity(name))
 
         identities = ranks.each(identity)
         if None in identities or len(set(identities)) > 1:
@@ -122,7 +122,7 @@ class Hosting:
             if self._runs_store and ranks.rank:
                 run_volumes(address)
         with ranks.together():
-            bridge.block(bridge.run(stores.join(Joined(address, is_foreign=False))))
+            bridge.call(stores.join(Joined(address, is_foreign=False)))
             self._must_disconnect = True
 
 

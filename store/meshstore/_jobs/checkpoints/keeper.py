@@ -234,7 +234,7 @@ def _finish(surroundings: _Surroundings, pending: Pending) -> None:
     sys.path[:] = surroundings.import_path
     with contextlib.suppress(OSError):
         os.chdir(surroundings.working_folder)
-    pins = bridge.block(bridge.run(_pin_all(surroundings.store, pending.keys)))
+    pins = bridge.call(_pin_all(surroundings.store, pending.keys))
     folder = RunFolder(location_of(pending.root))
     lease = folder.new_lease()
     lease.inherit(pending.lease_token)

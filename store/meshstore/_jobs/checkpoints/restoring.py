@@ -2,9 +2,9 @@
 
 The folder says which steps there are. The get then has one of two sources:
 
-- The store, if it still has that very step in memory. Also if the ranks are many or on several
-  hosts, or the files are in object storage: rank 0 then has the volumes load the step first, so
-  that each byte is fetched once, and only rank 0's host needs to see the folder.
+- The store, if it still has that very step in memory. Also if the ranks are more than two or on
+  several hosts, or the files are in object storage: rank 0 then has the volumes load the step
+  first, so that each byte is fetched once, and only rank 0's host needs to see the folder.
 - The files, from which each rank reads its own share. This needs no room in the store.
 """
 
@@ -12,7 +12,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -51,7 +51,7 @@ from meshstore_core.errors import (
 )
 from meshstore_core.schema import CODES, METADATA, Path, entry_name, label
 
-from .by_rank import Facts, View
+from .by_rank import Facts, RankStep
 from .writer import cache_key
 
 logger = logging.getLogger("meshstore")
@@ -128,7 +128,7 @@ class Restore:
             return None
         key = cache_key(self._folder.root, save_id)
         try:
-            pinned = bridge.block(bridge.run(pin(self._store_name, key, None)))
+            pinned = bridge.call(pin(self._store_name, key, None))
         except NotFoundError:
             return None
         cleanup.callback(pinned.release_now)
@@ -145,7 +145,7 @@ class Restore:
         return "retry" if isinstance(error, ReplacedError | CheckpointNotFoundError) else "raise"
 
     def _nothing_to_restore(self, wanted: int | None) -> int | None:
-        """Return None for a new run. Any other would start afresh, and overwrite its steps."""
+        """Return None for a new run. Raise if no step will do, or if the named one is missing."""
         root = self._folder.root
         for error in self._damaged.values():
             if wanted is not None:
@@ -223,15 +223,24 @@ class Restore:
 class _JointDestination(Destination):
     """A destination that waits for the other ranks' before it is written, and before it loads."""
 
-    before_writing: Callable[[], None]
-    before_loading: Callable[[], object]
+    def __init__(self, ranks: Ranks, what: str, state: Mapping[Any, Any]) -> None:
+        super().__init__(what, state, is_state_dict=True, strict="destination", is_step=True)
+        self._ranks, self._what = ranks, what
+
+    def show(self, version: HeldVersion, facts: Facts) -> list[Warning]:
+        """Narrow a step to what this rank is to see of it. All ranks call it, before the get."""
+        self._step = RankStep(self._ranks, self._what, version.contents, facts, self)
+        version.contents, self.optional = self._step.contents, self._step.lacking
+        return self._step.warnings
 
     def bind(self, collector: ReadCollector, version: HeldVersion, root: Path) -> Result:
         finish = super().bind(collector, version, root)
-        collector.before_writing(self.before_writing)
+        collector.before_writing(
+            partial(_check_all_is_used, self._ranks, self._what, self._step, self)
+        )
 
         def finish_together() -> object:
-            self.before_loading()  # which may use collectives, so no rank must still be reading
+            self._ranks.gather(None)  # loading may use collectives, so none must still be reading
             return finish()
 
         return finish_together
@@ -244,13 +253,8 @@ def _fill(
     [[version]] = source.candidates
     with ranks.together():
         facts = bridge.block(_read_facts(source, version))
-        destination = _JointDestination(
-            what, state, is_state_dict=True, strict="destination", is_step=True
-        )
-    view = View(ranks, what, version.contents, facts, destination)
-    version.contents, destination.optional = view.contents, view.lacking
-    destination.before_writing = lambda: _check_all_is_used(ranks, what, view, destination)
-    destination.before_loading = lambda: ranks.gather(None)
+        destination = _JointDestination(ranks, what, state)
+    warnings = destination.show(version, facts)
     request = GetRequest(version.manifest.key, container=destination, is_state_dict=True)
     with ranks.together():
         try:
@@ -263,7 +267,7 @@ def _fill(
             text = str(error).replace(label(request.key), what).replace(label(what), what)
             error.args = (text.replace(f"{what}: {what}", what),)
             raise
-    return facts, view.warnings
+    return facts, warnings
 
 
 async def _read_facts(source: Source, version: HeldVersion) -> dict[str, Any]:
@@ -274,13 +278,15 @@ async def _read_facts(source: Source, version: HeldVersion) -> dict[str, Any]:
     return dict(json.loads(metadata.get(STEP_FACTS, "{}")))
 
 
-def _check_all_is_used(ranks: Ranks, what: str, view: View, destination: Destination) -> None:
+def _check_all_is_used(ranks: Ranks, what: str, shown: RankStep, destination: Destination) -> None:
     """Raise if the step has entries, below the state's top-level names, that no rank takes."""
-    step, state = view.step, destination.state
+    step, state = shown.step, destination.state
     tops = {node.path for node in state.nodes if len(node.path) == 1}
-    own = [view.stored_paths[p] for p in view.contents.leaves(()) if owner(p, state.marked) is None]
-    offered = {path for path in own + view.left_to_others if path[:1] in tops}
-    used = {step.entries[view.stored_paths[path]] for path in destination.used}  # ties count too
+    own = [
+        shown.stored_paths[p] for p in shown.contents.leaves(()) if owner(p, state.marked) is None
+    ]
+    offered = {path for path in own + shown.left_to_others if path[:1] in tops}
+    used = {step.entries[shown.stored_paths[path]] for path in destination.used}  # ties count too
     leaves = step.leaves(())
     # One bit for each entry keeps the exchange small.
     bits = [[path in offered for path in leaves], [step.entries[path] in used for path in leaves]]

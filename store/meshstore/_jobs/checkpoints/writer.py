@@ -156,7 +156,7 @@ class Writer:
 
     def write_behind(self, save: Save) -> None:
         """Start writing a step that all ranks have put."""
-        save.pinned = bridge.block(bridge.run(pin(self._store_name, save.key, None)))
+        save.pinned = bridge.call(pin(self._store_name, save.key, None))
         self._supersede_failures(save)
         self._newest = save
         self._enqueue(save)
@@ -280,7 +280,7 @@ class Writer:
                 # This asks every volume, so they have all freed the memory when it returns.
                 await queries.volume_usage(self._store_name)
 
-        bridge.block(bridge.run(drop()))
+        bridge.call(drop())
 
     # The thread
 

@@ -174,7 +174,7 @@ class Follower:
                     return None, True
                 time.sleep(min(left, RETRY_SECONDS))
             waiting = self._watcher.pin_next(self._seen, min(left, ROUND_SECONDS))
-            if (pinned := bridge.block(bridge.run(waiting))) is None:
+            if (pinned := bridge.call(waiting)) is None:
                 return None, left <= ROUND_SECONDS
             pins.callback(pinned.release_now)
             return pinned.mark, False
@@ -212,7 +212,7 @@ class Follower:
         """Phases 2 and 3. Return False if the version cannot be read, so a new round is needed."""
 
         def pin_same_version() -> None:
-            pinned = bridge.block(bridge.run(pin(self._store_name, self._key, mark.version)))
+            pinned = bridge.call(pin(self._store_name, self._key, mark.version))
             pins.callback(pinned.release_now)
             if pinned.mark != mark:
                 raise NotFoundError(
@@ -255,7 +255,7 @@ class Follower:
             self._seen = mark
         elif any(result.is_ambiguous for result in outcomes):
             return False
-        elif ranks.first(lambda: bridge.block(bridge.run(self._watcher.has(mark)))):
+        elif ranks.first(lambda: bridge.call(self._watcher.has(mark))):
             with ranks.together():
                 if failure is not None:
                     raise failure

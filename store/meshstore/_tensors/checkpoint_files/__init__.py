@@ -11,13 +11,13 @@ To follow a save, read in this order:
     disk_save         Makes the new checkpoint appear atomically on a file system.
     bucket_save       Does the same in object storage, which has no rename.
 
-To follow a restore, in which each rank reads its own share:
+To follow a get from files, as in `load_pretrained` or a restore on one or two ranks:
     opening           Detects the format at a path, and calls its reader.
     manifest          `meshstore.json`, and the reader of a checkpoint that has one.
     model             `Checkpoint`, `SavedTensor` and `Chunk`, and the `Reader` of their bytes.
     reading           The files as the source of a get, which needs no store.
 
-A load opens the files in the same way, and then has the volumes read them:
+A load, as in any larger restore, opens the files in the same way, and has the volumes read them:
     load_plan         Decides which volume reads which bytes, and how they are verified.
     loading           Runs that plan, as one put for each volume.
 

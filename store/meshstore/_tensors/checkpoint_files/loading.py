@@ -24,7 +24,7 @@ from meshstore._tensors.client import bridge
 from meshstore._tensors.client.connection import new_ticket
 from meshstore._tensors.client.stores import connection_to
 from meshstore._tensors.put import commit
-from meshstore._tensors.put.upload import Copy, Outgoing, Shard
+from meshstore._tensors.put.upload import LeasedCopy, Outgoing, Shard
 from meshstore_core.copying.plan import Selection, Span
 from meshstore_core.digests import BLOCK
 from meshstore_core.errors import CheckpointError, DiskError, StoreError
@@ -133,7 +133,7 @@ class _Load:
         self.caller_slots = asyncio.Semaphore(CALLERS_BATCHES)
         self._tally = Tally(progress)
         self._unfilled: set[int] = set()
-        self._waiting: dict[int, Copy] = {}
+        self._waiting: dict[int, LeasedCopy] = {}
         self._next: asyncio.Future[asyncio.Task[None]] = asyncio.Future()
 
     def parts(self, key: str) -> dict[int, Outgoing]:
@@ -156,11 +156,11 @@ class _Load:
         self._unfilled = {rank for rank, part in parts.items() if part.nbytes}
         return parts
 
-    async def fill_alone(self, rank: int, copy: Copy) -> None:
+    async def fill_alone(self, rank: int, copy: LeasedCopy) -> None:
         """Fill and verify one extent without the help of other volumes."""
         await _Round(self, {rank: copy}, Tally()).run()
 
-    async def _feed(self, rank: int, copies: list[Copy]) -> None:
+    async def _feed(self, rank: int, copies: list[LeasedCopy]) -> None:
         """Fill a part's extents. The put calls this where it would otherwise send data."""
         first, *replicas = copies
         if self._unfilled:
@@ -169,7 +169,7 @@ class _Load:
             await self.fill_alone(rank, first)
         await together(*(self._replicate(rank, first, replica) for replica in replicas))
 
-    async def _join(self, rank: int, copy: Copy) -> None:
+    async def _join(self, rank: int, copy: LeasedCopy) -> None:
         """Add an extent to the next round and wait for it. The last part to join starts it."""
         started = self._next
         self._waiting[rank] = copy
@@ -194,7 +194,7 @@ class _Load:
             raise BrokenLinkError("a volume was lost during the load")
         started.result().result()
 
-    async def _fill_all(self, copies: dict[int, Copy]) -> None:
+    async def _fill_all(self, copies: dict[int, LeasedCopy]) -> None:
         try:
             await _Round(self, copies, self._tally).run()
         except (BrokenLinkError, asyncio.CancelledError):  # it may run again
@@ -202,7 +202,7 @@ class _Load:
             raise
         self._unfilled.clear()
 
-    async def _replicate(self, rank: int, first: Copy, replica: Copy) -> None:
+    async def _replicate(self, rank: int, first: LeasedCopy, replica: LeasedCopy) -> None:
         """Fill a replica from the verified first copy, or from the files if that fails."""
         extents = first.extents
         request = CopyExtents(replica.lease.id, first.transport.volume, extents.ids, extents.sizes)
@@ -217,7 +217,7 @@ class _Load:
 class _Round:
     """One attempt to fill some extents, given by rank, and to verify them."""
 
-    def __init__(self, load: _Load, copies: dict[int, Copy], progress: Progress) -> None:
+    def __init__(self, load: _Load, copies: dict[int, LeasedCopy], progress: Progress) -> None:
         self._load = load
         self._copies = copies
         self._progress = progress
@@ -267,7 +267,7 @@ class _Round:
         self._progress(sum(piece.kept for piece in pieces))
 
     async def _read_by_volume(
-        self, copy: Copy, file: Location, pieces: list[Piece]
+        self, copy: LeasedCopy, file: Location, pieces: list[Piece]
     ) -> list[bytes] | None:
         """Ask a volume to read pieces. Return their checksums, or None if it cannot.
 
@@ -290,7 +290,9 @@ class _Round:
             return None
         return reply.checksums
 
-    async def _read_by_caller(self, copy: Copy, file: Location, pieces: list[Piece]) -> list[bytes]:
+    async def _read_by_caller(
+        self, copy: LeasedCopy, file: Location, pieces: list[Piece]
+    ) -> list[bytes]:
         """Read pieces in this process, send them to the volume, and return their checksums."""
         async with self._load.caller_slots:
             memory = scratch(sum(piece.size for piece in pieces))
@@ -323,7 +325,7 @@ class _Round:
     async def _hash_shared(self, shared: SharedBlock) -> None:
         """Have one volume gather a shared block from the extents that hold it, and hash it."""
         # A volume takes one gather for its own extents, and has two while another is down.
-        by_volume: dict[int, list[tuple[Copy, int, int, int]]] = defaultdict(list)
+        by_volume: dict[int, list[tuple[LeasedCopy, int, int, int]]] = defaultdict(list)
         nbytes = 0
         for rank, offset, size in shared.parts:
             copy = self._copies[rank]
@@ -335,7 +337,7 @@ class _Round:
         shared.verifier.checksums.append((shared.start, nbytes, block_hash))
 
 
-def _gather(parts: list[tuple[Copy, int, int, int]]) -> Gather:
+def _gather(parts: list[tuple[LeasedCopy, int, int, int]]) -> Gather:
     """Plan a gather from one volume. A part is an extent, an offset there, a target and a size."""
     extents: list[int] = []
     sources = []
@@ -349,7 +351,7 @@ def _gather(parts: list[tuple[Copy, int, int, int]]) -> Gather:
     return Gather(volume, extents, source.rows(0, source.nbytes), target.rows(0, target.nbytes))
 
 
-async def _write(copy: Copy, source: Span, target: Selection) -> None:
+async def _write(copy: LeasedCopy, source: Span, target: Selection) -> None:
     await copy.transport.write(copy.lease, copy.extents, source, target)
 
 

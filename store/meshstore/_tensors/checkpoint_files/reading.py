@@ -14,7 +14,8 @@ import numpy as np
 
 from meshstore._tensors.get.source import HeldVersion, Source, Wanted
 from meshstore_core.copying.arrays import selection, table
-from meshstore_core.copying.engine import BEST_METHOD, copy_now
+from meshstore_core.copying.engine import copy_now
+from meshstore_core.copying.methods import Method
 from meshstore_core.copying.plan import Buffers, Selection, Span
 from meshstore_core.digests import BLOCK
 from meshstore_core.memory import scratch
@@ -137,7 +138,7 @@ class FileSource(Source):
                 memory = Span.of(buffer.read(tensor, start, stop)).buffers
             for target in targets:
                 source, places = _plan(tensor, start, stop, target)
-                copy_now(Span(source, memory), Span(places, target.memory), BEST_METHOD)
+                copy_now(Span(source, memory), Span(places, target.memory), Method.BEST)
 
         buffer = self._take_buffer((tensor, start, stop))
         await in_thread(copy, buffer)

@@ -3,7 +3,7 @@
 The loop runs on a daemon thread, which starts at first use. All sockets and caches belong to it, so
 they need no locks, and they outlive the caller's loops: a script may call `asyncio.run` many times.
 
-- `run` awaits a coroutine there, from another loop.
+- `run` awaits a coroutine there, from another loop, and `call` does so for synchronous code.
 - `post` schedules a callback there, from any thread.
 - `block` runs a whole API call for synchronous code, on a private loop in the calling thread.
 """
@@ -117,6 +117,11 @@ def block(coroutine: Coroutine[Any, Any, Result]) -> Result:
     finally:
         asyncio._set_running_loop(outer)
     return task.result()
+
+
+def call(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """`run`, for code that cannot await."""
+    return block(run(coroutine))
 
 
 def _keep_waking(loop: asyncio.AbstractEventLoop) -> None:

@@ -20,7 +20,8 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
    host, and through a socket otherwise (see `transports`). Tensors on a GPU, or that need a cast,
    pass through staging buffers.
 6. Finish. The controller is told that the get is done, and the returned containers are built.
-   Modules, optimizers and the like have their `load_state_dict` called (`_state`).
+   Optimizers and the like have their `load_state_dict` called, and so do modules that override it
+   or have load hooks (`_state`). Other modules have been filled in place.
 
 A generator gets the same names into the same tensors at every step, so such a get is remembered,
 and its repeats skip steps 1 and 3: see `repeats.py`. Plans are cached too.
@@ -70,7 +71,7 @@ class Container(Protocol):
     @property
     def value(self) -> object: ...
 
-    def outline(self) -> tuple[object, ...] | None: ...
+    def repeat_key(self) -> tuple[object, ...] | None: ...
 
     def unwrap(self, unwrappers: list[Unwrapper]) -> None: ...
 
@@ -153,7 +154,7 @@ class _Get:
         self._fingerprint = None
         if len(requests) == 1 and requests[0].container and source is None:
             container = requests[0].container
-            self._fingerprint = fingerprint(container.outline(), container.tensors)
+            self._fingerprint = fingerprint(container.repeat_key(), container.tensors)
         self._repeat = recall(self._fingerprint)
         if self._repeat is None:
             self._unwrap()

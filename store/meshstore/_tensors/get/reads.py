@@ -104,7 +104,7 @@ class ReadCollector:
         for path in version.contents.below(root):
             kind = version.contents.entries[path].info.kind
             if kind >= 0 and as_meta:
-                nodes.append(Node(path, None, outline(version.contents.entries[path])))
+                nodes.append(Node(path, None, meta_tensor(version.contents.entries[path])))
             elif kind >= 0:
                 nodes.append(Node(path, None, self.new_tensor(version, path)))
             else:
@@ -398,7 +398,7 @@ class ReadCollector:
 _CPU = torch.device("cpu")
 
 
-def outline(entry: Found) -> torch.Tensor:
+def meta_tensor(entry: Found) -> torch.Tensor:
     """Return a meta tensor of a stored tensor's shape and dtype."""
     group = entry.info.group
     return torch.empty(group.layout.shape, dtype=stored_dtype(group), device="meta")

@@ -66,7 +66,7 @@ _repeats = BoundedCache[_RepeatKey, Repeat](CACHED_BYTES)
 def fingerprint(call: tuple[object, ...] | None, values: list[torch.Tensor]) -> Fingerprint | None:
     """Fingerprint a destination, or return None if its tensors need the full checks every time.
 
-    `call` has the get's other arguments, from `Destination.outline`.
+    `call` has the get's other arguments, from `Destination.repeat_key`.
     """
     if not call or gathered_parameters():
         return None

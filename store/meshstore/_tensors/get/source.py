@@ -37,7 +37,7 @@ class HeldVersion(Struct, eq=False, gc=False):
     contents: Contents  # its entries, and which part holds which region of each
 
     def is_of(self, key: str) -> bool:
-        """Whether it is a version of this very key. A checkpoint's files have none, so they are."""
+        """Whether it is a version of this very key. A checkpoint's files match any key."""
         return self.manifest.key == key or not self.manifest.generation
 
 

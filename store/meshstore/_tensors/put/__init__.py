@@ -8,6 +8,7 @@ Start in `put.py`, which lists the steps of a put in order.
   offset.
 - `casts.py`: which entries `transfer_dtype` casts, and which casts it refuses.
 - `replicas.py`: the digests by which the store compares what several ranks put under one name.
+- `origins.py`: keeps the ranks' parts matched by count through a restart of the store.
 - `commit.py`: the exchange with the controller, with its retries after a lost volume or a restarted
   store.
 - `upload.py`: allocates memory in the volumes, and copies the bytes there.

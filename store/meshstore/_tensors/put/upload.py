@@ -66,14 +66,14 @@ class Outgoing(Struct, gc=False):
     nbytes: int
     # A checkpoint load has no tensors for most of its bytes, so it gives this function to fill the
     # extents. Such a value must be the only one in its put.
-    feed: "Callable[[list[Copy]], Awaitable[None]] | None" = None
+    feed: "Callable[[list[LeasedCopy]], Awaitable[None]] | None" = None
     volume: int | None = None  # the index of a volume to use, in place of the strategy's choice
     delta: bool = False  # whether other hosts may fetch it as changes to the previous version
     streams: Streams | None = None  # needed where a shard is on a GPU
     compared: Compared | None = None  # what other ranks may put too
 
 
-class Copy(NamedTuple):
+class LeasedCopy(NamedTuple):
     """The put's extents in one volume, one for each value."""
 
     transport: Transport
@@ -96,7 +96,7 @@ class Upload:
         self._offered, self._wanted = values, wanted
         self._values = [value for value in compress(values, wanted) if value.nbytes]
         self._leases: list[Lease] = []
-        self._copies: dict[int, Copy] = {}  # by volume
+        self._copies: dict[int, LeasedCopy] = {}  # by volume
         self._inline: Buffers | None = None
 
     @property
@@ -241,7 +241,7 @@ class Upload:
                 extents = await transport.link.call(request, patience=patience)
             except StoreFullError as error:
                 raise StoreFullError(f"{transport.link.peer} has {error}") from None
-        self._copies[volume.id] = Copy(transport, lease, extents)
+        self._copies[volume.id] = LeasedCopy(transport, lease, extents)
 
     def _base(self, value: Outgoing, volume: VolumeInfo) -> int:
         """For `delta=True`: the extent of this rank's last put of the key, or 0 if none fits."""

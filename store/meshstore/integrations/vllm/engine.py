@@ -170,7 +170,7 @@ class Engine:
             try:
                 rehearsal.rehearse(model, model_config, weights, on_all_ranks, shares_experts)
             finally:
-                weights.read_bytes = 0  # or the store would take this rank to hold the version
+                weights.read_bytes = 0  # what a rehearsal reads is no part of the load
 
     def _is_draft(self, model: Module) -> bool:
         return model is not self._worker.get_model()
