@@ -20,6 +20,7 @@ from torch import nn
 
 import meshstore.sync as ts
 from meshstore._jobs.checkpoints import writer
+from meshstore._tensors.checkpoint_files.run_folder import RunFolder
 from support.forked import Script
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -370,6 +371,35 @@ def test_a_failed_step_is_never_written_after_a_later_one(opened, folder, slow_d
             checkpoints.wait()
         (folder / "step-1").unlink()
     assert (checkpoints.steps(), checkpoints.set_aside()) == ([2], [])
+
+
+@pytest.mark.parametrize("is_raised_first", [False, True])
+def test_a_rollback_sticks_although_its_first_save_fails(opened, monkeypatch, is_raised_first):
+    def refuse_once(folder, steps):
+        monkeypatch.setattr(RunFolder, "set_aside", set_aside)
+        may_fail.wait(60)
+        raise ts.CheckpointError("refused")
+
+    set_aside, may_fail = RunFolder.set_aside, threading.Event()
+    saved(opened, 1, 2)
+    monkeypatch.setattr(RunFolder, "set_aside", refuse_once)
+    with opened() as checkpoints:
+        checkpoints.restore(state_at(0), 1)
+        checkpoints.save(3, state_at(3))
+        if not is_raised_first:
+            checkpoints.save(4, state_at(4))
+        may_fail.set()
+        with pytest.raises(ts.StoreError, match="step 3 could not be written"):
+            checkpoints.wait()
+        if is_raised_first:
+            checkpoints.save(4, state_at(4))
+    assert checkpoints.steps() == [1, 4]
+
+
+def test_a_folder_that_is_no_whole_step_does_not_count_as_kept(opened, folder):
+    saved(opened, 1, 2)
+    (folder / "step-2" / "meshstore.json").unlink()
+    assert saved(opened, 3, keep=2) == [1, 3]
 
 
 async def test_a_small_store_saves_and_restores_four_times_its_size(opened, new_store, slow_disk):

@@ -227,6 +227,25 @@ async def test_a_failure_on_one_rank_is_raised_on_all(job, tmp_path, any_store):
         ] == []
 
 
+async def restore_from_folders_that_differ(folder, store):
+    """As from a folder of the same name on each host's own disk."""
+    own = folder / str(dist.get_rank())
+    for rank in range(3):
+        with ts.Checkpointer(folder / str(rank) / "run", store_name=store) as steps:
+            steps.save(1, {"w": torch.full((2,), rank)})
+    ts.delete_batch(ts.keys(store_name=store), store_name=store)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(own)
+        patch.setattr(restoring, "MAX_DIRECT_READERS", 3)
+        refusal = pytest.raises(ts.CheckpointError, match="the ranks see different checkpoints")
+        with ts.Checkpointer("run", store_name=store) as steps, refusal:
+            steps.restore({"w": torch.zeros(2, dtype=torch.int64)})
+
+
+async def test_ranks_never_restore_from_different_files(job, tmp_path, any_store):
+    await job.all(restore_from_folders_that_differ, tmp_path, any_store)
+
+
 async def through_stores(folder, small_store):
     """Saves through a store that the actors start, and restores through one that is too small."""
     mesh = DeviceMesh("cpu", [0, 1, 2])

@@ -115,6 +115,14 @@ def test_the_best_steps_stay_beside_the_newest_across_jobs(opened):
             lowest.save(8, state_of(8), metric=torch.ones(2))
 
 
+def test_of_equally_good_steps_the_newer_is_the_best(any_store, tmp_path):
+    with ts.Checkpointer(tmp_path, store_name=any_store, keep_best=1) as checkpoints:
+        for step, loss in enumerate([0.5, 0.5, 0.9]):
+            checkpoints.save(step, state_of(step), metric=loss)
+        assert restore(checkpoints, "best") == (1, 1)
+    assert checkpoints.steps() == [1, 2]
+
+
 def edit_lease(root, **changes):
     for name in (root / ".meshstore").names():
         if name.startswith("lease-"):

@@ -292,3 +292,26 @@ def test_a_scheduler_is_loaded_without_a_write_to_its_optimizers_rates(carry):
     carry({"schedule": scheduled(0.5)}, {"schedule": (into := scheduled(2.0))})
     assert into.rate == into.base_lrs[0] == 0.5
     assert into.optimizer.param_groups[0]["lr"] == 2  # as after `load_state_dict`
+
+
+def test_two_parameters_never_get_the_same_stored_moments(any_store, key):
+    def state(*names):  # each module's one parameter is called "weight"
+        modules = {name: nn.Linear(2, 2, bias=False) for name in names}
+        weights = [module.weight for module in modules.values()]
+        return modules | {"optimizer": optim.Adam(weights)}
+
+    saved, into = state("actor"), state("actor", "critic")
+    step(saved["optimizer"])
+    ts.put_state_dict(saved, key, any_store)
+    with pytest.raises(ts.InvalidValueError, match="cannot be paired"):
+        ts.get_state_dict(key, into, False, any_store)
+
+
+def test_names_that_differ_only_by_a_wrappers_word_both_survive(carry):
+    def model():
+        inner = nn.ModuleDict({"linear": nn.Linear(2, 2)})
+        return nn.ModuleDict({"_checkpoint_wrapped_module": inner, "linear": nn.Linear(2, 2)})
+
+    saved, into = model(), model()
+    carry({"model": saved}, {"model": into})
+    assert_close(into.state_dict(), saved.state_dict())

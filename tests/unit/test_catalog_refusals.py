@@ -81,3 +81,28 @@ def test_a_shard_of_a_known_layout_is_checked_against_a_part_of_another():
     with pytest.raises(ts.ConflictError, match="partly overlaps"):
         put_part(catalog, THIRDS, 1)
     assert not catalog.exists("key")
+
+
+def test_making_room_spares_a_version_that_a_running_put_will_join():
+    """Its job has no session for a moment, as while a client reconnects."""
+    catalog = Catalog()
+    put_part(catalog, THIRDS, 0)
+    put_part(catalog, THIRDS, 1)
+    last = catalog.begin(request(THIRDS, 2), "session")
+    catalog.leave("job", "session")
+    catalog.make_room([last])
+    catalog.commit(last, [StoredBytes(0, ())])
+    assert len(catalog.find("key", 1).parts) == 3
+
+
+def test_a_part_whose_number_another_job_has_taken_is_no_late_replica():
+    def put_as(job, layout, rank):
+        put = request(layout, rank)
+        put.writer, put.version = Writer(job, rank), 5
+        catalog.commit(catalog.begin(put, job), [StoredBytes(0, ())])
+
+    catalog = Catalog()
+    put_as("slow", THIRDS, 0)
+    put_as("quick", REPLICATED, 0)
+    with pytest.raises(ts.ConflictError, match="version=5 is reused"):
+        put_as("slow", THIRDS, 1)
