@@ -96,12 +96,22 @@ def test_top_k_and_last_are_as_lightnings_own_even_while_storage_hangs(run, tmp_
     for name in listing(tmp_path / "own"):
         step = torch.load(tmp_path / "own" / name)["global_step"]
         path = tmp_path / "out" / name
-        load = (
-            Model.load_from_checkpoint
-            if path.is_file()
-            else partial(ours.load_from_checkpoint, Model)
-        )
-        assert digest(load(path).net) == weights[step]
+        assert digest(ours.load_from_checkpoint(Model, path).net) == weights[step]
+
+
+def test_a_checkpoint_that_is_read_during_the_run_is_the_one_last_saved(run):
+    saving = {"filename": "newest", "every_n_train_steps": 1, "enable_version_counter": False}
+    job = run(2, saving=saving, arguments={"max_steps": 3}, reads_back=True)
+    assert job.said("read", 0) == job.said("read", 1) == [True] * 4
+
+
+def test_a_process_that_has_spawned_the_ranks_can_save(tmp_path, any_store):
+    """There the module was never attached to the trainer."""
+    strategy = ours.DDPStrategy(checkpoint_options={"store_name": any_store})
+    trainer, model = pl.Trainer(devices=1, strategy=strategy, logger=False), Model()
+    strategy.connect(model)
+    trainer.save_checkpoint(tmp_path / "final.ckpt")
+    assert digest(ours.load_from_checkpoint(Model, tmp_path / "final.ckpt")) == digest(model)
 
 
 def test_checkpoints_go_to_a_bucket(run, bucket, s3_server):

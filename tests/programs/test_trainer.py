@@ -1,5 +1,6 @@
 """`CheckpointMixin` on real ranks. The oracle is the `Trainer` without it."""
 
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 import transformers
+from transformers.trainer_utils import get_last_checkpoint
 
 import meshstore.sync as ts
 from meshstore.integrations.transformers import CheckpointMixin
@@ -94,7 +97,9 @@ def test_the_limit_and_the_best_model_are_as_the_trainers_own(run, tmp_path, lim
     resumed = run(1, losses=LOSSES, arguments=arguments, resume="last")
     assert resumed.said("began")[0][0] == 6
     assert resumed.said("ended") == own.said("ended")
-    assert resumed.said("best") == [str(tmp_path / "out/_checkpoints/step-4")]
+    assert resumed.said("best") == ["out/checkpoint-4"]
+    best, own_best = (load(tmp_path / name / "checkpoint-4", None) for name in ("out", "own"))
+    assert digest(best) == digest(own_best)
     assert steps(tmp_path) == names(tmp_path, "own/checkpoint-*")
     assert names(tmp_path, "out/checkpoint-*") == steps(tmp_path)
 
@@ -110,7 +115,9 @@ def test_a_run_begun_without_meshstore_goes_on_in_a_bucket(run, tmp_path, bucket
     resumed = ours(resume=True)
     assert resumed.said("began")[0][0] == 8
     assert resumed.said("ended") == unbroken.said("ended")
-    assert resumed.said("best") == [f"{bucket}/step-6"]
+    assert resumed.said("best") == ["out/checkpoint-6"]
+    best, own_best = (load(tmp_path / name / "checkpoint-6", None) for name in ("out", "own"))
+    assert digest(best) == digest(own_best)
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(run, tmp_path):
@@ -127,10 +134,58 @@ class Ours(CheckpointMixin, transformers.Trainer):
     pass
 
 
-def trainer(folder, model=None, options=(), **arguments):
-    args = transformers.TrainingArguments(str(folder), use_cpu=True, max_steps=2, **arguments)
+def trainer(folder, model=None, options=(), kind=Ours, **arguments):
+    arguments = {"use_cpu": True, "max_steps": 2} | arguments
+    args = transformers.TrainingArguments(str(folder), **arguments)
     data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 16
-    return Ours(model or tiny(), args, train_dataset=data, **dict(options))
+    return kind(model or tiny(), args, train_dataset=data, **dict(options))
+
+
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_restart_never_takes_an_earlier_runs_checkpoint(tmp_path, any_store, rolls_back):
+    options = {"checkpoint_options": {"store_name": any_store}}
+    trainer(tmp_path, kind=transformers.Trainer, max_steps=3, save_steps=1).train()
+    earlier = [digest(load(tmp_path / f"checkpoint-{step}", None)) for step in (2, 3)]
+    run = trainer(tmp_path, options=options, max_grad_norm=1e-9)
+    run.train(rolls_back and str(tmp_path / "checkpoint-1"))
+    assert digest(run.model) not in earlier
+    for wanted in True, get_last_checkpoint(tmp_path):
+        restarted = trainer(tmp_path, options=options)
+        restarted.train(wanted)
+        assert digest(restarted.model) == digest(run.model)
+    moved = sorted(tmp_path.glob("_set-aside-*/checkpoint-*"))
+    assert [digest(load(folder, None)) for folder in moved] == earlier
+
+
+def test_only_a_run_that_lost_its_first_saves_starts_afresh(tmp_path, any_store):
+    options = {"checkpoint_options": {"store_name": any_store}}
+    first = trainer(tmp_path, options=options)
+    first.train()
+    shutil.rmtree(tmp_path / "_checkpoints")  # as if a kill had come before the write
+    again = trainer(tmp_path, options=options)
+    again.train(get_last_checkpoint(tmp_path))
+    assert digest(again.model) == digest(first.model)
+
+    trainer(tmp_path, options=options, max_steps=3).train(True)
+    shutil.rmtree(tmp_path / "_checkpoints")
+    with pytest.raises(ts.CheckpointNotFoundError):
+        trainer(tmp_path, options=options).train(get_last_checkpoint(tmp_path))
+
+
+def test_a_weight_that_was_trained_and_then_frozen_is_saved_with_an_adapter(tmp_path, any_store):
+    class Freezes(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.lm_head.weight.requires_grad_(False)
+
+    def run(resume):
+        model = peft.get_peft_model(tiny(), peft.LoraConfig(r=2))
+        model.lm_head.weight.requires_grad_()
+        options = {"checkpoint_options": {"store_name": any_store}, "callbacks": [Freezes]}
+        trainer(tmp_path, model, options).train(resume)
+        return model.lm_head.weight
+
+    assert torch.equal(run(None), resumed := run(True))
+    assert not torch.equal(resumed, tiny().lm_head.weight)
 
 
 def test_a_step_of_only_the_model_cannot_be_resumed(tmp_path, any_store):

@@ -1,12 +1,15 @@
 """A run of Lightning's `Trainer`, as the settings of a `support.jobs.Job` describe it."""
 
 import os
+import time
 
 import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from meshstore._jobs.checkpoints import by_path
+from meshstore._jobs.checkpoints.writer import Writer
 from meshstore.integrations import lightning as ours
 from support import jobs
 
@@ -71,6 +74,31 @@ class Counter(pl.Callback):
         jobs.say(topic, [trainer.global_step, jobs.digest(trainer.lightning_module, *others)])
 
 
+class Reader(pl.Callback):
+    """Reads the newest checkpoint back on every rank, while storage is slow."""
+
+    def setup(self, *_, **__):
+        write = Writer._write
+        Writer._write = lambda *args: (time.sleep(0.3), write(*args))
+
+    def on_train_batch_start(self, trainer, model, *_):
+        if trainer.global_step:
+            self.compare(model)
+
+    def on_train_end(self, trainer, model):
+        by_path._saving.clear()  # so the loader does not wait, like a script that copies the files
+        self.compare(model)
+        trainer.strategy.barrier()
+        model.net[0].bias.data += 1
+        trainer.save_checkpoint(trainer.checkpoint_callback.best_model_path)
+        by_path._saving.clear()
+        self.compare(model)
+
+    def compare(self, model):
+        loaded = ours.load_from_checkpoint(Model, "out/newest.ckpt")
+        jobs.say("read", jobs.digest(model.net) == jobs.digest(loaded.net))
+
+
 def main(kind="ddp", plain=False, resume=None, losses=(), saving=None, arguments=(), **settings):
     size = int(os.environ["WORLD_SIZE"])
     module = pl.strategies if plain else ours
@@ -92,6 +120,8 @@ def main(kind="ddp", plain=False, resume=None, losses=(), saving=None, arguments
     data = torch.utils.data.TensorDataset(torch.arange(EXAMPLES), torch.randn(EXAMPLES, 3))
     loader = torch.utils.data.DataLoader(data, settings.get("batch_size", 3), shuffle=True)
     callbacks = [Counter(), pl.callbacks.LambdaCallback(on_fit_start=seed_each_rank)]
+    if "reads_back" in settings:
+        callbacks.append(Reader())
     if saving is not None:
         callbacks.append(pl.callbacks.ModelCheckpoint(**{"dirpath": "out"} | saving))
     defaults = {"max_epochs": 2, "logger": False, "num_sanity_val_steps": 0}

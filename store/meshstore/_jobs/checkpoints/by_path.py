@@ -4,6 +4,8 @@ Saves, deletions and links reach storage in the order of their calls, and none h
 after a kill the folder is as the framework would have had it at some earlier moment.
 """
 
+import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,12 +13,13 @@ import numpy as np
 import torch
 
 from meshstore._state.destination import Destination
+from meshstore._state.exporting import export
 from meshstore._tensors.checkpoint_files import series
 from meshstore._tensors.checkpoint_files.files import disk_errors
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.reading import FileSource
 from meshstore._tensors.checkpoint_files.run_folder import RunFolder
-from meshstore._tensors.client import bridge
+from meshstore._tensors.client import bridge, queries
 from meshstore._tensors.get.get import GetRequest, get_values
 from meshstore_core.errors import CheckpointNotFoundError
 from meshstore_core.schema import Path
@@ -25,6 +28,10 @@ from meshstore_core.storage import Location, location_of
 from .checkpointer import Checkpointer
 from .chores import Chore
 from .restoring import Restore
+
+POLL_SECONDS = 0.05
+
+_saving = weakref.WeakSet["PathCheckpointer"]()  # those of this process that have saved to a path
 
 
 class PathCheckpointer(Checkpointer):
@@ -42,6 +49,17 @@ class PathCheckpointer(Checkpointer):
         Of the entries in `from_first_rank`, only rank 0's values are kept.
         """
         self._save(step, state, None, str(location_of(path)), from_first_rank)
+        _saving.add(self)
+
+    def wait_alone(self) -> None:
+        """Wait until the saves so far have reached storage. Any one rank may call it."""
+        if self._is_closed or self._last_save is None:
+            return
+        if not self._ranks.rank:
+            return self._writer.drain()
+        # Rank 0 keeps a save pinned until it is written.
+        while bridge.call(queries.holders(self._store_name, self._last_save.key)):
+            time.sleep(POLL_SECONDS)
 
     def holds(self, path: str) -> bool:
         """Whether one of our checkpoints is at `path`, once those on their way have arrived."""
@@ -62,6 +80,10 @@ class PathCheckpointer(Checkpointer):
         folder = _OneCheckpoint(self._folder.root, location_of(path))
         with self._call("restore") as ranks:
             Restore(ranks, folder, self._store_name, state, self._allow_pickle).run(0)
+
+    def export_from(self, path: str, folder: str) -> None:
+        """Like `export`, from the checkpoint at `path`. Only one rank calls it, after `wait`."""
+        bridge.block(export(path, folder, allow_pickle=self._allow_pickle))
 
     def remove(self, path: str) -> None:
         """Delete a checkpoint once the last save is durable. Rank 0 may call it alone."""
@@ -100,6 +122,8 @@ def is_ours(checkpoint: Location) -> bool:
 
 def read_into(path: str, state: dict[str, Any]) -> None:
     """Fill some of a checkpoint's top-level entries from its files, with no store and no group."""
+    for checkpoints in list(_saving):  # or it could read what a save is about to replace
+        checkpoints.wait_alone()
     checkpoint = open_checkpoint(path, False)
     checkpoint.items = [item for item in checkpoint.items if not item.path or item.path[0] in state]
     source = FileSource(checkpoint)

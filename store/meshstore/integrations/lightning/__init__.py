@@ -22,6 +22,7 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -56,6 +57,7 @@ _REPLACED = {
 _REPLACED_IN_CALLBACK = {
     "file_exists": "self, filepath, trainer",
     "_link_checkpoint": "trainer, filepath, linkpath",
+    "_save_checkpoint": "self, trainer, filepath",
 }
 
 
@@ -69,6 +71,7 @@ class _Strategy(strategies.ParallelStrategy):
         check(strategies.Strategy, _REPLACED, [pl.Trainer, _CheckpointConnector, ModelCheckpoint])
         check(ModelCheckpoint, _REPLACED_IN_CALLBACK, [ModelCheckpoint])
         check(_TrainingEpochLoop, {"on_run_start": "self, data_fetcher"}, [_TrainingEpochLoop])
+        check(_FitLoop, {"on_run_end": "self"}, [_FitLoop])
         super().__init__(*args, **kwargs)
         self._options = dict(checkpoint_options or {})
         for name in self._options.keys() - {"address", "store_name", "allow_pickle"}:
@@ -78,6 +81,7 @@ class _Strategy(strategies.ParallelStrategy):
             )
         self._checkpoints: PathCheckpointer | None = None
         self._is_running = False
+        self._may_save_behind = False  # only for a `ModelCheckpoint`, whose next steps are queued
         self._exists: dict[str, bool] = {}  # what this run has saved, linked or removed
         self._broadcast_buffers: set[str] = set()  # DDP knows them, and is gone after a fit
         self._resumed: Resumed | None = None  # until training starts
@@ -110,8 +114,19 @@ class _Strategy(strategies.ParallelStrategy):
             checkpoints.claim()
         for saver in self._savers:
             vars(saver).update(
-                file_exists=partial(self._file_exists, saver), _link_checkpoint=self._link
+                file_exists=partial(self._file_exists, saver),
+                _link_checkpoint=self._link,
+                _save_checkpoint=partial(self._save_behind, saver),
             )
+        trainer.fit_loop.on_run_end = partial(self._end_training, trainer.fit_loop)
+
+    def _end_training(self, loop: _FitLoop) -> None:
+        """Scripts read or copy their checkpoints in `on_train_end`, so those must be there."""
+        assert self._checkpoints is not None
+        self._checkpoints.wait()
+        for saver in self._savers:
+            del saver._save_checkpoint
+        type(loop).on_run_end(loop)
 
     def on_exception(self, exception: BaseException) -> None:
         if self._checkpoints is not None:
@@ -121,6 +136,7 @@ class _Strategy(strategies.ParallelStrategy):
     def teardown(self) -> None:
         checkpoints, self._checkpoints, self._is_running = self._checkpoints, None, False
         if checkpoints is not None:
+            vars(self._trainer.fit_loop).pop("on_run_end", None)
             for saver in self._savers:
                 for name in _REPLACED_IN_CALLBACK:
                     vars(saver).pop(name, None)
@@ -165,20 +181,28 @@ class _Strategy(strategies.ParallelStrategy):
         path = self.broadcast(os.fspath(filepath))
         rest = dict(checkpoint)
         state = {name: rest.pop(name) for name in self._large_entries() if name in rest}
-        own = self._own_state(rest)
+        assert self.lightning_module is not None
+        trainer = self.lightning_module._trainer  # None in a process that has spawned the ranks
+        own = self._own_state(rest, trainer)
         if any(isinstance(value, DTensor) for value in walk(rest)):
             rest = apply_to_collection(rest, DTensor, DTensor.full_tensor)
         rest["meshstore"] = {"entries": list(state), "weights": list(state.get("state_dict", ()))}
-        rest["meshstore"]["batch_size"] = batch_size(self._trainer)
+        rest["meshstore"]["batch_size"] = batch_size(trainer) if trainer else None
         state["trainer"] = {"pickle": _pickled(rest)} if self.is_global_zero else {}
         state["per_rank"] = PerRank(_pickled(own))
         buffers = [("state_dict", name) for name in self._broadcast_buffers]
         with self._opened(path) as checkpoints:
-            checkpoints.save_to(path, self._trainer.global_step, state, buffers)
+            checkpoints.save_to(path, checkpoint["global_step"], state, buffers)
             self._exists[path] = True
-            # Any other caller expects to find the checkpoint when this returns.
-            if not self.broadcast(any(_is_saving(saver, path) for saver in self._savers)):
+            if not self._may_save_behind:
                 checkpoints.wait()
+
+    def _save_behind(self, saver: ModelCheckpoint, trainer: pl.Trainer, filepath: str) -> None:
+        self._may_save_behind = True
+        try:
+            type(saver)._save_checkpoint(saver, trainer, filepath)
+        finally:
+            self._may_save_behind = False
 
     def remove_checkpoint(self, filepath: FilePath) -> None:
         self._exists[os.fspath(filepath)] = False
@@ -192,6 +216,7 @@ class _Strategy(strategies.ParallelStrategy):
         if os.path.abspath(filepath) != os.path.abspath(linkpath):
             self._checkpoints.link(linkpath, filepath)
             self._exists[linkpath] = True
+        self.barrier()
 
     def _file_exists(self, saver: ModelCheckpoint, filepath: FilePath, trainer: pl.Trainer) -> bool:
         is_stored = type(saver).file_exists(saver, filepath, trainer)
@@ -203,13 +228,13 @@ class _Strategy(strategies.ParallelStrategy):
             return ["state_dict"]
         return ["state_dict", "optimizer_states"]
 
-    def _own_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def _own_state(self, checkpoint: dict[str, Any], trainer: Any) -> dict[str, Any]:
         """Return what Lightning does not save, or takes from rank 0 although each has its own."""
         own: dict[str, Any] = {"random": random_state(self.root_device)}
         fit_loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if "combined_loader" in fit_loop:
             own["loaders"] = fit_loop["combined_loader"]
-        name = type(self._trainer.datamodule).__qualname__  # type: ignore[attr-defined]
+        name = type(trainer and trainer.datamodule).__qualname__
         if name in checkpoint:
             own["datamodule"] = {name: checkpoint[name]}
         return own
@@ -308,6 +333,8 @@ def load_weights(module: torch.nn.Module, path: FilePath) -> None:
 
 def load_from_checkpoint(cls: type[Module], path: FilePath, **kwargs: Any) -> Module:
     """Do what `cls.load_from_checkpoint(path, **kwargs)` does for a checkpoint that is one file."""
+    if os.path.isfile(path):
+        return cls.load_from_checkpoint(path, **kwargs)
     state: dict[str, Any] = {"state_dict": None, "trainer": None}
     read_into(os.fspath(path), state)
     checkpoint = _unpickled(state["trainer"]["pickle"], kwargs.get("weights_only"))
@@ -315,11 +342,6 @@ def load_from_checkpoint(cls: type[Module], path: FilePath, **kwargs: Any) -> Mo
     torch.save(checkpoint | {"state_dict": state.pop("state_dict")}, file)
     file.seek(0)
     return cls.load_from_checkpoint(file, **kwargs)
-
-
-def _is_saving(saver: ModelCheckpoint, path: str) -> bool:
-    """Whether the path is the callback's, which notes each before it saves there."""
-    return path in (saver.best_model_path, saver.last_model_path) or path in saver.best_k_models
 
 
 def _pickled(value: object) -> torch.Tensor:

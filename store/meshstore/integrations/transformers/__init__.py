@@ -8,7 +8,8 @@ leave there travel in the step, and a resume lays them out again for its own loa
     trainer.files                  rank 0's files: `trainer_state.json`, the scaler, and our `_Note`
     random                         each rank's other files, which is its random state
 
-`_steps.py` packs and unpacks those files, and finds and deletes steps.
+`_steps.py` packs and unpacks those files, and finds and deletes steps. `_signposts.py` keeps the
+`checkpoint-N` folders that stand for them.
 """
 
 import contextlib
@@ -125,7 +126,9 @@ class CheckpointMixin(Trainer):
             folder = steps.resume(resume_from_checkpoint) if resume_from_checkpoint else None
             result = super().train(folder, None, *args, **kwargs)
             if not checkpoints.preempted:
-                steps.finish(self.state.best_model_checkpoint)
+                best = self.state.best_model_checkpoint
+                steps.finish(steps.behind(best))
+                steps.export(best, self.processing_class)
         if saves and not checkpoints.preempted:
             self._write_final_model()
         return result
@@ -171,7 +174,7 @@ class CheckpointMixin(Trainer):
         steps = self._kept_steps
         if steps is None or steps.note is None:
             return start
-        self.state.best_model_checkpoint = steps.best
+        self.state.best_model_checkpoint = steps.shown(steps.best)
         position = self.state.global_step + steps.place.lead
         epoch, steps_done = divmod(position, num_update_steps_per_epoch)
         if self.args.ignore_data_skip:
@@ -184,12 +187,12 @@ class CheckpointMixin(Trainer):
         steps, state = self._kept_steps, self.state
         if steps is None:
             return super()._save_checkpoint(model, trial)
-        best = state.best_model_checkpoint
+        best = steps.behind(state.best_model_checkpoint)
         if state.best_global_step == state.global_step:
             best = steps.path(state.global_step)
         with self._on_scratch(steps):
             super()._save_checkpoint(model, trial)
-        state.best_model_checkpoint = best
+        state.best_model_checkpoint = steps.shown(best)
         steps.save(state.global_step, self._objects(self.args.save_only_model), best)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -224,7 +227,7 @@ class CheckpointMixin(Trainer):
         model = self.model_wrapped
         objects: dict[str, Any] = {"model": model}
         if has_adapter(unwrapped(model)):
-            objects["model"] = _adapter_entries(model)
+            objects["model"] = _adapter_entries(model, self.optimizer)
         if not only_model:
             objects |= {"optimizer": self.optimizer, "scheduler": self.lr_scheduler}
             # TRL moves its reference model towards the trained one.
@@ -253,8 +256,9 @@ class CheckpointMixin(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)  # a subclass may read its own files
 
     def _load_best_model(self) -> None:
-        steps, best = self._kept_steps, str(self.state.best_model_checkpoint)
-        if steps is not None and steps.checkpoints.holds(best):
+        steps = self._kept_steps
+        best = steps and steps.behind(self.state.best_model_checkpoint)
+        if steps and best and steps.checkpoints.holds(best):
             steps.checkpoints.restore_from(best, self._objects(only_model=True))
         else:
             super()._load_best_model()
@@ -322,16 +326,18 @@ def _restore_attributes(callbacks: list[Any], states: Any) -> None:
                 setattr(callback, attribute, value)
 
 
-def _adapter_entries(model: Any) -> Any:
+def _adapter_entries(model: Any, optimizer: Any) -> Any:
     """Return a PEFT model's state dict without the base model's frozen weights."""
     entries, _ = model_entries(model)
     peft_model: Any = unwrapped(model)
     saved_by_peft = describe_adapter(peft_model)["names"] or {}
+    stepped = set(map(id, optimizer.state))  # some may have been frozen since
     kept: Any = OrderedDict()
     for name, value in entries.items():
         is_adapter = name in saved_by_peft or peft_model.peft_config.keys() & name.split(".")
         is_statistic = name.endswith(("running_mean", "running_var", "num_batches_tracked"))
-        if is_adapter or is_statistic or getattr(value, "requires_grad", False):
+        is_trained = id(value) in stepped or getattr(value, "requires_grad", False)
+        if is_adapter or is_statistic or is_trained:
             kept[name] = value
     kept._metadata = OrderedDict({"": entries._metadata.get("", {})})  # for an export
     return kept

@@ -1,14 +1,12 @@
-"""The steps of a `Trainer`'s run: what they hold, which to resume from, and which to delete.
-
-Scripts find their checkpoints as `output_dir/checkpoint-N`. So each step has a *signpost* there, a
-folder with one line of text. Without it `get_last_checkpoint` would start a killed run afresh.
-"""
+"""The steps of a `Trainer`'s run: what they hold, which to resume from, and which to delete."""
 
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +15,16 @@ import torch
 from meshstore._jobs.checkpoints.by_path import PathCheckpointer, as_tensor, is_ours
 from meshstore._jobs.ranks import Ranks
 from meshstore._state.objects import PerRank
+from meshstore._tensors.checkpoint_files.manifest import MANIFEST
 from meshstore._tensors.checkpoint_files.run_folder import RunFolder
-from meshstore_core.errors import CheckpointError, CheckpointNotFoundError
+from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, StoreError
 from meshstore_core.storage import location_of
 
-_STATE, _NOTE, _SIGNPOST = "trainer_state.json", "meshstore.json", "MESHSTORE.txt"
+from ._signposts import STATE, Signposts, is_signpost, step_of
+
+logger = logging.getLogger("meshstore")
+
+_NOTE = "meshstore.json"
 
 
 class _Place(NamedTuple):
@@ -71,14 +74,37 @@ class Steps:
         self.best: str | None = None
         self.place = _Place(1, None)
         self._source = ""
+        self._has_saved = False
+        self._signposts = Signposts(args.output_dir)
+        self._behind: dict[str, str] = {}  # the checkpoint that each result of `shown` stands for
         self._steps: list[int] = Ranks().first(checkpoints.steps)
 
     def path(self, step: int) -> str:
         return str(self._folder.path(step))
 
-    def resume(self, wanted: Any) -> str:
-        """Return a folder from which the `Trainer` can resume, for a `resume_from_checkpoint`."""
+    def shown(self, checkpoint: str | None) -> str | None:
+        """Return what the `Trainer`'s state is to call a checkpoint: for a step, its signpost.
+
+        `from_pretrained` would take a step's own folder for a model, and leave that unfilled.
+        """
+        match = checkpoint and re.search(r"/step-(\d+)$", checkpoint)
+        if not match:
+            return checkpoint
+        signpost = self._signposts.path(int(match[1]))
+        if (signpost / STATE).exists():  # another run's checkpoint has that name
+            return checkpoint
+        self._behind[str(signpost)] = match.string
+        return str(signpost)
+
+    def behind(self, shown: str | None) -> str | None:
+        """Undo `shown`."""
+        return shown and self._behind.get(shown, shown)
+
+    def resume(self, wanted: Any) -> str | None:
+        """Return a folder from which the `Trainer` can resume, or None if it is to start afresh."""
         self._source = Ranks().first(lambda: self._find(wanted))
+        if not self._source:
+            return None
         if not self.checkpoints.holds(self._source):
             return self._source
         small: dict[str, Any] = {"trainer": {"files": None}, "random": PerRank(None)}
@@ -92,10 +118,10 @@ class Steps:
                 "FOLDER --entry model`, and load that folder."
             )
         _write_files(self._resuming, files | (small["random"].value or {}))
-        state = json.loads((self._resuming / _STATE).read_text())
-        (self._resuming / _STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}))
+        state = json.loads((self._resuming / STATE).read_text())
+        (self._resuming / STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}))
         if self._is_own():
-            self._link_files_of_user(self._signpost(self.note.step))
+            self._link_files_of_user(self._signposts.path(self.note.step))
             # The later ones will be set aside.
             self._steps = [step for step in self._steps if step <= self.note.step]
         self.best = Ranks().first(self._find_best)
@@ -128,10 +154,12 @@ class Steps:
             own |= files
         self.checkpoints.save(step, objects | {"trainer": trainer, "random": PerRank(own or None)})
         self._steps = [*(earlier for earlier in self._steps if earlier < step), step]
-        if self._args.should_save and not (self._signpost(step) / _STATE).exists():
-            self._signpost(step).mkdir(parents=True, exist_ok=True)
-            text = f"This checkpoint is kept by meshstore, at {self.path(step)}\n"
-            (self._signpost(step) / _SIGNPOST).write_text(text)
+        if self._args.should_save:
+            if not self._has_saved:
+                self._signposts.set_aside_from(step, self._source)
+            is_first = not self._source and not self.checkpoints.reports
+            self._signposts.write(step, self.path(step), is_first)
+        self._has_saved = True
         limit = self._args.save_total_limit or 0
         if limit > 0:
             unprotected = [earlier for earlier in self._steps[:-1] if self.path(earlier) != best]
@@ -142,19 +170,34 @@ class Steps:
         if self._args.save_total_limit == 1 and best is not None:
             self._remove([step for step in self._steps if self.path(step) != best])
 
+    def export(self, shown: str | None, processor: Any) -> None:
+        """Make a signpost a folder that `from_pretrained` loads, as scripts expect of the best."""
+        self.checkpoints.wait()
+        if shown not in self._behind or not self._args.should_save:
+            return
+        os.makedirs(shown, exist_ok=True)
+        # An export takes only a model's folder, and the signpost may have any files of the user's.
+        with tempfile.TemporaryDirectory(prefix=".", dir=shown) as draft:
+            try:
+                self.checkpoints.export_from(self._behind[shown], f"{draft}/model")
+            except StoreError as error:
+                logger.warning("%s has no weights, as the export failed: %s", shown, error)
+            for file in Path(draft).glob("model/*"):
+                if file.name != MANIFEST:  # with it, the folder would pass for a step
+                    file.replace(Path(shown, file.name))
+        if processor is not None:
+            processor.save_pretrained(shown)
+
     def _remove(self, steps: list[int]) -> None:
         for step in steps:
             self.checkpoints.remove(self.path(step))
             self._steps.remove(step)
-            if self._args.should_save and (self._signpost(step) / _SIGNPOST).exists():
-                shutil.rmtree(self._signpost(step), ignore_errors=True)
-
-    def _signpost(self, step: int) -> Path:
-        return Path(self._args.output_dir, f"checkpoint-{step}")
+            if self._args.should_save:
+                self._signposts.remove(step)
 
     def _link_files_of_user(self, signpost: Path) -> None:
         """Show a resume what the user's subclass or callback wrote there after the save."""
-        if (signpost / _SIGNPOST).exists():
+        if is_signpost(signpost):
             for file in signpost.iterdir():
                 with contextlib.suppress(FileExistsError):
                     (self._resuming / file.name).symlink_to(file.absolute())
@@ -163,34 +206,39 @@ class Steps:
         return self._source in map(self.path, self._steps)
 
     def _find(self, wanted: Any) -> str:
-        """Return the path of a step, or of one of the `Trainer`'s own checkpoints."""
+        """Return the path of a step or of the `Trainer`'s own checkpoint, or "" for none."""
         if wanted is True:
-            paths = {}
-            for state in Path(self._args.output_dir).glob(f"checkpoint-*/{_STATE}"):
-                if match := re.fullmatch(r"checkpoint-(\d+)", state.parent.name):
-                    paths[int(match[1])] = str(state.parent)
-            paths |= {step: self.path(step) for step in self._steps}
-            if not paths:
-                raise CheckpointNotFoundError(
-                    f"No valid checkpoint found in {self._args.output_dir} or {self._folder.root}"
-                )
-            return paths[max(paths)]
+            return self._find_newest()
         given = location_of(wanted)
-        if is_ours(given) or (not given.is_remote and (given / _STATE).exists()):
+        if is_ours(given) or (not given.is_remote and (given / STATE).exists()):
             return str(given)
-        match = re.fullmatch(r"checkpoint-(\d+)", given.name)
-        if match and not given.is_remote:
-            step = int(match[1])
+        step = None if given.is_remote else step_of(given.name)
+        if step is not None:
             if os.path.realpath(str(given.parent)) != os.path.realpath(self._args.output_dir):
                 return self._find(given.parent / "_checkpoints" / f"step-{step}")
             if step in self._steps:
                 return self.path(step)
             if given.exists() and step > max(self._steps, default=-1):
-                return self._find(True)  # that step was set aside, or a kill lost it
+                return self._find_newest()  # a kill lost that step
         if steps := RunFolder(given).steps():
             return str(RunFolder(given).path(steps[-1]))
         raise CheckpointNotFoundError(
             f"there is no checkpoint at {given}. {self._folder.root} has the steps {self._steps}."
+        )
+
+    def _find_newest(self) -> str:
+        paths = {}
+        for step, folder in self._signposts.folders().items():
+            if (folder / STATE).exists():
+                paths[step] = str(folder)
+        paths |= {step: self.path(step) for step in self._steps}
+        if paths:
+            return paths[max(paths)]
+        if self._signposts.are_of_first_saves():
+            logger.warning("the last run was killed before it had written a step; starting afresh")
+            return ""
+        raise CheckpointNotFoundError(
+            f"No valid checkpoint found in {self._args.output_dir} or {self._folder.root}"
         )
 
     def _find_best(self) -> str | None:
@@ -201,7 +249,7 @@ class Steps:
         recorded = location_of(self.note.best)
         beside = location_of(self._source).parent / recorded.name
         for best in beside, recorded:
-            if is_ours(best) or (not best.is_remote and (best / _STATE).exists()):
+            if is_ours(best) or (not best.is_remote and (best / STATE).exists()):
                 return str(best)
         if self._args.load_best_model_at_end:
             raise CheckpointNotFoundError(
