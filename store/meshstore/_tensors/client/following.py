@@ -347,7 +347,7 @@ class Watcher:
             complaint = f"still waiting for the next version. {waited.obstacle}"
         elif waited.newest is None:
             complaint = (
-                "still waiting for a first version. If the trainer is putting already, check the "
+                "still waiting for a first version. If the trainer has begun, check the "
                 "key's name with `meshstore ls` or ts.keys()."
             )
         now = time.monotonic()

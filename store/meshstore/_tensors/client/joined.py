@@ -48,11 +48,11 @@ class Joined:
         """Find the store of this name that this user runs on this host."""
         running = addresses.running()
         if (address := _only_one(name, running)) is None:
-            names = sorted({other.name for other in running})
+            labels = sorted({store_label(other.name) for other in running})
+            others = f", only {', '.join(labels)}" if labels else ""
             raise UnavailableError(
-                f"{store_label(name)} is not running on this host, where this user has "
-                f"{', '.join(map(store_label, names)) or 'no store'}. Start it with `meshstore "
-                "serve`, or pass the address of a store on another host."
+                f"{store_label(name)} is not running on this host{others}. Start it with "
+                "`meshstore serve`, or pass the address of a store on another host."
             )
         joined = cls(replace(address, own=OwnChoices(allow_pickle)))
         joined._name = name

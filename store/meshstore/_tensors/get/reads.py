@@ -442,8 +442,8 @@ def check_tensor(
     if shape is not None and shape != group.layout.shape:
         raise InvalidValueError(
             f"{what} has shape {group.layout.shape}, but the destination's global shape is "
-            f"{shape}. Pass a destination of the stored shape. To read only a part, use ts.get "
-            "with a TensorSlice."
+            f"{shape}. Build the model, or the tensor, with the stored sizes. Only ts.get with a "
+            "TensorSlice reads a part."
         )
     stored = stored_dtype(group)
     if dtype is None or dtype is stored:
