@@ -111,6 +111,16 @@ def test_a_sleeping_engine_refuses_an_update_and_reloads_on_waking(llm, worker):
     assert generates_as(llm, model_at(8))
 
 
+def test_a_reload_takes_the_newest_version_if_its_own_is_gone(llm):
+    version = ts.put_state_dict(model_at(10).state_dict(), "policy")
+    llm.start_weight_update()
+    llm.update_weights({"update_info": {"key": "policy", "version": version}})
+    llm.finish_weight_update()
+    ts.put_state_dict(model_at(11).state_dict(), "policy")
+    llm.collective_rpc("reload_weights")
+    assert generates_as(llm, model_at(11))
+
+
 def test_an_engine_is_not_ready_only_while_its_weights_are_mixed(llm, worker):
     if not hasattr(worker, "has_incomplete_weight_update"):
         pytest.skip("this release of vLLM does not report it")

@@ -42,6 +42,16 @@ def test_each_step_generates_from_its_own_weights_though_the_server_restarts(
     assert is_equal(frozen, {name: trainer.model.get_parameter(name) for name in frozen})
 
 
+def test_an_evaluation_after_training_uses_the_weights_that_the_trainer_has_then(server, tmp_path):
+    trainer = trainer_for(tmp_path, server.url, tmp_path / "run", max_steps=1)
+    trainer.train()
+    for _ in range(2):  # as when checkpoints are compared, or the best one is loaded
+        trainer.model.lm_head.weight.data += 0.25
+        trainer.evaluate(trainer.train_dataset.select(range(2)))
+        expected = {name: tensor.bfloat16() for name, tensor in merged_weights(trainer).items()}
+        assert is_equal(server.generated_with[-1], expected)
+
+
 def test_what_cannot_work_is_refused_as_the_trainer_is_made(server, tmp_path, monkeypatch):
     with pytest.raises(ts.InvalidValueError, match="use_vllm=True"):
         trainer_for(tmp_path, server.url, tmp_path / "run", use_vllm=False)

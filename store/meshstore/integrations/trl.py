@@ -45,8 +45,8 @@ class WeightSyncMixin:
     or else the one in `MESHSTORE_ADDRESS`, or else this user's store on this host.
 
     Attributes:
-        weights_key: The key to publish under. By default it is named for the server's host and
-            port, so that runs which share a store do not share a key.
+        weights_key: The key to publish under. By default it is named for the server's URL,
+            so that runs which share a store do not share a key.
     """
 
     weights_key: str | None = None
@@ -68,6 +68,18 @@ class WeightSyncMixin:
         if zero is not None and zero.zero_stage == 3:
             raise InvalidValueError("WeightSyncMixin cannot read ZeRO-3's shards. Use FSDP2.")
         generation.sync_weights = _WeightSync(trainer, self.weights_key)
+
+    # TRL syncs when the step's number has changed. Outside a run the weights may change without
+    # that, as when the best model is loaded at the end.
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._last_loaded_step = -1
+        return super().train(*args, **kwargs)  # type: ignore[misc]
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_in_train:  # type: ignore[attr-defined]
+            self._last_loaded_step = -1
+        return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
 
 class _WeightSync:
@@ -177,4 +189,5 @@ def _check_trl(trainer_class: type) -> None:
 def _key_for(url: str) -> str:
     parts = urllib.parse.urlsplit(url)
     is_local = parts.hostname in ("localhost", "127.0.0.1", "0.0.0.0", "::1")
-    return f"trl-{socket.gethostname() if is_local else parts.hostname}-{parts.port}"
+    host = socket.gethostname() if is_local else parts.hostname
+    return f"trl-{host}-{parts.port}{parts.path.rstrip('/').replace('/', '-')}"

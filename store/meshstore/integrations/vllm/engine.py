@@ -11,7 +11,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -204,7 +204,17 @@ class Engine:
         worker, model = self._worker, self._worker.get_model()
         with self.answering(model), set_current_vllm_config(worker.vllm_config):
             connect()
-            self.update(model, worker.model_config, self._loaded)
+            try:
+                self.update(model, worker.model_config, self._loaded)
+            except NotFoundError:
+                # The trainer went on while the engine slept. Data-parallel engines cannot agree on
+                # another version from here.
+                if worker.parallel_config.data_parallel_size > 1:
+                    raise
+                logger.warning("Version %s is gone, so loading the newest", self._loaded.version)
+                self.update(
+                    model, worker.model_config, replace(self._loaded, version=None, mark=None)
+                )
             self.end_update()
             # What vLLM's own reload does last. Each release has one of the first two.
             resets = "reset_lora_state", "on_target_weights_replaced"
