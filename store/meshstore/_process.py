@@ -80,6 +80,12 @@ def job_context() -> contextvars.Context | None:
     return None if has_monarch_ended() else monarch_context()
 
 
+def is_monarch_job() -> bool:
+    """Whether this process is in a Monarch job, or has enabled a transport to start one."""
+    has_transport = getattr(sys.modules.get(_MONARCH), "_transport", None) is not None
+    return job_context() is not None or (has_transport and not has_monarch_ended())
+
+
 def may_drive_stores() -> bool:
     """Whether this process or its Monarch job may have started a store."""
     return "meshstore_actors.launch" in sys.modules or job_context() is not None

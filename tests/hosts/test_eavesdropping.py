@@ -285,6 +285,24 @@ async def use_monarch_job(own_ip, worker):
     return await secret_of()
 
 
+async def start_store_before_workers(own_ip, worker):
+    from monarch.actor import attach_to_workers, enable_transport
+
+    enable_transport(monarch_url(own_ip, 0))
+    await ts.initialize()
+    await put(0)
+    from support.ranks import Rank
+
+    mesh = attach_to_workers(ca="trust_all_connections", workers=[worker])
+    return await mesh.spawn_procs().spawn("rank", Rank).run.call_one(has, 0)
+
+
+def test_workers_that_a_monarch_job_attaches_later_reach_its_store(site):
+    worker = monarch_url(site.inside.ip, 26701)
+    site.inside.start("-c", MONARCH_WORKER, worker, stdout=None)
+    assert Client(site.outside)(start_store_before_workers, site.outside.ip, worker)
+
+
 def test_a_monarch_job_over_tcp_carries_no_secret(site):
     worker = monarch_url(site.inside.ip, 26700)
     site.inside.start("-c", MONARCH_WORKER, worker, stdout=None)

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshstore._arguments import DEFAULT_STORE, check_count, check_store_name
-from meshstore._process import job_context, may_drive_stores
+from meshstore._process import is_monarch_job, job_context, may_drive_stores
 from meshstore._tensors.client import bridge, stores
 from meshstore._tensors.client.joined import Joined
 from meshstore.strategy import LocalRankStrategy, TorchStoreStrategy
@@ -124,7 +124,7 @@ async def initialize(
         )
     from meshstore_actors import launch
 
-    in_job = job_context() is not None
+    in_job = is_monarch_job()
     volumes = await launch.place(count, mesh, custom_volume_id(strategy), None, in_job=in_job)
     await bridge.run(_adopt(await launch.start(store_name, settings, seconds, volumes, own=own)))
 
@@ -193,7 +193,8 @@ async def address(*, store_name: str = DEFAULT_STORE) -> str:
     """Return the text with which another job can `connect` to a store.
 
     Any process that uses the store may call it. **The text holds the store's secret**: whoever has
-    it can read and change everything in the store, so keep it out of logs.
+    it can read and change everything in the store, so keep it out of logs. A store that a job runs
+    for itself also opens that job's files for them, so give others only a standing store's address.
 
     Args:
         store_name: The store whose address you want.
