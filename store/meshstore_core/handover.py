@@ -6,6 +6,7 @@ whoever only reads the channel. Whoever can also write to it could send a key of
 
 A *job secret*, which both sides have from their environment, stops that too. The address is then
 sealed under that secret by AES-GCM, and the public key only makes each message fit one recipient.
+Monarch's channels use none: whoever can write to those can run code in the job anyway.
 """
 
 import os

@@ -199,12 +199,16 @@ async def test_a_folder_that_others_could_read_is_not_used(
 
 
 KNOCK = """
-import os, socket, sys
+import contextlib, os, socket, sys
 os.setuid(int(sys.argv[1]))
-for name in sys.argv[2:]:
+for name in sys.argv[3:]:
     with socket.socket(socket.AF_UNIX) as peer:
         peer.connect("\\0" + name)
-        data, fds, _, _ = socket.recv_fds(peer, 16, 1)
+        data, fds = b"", []
+        with contextlib.suppress(ConnectionError):
+            if name.endswith("memory"):
+                peer.sendall(bytes.fromhex(sys.argv[2]))
+            data, fds, _, _ = socket.recv_fds(peer, 16, 1)
         print(len(data), len(fds))
 """
 
@@ -214,11 +218,14 @@ def test_another_user_is_refused(default):
     names = [each.unix for each in default.endpoints]
     names.append(sockets.memory_socket(default.volume.endpoint.unix)[1:])
 
-    def knock(uid):
-        command = [sys.executable, "-c", KNOCK, str(uid), *names]
+    def knock(uid, secret=default.address.secret):
+        claim = b"meshstore %d memory" % PROTOCOL + default.volume.endpoint.unix.encode()
+        proof = hmac.digest(secret, claim, "sha256").hex()
+        command = [sys.executable, "-c", KNOCK, str(uid), proof, *names]
         return subprocess.check_output(command, text=True, timeout=60).splitlines()
 
     assert knock(0) == ["16 0", "16 0", "1 1"]  # two challenges, and the memory
+    assert knock(0, bytes(32))[2] == "0 0"  # as from a container that has the same user
     assert knock(NOBODY) == ["0 0"] * 3
 
 

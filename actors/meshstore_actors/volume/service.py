@@ -11,6 +11,7 @@ the next `Ping`, and the controller frees those that no version uses.
 
 import asyncio
 import contextlib
+import hmac
 import os
 import socket
 from typing import NamedTuple
@@ -45,8 +46,8 @@ from meshstore_core.messages.to_volume import (
 )
 from meshstore_core.net import sockets
 from meshstore_core.net.batches import to_send
-from meshstore_core.net.frames import MAX_PAYLOAD, MalformedError
-from meshstore_core.net.server import Payload, Server
+from meshstore_core.net.frames import HANDSHAKE_SECONDS, MAX_PAYLOAD, PROOF, MalformedError, proof
+from meshstore_core.net.server import Listener, Payload, Server
 from meshstore_core.net.spares import borrow
 
 from .files import Files
@@ -88,11 +89,10 @@ class VolumeService:
     async def start(self) -> Endpoint:
         await self.pool.start()
         name = sockets.new_unix_name()
-        self._memory_listener = socket.socket(socket.AF_UNIX)
-        self._memory_listener.setblocking(False)
-        self._memory_listener.bind(sockets.memory_socket(name))
-        self._memory_listener.listen(socket.SOMAXCONN)
-        asyncio.get_running_loop().add_reader(self._memory_listener, self._share_memory)
+        listening = socket.socket(socket.AF_UNIX)
+        listening.bind(sockets.memory_socket(name))
+        listening.listen(socket.SOMAXCONN)
+        self._memory_listener = Listener(listening, self._share_memory)
         return await self.server.listen(name)
 
     def vacate(self) -> None:
@@ -170,10 +170,20 @@ class VolumeService:
     def _make_room(self, nbytes: int) -> bool:
         return self.cache.evict(nbytes) or self.origin.drop_bases()
 
-    def _share_memory(self) -> None:
-        """Send the arena's file descriptor to a process of the same user, for it to map."""
-        with contextlib.suppress(OSError), self._memory_listener.accept()[0] as connection:
-            if sockets.is_own_user(connection):
+    async def _share_memory(self, connection: socket.socket) -> None:
+        """Send the arena's file descriptor to a process of the same user that has the secret.
+
+        The user alone would not do, as containers may share one. No nonce is needed, since nobody
+        can listen in on a Unix socket.
+        """
+        expected = proof(self.server.secret, self.server.name, b"memory")
+        with connection, contextlib.suppress(OSError):
+            if not sockets.is_own_user(connection):
+                return
+            connection.setblocking(False)
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                given = await asyncio.get_running_loop().sock_recv(connection, PROOF)
+            if hmac.compare_digest(given, expected):
                 socket.send_fds(connection, [b"m"], [self.pool.file.fd])
 
 

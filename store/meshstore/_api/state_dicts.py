@@ -58,9 +58,9 @@ async def put_state_dict(
     In a program without an event loop, call `meshstore.sync.put_state_dict`, which blocks.
 
     Args:
-        state_dict: A dict, nested or flat, of tensors, DTensors and picklable values: whatever
-            `dcp.save` accepts. A module, an optimizer or any other object with `state_dict`, alone
-            or in that dict, is stored as its state.
+        state_dict: A dict, nested or flat, of tensors, DTensors and other values, as for `put`:
+            whatever `dcp.save` accepts. A module, an optimizer or any other object with
+            `state_dict`, alone or in that dict, is stored as its state.
         key: The key to put it under. It counts as one key for `keys`, `stat` and `delete`.
         store_name: The store to put it in.
         direct_rdma: For TorchStore's programs. The data is still copied into the store, but the

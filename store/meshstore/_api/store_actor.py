@@ -56,8 +56,8 @@ class StoreActor(Actor):
         Args:
             port: Supplied by Monarch for the reply. Callers leave it out.
             key: The key to put it under.
-            value: A tensor, this rank's shard of a DTensor, a container of those, or any picklable
-                object.
+            value: A tensor, this rank's shard of a DTensor, a container of those, or another
+                value that `meshstore.put` takes.
             version: The version's number; by default the next.
             keep: How many of the key's newest versions to keep.
 

@@ -296,7 +296,7 @@ async def initialize_spmd(
             `timedelta` or in seconds.
         transport: Monarch's own transport: `"ipc"`, `"tcp"` or `"tls"`. The default also works on
             several nodes, which talk over meshstore's own sockets. Only `TransportType.MonarchRPC`
-            and `MonarchRDMA` between nodes need one of the others, or start Monarch at all.
+            and `MonarchRDMA` between nodes need one of the others.
         monarch_port: The controller's port in a job of several nodes. If it is taken, any free port
             is used.
         capacity: The most bytes that each volume holds, such as `"8GiB"`. By default a node's

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ..regions import Coordinate, Shape, distance, packed_strides
 from ..schema import Coordinates
 
-PROTOCOL = 7  # increase it with any change to a request, a reply or a frame
+PROTOCOL = 8  # increase it with any change to a request, a reply or a frame
 
 
 class Endpoint(Struct, frozen=True):

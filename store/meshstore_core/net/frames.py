@@ -52,6 +52,11 @@ class MalformedError(Exception):
     """The peer does not speak the protocol; its connection is dropped."""
 
 
+def proof(secret: bytes, server_name: str, role: bytes, nonces: bytes = b"") -> bytes:
+    """Return what shows to one server, or to its client, that the sender has the secret."""
+    return hmac.digest(secret, _PROOF_PREFIX + role + nonces + server_name.encode(), "sha256")
+
+
 class Framed(asyncio.BufferedProtocol):
     """What both ends of a connection share.
 
@@ -64,7 +69,7 @@ class Framed(asyncio.BufferedProtocol):
         self.closed = False
         self.congested = False
         self._secret = secret
-        self._server_name = server_name.encode()
+        self._server_name = server_name
         self._ahead = memoryview(bytearray(_READ_AHEAD))
         self._unread = self._ahead[:0]
         self._wanted: memoryview | None = None
@@ -74,9 +79,7 @@ class Framed(asyncio.BufferedProtocol):
         raise NotImplementedError
 
     def proof(self, role: bytes, nonces: bytes) -> bytes:
-        return hmac.digest(
-            self._secret, _PROOF_PREFIX + role + nonces + self._server_name, "sha256"
-        )
+        return proof(self._secret, self._server_name, role, nonces)
 
     def read(self, size: int) -> Generator[memoryview, None, memoryview]:
         # A large buffer is a mapping, which takes memory only as the bytes really arrive.

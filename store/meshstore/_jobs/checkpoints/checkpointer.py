@@ -110,7 +110,8 @@ class Checkpointer:
             without reading the files.
         group: The process group whose ranks take part. By default, all ranks do.
         allow_pickle: Whether to save and restore values that can only be kept as pickles. Restoring
-            a pickle can run any code, so pass this only for files that you trust.
+            a pickle can run any code, so pass this only if you trust the files, and everyone
+            who has the store's address.
         store_name: The name of the store to use, if it is running. It is ignored with `address`. A
             store that this job started ends with the job, so a signal that kills the job then
             loses the steps that are not yet durable, which are at most two.

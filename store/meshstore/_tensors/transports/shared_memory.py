@@ -33,7 +33,7 @@ class SharedMemory(Transport):
 
     @classmethod
     async def open(cls, volume: VolumeInfo, link: Link) -> "SharedMemory":
-        return cls(volume, link, await in_thread(_receive_memory, volume, link.timeout))
+        return cls(volume, link, await in_thread(_receive_memory, volume, link))
 
     async def read(self, lease: Lease, extents: Extents, source: Selection, target: Span) -> None:
         await self._copy(Span(source, lease.memory(self.arena, extents)), target)
@@ -49,13 +49,14 @@ class SharedMemory(Transport):
             raise self.link.broken()
 
 
-def _receive_memory(volume: VolumeInfo, timeout: float) -> int:
+def _receive_memory(volume: VolumeInfo, link: Link) -> int:
     """Fetch the file descriptor of the volume's arena."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(timeout)
+            connection.settimeout(link.timeout)
             connection.connect(sockets.memory_socket(volume.endpoint.unix))
             sockets.check_own_user(connection)
+            connection.sendall(link.proof(b"memory", b""))
             _, fds, _, _ = socket.recv_fds(connection, 1, 1)
             if not fds:
                 raise OSError(
