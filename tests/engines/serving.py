@@ -72,7 +72,7 @@ class Server:
             "MESHSTORE_ADDRESS": str(model.parent / "address"),
             "PYTHONPATH": os.pathsep.join(paths),
             "VLLM_SERVER_DEV_MODE": "1",
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int("--enable-lora" in flags)),
         }
         self.start()
 
