@@ -70,6 +70,10 @@ class _Peer:
         self.tell(*command)
         return self.answer()
 
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
 
 class _NetworkRun:
     def __init__(self, setup: Setup, network: Network, folder: Path, services: ExitStack) -> None:
@@ -85,23 +89,18 @@ class _NetworkRun:
 
     def rows(self) -> Iterator[Result]:
         flags = f"--bind={self.there.ip}", f"--address-file={self.address}"
-        self._start(self.there, "serve", *flags, **NOT_ENCRYPTED)
+        _start(self.services, self.there, "serve", *flags, **NOT_ENCRYPTED)
         _ask_all([self.writer, *self.readers], "connect", self.address)
         yield from self._other_ways()
         self.writer.tell("hold_model", MANY_WRITERS)
         self.reader.ask("hold_model")
         self.writer.answer()
         yield from self._gets("no volume here")
-        yield from self._beside_stream()
-        self._start(self.here, "worker", self.address)
+        with ExitStack() as others:  # they take a third of the run's memory, so they end early
+            yield from self._beside_stream(others)
+        _start(self.services, self.here, "worker", self.address)
         yield from self._gets("host cache")
         yield from self._deltas()
-
-    def _start(self, host: Host, *command: str, **env: str) -> None:
-        process = host.start("-m", "meshstore", *command, env=env)
-        self.services.callback(process.wait)
-        self.services.callback(process.terminate)
-        _next_line(process)  # it is ready
 
     def _other_ways(self) -> Iterator[Row]:
         rendezvous, nbytes = str(self.folder / "gloo"), self.setup.nbytes
@@ -132,13 +131,13 @@ class _NetworkRun:
         once = Reference("reader", [one])
         yield Row(f"  on the wire, {READERS} readers", [many], 0, once, target, unit="MB")
 
-    def _beside_stream(self) -> Iterator[Result]:
+    def _beside_stream(self, others: ExitStack) -> Iterator[Result]:
         """The same gets from a store that encrypts, and from one with NIXL, over the same TCP."""
         stream, encrypted, size = "Stream (not encrypted)", "Stream (encrypted)", self.setup.size
         pairs = {stream: (self.writer, self.reader)}
-        pairs[encrypted] = self._another_store("Stream", {"MESHSTORE_ENCRYPT": "1"})
+        pairs[encrypted] = self._another_store(others, "Stream", {"MESHSTORE_ENCRYPT": "1"})
         if nixl.installed_build():
-            pairs["NIXL"] = self._another_store("NIXL", UCX_OVER_TCP)
+            pairs["NIXL"] = self._another_store(others, "NIXL", UCX_OVER_TCP)
         else:
             yield Skipped("Get between hosts by NIXL", "it needs the nixl extra")
 
@@ -160,13 +159,17 @@ class _NetworkRun:
                 ENCRYPTED_TARGET if name == encrypted else None,
             )
 
-    def _another_store(self, transport: str, env: dict[str, str]) -> tuple[_Peer, _Peer]:
+    def _another_store(
+        self, cleanup: ExitStack, transport: str, env: dict[str, str]
+    ) -> tuple[_Peer, _Peer]:
         """With a writer and a reader of its own, as UCX is set for a whole process."""
         address, nbytes = f"{self.address}-{transport}", self.setup.nbytes
         writer = _Peer(self.there, "WriterHost", nbytes, self.folder, **env)
         reader = _Peer(self.here, "ReaderHost", nbytes, self.folder, **env)
         flags = f"--bind={self.there.ip}", f"--address-file={address}", f"--name={transport}"
-        self._start(self.there, "serve", *flags, f"--transport={transport}", **env)
+        _start(cleanup, self.there, "serve", *flags, f"--transport={transport}", **env)
+        cleanup.callback(writer.end)
+        cleanup.callback(reader.end)
         _ask_all([writer, reader], "connect", address)
         return writer, reader
 
@@ -225,6 +228,13 @@ class _NetworkRun:
         megabytes = (sum(self.here.wire_bytes()) - before) / 1e6
         _ask_all(readers, "check_columns" if method == "get_sharded" else "check")
         return seconds, megabytes
+
+
+def _start(cleanup: ExitStack, host: Host, *command: str, **env: str) -> None:
+    process = host.start("-m", "meshstore", *command, env=env)
+    cleanup.callback(process.wait)
+    cleanup.callback(process.terminate)
+    _next_line(process)  # it is ready
 
 
 def _ask_all(peers: list[_Peer], *command: object) -> list[Any]:
