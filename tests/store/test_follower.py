@@ -113,7 +113,7 @@ def test_bad_input_is_refused(any_store, key):
         follower.update(state(0), -1)
     with pytest.raises(TypeError, match="group must be a process group"):
         ts.Follower(key, any_store)
-    with pytest.raises(ts.UnavailableError, match="no store"):
+    with pytest.raises(ts.UnavailableError, match="store 'never started'"):
         ts.Follower(key, store_name="never started").update(state(0))
 
 
