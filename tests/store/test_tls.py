@@ -1,6 +1,7 @@
 """Who passes the TLS handshake. This process plays another host, and so dials TCP."""
 
 import asyncio
+import contextlib
 import socket
 import ssl
 from pathlib import Path
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 import meshstore as ts
 from meshstore_core import addresses, host
 from meshstore_core.net import server, sockets, tls
+from support.certificates import python_context
 from support.standing import Standing, open_link
 from support.waiting import eventually
 
@@ -46,14 +48,14 @@ def challenge(secure, context):
 
 
 def test_only_the_secrets_certificate_is_admitted(secure):
-    assert len(challenge(secure, tls.contexts(secure.address.secret).dialing)) == 16
-    for context in (tls.contexts.__wrapped__(bytes(32)).dialing, ssl.create_default_context()):
+    assert len(challenge(secure, python_context(secure.address.secret))) == 16
+    for context in (python_context(bytes(32)), ssl.create_default_context()):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         assert challenge(secure, context) == b""
 
 
 async def test_a_server_with_another_secret_is_told_nothing(secure, connect):
-    admitted, context = [], tls.contexts.__wrapped__(bytes(32)).serving
+    admitted, context = [], python_context(bytes(32), is_server=True)
     context.verify_mode = ssl.CERT_NONE
     async with await asyncio.start_server(
         lambda *ends: admitted.append(ends), "127.0.0.1", ssl=context
@@ -67,7 +69,8 @@ async def test_a_server_with_another_secret_is_told_nothing(secure, connect):
 async def test_neither_end_falls_back_to_clear_text(secure, connect, monkeypatch):
     with socket.create_connection(secure.address.controller.tcp, timeout=60) as plain:
         plain.sendall(bytes(48))
-        assert len(plain.recv(16)) < 16  # no challenge
+        with contextlib.suppress(ConnectionResetError):  # it closed with our bytes unread
+            assert len(plain.recv(16)) < 16  # no challenge
 
     def greet_in_clear_text(reader, writer):
         writer.write(bytes(48))

@@ -1,8 +1,14 @@
-"""Throwaway certificates for Monarch's own TLS, made by the `openssl` command."""
+"""Throwaway certificates for Monarch's own TLS, and Python's `ssl` as a peer for ours."""
 
 import ipaddress
+import ssl
 import subprocess
+import tempfile
 from pathlib import Path
+
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from meshstore_core.net import tls
 
 _NEW = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
 
@@ -35,3 +41,16 @@ def _alternative_name(host: str) -> str:
         return f"IP:{ipaddress.ip_address(host)}"
     except ValueError:
         return f"DNS:{host}"
+
+
+def python_context(secret: bytes, is_server: bool = False) -> ssl.SSLContext:
+    """A context of Python's own `ssl` that shows the secret's certificate, and trusts no other."""
+    certificate, key = tls.identity(secret)
+    public = certificate.public_bytes(Encoding.PEM)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    context.load_verify_locations(cadata=public.decode())
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(public + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+        context.load_cert_chain(file.name)
+    return context

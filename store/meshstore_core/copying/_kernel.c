@@ -539,9 +539,30 @@ static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* A loop over SSL_read, for net/tls_transport.py. It is here because this is our only C. */
+typedef int (*Read)(void *source, void *into, int size);
+
+static PyObject *fill(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long read, source;
+    Py_buffer into;
+    if (!PyArg_ParseTuple(args, "KKw*", &read, &source, &into)) return NULL;
+    Py_ssize_t size = 0;
+    int result = 1;
+    Py_BEGIN_ALLOW_THREADS
+    while (size < into.len && result > 0) {
+        int room = (int)MIN(into.len - size, INT_MAX);
+        result = ((Read)(uintptr_t)read)((void *)(uintptr_t)source, (char *)into.buf + size, room);
+        size += MAX(result, 0);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&into);
+    return Py_BuildValue("ni", size, result);
+}
+
 static PyMethodDef functions[] = {
     {"prepare", prepare, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
+    {"fill", fill, METH_VARARGS, NULL},
     {"time_copy", time_copy, METH_VARARGS, NULL},
     {"method_count", method_count, METH_NOARGS, NULL},
     {"evict", evict, METH_VARARGS, NULL},

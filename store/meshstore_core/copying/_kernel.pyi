@@ -18,6 +18,13 @@ def copy(
     `method` is the number of a `methods.Method`.
     """
 
+def fill(read: int, source: int, into: memoryview) -> tuple[int, int]:
+    """Call `read(source, address, size)` until `into` is full or it fails, all without the GIL.
+
+    `read` is the address of a C function like `SSL_read`, which returns how many bytes it wrote, or
+    else 0 or less. Returns the bytes in all, and the last call's result.
+    """
+
 def time_copy(
     source: tuple[Any, bytes, int], target: tuple[Any, bytes, int], nbytes: int, method: int
 ) -> float:

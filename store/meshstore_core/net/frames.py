@@ -20,7 +20,7 @@ import hmac
 import mmap
 import os
 import struct
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import cast
 
 from ..messages.records import PROTOCOL
@@ -37,9 +37,6 @@ ALIGNMENT = 64
 NONCE = 16
 PROOF = 32
 HANDSHAKE_SECONDS = 5.0
-# The event loop encrypts all of one write into a buffer, and copies that twice on its way to the
-# socket. This much stays in the processor's cache meanwhile.
-TLS_WRITE_BYTES = 256 << 10
 
 _PROOF_PREFIX = b"meshstore %d " % PROTOCOL
 _READ_AHEAD = 64 << 10
@@ -50,6 +47,13 @@ Parser = Generator[memoryview | None, None, None]
 
 class MalformedError(Exception):
     """The peer does not speak the protocol; its connection is dropped."""
+
+
+class WrongPeerError(ConnectionError):
+    """The process that listens there belongs to another store, or is not the one that was meant."""
+
+    def __str__(self) -> str:
+        return "what answers there is not this store; is the address that of this store?"
 
 
 def proof(secret: bytes, server_name: str, role: bytes, nonces: bytes = b"") -> bytes:
@@ -108,12 +112,7 @@ class Framed(asyncio.BufferedProtocol):
         if not size:
             self.transport.write(head)
             return
-        buffers = [memoryview(head + bytes(_padding(len(message), size))), *payload]
-        if self._is_tls:
-            for group in _groups(buffers, TLS_WRITE_BYTES):
-                self.transport.writelines(group)
-        else:
-            self.transport.writelines(buffers)
+        self.transport.writelines([head + bytes(_padding(len(message), size)), *payload])
 
     def divert_payload(self) -> None:
         """Receive the rest of the current payload into scratch memory, as its caller has left."""
@@ -126,7 +125,6 @@ class Framed(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._is_tls = transport.get_extra_info("ssl_object") is not None
         self._parser = self.parse()
         self._advance()
 
@@ -182,21 +180,6 @@ class Framed(asyncio.BufferedProtocol):
             # Left to itself, the event loop would drop the transport without calling `close`.
             self.close()
             raise
-
-
-def _groups(buffers: list[memoryview], limit: int) -> Iterator[list[memoryview]]:
-    """Cut and group buffers, so that each group but the last has `limit` bytes."""
-    group: list[memoryview] = []
-    room = limit
-    for buffer in buffers:
-        while len(buffer) >= room:
-            yield [*group, buffer[:room]]
-            buffer, group, room = buffer[room:], [], limit
-        if buffer:
-            group.append(buffer)
-            room -= len(buffer)
-    if group:
-        yield group
 
 
 def _padding(message_size: int, payload_size: int) -> int:

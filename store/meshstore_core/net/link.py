@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-import ssl
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +12,8 @@ from .. import host
 from ..errors import DeadlineError, UnavailableError, error_from_data
 from ..messages.records import Endpoint
 from ..messages.requests import Reply, Request, reply_decoder
-from . import sockets, tls
-from .frames import Framed, MalformedError, Parser, dial_handshake
+from . import sockets
+from .frames import Framed, MalformedError, Parser, WrongPeerError, dial_handshake
 
 _encode = msgpack.Encoder().encode
 _decode_error = msgpack.Decoder(tuple[str, str]).decode
@@ -26,11 +25,6 @@ class BrokenLinkError(UnavailableError):
     is_refusal = False  # the host answered, and nothing of this store listens there
 
 
-class _WrongPeerError(ConnectionError):
-    """The process that listens there belongs to another store, or is not the one that was meant."""
-
-
-_WRONG_PEER = "what answers there is not this store; is the address that of this store?"
 _CLOSED_AT_ONCE = (
     "it closed the connection at once. It may be at its hard limit of open files (ulimit -Hn), or "
     "it may be stopping."
@@ -86,7 +80,7 @@ class Link(Framed):
                 # A TCP port may have passed to another process, which means that ours is gone. The
                 # name of a Unix socket is never reused.
                 broken.is_refusal = isinstance(error, ConnectionRefusedError) or (
-                    isinstance(error, _WrongPeerError) and not is_near
+                    isinstance(error, WrongPeerError) and not is_near
                 )
                 raise broken from None
             raise
@@ -98,21 +92,21 @@ class Link(Framed):
                 "it listens on its own host only; to reach it from here, start it with --bind, "
                 "or with MESHSTORE_BIND set"
             )
-        context = tls.contexts(self._secret).dialing if endpoint.is_tls else None
         dialed = await sockets.dial_host(*endpoint.tcp)
         try:
-            await self._loop.create_connection(
-                lambda: self, sock=dialed, ssl=context, server_hostname="" if context else None
-            )
-        except ssl.SSLError:
-            raise _WrongPeerError(_WRONG_PEER) from None
+            if endpoint.is_tls:
+                from . import tls_transport
+
+                await tls_transport.start(self, dialed, self._secret, is_server=False)
+            else:
+                await self._loop.create_connection(lambda: self, sock=dialed)
         except (ConnectionResetError, BrokenPipeError):
             raise OSError(_CLOSED_AT_ONCE) from None
 
     def _why_closed(self) -> OSError:
         """Infer the reason from how far the handshake got, since the server never gives one."""
         if self._was_greeted:
-            return _WrongPeerError(_WRONG_PEER)
+            return WrongPeerError()
         return OSError(_CLOSED_AT_ONCE)
 
     async def call(

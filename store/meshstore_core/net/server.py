@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import socket
-import ssl
 from collections.abc import Callable, Coroutine
 from inspect import iscoroutine
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,7 @@ from msgspec import DecodeError, msgpack
 from .. import host
 from ..errors import StoreError, error_to_data
 from ..messages.records import Endpoint
-from . import sockets, tls
+from . import sockets
 from .frames import HANDSHAKE_SECONDS, Framed, MalformedError, Parser, serve_handshake
 from .interfaces import BACKLOG
 
@@ -58,7 +57,7 @@ class Server:
         self.secret = secret
         self.name = ""
         self._listeners: list[Listener] = []
-        self._tls: ssl.SSLContext | None = None
+        self._is_tls = False
 
     async def listen(self, unix: str) -> Endpoint:
         """Serve this host on the Unix socket `unix`, which is also this server's name."""
@@ -71,18 +70,22 @@ class Server:
 
     def open_to_hosts(self, listening: socket.socket, advertised: str, is_tls: bool) -> Endpoint:
         """After `listen`, serve on a TCP socket too."""
-        self._tls = tls.contexts(self.secret).serving if is_tls else None
+        self._is_tls = is_tls
         self._listeners.append(Listener(listening, self._admit))
         port = listening.getsockname()[1]
         return Endpoint(host.domain(), self.name, (advertised, port), is_tls)
 
     async def _admit(self, accepted: socket.socket) -> None:
-        context = None if accepted.family == socket.AF_UNIX else self._tls
         loop, connection = asyncio.get_running_loop(), _AcceptedConnection(self)
         try:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
-                    await loop.connect_accepted_socket(lambda: connection, accepted, ssl=context)
+                    if self._is_tls and accepted.family != socket.AF_UNIX:
+                        from . import tls_transport
+
+                        await tls_transport.start(connection, accepted, self.secret, is_server=True)
+                    else:
+                        await loop.connect_accepted_socket(lambda: connection, accepted)
                     await connection.is_settled.wait()
         finally:
             if not connection.is_settled.is_set() and hasattr(connection, "transport"):

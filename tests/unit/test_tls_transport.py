@@ -1,0 +1,111 @@
+"""Our TLS transport against Python's own `ssl`, which blocks in a thread at the other end."""
+
+import asyncio
+import random
+import socket
+
+import pytest
+
+from meshstore_core.copying import _kernel, numpy_runner
+from meshstore_core.net import tls_transport
+from support.certificates import python_context
+from support.waiting import eventually
+
+SECRET = bytes(range(32))
+RECORD = tls_transport.RECORD_BYTES
+
+
+class Recorder(asyncio.BufferedProtocol):
+    def __init__(self):
+        self.buffer, self.reads, self.events = bytearray(1 << 20), [], []
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def get_buffer(self, size_hint):
+        return self.buffer
+
+    def buffer_updated(self, size):
+        self.reads.append(self.buffer[:size])
+
+    def pause_writing(self):
+        self.events.append("paused")
+
+    def resume_writing(self):
+        self.events.append("resumed")
+
+    def connection_lost(self, error):
+        self.events.append("lost")
+
+    @property
+    def received(self):
+        return b"".join(self.reads)
+
+
+@pytest.fixture(params=[(True, _kernel), (False, numpy_runner)], ids=["serving", "dialing"])
+async def ends(request, monkeypatch):
+    is_server, runner = request.param
+    monkeypatch.setattr(tls_transport, "runner", runner)
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        far = socket.create_connection(listening.getsockname(), 60)
+        near, _ = listening.accept()
+    ours, context = Recorder(), python_context(SECRET, not is_server)
+    theirs, _ = await asyncio.gather(
+        asyncio.to_thread(context.wrap_socket, far, server_side=not is_server),
+        tls_transport.start(ours, near, SECRET, is_server),
+    )
+    with theirs:
+        yield ours, theirs
+    ours.transport.abort()
+    await eventually(lambda: near.fileno() == -1)
+    assert ours.events.count("lost") == 1
+
+
+async def test_a_slow_reader_gets_buffers_of_any_size_in_order(ends):
+    ours, theirs = ends
+    rng = random.Random(0)
+    sizes = [0, 1, 700, RECORD, RECORD + 1, tls_transport.JOINED_BYTES + 1, 1 << 20]
+    buffers = [memoryview(rng.randbytes(rng.choice(sizes))) for _ in range(200)]
+    for start in range(0, len(buffers), 5):
+        ours.transport.writelines(buffers[start : start + 5])
+    assert ours.events == ["paused"]
+    sent = b"".join(buffers)
+    with theirs.makefile("rb") as stream:
+        assert await asyncio.to_thread(stream.read, len(sent)) == sent
+    assert ours.events == ["paused", "resumed"]
+
+
+async def test_one_read_takes_many_records_and_none_happens_while_paused(ends):
+    ours, theirs = ends
+    sent = random.Random(1).randbytes(3 * RECORD)
+    ours.transport.pause_reading()
+    await asyncio.to_thread(theirs.sendall, sent)
+    await asyncio.sleep(0.05)
+    assert not ours.reads
+    ours.transport.resume_reading()
+    await eventually(lambda: ours.received == sent)
+    assert len(ours.reads[0]) > RECORD
+
+
+async def test_the_rest_of_a_record_arrives_though_the_socket_is_empty(ends):
+    ours, theirs = ends
+    ours.buffer, sent = bytearray(100), random.Random(2).randbytes(1000)
+    theirs.sendall(sent)
+    await eventually(lambda: ours.received == sent)
+
+
+@pytest.mark.parametrize(
+    "ending", [b"", b"\x17\x03\x03\x00\x20" + bytes(32)], ids=["cut", "forged"]
+)
+async def test_only_authentic_bytes_arrive_before_the_connection_is_lost(ends, ending):
+    ours, theirs = ends
+    theirs.sendall(b"authentic")
+    with socket.fromfd(theirs.fileno(), theirs.family, theirs.type) as beneath:
+        if ending:
+            beneath.sendall(ending)
+        else:
+            beneath.shutdown(socket.SHUT_WR)
+    await eventually(lambda: ours.events == ["lost"])
+    assert ours.received == b"authentic"
+    ours.transport.write(b"too late")
+    assert ours.transport.is_closing()
