@@ -61,7 +61,8 @@ test-sanitized: $(READY)
 	$(COMPILE) -O1 -g -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all \
 		$(KERNEL) -o build/sanitized/meshstore_core/copying/_kernel.abi3.so
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONPATH=build/sanitized $(BIN)/python -m pytest --noconftest --capture=sys tests/unit/test_kernel.py
+		PYTHONPATH=build/sanitized $(BIN)/python -m pytest --noconftest --capture=sys \
+		tests/unit/test_kernel.py tests/unit/test_tls_transport.py
 
 # Against a real vLLM, in an environment of its own. It takes about 15 minutes.
 test-vllm: test-vllm-quick

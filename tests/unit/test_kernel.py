@@ -5,7 +5,6 @@ an allocation of its own, of just the size that is declared, so that one byte to
 """
 
 import ctypes
-import io
 import itertools
 import os
 import platform
@@ -201,27 +200,6 @@ def test_a_row_may_reach_its_buffers_last_byte_and_no_further(runner):
 def test_a_table_is_whole_rows(runner, size, columns):
     with pytest.raises(ValueError, match="whole rows"):
         runner.prepare(bytes(size), columns)
-
-
-@pytest.mark.parametrize("runner", RUNNERS)
-@pytest.mark.parametrize(
-    ("room", "last", "outcome"),
-    [(0, 0, (0, 1)), (7, 0, (7, 1)), (10, 0, (10, 1)), (11, 0, (10, 0)), (99, -1, (10, -1))],
-)
-def test_fill_reads_until_the_buffer_is_full_or_the_reader_fails(runner, room, last, outcome):
-    stream, sources = io.BytesIO(b"0123456789"), set()
-
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-    def read(source, address, size):
-        sources.add(source)
-        data = stream.read(min(size, 3))
-        ctypes.memmove(address, data, len(data))
-        return len(data) or last
-
-    into = np.zeros(room, np.uint8)
-    assert runner.fill(ctypes.cast(read, ctypes.c_void_p).value, 2**40, into.data) == outcome
-    assert into.tobytes() == b"0123456789"[:room].ljust(room, b"\0")
-    assert sources <= {2**40}
 
 
 @pytest.mark.parametrize("runner", RUNNERS)

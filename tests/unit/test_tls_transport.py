@@ -1,21 +1,26 @@
 """Our TLS transport against Python's own `ssl`, which blocks in a thread at the other end."""
 
 import asyncio
+import contextlib
+import itertools
 import random
 import socket
+import time
 
 import pytest
+import uvloop
 
-from meshstore_core.copying import _kernel, numpy_runner
 from meshstore_core.net import tls_transport
 from support.certificates import python_context
 from support.waiting import eventually
 
 SECRET = bytes(range(32))
-RECORD = tls_transport.RECORD_BYTES
+RECORD = 16 << 10
 
 
 class Recorder(asyncio.BufferedProtocol):
+    is_slow = False
+
     def __init__(self):
         self.buffer, self.reads, self.events = bytearray(1 << 20), [], []
 
@@ -27,6 +32,9 @@ class Recorder(asyncio.BufferedProtocol):
 
     def buffer_updated(self, size):
         self.reads.append(self.buffer[:size])
+        if self.is_slow:
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self.transport.resume_reading)
 
     def pause_writing(self):
         self.events.append("paused")
@@ -42,10 +50,8 @@ class Recorder(asyncio.BufferedProtocol):
         return b"".join(self.reads)
 
 
-@pytest.fixture(params=[(True, _kernel), (False, numpy_runner)], ids=["serving", "dialing"])
-async def ends(request, monkeypatch):
-    is_server, runner = request.param
-    monkeypatch.setattr(tls_transport, "runner", runner)
+@contextlib.asynccontextmanager
+async def connected(is_server):
     with socket.create_server(("127.0.0.1", 0)) as listening:
         far = socket.create_connection(listening.getsockname(), 60)
         near, _ = listening.accept()
@@ -61,13 +67,30 @@ async def ends(request, monkeypatch):
     assert ours.events.count("lost") == 1
 
 
-async def test_a_slow_reader_gets_buffers_of_any_size_in_order(ends):
-    ours, theirs = ends
+@pytest.fixture(params=[(True, True), (False, False)], ids=["serves", "dials with no kernel"])
+async def ends(request, monkeypatch):
+    is_server, is_compiled = request.param
+    monkeypatch.setattr(tls_transport, "IS_COMPILED", is_compiled)
+    async with connected(is_server) as both:
+        yield both
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_slow_reader_gets_buffers_of_any_size_in_order(run):
+    async def main():  # uvloop keeps the buffers that it has not sent, where asyncio copies them
+        async with connected(is_server=True) as (ours, theirs):
+            await send_to_slow_reader(ours, theirs)
+
+    run(main())
+
+
+async def send_to_slow_reader(ours, theirs):
     rng = random.Random(0)
-    sizes = [0, 1, 700, RECORD, RECORD + 1, tls_transport.JOINED_BYTES + 1, 1 << 20]
-    buffers = [memoryview(rng.randbytes(rng.choice(sizes))) for _ in range(200)]
-    for start in range(0, len(buffers), 5):
-        ours.transport.writelines(buffers[start : start + 5])
+    sizes = [0, 1, 700, RECORD, RECORD + 1, tls_transport.CHUNK_BYTES + 1, 1 << 20]
+    sizes = [700] * 10 + rng.choices(sizes, k=200)
+    buffers = [memoryview(rng.randbytes(size)) for size in sizes]
+    for start in range(0, len(buffers), 2):
+        ours.transport.writelines(buffers[start : start + 2])
     assert ours.events == ["paused"]
     sent = b"".join(buffers)
     with theirs.makefile("rb") as stream:
@@ -84,12 +107,28 @@ async def test_one_read_takes_many_records_and_none_happens_while_paused(ends):
     assert not ours.reads
     ours.transport.resume_reading()
     await eventually(lambda: ours.received == sent)
-    assert len(ours.reads[0]) > RECORD
+    assert (len(ours.reads[0]) > RECORD) == tls_transport.IS_COMPILED
+
+
+async def test_a_fast_sender_leaves_the_event_loop_its_turns(ends, monkeypatch):
+    ours, theirs = ends
+    monkeypatch.setattr(tls_transport, "MAX_PAYLOAD", RECORD)
+    ours.buffer, sent = bytearray(RECORD), random.Random(3).randbytes(8 << 20)
+    sending, sizes = asyncio.create_task(asyncio.to_thread(theirs.sendall, sent)), [0]
+    async with asyncio.timeout(60):
+        while sizes[-1] < len(sent):
+            time.sleep(0.002)  # the loop is busy, so that the socket fills up
+            await asyncio.sleep(0)
+            sizes.append(sum(map(len, ours.reads)))
+    await sending
+    assert ours.received == sent
+    assert max(after - before for before, after in itertools.pairwise(sizes)) <= 512 << 10
 
 
 async def test_the_rest_of_a_record_arrives_though_the_socket_is_empty(ends):
     ours, theirs = ends
     ours.buffer, sent = bytearray(100), random.Random(2).randbytes(1000)
+    ours.is_slow = True
     theirs.sendall(sent)
     await eventually(lambda: ours.received == sent)
 

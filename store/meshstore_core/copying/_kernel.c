@@ -17,6 +17,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <time.h>
 
 #ifdef __x86_64__
@@ -539,30 +540,45 @@ static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* A loop over SSL_read, for net/tls_transport.py. It is here because this is our only C. */
-typedef int (*Read)(void *source, void *into, int size);
+/* This function is for net/tls_transport.py, and is here because this is our only C. */
 
-static PyObject *fill(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long long read, source;
+enum { SSL_ERROR_NONE = 0, SSL_ERROR_WANT_READ = 2 };
+typedef int (*SslRead)(void *ssl, void *into, int size);
+typedef int (*SslGetError)(const void *ssl, int result);
+typedef int (*BioWrite)(void *bio, const void *bytes, int size);
+
+static PyObject *decrypt(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long ssl_read, ssl_get_error, bio_write, ssl, bio;
+    int fd, error = SSL_ERROR_NONE;
     Py_buffer into;
-    if (!PyArg_ParseTuple(args, "KKw*", &read, &source, &into)) return NULL;
     Py_ssize_t size = 0;
-    int result = 1;
+    if (!PyArg_ParseTuple(args, "(kkk)kkiw*", &ssl_read, &ssl_get_error, &bio_write, &ssl, &bio,
+                          &fd, &into))
+        return NULL;
     Py_BEGIN_ALLOW_THREADS
-    while (size < into.len && result > 0) {
+    while (size < into.len) {
         int room = (int)MIN(into.len - size, INT_MAX);
-        result = ((Read)(uintptr_t)read)((void *)(uintptr_t)source, (char *)into.buf + size, room);
-        size += MAX(result, 0);
+        int result = ((SslRead)ssl_read)((void *)ssl, (char *)into.buf + size, room);
+        error = ((SslGetError)ssl_get_error)((void *)ssl, result);
+        if (error == SSL_ERROR_NONE) {
+            size += result;
+            continue;
+        }
+        if (error != SSL_ERROR_WANT_READ) break;
+        char records[128 << 10];
+        ssize_t received = recv(fd, records, sizeof records, MSG_DONTWAIT);
+        if (received <= 0) break;
+        ((BioWrite)bio_write)((void *)bio, records, (int)received);
     }
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&into);
-    return Py_BuildValue("ni", size, result);
+    return Py_BuildValue("ni", size, error);
 }
 
 static PyMethodDef functions[] = {
     {"prepare", prepare, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},
-    {"fill", fill, METH_VARARGS, NULL},
+    {"decrypt", decrypt, METH_VARARGS, NULL},
     {"time_copy", time_copy, METH_VARARGS, NULL},
     {"method_count", method_count, METH_NOARGS, NULL},
     {"evict", evict, METH_VARARGS, NULL},

@@ -18,11 +18,14 @@ def copy(
     `method` is the number of a `methods.Method`.
     """
 
-def fill(read: int, source: int, into: memoryview) -> tuple[int, int]:
-    """Call `read(source, address, size)` until `into` is full or it fails, all without the GIL.
+def decrypt(
+    functions: tuple[int, int, int], ssl: int, bio: int, fd: int, into: memoryview
+) -> tuple[int, int]:
+    """Fill `into` from a TLS connection, as far as its socket has bytes, without the GIL.
 
-    `read` is the address of a C function like `SSL_read`, which returns how many bytes it wrote, or
-    else 0 or less. Returns the bytes in all, and the last call's result.
+    `functions` are the addresses of OpenSSL's `SSL_read`, `SSL_get_error` and `BIO_write`. `bio`
+    is the memory that `ssl` reads, which is refilled from the socket `fd` unless that is -1.
+    Returns the number of bytes, and OpenSSL's code for why it stopped.
     """
 
 def time_copy(

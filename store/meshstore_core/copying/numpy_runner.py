@@ -18,7 +18,6 @@ _SLICE_BYTES = 1 << 20
 _LIMIT = 2**63
 
 _Block = NDArray[np.uint8]
-_Read = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
 
 
 class _TableRow(NamedTuple):
@@ -40,15 +39,6 @@ class _TableRow(NamedTuple):
 
 def method_count() -> int:
     return 1
-
-
-def fill(read: int, source: int, into: memoryview) -> tuple[int, int]:
-    size, result = 0, 1
-    while size < len(into) and result > 0:
-        rest = ctypes.c_char.from_buffer(into, size)
-        result = _Read(read)(source, ctypes.byref(rest), min(len(into) - size, _SLICE_BYTES))
-        size += max(result, 0)
-    return size, result
 
 
 def prepare(cells: bytes, columns: int) -> tuple[Any, bytes]:
