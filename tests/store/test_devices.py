@@ -570,8 +570,9 @@ async def the_transport_goes_on_while_the_device_is_busy(given):
 
         async def move(batch, buffers, moves=moves):
             moves.append(batch)
-            if len(moves) == 1:
+            if len(moves) == 2:  # any earlier, and the second buffer might never be filled
                 devices.pause(True)
+            elif len(moves) == 1:
                 try:
                     await eventually(lambda: counter("waiting threads") and len(moves) > 1)
                 finally:

@@ -23,16 +23,11 @@ _FOLDS = {
 
 def stored_dtype(group: Group) -> torch.dtype:
     """Return the torch dtype of a group of stored tensors."""
-    return _named(group.dtype)
-
-
-@cache
-def _named(name: str) -> torch.dtype:
-    dtype = getattr(torch, name, None)
+    dtype = getattr(torch, group.dtype, None)
     if not isinstance(dtype, torch.dtype):
         raise InvalidTypeError(
-            f"a tensor was stored as {name}, which torch {torch.__version__} lacks; upgrade "
-            "torch here, or have its writer put a view of it as uint8"
+            f"a tensor was stored as {group.dtype}, which torch {torch.__version__} lacks; "
+            "upgrade torch here, or have its writer put a view of it as uint8"
         )
     return dtype
 
