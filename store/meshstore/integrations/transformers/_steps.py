@@ -18,7 +18,7 @@ from meshstore._state.objects import PerRank
 from meshstore._tensors.checkpoint_files.manifest import MANIFEST
 from meshstore._tensors.checkpoint_files.run_folder import RunFolder
 from meshstore_core.errors import CheckpointError, CheckpointNotFoundError, StoreError
-from meshstore_core.storage import location_of
+from meshstore_core.storage import Location, location_of
 
 from ._signposts import STATE, Signposts, is_signpost, step_of
 
@@ -205,13 +205,28 @@ class Steps:
     def _is_own(self) -> bool:
         return self._source in map(self.path, self._steps)
 
+    def _checkpoint_at(self, location: Location) -> str | None:
+        """Return the path of the step or the `Trainer`'s own checkpoint that is there, if any.
+
+        Steps are told apart by their paths. So one of this run gets the path that `path` gives it,
+        also if it was reached through a link. Under another, the best would be deleted as old.
+        """
+        if location.is_remote:
+            return str(location) if is_ours(location) else None
+        if not is_ours(location) and not (location / STATE).exists():
+            return None
+        for own in map(self.path, self._steps):
+            if os.path.realpath(own) == os.path.realpath(str(location)):
+                return own
+        return str(location)
+
     def _find(self, wanted: Any) -> str:
         """Return the path of a step or of the `Trainer`'s own checkpoint, or "" for none."""
         if wanted is True:
             return self._find_newest()
         given = location_of(wanted)
-        if is_ours(given) or (not given.is_remote and (given / STATE).exists()):
-            return str(given)
+        if checkpoint := self._checkpoint_at(given):
+            return checkpoint
         step = None if given.is_remote else step_of(given.name)
         if step is not None:
             if os.path.realpath(str(given.parent)) != os.path.realpath(self._args.output_dir):
@@ -221,7 +236,7 @@ class Steps:
             if given.exists() and step > max(self._steps, default=-1):
                 return self._find_newest()  # a kill lost that step
         if steps := RunFolder(given).steps():
-            return str(RunFolder(given).path(steps[-1]))
+            return self._find(RunFolder(given).path(steps[-1]))
         raise CheckpointNotFoundError(
             f"there is no checkpoint at {given}. {self._folder.root} has the steps {self._steps}."
         )
@@ -249,8 +264,8 @@ class Steps:
         recorded = location_of(self.note.best)
         beside = location_of(self._source).parent / recorded.name
         for best in beside, recorded:
-            if is_ours(best) or (not best.is_remote and (best / STATE).exists()):
-                return str(best)
+            if checkpoint := self._checkpoint_at(best):
+                return checkpoint
         if self._args.load_best_model_at_end:
             raise CheckpointNotFoundError(
                 f"the best checkpoint, {recorded}, is gone, so load_best_model_at_end cannot be "
