@@ -172,16 +172,17 @@ def test_only_a_run_that_lost_its_first_saves_starts_afresh(tmp_path, any_store)
         trainer(tmp_path, options=options).train(get_last_checkpoint(tmp_path))
 
 
-def test_the_best_step_is_kept_after_a_resume_through_a_link(tmp_path, any_store):
+def test_the_best_step_outlasts_a_resume_through_a_link_and_its_loss_raises(tmp_path, any_store):
     class Scored(Ours):
         def evaluation_loop(self, *args, **kwargs):
             output = super().evaluation_loop(*args, **kwargs)
             output.metrics["eval_loss"] = float(self.state.global_step)
             return output
 
-    def run(max_steps, resume):
+    def run(max_steps, resume, callbacks=None):
         data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
         options = {"checkpoint_options": {"store_name": any_store}, "eval_dataset": data}
+        options["callbacks"] = callbacks
         arguments = BEST | {"max_steps": max_steps, "save_steps": 2, "save_total_limit": 2}
         scored = trainer(tmp_path / "out", None, options, Scored, **arguments)
         scored.train(resume)
@@ -191,6 +192,13 @@ def test_the_best_step_is_kept_after_a_resume_through_a_link(tmp_path, any_store
     (tmp_path / "link").symlink_to(tmp_path / "out")
     assert run(8, str(tmp_path / "link/_checkpoints/step-4")) == best
     assert steps(tmp_path) == [2, 8]
+
+    class Deletes(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            shutil.rmtree(tmp_path / "out/_checkpoints/step-2")
+
+    with pytest.raises(ts.CheckpointNotFoundError, match="step-2"):
+        run(10, True, [Deletes])
 
 
 def test_a_weight_that_was_trained_and_then_frozen_is_saved_with_an_adapter(tmp_path, any_store):

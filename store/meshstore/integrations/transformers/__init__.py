@@ -258,7 +258,7 @@ class CheckpointMixin(Trainer):
     def _load_best_model(self) -> None:
         steps = self._kept_steps
         best = steps and steps.behind(self.state.best_model_checkpoint)
-        if steps and best and steps.checkpoints.holds(best):
+        if steps and best and os.path.basename(best).startswith("step-"):
             steps.checkpoints.restore_from(best, self._objects(only_model=True))
         else:
             super()._load_best_model()
