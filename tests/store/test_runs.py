@@ -240,6 +240,19 @@ def test_a_flipped_format_number_costs_one_step_and_the_commands_show_it(
         assert restore(reader) == (2, 2)
 
 
+def test_verify_passes_no_run_with_a_step_that_it_did_not_read(any_store, tmp_path, command):
+    with ts.Checkpointer(tmp_path / "run", store_name=any_store) as checkpoints:
+        for step in 1, 2:
+            checkpoints.save(step, state_of(step))
+    (tmp_path / "run/step-2/meshstore.json").unlink()
+    code, output = command("verify", tmp_path / "run")
+    assert (code, output.count("OK"), output.count("DAMAGED")) == (1, 1, 1)
+    assert "step-2 holds weights but no meshstore.json" in output
+    (tmp_path / "unwritten/step-1").mkdir(parents=True)
+    code, output = command("verify", tmp_path / "unwritten", "--json")
+    assert code == 1 and '"ok": false' in output
+
+
 def test_a_handler_is_installed_only_on_request_and_time_is_counted_from_the_last_save(
     any_store, tmp_path, monkeypatch, caplog
 ):

@@ -4,12 +4,12 @@ They work on a disk or in object storage, and need no running store.
 """
 
 import asyncio
+import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -19,10 +19,11 @@ from meshstore._tensors.checkpoint_files import offline
 from meshstore._tensors.checkpoint_files.casting import check_dtype
 from meshstore._tensors.checkpoint_files.file_names import holds_state
 from meshstore._tensors.checkpoint_files.files import disk_errors
+from meshstore._tensors.checkpoint_files.manifest import MANIFEST
 from meshstore._tensors.checkpoint_files.model import Checkpoint
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
-from meshstore._tensors.checkpoint_files.run_folder import RunFolder
-from meshstore_core.errors import StoreError
+from meshstore._tensors.checkpoint_files.run_folder import RunFolder, SavedStep
+from meshstore_core.errors import CheckpointError, StoreError
 from meshstore_core.schema import entry_name
 from meshstore_core.storage import location_of
 
@@ -38,6 +39,8 @@ from .output import (
     size,
     warn,
 )
+
+Step = dict[str, Any]  # as `--json` prints it
 
 CheckpointPath = Annotated[
     str,
@@ -77,7 +80,8 @@ def inspect(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Js
     """List a checkpoint's entries, or a run's steps."""
     run = _as_run(path)
     if run is not None:
-        return _print_steps(run, as_json)
+        steps = _steps_of(run)
+        return print_json({"steps": steps}) if as_json else _print_steps(steps)
     checkpoint = open_checkpoint(path, allow_pickle)
     entries = []
     first_names: dict[object, str] = {}
@@ -105,10 +109,11 @@ def verify(path: CheckpointPath, allow_pickle: AllowPickle = False, as_json: Jso
     the format has them. The exit code is 1 if the checkpoint is damaged or cannot be read.
     Given a run's folder, it checks every step.
     """
-    run = _as_run(path)
-    if run is not None:
-        return _print_steps(run, as_json, partial(_verified, allow_pickle=allow_pickle))
     try:
+        run = _as_run(path)
+        steps = [] if run is None else _steps_of(run) + _steps_without_manifest(run)
+        if steps:
+            return _verify_steps(steps, allow_pickle, as_json)
         checkpoint = _verified(path, allow_pickle)
     except StoreError as error:
         if as_json:
@@ -198,31 +203,45 @@ def _as_run(path: str) -> RunFolder | None:
     return run if run.numbers() or run.steps_set_aside() else None
 
 
-def _print_steps(
-    run: RunFolder, as_json: bool, check: Callable[[str], object] | None = None
-) -> None:
-    """Show a run's steps, and with `check` exit with 1 if it raises for one."""
-    steps: list[dict[str, Any]] = []
-    steps += [saved._asdict() | {"is_set_aside": False} for saved in run.history()]
-    steps += [saved._asdict() | {"is_set_aside": True} for saved in run.steps_set_aside()]
+def _steps_of(run: RunFolder) -> list[Step]:
+    steps = [saved._asdict() | {"is_set_aside": False} for saved in run.history()]
+    return steps + [saved._asdict() | {"is_set_aside": True} for saved in run.steps_set_aside()]
+
+
+def _steps_without_manifest(run: RunFolder) -> list[Step]:
+    """Return the folders that a run does not list as steps, and a restore skips as damaged."""
+    steps = []
+    for number in filter(run.lacks_manifest, run.numbers()):
+        path = str(run.path(number))
+        saved = SavedStep(number, path, os.path.getmtime(path), nbytes=0, metric=None)
+        error = f"{path} holds weights but no {MANIFEST}, so a run cannot resume from it"
+        steps.append(saved._asdict() | {"is_set_aside": False, "error": error})
+    return steps
+
+
+def _verify_steps(steps: list[Step], allow_pickle: bool, as_json: bool) -> None:
     for step in steps:
         try:
-            if check is not None:
-                check(step["path"])
+            if "error" in step:
+                raise CheckpointError(step["error"])
+            _verified(step["path"], allow_pickle)
         except StoreError as error:
             step["error"] = str(error)
             report(error)
     is_ok = not any("error" in step for step in steps)
     if as_json:
-        print_json({"steps": steps} | ({"ok": is_ok} if check else {}))
+        print_json({"steps": steps, "ok": is_ok})
     else:
-        rows = [_step_row(step, is_checked=check is not None) for step in steps]
-        print_table([">Step", ">Age", ">Size", ">Metric", "State"], rows)
-    if not is_ok:
-        raise typer.Exit(1)
+        _print_steps(steps, is_checked=True)
+    raise typer.Exit(0 if is_ok else 1)
 
 
-def _step_row(step: dict[str, Any], is_checked: bool) -> list[object]:
+def _print_steps(steps: list[Step], is_checked: bool = False) -> None:
+    rows = [_step_row(step, is_checked) for step in steps]
+    print_table([">Step", ">Age", ">Size", ">Metric", "State"], rows)
+
+
+def _step_row(step: Step, is_checked: bool) -> list[object]:
     age = timedelta(seconds=max(round(time.time() - step["saved_at"]), 0))
     metric = "" if step["metric"] is None else f"{step['metric']:.6g}"
     notes = []
