@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import meshstore.sync as ts
+from meshstore.integrations.vllm.server import Server
 from meshstore_core import addresses
 from support.fake_vllm import fake_vllm
 
@@ -93,6 +94,10 @@ def test_an_ambiguous_entry_is_not_taken_for_a_rollback(server, follow, any_stor
     ts.put(key, {"a": {"b": {"w": torch.ones(1)}}, "a.b": {"w": torch.ones(1)}}, any_store)
     server.faults[CHECK] = [read_the_entry]
     assert "the name is ambiguous" in error_of(follow("--entry", "a.b"))
+
+
+def test_the_timeout_may_be_endless(server):
+    assert not Server(server.url, float("inf")).is_held()
 
 
 def test_it_gives_up_on_a_server_that_lacks_the_routes_or_is_down(server, follow):

@@ -105,7 +105,8 @@ class Server:
 
     def _version(self) -> object:
         # An engine answers between its steps, which include another client's update.
-        version = self._request("/weight_info", seconds=max(self._timeout, 2)).get("weight_version")
+        seconds = min(max(self._timeout, 2), REQUEST_SECONDS)
+        version = self._request("/weight_info", seconds=seconds).get("weight_version")
         self.is_left_paused = version == UPDATING
         return version
 
