@@ -26,48 +26,46 @@ Example:
 """
 
 import meshstore as _async
-from meshstore import (
-    DEFAULT_TORCHSTORE_NAME,
-    CheckpointError,
-    CheckpointNotFoundError,
-    ClientType,
-    Concat,
-    ConflictError,
-    ControllerStorageVolumes,
-    DataLostError,
-    DeadlineError,
-    DiskError,
-    EntryStat,
-    HolderStat,
-    HostStrategy,
-    InvalidTypeError,
-    InvalidValueError,
-    LocalRankStrategy,
-    MismatchError,
-    MismatchWarning,
-    NotFoundError,
-    Pad,
-    PendingStat,
-    Plan,
-    RankRole,
-    ShardStat,
-    Slice,
-    Stack,
-    Stat,
-    StoreError,
-    StoreFullError,
-    TensorSlice,
-    TorchStoreStrategy,
-    Transfer,
-    TransportType,
-    UnavailableError,
-    Usage,
-    VolumeUsage,
-    init_logging,
-    plan,
-    reset_client,
-)
+from meshstore import DEFAULT_TORCHSTORE_NAME as DEFAULT_TORCHSTORE_NAME
+from meshstore import CheckpointError as CheckpointError
+from meshstore import CheckpointNotFoundError as CheckpointNotFoundError
+from meshstore import ClientType as ClientType
+from meshstore import Concat as Concat
+from meshstore import ConflictError as ConflictError
+from meshstore import ControllerStorageVolumes as ControllerStorageVolumes
+from meshstore import DataLostError as DataLostError
+from meshstore import DeadlineError as DeadlineError
+from meshstore import DiskError as DiskError
+from meshstore import EntryStat as EntryStat
+from meshstore import HolderStat as HolderStat
+from meshstore import HostStrategy as HostStrategy
+from meshstore import InvalidTypeError as InvalidTypeError
+from meshstore import InvalidValueError as InvalidValueError
+from meshstore import LocalRankStrategy as LocalRankStrategy
+from meshstore import MismatchError as MismatchError
+from meshstore import MismatchWarning as MismatchWarning
+from meshstore import NotFoundError as NotFoundError
+from meshstore import Pad as Pad
+from meshstore import PendingStat as PendingStat
+from meshstore import Plan as Plan
+from meshstore import RankRole as RankRole
+from meshstore import ShardStat as ShardStat
+from meshstore import Slice as Slice
+from meshstore import Stack as Stack
+from meshstore import Stat as Stat
+from meshstore import StoreError as StoreError
+from meshstore import StoreFullError as StoreFullError
+from meshstore import TensorSlice as TensorSlice
+from meshstore import TorchStoreStrategy as TorchStoreStrategy
+from meshstore import Transfer as Transfer
+from meshstore import TransportType as TransportType
+from meshstore import UnavailableError as UnavailableError
+from meshstore import Usage as Usage
+from meshstore import VolumeUsage as VolumeUsage
 from meshstore import __version__ as __version__
+from meshstore import init_logging as init_logging
+from meshstore import plan as plan
+from meshstore import reset_client as reset_client
 from meshstore import spmd as spmd
 from meshstore._jobs.checkpoints.checkpointer import Checkpointer
 from meshstore._jobs.checkpoints.writer import SaveReport
@@ -105,76 +103,5 @@ usage = blocking(_async.usage)
 view = blocking_context(_async.view)
 wait = blocking(_async.wait)
 
-__all__ = [
-    "DEFAULT_TORCHSTORE_NAME",
-    "CheckpointError",
-    "CheckpointNotFoundError",
-    "Checkpointer",
-    "ClientType",
-    "Concat",
-    "ConflictError",
-    "ControllerStorageVolumes",
-    "DataLostError",
-    "DeadlineError",
-    "DiskError",
-    "EntryStat",
-    "Follower",
-    "HolderStat",
-    "HostStrategy",
-    "InvalidTypeError",
-    "InvalidValueError",
-    "LocalRankStrategy",
-    "MismatchError",
-    "MismatchWarning",
-    "NotFoundError",
-    "Pad",
-    "PendingStat",
-    "PerRank",
-    "Plan",
-    "Publisher",
-    "RankRole",
-    "SaveReport",
-    "SavedStep",
-    "ShardStat",
-    "Slice",
-    "Stack",
-    "Stat",
-    "StoreError",
-    "StoreFullError",
-    "TensorSlice",
-    "TorchStoreStrategy",
-    "Transfer",
-    "TransportType",
-    "UnavailableError",
-    "Usage",
-    "VolumeUsage",
-    "address",
-    "client",
-    "connect",
-    "delete",
-    "delete_batch",
-    "exists",
-    "get",
-    "get_batch",
-    "get_state_dict",
-    "init_logging",
-    "initialize",
-    "initialize_spmd",
-    "keys",
-    "load",
-    "load_pretrained",
-    "pin",
-    "plan",
-    "put",
-    "put_batch",
-    "put_state_dict",
-    "reset_client",
-    "save",
-    "shutdown",
-    "spawn_actors",
-    "stat",
-    "usage",
-    "view",
-    "wait",
-    "weights",
-]
+__all__ = ["Checkpointer", "Follower", "PerRank", "Publisher", "SaveReport", "SavedStep", "weights"]
+__all__ += _async.__all__
