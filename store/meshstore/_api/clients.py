@@ -1,6 +1,6 @@
 """TorchStore's client objects. meshstore needs no client object, so these only hold a name."""
 
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from enum import Enum
 from functools import partial
 from importlib import import_module
@@ -67,7 +67,7 @@ class Client:
         yield from bridge.run(stores.connection_to(self.store_name)).__await__()
         return self
 
-    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+    def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
         if name not in _METHODS:
             raise AttributeError(
                 f"a client has no method {name!r}; its methods are {sorted(_METHODS)}"

@@ -45,17 +45,11 @@ def blocking_context(
     return call
 
 
-class BlockingClient:
+class BlockingClient(clients.Client):
     """What `client` returns: the blocking put, get and key functions, bound to one store."""
 
-    def __init__(self, client: clients.Client) -> None:
-        self._client = client
-        self.store_name = client.store_name
-
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return blocking(getattr(self._client, name))
+        return blocking(super().__getattr__(name))
 
 
 def blocking_client(
@@ -65,9 +59,9 @@ def blocking_client(
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> BlockingClient:
-        client = function(*args, **kwargs)
-        bridge.call(stores.connection_to(client.store_name))
-        return BlockingClient(client)
+        store_name = function(*args, **kwargs).store_name
+        bridge.call(stores.connection_to(store_name))
+        return BlockingClient(store_name)
 
     call.__module__ = "meshstore.sync"
     return call
