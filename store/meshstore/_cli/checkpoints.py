@@ -9,7 +9,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Annotated, Any
 
 import typer
@@ -31,6 +30,7 @@ from .output import (
     Json,
     checking_flags,
     count,
+    duration,
     print_json,
     print_line,
     print_table,
@@ -242,14 +242,14 @@ def _print_steps(steps: list[Step], is_checked: bool = False) -> None:
 
 
 def _step_row(step: Step, is_checked: bool) -> list[object]:
-    age = timedelta(seconds=max(round(time.time() - step["saved_at"]), 0))
+    age = duration(time.time() - step["saved_at"])
     metric = "" if step["metric"] is None else f"{step['metric']:.6g}"
     notes = []
     if is_checked:
         notes.append("DAMAGED" if "error" in step else "OK")
     if step["is_set_aside"]:
         notes.append(f"set aside in {step['path']}")
-    return [step["step"], str(age), size(step["nbytes"]), metric, ", ".join(notes)]
+    return [step["step"], age, size(step["nbytes"]), metric, ", ".join(notes)]
 
 
 def _summary(checkpoint: Checkpoint) -> dict[str, object]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Annotated
 
 import msgspec
@@ -14,10 +13,20 @@ from meshstore._tensors.checkpoint_files.casting import check_dtype
 from meshstore._tensors.client import bridge, queries
 from meshstore._tensors.values.naming import rank_list
 
-from . import holders
 from .checkpoints import AllowPickle, CheckpointPath, Destination, Dtype, Entry, plain_warnings
 from .connecting import StoreAddress, StoreName, on_store
-from .output import Json, checking_flags, print_json, print_line, print_table, progress_bar, size
+from .output import (
+    Json,
+    checking_flags,
+    console,
+    first_rows,
+    holders_table,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+    size,
+)
 
 MAX_ROWS_SHOWN = 40
 
@@ -85,10 +94,12 @@ def stat(
             f"Version {pending.version} is pending: it has {size(pending.nbytes)} from "
             f"{_named('rank', pending.writers)}, and waits for {waiting}."
         )
-    holder_rows = holders.rows(stat.holders)
-    _show_first_rows(holders.COLUMNS, holder_rows[:MAX_ROWS_SHOWN], len(holder_rows))
-    _show_shards(stat.shards)
-    _show_entries(stat.entries)
+    screen = console()
+    screen.print(holders_table(stat.holders, MAX_ROWS_SHOWN))
+    shard_rows = list(map(_shard_row, stat.shards))
+    screen.print(first_rows([">Rank", ">Volume", ">Size", "Copies in"], shard_rows, MAX_ROWS_SHOWN))
+    entry_rows = [_entry_row(*entry) for entry in stat.entries.items()]
+    screen.print(first_rows(["Entry", "Type", "Shape", "Layout"], entry_rows, MAX_ROWS_SHOWN))
 
 
 def rm(
@@ -172,30 +183,14 @@ def load(
     _report(as_json, key, number, path, f"Loaded {path} as version {number} of {key}")
 
 
-def _show_shards(shards: list[api.ShardStat]) -> None:
-    rows = []
-    for shard in shards[:MAX_ROWS_SHOWN]:
-        copies = ", ".join(map(str, shard.replicas))
-        rows.append([shard.rank, shard.volume, size(shard.nbytes), copies])
-    _show_first_rows([">Rank", ">Volume", ">Size", "Copies in"], rows, len(shards))
+def _shard_row(shard: api.ShardStat) -> list[object]:
+    return [shard.rank, shard.volume, size(shard.nbytes), ", ".join(map(str, shard.replicas))]
 
 
-def _show_entries(entries: dict[str, api.EntryStat | None]) -> None:
-    rows: list[list[object]] = []
-    for name, entry in islice(entries.items(), MAX_ROWS_SHOWN):
-        if entry is None:
-            rows.append([name, "object", "", ""])
-        else:
-            rows.append([name, entry.dtype_name, list(entry.shape), entry.layout])
-    _show_first_rows(["Entry", "Type", "Shape", "Layout"], rows, len(entries))
-
-
-def _show_first_rows(columns: list[str], rows: Sequence[Sequence[object]], total: int) -> None:
-    if rows:
-        print_line("")
-        print_table(columns, rows)
-    if total > len(rows):
-        print_line(f"and {total - len(rows):,} more, which --json lists")
+def _entry_row(name: str, entry: api.EntryStat | None) -> list[object]:
+    if entry is None:
+        return [name, "object", "", ""]
+    return [name, entry.dtype_name, list(entry.shape), entry.layout]
 
 
 def _entry_as_json(name: str, entry: api.EntryStat | None) -> dict[str, object]:

@@ -7,16 +7,18 @@ text, never as Rich markup or terminal escape codes.
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Annotated
 
 import typer
 from rich import box, filesize
-from rich.console import Console
+from rich.console import Console, Group
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 from rich.table import Table
 from rich.text import Text
 
 from meshstore_core.errors import InvalidValueError, StoreError
+from meshstore_core.messages.records import HolderStat
 
 MAX_LAID_OUT_ROWS = 1000
 
@@ -47,6 +49,10 @@ def size(nbytes: float) -> str:
     return filesize.decimal(int(nbytes))
 
 
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=max(round(seconds), 0)))
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -74,6 +80,30 @@ def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
     for row in rows:
         made.add_row(*(Text(_cell(value)) for value in row))
     return made
+
+
+def first_rows(columns: list[str], rows: list[list[object]], most: int) -> Group:
+    """Build a section with the start of a table, which is empty if there are no rows."""
+    section = Group("", table(columns, rows[:most])) if rows else Group()
+    if len(rows) > most:
+        section.renderables.append(f"and {len(rows) - most:,} more, which --json lists")
+    return section
+
+
+def holders_table(holders: list[HolderStat], most: int) -> Group:
+    """Build one row for all who hold the same version, with the one that is longest behind."""
+    groups: dict[object, list[HolderStat]] = {}
+    for holder in holders:  # the store lists those first
+        likeness = holder.key, holder.kind, holder.version, holder.behind_seconds > 0
+        groups.setdefault(likeness, []).append(holder)
+    rows: list[list[object]] = []
+    for first, *others in groups.values():
+        process = f"{first.process} and {len(others):,} more" if others else first.process
+        held = duration(first.held_seconds)
+        behind = duration(first.behind_seconds) if first.behind_seconds else ""
+        rows.append([first.key, first.kind, process, first.version, first.newest, held, behind])
+    columns = ["Key", "Held by", "Process", ">Version", ">Newest", ">For", ">Behind for"]
+    return first_rows(columns, rows, most)
 
 
 def _cell(value: object) -> str:

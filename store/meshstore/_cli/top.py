@@ -16,9 +16,8 @@ from meshstore._api.keys import usage
 from meshstore._tensors.client import bridge, queries
 from meshstore_core.messages.records import HolderStat, VolumeUsage
 
-from . import holders
 from .connecting import StoreAddress, StoreName, on_store
-from .output import Json, console, count, print_json, printable, size, table
+from .output import Json, console, count, holders_table, print_json, printable, size, table
 
 BAR_WIDTH = 10
 MAX_HOLDER_ROWS = 20
@@ -96,15 +95,8 @@ def _frame(name: str, sample: _Sample) -> Group:
     title = f"{printable(name)}: {volumes}, {size(used)} stored, {size(reserved)} of memory"
     columns = [">#", "Host", "Capacity used", ">Stored", ">Memory", ">Put/s", ">Get/s", ">Net/s"]
     rows = [_row(volume, rates) for volume, rates in sample.volumes]
-    frame = Group(Text(title, style="bold"), "", table(columns, rows))
-    holder_rows = holders.rows(sample.holders)
-    if holder_rows:
-        frame.renderables.extend(["", table(holders.COLUMNS, holder_rows[:MAX_HOLDER_ROWS])])
-    if len(holder_rows) > MAX_HOLDER_ROWS:
-        frame.renderables.append(
-            f"and {len(holder_rows) - MAX_HOLDER_ROWS:,} more, which --json lists"
-        )
-    return frame
+    holders = holders_table(sample.holders, MAX_HOLDER_ROWS)
+    return Group(Text(title, style="bold"), "", table(columns, rows), holders)
 
 
 def _row(volume: VolumeUsage, rates: Rates) -> list[object]:
