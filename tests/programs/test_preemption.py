@@ -283,7 +283,7 @@ time.sleep(200)
 """
     job = start(program)
     job.until_printed("handling")
-    [driver] = job.processes()
+    driver = psutil.Process(job.scripts[0].pid)
 
     def is_done():
         for process in job.processes():
