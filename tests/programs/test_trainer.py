@@ -172,25 +172,42 @@ def test_only_a_run_that_lost_its_first_saves_starts_afresh(tmp_path, any_store)
         trainer(tmp_path, options=options).train(get_last_checkpoint(tmp_path))
 
 
-def test_the_best_step_outlasts_a_resume_through_a_link_and_its_loss_raises(tmp_path, any_store):
+@pytest.fixture
+def best_model(tmp_path, any_store):
+    """Trains a run whose first step is its best, and returns the digest of the model at its end."""
+
     class Scored(Ours):
         def evaluation_loop(self, *args, **kwargs):
             output = super().evaluation_loop(*args, **kwargs)
             output.metrics["eval_loss"] = float(self.state.global_step)
             return output
 
-    def run(max_steps, resume, callbacks=None):
+    def run(max_steps, resume, callbacks=None, folder="out", **arguments):
         data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
         options = {"checkpoint_options": {"store_name": any_store}, "eval_dataset": data}
         options["callbacks"] = callbacks
-        arguments = BEST | {"max_steps": max_steps, "save_steps": 2, "save_total_limit": 2}
-        scored = trainer(tmp_path / "out", None, options, Scored, **arguments)
+        defaults = BEST | {"max_steps": max_steps, "save_steps": 2, "save_total_limit": 2}
+        scored = trainer(tmp_path / folder, None, options, Scored, **defaults | arguments)
         scored.train(resume)
         return digest(scored.model)
 
-    best = run(4, None)
+    return run
+
+
+def test_the_best_step_is_not_mistaken_for_another_runs_of_its_number(tmp_path, best_model):
+    best = best_model(4, None, folder="first")
+    assert best_model(2, None, learning_rate=0.1) != best
+    assert best_model(6, str(tmp_path / "first/checkpoint-4")) == best
+    assert steps(tmp_path) == [2, 6]
+    assert best_model(8, True) == best
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert best_model(6, True, folder="moved") == best
+
+
+def test_the_best_step_outlasts_a_resume_through_a_link_and_its_loss_raises(tmp_path, best_model):
+    best = best_model(4, None)
     (tmp_path / "link").symlink_to(tmp_path / "out")
-    assert run(8, str(tmp_path / "link/_checkpoints/step-4")) == best
+    assert best_model(8, str(tmp_path / "link/_checkpoints/step-4")) == best
     assert steps(tmp_path) == [2, 8]
 
     class Deletes(transformers.TrainerCallback):
@@ -198,7 +215,7 @@ def test_the_best_step_outlasts_a_resume_through_a_link_and_its_loss_raises(tmp_
             shutil.rmtree(tmp_path / "out/_checkpoints/step-2")
 
     with pytest.raises(ts.CheckpointNotFoundError, match="step-2"):
-        run(10, True, [Deletes])
+        best_model(10, True, [Deletes])
 
 
 def test_a_weight_that_was_trained_and_then_frozen_is_saved_with_an_adapter(tmp_path, any_store):

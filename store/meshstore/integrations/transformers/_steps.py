@@ -52,6 +52,7 @@ class _Note(NamedTuple):
     step: int
     place: list[Any]
     best: str | None
+    is_best_own: bool  # a step of the same run, and not of one that it was resumed from
     names: list[str]  # of the objects in the step
 
 
@@ -146,9 +147,10 @@ class Steps:
         files = _read_files(self.saving / f"checkpoint-{step}")
         shutil.rmtree(self.saving)
         trainer: dict[str, Any] = {}
+        is_best_own = best in map(self.path, [*self._steps, step])
         own = {name: files.pop(name) for name in list(files) if name.startswith("rng_state")}
         if self._args.process_index == 0:
-            note = _Note(step, list(self.place), best, list(objects))
+            note = _Note(step, list(self.place), best, is_best_own, list(objects))
             trainer["files"] = files | {_NOTE: as_tensor(json.dumps(note._asdict()).encode())}
         else:
             own |= files
@@ -257,13 +259,14 @@ class Steps:
         )
 
     def _find_best(self) -> str | None:
-        """Look beside the resumed step first, as the run may have been moved or copied."""
+        """Look for a run's own best beside the resumed step, as it may have been moved."""
         assert self.note is not None
         if self.note.best is None:
             return None
         recorded = location_of(self.note.best)
         beside = location_of(self._source).parent / recorded.name
-        for best in beside, recorded:
+        places = [beside, recorded] if self.note.is_best_own else [recorded]
+        for best in places:
             if checkpoint := self._checkpoint_at(best):
                 return checkpoint
         if self._args.load_best_model_at_end:
