@@ -111,6 +111,14 @@ def test_a_sleeping_engine_refuses_an_update_and_reloads_on_waking(llm, worker):
     assert generates_as(llm, model_at(8))
 
 
+def test_a_reload_keeps_to_the_version_that_was_the_newest(llm):
+    update(llm, model_at(12).state_dict())
+    with ts.pin("policy"):
+        ts.put_state_dict(model_at(13).state_dict(), "policy")
+        llm.collective_rpc("reload_weights")
+    assert generates_as(llm, model_at(12))
+
+
 def test_a_reload_takes_the_newest_version_if_its_own_is_gone(llm):
     version = ts.put_state_dict(model_at(10).state_dict(), "policy")
     llm.start_weight_update()

@@ -95,7 +95,7 @@ class Engine:
             self._rehearse(model, model_config, weights)
             on_all_ranks(lambda: layers.load(model, model_config, weights))
             _report(wanted, weights)
-        self._loaded = self._loaded or wanted  # a draft model comes second
+        self._loaded = self._loaded or _as_opened(wanted, weights)  # a draft model comes second
 
     def check(self, model: Module, model_config: Any, wanted: Wanted) -> None:
         """Raise if `update` would be refused."""
@@ -110,7 +110,7 @@ class Engine:
             self._mixed.remove(model)
             _report(wanted, weights)
         if not self._is_draft(model):
-            self._loaded = wanted
+            self._loaded = _as_opened(wanted, weights)
 
     @contextmanager
     def answering(self, model: Module) -> Iterator[None]:
@@ -301,6 +301,11 @@ def _agreed(wanted: Wanted) -> Iterator[Weights]:
             hint = f"The engine may be using another store than its caller. {_WHERE}"
             raise NotFoundError(f"{str(error).rstrip('.')}. {hint}") from None
         yield opened[0]
+
+
+def _as_opened(wanted: Wanted, weights: Weights) -> Wanted:
+    """Name the very version that was opened, as "the newest" will soon mean another."""
+    return replace(wanted, version=weights.version, mark=weights._mark.to_text())
 
 
 def _report(wanted: Wanted, weights: Weights) -> None:
