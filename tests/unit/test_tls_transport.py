@@ -9,8 +9,12 @@ import time
 
 import pytest
 import uvloop
+from msgspec.structs import replace
 
-from meshstore_core.net import tls_transport
+from meshstore_core.messages.to_volume import ReturnMemory
+from meshstore_core.net import sockets, tls_transport
+from meshstore_core.net.link import Link
+from meshstore_core.net.server import Server
 from support.certificates import python_context
 from support.waiting import eventually
 
@@ -148,3 +152,41 @@ async def test_only_authentic_bytes_arrive_before_the_connection_is_lost(ends, e
     assert ours.received == b"authentic"
     ours.transport.write(b"too late")
     assert ours.transport.is_closing()
+
+
+class Sink:
+    """A server's handler, which keeps the last byte of each payload."""
+
+    def __init__(self):
+        self.last_bytes = []
+
+    def receive(self, request, size):
+        self.payload = memoryview(bytearray(size))
+        return [self.payload]
+
+    def handle(self, request, encoded):
+        self.last_bytes += self.payload[-1:]
+
+    def close(self):
+        pass
+
+
+async def test_a_payload_is_not_read_once_its_call_has_raised():
+    """The caller may then free a tensor's storage, and reading that would crash the process."""
+    sink, tensor = Sink(), bytearray(8 << 20)
+    server = Server(ReturnMemory, lambda: sink, SECRET)
+    await server.listen(sockets.new_unix_name())
+    endpoint = server.open_to_hosts(socket.create_server(("127.0.0.1", 0)), "127.0.0.1", True)
+    link = await Link.open("it", replace(endpoint, domain="another host"), SECRET, 60)
+    calls = [asyncio.create_task(link.call(ReturnMemory(), [memoryview(tensor)])) for _ in range(4)]
+    await asyncio.sleep(0)
+    for call in calls:
+        call.cancel()
+    await asyncio.wait(calls)
+    tensor[-1] = 1
+    await link.call(ReturnMemory())
+    assert sink.last_bytes == [0] * 4
+    link.close()
+    for listener in server._listeners:
+        asyncio.get_running_loop().remove_reader(listener._socket)
+        listener._socket.close()

@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import DecodeError, msgpack
 
@@ -14,6 +14,9 @@ from ..messages.records import Endpoint
 from ..messages.requests import Reply, Request, reply_decoder
 from . import sockets
 from .frames import Framed, MalformedError, Parser, WrongPeerError, dial_handshake
+
+if TYPE_CHECKING:
+    from .tls_transport import TlsLayer
 
 _encode = msgpack.Encoder().encode
 _decode_error = msgpack.Decoder(tuple[str, str]).decode
@@ -51,6 +54,7 @@ class Link(Framed):
         self.on_close: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         self._calls: dict[int, tuple[asyncio.Future[memoryview], memoryview | None]] = {}
+        self._tls: TlsLayer | None = None
         self._fd = self._spare_fd = -1
         self._keepers = 0
         self._last_call = 0
@@ -97,7 +101,7 @@ class Link(Framed):
             if endpoint.is_tls:
                 from . import tls_transport
 
-                await tls_transport.start(self, dialed, self._secret, is_server=False)
+                self._tls = await tls_transport.start(self, dialed, self._secret, is_server=False)
             else:
                 await self._loop.create_connection(lambda: self, sock=dialed)
         except (ConnectionResetError, BrokenPipeError):
@@ -146,6 +150,10 @@ class Link(Framed):
             self.send(call, _encode(request), payload)
             reply: Reply = reply_decoder(type(request)).decode(await future)
             return reply
+        except BaseException:
+            if payload and self._tls is not None:
+                self._tls.copy_unsent()  # the caller may now free a tensor that the payload lies in
+            raise
         finally:
             timer.cancel()
             del self._calls[call]

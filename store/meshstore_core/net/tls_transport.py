@@ -39,8 +39,8 @@ _OPENSSL = _address(lib.SSL_read), _address(lib.SSL_get_error), _address(lib.BIO
 
 async def start(
     protocol: asyncio.BufferedProtocol, connected: socket.socket, secret: bytes, is_server: bool
-) -> None:
-    """Take a socket over, shake hands on it, and then give the protocol its transport.
+) -> "TlsLayer":
+    """Take a socket over, shake hands on it, and return the transport that the protocol is given.
 
     Raises:
         WrongPeerError: The peer does not speak TLS, or lacks the secret.
@@ -62,6 +62,7 @@ async def start(
     except BaseException:
         layer.abort()
         raise
+    return layer
 
 
 class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
@@ -175,6 +176,16 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
             self._unsent.append(memoryview(buffer))
             self._unsent_bytes += len(buffer)
         self._encrypt()
+
+    def copy_unsent(self) -> None:
+        """Stop using the buffers that were written, so that their memory may be freed.
+
+        A socket only fails to send from memory that is gone, but OpenSSL would crash the process.
+        """
+        self._unsent = deque(
+            buffer if isinstance(buffer.obj, bytes) else memoryview(bytes(buffer))
+            for buffer in self._unsent
+        )
 
     def pause_writing(self) -> None:
         self._is_socket_full = True
