@@ -81,28 +81,19 @@ class StoreProcesses:
 
     async def start(self, volumes: Placed) -> None:
         """Start the processes. With the controller goes the store's address file."""
-        if not self._spec.has_controller:
-            return await self._extend(volumes)
-        self._journal = [os.memfd_create("journal-of-meshstore") for _ in range(2)]
-        controller = self._spawn_controller()
+        controller = None
+        if self._spec.has_controller:
+            self._journal = [os.memfd_create("journal-of-meshstore") for _ in range(2)]
+            controller = self._spawn_controller()
         started = [self._spawn_volume(*volume) for volume in volumes]
-        await asyncio.gather(
-            self._start_controller(controller),
-            *(
-                self._start_volume(child, spec)
-                for child, (_, spec) in zip(started, volumes, strict=True)
-            ),
-        )
+        starts = [] if controller is None else [self._start_controller(controller)]
+        starts += map(self._start_volume, started, (spec for _, spec in volumes))
+        await asyncio.gather(*starts)
         await self._adopt(started, volumes)
-        self._keep(self._keep_controller(controller))
-        self._address_file = addresses.publish(self.address)
-        self.is_ready = True
-
-    async def _extend(self, volumes: Placed) -> None:
-        """Start volumes for a store whose controller belongs to another job."""
-        started = [self._spawn_volume(*volume) for volume in volumes]
-        await asyncio.gather(*map(self._start_volume, started, (spec for _, spec in volumes)))
-        await self._adopt(started, volumes)
+        if controller is not None:
+            self._keep(self._keep_controller(controller))
+            self._address_file = addresses.publish(self.address)
+            self.is_ready = True
 
     async def stop(self) -> None:
         self.is_ready = False
