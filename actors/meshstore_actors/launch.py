@@ -9,6 +9,7 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 from msgspec.structs import replace
@@ -82,10 +83,8 @@ async def start(
 async def extend(address: Address, volumes: Placed, first_rank: int | None) -> None:
     """Add volumes to another job's store. `stop` takes them away again."""
     link = await Link.open("the store", address.controller, address.secret, address.timeout)
-    try:
+    with closing(link):
         settings, first_rank = await link.call(ReserveRanks(len(volumes), first_rank))
-    finally:
-        link.close()
     ranked = [(on, replace(spec, rank=spec.rank + first_rank)) for on, spec in volumes]
     await _start(address, StoreSpec(settings, has_controller=False), ranked)
 
@@ -160,8 +159,7 @@ async def outlive(address: Address, is_replaced: Callable[[], Awaitable[bool]]) 
                 return True
             refusals = refusals + 1 if error.is_refusal else 0
         else:
-            refusals, closed = 0, asyncio.Event()
-            link.on_close.append(closed.set)
-            await closed.wait()
+            refusals = 0
+            await link.wait_closed()
         await asyncio.sleep(1)
     return False

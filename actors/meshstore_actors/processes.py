@@ -12,7 +12,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -251,25 +250,20 @@ class StoreProcesses:
             link = await Link.open(
                 "a service process", endpoint, self.address.secret, SUSPECT_SECONDS
             )
-            closed, due = asyncio.get_running_loop().create_future(), 0
-            link.on_close.append(partial(closed.set_result, None))
-            try:
+            due = 0
+            with contextlib.closing(link):
                 while True:
                     await link.call(probe)
                     if join is not None and (due := due - 1) < 0:
                         with contextlib.suppress(StoreError):
                             await self._call(self.address.controller, SUSPECT_SECONDS, join)
                             due = REJOIN_PULSES
-                    await asyncio.wait([closed], timeout=PULSE_SECONDS)
-            finally:
-                link.close()
+                    await link.wait_closed(PULSE_SECONDS)
 
     async def _call(self, endpoint: Endpoint, seconds: float, *requests: Request[None]) -> None:
         link = await Link.open("the store", endpoint, self.address.secret, seconds)
-        try:
+        with contextlib.closing(link):
             await asyncio.gather(*map(link.call, requests))
-        finally:
-            link.close()
 
 
 async def _succeeds(step: Awaitable[None], seconds: float | None) -> bool:

@@ -12,7 +12,6 @@ volume's extents, since frees may have been missed while there was no connection
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -129,11 +128,10 @@ class VolumeMonitor:
         while True:
             try:
                 link = self.links[volume.id] = link or await self.dial(volume)
-                refusals, closed = 0, asyncio.get_running_loop().create_future()
-                link.on_close.append(partial(closed.set_result, None))
+                refusals = 0
                 await self._ping(volume.id, link, audit=True)
                 while True:
-                    await asyncio.wait([closed], timeout=PULSE_SECONDS)
+                    await link.wait_closed(PULSE_SECONDS)
                     await self._ping(volume.id, link)
             except StoreError as error:
                 is_refusal = isinstance(error, BrokenLinkError) and error.is_refusal

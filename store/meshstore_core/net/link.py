@@ -61,6 +61,7 @@ class Link(Framed):
         self._last_reply = 0  # the highest call answered
         self._receiving = 0  # the call whose payload is arriving
         self._ready: asyncio.Future[bool] = self._loop.create_future()
+        self._lost: asyncio.Future[None] = self._loop.create_future()
 
     @classmethod
     async def open(cls, peer: str, endpoint: Endpoint, secret: bytes, timeout: float) -> "Link":
@@ -164,6 +165,10 @@ class Link(Framed):
         """Send a request that gets no reply. It is dropped if the link is closed."""
         self.send(0, _encode(request))
 
+    async def wait_closed(self, seconds: float | None = None) -> None:
+        """Return once the link has closed, or after `seconds`."""
+        await asyncio.wait([self._lost], timeout=seconds)
+
     def keep_open(self) -> None:
         """Keep the peer from seeing this link close, until a matching `let_close`."""
         if self.closed or self.transport.is_closing():
@@ -213,6 +218,7 @@ class Link(Framed):
         if open_links.get(self._fd) is self:  # the number may be another link's by now
             del open_links[self._fd]
         self._set_ready(False)
+        self._lost.set_result(None)
         for future, _ in self._calls.values():
             if not future.done():
                 future.set_exception(self.broken())
