@@ -6,10 +6,8 @@ A child takes its orders over a socket pair, which has no name that another proc
 """
 
 import asyncio
-import ctypes
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
@@ -27,7 +25,6 @@ from .role import Role, prepare_process
 
 LENGTH_BYTES = 4
 REAP_SECONDS = 0.005
-_PR_SET_PDEATHSIG = 1
 
 
 class Child:
@@ -71,9 +68,7 @@ class Child:
 
 def main(fd: int, driver_pid: int) -> None:
     # The socket's closing would not do, as the driver's forked children keep it open.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != driver_pid:
-        return
+    signals.end_with_parent(driver_pid)
     prepare_process()
     os.set_inheritable(fd, False)
     orders = socket.socket(fileno=fd)

@@ -6,10 +6,13 @@ save. So only a store's driver decides what a signal means. The store's processe
 
 import contextlib
 import ctypes
+import os
 import signal
 from collections.abc import Iterator
 
 JOB_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+
+_PR_SET_PDEATHSIG = 1
 
 
 def ignore_job_signals() -> None:
@@ -27,3 +30,10 @@ def job_signals_deferred() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def end_with_parent(parent_pid: int) -> None:
+    """Have this process killed when the thread that started it ends, or exit if it has already."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_pid:
+        os._exit(1)

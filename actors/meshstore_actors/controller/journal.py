@@ -35,12 +35,10 @@ generation, and an unfinished one has 0, so a death at any point leaves one good
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import logging
 import os
 import pickle
-import signal
 import struct
 import sys
 from functools import cached_property
@@ -49,6 +47,7 @@ from msgspec import msgpack
 
 from meshstore_core.disk import write_all
 from meshstore_core.errors import StoreError, UnknownSchemaError
+from meshstore_core.signals import end_with_parent
 
 from ..catalog.state import Event, State
 
@@ -58,7 +57,6 @@ MIN_COMPACTED_BYTES = 4 << 20
 
 _HEADER = struct.Struct("<QQ")  # generation (0 while unfinished), and the size of the state
 _RECORD = struct.Struct("<HI")  # the sizes of the session's name and of the event
-_PR_SET_PDEATHSIG = 1
 
 _encode = msgpack.Encoder().encode
 _decode = msgpack.Decoder(Event).decode
@@ -195,13 +193,12 @@ def _dump_in_child(state: State, fd: int, parent: int) -> None:
     try:
         # The child must not outlive the controller, or keep its sockets open when a successor needs
         # their addresses.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        end_with_parent(parent)
         os.closerange(3, fd)
         os.closerange(fd + 1, 2**31 - 1)
         gc.disable()
         sys.setrecursionlimit(10_000)
-        if os.getppid() == parent:
-            _dump(state, fd)
-            status = 0
+        _dump(state, fd)
+        status = 0
     finally:
         os._exit(status)
