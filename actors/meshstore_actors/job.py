@@ -28,8 +28,7 @@ from meshstore_core.messages.records import Address
 from meshstore_core.messages.requests import ask
 
 from . import supervisor
-from .actor import ActorProcess, guarded_endpoint, monarch_place
-from .actor import outlast_pauses as outlast_pauses
+from .actor import ActorProcess, guarded_endpoint, monarch_place, outlast_pauses
 from .processes import Placed, StoreProcesses, StoreSpec
 
 logger = logging.getLogger(__name__)

@@ -138,9 +138,9 @@ def _is_of_children(name: str) -> bool:
 
 def outlast_pauses() -> None:
     """See `actor.outlast_pauses`. Only a driver that opens Monarch to the network need call it."""
-    from . import job
+    from . import actor
 
-    job.outlast_pauses()
+    actor.outlast_pauses()
 
 
 async def outlive(address: Address, is_replaced: Callable[[], Awaitable[bool]]) -> bool:
