@@ -11,8 +11,8 @@ import contextlib
 import os
 import signal
 import time
-from pathlib import Path
 
+from meshstore_core.host import process_stat
 from meshstore_core.messages.records import Endpoint
 from meshstore_core.net import sockets
 from meshstore_core.net.link import BrokenLinkError, Link
@@ -51,7 +51,5 @@ async def fence(endpoint: Endpoint, secret: bytes, reported_pid: int) -> bool:
 
 
 def _is_stopped(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
-    except OSError:
-        return False
+    state, _ = process_stat(pid)
+    return state == "T"

@@ -6,6 +6,7 @@ import resource
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 DEFAULT_SHARE = 0.75  # of a host's memory, for all its volumes together
 RANGE_PER_CAPACITY = 4  # a volume's address range is this many times its capacity
@@ -25,6 +26,19 @@ def domain() -> str:
 def boot_id() -> str:
     """Return an id of the running kernel, which changes when the host reboots."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def process_stat(pid: int | Literal["self"]) -> tuple[str, int]:
+    """Return a process's state, such as "T" if it is stopped, and its start in the kernel's ticks.
+
+    The state is "" if there is no such process.
+    """
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return "", 0
+    fields = stat.rpartition(b")")[2].split()  # after its name, which may have any bytes
+    return fields[0].decode(), int(fields[19])
 
 
 def total_memory() -> int:

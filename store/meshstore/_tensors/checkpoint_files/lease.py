@@ -20,12 +20,11 @@ import re
 import socket
 import threading
 import time
-from pathlib import Path
 
 import msgspec
 
 from meshstore_core.errors import CheckpointError, StoreError
-from meshstore_core.host import boot_id
+from meshstore_core.host import boot_id, process_stat
 from meshstore_core.storage import Location
 from meshstore_core.storage.local import LocalPath, is_temporary
 
@@ -216,8 +215,5 @@ def _pid_space() -> str:
 
 def _start_of(pid: int) -> str:
     """Return when a process started, in the kernel's ticks, or "" if it has ended."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return ""
-    return "" if state == "Z" else fields[18]
+    state, ticks = process_stat(pid)
+    return "" if state in ("", "Z") else str(ticks)

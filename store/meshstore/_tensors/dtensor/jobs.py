@@ -18,7 +18,6 @@ import os
 import threading
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -26,6 +25,7 @@ import torch.distributed as dist
 import xxhash
 
 from meshstore_core.errors import UnavailableError
+from meshstore_core.host import process_stat
 
 from .private import default_store as _get_default_store
 
@@ -117,6 +117,6 @@ def _is_of_this_launch(store: Any, token: str, is_ours: bool) -> bool:
 
 def _process_start() -> float:
     """Return the time at which this process started, on the clock of `time.time()`."""
-    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    _, ticks = process_stat("self")
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - age
