@@ -12,6 +12,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -201,7 +202,7 @@ class StoreProcesses:
                 )
                 self._retire(process)
                 self._restarts += 1
-                process = self._spawn_controller()
+                process = await _spawned(self._spawn_controller)
                 # No deadline: a large catalog takes as long as it takes to replay.
                 is_up = await _succeeds(self._start_controller(process), None)
                 failures = 0 if is_up else failures + 1
@@ -218,7 +219,7 @@ class StoreProcesses:
             await self._until_silent(join.volume.endpoint, Alive([]), join)
             if self._is_ending:
                 return
-            successor = self._spawn_volume(on, spec)
+            successor = await _spawned(partial(self._spawn_volume, on, spec))
             seconds = SPAWN_SECONDS + HUNG_SECONDS + self._settings.reserve / 100e6
             await _succeeds(self._take_over(successor, spec, join.volume), seconds)
             if self._running[successor] is None:
@@ -264,6 +265,18 @@ class StoreProcesses:
         link = await Link.open("the store", endpoint, self.address.secret, seconds)
         with contextlib.closing(link):
             await asyncio.gather(*map(link.call, requests))
+
+
+async def _spawned(spawn: Callable[[], Process]) -> Process:
+    """Spawn a replacement, and keep trying while the host is out of processes, files or memory."""
+    failures = 0
+    while True:
+        try:
+            return spawn()
+        except OSError as error:
+            logger.warning("cannot replace a process of the store yet: %s", error)
+        failures += 1
+        await asyncio.sleep(min(failures, MAX_BACKOFF_SECONDS))
 
 
 async def _succeeds(step: Awaitable[None], seconds: float | None) -> bool:

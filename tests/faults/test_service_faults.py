@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import re
 import struct
@@ -16,6 +17,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 import meshstore as ts
+from meshstore_actors import supervisor
 from meshstore_core import host
 from meshstore_core.net.link import BrokenLinkError
 from support.oracle import as_rank, numbered, place
@@ -266,3 +268,21 @@ async def test_a_store_that_is_shut_down_while_it_starts_does_not_come_back(any_
     await asyncio.sleep(1)
     assert "restarting" not in caplog.text
     assert set(tree_of(os.getpid())) <= before
+
+
+async def test_a_replacement_that_cannot_be_spawned_is_tried_again(new_store, monkeypatch):
+    store, refused = await new_store(1, timeout=10), set()
+    spawn = supervisor.stores[store]._spawn
+
+    def refuse_each_once(name, *args):
+        if name not in refused:
+            refused.add(name)
+            raise BlockingIOError(errno.EAGAIN, "at the limit of processes")
+        return spawn(name, *args)
+
+    [volume] = await settled(store, 1, 0)
+    monkeypatch.setattr(supervisor.stores[store], "_spawn", refuse_each_once)
+    os.kill(await controller_pid(store), SIGKILL)
+    os.kill(volume.pid, SIGKILL)
+    await eventually(lambda: len(refused) == 2, 60)
+    await settled(store, 1, 0, without=volume.pid)
