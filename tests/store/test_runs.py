@@ -87,6 +87,21 @@ def test_a_rollback_sticks_and_can_be_undone(opened):
     assert (checkpoints.steps(), aside(checkpoints)) == ([220], [])
 
 
+def test_a_deletion_of_set_aside_steps_that_was_cut_short_can_be_repeated(
+    opened, root, monkeypatch
+):
+    def refuse(*_, **__):
+        raise OSError(errno.EACCES, "the storage is gone")
+
+    with opened() as checkpoints:
+        save(checkpoints, 400, 210)
+        with monkeypatch.context() as patch, pytest.raises(ts.DiskError):
+            patch.setattr(series, "finish_removal", refuse)  # once the manifest has gone
+            checkpoints.delete_set_aside()
+        checkpoints.delete_set_aside()
+    assert root.names() == ["step-210"]
+
+
 def test_reading_part_of_an_old_step_is_no_rollback(any_store, tmp_path):
     with ts.Checkpointer(tmp_path, store_name=any_store) as checkpoints:
         save(checkpoints, 1, 2)

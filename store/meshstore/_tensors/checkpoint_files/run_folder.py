@@ -152,8 +152,7 @@ class RunFolder:
         """Return the steps that rollbacks left behind, those of the oldest rollback first."""
         folders: list[Location] = []
         with disk_errors("list", self._aside):
-            for rollback in self._rollbacks():
-                aside = RunFolder(self._aside / str(rollback))
+            for aside in map(self._left_by, self._rollbacks()):
                 folders += map(aside.path, aside.steps())
         return self._described([*folders, *map(self.path, self.being_set_aside())])
 
@@ -175,7 +174,7 @@ class RunFolder:
     def finish_setting_aside(self) -> None:
         marker = self._read_marker()
         if marker:
-            aside = RunFolder(self._aside / str(int(marker["into"])))
+            aside = self._left_by(int(marker["into"]))
             for step in marker["steps"]:
                 _move(self.path(int(step)), aside.path(int(step)))
             with disk_errors("write", self._marker):
@@ -192,8 +191,14 @@ class RunFolder:
 
     def delete_set_aside(self, step: int | None) -> None:
         self.finish_setting_aside()
-        for saved in self.steps_set_aside() if step is None else self._set_aside_as(step):
-            series.remove(location_of(saved.path))
+        if step is not None:
+            self._set_aside_as(step)  # which raises if there is none
+        with disk_errors("list", self._aside):
+            rollbacks = self._rollbacks()
+        for aside in map(self._left_by, rollbacks):
+            for number in aside.numbers():  # also those that a killed removal left incomplete
+                if step in (None, number):
+                    series.remove(aside.path(number))
         self._prune()
 
     def clear_leftovers(self, numbers: list[int]) -> None:
@@ -235,6 +240,9 @@ class RunFolder:
 
     def _rollbacks(self) -> list[int]:
         return sorted(int(name) for name in self._aside.names() if name.isdecimal())
+
+    def _left_by(self, rollback: int) -> "RunFolder":
+        return RunFolder(self._aside / str(rollback))
 
     def _read_marker(self) -> dict[str, Any]:
         try:
