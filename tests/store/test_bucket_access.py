@@ -380,6 +380,16 @@ async def test_the_uploads_of_killed_saves_are_aborted(bucket, s3_server, round_
     assert unfinished() == {"run/theirs.tar", f"run-2/{file}"}
 
 
+@pytest.mark.skipif(bool(MINIO), reason="MinIO lists no uploads by folder")
+async def test_a_save_leaves_the_uploads_of_a_save_to_a_subfolder(bucket, s3_server, round_trip):
+    name = bucket.removeprefix("s3://")
+    running = f"it/best/model-{'0' * 16}-00001-of-00001.safetensors"
+    s3_server.client.create_multipart_upload(Bucket=name, Key=running)
+    await round_trip()
+    uploads = s3_server.client.list_multipart_uploads(Bucket=name).get("Uploads", [])
+    assert [upload["Key"] for upload in uploads] == [running]
+
+
 def test_cycles_of_save_and_restore_through_cut_replies(any_store, bucket, proxy, s3_server):
     """Each cycle is a new job. MESHSTORE_TEST_CYCLES asks for more, with a larger state."""
     cycles = int(os.environ.get("MESHSTORE_TEST_CYCLES", 3))

@@ -29,6 +29,10 @@ class Upload(NamedTuple):
     def name(self) -> str:
         return self.key.rpartition("/")[2]
 
+    @property
+    def url(self) -> str:
+        return f"{self.bucket.url}/{self.key}"
+
     def abort(self) -> None:
         arguments = {"Bucket": self.bucket.name, "Key": self.key, "UploadId": self.id}
         with contextlib.suppress(FileNotFoundError):

@@ -115,7 +115,8 @@ class BucketSave:
         try:
             delete_files(target, stale)
             for upload in uploads:
-                if save_id(upload.name):
+                # One in a subfolder belongs to another checkpoint, whose save may still commit.
+                if save_id(upload.name) and upload.url == str(target / upload.name):
                     upload.abort()
             # Files of another id mean a later save, whose index ours may have overwritten.
             if set(map(save_id, target.children())) - {None, self.save_id}:
