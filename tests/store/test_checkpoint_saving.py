@@ -185,6 +185,20 @@ async def test_a_failed_load_names_the_file_and_changes_nothing(
     assert await ts.load(tmp_path, key, store_name=any_store) > 1
 
 
+async def test_a_save_that_no_load_would_open_is_refused(any_store, key, tmp_path, monkeypatch):
+    # A put applies this limit only to each rank's part.
+    monkeypatch.setattr("meshstore._tensors.checkpoint_files.model.MAX_ENTRIES", 10)
+    await ts.put_state_dict({"old": torch.ones(2)}, f"{key}-old", any_store)
+    await ts.save(f"{key}-old", tmp_path, store_name=any_store)
+    for rank in range(2):
+        with as_rank(rank, 2):
+            stage = {f"layer-{rank}-{index}": torch.ones(2) for index in range(6)}
+            await ts.put_state_dict(stage, key, any_store, writers=2)
+    with pytest.raises(ts.CheckpointError, match="over 10 entries"):
+        await ts.save(key, tmp_path, store_name=any_store)
+    assert list(by_safetensors(tmp_path)) == ["old"]
+
+
 async def test_stale_files_are_never_mixed_in(any_store, key, tmp_path):
     state = {"w": torch.ones(3)}
     await round_trip({"old": torch.ones(1)}, key, any_store, tmp_path)

@@ -366,8 +366,7 @@ def check_tree(items: list[CheckpointEntry], file: Location) -> None:
     """Raise unless the entries form one nested value that the store can hold."""
     if not items or items[0].path:
         raise damaged(file, "it lists no value")
-    if len(items) > MAX_ENTRIES or any(len(item.path) > MAX_NESTING for item in items):
-        raise too_large(file)
+    check_limits(items, file)
     kinds: dict[Path, Kind | None] = {(): items[0].kind}
     lengths: dict[Path, int] = {}
     for path, kind, _ in items[1:]:
@@ -381,6 +380,11 @@ def check_tree(items: list[CheckpointEntry], file: Location) -> None:
         if not is_placed or path in kinds or not _is_name(path[-1]):
             raise damaged(file, f"its entry {path!r:.200} does not fit into its structure")
         kinds[path] = kind
+
+
+def check_limits(items: list[CheckpointEntry], file: Location) -> None:
+    if len(items) > MAX_ENTRIES or any(len(item.path) > MAX_NESTING for item in items):
+        raise too_large(file)
 
 
 def too_large(file: Location) -> CheckpointError:

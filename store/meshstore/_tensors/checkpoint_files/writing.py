@@ -30,7 +30,7 @@ from . import bucket_save, disk_save
 from .batching import Progress, batches
 from .files import MAX_JSON_BYTES, disk_errors
 from .manifest import FileRecord, Manifest, TensorRecord
-from .model import ITEMSIZES, SavedTensor
+from .model import ITEMSIZES, SavedTensor, check_limits
 from .rewriting import Fill, Rewrite, Window
 from .safetensors_file import METADATA_NAME, encode_header, header_digest
 
@@ -112,6 +112,7 @@ async def new_checkpoint(
             many files, or more if they would exceed `MAX_FILE_BYTES`.
         is_claimed: The caller manages the target folder. See `file_names.check_replaceable`.
     """
+    check_limits(rewrite.items, target)  # a load would, and a put has checked only one rank's part
     names = _tensor_names(rewrite)
     with disk_errors("write", target):
         # The thread appends to a list, so that the staging is closed even if this is cancelled.
