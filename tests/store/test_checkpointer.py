@@ -360,6 +360,19 @@ def test_a_failed_write_is_raised_costs_no_old_step_and_is_tried_again(opened, f
     assert checkpoints.steps() == [2] and restored(opened) == (2, 2)
 
 
+@pytest.mark.parametrize(("edit", "steps"), [("delete_set_aside", [1, 2]), ("bring_back", [1, 9])])
+def test_a_failed_step_is_tried_again_unless_another_is_brought_back(opened, folder, edit, steps):
+    saved(opened, 9, 1)
+    (folder / "step-2").write_text("in the way")
+    with opened() as checkpoints:
+        checkpoints.save(2, state_at(2))
+        with pytest.raises(ts.StoreError, match="step 2 could not be written"):
+            checkpoints.wait()
+        (folder / "step-2").unlink()
+        getattr(checkpoints, edit)(9)
+    assert checkpoints.steps() == steps
+
+
 def test_a_failed_step_is_never_written_after_a_later_one(opened, folder, slow_disk):
     folder.mkdir()
     (folder / "step-1").write_text("in the way")

@@ -390,9 +390,12 @@ class Checkpointer:
             >>> checkpoints.steps()
             [210, 400]
         """
-        self._edit(
-            "bring_back", lambda: self._folder.bring_back(check_count("step", step, least=0))
-        )
+
+        def change() -> None:
+            self._folder.bring_back(check_count("step", step, least=0))
+            self._writer.give_up_failures()  # writing one now would set this step aside again
+
+        self._edit("bring_back", change)
         self._restored.clear()
 
     def delete_set_aside(self, step: int | None = None) -> None:

@@ -9,8 +9,9 @@ Say that steps 10, 20 and 30 are saved while the disk is slow. Step 20 is put wh
 written, and the put of 30 waits until 10 is durable. Steps that are durable are deleted from memory
 just before a put, which then reuses pages that are already faulted in.
 
-A step whose write has failed stays pinned, and each `wait` tries it again, until a later save takes
-its place. So `wait` never returns while the last saved step is not in the folder.
+A step whose write has failed stays pinned, and each `wait` tries it again, until a later save or a
+step that is brought back takes its place. So `wait` never returns while the last saved step is not
+in the folder.
 
 A save may carry *chores* (`chores.py`), which are done only once it is durable.
 """
@@ -222,8 +223,13 @@ class Writer:
         if not self.lease.is_held:
             self.lease.acquire()
         self.lease.renew()
-        self._steps = self._newest = None
+        self._steps = None
         change()
+
+    def give_up_failures(self) -> None:
+        """Never write the steps that have failed, whether here or in the keeper."""
+        self._supersede_failures(None)
+        self._hand_over()
 
     def release(self) -> None:
         """Give the folder up, as soon as the steps that are waiting have been written."""
@@ -238,8 +244,7 @@ class Writer:
                 self.lease.renew(is_finishing=True)
 
     def _let_go(self) -> None:
-        self._supersede_failures(None)
-        self._hand_over()
+        self.give_up_failures()
         self.lease.release()
 
     def _hand_over(self) -> None:
