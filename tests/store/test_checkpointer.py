@@ -373,6 +373,20 @@ def test_a_failed_step_is_tried_again_unless_another_is_brought_back(opened, fol
     assert checkpoints.steps() == steps
 
 
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_during_close_costs_no_step(folder, slow_disk, interrupt):
+    def interrupt_once(*_):
+        del condition.wait
+        open_once_waited_for(checkpoints, slow_disk)
+        raise interrupt
+
+    with pytest.raises(interrupt), ts.Checkpointer(folder) as checkpoints:  # with its own store
+        checkpoints.save(1, state_at(1))
+        condition = checkpoints._writer._changed
+        condition.wait = interrupt_once
+    assert checkpoints.steps() == [1]
+
+
 def test_a_failed_step_is_never_written_after_a_later_one(opened, folder, slow_disk):
     folder.mkdir()
     (folder / "step-1").write_text("in the way")

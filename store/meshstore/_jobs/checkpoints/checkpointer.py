@@ -476,11 +476,16 @@ class Checkpointer:
             >>> checkpoints.steps()
             [1]
         """
-        if not self._is_closed:
-            try:
-                self.wait()
-            finally:
-                self._release()
+        if self._is_closed:
+            return
+        try:
+            self.wait()
+        except BaseException as error:
+            if not isinstance(error, StoreError):  # as after Ctrl-C, the writes have not ended
+                self._close_alone(error)
+            raise
+        finally:
+            self._release()
 
     def __enter__(self) -> Self:
         return self
