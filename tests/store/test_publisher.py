@@ -1,6 +1,7 @@
 """`Publisher`: every way to split a model gives one version with the whole of it."""
 
 from collections import OrderedDict
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -156,6 +157,24 @@ async def test_a_follower_moves_with_a_rollback_and_with_a_repeated_step(job, an
         await job.all(publish_sharded, any_store, key, step, seed)
         assert follower.update(model, timeout=0) == step
         assert_close(model.state_dict(), whole_model(seed).state_dict())
+
+
+async def publish_with_an_overflow(store, key, value, overflowing_rank):
+    """Publish step 5, in which each rank has one weight."""
+    rank = dist.get_rank()
+    state = {f"w{rank}": torch.full((2,), 1e6 if rank == overflowing_rank else value)}
+    publisher = ts.Publisher(key, dtype=torch.float16, store_name=store)
+    with nullcontext() if overflowing_rank is None else pytest.raises(ts.InvalidValueError):
+        publisher.publish(state, 5)
+
+
+async def test_a_failed_publish_never_mixes_with_the_next_try_of_its_step(job, any_store, key):
+    await job.all(publish_with_an_overflow, any_store, key, 1.0, 0)
+    await job.all(publish_with_an_overflow, any_store, key, 2.0, 1)
+    assert not ts.exists(key, any_store)
+    await job.all(publish_with_an_overflow, any_store, key, 3.0, None)
+    state = ts.get_state_dict(key, store_name=any_store)
+    assert torch.cat(list(state.values())).tolist() == [3.0] * 8
 
 
 def test_a_cast_spares_what_is_kept_in_full_precision_and_never_overflows(any_store, key):

@@ -26,6 +26,10 @@ from meshstore_core.schema import Path, entry_name, label, unwrapped_name
 
 Model = nn.Module | Sequence[Any] | Mapping[str, Any]
 
+# The store, key and step of each publish that has raised. The ranks whose puts succeeded have left
+# their parts there, and the other ranks' next try would complete those to a mix of two models.
+_unfinished: set[tuple[str, str, int]] = set()
+
 
 class Publisher:
     """Publishes a trainer's model, step after step, for a `Follower` or an inference engine.
@@ -104,7 +108,9 @@ class Publisher:
             step = check_count("step", step, least=0)
             flat, exact = self._entries(model)
         has_tensors = any(node.kind is None for node in flat.nodes)
-        steps, have_tensors = zip(*ranks.gather((step, has_tensors)), strict=True)
+        attempt = self._store_name, self._key, step
+        answers = ranks.gather((step, has_tensors, attempt in _unfinished))
+        steps, have_tensors, have_tried = zip(*answers, strict=True)
         ranks.raise_unless_same("step", list(steps))
         if not any(have_tensors):
             raise InvalidValueError(f"{label(self._key)}: the model has no tensors to publish")
@@ -134,10 +140,14 @@ class Publisher:
                 return error
             return None
 
+        if any(have_tried):
+            ranks.first(lambda: self._drop_parts(step))
+        _unfinished.add(attempt)
         # Trying first means that a model which cannot be put at all costs no earlier version.
         if conflict := next(filter(None, ranks.each(try_put)), None):
             ranks.first(lambda: self._roll_back(step, conflict))
             ranks.each(put)
+        _unfinished.discard(attempt)
 
     def _entries(self, model: Model) -> tuple[Flat, frozenset[Path]]:
         """Return this rank's entries, and those of them that a cast must leave alone."""
@@ -185,6 +195,13 @@ class Publisher:
             "model, or make them shards of a DTensor. If the ranks are meant to be replicas, they "
             "have drifted apart."
         )
+
+    def _drop_parts(self, step: int) -> None:
+        """Delete the key if it has parts of `step`, which cannot be deleted by themselves."""
+        with contextlib.suppress(NotFoundError):
+            status = bridge.block(stat(self._key, store_name=self._store_name))
+            if any(pending.version == step for pending in status.pending):
+                bridge.block(delete_batch([self._key], store_name=self._store_name))
 
     def _roll_back(self, step: int, conflict: ConflictError) -> None:
         """Delete the key if it has reached `step` already. Otherwise the conflict is a real one."""
