@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import meshstore.sync as ts
-from meshstore._state.huggingface import for_inference
-from meshstore_core.schema import unwrapped_name
+from meshstore._state.entries import model_entries
+from meshstore._state.huggingface import kept_precise
 from support.buckets import bucket, s3_server
 from support.checkpoints import assert_identical, in_name_order
 from support.forked import Script
@@ -41,11 +41,6 @@ def trained(config, base=None):
     return model
 
 
-def published(model, mode, dtype=None):
-    state = {unwrapped_name(name): tensor for name, tensor in model.state_dict().items()}
-    return for_inference(model, state, dtype, mode)
-
-
 def assert_same_adapter(folder, expected):
     files = [load_file(each / "adapter_model.safetensors") for each in (folder, expected)]
     assert_identical(*map(in_name_order, files))
@@ -67,7 +62,7 @@ def test_a_sharded_adapter_is_saved_as_peft_saves_it(any_store, key, tmp_path, k
             layers = model.get_base_model().model.layers
             layers[1] = checkpoint_wrapper(layers[1])
             shard(model, 2)
-            ts.put_state_dict(published(model, "adapter")[0], key, any_store)
+            ts.put_state_dict(model_entries(model, "adapter")[0], key, any_store)
             ts.put_state_dict({"model": model}, "whole", any_store)
     ts.save(key, tmp_path / "published", store_name=any_store)
     ts.save("whole", tmp_path / "export", entry="model", store_name=any_store)
@@ -95,7 +90,7 @@ def test_a_learned_prompt_is_saved_as_peft_computes_it(any_store, key, tmp_path)
     ts.save(key, tmp_path / "ours", store_name=any_store)
     assert_same_adapter(tmp_path / "ours", tmp_path / "peft")
     with pytest.raises(ts.InvalidValueError, match="cannot be merged"):
-        published(model, "merged")
+        model_entries(model, "merged")
 
 
 def test_resized_embeddings_belong_to_the_adapter(any_store, key, tmp_path):
@@ -164,7 +159,7 @@ ON_TWO_RANKS = """
 import copy, sys, peft, torch, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 import meshstore.sync as ts
-from meshstore._state.huggingface import for_inference
+from meshstore._state.entries import model_entries
 from support.hugging_face import logits, on_meta, shard, tiny
 
 dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
@@ -178,7 +173,7 @@ model = peft.get_peft_model(tiny("MistralForCausalLM"), config).eval()
 expected = copy.deepcopy(model).merge_and_unload().state_dict()
 fully_shard(model.get_base_model().lm_head)
 before = logits(shard(model, 2))
-merged, _ = for_inference(model, model.state_dict(), None, "merged")
+merged, _ = model_entries(model, "merged")
 torch.testing.assert_close({n: t.full_tensor() for n, t in merged.items()}, dict(expected))
 assert torch.equal(logits(model), before)
 dist.destroy_process_group()
@@ -205,10 +200,11 @@ def test_real_ranks_load_a_model_and_merge_an_adapter_under_fsdp2(tmp_path):
 def test_a_cast_leaves_alone_what_is_float32_on_purpose():
     router = nn.Linear(2, 2)
     router.register_buffer("load", torch.zeros(2))
-    assert published(router, None, torch.bfloat16)[1] == {"load"}
-    kept = published(tiny("Glm4MoeForCausalLM"), None, torch.bfloat16)[1]
+    assert kept_precise(router, router.state_dict(), torch.bfloat16) == {"load"}
+    model = tiny("Glm4MoeForCausalLM")
+    kept = kept_precise(model, model.state_dict(), torch.bfloat16)
     assert kept == {
         f"model.layers.1.mlp.gate.{name}" for name in ("weight", "e_score_correction_bias")
     }
     with pytest.raises(ts.InvalidValueError, match="has no adapter"):
-        published(router, "merged")
+        model_entries(router, "merged")

@@ -140,11 +140,14 @@ def flat_entries(key: str, state: object) -> Flat:
     return Flat(nodes, from_first_rank | members)
 
 
-def model_entries(module: nn.Module) -> tuple[Any, set[str]]:
+def model_entries(module: nn.Module, peft: str | None = None) -> tuple[Any, set[str]]:
     """Return the state dict to store for a module, and the names in it that DDP broadcasts."""
     names = ModuleNames(module)
     state = plain_state(module, names)
-    facts = huggingface.describe(unwrapped(module))
+    if peft is None:
+        facts = huggingface.describe(unwrapped(module))
+    else:
+        state, facts = huggingface.peft_form(unwrapped(module), state, peft)
     if facts is not None and hasattr(state, "_metadata"):
         state._metadata[""] = {**state._metadata.get("", {}), "meshstore": facts}
     return state, names.broadcast_buffers()

@@ -57,39 +57,28 @@ def describe(module: nn.Module) -> Facts | None:
         return None
 
 
-def for_inference(
-    module: nn.Module, state_dict: Mapping[str, Any], dtype: torch.dtype | None, peft: str | None
-) -> tuple[Mapping[str, Any], set[str]]:
-    """Return the state dict to publish, and the names in it that a cast must leave alone.
+def peft_form(
+    module: nn.Module, state_dict: Mapping[str, Any], peft: str
+) -> tuple[Any, Facts | None]:
+    """Return a PEFT model's state dict as its "adapter" or "merged", and the facts of that form.
 
-    The result's `_metadata` has the facts of what is published, which with `peft` are not those
-    that `describe` gives. With `peft="merged"`, every rank of a sharded model must call this.
+    With "merged", every rank of a sharded model must call this.
     """
-    if peft is not None and not peft_models.has_adapter(module):
+    if not peft_models.has_adapter(module):
         raise InvalidValueError(
             f"peft={peft!r} needs a PEFT model, and this {type(module).__name__} has no adapter. "
             "Pass what get_peft_model returned, or leave peft out."
         )
-    base = peft_models.base_model(module)
-    versions = getattr(state_dict, "_metadata", {})
-    facts: Facts | None
-    if peft == "adapter":
-        adapter = peft_models.describe_adapter(module)
-        state_dict = peft_models.adapter_state(module, state_dict, adapter.pop("names"))
-        facts, versions = {"adapter": adapter, "names": "disk"}, {}
-    elif peft == "merged":
-        state_dict = peft_models.merged_state(module, state_dict)
-        facts, versions = _describe_base(base), peft_models.below_base(module, versions)
-    else:
-        facts = describe(module)
-    published: Any = OrderedDict(state_dict)
-    published._metadata = OrderedDict(versions)
-    if facts is not None:
-        published._metadata[""] = {**versions.get("", {}), "meshstore": facts}
-    if dtype is None:
-        return published, set()
-    has_adapter = peft_models.has_adapter(module) and peft != "merged"
-    return published, _kept_precise(base, published, dtype, has_adapter)
+    state: Any
+    if peft == "merged":
+        state = OrderedDict(peft_models.merged_state(module, state_dict))
+        state._metadata = peft_models.below_base(module, getattr(state_dict, "_metadata", {}))
+        return state, _describe_base(peft_models.base_model(module))
+    adapter = peft_models.describe_adapter(module)
+    state = OrderedDict(peft_models.adapter_state(module, state_dict, adapter))
+    state._metadata = {}
+    del adapter["names"]
+    return state, {"adapter": adapter, "names": "disk"}
 
 
 def stored_names(module: nn.Module, stored_metadata: Any) -> dict[str, str] | None:
@@ -139,10 +128,12 @@ def float32_patterns(model: Any) -> dict[str, list[str]]:
     return {dtype_name(dtype): sorted(model._get_dtype_plan(dtype)) for dtype in halves}
 
 
-def _kept_precise(
-    base: nn.Module, state_dict: Mapping[str, Any], dtype: torch.dtype, has_adapter: bool
+def kept_precise(
+    module: nn.Module, state_dict: Mapping[str, Any], dtype: torch.dtype, is_merged: bool = False
 ) -> set[str]:
     """Return the names of the float32 buffers, and of the weights that are float32 on purpose."""
+    base = peft_models.base_model(module)
+    has_adapter = peft_models.has_adapter(module) and not is_merged
     patterns: list[str] = []
     if is_transformers_model(base):
         patterns = float32_patterns(base).get(dtype_name(dtype), [])

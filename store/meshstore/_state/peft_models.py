@@ -63,18 +63,17 @@ def describe_adapter(model: Any) -> dict[str, Any]:
 
 
 def adapter_state(
-    model: Any, state_dict: Mapping[str, Any], names: dict[str, str] | None
+    model: Any, state_dict: Mapping[str, Any], facts: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return what PEFT would save, given the `names` of `describe_adapter`."""
+    """Return what PEFT would save, given the facts from `describe_adapter`."""
     if len(_active_adapters(model)) > 1:
         raise InvalidValueError(
             f"the adapters {_active_adapters(model)} are all active, and a folder holds only one. "
             'Choose one with set_adapter, or publish with peft="merged".'
         )
-    if names is None:
-        is_resized = describe_adapter(model)["is_resized"]
-        return _saved_by_peft(model, state_dict, is_resized)
-    return {saved: state_dict[own] for own, saved in names.items()}
+    if facts["names"] is None:
+        return _saved_by_peft(model, state_dict, facts["is_resized"])
+    return {saved: state_dict[own] for own, saved in facts["names"].items()}
 
 
 def names_to_fill(model: Any, stored: dict[str, Any]) -> dict[str, str]:

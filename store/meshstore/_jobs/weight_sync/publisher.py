@@ -13,9 +13,9 @@ from meshstore._api.keys import delete_batch, stat
 from meshstore._arguments import DEFAULT_STORE, check_count, check_key, check_store_name
 from meshstore._jobs.ranks import Ranks
 from meshstore._jobs.replicas import Replicas
-from meshstore._state import huggingface
-from meshstore._state.entries import entries_of
-from meshstore._state.objects import ModuleNames, plain_state, unwrapped
+from meshstore._state.entries import entries_of, model_entries
+from meshstore._state.huggingface import kept_precise
+from meshstore._state.objects import unwrapped
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor.tensors import local_data
 from meshstore._tensors.put.put import PutOptions, put_values
@@ -153,18 +153,15 @@ class Publisher:
         """Return this rank's entries, and those of them that a cast must leave alone."""
         state: Any = OrderedDict()
         state._metadata = {}
-        exact: set[str] = set()
+        exact: set[Path] = set()
         broadcast: set[str] = set()
         for stage in model if isinstance(model, list | tuple) else [model]:
             if not isinstance(stage, nn.Module):
                 stage = getattr(stage, "submod", stage)  # the module of a `PipelineStage`
             if isinstance(stage, nn.Module):
-                names = ModuleNames(stage)
-                own, uncast = huggingface.for_inference(
-                    unwrapped(stage), plain_state(stage, names), self._dtype, self._peft
-                )
-                exact |= uncast
-                broadcast |= names.broadcast_buffers()
+                own, buffers = model_entries(stage, self._peft)
+                exact |= self._kept_precise((), stage, own)
+                broadcast |= buffers
             elif isinstance(stage, Mapping) and self._peft is None:
                 own = _without_wrappers(stage)
             else:
@@ -182,7 +179,14 @@ class Publisher:
             state._metadata |= getattr(own, "_metadata", {})
         nodes, inside = entries_of(self._key, state).flat  # a dict may hold modules
         flat = Flat(nodes, inside | {(name,) for name in broadcast})
-        return flat, frozenset((name,) for name in exact)
+        return flat, frozenset(exact)
+
+    def _kept_precise(self, path: Path, module: nn.Module, state: Mapping[str, Any]) -> set[Path]:
+        """Return the entries that the cast must leave alone, of the module at `path`."""
+        if self._dtype is None:
+            return set()
+        names = kept_precise(unwrapped(module), state, self._dtype, self._peft == "merged")
+        return {(*path, name) for name in names}
 
     def _conflict(self, differing: dict[Path, list[list[int]]]) -> ConflictError:
         path, agreeing = next(iter(differing.items()))
