@@ -190,6 +190,15 @@ def test_a_cast_spares_what_is_kept_in_full_precision_and_never_overflows(any_st
     assert ts.stat(key, store_name=any_store).version == 1
 
 
+def test_a_cast_spares_the_same_in_a_dict(any_store, key):
+    model = nn.BatchNorm1d(2)
+    state = {"actor": model, "gate.expert_bias": torch.ones(2), "gate.weight": torch.ones(2)}
+    ts.Publisher(key, dtype=torch.bfloat16, store_name=any_store).publish(state, 1)
+    stored = ts.get_state_dict(key, store_name=any_store)
+    assert stored["gate.weight"].dtype == stored["actor"]["weight"].dtype == torch.bfloat16
+    assert stored["gate.expert_bias"].dtype == stored["actor"]["running_var"].dtype == torch.float32
+
+
 def test_a_state_dict_loses_ddps_prefix(any_store, key):
     state = nn.Linear(2, 2).state_dict()
     wrapped = {f"module.{name}": tensor for name, tensor in state.items()}

@@ -16,6 +16,7 @@ from meshstore._jobs.replicas import Replicas
 from meshstore._state.entries import entries_of, model_entries
 from meshstore._state.huggingface import kept_precise
 from meshstore._state.objects import unwrapped
+from meshstore._tensors.checkpoint_files.casting import float32_pattern
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor.tensors import local_data
 from meshstore._tensors.put.put import PutOptions, put_values
@@ -177,7 +178,13 @@ class Publisher:
                         "the whole model."
                     )
             state._metadata |= getattr(own, "_metadata", {})
-        nodes, inside = entries_of(self._key, state).flat  # a dict may hold modules
+        (nodes, inside), outline, _ = entries_of(self._key, state)  # a dict may hold modules
+        for path, module in outline.modules().items():
+            own = {node.path[-1]: node.value for node in nodes[1:] if node.path[:-1] == path}
+            exact |= self._kept_precise(path, module, own)
+        if self._dtype in (torch.bfloat16, torch.float16):  # a state dict has only names to go by
+            router_bias = float32_pattern([])
+            exact |= {node.path for node in nodes if router_bias.search(entry_name(node.path))}
         flat = Flat(nodes, inside | {(name,) for name in broadcast})
         return flat, frozenset(exact)
 
