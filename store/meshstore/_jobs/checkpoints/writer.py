@@ -132,7 +132,6 @@ class Writer:
         self._steps: list[int] | None = None
         self._complete: set[int] = set()  # those of them that are known to be
         self._metrics: dict[int, float | None] = {}
-        self._being_set_aside: list[int] = []
         self._newest: Save | None = None
         self._start = threading.Lock()
         self._changed = threading.Condition()  # guards what follows
@@ -410,7 +409,6 @@ class Writer:
             with contextlib.suppress(DiskError):
                 self._folder.clear_leftovers(numbers)
             self._complete, self._metrics = set(), {}
-            self._being_set_aside = self._folder.being_set_aside()
             self._steps = numbers
         return self._steps
 
@@ -418,33 +416,27 @@ class Writer:
         """Take out the steps that this one does not follow from, which a rollback has abandoned."""
         last = save.step if save.parent is None else min(save.step, save.parent)
         later = [step for step in self._listed_steps() if step > last]
-        if later:
-            try:
-                self._being_set_aside = self._folder.set_aside(later)
-            except DiskError:  # the marker may have been written all the same
-                self._steps = None
-                raise
-            for step in later:
-                self._forget(step)
-        if later and self._being_set_aside:
+        try:
+            set_aside = self._folder.set_aside(later) if later else []
+        except DiskError:  # the marker may have been written all the same
+            self._steps = None
+            raise
+        for step in later:
+            self._forget(step)
+        if set_aside:
             logger.warning(
                 "%s: steps %s are set aside, as step %d does not follow from them",
                 self._folder.root,
-                self._being_set_aside,
+                set_aside,
                 save.step,
             )
         save.parent = None
-        if save.step in self._being_set_aside:
-            self._finish_setting_aside()
-
-    def _finish_setting_aside(self) -> None:
-        if self._being_set_aside:
+        if save.step in self._folder.being_set_aside():
             self._folder.finish_setting_aside()
-            self._being_set_aside = []
 
     def _clean_up(self) -> None:
         self.lease.renew()
-        self._finish_setting_aside()
+        self._folder.finish_setting_aside()
         for step in self._expired(self._steps or []):
             series.remove(self._folder.path(step))
             self._forget(step)
