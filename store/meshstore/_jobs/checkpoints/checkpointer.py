@@ -629,7 +629,7 @@ class Checkpointer:
             self._warn_once(_SMALL if fits else _TOO_SMALL)
         save.stall_seconds = time.monotonic() - started
         if fits:
-            with writer.not_starting():
+            with writer.not_starting:
                 ranks.first(lambda: writer.write_behind(save))
             return
         source = RankSource(ranks, self._store_name, save.key, save.step, nodes)

@@ -25,7 +25,7 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -133,7 +133,8 @@ class Writer:
         self._complete: set[int] = set()  # those of them that are known to be
         self._metrics: dict[int, float | None] = {}
         self._newest: Save | None = None
-        self._start = threading.Lock()
+        # No write starts while this is held. Planning one holds the GIL, which slows an exchange.
+        self.not_starting = threading.Lock()
         self._changed = threading.Condition()  # guards what follows
         self._queue: deque[Save] = deque()  # the first is being written
         self._failed: list[tuple[Save, Exception]] = []
@@ -160,12 +161,6 @@ class Writer:
         self._supersede_failures(save)
         self._newest = save
         self._enqueue(save)
-
-    @contextlib.contextmanager
-    def not_starting(self) -> Iterator[None]:
-        """Let no write start in the block. Planning one holds the GIL, which slows an exchange."""
-        with self._start:
-            yield
 
     def write_now(self, save: Save, write: Callable[[Location, Progress], object]) -> None:
         """Write a step that is not in the store, by calling `write`. No other may be waiting."""
@@ -302,7 +297,7 @@ class Writer:
     def _work(self) -> None:
         previous: Save | None = None
         while True:
-            with self._start:
+            with self.not_starting:
                 save, failure = self._queue[0], None
             try:
                 self._write_from_store(save)
