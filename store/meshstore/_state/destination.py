@@ -223,7 +223,7 @@ class Destination:
                 is_scheduled = any(optimizer is target for optimizer in scheduled)
                 loaders[path] = OptimizerLoader(what, target, names, is_scheduled)
             else:
-                loaders[path] = StatefulLoader(what, target)
+                loaders[path] = StatefulLoader(what, target, target.state_dict())
         return loaders
 
     def _stateful_tensors(self) -> list[torch.Tensor]:

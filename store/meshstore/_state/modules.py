@@ -45,16 +45,13 @@ class ModuleLoader(StatefulLoader):
     is_matched_by_name = True
 
     def __init__(self, what: str, target: nn.Module) -> None:
-        super().__init__(what, target)
+        super().__init__(what, target, module_state(target))
         self._hooked: dict[str, nn.Module] = {}  # submodules that have load hooks, by name prefix
         self._custom: dict[str, nn.Module] = {}  # those of them that have a custom hook
         self._own_storages: set[int] = set()  # the addresses of its parameters and buffers
         self._copies: set[str] = set()  # the names in its state dict that are in none of those
         self._offered: dict[str, Path] = {}  # stored entries that a custom hook may accept
         self._must_load = True
-
-    def _state_dict(self) -> Any:
-        return module_state(self.target)
 
     async def destination(self, stored: StoredSubtree) -> Any:
         self._find_hooks()

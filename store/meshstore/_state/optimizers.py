@@ -223,14 +223,11 @@ class OptimizerLoader(StatefulLoader):
     is_matched_by_name = True
 
     def __init__(self, what: str, target: Any, names: ParameterNames, is_scheduled: bool) -> None:
-        super().__init__(what, target)
+        super().__init__(what, target, _own_state(target))
         self._names = names
         self._is_scheduled = is_scheduled
         self._keys: dict[int, Any] = {}  # what each parameter is stored under, by its id
         self._settings: list[Group] | None = None  # for each group; None if nothing is stored
-
-    def _state_dict(self) -> Any:
-        return _own_state(self.target)
 
     async def destination(self, stored: StoredSubtree) -> Any:
         root = stored.find(())

@@ -227,16 +227,16 @@ def _fits(own: torch.Tensor, stored: torch.Tensor | None) -> bool:
 class StatefulLoader:
     """Loads any object that has `state_dict` and `load_state_dict`.
 
-    `what` names the object in messages, and `target` is the object.
+    `what` names the object in messages, `target` is the object, and `state` is its state dict.
     """
 
     # If False, a state that has no tensors is replaced whole by what is stored.
     is_matched_by_name = False
 
-    def __init__(self, what: str, target: Any) -> None:
+    def __init__(self, what: str, target: Any, state: Any) -> None:
         self.what = what
         self.target = target
-        self.state: Any = self._state_dict()
+        self.state = state
         self.maybe_missing: set[Path] = set()  # not stored, but a load hook may supply them
         self.also_used: list[Path] = []  # stored entries that it takes, but not as reads
 
@@ -257,6 +257,3 @@ class StatefulLoader:
     def result(self, state: Any) -> Any:
         """Return what the get returns if this object is its whole destination."""
         return state
-
-    def _state_dict(self) -> Any:
-        return self.target.state_dict()
