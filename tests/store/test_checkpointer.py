@@ -420,7 +420,10 @@ def test_a_rollback_sticks_although_its_first_save_fails(opened, monkeypatch, is
             checkpoints.wait()
         if is_raised_first:
             checkpoints.save(4, state_at(4))
-    assert checkpoints.steps() == [1, 4]
+        checkpoints.wait()
+        assert checkpoints.steps() == [1, 4]
+        checkpoints.save(5, state_at(5))  # and it happens only once
+    assert checkpoints.steps() == [1, 4, 5]
 
 
 def test_a_folder_that_is_no_whole_step_does_not_count_as_kept(opened, folder):

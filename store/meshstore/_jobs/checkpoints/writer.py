@@ -133,6 +133,8 @@ class Writer:
         self._complete: set[int] = set()  # those of them that are known to be
         self._metrics: dict[int, float | None] = {}
         self._newest: Save | None = None
+        # The step that was restored, until some write has set the later ones aside.
+        self._parent: int | None = None
         # No write starts while this is held. Planning one holds the GIL, which slows an exchange.
         self.not_starting = threading.Lock()
         self._changed = threading.Condition()  # guards what follows
@@ -158,14 +160,12 @@ class Writer:
     def write_behind(self, save: Save) -> None:
         """Start writing a step that all ranks have put."""
         save.pinned = bridge.call(pin(self._store_name, save.key, None))
-        self._supersede_failures(save)
-        self._newest = save
+        self._make_newest(save)
         self._enqueue(save)
 
     def write_now(self, save: Save, write: Callable[[Location, Progress], object]) -> None:
         """Write a step that is not in the store, by calling `write`. No other may be waiting."""
-        self._supersede_failures(save)
-        self._newest = save
+        self._make_newest(save)
         self._hand_over()
         self._write(save, write, is_stalling=True)
 
@@ -185,7 +185,7 @@ class Writer:
             failed = self._failed if self._has_raised else []
             retry = failed.pop()[0] if failed and failed[-1][0] is self._newest else None
         if retry is not None:
-            self._supersede_failures(retry)
+            self._drop_failures()
             self._enqueue(retry)
         self.drain()
 
@@ -221,8 +221,9 @@ class Writer:
         change()
 
     def give_up_failures(self) -> None:
-        """Never write the steps that have failed, whether here or in the keeper."""
-        self._supersede_failures(None)
+        """Never write the steps that have failed, nor roll back for them. Tell the keeper too."""
+        self._drop_failures()
+        self._parent = None
         self._hand_over()
 
     def release(self) -> None:
@@ -244,22 +245,28 @@ class Writer:
     def _hand_over(self) -> None:
         """Tell the keeper which steps wait. It also keeps a failed one, until the next call."""
         with self._changed:
-            saves = [replace(save, pinned=None) for save in self._queue]
+            saves = [replace(save, pinned=None, parent=None) for save in self._queue]
+            if saves:
+                saves[0].parent = self._parent
             work = pickle.dumps((self._retention, self._allow_pickle, saves))
             keys = [save.key for save in saves]
             self._tell_keeper(Pending(str(self._folder.root), self.lease.token, keys, work))
 
-    def _supersede_failures(self, newer: Save | None) -> None:
-        """Give up the failed steps, if the caller has been told of them or will never be."""
+    def _make_newest(self, save: Save) -> None:
+        """Let a save take the place of the failed ones, if the caller has been told of those."""
         with self._changed:
-            if newer is not None and not self._has_raised:
-                return
+            if self._has_raised:
+                self._drop_failures()
+            if save.parent is not None:
+                self._parent = save.parent
+            self._newest = save
+
+    def _drop_failures(self) -> None:
+        with self._changed:
             failed, self._failed, self._has_raised = self._failed, [], False
         for save, _ in failed:
             assert save.pinned is not None
             save.pinned.release_later()
-            if newer is not None and newer.parent is None:
-                newer.parent = save.parent
 
     def _wait_until(self, most_waiting: int) -> float:
         started = time.monotonic()
@@ -318,8 +325,6 @@ class Writer:
                 if failure is not None:
                     self._failed.append((save, failure))
                     self._has_raised = False
-                    if self._queue and self._queue[0].parent is None:
-                        self._queue[0].parent = save.parent
                 else:
                     self._hand_over()
                 is_idle, is_abandoned = not self._queue, self._is_abandoned
@@ -409,7 +414,7 @@ class Writer:
 
     def _set_later_steps_aside(self, save: Save) -> None:
         """Take out the steps that this one does not follow from, which a rollback has abandoned."""
-        last = save.step if save.parent is None else min(save.step, save.parent)
+        last = save.step if self._parent is None else min(save.step, self._parent)
         later = [step for step in self._listed_steps() if step > last]
         try:
             set_aside = self._folder.set_aside(later) if later else []
@@ -425,7 +430,7 @@ class Writer:
                 set_aside,
                 save.step,
             )
-        save.parent = None
+        self._parent = None
         if save.step in self._folder.being_set_aside():
             self._folder.finish_setting_aside()
 
