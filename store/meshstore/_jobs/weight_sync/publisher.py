@@ -84,7 +84,7 @@ class Publisher:
         Every rank of the group must call it, and if one raises, all do. When it returns, the
         version can be read, and training may change the model. If the key is at this step or a
         later one, as after a resume or a rollback, its versions are replaced, and followers move to
-        the new one.
+        the new one. The same goes for a second try of a step that only some ranks could put.
 
         Args:
             model: The model, in any wrappers. A rank that has several pipeline stages passes a
