@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import peft
 import pytest
@@ -126,11 +127,22 @@ def test_a_follower_takes_an_adapter(any_store, key, kind):
     assert_same_logits(generator, model)
 
 
-def test_an_adapter_with_another_scale_is_not_followed(any_store, key):
-    model = trained(peft.LoraConfig(lora_alpha=16))
+@pytest.mark.parametrize(
+    ("config", "setting", "published", "own"),
+    [
+        (peft.LoraConfig, "lora_alpha", 16, 8),
+        (peft.LoraConfig, "trainable_token_indices", [1, 2], [3, 4]),
+        (partial(peft.FourierFTConfig, n_frequency=4), "random_loc_seed", 1, 2),
+        (partial(peft.FourierFTConfig, n_frequency=4), "scaling", 100.0, 200.0),
+    ],
+)
+def test_an_adapter_that_fits_but_means_otherwise_is_not_followed(
+    any_store, key, config, setting, published, own
+):
+    model = trained(config(**{setting: published}))
     ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
-    with pytest.raises(ts.InvalidValueError, match="lora_alpha=16"):
-        ts.Follower(key, store_name=any_store).update(trained(peft.LoraConfig(lora_alpha=8)))
+    with pytest.raises(ts.InvalidValueError, match=f"stored adapter has {setting}="):
+        ts.Follower(key, store_name=any_store).update(trained(config(**{setting: own})))
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)

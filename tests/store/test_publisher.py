@@ -206,6 +206,13 @@ def test_a_state_dict_loses_ddps_prefix(any_store, key):
     assert_close(dict(ts.get_state_dict(key, store_name=any_store)), dict(state))
 
 
+def test_two_entries_with_one_bare_name_are_refused(any_store, key):
+    state = {"head.weight": torch.zeros(2), "head._orig_mod.weight": torch.ones(2)}
+    with pytest.raises(ts.ConflictError, match=r"both 'head\.weight'"):
+        ts.Publisher(key, store_name=any_store).publish(state, 1)
+    assert not ts.exists(key, any_store)
+
+
 def test_bad_arguments_are_refused(any_store, key):
     for options in {"dtype": torch.float8_e4m3fn}, {"peft": "lora"}, {"keep": 0}, {"group": 1}:
         with pytest.raises(ts.StoreError, match=next(iter(options))):

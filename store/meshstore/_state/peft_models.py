@@ -7,6 +7,7 @@ sharded tensors, so it is run on placeholders, which shows which entry it saves 
 
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,9 @@ from .module_copies import copy_module, own_class, own_shard
 from .objects import longest_prefix, module_state
 
 _PREFIX = "base_model.model."  # what a `PeftModel` puts before the base model's names
+# Settings that scale an adapter's output, or say where its values go. Weights that were trained
+# with others have the same names and shapes, but are wrong.
+_MUST_MATCH = re.compile("peft_type|alpha|scaling|use_rslora|seed|prng|token_indices")
 
 _answers = WeakKeyDictionary[Any, tuple[object, dict[str, str] | None]]()  # see `_names_on_disk`
 
@@ -79,10 +83,8 @@ def adapter_state(
 def names_to_fill(model: Any, stored: dict[str, Any]) -> dict[str, str]:
     """Return the stored name of each of the adapter's entries, if the stored adapter fits it."""
     own_config = describe_adapter(model)["config"]
-    # These scale the adapter's output, so weights that were trained with others fit but are wrong.
     for setting, value in stored["config"].items():
-        is_scale = "alpha" in setting or setting in ("peft_type", "use_rslora")
-        if is_scale and own_config.get(setting) != value:
+        if _MUST_MATCH.search(setting) and own_config.get(setting) != value:
             raise InvalidValueError(
                 f"the stored adapter has {setting}={value!r}, and the model's has "
                 f"{own_config.get(setting)!r}. Build the model with the trainer's PEFT config."

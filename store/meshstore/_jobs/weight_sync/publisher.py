@@ -227,7 +227,14 @@ class Publisher:
 
 def _without_wrappers(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Return a state dict under the bare model's names. DDP starts every name with "module."."""
-    state = {unwrapped_name(str(name)): value for name, value in state_dict.items()}
+    state: dict[str, Any] = {}
+    for name, value in state_dict.items():
+        bare_name = unwrapped_name(str(name))
+        if not _is_same(state.setdefault(bare_name, value), value):
+            raise ConflictError(
+                f"{name!r} and another entry are both {bare_name!r} without their wrappers, and "
+                "their values differ. Rename one of them."
+            )
     if all(name.startswith("module.") for name in state):
         return {name.removeprefix("module."): value for name, value in state.items()}
     return state
