@@ -18,7 +18,6 @@ without a store.
 import contextlib
 import ctypes
 import functools
-import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, product
 from math import prod
@@ -37,8 +36,8 @@ CPU_BUFFER_BYTES = 2 << 20  # one for each thread, and small enough to stay in t
 
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
+_OMP_SET_NUM_THREADS = getattr(ctypes.CDLL(None), "omp_set_num_threads", None)
 _SAME_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_worker = threading.local()
 
 Shape = tuple[int, ...]
 
@@ -162,7 +161,8 @@ class _Ring:
         self._is_gpu = device != _CPU
 
     async def run(self, indices: list[int], move: Move) -> None:
-        cpu_buffers = min(max(torch.get_num_threads(), 2), MAX_THREADS)
+        threads = torch.get_num_threads()
+        cpu_buffers = min(max(threads, 2), MAX_THREADS)
         remaining = self._batches(indices, GPU_BUFFER_BYTES if self._is_gpu else CPU_BUFFER_BYTES)
         firsts = list(islice(remaining, GPU_BUFFERS if self._is_gpu else cpu_buffers))
         size = firsts[0][-1].offset + firsts[0][-1].nbytes
@@ -170,8 +170,12 @@ class _Ring:
             size = GPU_BUFFER_BYTES if self._is_gpu else CPU_BUFFER_BYTES
 
         async def call(work: Callable[..., Any], *args: object) -> Any:
-            is_quick = size <= INLINE_BYTES and not self._is_gpu
-            return work(*args) if is_quick else await in_thread(work, *args)
+            if size > INLINE_BYTES or self._is_gpu:
+                return await in_thread(work, *args)
+            try:
+                return work(*args)
+            finally:
+                _limit_threads(threads)  # the loop's later copies go by this count
 
         async def use_buffer(first: list[Box]) -> None:
             buffer = await call(self._allocate, size)
@@ -208,7 +212,7 @@ class _Ring:
 
     def _exchange(self, batch: list[Box], buffer: torch.Tensor) -> None:
         """Copy a batch between the buffer and the tensors, casting if needed."""
-        _use_one_thread()
+        _limit_threads(1)  # or each of the ring's threads would start OpenMP threads
         with self._streams.after_caller(self.device):
             for index, corner, shape, offset, nbytes in batch:
                 tensor, dtype = self._tensors[index]
@@ -258,10 +262,8 @@ def _side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-def _use_one_thread() -> None:
-    """Run torch's ops on this thread alone, or each of the ring's would start OpenMP threads."""
-    if not hasattr(_worker, "is_limited"):
-        _worker.is_limited = True
-        torch.get_num_threads()  # torch sets a thread's count on first use, which must come first
-        with contextlib.suppress(AttributeError):  # a build without OpenMP
-            ctypes.CDLL(None).omp_set_num_threads(1)  # unlike torch's, for this thread alone
+def _limit_threads(count: int) -> None:
+    """As `torch.set_num_threads`, for this thread alone. It does nothing without OpenMP."""
+    torch.get_num_threads()  # torch sets a thread's count on first use, which must come first
+    if _OMP_SET_NUM_THREADS is not None:
+        _OMP_SET_NUM_THREADS(count)
