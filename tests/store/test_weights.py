@@ -376,3 +376,14 @@ def test_tensors_of_one_layout_share_one_plan_however_many_there_are(any_store, 
         found = {name: torch.empty(5, 2).copy_(lazy[:, 1:]) for name, lazy in weights}
     assert all(torch.equal(found[name], whole[:, 1:]) for name, whole in saved.items())
     assert len(plans) == 1
+
+
+def test_ranks_may_put_their_shards_in_different_orders(any_store, key):
+    whole = {"a": numbered((4, 16)), "b": -numbered((4, 16))}
+    for rank, names in enumerate(["ab", "ba"]):
+        with as_rank(rank, 2):
+            state = {name: place(whole[name], (2,), [Shard(0)]) for name in names}
+            ts.put_state_dict(state, key, any_store)
+    with ts.weights(key, store_name=any_store) as weights:
+        for name, tensor in weights:
+            assert torch.equal(torch.empty(4, 16).copy_(tensor), whole[name])

@@ -81,11 +81,15 @@ class EntryGroup:
 
     @cached_property
     def pitches(self) -> dict[int, int] | None:
-        """The bytes from one slot to the next in each part, unless a part has several of those."""
+        """The bytes from one slot to the next in each part, if slot 0's plan can serve all slots.
+
+        It cannot if a part has several pitches, or has its entries in an order that would put slot
+        0 before the start of its extent.
+        """
         pitches: dict[int, int] = {}
         for holders in self.shards[0].holders:
-            for part, _, pitch in holders:
-                if pitches.setdefault(part, pitch) != pitch:
+            for part, offset, pitch in holders:
+                if offset < 0 or pitches.setdefault(part, pitch) != pitch:
                     return None
         return pitches
 
