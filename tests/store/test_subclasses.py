@@ -22,6 +22,7 @@ from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 from torch.testing import assert_close
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.optim import AdamW8bit
+from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import meshstore as ts
@@ -241,3 +242,23 @@ async def test_chunks_that_overlap_or_stick_out_are_refused(any_store, key):
     ]:
         with as_rank(0, 3), pytest.raises(ts.InvalidValueError, match=cause):
             await ts.put(key, shards_in_a_dtensor(numbered((9, 4)), [boxes], 0)[0], any_store)
+
+
+class Encoding(torch.Tensor):
+    """One chunk, which it hands out in a new 8-bit wrapper each time."""
+
+    def __create_write_items__(self, name, value):
+        return []
+
+    def __create_chunk_list__(self):
+        return [ChunkStorageMetadata(torch.Size([0, 0]), self.shape)]
+
+    def __get_tensor_shard__(self, index):
+        return OptimState8bit.zeros(self.shape).copy_(self.as_subclass(torch.Tensor))
+
+
+async def test_short_lived_chunks_are_not_taken_for_ties(any_store, key):
+    plain = {str(number): torch.full((2, 256), number + 1.0) for number in range(600)}
+    state = {name: tensor.as_subclass(Encoding) for name, tensor in plain.items()}
+    await ts.put_state_dict(state, key, any_store, version=1)
+    assert_close(await ts.get_state_dict(key, store_name=any_store), plain)

@@ -132,6 +132,7 @@ class Describer:
         meshes: dict[tuple[MeshRanks, Coordinate | None], int] = {}
         groups: dict[_GroupKey, tuple[int, list[torch.Tensor]]] = {}
         ties: dict[object, int] = {}  # the slot of each distinct tensor
+        encoded: list[torch.Tensor] = []  # kept, so that no other wrapper takes their ids in `ties`
         codes: dict[Path, Node] = {}  # hidden entries: see `dtensor/wrappers.py`
 
         def add_tensor(
@@ -151,6 +152,7 @@ class Describer:
             group, tensors = groups[group_key]
             slot = ties.setdefault((group, *_identity(value, tensor)), len(tensors))
             if type(tensor) not in PLAIN_TYPES:
+                encoded.append(tensor)
                 if dtype is tensor.dtype and nodes[0].kind in (Kind.DICT, Kind.ORDERED_DICT):
                     codes.update({node.path: node for node in _codes(path, local)})
                 tensor = _decoded(key, path, tensor)
