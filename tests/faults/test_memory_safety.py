@@ -113,3 +113,18 @@ async def test_a_lease_outlasts_its_release_while_a_copy_runs(any_store, monkeyp
     await uses(any_store, 0)
     with pytest.raises(ts.UnavailableError):
         engine.copy_now(source, target)
+
+
+@pytest.mark.parametrize("fault", [disconnect, drop_the_link, be_dropped_by_the_volume])
+async def test_a_view_keeps_its_memory_without_its_link(any_store, key, fault):
+    ones = torch.ones(SIDE, SIDE)
+    await ts.put(key, ones, any_store)
+    await ts.connect(await ts.address(store_name=any_store), store_name=key)
+    async with ts.view(key, store_name=key) as viewed:
+        await fault(key, None)
+        for _ in range(4):
+            await ts.put(key, -ones, any_store)
+            assert torch.equal(viewed, ones)
+    del viewed
+    await uses(any_store, NBYTES)
+    await ts.shutdown(key)

@@ -10,7 +10,7 @@ import logging
 import os
 import pickle
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from typing import cast
 from weakref import WeakKeyDictionary, proxy
@@ -59,8 +59,6 @@ class VolumeConnections:
         self._strategy: TorchStoreStrategy | None = None
         self._transports: dict[int, Transport] = {}
         self._opening: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._views: Counter[Link] = Counter()
-        self._closed = False
         connection.on_close.append(self._close)
 
     def for_writing(self, volumes: list[VolumeInfo], index: int | None) -> list[VolumeInfo]:
@@ -149,15 +147,6 @@ class VolumeConnections:
         finally:
             self._watcher = None
 
-    def open_view(self, link: Link) -> None:
-        """Keep a link open for a view, even after the store's connection is closed."""
-        self._views[link] += 1
-
-    def close_view(self, link: Link) -> None:
-        self._views -= Counter([link])
-        if self._closed:
-            self._close()
-
     def _cache_for(self, origin: VolumeInfo) -> VolumeInfo | None:
         """Return the volume on this host that caches `origin`'s bytes, or None to read directly.
 
@@ -200,10 +189,8 @@ class VolumeConnections:
             del self._transports[volume]
 
     def _close(self) -> None:
-        self._closed = True
         for transport in list(self._transports.values()):
-            if transport.link not in self._views:  # closing it would end the views' leases
-                transport.link.close()
+            transport.link.close()
 
 
 class _WhileUp:

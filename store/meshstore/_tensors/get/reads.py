@@ -46,9 +46,9 @@ from meshstore_core.schema import CODES, Kind, Path, entry_name, label
 from meshstore_core.workers import in_thread
 
 from .aliases import Claim, check_agreement, find_aliases, memory_key
+from .mapped import view_tensors
 from .snapshot import Snapshot
 from .source import HeldVersion, Source, TensorRead, is_plain_copy
-from .views import view_tensors
 
 CHECKED_BYTES = 64 << 20  # how much is held at a time to check a cast, unless one shard is larger
 
