@@ -3,7 +3,7 @@
 Start in `get.py`, which lists the steps of a get in order. `put/__init__.py` defines the terms
 *part*, *extent*, *lease*, *layout*, *region* and *schema*.
 
-- `get.py`: the entry point, `get_values`. It runs the steps, and `repeats.py` skips some.
+- `get.py`: the entry point, `get_values`. It runs the steps, or skips some for a repeated get.
 - `reads.py`: checks each destination tensor against the stored one, and collects the reads.
   `aliases.py` checks those that share memory.
 - `source.py`: what the bytes come from. `snapshot.py` is the source for a store, and

@@ -24,7 +24,7 @@ Each rank takes these steps by itself, with no collective. `_Get._attempt` runs 
    or have load hooks (`_state`). Other modules have been filled in place.
 
 A generator gets the same names into the same tensors at every step, so such a get is remembered,
-and its repeats skip steps 1 and 3: see `repeats.py`. Plans are cached too.
+and its repeats skip steps 1 and 3: see "Repeats" below. Plans are cached too.
 
 Steps 2, 4 and 5 run on the client's own event loop (`client/bridge.py`), with large copies on
 worker threads. Code that may call the user's hooks runs on the caller's thread. Only a container
@@ -33,8 +33,11 @@ with the lookup, and if the calling thread can make that itself, the whole get s
 """
 
 import asyncio
+import weakref
 from collections.abc import Iterable
-from typing import Any, Protocol
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from msgspec import Struct
@@ -46,19 +49,22 @@ from meshstore._tensors.dtensor.modes import has_modes, plain_torch, profiler_ra
 from meshstore._tensors.dtensor.tensors import (
     Local,
     Unwrapper,
+    gathered_parameters,
+    plain_shares,
     simulated_ranks,
 )
 from meshstore._tensors.transports.staging import Streams
 from meshstore._tensors.values.naming import NamingErrors, listed, warn_caller
 from meshstore._tensors.values.shares import shares_to_fill, with_box
+from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import InvalidTypeError, NotFoundError, StoreError
+from meshstore_core.planner.contents import Contents
 from meshstore_core.regions import Layout
 from meshstore_core.schema import Kind, Path, label
 
 from .names import EntryName, find_entry
 from .reads import ReadCollector, Result
-from .repeats import Repeat, fingerprint, recall, remember
-from .snapshot import OvertakenError, Snapshot
+from .snapshot import CACHED_BYTES, OvertakenError, Prepared, Snapshot
 from .source import HeldVersion, Source
 
 
@@ -254,13 +260,17 @@ class _Get:
     def _remember(self, collector: ReadCollector, version: HeldVersion, root: Path) -> None:
         """Keep this get for a repeat, if all that it did was to copy into the caller's tensors."""
         container, source = self._requests[0].container, collector.source
-        if self._fingerprint is None or container is None or self._has_warned:
+        now = self._fingerprint
+        if now is None or container is None or self._has_warned:
             return
         if container.has_only_tensors and collector.is_one_copy:
             assert isinstance(source, Snapshot) and source.last_copy is not None
-            remember(self._fingerprint, version.contents, root, source.last_copy)
+            distinct = {id(mesh): mesh for mesh in now.meshes}
+            meshes = list(map(weakref.ref, distinct.values()))
+            repeat = Repeat(version.contents, root, source.last_copy, now.facts, now.specs, meshes)
+            _repeats.put(now.key, repeat, version.contents.nbytes + 1000 * len(now.tensors))
 
-    async def _try_to_repeat(self, source: Source, repeat: Repeat) -> bool:
+    async def _try_to_repeat(self, source: Source, repeat: "Repeat") -> bool:
         """Run an earlier get's reads again. Return False if the version is laid out otherwise."""
         assert isinstance(source, Snapshot) and self._fingerprint is not None
         async with source:
@@ -268,7 +278,7 @@ class _Get:
             if repeat.contents is not version.contents or repeat.root != root:
                 return False
             torch.autograd.graph.increment_version(self._fingerprint.tensors)
-            await source.read_again(repeat.reads, version, self._fingerprint.tensors)
+            await source.fetch(repeat.reads, [version], self._fingerprint.tensors)
             return True
 
     def _collect_warnings(self, collector: ReadCollector) -> None:
@@ -338,3 +348,86 @@ def _bind(
     if request.box is None and not version.contents.entries[root].info.is_tensor:
         return _Later(collector.new_value(version, root))
     return collector.new_tensor(version, root, request.box)
+
+
+# Repeats
+#
+# Unwrapping and matching take some tens of microseconds for each tensor, which is as long as the
+# copy for tensors under a megabyte. So a get whose reads all went straight into the caller's memory
+# is remembered under its `Fingerprint`. A later get with an equal fingerprint, of a version with
+# the same `Contents`, would pass the same checks and make the same reads.
+#
+# The remembered reads hold raw addresses, and keep no tensor alive. Writing to them is safe because
+# the addresses are part of the fingerprint, just taken from tensors that the caller holds.
+
+# What the checks of a get look at in each local tensor. The address must come first.
+_FACTS = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+    attrgetter("shape", "dtype", "is_cpu"),
+)
+
+
+class _RepeatKey(Struct, frozen=True, cache_hash=True, gc=False):
+    call: tuple[object, ...]
+    addresses: tuple[object, ...]
+
+
+class Fingerprint(NamedTuple):
+    """Everything about a destination that the checks of a get depend on."""
+
+    key: _RepeatKey
+    facts: list[object]  # what is compared but need not be hashed
+    tensors: list[torch.Tensor]  # this rank's local tensors
+    specs: list[Any]  # objects whose ids are among the facts
+    meshes: list[Any]
+
+
+class Repeat(NamedTuple):
+    """A remembered get: the reads that it made, and the conditions under which they apply."""
+
+    contents: Contents
+    root: Path
+    reads: Prepared
+    facts: list[object]
+    specs: list[Any]  # kept, so that no other object can have their ids
+    meshes: list["weakref.ref[Any]"]
+
+
+_repeats = BoundedCache[_RepeatKey, Repeat](CACHED_BYTES)
+
+
+def fingerprint(call: tuple[object, ...] | None, values: list[torch.Tensor]) -> Fingerprint | None:
+    """Fingerprint a destination, or return None if its tensors need the full checks every time.
+
+    `call` has the get's other arguments, from `Destination.repeat_key`.
+    """
+    if not call or gathered_parameters():
+        return None
+    shares = plain_shares(values)
+    if shares is None:
+        return None
+    tensors, specs, meshes = shares
+    try:
+        addresses, *facts = (tuple(map(fact, tensors)) for fact in _FACTS)
+        storage_sizes = [tensor.untyped_storage().nbytes() for tensor in tensors]
+    except RuntimeError:  # as for a sparse tensor, which the full checks then report
+        return None
+    ids = list(map(id, chain(specs, meshes)))
+    kinds = list(map(type, values))
+    key = _RepeatKey(call, addresses)
+    return Fingerprint(key, [facts, storage_sizes, ids, kinds], tensors, specs, meshes)
+
+
+def recall(now: Fingerprint | None) -> Repeat | None:
+    """Return the remembered get that has this fingerprint, if there is one."""
+    if now is None:
+        return None
+    repeat = _repeats.get(now.key)
+    if repeat is None or repeat.facts != now.facts:
+        return None
+    if any(mesh() is None for mesh in repeat.meshes):  # another mesh may have its id by now
+        return None
+    return repeat

@@ -8,7 +8,7 @@ To copy from them:
 
 1. `_plan` picks the nearest replica of each part, and has the planner make one copy plan for each
    volume. A plan has no addresses or extents in it, so it is cached and serves later versions.
-2. `_fetch` runs the volumes' plans concurrently. If a volume fails, it asks the controller where
+2. `fetch` runs the volumes' plans concurrently. If a volume fails, it asks the controller where
    the parts now are, and plans again, until the store's timeout.
 
 The bytes of a small value come inline, with the controller's answer. To the planner they lie in one
@@ -24,7 +24,6 @@ from operator import attrgetter
 from typing import Self
 
 import numpy as np
-import torch
 import xxhash
 from msgspec import Struct
 
@@ -153,12 +152,6 @@ class Snapshot(Source):
         assert self._connection is not None
         return self._connection
 
-    async def read_again(
-        self, reads: Prepared, version: HeldVersion, tensors: list[torch.Tensor]
-    ) -> None:
-        """Run an earlier get's reads against `version`. Their addresses must lie in `tensors`."""
-        await bridge.run(self._fetch(reads, [version], tensors))
-
     def check_readable(self, reads: list[TensorRead]) -> None:
         if any(map(has_lost_parts, {read.version for read in reads})):
             self.plan_once(wanted_by(reads))
@@ -249,12 +242,15 @@ class Snapshot(Source):
     async def _copy(self, wanted: Sequence[Wanted], buffers: Buffers, term: int = 0) -> None:
         versions: dict[HeldVersion, int] = {}
         self.last_copy = Prepared(wanted, versions, buffers.places)
-        await self._fetch(self.last_copy, list(versions), buffers, term)
+        await self.fetch(self.last_copy, list(versions), buffers, term)
 
-    async def _fetch(
+    async def fetch(
         self, reads: Prepared, versions: list[HeldVersion], owner: object, term: int = 0
     ) -> None:
-        """Plan and copy into memory that `owner` keeps alive. If a volume fails, plan again."""
+        """Plan and copy into memory that `owner` keeps alive. If a volume fails, plan again.
+
+        Unless all bytes are inline, await it on the client's loop.
+        """
         deadline = None
         while True:
             try:
