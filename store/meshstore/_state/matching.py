@@ -17,7 +17,6 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local
-from meshstore._tensors.get.aliases import memory_key
 from meshstore._tensors.get.mismatch import Mismatch
 from meshstore._tensors.get.names import (
     NameMapping,
@@ -27,7 +26,7 @@ from meshstore._tensors.get.names import (
     recipe_for,
     unknown_names,
 )
-from meshstore._tensors.get.reads import ReadCollector, Result
+from meshstore._tensors.get.reads import ReadCollector, Result, memory_key
 from meshstore._tensors.get.source import HeldVersion
 from meshstore._tensors.values.tree import Node, owner
 from meshstore_core.errors import InvalidTypeError, InvalidValueError

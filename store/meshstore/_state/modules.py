@@ -21,7 +21,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, storage_address
-from meshstore._tensors.get.aliases import memory_key
+from meshstore._tensors.get.reads import memory_key
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.schema import METADATA, Path, entry_name, unwrapped_name
 

@@ -4,8 +4,8 @@ Start in `get.py`, which lists the steps of a get in order. `put/__init__.py` de
 *part*, *extent*, *lease*, *layout*, *region* and *schema*.
 
 - `get.py`: the entry point, `get_values`. It runs the steps, or skips some for a repeated get.
-- `reads.py`: checks each destination tensor against the stored one, and collects the reads.
-  `aliases.py` checks those that share memory.
+- `reads.py`: checks each destination tensor against the stored one and against those that share
+  its memory, and collects the reads.
 - `source.py`: what the bytes come from. `snapshot.py` is the source for a store, and
   `checkpoint_files/reading.py` that for files.
 - `names.py`: looks up names and applies `mapping=`. `mismatch.py` reports those that differ.

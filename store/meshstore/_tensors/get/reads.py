@@ -11,14 +11,18 @@ A `ReadCollector` is used in three phases:
 """
 
 from collections.abc import Callable
+from operator import add, gt
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from msgspec import Struct
 
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor import wrappers
 from meshstore._tensors.dtensor.modes import plain_torch
-from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local, reach
 from meshstore._tensors.transports.staging import Streams
 from meshstore._tensors.values import objects
 from meshstore._tensors.values.dtypes import (
@@ -28,6 +32,7 @@ from meshstore._tensors.values.dtypes import (
     overflows,
     stored_dtype,
 )
+from meshstore._tensors.values.naming import listed
 from meshstore._tensors.values.tree import Node, unflatten
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.memory import PAGE, prefer_huge_pages
@@ -45,12 +50,14 @@ from meshstore_core.regions import (
 from meshstore_core.schema import CODES, Kind, Path, entry_name, label
 from meshstore_core.workers import in_thread
 
-from .aliases import Claim, check_agreement, find_aliases, memory_key
 from .mapped import view_tensors
 from .snapshot import Snapshot
 from .source import HeldVersion, Source, TensorRead, is_plain_copy
 
 CHECKED_BYTES = 64 << 20  # how much is held at a time to check a cast, unless one shard is larger
+# How many earlier tensors each is tested against for overlap. This bounds the work where thousands
+# of views interleave in one buffer.
+MAX_COMPARED = 64
 
 Result = Callable[[], Any]  # returns a value, once `ReadCollector.run` has ended
 
@@ -59,6 +66,14 @@ class Pickled(NamedTuple):
     """A placeholder for an object until `ReadCollector.run` has read it."""
 
     position: int
+
+
+class _Claim(Struct, eq=False, gc=False):
+    """One of the caller's tensors, and the reads that fill it."""
+
+    tensor: torch.Tensor
+    path: Path
+    reads: list[TensorRead]
 
 
 class _Encoded(NamedTuple):
@@ -83,8 +98,8 @@ class ReadCollector:
         self.streams = streams
         self.reencoded: list[str] = []
         self._reads: list[TensorRead] = []  # those into new tensors
-        self._claims: list[Claim] = []  # the caller's tensors
-        self._aliases: list[list[Claim]] = []
+        self._claims: list[_Claim] = []  # the caller's tensors
+        self._aliases: list[list[_Claim]] = []
         self._entries: set[Found] = set()  # all that go into the caller's tensors
         self._casts: list[tuple[HeldVersion, Path, torch.dtype]] = []
         self._constants: list[tuple[torch.Tensor, int]] = []
@@ -118,7 +133,7 @@ class ReadCollector:
         """Allocate a CPU tensor for a stored one, or for a box of it. `run` fills it."""
         entry = version.contents.entries[path]
         if box is not None:
-            check_tensor(version, path, box.shape)
+            _check_tensor(version, path, box.shape)
             region = box.region(())
             return self._allocate(version, entry, region, local_shape(region))
         region, shape = entry.info.whole, entry.info.group.layout.shape
@@ -165,7 +180,7 @@ class ReadCollector:
         else:
             region = layout.region(coordinate)
         if all(region):
-            self._claims.append(Claim(tensor, path, [TensorRead(version, entry, region, tensor)]))
+            self._claims.append(_Claim(tensor, path, [TensorRead(version, entry, region, tensor)]))
         elif local.mesh is not None:
             self._empty.add(layout)
 
@@ -202,7 +217,7 @@ class ReadCollector:
                 self._constants.append((_narrowed(tensor, cuts), 0))
             else:
                 reads.append(TensorRead(version, entries[name], wanted, _narrowed(tensor, cuts)))
-        self._claims.append(Claim(tensor, path, reads))
+        self._claims.append(_Claim(tensor, path, reads))
 
     def fills(self, local: Local) -> bool:
         """Whether this tensor is already being filled under another name, as a tied weight is."""
@@ -223,7 +238,7 @@ class ReadCollector:
 
     def settle(self) -> None:
         """Check the reads as a whole. Call it after the last one is added, and before `run`."""
-        self._claims, self._aliases = find_aliases(self._claims)
+        self._claims, self._aliases = _find_aliases(self._claims)
         for version, path, dtype in self._casts:
             self._check_scale_is_read(version, path, dtype)
 
@@ -250,7 +265,7 @@ class ReadCollector:
             for check in self._checks:
                 check()
         for aliases in self._aliases:
-            await check_agreement(source, aliases)
+            await _check_agreement(source, aliases)
         if self._casts:
             await self._check_ranges()
         reads = [read for claim in self._claims for read in claim.reads]
@@ -269,8 +284,8 @@ class ReadCollector:
     def _check(
         self, version: HeldVersion, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
     ) -> Found:
-        """Call `check_tensor`, and note a cast for the later checks."""
-        entry = check_tensor(version, source, shape, dtype)
+        """Call `_check_tensor`, and note a cast for the later checks."""
+        entry = _check_tensor(version, source, shape, dtype)
         self._entries.add(entry)
         if dtype is not stored_dtype(entry.info.group):
             self._casts.append((version, source, dtype))
@@ -292,7 +307,7 @@ class ReadCollector:
 
     async def _check_ranges(self) -> None:
         """Read what a cast may overflow, and raise if it would."""
-        batch: list[tuple[Claim, TensorRead]] = []
+        batch: list[tuple[_Claim, TensorRead]] = []
         nbytes = 0
         for claim in self._claims:
             for read in claim.reads:
@@ -404,7 +419,7 @@ def meta_tensor(entry: Found) -> torch.Tensor:
     return torch.empty(group.layout.shape, dtype=stored_dtype(group), device="meta")
 
 
-def _raise_on_overflow(batch: list[tuple[Claim, TensorRead]]) -> None:
+def _raise_on_overflow(batch: list[tuple[_Claim, TensorRead]]) -> None:
     for claim, read in batch:
         if overflows(read.tensor, claim.tensor.dtype):
             raise InvalidValueError(
@@ -425,7 +440,7 @@ def _narrowed(tensor: torch.Tensor, cuts: tuple[Cut, ...]) -> torch.Tensor:
     return view
 
 
-def check_tensor(
+def _check_tensor(
     version: HeldVersion,
     path: Path,
     shape: tuple[int, ...] | None,
@@ -459,3 +474,87 @@ def check_tensor(
             "saturate and small ones vanish. Get it into a wider tensor, and quantize that."
         )
     return entry
+
+
+# Destinations that share memory, such as tied weights or overlapping views of one buffer
+#
+# They can all be filled only if their stored values agree wherever they overlap. Many checkpoints
+# hold a tied weight twice, and that is fine. An untied head into a tied model is not, and only the
+# values tell the two apart. So such reads are first tried on a copy of that memory.
+
+
+def memory_key(tensor: torch.Tensor) -> object:
+    """Return a key that is equal for tensors with exactly the same elements in memory."""
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _find_aliases(claims: list[_Claim]) -> tuple[list[_Claim], list[list[_Claim]]]:
+    """Return the claims without repeats of a tie, and the sets of them that share memory."""
+    starts = [claim.tensor.data_ptr() for claim in claims]
+    stops = map(add, starts, [reach(claim.tensor) for claim in claims])
+    if not any(map(gt, sorted(stops), sorted(starts)[1:])):
+        return claims, []
+
+    distinct = {}
+    for claim in claims:
+        sources = [(read.version, read.entry, read.region) for read in claim.reads]
+        distinct[memory_key(claim.tensor), *sources] = claim
+    claims = list(distinct.values())
+    set_of: dict[_Claim, list[_Claim]] = {}
+    nearby: list[_Claim] = []
+    for claim in sorted(claims, key=lambda claim: claim.tensor.data_ptr()):
+        start = claim.tensor.data_ptr()
+        nearby = [other for other in nearby[-MAX_COMPARED:] if _end(other) > start]
+        members = set_of[claim] = [claim]
+        for other in nearby:
+            if set_of[other] is not members and _overlap(claim.tensor, other.tensor):
+                members += set_of[other]
+                set_of.update(dict.fromkeys(set_of[other], members))
+        nearby.append(claim)
+    sets = {id(members): members for members in set_of.values() if len(members) > 1}
+    return claims, list(sets.values())
+
+
+async def _check_agreement(source: Source, aliases: list[_Claim]) -> None:
+    """Raise unless each of these claims would hold its stored values once all were filled."""
+    base = min(claim.tensor.data_ptr() for claim in aliases) // 16 * 16  # aligned for any dtype
+    memory = torch.empty(max(map(_end, aliases)) - base, dtype=torch.uint8, device="cpu").numpy()
+    trials, mirrors = [], []
+    for read in (read for claim in aliases for read in claim.reads):
+        values = torch.empty(read.tensor.shape, dtype=read.tensor.dtype, device="cpu")
+        trials.append(TensorRead(read.version, read.entry, read.region, values))
+        mirrors.append(_as_array(read.tensor, memory.ctypes.data - base))
+    await source.peek(trials)
+    stored = [_as_array(trial.tensor) for trial in trials]
+    for mirror, array in zip(mirrors, stored, strict=True):
+        mirror[...] = array
+    if not all(map(np.array_equal, mirrors, stored)):
+        names = sorted({entry_name(claim.path) for claim in aliases})
+        raise InvalidValueError(
+            f"the destinations {listed(names, 8)} share memory, as tied weights do, but their "
+            "stored values differ. Untie them, or leave out the one that you do not want."
+        )
+
+
+def _end(claim: _Claim) -> int:
+    return claim.tensor.data_ptr() + reach(claim.tensor)
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors share an element. Column views of one buffer interleave, but do not."""
+    try:
+        return np.shares_memory(_as_array(first), _as_array(second), 100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _as_array(tensor: torch.Tensor, shift: int = 0) -> np.ndarray:
+    """Return an array with the tensor's strides, at its address plus `shift`. It owns nothing."""
+    interface = {
+        "version": 3,
+        "typestr": f"<u{tensor.itemsize}" if tensor.itemsize <= 8 else f"|V{tensor.itemsize}",
+        "data": (tensor.data_ptr() + shift, False),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
