@@ -105,10 +105,7 @@ class MappedSnapshot(Snapshot):
             if self._copy_now(reads):
                 return
         elif sum(read.tensor.numel() for read in reads) * dtype.itemsize <= SMALL_BYTES:
-            staged = []
-            for read in reads:
-                values = torch.empty(read.tensor.shape, dtype=dtype, device="cpu")
-                staged.append(TensorRead(read.version, read.entry, read.region, values))
+            staged = [read.into_temporary(dtype) for read in reads]
             if self._copy_now(staged):
                 for read, temporary in zip(reads, staged, strict=True):
                     read.tensor.copy_(temporary.tensor)

@@ -11,6 +11,7 @@ A `ReadCollector` is used in three phases:
 """
 
 from collections.abc import Callable
+from functools import partial
 from operator import add, gt
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -62,12 +63,6 @@ MAX_COMPARED = 64
 Result = Callable[[], Any]  # returns a value, once `ReadCollector.run` has ended
 
 
-class Pickled(NamedTuple):
-    """A placeholder for an object until `ReadCollector.run` has read it."""
-
-    position: int
-
-
 class _Claim(Struct, eq=False, gc=False):
     """One of the caller's tensors, and the reads that fill it."""
 
@@ -107,15 +102,15 @@ class ReadCollector:
         self._fresh: dict[tuple[HeldVersion, Found], torch.Tensor] = {}  # new tensors, by entry
         self._empty: set[Layout] = set()  # of destinations that have no elements on this rank
         self._claimed: tuple[int, set[object]] = 0, set()  # for `fills`: claims seen, their keys
-        self._pickled: list[tuple[HeldVersion, Path]] = []
-        self._objects: list[object] = []
+        # Each object to read: its version, and the list and index of the node that is to hold it.
+        self._pickled: list[tuple[HeldVersion, list[Node], int]] = []
         self._checks: list[Callable[[], None]] = []
 
     # New values
 
     def new_value(self, version: HeldVersion, root: Path, as_meta: bool = False) -> Result:
         """Plan a new copy of the entry at `root`. With `as_meta`, its tensors are not read."""
-        nodes = []
+        nodes: list[Node] = []
         for path in version.contents.below(root):
             kind = version.contents.entries[path].info.kind
             if kind >= 0 and as_meta:
@@ -123,9 +118,10 @@ class ReadCollector:
             elif kind >= 0:
                 nodes.append(Node(path, None, self.new_tensor(version, path)))
             else:
-                value = self.new_object(version, path) if kind == Kind.OBJECT else None
-                nodes.append(Node(path, Kind(kind), value))
-        return lambda: unflatten(Node(p, kind, self.resolve(value)) for p, kind, value in nodes)
+                if kind == Kind.OBJECT:
+                    self._pickled.append((version, nodes, len(nodes)))
+                nodes.append(Node(path, Kind(kind), None))
+        return partial(unflatten, nodes)
 
     def new_tensor(
         self, version: HeldVersion, path: Path, box: Layout | None = None
@@ -142,13 +138,6 @@ class ReadCollector:
         if (version, entry) not in self._fresh:  # tied entries stay tied
             self._fresh[version, entry] = self._allocate(version, entry, region, shape)
         return self._fresh[version, entry]
-
-    def new_object(self, version: HeldVersion, path: Path) -> Pickled:
-        self._pickled.append((version, path))
-        return Pickled(len(self._pickled) - 1)
-
-    def resolve(self, value: object) -> object:
-        return self._objects[value.position] if type(value) is Pickled else value
 
     async def use_views(self, version: HeldVersion, root: Path) -> None:
         """Let `new_tensor` give views of the store's memory for the entries that allow one."""
@@ -254,10 +243,7 @@ class ReadCollector:
         """Read everything. What may still be refused comes first, and changes no tensor."""
         source = self.source
         if self._pickled:
-            wanted = [(version, version.contents.entries[path]) for version, path in self._pickled]
-            pickles = await source.read_objects(wanted)
-            names = [label(version.manifest.key, path) for version, path in self._pickled]
-            self._objects = await bridge.off_loop(_unpickled, pickles, names, source.allow_pickle)
+            await self._read_objects()
         new = self._reads
         if self._checks:
             await source.peek(new)
@@ -280,6 +266,16 @@ class ReadCollector:
             await in_thread(self.streams.fill, self._constants)
         if self._encoded:
             await in_thread(self._encode)
+
+    async def _read_objects(self) -> None:
+        wanted, names = [], []
+        for version, nodes, index in self._pickled:
+            wanted.append((version, version.contents.entries[nodes[index].path]))
+            names.append(label(version.manifest.key, nodes[index].path))
+        pickles = await self.source.read_objects(wanted)
+        values = await bridge.off_loop(_unpickled, pickles, names, self.source.allow_pickle)
+        for (_, nodes, index), value in zip(self._pickled, values, strict=True):
+            nodes[index] = Node(nodes[index].path, Kind.OBJECT, value)
 
     def _check(
         self, version: HeldVersion, source: Path, shape: tuple[int, ...] | None, dtype: torch.dtype
@@ -313,9 +309,9 @@ class ReadCollector:
             for read in claim.reads:
                 stored = stored_dtype(read.entry.info.group)
                 if may_overflow(stored, read.tensor.dtype):
-                    values = torch.empty(read.tensor.shape, dtype=stored, device=_CPU)
-                    batch.append((claim, TensorRead(read.version, read.entry, read.region, values)))
-                    nbytes += values.nbytes
+                    trial = read.into_temporary(stored)
+                    batch.append((claim, trial))
+                    nbytes += trial.tensor.nbytes
             if nbytes >= CHECKED_BYTES or claim is self._claims[-1]:
                 await self.source.peek([read for _, read in batch])
                 await in_thread(_raise_on_overflow, batch)
@@ -521,8 +517,7 @@ async def _check_agreement(source: Source, aliases: list[_Claim]) -> None:
     memory = torch.empty(max(map(_end, aliases)) - base, dtype=torch.uint8, device="cpu").numpy()
     trials, mirrors = [], []
     for read in (read for claim in aliases for read in claim.reads):
-        values = torch.empty(read.tensor.shape, dtype=read.tensor.dtype, device="cpu")
-        trials.append(TensorRead(read.version, read.entry, read.region, values))
+        trials.append(read.into_temporary(read.tensor.dtype))
         mirrors.append(_as_array(read.tensor, memory.ctypes.data - base))
     await source.peek(trials)
     stored = [_as_array(trial.tensor) for trial in trials]

@@ -49,6 +49,11 @@ class TensorRead(Struct, gc=False):
     region: Region
     tensor: torch.Tensor
 
+    def into_temporary(self, dtype: torch.dtype) -> "TensorRead":
+        """Return the same read, into a new CPU tensor."""
+        temporary = torch.empty(self.tensor.shape, dtype=dtype, device="cpu")
+        return TensorRead(self.version, self.entry, self.region, temporary)
+
 
 # A region of a stored tensor, and the strides of the buffer that is to take it.
 Wanted = tuple[HeldVersion, Found, Region, Shape]
@@ -171,11 +176,12 @@ class Source(ABC):
         The terms are combined in their stored dtype and in order, so every reader gets the same
         bits.
         """
-        group, tensor = read.entry.info.group, read.tensor
+        group = read.entry.info.group
         op, divisor = source_reduction(group.layout)
-        total, term = (torch.empty(tensor.shape, dtype=stored_dtype(group)) for _ in range(2))
-        await self._fill([TensorRead(read.version, read.entry, read.region, total)])
+        total = read.into_temporary(stored_dtype(group))
+        term = read.into_temporary(stored_dtype(group))
+        await self._fill([total])
         for index in range(1, group.layout.terms):
-            await self._fill([TensorRead(read.version, read.entry, read.region, term)], index)
-            await in_thread(fold, op, total, term)
-        await in_thread(lambda: streams.assign(tensor, divide(total, divisor)))
+            await self._fill([term], index)
+            await in_thread(fold, op, total.tensor, term.tensor)
+        await in_thread(lambda: streams.assign(read.tensor, divide(total.tensor, divisor)))
