@@ -19,10 +19,9 @@ from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor import wrappers
 from meshstore._tensors.dtensor.meshes import mesh_ranks
 from meshstore._tensors.dtensor.modes import plain_torch
-from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local, Unwrapper
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, Local, Unwrapper, unwrap
 from meshstore._tensors.put.replicas import hash_tensors, is_from_first_rank, value_digest
 from meshstore._tensors.values.naming import rank_list
-from meshstore._tensors.values.shares import unwrap
 from meshstore._tensors.values.tree import Flat, Node, owner
 from meshstore_core.errors import InvalidValueError
 from meshstore_core.regions import Layout

@@ -26,6 +26,7 @@ from meshstore._tensors.dtensor.tensors import (
     Unwrapper,
     gathered_parameters,
     is_dtensor,
+    shares_to_fill,
     storage_address,
 )
 from meshstore._tensors.get.names import NameMapping, check_mapping
@@ -33,7 +34,6 @@ from meshstore._tensors.get.reads import ReadCollector, Result
 from meshstore._tensors.get.source import HeldVersion
 from meshstore._tensors.put.replicas import value_digest
 from meshstore._tensors.transports.staging import Streams
-from meshstore._tensors.values.shares import shares_to_fill
 from meshstore._tensors.values.tree import Node, flatten_at, owner, walk
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, MismatchError
 from meshstore_core.schema import Kind, Path, entry_name, label

@@ -18,13 +18,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from meshstore._tensors.dtensor.tensors import PLAIN_TYPES
+from meshstore._tensors.dtensor.tensors import PLAIN_TYPES, has_repeats
 from meshstore._tensors.get.names import NameMapping, mapped_container, paths_named, recipe_for
 from meshstore._tensors.get.reads import ReadCollector, meta_tensor
 from meshstore._tensors.get.source import HeldVersion, Source
 from meshstore._tensors.transports.staging import Streams
 from meshstore._tensors.values.dtypes import can_cast
-from meshstore._tensors.values.shares import has_repeats
 from meshstore._tensors.values.tree import holds_tensor
 from meshstore_core.planner.mapping import Recipe, stored_names
 from meshstore_core.schema import METADATA, Kind, Path, entry_name, unwrapped_name

@@ -24,7 +24,7 @@ from meshstore._tensors.client.following import Mark, Whereabouts, pin
 from meshstore._tensors.dtensor.lazy import LazyTensor
 from meshstore._tensors.dtensor.modes import plain_torch
 from meshstore._tensors.dtensor.private import HAS_LAZY_TENSORS
-from meshstore._tensors.dtensor.tensors import Unwrapper, is_on_known_device
+from meshstore._tensors.dtensor.tensors import Unwrapper, has_repeats, is_on_known_device
 from meshstore._tensors.get.mapped import MappedSnapshot
 from meshstore._tensors.get.names import EntryName, find_entry
 from meshstore._tensors.get.reads import meta_tensor
@@ -33,7 +33,6 @@ from meshstore._tensors.get.source import HeldVersion, TensorRead
 from meshstore._tensors.values import objects
 from meshstore._tensors.values.dtypes import can_cast, stored_dtype
 from meshstore._tensors.values.naming import NamingErrors
-from meshstore._tensors.values.shares import has_repeats
 from meshstore_core.errors import InvalidTypeError, InvalidValueError
 from meshstore_core.planner.contents import Found
 from meshstore_core.planner.strided import View, locate

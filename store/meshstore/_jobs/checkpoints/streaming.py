@@ -21,11 +21,11 @@ from meshstore._tensors.checkpoint_files.batching import Progress
 from meshstore._tensors.checkpoint_files.saving import save_version
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor.modes import plain_torch
+from meshstore._tensors.dtensor.tensors import memory_of
 from meshstore._tensors.get.source import HeldVersion, Source, Wanted
 from meshstore._tensors.put.describe import Describer
 from meshstore._tensors.put.put import PutOptions, put_values
 from meshstore._tensors.transports.staging import Streams
-from meshstore._tensors.values.shares import memory_of
 from meshstore._tensors.values.tree import Flat, Node
 from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Buffers, Selection, Span, block

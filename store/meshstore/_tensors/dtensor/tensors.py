@@ -6,6 +6,7 @@ example, a DTensor of shape (8, 64) with `Shard(0)` over 4 ranks gives rank 1 it
 tensor, a layout and the coordinate (1,). The layout maps that coordinate to rows 2:4.
 
 No data is copied, and no collective is run. Tensors that cannot be stored are refused here.
+`unwrap`, for a put, and `shares_to_fill`, for a get, add the entry's name to such an error.
 """
 
 import sys
@@ -21,7 +22,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from meshstore_core.errors import InvalidTypeError, InvalidValueError
+from meshstore_core.copying.plan import Buffers
+from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.limits import MAX_TENSOR_DIMS
 from meshstore_core.planner.placements import Placement, Split, placed_layout
 from meshstore_core.regions import (
@@ -34,6 +36,7 @@ from meshstore_core.regions import (
     intersects,
     local_shape,
 )
+from meshstore_core.schema import Path, label
 
 from . import wrappers
 from .meshes import mesh_ranks, own_coordinate
@@ -216,6 +219,63 @@ class Unwrapper:
             if not is_real or is_dtensor(tensor):
                 raise _unsupported(tensor)
             return wrappers.tagged_tensor(tensor)
+
+
+def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> list[Local]:
+    """Return this rank's shares of a tensor. An error names the key and the entry."""
+    try:
+        return unwrapper.shares(tensor)
+    except StoreError as error:
+        raise type(error)(f"{label(key, path)}: {error}") from None
+
+
+def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: Any) -> list[Local]:
+    """Return a destination tensor's local data, for each rank that this process acts as."""
+    shares = unwrap(unwrappers[0], key, path, tensor)
+    for unwrapper in unwrappers[1:]:
+        shares += unwrap(unwrapper, key, path, tensor)
+    for share in shares:
+        if not share.tensor.is_contiguous() and has_repeats(share.tensor):
+            raise InvalidValueError(
+                f"{label(key, path)}: elements of the destination share memory, as after expand(), "
+                "so it cannot be filled. Pass its clone() instead."
+            )
+    return shares
+
+
+def has_repeats(tensor: torch.Tensor) -> bool:
+    """Whether the strides may give two elements the same address."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < span:
+                return True
+            span += stride * (size - 1)
+    return False
+
+
+def memory_of(tensors: list[torch.Tensor]) -> Buffers:
+    """Return the addresses and sizes of plain CPU tensors, as the buffers of a copy plan."""
+    places = [0] * (2 * len(tensors))
+    places[::2] = map(torch.Tensor.data_ptr, tensors)
+    places[1::2] = map(reach, tensors)
+    return Buffers(places, tensors)
+
+
+def with_box(local: Local, box: Layout, what: str) -> Local:
+    """Give a plain tensor the layout that its `TensorSlice` describes."""
+    if local.mesh is not None or local.layout.box is not None:
+        raise InvalidValueError(
+            f"{what}: a DTensor knows its own region, so it takes no TensorSlice; drop "
+            "tensor_slice_spec, or pass its to_local()"
+        )
+    shape = local_shape(box.region(()))
+    if local.tensor.shape != shape:
+        raise InvalidValueError(
+            f"{what}: the tensor has shape {tuple(local.tensor.shape)}, but the TensorSlice's "
+            f"local_shape is {shape}"
+        )
+    return local._replace(layout=box)
 
 
 def reach(tensor: torch.Tensor) -> int:

@@ -51,11 +51,12 @@ from meshstore._tensors.dtensor.tensors import (
     Unwrapper,
     gathered_parameters,
     plain_shares,
+    shares_to_fill,
     simulated_ranks,
+    with_box,
 )
 from meshstore._tensors.transports.staging import Streams
 from meshstore._tensors.values.naming import NamingErrors, listed, warn_caller
-from meshstore._tensors.values.shares import shares_to_fill, with_box
 from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import InvalidTypeError, NotFoundError, StoreError
 from meshstore_core.planner.contents import Contents

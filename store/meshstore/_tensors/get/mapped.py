@@ -24,10 +24,10 @@ from numpy.typing import NDArray
 from meshstore._tensors.client import bridge, forks
 from meshstore._tensors.client.connection import Connection
 from meshstore._tensors.client.volumes import volumes_of
+from meshstore._tensors.dtensor.tensors import memory_of
 from meshstore._tensors.transports.shared_memory import SharedMemory
 from meshstore._tensors.transports.staging import Streams, is_direct
 from meshstore._tensors.values.dtypes import stored_dtype
-from meshstore._tensors.values.shares import memory_of
 from meshstore_core.caches import BoundedCache
 from meshstore_core.copying.engine import copy_now, method_for
 from meshstore_core.copying.plan import Buffers, Span

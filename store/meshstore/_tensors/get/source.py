@@ -17,9 +17,9 @@ import torch
 from msgspec import Struct, msgpack
 
 from meshstore._tensors.client import bridge
+from meshstore._tensors.dtensor.tensors import memory_of
 from meshstore._tensors.transports.staging import Box, Streams, is_direct, stage
 from meshstore._tensors.values.dtypes import divide, fold, stored_dtype
-from meshstore._tensors.values.shares import memory_of
 from meshstore_core.copying.plan import Buffers
 from meshstore_core.messages.records import VersionInfo
 from meshstore_core.planner.contents import Contents, Found

@@ -29,10 +29,11 @@ from meshstore._tensors.dtensor.tensors import (
     PLAIN_TYPES,
     Local,
     Unwrapper,
+    unwrap,
+    with_box,
 )
 from meshstore._tensors.values.dtypes import can_reduce, dtype_name
 from meshstore._tensors.values.objects import dumps
-from meshstore._tensors.values.shares import unwrap, with_box
 from meshstore._tensors.values.tree import Flat, Node
 from meshstore_core.errors import InvalidTypeError, InvalidValueError, StoreError
 from meshstore_core.messages.records import MeshRanks

@@ -22,9 +22,9 @@ from msgspec import Struct
 
 from meshstore._tensors.client.connection import Connection
 from meshstore._tensors.client.volumes import volumes_of
+from meshstore._tensors.dtensor.tensors import memory_of
 from meshstore._tensors.transports.base import Transport
 from meshstore._tensors.transports.staging import Box, Streams, is_direct, stage
-from meshstore._tensors.values.shares import memory_of
 from meshstore_core.copying.engine import copy_now
 from meshstore_core.copying.plan import Buffers, Selection, Span, block
 from meshstore_core.errors import StoreFullError
