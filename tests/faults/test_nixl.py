@@ -19,8 +19,7 @@ from torch.distributed.tensor import Shard
 import meshstore as ts
 from meshstore._cli import doctor
 from meshstore._tensors.transports import by_monarch, one_sided, opening
-from meshstore._tensors.transports.base import Stream
-from meshstore._tensors.transports.shared_memory import SharedMemory
+from meshstore._tensors.transports.base import SharedMemory, Stream
 from meshstore_core import nixl
 from support.oracle import as_rank, numbered, place
 from support.processes import is_alive, parents

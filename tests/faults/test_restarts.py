@@ -9,7 +9,7 @@ import torch
 import meshstore as ts
 from meshstore._tensors.client import stores
 from meshstore._tensors.put import put
-from meshstore._tensors.transports.shared_memory import SharedMemory
+from meshstore._tensors.transports.base import SharedMemory
 from meshstore_core import addresses
 from support.standing import Standing
 from support.stores import steps_in

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import meshstore as ts
-from meshstore._tensors.transports.shared_memory import SharedMemory
+from meshstore._tensors.transports.base import SharedMemory
 from support.processes import is_alive, mapped_arenas, parents
 from support.waiting import eventually
 

@@ -10,8 +10,7 @@ import torch
 
 import meshstore as ts
 from meshstore._tensors.client.connection import Connection
-from meshstore._tensors.transports.base import Stream
-from meshstore._tensors.transports.shared_memory import SharedMemory
+from meshstore._tensors.transports.base import SharedMemory, Stream
 from meshstore_core.copying.plan import Span, contiguous
 from meshstore_core.messages.to_controller import Commit, Wait
 from support.waiting import eventually

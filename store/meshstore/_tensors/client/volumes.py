@@ -17,7 +17,6 @@ from weakref import WeakKeyDictionary, proxy
 
 from meshstore._tensors.transports.base import Transport
 from meshstore._tensors.transports.choice import choose
-from meshstore._tensors.transports.host_cache import read_through
 from meshstore._tensors.transports.opening import open_transport
 from meshstore.strategy import ControllerStorageVolumes, LocalRankStrategy, TorchStoreStrategy
 from meshstore.transport import TransportType
@@ -114,7 +113,7 @@ class VolumeConnections:
             try:
                 with self.while_up(volume, cache):
                     transport = await self.transport(cache)
-                    return await read_through(transport, volume, extents, source, target)
+                    return await transport.read_through(volume, extents, source, target)
             except (StoreFullError, UnavailableError) as error:
                 logger.debug("reading past this host's cache: %s", error)
         with self.while_up(volume):

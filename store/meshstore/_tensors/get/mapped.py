@@ -25,7 +25,7 @@ from meshstore._tensors.client import bridge, forks
 from meshstore._tensors.client.connection import Connection
 from meshstore._tensors.client.volumes import volumes_of
 from meshstore._tensors.dtensor.tensors import memory_of
-from meshstore._tensors.transports.shared_memory import SharedMemory
+from meshstore._tensors.transports.base import SharedMemory
 from meshstore._tensors.transports.staging import Streams, is_direct
 from meshstore._tensors.values.dtypes import stored_dtype
 from meshstore_core.caches import BoundedCache

@@ -3,11 +3,10 @@
 They see only buffers and bytes, and know nothing of keys or meshes. By default a volume on this
 host is reached by `SharedMemory`, and any other by `Stream`.
 
-- `base.py`: the `Transport` interface, and `Stream`, which uses the volume's socket.
-- `shared_memory.py`: `SharedMemory`, which maps the volume's arena and copies directly.
+- `base.py`: the `Transport` interface, which can also read another host's bytes through this host's
+  cache. `Stream` uses the volume's socket, and `SharedMemory` maps its arena and copies directly.
 - `one_sided.py`: RDMA reads through NIXL.
 - `by_monarch.py`: `MonarchRPC` and `MonarchRDMA`.
 - `choice.py` picks the transport for a volume. `opening.py` sets it up, with a fallback for RDMA.
-- `host_cache.py`: reads another host's bytes through a volume on this host.
 - `staging.py`: host buffers for tensors that no transport can address, such as those on a GPU.
 """

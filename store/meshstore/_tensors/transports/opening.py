@@ -15,11 +15,10 @@ from meshstore_core.messages.to_volume import Alive, Extents, GetActor
 from meshstore_core.net.leases import Lease
 from meshstore_core.net.link import Link
 
-from .base import Stream, Transport
+from .base import SharedMemory, Stream, Transport
 from .by_monarch import MonarchRDMA, MonarchRPC
 from .choice import choose, without_rdma
 from .one_sided import OneSided
-from .shared_memory import SharedMemory
 
 logger = logging.getLogger("meshstore")
 
