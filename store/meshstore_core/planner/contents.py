@@ -5,7 +5,6 @@ result depends only on which rank put which schema at which coordinates. In a tr
 stays the same, so one `Contents` serves every version.
 """
 
-import copy
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -135,7 +134,7 @@ class Contents:
         """Return the same parts with only some of their entries, or those under other paths."""
         other = object.__new__(Contents)
         other.sources, other.schemas, other.nbytes = self.sources, self.schemas, self.nbytes
-        other.entries, other._pickles = entries, self._pickles
+        other.entries, other._pickles, other._nested = entries, self._pickles, {}
         return other
 
     @cached_property
@@ -180,16 +179,12 @@ class Contents:
             root, moved = nest(is_tensor, prefix, what)
             if not moved:
                 return self
-            nested = copy.copy(self)
-            for name, attribute in vars(Contents).items():
-                if isinstance(attribute, cached_property):
-                    vars(nested).pop(name, None)
-            nested.entries, nested._nested = {}, {}
+            entries: dict[Path, Found] = {}
             for path, entry in self.entries.items():
                 if path in moved:
-                    nested.entries.setdefault(root, self.entries[root[:-1]])  # also a dict
-                nested.entries[moved.get(path, path)] = entry
-            self._nested[prefix] = nested
+                    entries.setdefault(root, self.entries[root[:-1]])  # also a dict
+                entries[moved.get(path, path)] = entry
+            self._nested[prefix] = self.with_entries(entries)
         return self._nested[prefix]
 
     def below(self, root: Path) -> list[Path]:
