@@ -17,11 +17,11 @@ import hashlib
 import logging
 import os
 import time
-from collections import OrderedDict
 from typing import NamedTuple
 
 from meshstore._arguments import check_store_name
 from meshstore_core.addresses import store_label
+from meshstore_core.caches import BoundedCache
 from meshstore_core.errors import DeadlineError, NotFoundError, StoreError, UnavailableError
 from meshstore_core.messages.records import Address
 from meshstore_core.messages.to_controller import Follow, Pin, Unfollow, Unpin, Wait, Waited
@@ -42,9 +42,9 @@ MAX_REMEMBERED = 4096
 
 # The version numbers that this process was given, by store name, key and version, so that they
 # outlast a restart. The value turns False once a wait has reported the number as stale.
-_seen_versions: OrderedDict[tuple[str, str, int], bool] = OrderedDict()
+_seen_versions = BoundedCache[tuple[str, str, int], bool](MAX_REMEMBERED)
 # The secret of the store in which each key was last seen, by store name and key.
-_last_store: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+_last_store = BoundedCache[tuple[str, str], bytes](MAX_REMEMBERED)
 _pins: dict["Pinned", tuple[Address, str, int]] = {}  # each one's store, key and version
 
 
@@ -369,10 +369,5 @@ def _remember(connection: Connection, key: str, generation: int | None, version:
 
 def _note(connection: Connection, key: str, version: int, has_had: bool) -> None:
     name = connection.address.name
-    _seen_versions[name, key, version] = has_had
-    _seen_versions.move_to_end((name, key, version))
-    _last_store[name, key] = connection.address.secret
-    _last_store.move_to_end((name, key))
-    for table in (_seen_versions, _last_store):
-        if len(table) > MAX_REMEMBERED:
-            table.popitem(last=False)
+    _seen_versions.put((name, key, version), has_had, 1)
+    _last_store.put((name, key), connection.address.secret, 1)
