@@ -147,7 +147,7 @@ class Steps:
         files = _read_files(self.saving / f"checkpoint-{step}")
         shutil.rmtree(self.saving)
         trainer: dict[str, Any] = {}
-        is_best_own = best in map(self.path, [*self._steps, step])
+        is_best_own = any(best == self.path(own) for own in [*self._steps, step])
         own = {name: files.pop(name) for name in list(files) if name.startswith("rng_state")}
         if self._args.process_index == 0:
             note = _Note(step, list(self.place), best, is_best_own, list(objects))
