@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -206,3 +207,21 @@ async def test_ranks_save_and_load_one_version_of_any_placement(any_store, key, 
             )
         await ranks.all(reporting, load_shards, any_store, key, 3)
         await ranks.all(reporting, load_shards, any_store, key, 9, True)
+
+
+async def save_version_5(store, key, scale, failing=None):
+    state = {"w": placed(WHOLE * scale, Shard(0))}
+    writer = StoreWriter(key, store_name=store, version=5)
+    if dist.get_rank() == failing:
+        state["sparse"] = torch.eye(2).to_sparse()
+    with nullcontext() if failing is None else pytest.raises(dcp.CheckpointException):
+        dcp.save(state, storage_writer=writer)
+
+
+async def test_a_failed_save_never_mixes_with_the_next_try_of_its_version(any_store, key, ranks):
+    async with ranks.gloo():
+        await ranks.all(reporting, save_version_5, any_store, key, 1, 0)
+        await ranks.all(reporting, save_version_5, any_store, key, 2, 1)
+        assert not await ts.exists(key, any_store)
+        await ranks.all(reporting, save_version_5, any_store, key, 3)
+    assert_same(await ts.get_state_dict(key, store_name=any_store), {"w": WHOLE * 3})

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import torch.distributed as dist
 import xxhash
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
@@ -14,11 +15,13 @@ from torch.futures import Future
 
 from meshstore._api.keys import stat
 from meshstore._api.lifecycle import address, connect
-from meshstore._api.state_dicts import put_state_dict
 from meshstore._arguments import DEFAULT_STORE, check_count, check_key, check_version
+from meshstore._state.entries import flat_entries
 from meshstore._tensors.client import bridge
 from meshstore._tensors.client.queries import unused_version
+from meshstore._tensors.put.put import PutOptions, put_values
 from meshstore_core.errors import ConflictError, InvalidValueError, NotFoundError, UnavailableError
+from meshstore_core.messages.records import Writer
 from meshstore_core.schema import label
 
 from ._common import CheckpointId, done, nested, plain_planner
@@ -113,7 +116,7 @@ class StoreWriter(StorageWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         """Choose the version's number, and tell every rank how many ranks are saving."""
-        newest, _ = self._versions()
+        newest, pending = self._versions()
         version = self._version
         writers = len(plans)
         if version is not None and newest is not None and version <= newest:
@@ -121,10 +124,14 @@ class StoreWriter(StorageWriter):
                 f"{label(self._key)} is at version {newest}, so version={version} is too low; "
                 "pass a higher one, or leave it out"
             )
+        job = None
+        if version in pending and writers > 1:
+            # A failed save left parts of this version. Only parts of one job are ever combined.
+            job = f"dcp-{os.urandom(8).hex()}"
         if version is None and writers > 1:
             # An explicit, unused number keeps the parts of a failed save out of this version.
             version = bridge.call(unused_version(self._store_name, self._key))
-        return [replace(plan, usable=True, storage_data=(version, writers)) for plan in plans]
+        return [replace(plan, usable=True, storage_data=(version, writers, job)) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         """Put this rank's state dict."""
@@ -133,17 +140,12 @@ class StoreWriter(StorageWriter):
         if source.flatten_state_dict:
             leaves = {source.mappings.get(name, (name,)): value for name, value in state.items()}
             state = {name: _with_lists(value) for name, value in nested(leaves).items()}
-        version, writers = plan.storage_data
-        number = bridge.block(
-            put_state_dict(
-                state,
-                self._key,
-                self._store_name,
-                version=version,
-                keep=self._keep,
-                writers=writers,
-            )
+        version, writers, job = plan.storage_data
+        writer = None if job is None else Writer(job, dist.get_rank())
+        options = PutOptions(
+            version, self._keep, writers, is_state_dict=True, flatten=flat_entries, writer=writer
         )
+        [number] = bridge.block(put_values(self._store_name, {self._key: state}, options))
         return done([WriteResult(MetadataIndex(self._key), 0, number)])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
