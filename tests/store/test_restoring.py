@@ -493,6 +493,25 @@ async def test_sharded_live_objects_are_put_and_resume_on_another_mesh(any_store
                 assert_close(ours.to_local(), theirs.chunk(3)[rank])
 
 
+@pytest.mark.parametrize("destination", ["lone tensors", "an earlier state dict"])
+async def test_a_gathered_parameter_and_its_shard_are_both_filled(any_store, key, destination):
+    saved = nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 4))
+    await ts.put_state_dict(saved.state_dict(), key, any_store)
+    with as_rank(1, 2), torch.no_grad():
+        model = sharded(2, seed=1)
+        state = model.state_dict()
+        model(torch.ones(1, 4))
+        if destination == "lone tensors":
+            for name, parameter in model.named_parameters():
+                await ts.get(f"{key}/{name}", parameter.data, store_name=any_store)
+        else:
+            await ts.get_state_dict(key, state, store_name=any_store)
+        assert_same(model(torch.ones(1, 4)), saved(torch.ones(1, 4)))
+        model.reshard()
+        for ours, theirs in zip(model.parameters(), saved.parameters(), strict=True):
+            assert_same(ours.to_local().data, theirs.data.chunk(2)[1])
+
+
 async def test_parameters_that_fsdp2_has_gathered_keep_their_update(any_store, key):
     saved = nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 4))
     await ts.put_state_dict(saved.state_dict(), key, any_store)

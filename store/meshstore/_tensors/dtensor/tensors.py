@@ -12,7 +12,7 @@ No data is copied, and no collective is run. Tensors that cannot be stored are r
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, combinations
 from math import prod
 from operator import attrgetter
@@ -128,6 +128,15 @@ class Unwrapper:
                 )
         return Local(data, layout, coordinate, mesh)
 
+    @cached_property
+    def twins(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """Each parameter that FSDP2 has gathered with its shard, and the reverse, by storage."""
+        twins = {}
+        for whole, shard in gathered_parameters():
+            twins[storage_address(whole)] = whole, shard
+            twins[storage_address(shard)] = shard, whole
+        return twins
+
     def _rank_layout(self, tensor: DTensor) -> _RankLayout:
         """Return a DTensor's layout for this rank, which is cached while its spec is unchanged."""
         if self._rank is not None:
@@ -230,10 +239,16 @@ def unwrap(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> 
 
 
 def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: Any) -> list[Local]:
-    """Return a destination tensor's local data, for each rank that this process acts as."""
+    """Return a destination tensor's local data, for each rank that this process acts as.
+
+    While FSDP2 holds a parameter gathered, a forward pass reads the gathered copy, and a reshard
+    keeps only the shard. So whichever of them is given, both are filled.
+    """
     shares = unwrap(unwrappers[0], key, path, tensor)
     for unwrapper in unwrappers[1:]:
         shares += unwrap(unwrapper, key, path, tensor)
+    if module_states:
+        shares += _twin_shares(unwrappers[0], key, path, tensor)
     for share in shares:
         if not share.tensor.is_contiguous() and has_repeats(share.tensor):
             raise InvalidValueError(
@@ -241,6 +256,19 @@ def shares_to_fill(unwrappers: list[Unwrapper], key: str, path: Path, tensor: An
                 "so it cannot be filled. Pass its clone() instead."
             )
     return shares
+
+
+def _twin_shares(unwrapper: Unwrapper, key: str, path: Path, tensor: torch.Tensor) -> list[Local]:
+    if not unwrapper.twins or storage_address(tensor) not in unwrapper.twins:
+        return []
+    own, twin = unwrapper.twins[storage_address(tensor)]
+    is_shifted = local_data(own).storage_offset() != local_data(tensor).storage_offset()
+    if is_shifted or (own.shape, own.stride()) != (tensor.shape, tensor.stride()):
+        raise InvalidValueError(
+            f"{label(key, path)} is part of a parameter that FSDP2 has gathered, so its shard and "
+            "its gathered copy would differ. Pass the module, or call its reshard() first."
+        )
+    return unwrap(unwrapper, key, path, twin)
 
 
 def has_repeats(tensor: torch.Tensor) -> bool:
