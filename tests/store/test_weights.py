@@ -257,6 +257,25 @@ def test_ways_to_the_memory_get_the_values(stored):
         assert not parameter.any()
 
 
+def test_assigning_data_to_a_lazy_tensor_gives_it_those_elements(stored):
+    with stored() as weights:
+        matrix = dict(weights)["matrix"]
+        matrix.data = matrix.data.t().contiguous()
+        assert torch.equal(matrix.clone(), STATE["matrix"].t())
+        layer = torch.nn.Linear(10, 12, bias=False)
+        layer.load_state_dict({"weight": dict(weights)["matrix"]}, assign=True)
+        layer.bfloat16()
+    assert torch.equal(layer.weight.float(), STATE["matrix"].bfloat16().float())
+
+
+def test_new_tensors_from_a_lazy_one_are_real(stored):
+    with stored() as weights:
+        row = dict(weights)["row"]
+        assert torch.ones(2).mul_(row.new_tensor([2, 3])).tolist() == [2, 3]
+        assert torch.ones(2).mul_(row.new(2).zero_()).tolist() == [0, 0]
+    assert weights.read_bytes == 0
+
+
 def test_an_op_that_writes_without_saying_so_is_seen_by_other_views(stored):
     """As torch's collectives do."""
     library = torch.library.Library("meshstore_tests", "FRAGMENT")

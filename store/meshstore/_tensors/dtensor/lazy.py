@@ -37,6 +37,7 @@ logger = logging.getLogger("meshstore")
 aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
+_DATA: Any = torch.Tensor.data
 _DEVICE = torch.ops.prim.device.default
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _CHANGE_ONLY_STRIDES = {aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.detach_}
@@ -134,7 +135,16 @@ class LazyTensor(torch.Tensor):
             result = _with_real_tensors(op, args, kwargs)
         return result
 
-    # These methods use the memory without going through `__torch_dispatch__`.
+    # These methods use the memory or the device without going through `__torch_dispatch__`.
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, tensor: Any) -> None:
+        _DATA.__set__(self, tensor)  # which takes its strides and dtype, and refuses a real tensor
+        self._lazy = tensor._lazy
 
     def data_ptr(self) -> int:
         return _alias(self, "data_ptr").data_ptr()
@@ -147,6 +157,12 @@ class LazyTensor(torch.Tensor):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return _alias(self, "dlpack").__dlpack__(*args, **kwargs)
+
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        return self.new_empty(0).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
+        return self.new_empty(0).new_tensor(*args, **kwargs)
 
     def tolist(self) -> Any:
         return self.clone().tolist()
