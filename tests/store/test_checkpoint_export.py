@@ -94,6 +94,8 @@ async def test_what_a_cast_leaves_alone_and_what_it_refuses(any_store, key, tmp_
         "ids": torch.arange(3),
         "q.weight": torch.ones(2, 2).to(torch.float8_e4m3fn),
         "q.weight_scale": torch.full((2,), 1.001),
+        "nf4.weight": torch.ones(2, 1, dtype=torch.uint8),  # as bitsandbytes names them
+        "nf4.weight.absmax": torch.full((2,), 1.001),
         "router.expert_bias": torch.full((2,), 1.0001),
         "step": torch.tensor(2049.0),
     }

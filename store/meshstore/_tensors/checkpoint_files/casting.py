@@ -69,16 +69,15 @@ def castable(tensors: list[tuple[str, SavedTensor]]) -> set[SavedTensor]:
     """Return the floating-point tensors that a cast may change, given each with its name.
 
     Those exclude scalars, such as a step count, which bfloat16 would round, and the scales of
-    quantized weights.
+    quantized weights. Beside "fc.weight" those are names like "fc.weight_scale", and all like
+    "fc.weight.absmax".
     """
-    quantized_layers = set()
-    for name, tensor in tensors:
-        if tensor.dtype.startswith(_QUANTIZED_DTYPES):
-            quantized_layers.add(name.rpartition(".")[0])
+    quantized = {name for name, tensor in tensors if tensor.dtype.startswith(_QUANTIZED_DTYPES)}
+    quantized_layers = {name.rpartition(".")[0] for name in quantized}
     chosen = set()
     for name, tensor in tensors:
         layer, _, leaf = name.rpartition(".")
-        is_scale = "scale" in leaf and layer in quantized_layers
+        is_scale = layer in quantized or ("scale" in leaf and layer in quantized_layers)
         if tensor.dtype in FLOATS and tensor.shape and not is_scale:
             chosen.add(tensor)
     return chosen
