@@ -199,6 +199,17 @@ async def test_a_save_that_no_load_would_open_is_refused(any_store, key, tmp_pat
     assert list(by_safetensors(tmp_path)) == ["old"]
 
 
+async def test_stages_load_again_if_only_a_later_one_has_metadata(any_store, key, tmp_path):
+    stages = [{"head": torch.ones(2)}, torch.nn.Linear(2, 2).state_dict()]
+    for rank, stage in enumerate(stages):
+        with as_rank(rank, 2):
+            await ts.put_state_dict(stage, key, any_store, writers=2)
+    await ts.save(key, tmp_path, store_name=any_store)
+    await ts.load(tmp_path, f"{key}-loaded", store_name=any_store)
+    loaded = await ts.get_state_dict(f"{key}-loaded", store_name=any_store)
+    assert_identical(dict(loaded), {**stages[0], **stages[1]})
+
+
 async def test_stale_files_are_never_mixed_in(any_store, key, tmp_path):
     state = {"w": torch.ones(3)}
     await round_trip({"old": torch.ones(1)}, key, any_store, tmp_path)

@@ -25,7 +25,7 @@ from meshstore_core.messages.files import BeginFile, EndFile, Export, FileBatch,
 from meshstore_core.messages.records import VolumeInfo
 from meshstore_core.planner.contents import Found
 from meshstore_core.regions import local_shape, packed_strides
-from meshstore_core.schema import Kind, label
+from meshstore_core.schema import METADATA, Kind, label
 from meshstore_core.storage import Location
 from meshstore_core.workers import in_thread, run_concurrently, together
 
@@ -65,6 +65,8 @@ async def save_version(
             items.append(CheckpointEntry(path, None, tensors[stored_entry]))
         elif info.kind == Kind.OBJECT:  # until it is read, its path in the store stands for it
             items.append(CheckpointEntry(path, Kind.OBJECT, path))
+        elif (*path, METADATA) in stored:  # the lowest rank may have put a plain dict there
+            items.append(CheckpointEntry(path, Kind.ORDERED_DICT, None))
         else:
             items.append(CheckpointEntry(path, Kind(info.kind), None))
     if entry is not None:
