@@ -210,6 +210,17 @@ async def test_stages_load_again_if_only_a_later_one_has_metadata(any_store, key
     assert_identical(dict(loaded), {**stages[0], **stages[1]})
 
 
+async def test_an_index_may_be_as_large_as_its_manifest(any_store, key, tmp_path):
+    # A save does not limit the index, which passes 100 MB at some 700,000 tensors.
+    await ts.put_state_dict({"w": torch.ones(2)}, key, any_store)
+    await ts.save(key, tmp_path / "saved", store_name=any_store)
+    index = tmp_path / "saved" / "model.safetensors.index.json"
+    with index.open("a") as file:
+        file.write(" " * 100_000_000)
+    assert await ts.load(tmp_path / "saved", key, store_name=any_store) == 2
+    index.unlink()
+
+
 async def test_stale_files_are_never_mixed_in(any_store, key, tmp_path):
     state = {"w": torch.ones(3)}
     await round_trip({"old": torch.ones(1)}, key, any_store, tmp_path)

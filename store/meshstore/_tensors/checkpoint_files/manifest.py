@@ -20,7 +20,6 @@ from meshstore_core.schema import Kind
 from meshstore_core.storage import Location, for_each
 
 from .files import (
-    MAX_INDEX_BYTES,
     MAX_JSON_BYTES,
     damaged,
     disk_errors,
@@ -114,7 +113,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
 
     def check_index(self, file: Location) -> None:
         """Raise unless the index file matches. Only other tools read it, but they rely on it."""
-        if parse_json(read_all(file, MAX_INDEX_BYTES), file) != self.index():
+        if parse_json(read_all(file, MAX_JSON_BYTES), file) != self.index():
             raise damaged(file, f"it disagrees with {MANIFEST}")
 
 
