@@ -144,6 +144,30 @@ async def test_placements_are_believed_within_a_mesh(job):
     assert await job.versions() == [2]
 
 
+async def put_half(job, monkeypatch, run, half, version):
+    """Put a slice as a process that is in no job. Each run has other processes and values."""
+    monkeypatch.setattr("meshstore._tensors.put.put.process_token", lambda: f"{run}-{half}")
+    spec = ts.TensorSlice((4 * half,), (half,), (8,), (4,), (2,))
+    await ts.put(job.key, full(run), job.store, tensor_slice_spec=spec, version=version)
+
+
+async def test_a_slice_from_no_job_is_not_replaced_by_an_earlier_runs(job, monkeypatch):
+    await put_half(job, monkeypatch, run=1, half=0, version=5)
+    with pytest.raises(ts.ConflictError, match="differs"):
+        await put_half(job, monkeypatch, run=2, half=0, version=5)
+    assert await job.versions() == []
+
+
+@pytest.mark.parametrize("version", [1, 40])
+async def test_a_slice_from_no_job_is_no_replica_of_an_earlier_runs(job, monkeypatch, version):
+    for step in range(1, 41):
+        for half in 0, 1:
+            await put_half(job, monkeypatch, 1, half, step)
+    with pytest.raises(ts.ConflictError, match=r"differs|reused"):
+        await put_half(job, monkeypatch, 2, 0, version)
+    assert await job.versions() == [40]
+
+
 async def test_what_torch_takes_from_the_first_rank_comes_from_there(job):
     def trained(rank):
         norm = nn.BatchNorm1d(2)

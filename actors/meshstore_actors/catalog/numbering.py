@@ -102,6 +102,8 @@ class Job:
         progress = self._writers.get(put.writer) or _Progress()
         if put.version is not None:
             is_late_replica = put.version in self._begun
+            if not put.writer.job and self._has_forgotten(put.version):
+                is_late_replica = False  # only its digests could tell it from a later run's part
             if put.version <= progress.newest or (put.version <= newest and not is_late_replica):
                 raise reused(key, put.version, max(newest, progress.newest))
             return put.version
@@ -237,10 +239,12 @@ class Job:
 
     def published(self, number: int) -> Record | None:
         """Return what this job published as `number`, or the oldest kept if that is forgotten."""
-        oldest = next(iter(self._published), None)
-        if oldest is not None and number < oldest and len(self._published) == CHECKED_LAG:
-            number = oldest
+        if self._has_forgotten(number):
+            number = next(iter(self._published))
         return self._published.get(number)
+
+    def _has_forgotten(self, number: int) -> bool:
+        return len(self._published) == CHECKED_LAG and number < next(iter(self._published))
 
     def _is_alone(self, put: Put) -> bool:
         return put.meshes == UNSHARDED and self._writers.keys() <= {put.writer}

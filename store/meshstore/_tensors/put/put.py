@@ -195,7 +195,8 @@ def _job_size(options: PutOptions) -> int | None:
     place = mesh_place()
     if place is not None:
         return place.size
-    return 1 if options.writers in (None, 1) else None
+    is_alone = options.writers in (None, 1) and options.slice_spec is None
+    return 1 if is_alone else None
 
 
 def _requests(

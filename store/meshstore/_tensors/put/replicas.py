@@ -57,10 +57,11 @@ def is_compared(value: Any, local: Local, job_size: int | None) -> bool:
 
     A DTensor's placements are believed within its mesh. So it is hashed only if the job has room
     for a second mesh, and only by the first of the mesh's replicas. A `TensorSlice` or a
-    `ShardedTensor` is believed too.
+    `ShardedTensor` is believed too, but only in a job: without one, an earlier run may have put
+    other values under the same number.
     """
     if not is_dtensor(value):
-        return local.layout.box is None
+        return local.layout.box is None or job_size is None
     mesh = value.device_mesh
     coordinate = mesh.get_coordinate() if local.mesh is None else local.coordinate
     if coordinate is None or mesh.size() == job_size:
