@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.testing import assert_close
 
 import meshstore.sync as ts
+from meshstore._tensors.put import commit
 from support.ranks import spawn_ranks
 from support.stores import run_in_new_loop
 
@@ -175,6 +176,27 @@ async def test_a_failed_publish_never_mixes_with_the_next_try_of_its_step(job, a
     await job.all(publish_with_an_overflow, any_store, key, 3.0, None)
     state = ts.get_state_dict(key, store_name=any_store)
     assert torch.cat(list(state.values())).tolist() == [3.0] * 8
+
+
+@pytest.mark.parametrize("overflows_first", [False, True])
+def test_a_second_try_replaces_a_publish_that_landed_unanswered(
+    any_store, key, monkeypatch, overflows_first
+):
+    publisher, send = ts.Publisher(key, dtype=torch.float16, store_name=any_store), commit._commit
+
+    async def lose_the_answer(*arguments):
+        await send(*arguments)
+        raise ts.DeadlineError("the outcome is unknown")
+
+    with monkeypatch.context() as patch, pytest.raises(ts.DeadlineError):
+        patch.setattr(commit, "_commit", lose_the_answer)
+        publisher.publish({"w": torch.ones(2)}, 5)
+    if overflows_first:
+        with pytest.raises(ts.InvalidValueError):
+            publisher.publish({"w": torch.full((2,), 1e6)}, 5)
+    assert ts.get(key, entry="w", store_name=any_store).tolist() == [1, 1]
+    publisher.publish({"w": torch.zeros(2)}, 5)
+    assert ts.get(key, entry="w", store_name=any_store).tolist() == [0, 0]
 
 
 def test_a_cast_spares_what_is_kept_in_full_precision_and_never_overflows(any_store, key):

@@ -141,11 +141,12 @@ class Publisher:
                 return error
             return None
 
-        if any(have_tried):
-            ranks.first(lambda: self._drop_parts(step))
+        is_retry = any(have_tried)
+        is_taken = is_retry and ranks.first(lambda: self._prepare_retry(step))
         _unfinished.add(attempt)
         # Trying first means that a model which cannot be put at all costs no earlier version.
-        if conflict := next(filter(None, ranks.each(try_put)), None):
+        conflict = next(filter(None, ranks.each(try_put)), None)
+        if conflict or is_taken:
             ranks.first(lambda: self._roll_back(step, conflict))
             ranks.each(put)
         _unfinished.discard(attempt)
@@ -207,20 +208,26 @@ class Publisher:
             "have drifted apart."
         )
 
-    def _drop_parts(self, step: int) -> None:
-        """Delete the key if it has parts of `step`, which cannot be deleted by themselves."""
+    def _prepare_retry(self, step: int) -> bool:
+        """Delete the key if it has parts of `step`, which cannot be deleted by themselves.
+
+        Return whether it is left at `step` or later. The store would then take the second try for
+        a repeat of the first, and store nothing.
+        """
         with contextlib.suppress(NotFoundError):
             status = bridge.block(stat(self._key, store_name=self._store_name))
-            if any(pending.version == step for pending in status.pending):
-                bridge.block(delete_batch([self._key], store_name=self._store_name))
+            if all(pending.version != step for pending in status.pending):
+                return any(version >= step for version in status.versions)
+            bridge.block(delete_batch([self._key], store_name=self._store_name))
+        return False
 
-    def _roll_back(self, step: int, conflict: ConflictError) -> None:
+    def _roll_back(self, step: int, conflict: ConflictError | None) -> None:
         """Delete the key if it has reached `step` already. Otherwise the conflict is a real one."""
         reached = -1
         with contextlib.suppress(NotFoundError):
             status = bridge.block(stat(self._key, store_name=self._store_name))
             reached = max([reached, *status.versions, *(v.version for v in status.pending)])
-        if reached < step:
+        if conflict is not None and reached < step:
             raise conflict
         bridge.block(delete_batch([self._key], store_name=self._store_name))
 
