@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import meshstore.sync as ts
 from meshstore._tensors.put import commit
-from support.ranks import spawn_ranks
+from support.ranks import own_rank, spawn_ranks
 from support.stores import run_in_new_loop
 
 
@@ -135,6 +135,28 @@ async def test_what_differs_under_one_name_is_refused_on_every_rank_and_costs_no
     assert (list(status.versions), list(status.pending)) == ([5], [])
 
 
+async def publish_alone(store, key, step, value):
+    group = dist.new_subgroups(1)[0] if dist.is_initialized() else None
+    try:
+        ts.Publisher(key, group, store_name=store).publish({"w": torch.tensor(value)}, step)
+    except ts.ConflictError as error:
+        return str(error)
+
+
+async def publish_own_rank(store, key, step):
+    return await publish_alone(store, key, step, own_rank())
+
+
+@pytest.mark.parametrize("has_groups", [False, True])
+async def test_publishers_that_share_a_job_and_a_key_must_agree(four, any_store, key, has_groups):
+    async with four.gloo() if has_groups else nullcontext():
+        assert await four.all(publish_alone, any_store, key, 1, 7) == [None] * 4
+        assert ts.get(key, entry="w", store_name=any_store) == 7
+        errors = await four.all(publish_own_rank, any_store, key, 2)
+    assert sum("'w' differs between ranks" in str(error) for error in errors) == 3
+    assert not ts.exists(key, any_store)
+
+
 async def publish_a_dict_of_models(store, key):
     model = nn.Linear(2, 2)
     model.register_buffer("count", torch.zeros(1))
@@ -178,10 +200,12 @@ async def test_a_failed_publish_never_mixes_with_the_next_try_of_its_step(job, a
     assert torch.cat(list(state.values())).tolist() == [3.0] * 8
 
 
+@pytest.mark.parametrize("job_size", [1, 2])
 @pytest.mark.parametrize("overflows_first", [False, True])
 def test_a_second_try_replaces_a_publish_that_landed_unanswered(
-    any_store, key, monkeypatch, overflows_first
+    any_store, key, monkeypatch, overflows_first, job_size
 ):
+    monkeypatch.setattr("meshstore._tensors.put.put._job_size", lambda _: job_size)
     publisher, send = ts.Publisher(key, dtype=torch.float16, store_name=any_store), commit._commit
 
     async def lose_the_answer(*arguments):

@@ -118,7 +118,8 @@ class Publisher:
         replicas = Replicas(ranks, self._key, flat)
         if replicas.differing:
             raise self._conflict(replicas.differing)
-        part = Flat(replicas.nodes_to_put())
+        part = Flat(replicas.nodes_to_put(), flat.from_first_rank)
+        is_whole_job = dist.is_initialized() and ranks.size == dist.get_world_size()
         options = PutOptions(
             step,
             self._keep,
@@ -128,7 +129,7 @@ class Publisher:
             delta=self._delta,
             transfer_dtype=self._dtype,
             exact_dtype_paths=exact,
-            check_replicas=False,
+            check_replicas=not is_whole_job,  # the job's other ranks may publish this key too
         )
 
         def put() -> None:
@@ -147,7 +148,7 @@ class Publisher:
         # Trying first means that a model which cannot be put at all costs no earlier version.
         conflict = next(filter(None, ranks.each(try_put)), None)
         if conflict or is_taken:
-            ranks.first(lambda: self._roll_back(step, conflict))
+            ranks.first(lambda: self._roll_back(step, None if is_taken else conflict))
             ranks.each(put)
         _unfinished.discard(attempt)
 
