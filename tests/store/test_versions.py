@@ -464,6 +464,14 @@ async def test_delete_starts_the_key_afresh(job):
     assert await job.step(version=100) == 4
 
 
+async def test_a_pin_outlasts_a_delete_also_below_another_key(any_store):
+    await ts.put("run", {"policy": torch.zeros(1)}, any_store)
+    await ts.put("run/policy", torch.ones(1), any_store)
+    async with ts.pin("run/policy", store_name=any_store) as version:
+        await ts.delete("run/policy", store_name=any_store)
+        assert await ts.get("run/policy", store_name=any_store, version=version) == 1
+
+
 # Batches
 
 

@@ -292,7 +292,9 @@ class Catalog:
         key = self.keys.get(name)
         if number is None and key is not None and key.versions:
             return key.versions[-1:]
-        if key is None or not (key.versions or key.pending or key.refusal):
+        is_key = key is not None and (key.versions or key.pending or key.refusal)
+        is_pinned = any(old.number == number for old in self._pinned_after_delete.get(name, ()))
+        if not is_key and not is_pinned:
             parents = [name[:end] for end, char in enumerate(name) if char == "/"]
             known = [self.keys[parent] for parent in parents if parent in self.keys]
             if numbered := [version for key in known if (version := key.find(number))]:
