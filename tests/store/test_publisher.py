@@ -116,6 +116,10 @@ async def publish_what_differs(store, key):
     if rank < 2:
         with pytest.raises(ts.InvalidValueError, match="sharded over 4 ranks, but only ranks 0-1"):
             ts.Publisher(key, pair, store_name=store).publish(sharded, 4)
+    alone = dist.new_subgroups(1)[0]
+    if rank == 0:
+        with pytest.raises(ts.InvalidValueError, match="sharded over 4 ranks, but only ranks 0 "):
+            ts.Publisher(key, alone, store_name=store).publish(sharded, 6)
     return errors
 
 

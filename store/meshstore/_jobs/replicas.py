@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from meshstore._tensors.client import bridge
 from meshstore._tensors.dtensor import wrappers
@@ -59,7 +60,7 @@ class Replicas:
         self.keys: dict[Path, list[tuple[list[int], list[Any]]]] = {}
         with ranks.reporting():
             self._prints = {path: _Print("own", ranks.rank) for path in own}
-            if ranks.size > 1:
+            if dist.is_initialized() and dist.get_world_size() > 1:
                 self._prints = self._fingerprints(flat)
         self._merge(ranks.variants(_by_unit(self._prints)))
         self.differing = self._find_differences()
@@ -112,7 +113,7 @@ class Replicas:
                     prints[path] = _Print("dtensor", facts, local.mesh.size())
                 elif local.layout.box is not None:
                     prints[path] = _Print("chunks", f"{local.tensor.dtype}{local.layout.shape}")
-                elif is_first:
+                elif is_first or self._ranks.size == 1:  # a rank alone need not hash
                     prints[path] = _Print("first", facts)
                 else:
                     prints[path], plain[path] = _Print("value", facts), local
