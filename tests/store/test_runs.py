@@ -87,6 +87,23 @@ def test_a_rollback_sticks_and_can_be_undone(opened):
     assert (checkpoints.steps(), aside(checkpoints)) == ([220], [])
 
 
+def test_a_rollback_takes_out_a_step_whose_write_failed_after_its_commit(opened, monkeypatch):
+    save_step = writer.save_step
+
+    async def failing(*args, **options):
+        await save_step(*args, **options)
+        raise ts.StoreError("the index was refused")
+
+    with opened() as checkpoints:
+        save(checkpoints, 10)
+        with monkeypatch.context() as patch, pytest.raises(ts.StoreError, match="refused"):
+            patch.setattr(writer, "save_step", failing)
+            save(checkpoints, 20)
+        restore(checkpoints, 10)
+        save(checkpoints, 15)
+    assert (checkpoints.steps(), aside(checkpoints)) == ([10, 15], [20])
+
+
 def test_a_deletion_of_set_aside_steps_that_was_cut_short_can_be_repeated(
     opened, root, monkeypatch
 ):

@@ -382,8 +382,12 @@ class Writer:
         target, started, sizes = save.target(self._folder), time.monotonic(), list[int]()
         self.lease.renew()
         if save.path is None:
-            self._set_later_steps_aside(save)
-            write(target, sizes.append)
+            try:
+                self._set_later_steps_aside(save)
+                write(target, sizes.append)
+            except BaseException:  # the marker or the manifest may have been written all the same
+                self._steps = None
+                raise
             self._steps = sorted({*self._listed_steps(), save.step})
             self._complete.add(save.step)
             self._metrics[save.step] = save.metric
@@ -416,11 +420,7 @@ class Writer:
         """Take out the steps that this one does not follow from, which a rollback has abandoned."""
         last = save.step if self._parent is None else min(save.step, self._parent)
         later = [step for step in self._listed_steps() if step > last]
-        try:
-            set_aside = self._folder.set_aside(later) if later else []
-        except DiskError:  # the marker may have been written all the same
-            self._steps = None
-            raise
+        set_aside = self._folder.set_aside(later) if later else []
         for step in later:
             self._forget(step)
         if set_aside:
