@@ -147,6 +147,16 @@ def test_the_best_steps_stay_beside_the_newest_across_jobs(opened):
             lowest.save(8, state_of(8), metric=torch.ones(2))
 
 
+def test_the_best_step_stays_although_a_resumed_job_saves_it_again(any_store, tmp_path):
+    opened = partial(ts.Checkpointer, tmp_path, store_name=any_store, keep_best=1)
+    with opened() as checkpoints:
+        checkpoints.save(1, state_of(1), metric=0.1)
+    with opened() as checkpoints:
+        save(checkpoints, restore(checkpoints)[0])  # as on a signal
+        checkpoints.save(2, state_of(2), metric=0.9)
+    assert [(saved.step, saved.metric) for saved in checkpoints.history()] == [(1, 0.1), (2, 0.9)]
+
+
 def test_of_equally_good_steps_the_newer_is_the_best(any_store, tmp_path):
     with ts.Checkpointer(tmp_path, store_name=any_store, keep_best=1) as checkpoints:
         for step, loss in enumerate([0.5, 0.5, 0.9]):

@@ -173,6 +173,7 @@ class Checkpointer:
         self._restored: dict[Any, int] = {}  # since the last save: the step of each top-level name
         self._restored_names: set[Any] = set()  # all that the last of those steps has
         self._last_save: Save | None = None
+        self._metrics: dict[int, float | None] = {}  # of the step last saved or restored
         self._warned: set[str] = set()
         self._is_closed = False
         self._hosting = Hosting(ranks, address, store_name)
@@ -274,7 +275,8 @@ class Checkpointer:
             restored = restore.run(wanted)
             if restored is not None:
                 self._restored |= dict.fromkeys(state, restored)
-                self._restored_names, self._last_save = restore.top_names, None
+                self._restored_names = set(restore.facts.get("names", state))
+                self._metrics = {restored: restore.facts.get("metric")}
             return restored
 
     def should_save(self) -> bool:
@@ -526,6 +528,7 @@ class Checkpointer:
             save = Save(step, key, score, self._parent(state), path)
             self._put_and_write(save, _with_facts(nodes, facts, ranks.rank), started)
             self._last_save, self._restored = save, {}
+            self._metrics = {step: score}
             self._triggers.note_save()
 
     def _close_alone(self, error: BaseException) -> None:
@@ -596,10 +599,8 @@ class Checkpointer:
         if given:
             self._ranks.raise_unless_same("metric", [given[0] if m is None else m for m in metrics])
             return given[0]
-        # A save on a signal may repeat the step that an evaluation has just saved with its score.
-        if self._last_save is not None and self._last_save.step == step:
-            return self._last_save.metric
-        return None
+        # A save on a signal may repeat a step that has just been saved or restored with its score.
+        return self._metrics.get(step)
 
     def _parent(self, state: Mapping[Any, Any]) -> int | None:
         """Return the step that the state has gone back to since the last save, if it has.

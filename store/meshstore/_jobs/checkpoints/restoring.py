@@ -82,7 +82,7 @@ class Restore:
     ) -> None:
         self._ranks, self._folder, self._store_name = ranks, folder, store_name
         self._state, self._allow_pickle = state, allow_pickle
-        self.top_names: set[Any] = set()  # of the step that was restored
+        self.facts: Facts = {}  # of the step that was restored
         self._damaged: dict[int, Exception] = {}
         self._may_use_store = True
 
@@ -172,8 +172,7 @@ class Restore:
             source, identity = self._open(choice.step, key, cleanup)
         if len(set(ranks.gather(identity))) > 1:
             raise ReplacedError(f"the ranks see different checkpoints at {path}")
-        facts, warnings = _fill(ranks, str(path), source, self._state)
-        self.top_names = set(facts.get("names", self._state))
+        self.facts, warnings = _fill(ranks, str(path), source, self._state)
         if not ranks.rank:
             origin = "the store's memory" if choice.key else path
             logger.info("restored step %d from %s", choice.step, origin)
