@@ -244,6 +244,16 @@ def test_memory_does_not_bring_back_a_step_that_was_removed_or_replaced(opened, 
     assert restored(opened) == (None, -1)
 
 
+def test_memory_does_not_undo_an_edit_of_a_step(opened, folder, any_store, key):
+    saved(opened, 100)
+    ts.load(folder / "step-100", key, store_name=any_store)
+    state = ts.get_state_dict(key, store_name=any_store)
+    state.update(state_at(7))
+    ts.put_state_dict(state, key, store_name=any_store)
+    ts.save(key, folder / "step-100", store_name=any_store)
+    assert restored(opened) == (100, 7)
+
+
 def test_a_pending_step_is_written_before_an_exception_leaves_the_block(opened, slow_disk, forget):
     with pytest.raises(ZeroDivisionError), opened() as checkpoints:
         checkpoints.save(1, state_at(1))

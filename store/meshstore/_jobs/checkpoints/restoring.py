@@ -26,11 +26,11 @@ from meshstore._jobs.ranks import Ranks
 from meshstore._state.destination import Destination
 from meshstore._tensors.checkpoint_files.files import DamagedError, ReplacedError
 from meshstore._tensors.checkpoint_files.loading import load_checkpoint
-from meshstore._tensors.checkpoint_files.manifest import MANIFEST
+from meshstore._tensors.checkpoint_files.manifest import MANIFEST, read_manifest
 from meshstore._tensors.checkpoint_files.model import Checkpoint
 from meshstore._tensors.checkpoint_files.opening import open_checkpoint
 from meshstore._tensors.checkpoint_files.reading import FileSource
-from meshstore._tensors.checkpoint_files.run_folder import STEP_FACTS, RunFolder
+from meshstore._tensors.checkpoint_files.run_folder import STEP_FACTS, RunFolder, facts_of
 from meshstore._tensors.client import bridge
 from meshstore._tensors.client.following import pin
 from meshstore._tensors.get.get import GetRequest, get_values
@@ -123,13 +123,14 @@ class Restore:
 
     def _pin_in_memory(self, step: int, cleanup: ExitStack) -> str | None:
         """Return the key under which the store has what the folder has as this step, if it does."""
-        save_id = self._folder.facts(step).get("id") if self._may_use_store else None
-        if save_id is None:
+        if not self._may_use_store:
             return None
-        key = cache_key(self._folder.root, save_id)
         try:
-            pinned = bridge.call(pin(self._store_name, key, None))
-        except NotFoundError:
+            manifest = read_manifest(self._folder.path(step) / MANIFEST)
+            key = cache_key(self._folder.root, facts_of(manifest).get("id", ""))
+            # A step that was loaded, edited and saved back has the same id, but another version.
+            pinned = bridge.call(pin(self._store_name, key, manifest.version))
+        except (CheckpointError, NotFoundError):
             return None
         cleanup.callback(pinned.release_now)
         return key
