@@ -397,6 +397,20 @@ def test_an_interrupt_during_close_costs_no_step(folder, slow_disk, interrupt):
     assert checkpoints.steps() == [1]
 
 
+def test_a_second_interrupt_costs_no_step(folder, slow_disk):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), ts.Checkpointer(folder) as checkpoints:
+        checkpoints.save(1, state_at(1))
+        checkpoints._writer._changed.wait = interrupt
+    del checkpoints._writer._changed.wait
+    slow_disk.set()
+    checkpoints._writer.drain()  # as Python does before it exits
+    checkpoints._hosting.close()
+    assert checkpoints.steps() == [1]
+
+
 def test_a_failed_step_is_never_written_after_a_later_one(opened, folder, slow_disk):
     folder.mkdir()
     (folder / "step-1").write_text("in the way")

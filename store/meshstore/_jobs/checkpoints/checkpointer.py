@@ -556,8 +556,8 @@ class Checkpointer:
         self._is_closed = True
         try:
             self._ranks.leave()
-            self._release_folder()
-            self._hosting.close()
+            if self._release_folder():  # or else the writes still need the store and the keeper
+                self._hosting.close()
         finally:
             self._triggers.uninstall()
 

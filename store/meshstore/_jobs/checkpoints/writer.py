@@ -226,10 +226,10 @@ class Writer:
         self._parent = None
         self._hand_over()
 
-    def release(self) -> None:
-        """Give the folder up, as soon as the steps that are waiting have been written."""
+    def release(self) -> bool:
+        """Give the folder up once the waiting steps are written. Return whether that is now."""
         if os.getpid() != self._pid:  # a forked child is exiting
-            return
+            return False
         with self._changed:
             self._is_abandoned, is_idle = True, not self._queue
         if is_idle:
@@ -237,6 +237,7 @@ class Writer:
         else:
             with contextlib.suppress(StoreError):
                 self.lease.renew(is_finishing=True)
+        return is_idle
 
     def _let_go(self) -> None:
         self.give_up_failures()
