@@ -411,6 +411,21 @@ def test_a_second_interrupt_costs_no_step(folder, slow_disk):
     assert checkpoints.steps() == [1]
 
 
+def test_an_interrupt_while_the_keeper_is_told_leaves_no_endless_wait(opened):
+    def interrupt_once(_):
+        checkpoints._writer._tell_keeper = lambda _: None
+        raise KeyboardInterrupt
+
+    checkpoints = opened()
+    checkpoints._writer._tell_keeper = interrupt_once
+    with pytest.raises(KeyboardInterrupt):
+        checkpoints.save(1, state_at(1))
+    closing = threading.Thread(target=checkpoints.close, daemon=True)
+    closing.start()
+    closing.join(10)
+    assert not closing.is_alive() and checkpoints.steps() == [1]
+
+
 def test_a_failed_step_is_never_written_after_a_later_one(opened, folder, slow_disk):
     folder.mkdir()
     (folder / "step-1").write_text("in the way")

@@ -294,13 +294,13 @@ class Writer:
     def _enqueue(self, save: Save) -> None:
         with self._changed:
             self._queue.append(save)
-            self._hand_over()
             if len(self._queue) == 1:
                 # Not a daemon, so that a script that ends without `close` still writes its steps.
                 run = contextvars.copy_context().run
                 threading.Thread(
                     None, run, "meshstore-checkpoint", (self._work,), daemon=False
                 ).start()
+            self._hand_over()
 
     def _work(self) -> None:
         previous: Save | None = None
