@@ -190,6 +190,23 @@ def test_a_job_on_another_host_is_refused_while_the_first_beats_and_then_takes_o
     assert first.steps() == [1, 2]
 
 
+@pytest.mark.parametrize("holder", [os.getpid, os.getppid])
+def test_a_lease_that_a_live_process_could_not_give_up_is_taken_over(
+    opened, root, monkeypatch, holder
+):
+    faults = Faults(monkeypatch)
+    with opened() as checkpoints:
+        save(checkpoints, 1)
+        faults.countdown = 0
+    faults.countdown = None
+    if holder is os.getppid:
+        edit_lease(root, pid=holder(), started=lease._start_of(holder()), is_finishing=True)
+        monkeypatch.setattr(lease, "STALE_SECONDS", 0.3)
+    with opened() as checkpoints:
+        save(checkpoints, 2)
+    assert checkpoints.steps() == [1, 2]
+
+
 def test_a_restart_waits_for_the_last_write_of_a_job_that_has_ended(opened, monkeypatch, caplog):
     gate, save_step = threading.Event(), writer.save_step
     monkeypatch.setattr(writer, "save_step", lambda *a, **k: gate.wait() and save_step(*a, **k))

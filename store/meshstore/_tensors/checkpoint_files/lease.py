@@ -39,6 +39,8 @@ MAX_RECORD_BYTES = 4000
 
 _LEASE = re.compile(r"lease-([0-9]+)")
 
+_held: set[str] = set()  # the tokens of the leases that this process holds
+
 
 class _Record(msgspec.Struct, frozen=True):
     """The contents of a lease's file."""
@@ -94,6 +96,7 @@ class Lease:
                 )
             with disk_errors("write", self._folder):
                 if self._file(number + 1).create(msgspec.json.encode(self._record)):
+                    _held.add(self.token)
                     self._number = number + 1
                     self._renewed = time.monotonic()
         with contextlib.suppress(OSError):
@@ -144,6 +147,7 @@ class Lease:
                 self._file(number).delete()
                 if isinstance(self._folder, LocalPath):
                     self._folder.path.rmdir()
+        _held.discard(self.token)
 
     def _beat(self, released: threading.Event) -> None:
         while not released.wait(BEAT_SECONDS):
@@ -159,17 +163,15 @@ class Lease:
             number, holder = self._newest()
             if holder is None or (only_finishing and not holder.is_finishing):
                 return number, None
-            if holder.pid_space == self._record.pid_space:
-                if _start_of(holder.pid) != holder.started:
-                    return number, None
-                is_alive = True
-            else:
-                is_alive = watched is not None and holder != watched
-                if holder != watched:
-                    watched = holder
-                    changed = time.monotonic()
-                if time.monotonic() - changed > STALE_SECONDS:
-                    return number, None
+            is_here = holder.pid_space == self._record.pid_space
+            if is_here and _has_ended(holder):
+                return number, None
+            is_alive = is_here or watched not in (None, holder)
+            if holder != watched:
+                watched = holder
+                changed = time.monotonic()
+            if time.monotonic() - changed > STALE_SECONDS:
+                return number, None
             if is_alive and not holder.is_finishing:
                 return number, holder
             if not has_logged:
@@ -211,6 +213,13 @@ class Lease:
 
 def _pid_space() -> str:
     return f"{boot_id()}/{os.stat('/proc/self/ns/pid').st_ino}/{os.getuid()}"
+
+
+def _has_ended(holder: _Record) -> bool:
+    """Whether a holder on this host is dead, or is this process and could not delete its file."""
+    if holder.pid == os.getpid() and holder.token not in _held:
+        return True
+    return _start_of(holder.pid) != holder.started
 
 
 def _start_of(pid: int) -> str:
