@@ -221,6 +221,25 @@ def test_a_restart_waits_for_the_last_write_of_a_job_that_has_ended(opened, monk
         gate.set()
 
 
+@pytest.mark.parametrize("error", [None, SystemExit(143)])
+def test_a_restart_waits_for_a_job_that_is_closing(any_store, tmp_path, monkeypatch, error):
+    gate, is_waiting, save_step = threading.Event(), threading.Event(), writer.save_step
+    monkeypatch.setattr(writer, "save_step", lambda *a, **k: gate.wait() and save_step(*a, **k))
+    monkeypatch.setattr(lease.logger, "warning", lambda *_: gate.set())
+    first = ts.Checkpointer(tmp_path, store_name=any_store)
+    first.save(1, state_of(1))
+    drain = first._writer.drain
+    first._writer.drain = lambda: is_waiting.set() or drain()
+    closing = threading.Thread(target=first.__exit__, args=(None, error, None))
+    closing.start()
+    try:
+        with ts.Checkpointer(tmp_path, store_name=any_store) as second:
+            assert is_waiting.wait(30) and restore(second) == (1, 1)
+    finally:
+        gate.set()
+        closing.join()
+
+
 def test_a_reader_finds_a_step_although_the_writer_replaces_each_as_it_looks(opened, monkeypatch):
     is_committed, reader_thread, moves = series.is_committed, threading.current_thread(), [2, 3, 4]
 

@@ -481,6 +481,7 @@ class Checkpointer:
         if self._is_closed:
             return
         try:
+            self._writer.announce_end()
             self.wait()
         except BaseException as error:
             if not isinstance(error, StoreError):  # as after Ctrl-C, the writes have not ended
@@ -537,6 +538,7 @@ class Checkpointer:
             return
         self._ranks.leave()
         try:
+            self._writer.announce_end()
             self._writer.wait()
         except StoreError as failure:
             error.add_note(f"Also, {failure}")

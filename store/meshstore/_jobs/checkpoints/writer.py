@@ -226,6 +226,12 @@ class Writer:
         self._parent = None
         self._hand_over()
 
+    def announce_end(self) -> None:
+        """Have the next job wait for the steps that this one has yet to write."""
+        if self._queue:
+            with contextlib.suppress(StoreError):
+                self.lease.renew(is_finishing=True)
+
     def release(self) -> bool:
         """Give the folder up once the waiting steps are written. Return whether that is now."""
         if os.getpid() != self._pid:  # a forked child is exiting
@@ -234,9 +240,7 @@ class Writer:
             self._is_abandoned, is_idle = True, not self._queue
         if is_idle:
             self._let_go()
-        else:
-            with contextlib.suppress(StoreError):
-                self.lease.renew(is_finishing=True)
+        self.announce_end()
         return is_idle
 
     def _let_go(self) -> None:
