@@ -1,5 +1,6 @@
 """A run is its folder: rollbacks, the lease, the best steps, and what a crash leaves."""
 
+import contextlib
 import errno
 import gc
 import json
@@ -102,6 +103,22 @@ def test_a_rollback_takes_out_a_step_whose_write_failed_after_its_commit(opened,
         restore(checkpoints, 10)
         save(checkpoints, 15)
     assert (checkpoints.steps(), aside(checkpoints)) == ([10, 15], [20])
+
+
+def test_bring_back_takes_the_same_step_however_often_it_is_cut_short(opened, root, monkeypatch):
+    faults = Faults(monkeypatch)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 1000)
+    with opened() as checkpoints:
+        save(checkpoints, 1, 2)
+        restore(checkpoints, 1)
+        save(checkpoints, 2, added=10)
+        for changes in range(100):
+            faults.countdown = changes
+            with contextlib.suppress(ts.DiskError):
+                checkpoints.bring_back(2)
+                break
+        faults.countdown = None
+        assert (restore(checkpoints), aside(checkpoints)) == ((2, 2), [2])
 
 
 def test_a_deletion_of_set_aside_steps_that_was_cut_short_can_be_repeated(

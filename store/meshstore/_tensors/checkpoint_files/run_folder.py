@@ -161,32 +161,39 @@ class RunFolder:
 
     # Writing
 
-    def set_aside(self, steps: list[int]) -> list[int]:
+    def set_aside(self, steps: list[int], **notes: int) -> list[int]:
         """Take steps out of the run, and return those that `finish_setting_aside` is to move."""
         self.finish_setting_aside()
         steps = [step for step in steps if self.is_complete(step) or self.lacks_manifest(step)]
-        if steps:
+        if steps or notes:
             with disk_errors("write", self._marker):
                 rollback = max(self._rollbacks(), default=0) + 1
-                self._marker.put(json.dumps({"steps": steps, "into": rollback}).encode())
+                self._marker.put(json.dumps({"steps": steps, "into": rollback, **notes}).encode())
         return steps
 
     def finish_setting_aside(self) -> None:
         marker = self._read_marker()
         if marker:
-            aside = self._left_by(int(marker["into"]))
-            for step in marker["steps"]:
-                _move(self.path(int(step)), aside.path(int(step)))
+            self._move_aside(marker)
             with disk_errors("write", self._marker):
                 self._marker.delete()
 
     def bring_back(self, step: int) -> None:
-        """Make the last step of this number that was set aside the run's newest."""
+        """Make the last step of this number that was set aside the run's newest.
+
+        The marker says which that is, or a second try would take the one that it has displaced.
+        """
+        if self._read_marker().get("back") != step:
+            self.finish_setting_aside()
+            source = location_of(self._set_aside_as(step)[-1].path)
+            later = [number for number in self.numbers() if number >= step]
+            self.set_aside(later, back=step, out_of=int(source.parent.name))
+        marker = self._read_marker()
+        self._move_aside(marker)
+        with disk_errors("write", self._marker):
+            self._marker.put(json.dumps(marker | {"steps": []}).encode())
+        _move(self._left_by(int(marker["out_of"])).path(step), self.path(step))
         self.finish_setting_aside()
-        saved = self._set_aside_as(step)[-1]
-        self.set_aside([number for number in self.numbers() if number >= step])
-        self.finish_setting_aside()
-        _move(location_of(saved.path), self.path(step))
         self._prune()
 
     def delete_set_aside(self, step: int | None) -> None:
@@ -212,6 +219,11 @@ class RunFolder:
                 break
         for_each(self.root, series.clear_leftovers, [self.root / name for name in sorted(names)])
         bucket_save.abort_uploads(self.root)
+
+    def _move_aside(self, marker: dict[str, Any]) -> None:
+        aside = self._left_by(int(marker["into"]))
+        for step in marker["steps"]:
+            _move(self.path(int(step)), aside.path(int(step)))
 
     def _described(self, folders: list[Location]) -> list[SavedStep]:
         def describe(folder: Location) -> SavedStep | None:
