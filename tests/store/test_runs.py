@@ -121,6 +121,23 @@ def test_bring_back_takes_the_same_step_however_often_it_is_cut_short(opened, ro
         assert (restore(checkpoints), aside(checkpoints)) == ((2, 2), [2])
 
 
+def test_a_step_can_be_saved_where_bring_back_was_cut_short(any_store, bucket, monkeypatch):
+    copy_to = CloudPath.copy_to
+
+    def failing(file, target):
+        if file.name == "meshstore.json":
+            raise OSError(errno.EACCES, "the storage is gone")
+        copy_to(file, target)
+
+    with ts.Checkpointer(bucket, store_name=any_store) as checkpoints:
+        save(checkpoints, 2, 1)
+        with monkeypatch.context() as patch, pytest.raises(ts.DiskError):
+            patch.setattr(CloudPath, "copy_to", failing)
+            checkpoints.bring_back(2)
+        save(checkpoints, 2, added=1)
+        assert restore(checkpoints) == (2, 3)
+
+
 def test_a_deletion_of_set_aside_steps_that_was_cut_short_can_be_repeated(
     opened, root, monkeypatch
 ):

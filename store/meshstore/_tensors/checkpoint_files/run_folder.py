@@ -31,7 +31,7 @@ from . import bucket_save, disk_save, series
 from .file_names import REMOVING, holds_state
 from .files import MAX_INDEX_BYTES, MissingFileError, disk_errors, parse_json, read_all
 from .lease import Lease
-from .manifest import MANIFEST, Manifest, read_manifest
+from .manifest import INDEX, MANIFEST, Manifest, read_manifest
 
 STEP_FACTS = "meshstore.step"  # where a step's `_metadata` has its facts, as JSON text
 
@@ -294,9 +294,12 @@ def _move(source: Location, target: Location) -> None:
         assert isinstance(source, CloudPath)
         files = [name for name, info in source.children().items() if info.kind == "file"]
         if MANIFEST in files:
-            files = [name for name in files if name not in (MANIFEST, REMOVING)]
+            # A save would take an index with no manifest for another tool's, and refuse the folder.
+            last = [name for name in (MANIFEST, INDEX) if name in files]
+            files = [name for name in files if name not in (*last, REMOVING)]
             for_each(source, lambda name: (source / name).copy_to(target / name), files)
-            (source / MANIFEST).copy_to(target / MANIFEST)
+            for name in last:
+                (source / name).copy_to(target / name)
         series.remove(source)
         for name in set(files) & set(target.names()):  # the user's own files
             (source / name).delete()
