@@ -18,7 +18,7 @@ import torch
 
 import meshstore.sync as ts
 from meshstore._jobs.checkpoints import writer
-from meshstore._tensors.checkpoint_files import disk_save, lease, series
+from meshstore._tensors.checkpoint_files import bucket_save, disk_save, lease, series, writing
 from meshstore_core.storage import location_of
 from meshstore_core.storage.cloud import CloudPath
 from meshstore_core.storage.local import LocalPath
@@ -239,6 +239,29 @@ def test_a_lease_that_a_live_process_could_not_give_up_is_taken_over(
     with opened() as checkpoints:
         save(checkpoints, 2)
     assert checkpoints.steps() == [1, 2]
+
+
+def test_a_job_that_froze_in_a_write_replaces_no_step_of_its_successor(opened, monkeypatch):
+    is_frozen, wakes, commit = threading.Event(), threading.Event(), writing._commit
+
+    def freezing(*args):
+        if not is_frozen.is_set():
+            is_frozen.set()
+            wakes.wait(30)
+        commit(*args)
+
+    monkeypatch.setattr(writing, "_commit", freezing)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.3)
+    with contextlib.suppress(ts.StoreError), opened() as first:
+        first.save(2, state_of(2))
+        assert is_frozen.wait(30)
+        monkeypatch.setattr(lease, "_pid_space", lambda: "another host")
+        monkeypatch.setattr(bucket_save, "_running", set())
+        with opened() as second:
+            save(second, 1, added=10)
+        wakes.set()
+    assert first.steps() == [1]
 
 
 def test_a_restart_waits_for_the_last_write_of_a_job_that_has_ended(opened, monkeypatch, caplog):

@@ -79,6 +79,16 @@ def sweep(target: Path, *, of_any_name: bool) -> None:
                         discard(entry, target)
 
 
+def abort_saves(target: Path) -> None:
+    """Make the saves to a target fail, even if they are still running, as a frozen job's are."""
+    prefix = _sibling(target, "new-").name
+    with locked(target.parent):
+        for name in os.listdir(target.parent):
+            if name.startswith(prefix):
+                with contextlib.suppress(OSError):
+                    discard(target.parent / name, target)
+
+
 def discard(folder: Path, target: Path) -> None:
     """Delete a folder, after renaming it to a sibling of the target.
 

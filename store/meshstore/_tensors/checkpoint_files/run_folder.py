@@ -212,6 +212,9 @@ class RunFolder:
         """Delete what a killed job left. It can only have been working at either end of the run."""
         with disk_errors("list", self.root):
             names = set(filter(_STEP.fullmatch, disk_save.targets_of_siblings(self.root.names())))
+            if isinstance(self.root, LocalPath):
+                for name in names:
+                    disk_save.abort_saves(self.root.path / name)
         names.update(f"step-{step}" for step in numbers[:1])
         for step in reversed(numbers):
             names.add(f"step-{step}")
