@@ -246,6 +246,22 @@ async def test_ranks_never_restore_from_different_files(job, tmp_path, any_store
     await job.all(restore_from_folders_that_differ, tmp_path, any_store)
 
 
+async def roll_back_lists_that_have_grown(folder, store):
+    rank = dist.get_rank()
+    saved = [torch.tensor([rank, index]) for index in range(max(rank, 1))]
+    with ts.Checkpointer(folder, store_name=store) as steps:
+        steps.save(1, {"replay": saved})
+        with pytest.raises(ts.MismatchError, match=r"lacks .*replay\.1"):
+            steps.restore({"replay": [torch.tensor([9, 9]) for _ in range(2)]})
+        state = {"replay": [torch.zeros_like(tensor) for tensor in saved]}
+        steps.restore(state)
+    assert_close(state["replay"], saved)
+
+
+async def test_a_rank_gets_no_items_of_another_ranks_longer_list(job, tmp_path, any_store):
+    await job.all(roll_back_lists_that_have_grown, tmp_path, any_store)
+
+
 async def through_stores(folder, small_store):
     """Saves through a store that the actors start, and restores through one that is too small."""
     mesh = DeviceMesh("cpu", [0, 1, 2])

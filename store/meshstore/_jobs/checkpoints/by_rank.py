@@ -259,8 +259,12 @@ class RankStep:
         """Whether entries that only some ranks had may go to whichever rank asks for them by name.
 
         That holds for tensors that the state itself lists, and inside an object for a stage's
-        parameters, which are known by their names. It does not for a data loader's open files.
+        parameters, which are known by their names. It does not for a data loader's open files,
+        nor for the items of a list, whose positions mean something else on each rank.
         """
+        kind = self.step.entries[self.stored_paths[container]].info.kind
+        if kind in (Kind.LIST, Kind.TUPLE) and self._has_same_ranks:
+            return False
         if owner(container, self._destination.loaders) is not None:
             return any(_PARAMETER.search(str(path[-1])) for path in uncommon)
         for path in uncommon:
