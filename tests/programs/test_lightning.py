@@ -1,8 +1,10 @@
 """The Lightning strategies on real ranks. The oracle is Lightning with its own."""
 
 import os
+import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -62,6 +64,80 @@ def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks(
     other = run(3, resume=path, batch_size=2)
     assert other.said("began") == killed.said("killed")
     assert in_steps(killed.examples() + other.examples()) == in_steps(unbroken.examples())
+
+
+class Small(Model):
+    """It notes its batches and the epochs that begin, and its validation never improves."""
+
+    def __init__(self, has_plateau):
+        super().__init__()
+        self.has_plateau, self.events = has_plateau, []
+
+    def configure_optimizers(self):
+        optimizers, schedules = super().configure_optimizers()
+        if self.has_plateau:
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0], patience=0)
+            schedules = [{"scheduler": plateau, "monitor": "loss"}]
+        return optimizers, schedules
+
+    def on_train_epoch_start(self):
+        self.events.append(self.current_epoch)
+
+    def training_step(self, batch):
+        self.events.append((self.global_step, batch[0].tolist()))
+        return self.net(batch[1]).square().mean()
+
+    def validation_step(self, batch):
+        self.log("loss", 1.0, batch_size=1)
+
+
+@pytest.fixture
+def fit(tmp_path, any_store):
+    """Train in this process, with four batches an epoch. Each call returns its trainer."""
+
+    def fit(resume=None, saving=None, has_plateau=False, **arguments):
+        torch.manual_seed(1)
+        data = torch.utils.data.TensorDataset(torch.arange(12), torch.randn(12, 3))
+        saving = {"dirpath": tmp_path, "filename": "{step}", "save_top_k": -1} | (saving or {})
+        trainer = pl.Trainer(
+            accelerator="cpu",
+            devices=1,
+            strategy=ours.DDPStrategy(checkpoint_options={"store_name": any_store}),
+            callbacks=pl.callbacks.ModelCheckpoint(enable_version_counter=False, **saving),
+            logger=False,
+            enable_progress_bar=False,
+            **arguments,
+        )
+        training = torch.utils.data.DataLoader(data, 3, shuffle=True)
+        validation = torch.utils.data.DataLoader([0], generator=torch.Generator())
+        path = resume and tmp_path / resume
+        trainer.fit(Small(has_plateau), training, validation, ckpt_path=path)
+        return trainer
+
+    with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ):
+        yield fit
+    torch.distributed.destroy_process_group()
+
+
+def assert_goes_on(resumed, unbroken, events):
+    assert resumed.lightning_module.events == unbroken.lightning_module.events[-events:]
+    assert digest(resumed.lightning_module) == digest(unbroken.lightning_module)
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 12}, {"max_epochs": 3}])
+@pytest.mark.parametrize(("stop", "events"), [(4, 10), (6, 7)])
+def test_a_run_that_was_stopped_goes_on_from_the_same_example(fit, tmp_path, limit, stop, events):
+    unbroken = fit(**limit)
+    fit(max_steps=stop).save_checkpoint(tmp_path / "final.ckpt")
+    for name in f"step={stop}.ckpt", "final.ckpt":
+        assert_goes_on(fit(name, **limit), unbroken, events)
+
+
+def test_a_save_at_the_last_batch_spoils_neither_its_resume_nor_the_next(fit):
+    fit = partial(fit, saving={"every_n_train_steps": 2}, max_epochs=3)
+    unbroken = fit()
+    assert_goes_on(fit("step=4.ckpt"), unbroken, 10)
+    assert_goes_on(fit("step=6.ckpt"), unbroken, 7)
 
 
 def in_steps(examples):

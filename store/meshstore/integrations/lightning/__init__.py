@@ -38,7 +38,7 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.storage import location_of
 
 from .._overrides import check_overrides
-from ._resuming import Resumed, batch_size, random_state
+from ._resuming import Resumed, batch_size, random_state, reopen_epoch
 
 __all__ = ["DDPStrategy", "ModelParallelStrategy", "load_from_checkpoint", "load_weights"]
 
@@ -187,7 +187,10 @@ class _Strategy(strategies.ParallelStrategy):
         if any(isinstance(value, DTensor) for value in walk(rest)):
             rest = apply_to_collection(rest, DTensor, DTensor.full_tensor)
         rest["meshstore"] = {"entries": list(state), "weights": list(state.get("state_dict", ()))}
-        rest["meshstore"]["batch_size"] = batch_size(trainer) if trainer else None
+        rest["meshstore"]["batch_size"] = None
+        if trainer is not None:
+            rest["meshstore"]["batch_size"] = batch_size(trainer)
+            reopen_epoch(trainer.fit_loop, rest)
         state["trainer"] = {"pickle": _pickled(rest)} if self.is_global_zero else {}
         state["per_rank"] = PerRank(_pickled(own))
         buffers = [("state_dict", name) for name in self._broadcast_buffers]

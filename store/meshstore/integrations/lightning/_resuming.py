@@ -30,8 +30,7 @@ class Resumed:
         """Call it as training starts, when the loader exists and the loops have their counts."""
         if self.random_state is not None:
             _set_random_state(self.random_state, trainer.strategy.root_device)
-        if trainer.fit_loop.restarted_on_epoch_end:
-            _complete_epoch(trainer.fit_loop)
+        _complete_epoch(trainer.fit_loop)
         size = batch_size(trainer)
         if self.batch_size is not None and size is not None:
             _resume_data(trainer, self.batch_size, size)
@@ -75,11 +74,31 @@ def batch_size(trainer: pl.Trainer) -> int | None:
 
 
 def _complete_epoch(loop: _FitLoop) -> None:
-    """Go on with the next epoch. With `max_steps` Lightning would skip that one."""
-    loop.epoch_progress.increment_completed()
-    _Loop.restarting.fset(loop, False)  # type: ignore[attr-defined]
+    """If an epoch has ended, have the next begin like any other.
+
+    With `max_steps` Lightning would cut that one short. After a save at the last batch it would not
+    count it as started, so that a later resume would begin its epoch again.
+    """
+    epochs = loop.epoch_progress.current
+    is_last_batch = loop.epoch_loop.batch_progress.is_last_batch
+    if loop.restarted_on_epoch_end:
+        loop.epoch_progress.increment_completed()
+    elif not is_last_batch or epochs.started > epochs.processed:
+        return
     loop.reset_restart_stage()
-    loop.epoch_loop.reset_restart_stage()
+    if not loop.epoch_loop.restarted_on_train_batch_end:  # then it resets its own counts
+        _Loop.restarting.fset(loop, False)  # type: ignore[attr-defined]
+        loop.epoch_loop.reset_restart_stage()
+
+
+def reopen_epoch(loop: _FitLoop, checkpoint: dict[str, Any]) -> None:
+    """Record as unfinished an epoch that was stopped early, which Lightning counts as done."""
+    loader, epochs = _plain_loader(loop), loop.epoch_progress.current
+    if loader is None or "loops" not in checkpoint or loop.epoch_loop.batch_progress.is_last_batch:
+        return
+    if epochs.started == epochs.processed == loader.sampler.epoch + 1:
+        for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+            counts["processed"] = counts["completed"] = counts["started"] - 1
 
 
 def _resume_data(trainer: pl.Trainer, saved_size: int, size: int) -> None:
