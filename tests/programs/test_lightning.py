@@ -140,6 +140,12 @@ def test_a_save_at_the_last_batch_spoils_neither_its_resume_nor_the_next(fit):
     assert_goes_on(fit("step=6.ckpt"), unbroken, 7)
 
 
+def test_a_step_whose_gradients_were_half_summed_is_done_again(fit):
+    fit = partial(fit, max_epochs=2, accumulate_grad_batches=2, val_check_interval=3)
+    unbroken = fit().lightning_module.events
+    assert fit("step=1.ckpt").lightning_module.events == unbroken[3:]
+
+
 def in_steps(examples):
     return [sorted(examples[start : start + 6]) for start in range(0, len(examples), 6)]
 

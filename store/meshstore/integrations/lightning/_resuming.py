@@ -104,15 +104,13 @@ def reopen_epoch(loop: _FitLoop, checkpoint: dict[str, Any]) -> None:
 def _resume_data(trainer: pl.Trainer, saved_size: int, size: int) -> None:
     """Have the first epoch go on after the examples that it has had, and not start over."""
     loop, loader = trainer.fit_loop.epoch_loop, _plain_loader(trainer.fit_loop)
-    progress = loop.batch_progress.current
-    if saved_size != size:
-        batches = progress.ready * saved_size // size
-        batches -= batches % trainer.accumulate_grad_batches
-        if loop.batch_progress.is_last_batch or batches > trainer.num_training_batches:
-            batches = int(trainer.num_training_batches)
-        shift = batches - progress.ready
-        for counter in "ready", "started", "processed", "completed":
-            setattr(progress, counter, getattr(progress, counter) + shift)
+    progress: Any = loop.batch_progress
+    batches = progress.current.processed * saved_size // size
+    batches -= batches % trainer.accumulate_grad_batches  # no checkpoint has the gradients
+    has_ended = progress.is_last_batch and progress.current.processed == progress.current.ready
+    if has_ended or batches > trainer.num_training_batches:
+        batches = int(trainer.num_training_batches)
+    progress.increment_by(batches - progress.current.processed, has_ended)
     warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
 
     def on_run_start(data_fetcher: Any) -> None:
