@@ -64,6 +64,7 @@ def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks(
     other = run(3, resume=path, batch_size=2)
     assert other.said("began") == killed.said("killed")
     assert in_steps(killed.examples() + other.examples()) == in_steps(unbroken.examples())
+    assert other.said("drawn", 0) == other.said("drawn", 2)  # as they were seeded alike
 
 
 class Small(Model):

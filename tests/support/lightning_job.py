@@ -1,6 +1,7 @@
 """A run of Lightning's `Trainer`, as the settings of a `support.jobs.Job` describe it."""
 
 import os
+import random
 import time
 
 import lightning.pytorch as pl
@@ -64,6 +65,7 @@ class Counter(pl.Callback):
         if trainer.global_step == jobs.settings().get("kill_at"):
             self.report("killed", trainer)
             jobs.kill_all_ranks(getattr(trainer.strategy, "_checkpoints", None))
+        jobs.say("drawn", random.random())
         self.steps += 1
 
     def on_train_end(self, trainer, model):

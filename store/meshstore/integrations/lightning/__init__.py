@@ -233,7 +233,7 @@ class _Strategy(strategies.ParallelStrategy):
 
     def _own_state(self, checkpoint: dict[str, Any], trainer: Any) -> dict[str, Any]:
         """Return what Lightning does not save, or takes from rank 0 although each has its own."""
-        own: dict[str, Any] = {"random": random_state(self.root_device)}
+        own: dict[str, Any] = {"random": random_state(self.root_device), "ranks": self.world_size}
         fit_loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if "combined_loader" in fit_loop:
             own["loaders"] = fit_loop["combined_loader"]
@@ -263,7 +263,9 @@ class _Strategy(strategies.ParallelStrategy):
         self._resumed = Resumed(checkpoint.pop("meshstore")["batch_size"])
         if "per_rank" in state and state["per_rank"].value is not None:
             own = _unpickled(state["per_rank"].value, weights_only)
-            self._resumed.random_state = own["random"]
+            # Ranks that were seeded alike must draw alike, as tensor parallelism needs.
+            if self.world_size <= own.get("ranks", self.world_size):
+                self._resumed.random_state = own["random"]
             checkpoint |= own.get("datamodule", {})
             if "loaders" in own:
                 checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = own["loaders"]

@@ -21,7 +21,7 @@ from torch.utils import data
 
 @dataclass
 class Resumed:
-    """What a checkpoint had for this rank. A rank that is new has no random state."""
+    """What a checkpoint had for this rank. If any rank is new, none has a random state."""
 
     batch_size: int | None
     random_state: dict[str, Any] | None = None
