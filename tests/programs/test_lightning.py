@@ -70,16 +70,9 @@ def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks(
 class Small(Model):
     """It notes its batches and the epochs that begin, and its validation never improves."""
 
-    def __init__(self, has_plateau):
+    def __init__(self):
         super().__init__()
-        self.has_plateau, self.events = has_plateau, []
-
-    def configure_optimizers(self):
-        optimizers, schedules = super().configure_optimizers()
-        if self.has_plateau:
-            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0], patience=0)
-            schedules = [{"scheduler": plateau, "monitor": "loss"}]
-        return optimizers, schedules
+        self.events = []
 
     def on_train_epoch_start(self):
         self.events.append(self.current_epoch)
@@ -96,14 +89,14 @@ class Small(Model):
 def fit(tmp_path, any_store):
     """Train in this process, with four batches an epoch. Each call returns its trainer."""
 
-    def fit(resume=None, saving=None, has_plateau=False, **arguments):
+    def fit(resume=None, saving=None, kind=Small, strategy=ours.DDPStrategy, **arguments):
         torch.manual_seed(1)
         data = torch.utils.data.TensorDataset(torch.arange(12), torch.randn(12, 3))
         saving = {"dirpath": tmp_path, "filename": "{step}", "save_top_k": -1} | (saving or {})
         trainer = pl.Trainer(
             accelerator="cpu",
             devices=1,
-            strategy=ours.DDPStrategy(checkpoint_options={"store_name": any_store}),
+            strategy=strategy(checkpoint_options={"store_name": any_store}),
             callbacks=pl.callbacks.ModelCheckpoint(enable_version_counter=False, **saving),
             logger=False,
             enable_progress_bar=False,
@@ -112,7 +105,7 @@ def fit(tmp_path, any_store):
         training = torch.utils.data.DataLoader(data, 3, shuffle=True)
         validation = torch.utils.data.DataLoader([0], generator=torch.Generator())
         path = resume and tmp_path / resume
-        trainer.fit(Small(has_plateau), training, validation, ckpt_path=path)
+        trainer.fit(kind(), training, validation, ckpt_path=path)
         return trainer
 
     with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ):
@@ -145,6 +138,21 @@ def test_a_step_whose_gradients_were_half_summed_is_done_again(fit):
     fit = partial(fit, max_epochs=2, accumulate_grad_batches=2, val_check_interval=3)
     unbroken = fit().lightning_module.events
     assert fit("step=1.ckpt").lightning_module.events == unbroken[3:]
+
+
+def test_a_sharded_module_that_loads_loosely_gets_its_extra_state(fit):
+    class Loose(Small):
+        strict_loading = False
+
+        def get_extra_state(self):
+            return {"events": list(self.events)}
+
+        def set_extra_state(self, state):
+            self.events = state["events"]
+
+    fit = partial(fit, kind=Loose, strategy=ours.ModelParallelStrategy, max_epochs=2)
+    unbroken = fit()
+    assert_goes_on(fit("step=4.ckpt"), unbroken, 10)
 
 
 def in_steps(examples):

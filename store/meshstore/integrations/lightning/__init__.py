@@ -31,7 +31,7 @@ from torch.distributed.tensor import DTensor
 
 from meshstore._jobs.checkpoints.by_path import PathCheckpointer, as_tensor, read_into
 from meshstore._jobs.checkpoints.chores import Chore
-from meshstore._state.objects import ModuleNames, PerRank, plain_state
+from meshstore._state.objects import ModuleNames, PerRank, module_state, plain_state
 from meshstore._state.optimizers import ParameterNames, named_state
 from meshstore._tensors.values.tree import walk
 from meshstore_core.errors import InvalidValueError
@@ -269,9 +269,12 @@ class _Strategy(strategies.ParallelStrategy):
             checkpoint |= own.get("datamodule", {})
             if "loaders" in own:
                 checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = own["loaders"]
-        if self.lightning_restore_optimizer:
-            checkpoint |= {name: state[name] for name in contents["entries"] if name in state}
+        self._finish_load(checkpoint, {name: state.get(name) for name in contents["entries"]})
         return checkpoint
+
+    def _finish_load(self, checkpoint: dict[str, Any], entries: dict[str, Any]) -> None:
+        """Pass on the large entries that were read, for Lightning to load."""
+        checkpoint |= {name: value for name, value in entries.items() if value is not None}
 
     def _destinations(self, contents: dict[str, list[str]]) -> dict[str, Any]:
         """Return where the large entries go. None asks for whole tensors, as Lightning loads."""
@@ -325,6 +328,20 @@ class ModelParallelStrategy(_Strategy, strategies.ModelParallelStrategy):
         if self._trainer.state.fn == "fit" and "optimizer_states" in contents["entries"]:
             destinations["optimizer_states"] = list(self.optimizers)
         return destinations
+
+    def _finish_load(self, checkpoint: dict[str, Any], entries: dict[str, Any]) -> None:
+        """A dict that stood for the module has filled its tensors, but not its extra state."""
+        assert self.model is not None
+        loaded = entries["state_dict"]
+        if loaded is self.model:
+            return
+        names, state = ModuleNames(self.model), module_state(self.model)
+        for name in list(state):
+            if names.plain(name) in loaded:
+                state[name] = loaded[names.plain(name)]
+            else:
+                del state[name]
+        self.model.load_state_dict(state, strict=False)
 
 
 def load_weights(module: torch.nn.Module, path: FilePath) -> None:
