@@ -155,6 +155,20 @@ def test_a_sharded_module_that_loads_loosely_gets_its_extra_state(fit):
     assert_goes_on(fit("step=4.ckpt"), unbroken, 10)
 
 
+@pytest.mark.parametrize("limit", [{"max_steps": 12}, {"max_epochs": 3}])
+@pytest.mark.parametrize(("interval", "step", "events"), [(1.0, 4, 10), (2, 4, 10), (2, 6, 7)])
+def test_a_plateau_counts_the_epoch_that_was_saved(fit, limit, interval, step, events):
+    class Plateau(Small):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "loss"}]
+
+    fit = partial(fit, kind=Plateau, val_check_interval=interval, **limit)
+    unbroken = fit()
+    assert_goes_on(fit(f"step={step}.ckpt"), unbroken, events)
+
+
 def in_steps(examples):
     return [sorted(examples[start : start + 6]) for start in range(0, len(examples), 6)]
 

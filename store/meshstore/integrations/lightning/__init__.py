@@ -38,7 +38,7 @@ from meshstore_core.errors import InvalidValueError
 from meshstore_core.storage import location_of
 
 from .._overrides import check_overrides
-from ._resuming import Resumed, batch_size, random_state, reopen_epoch
+from ._resuming import Resumed, batch_size, monitored, random_state, reopen_epoch
 
 __all__ = ["DDPStrategy", "ModelParallelStrategy", "load_from_checkpoint", "load_weights"]
 
@@ -71,7 +71,7 @@ class _Strategy(strategies.ParallelStrategy):
         check(strategies.Strategy, _REPLACED, [pl.Trainer, _CheckpointConnector, ModelCheckpoint])
         check(ModelCheckpoint, _REPLACED_IN_CALLBACK, [ModelCheckpoint])
         check(_TrainingEpochLoop, {"on_run_start": "self, data_fetcher"}, [_TrainingEpochLoop])
-        check(_FitLoop, {"on_run_end": "self"}, [_FitLoop])
+        check(_FitLoop, {"on_advance_end": "self", "on_run_end": "self"}, [_FitLoop])
         super().__init__(*args, **kwargs)
         self._options = dict(checkpoint_options or {})
         for name in self._options.keys() - {"address", "store_name", "allow_pickle"}:
@@ -190,6 +190,7 @@ class _Strategy(strategies.ParallelStrategy):
         rest["meshstore"]["batch_size"] = None
         if trainer is not None:
             rest["meshstore"]["batch_size"] = batch_size(trainer)
+            rest["meshstore"]["monitored"] = monitored(trainer)
             reopen_epoch(trainer.fit_loop, rest)
         state["trainer"] = {"pickle": _pickled(rest)} if self.is_global_zero else {}
         state["per_rank"] = PerRank(_pickled(own))
@@ -260,7 +261,8 @@ class _Strategy(strategies.ParallelStrategy):
                 state["per_rank"] = PerRank(None)
             checkpoints.restore_from(path, state)
         checkpoint: dict[str, Any] = _unpickled(state["trainer"]["pickle"], weights_only)
-        self._resumed = Resumed(checkpoint.pop("meshstore")["batch_size"])
+        note = checkpoint.pop("meshstore")
+        self._resumed = Resumed(note["batch_size"], note.get("monitored", {}))
         if "per_rank" in state and state["per_rank"].value is not None:
             own = _unpickled(state["per_rank"].value, weights_only)
             # Ranks that were seeded alike must draw alike, as tensor parallelism needs.

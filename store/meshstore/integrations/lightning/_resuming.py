@@ -15,7 +15,6 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning.pytorch.loops.fit_loop import _FitLoop
-from lightning.pytorch.loops.loop import _Loop
 from torch.utils import data
 
 
@@ -24,12 +23,14 @@ class Resumed:
     """What a checkpoint had for this rank. If any rank is new, none has a random state."""
 
     batch_size: int | None
+    monitored: dict[str, float]
     random_state: dict[str, Any] | None = None
 
     def apply(self, trainer: pl.Trainer) -> None:
         """Call it as training starts, when the loader exists and the loops have their counts."""
         if self.random_state is not None:
             _set_random_state(self.random_state, trainer.strategy.root_device)
+        _resume_plateaus(trainer, self.monitored)
         _complete_epoch(trainer.fit_loop)
         size = batch_size(trainer)
         if self.batch_size is not None and size is not None:
@@ -86,8 +87,9 @@ def _complete_epoch(loop: _FitLoop) -> None:
     elif not is_last_batch or epochs.started > epochs.processed:
         return
     loop.reset_restart_stage()
+    loop._restarting = False
     if not loop.epoch_loop.restarted_on_train_batch_end:  # then it resets its own counts
-        _Loop.restarting.fset(loop, False)  # type: ignore[attr-defined]
+        loop.epoch_loop.restarting = False
         loop.epoch_loop.reset_restart_stage()
 
 
@@ -99,6 +101,41 @@ def reopen_epoch(loop: _FitLoop, checkpoint: dict[str, Any]) -> None:
     if epochs.started == epochs.processed == loader.sampler.epoch + 1:
         for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
             counts["processed"] = counts["completed"] = counts["started"] - 1
+
+
+def monitored(trainer: pl.Trainer) -> dict[str, float]:
+    """Return the metrics that schedulers such as `ReduceLROnPlateau` wait for."""
+    metrics = {}
+    for config in trainer.lr_scheduler_configs:
+        if config.reduce_on_plateau and config.monitor in trainer.callback_metrics:
+            metrics[config.monitor] = float(trainer.callback_metrics[config.monitor])
+    return metrics
+
+
+def _resume_plateaus(trainer: pl.Trainer, saved: dict[str, float]) -> None:
+    """Give those schedulers their step for the checkpoint's epoch, which Lightning leaves out."""
+    loop, module = trainer.fit_loop, trainer.lightning_module
+    epochs = loop.epoch_progress.current
+
+    def step() -> None:
+        if not module.automatic_optimization or not loop.epoch_loop.batch_progress.is_last_batch:
+            return
+        metrics = saved | monitored(trainer)
+        for config in trainer.lr_scheduler_configs:
+            is_due = config.interval == "epoch" and epochs.processed % config.frequency == 0
+            if is_due and config.reduce_on_plateau and config.monitor in metrics:
+                module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
+
+    def on_advance_end() -> None:
+        del loop.on_advance_end
+        loop.on_advance_end()
+        if loop.restarting:
+            step()
+
+    if loop.restarted_on_epoch_end or loop.resumed_on_epoch_end:
+        step()
+    elif epochs.started > epochs.processed:
+        loop.on_advance_end = on_advance_end  # type: ignore[method-assign]
 
 
 def _resume_data(trainer: pl.Trainer, saved_size: int, size: int) -> None:
