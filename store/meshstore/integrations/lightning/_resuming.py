@@ -86,6 +86,7 @@ def _complete_epoch(loop: _FitLoop) -> None:
         loop.epoch_progress.increment_completed()
     elif not is_last_batch or epochs.started > epochs.processed:
         return
+    loop.epoch_progress.total.ready = loop.epoch_progress.total.started
     loop.reset_restart_stage()
     loop._restarting = False
     if not loop.epoch_loop.restarted_on_train_batch_end:  # then it resets its own counts
