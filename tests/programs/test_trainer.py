@@ -218,6 +218,12 @@ def test_the_best_step_outlasts_a_resume_through_a_link_and_its_loss_raises(tmp_
         best_model(10, True, [Deletes])
 
 
+def test_a_step_that_proves_best_after_its_save_is_kept(tmp_path, best_model):
+    arguments = {"eval_strategy": "epoch", "metric_for_best_model": "loss", "save_steps": 1}
+    best_model(4, None, load_best_model_at_end=False, **arguments)
+    assert steps(tmp_path) == [2, 4]
+
+
 def test_a_weight_that_was_trained_and_then_frozen_is_saved_with_an_adapter(tmp_path, any_store):
     class Freezes(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):

@@ -188,8 +188,9 @@ class CheckpointMixin(Trainer):
         if steps is None:
             return super()._save_checkpoint(model, trial)
         best = steps.behind(state.best_model_checkpoint)
-        if state.best_global_step == state.global_step:
-            best = steps.path(state.global_step)
+        best_step = state.best_global_step  # an epoch's evaluation follows the save of its step
+        if best_step is not None and best_step in (state.global_step, steps.last_saved):
+            best = steps.path(best_step)
         with self._on_scratch(steps):
             super()._save_checkpoint(model, trial)
         state.best_model_checkpoint = steps.shown(best)

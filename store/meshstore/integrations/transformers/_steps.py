@@ -63,6 +63,7 @@ class Steps:
         saving: The scratch folder in which the `Trainer` saves.
         note: That of the step which was resumed, or None if no step was.
         best: The best checkpoint at that step, if it still exists.
+        last_saved: The newest step that this call has saved.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Steps:
         self.best: str | None = None
         self.place = _Place(1, None)
         self._source = ""
-        self._has_saved = False
+        self.last_saved: int | None = None
         self._signposts = Signposts(args.output_dir)
         self._behind: dict[str, str] = {}  # the checkpoint that each result of `shown` stands for
         self._steps: list[int] = Ranks().first(checkpoints.steps)
@@ -157,11 +158,11 @@ class Steps:
         self.checkpoints.save(step, objects | {"trainer": trainer, "random": PerRank(own or None)})
         self._steps = [*(earlier for earlier in self._steps if earlier < step), step]
         if self._args.should_save:
-            if not self._has_saved:
+            if self.last_saved is None:
                 self._signposts.set_aside_from(step, self._source)
             is_first = not self._source and not self.checkpoints.reports
             self._signposts.write(step, self.path(step), is_first)
-        self._has_saved = True
+        self.last_saved = step
         limit = self._args.save_total_limit or 0
         if limit > 0:
             unprotected = [earlier for earlier in self._steps[:-1] if self.path(earlier) != best]
