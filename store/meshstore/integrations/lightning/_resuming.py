@@ -80,13 +80,14 @@ def _complete_epoch(loop: _FitLoop) -> None:
     With `max_steps` Lightning would cut that one short. After a save at the last batch it would not
     count it as started, so that a later resume would begin its epoch again.
     """
-    epochs = loop.epoch_progress.current
+    epochs: Any = loop.epoch_progress.current
     is_last_batch = loop.epoch_loop.batch_progress.is_last_batch
     if loop.restarted_on_epoch_end:
         loop.epoch_progress.increment_completed()
     elif not is_last_batch or epochs.started > epochs.processed:
         return
-    loop.epoch_progress.total.ready = loop.epoch_progress.total.started
+    totals: Any = loop.epoch_progress.total
+    totals.ready = totals.started
     loop.reset_restart_stage()
     loop._restarting = False
     if not loop.epoch_loop.restarted_on_train_batch_end:  # then it resets its own counts
@@ -96,7 +97,8 @@ def _complete_epoch(loop: _FitLoop) -> None:
 
 def reopen_epoch(loop: _FitLoop, checkpoint: dict[str, Any]) -> None:
     """Record as unfinished an epoch that was stopped early, which Lightning counts as done."""
-    loader, epochs = _plain_loader(loop), loop.epoch_progress.current
+    loader = _plain_loader(loop)
+    epochs: Any = loop.epoch_progress.current
     if loader is None or "loops" not in checkpoint or loop.epoch_loop.batch_progress.is_last_batch:
         return
     if epochs.started == epochs.processed == loader.sampler.epoch + 1:
@@ -116,7 +118,7 @@ def monitored(trainer: pl.Trainer) -> dict[str, float]:
 def _resume_plateaus(trainer: pl.Trainer, saved: dict[str, float]) -> None:
     """Give those schedulers their step for the checkpoint's epoch, which Lightning leaves out."""
     loop, module = trainer.fit_loop, trainer.lightning_module
-    epochs = loop.epoch_progress.current
+    epochs: Any = loop.epoch_progress.current
 
     def step() -> None:
         if not module.automatic_optimization or not loop.epoch_loop.batch_progress.is_last_batch:
