@@ -81,7 +81,8 @@ def shared_stores():
 def emptied_after_use(name):
     async def empty():
         rows = await bridge.run(listing(name, None, None))
-        await ts.delete_batch([row.key for row in rows], store_name=name)
+        for _ in range(2):  # the first leaves a mark on a key that a test left in mid-step
+            await ts.delete_batch([row.key for row in rows], store_name=name)
 
     yield name
     asyncio.run(empty())

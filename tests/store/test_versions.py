@@ -454,7 +454,7 @@ async def test_dropped_versions_give_their_memory_back(store, key):
 async def test_delete_starts_the_key_afresh(job):
     await job.put_all(1, version=100)
     assert await job.step() == 1
-    await job.put(0, 2)
+    await job.put(0, 2, version=101)
     await job.delete()
     assert await job.put(1, 3) == 1
     assert not await job.exists()
@@ -462,6 +462,33 @@ async def test_delete_starts_the_key_afresh(job):
     assert await job.step() == 3
     await job.put_all(4, version=100)
     assert await job.step(version=100) == 4
+
+
+@pytest.mark.parametrize("remedy", ["version", "delete"])
+async def test_a_delete_in_the_middle_of_a_step_never_mixes_two_steps(job, remedy):
+    await job.put(0, 1)
+    await job.delete()
+    for rank, step in (1, 1), (0, 2):
+        with pytest.raises(ts.ConflictError, match="deleted when only some ranks had put"):
+            await job.put(rank, step)
+    assert not await job.exists()
+    if remedy == "version":
+        await job.put_all(2, version=7)
+    else:
+        await job.delete()
+    await job.put_all(3)
+    assert await job.step() == 3
+
+
+async def test_a_delete_before_a_late_replica_never_mixes_two_steps(job):
+    for rank in range(4):
+        await job.put_replica(rank, 1)
+    for rank in range(3):
+        await job.put_replica(rank, 2)
+    await job.delete()
+    for rank, step in (3, 2), (0, 3):
+        with pytest.raises(ts.ConflictError, match="deleted when only some ranks had put"):
+            await job.put_replica(rank, step)
 
 
 async def test_a_pin_outlasts_a_delete_also_below_another_key(any_store):

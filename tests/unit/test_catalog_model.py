@@ -469,7 +469,8 @@ class World:
             self.accepted[name, job, 0].append(part)
 
     def delete(self):
-        self.apply(Delete(self.fresh(), list(KEYS), True), "other")
+        for _ in range(2):  # the second says that ranks which were a step apart have lined up
+            self.apply(Delete(self.fresh(), list(KEYS), True), "other")
         self.forget_keys()
         for job in self.jobs:
             self.line_up(job)

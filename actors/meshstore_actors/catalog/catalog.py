@@ -206,6 +206,10 @@ class Catalog:
             key = self.keys.pop(name, None)
             if key is None:
                 continue
+            for job_name, job in key.jobs.items():
+                numbers = {number for owner, number in key.pending if owner == job_name}
+                if job_name in self._members and job.is_mid_step(numbers):
+                    self.key(name).job(job_name).is_cut_off = True
             for pending in list(key.pending.values()):
                 self._drop_pending(pending)
             for version in key.versions:

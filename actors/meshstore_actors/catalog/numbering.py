@@ -7,18 +7,21 @@ number and appends it to the sequence. Each other rank takes the sequence's firs
 last one that it took. Jobs share no sequence, so the parts of an earlier run never join a later
 one.
 
-Counting can go wrong in two ways, and both are detected:
+Counting can go wrong in three ways, and all are detected:
 
 - After a failed put, the rank's next one could be a retry or the next step. It is refused.
 - A restarted store counts from one again, while the ranks that outlived the old store may be a step
   apart. So each rank sends its *origin*, which says where it stood in the old store, and takes only
   numbers that were drawn by a rank of the same origin.
+- A key is deleted when only some ranks have put a step. The others' next put could be that step or
+  the next one. It is refused, until the key is deleted again.
 
-In both cases, an explicit `version=` on every rank brings the ranks back in step. A rank that puts
+In each case, an explicit `version=` on every rank brings the ranks back in step. A rank that puts
 unsharded state dicts alone has nobody to be out of step with, so it may go on after a failure.
 """
 
 from bisect import bisect_right
+from collections.abc import Container
 from typing import NamedTuple
 
 from meshstore_core.errors import ConflictError
@@ -84,11 +87,13 @@ class Job:
         "_writers",
         "has_origins",
         "highest",
+        "is_cut_off",
     )
 
     def __init__(self) -> None:
         self.highest = 0  # the highest version number that it has begun
         self.has_origins = False  # whether any of its ranks has put the key in an earlier store
+        self.is_cut_off = False  # whether the key was deleted in the middle of a step
         self._given_up: tuple[int, ...] = ()
         self._writers: dict[Writer, _Progress] = {}
         self._sequences: dict[Meshes, _Sequence] = {}
@@ -108,6 +113,12 @@ class Job:
                 raise reused(key, put.version, max(newest, progress.newest))
             return put.version
         assert put.meshes is not None
+        if self.is_cut_off:
+            raise ConflictError(
+                f"{label(key)} was deleted when only some ranks had put a step, so their puts can "
+                "no longer be matched by count. Pass version= on every rank, or delete it again "
+                "while no rank is putting it."
+            )
         if progress.failed and not self._is_alone(put):
             raise ConflictError(_after_failure(key, put.writer))
         sequence = self._sequences.get(put.meshes)
@@ -151,6 +162,7 @@ class Job:
             return
         if put.version is not None:
             progress.floor, progress.failed, progress.origins = number, False, None
+            self.is_cut_off = False
             return
         progress.cursors[put.meshes] = number
         if origin:
@@ -170,6 +182,22 @@ class Job:
                 **(progress.origins or {}),
                 put.meshes: sequence.origins.get(number, 0),
             }
+
+    def is_mid_step(self, pending: Container[int]) -> bool:
+        """Whether some ranks have counted a step that others have yet to, and none has failed.
+
+        `pending` has the job's pending versions. After a failure, a delete is how ranks start over.
+        """
+        if self._refused or any(progress.failed for progress in self._writers.values()):
+            return False
+        for meshes, sequence in self._sequences.items():
+            last = sequence.numbers[-1]
+            if last in pending:
+                return True
+            for progress in self._writers.values():
+                if max(progress.cursors.get(meshes, last), progress.floor) < last:
+                    return True
+        return False
 
     def enlist(self, put: Put) -> None:
         """Have the later versions of a state dict wait for this rank, and for its peers."""

@@ -190,10 +190,11 @@ async def keys(
 async def delete(key: str, *, store_name: str = DEFAULT_STORE) -> None:
     """Remove a key with all its versions, including the pending ones.
 
-    One process calls it, after all ranks have finished their puts of the key. The key's version
-    numbers then start again, which is how a trainer rolls back to an earlier step. A version that
-    is pinned or being read keeps its memory until that ends. You need not delete old versions: a
-    put drops all but the newest `keep`.
+    One process calls it, after all ranks have finished their puts of the key. In the middle of a
+    step, it makes their next puts raise unless those have `version=`. The key's version numbers
+    start again, which is how a trainer rolls back to an earlier step. A version that is pinned or
+    being read keeps its memory until that ends. You need not delete old versions: a put drops all
+    but the newest `keep`.
 
     Args:
         key: The key to remove.

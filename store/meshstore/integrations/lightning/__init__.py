@@ -262,11 +262,11 @@ class _Strategy(strategies.ParallelStrategy):
             checkpoints.restore_from(path, state)
         checkpoint: dict[str, Any] = _unpickled(state["trainer"]["pickle"], weights_only)
         note = checkpoint.pop("meshstore")
-        self._resumed = Resumed(note["batch_size"], note.get("monitored", {}))
+        self._resumed = Resumed(note["batch_size"], note["monitored"])
         if "per_rank" in state and state["per_rank"].value is not None:
             own = _unpickled(state["per_rank"].value, weights_only)
             # Ranks that were seeded alike must draw alike, as tensor parallelism needs.
-            if self.world_size <= own.get("ranks", self.world_size):
+            if self.world_size <= own["ranks"]:
                 self._resumed.random_state = own["random"]
             checkpoint |= own.get("datamodule", {})
             if "loaders" in own:
