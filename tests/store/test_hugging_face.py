@@ -323,3 +323,22 @@ def test_damage_in_a_tensor_that_is_converted_fails_the_export(any_store, key, t
     with pytest.raises(ts.CheckpointError, match="is damaged"):
         asyncio.run(export(tmp_path / "step", tmp_path / "export"))
     assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize("change", ["a layer less", "a renamed weight"])
+def test_a_model_that_its_own_config_no_longer_describes(any_store, key, tmp_path, change):
+    model = tiny()
+    if change == "a layer less":
+        del model.model.layers[1]
+    else:  # as get_peft_model does to the model that it is given
+        model.model.norm = torch.nn.Sequential(model.model.norm)
+    put(model, key, any_store)
+    with pytest.raises(ts.CheckpointError, match="would draw at random"):
+        ts.save(key, tmp_path / "export", entry="model", store_name=any_store)
+    assert not (tmp_path / "export").exists()
+
+
+def test_a_model_that_was_built_without_its_pooler_is_exported(any_store, key, tmp_path):
+    put(tiny("BertForMaskedLM").bert, key, any_store)
+    ts.save(key, tmp_path, entry="model", store_name=any_store)
+    opened(transformers.BertModel, tmp_path, add_pooling_layer=False)

@@ -86,6 +86,24 @@ def build_model(config: dict[str, Any], architecture: str) -> Any:
         return None
 
 
+def check_whole(config: dict[str, Any], tensors: Mapping[str, SavedTensor]) -> None:
+    """Raise if a model has lost or renamed weights that its own config describes."""
+    if "quantization_config" in config or "auto_map" in config:  # other code then names them
+        return
+    model = build_model(config, config["architectures"][0])
+    if model is None:
+        return
+    # A pooler is left out by an argument, which the config does not record.
+    missing = [name for name in model.state_dict().keys() - tensors if "pooler." not in name]
+    if missing:
+        raise CheckpointError(
+            f"the model lacks {first_few(sorted(missing), 6)}, which from_pretrained would draw at "
+            f"random for the {type(model).__name__} that its config describes. If it has an "
+            "adapter, store what get_peft_model returned. If you changed its layers, change its "
+            "config too, or store its state_dict()."
+        )
+
+
 def facts_for_tensors(
     config: dict[str, Any], tensors: Mapping[str, SavedTensor], folder: Location, is_from_disk: bool
 ) -> dict[str, Any]:

@@ -91,6 +91,10 @@ def plan_export(
         facts = _ask_transformers(facts, tensors, target, is_from_disk=True)
     elif not facts and tensors and _is_flat(items):
         facts = _facts_from_files(tensors, source_folder, target)
+    elif "config" in facts and is_export:
+        from .blueprints import check_whole
+
+        check_whole(facts["config"], tensors)
     if "adapter" in facts and (is_export or facts.get("names") == "disk"):
         _plan_adapter(rewrite, tensors, facts, dtype, target)
     elif "config" in facts and (is_export or facts.get("conversion") != "required"):
