@@ -315,3 +315,27 @@ def test_names_that_differ_only_by_a_wrappers_word_both_survive(carry):
     saved, into = model(), model()
     carry({"model": saved}, {"model": into})
     assert_close(into.state_dict(), saved.state_dict())
+
+
+class WithMasterWeights(optim.SGD):
+    """Keeps its state in float32, which torch's own load would round to the parameters' dtype."""
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        for number, parameter in enumerate(self.param_groups[0]["params"]):
+            if number in state_dict["state"]:
+                self.state[parameter] = copy.deepcopy(state_dict["state"][number])
+
+
+def test_an_optimizers_own_load_finds_its_parameters_by_torchs_numbers(carry):
+    def trainer(order):
+        model = nn.Linear(2, 2).bfloat16()
+        return {"model": model, "optimizer": WithMasterWeights(list(model.parameters())[::order])}
+
+    saved, into = trainer(1), trainer(-1)
+    for parameter in saved["model"].parameters():
+        saved["optimizer"].state[parameter]["master"] = torch.full(parameter.shape, 1.001)
+    carry(saved, into)
+    for parameter in into["model"].parameters():
+        master = into["optimizer"].state[parameter]["master"]
+        assert_close(master, torch.full(parameter.shape, 1.001), rtol=0, atol=0)

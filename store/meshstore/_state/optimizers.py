@@ -19,7 +19,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -288,22 +288,25 @@ class OptimizerLoader(StatefulLoader):
         return _own_state(self.target)
 
     def _with_groups(self, state: dict[Any, Any], all_settings: list[Group]) -> dict[Any, Any]:
-        """Complete what was read. A parameter that is not stored keeps the state that it has."""
+        """Return what was read with torch's numbers, on which a subclass's own load may rely.
+
+        A parameter that is not stored keeps the state that it has.
+        """
         local = _local(self.target)
         read = state.get("state", {})
         by_key = {key: value for key, value in read.items() if type(value) is not Take}
+        by_number = {}
+        for number, parameter in enumerate(_parameters(local)):
+            key = self._keys.get(id(parameter))
+            if key in by_key:
+                by_number[number] = by_key.pop(key)
+            elif key is None and parameter in local.state:
+                by_number[number] = local.state[parameter]
+        numbers = count()
         groups = []
-        for group, settings in zip(local.param_groups, all_settings, strict=True):
-            keys = []
-            for parameter in group["params"]:
-                key = self._keys.get(id(parameter))
-                if key is None:
-                    key = f"#kept {id(parameter)}"
-                    if parameter in local.state:
-                        by_key[key] = local.state[parameter]
-                keys.append(key)
-            groups.append({**settings, "params": keys})
-        return {**state, "state": by_key, "param_groups": groups}
+        for size, settings in zip(_sizes(local.param_groups), all_settings, strict=True):
+            groups.append({**settings, "params": list(islice(numbers, size))})
+        return {**state, "state": by_key | by_number, "param_groups": groups}
 
     # Pairing this optimizer's parameters and groups with the stored ones
 
