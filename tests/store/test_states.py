@@ -339,3 +339,12 @@ def test_an_optimizers_own_load_finds_its_parameters_by_torchs_numbers(carry):
     for parameter in into["model"].parameters():
         master = into["optimizer"].state[parameter]["master"]
         assert_close(master, torch.full(parameter.shape, 1.001), rtol=0, atol=0)
+
+
+def test_without_strict_an_object_that_is_not_stored_is_not_loaded(any_store, key):
+    model = nn.Linear(2, 2).bfloat16()
+    optimizer = optim.SGD(model.parameters())
+    optimizer.state[model.bias]["master"] = master = torch.full((2,), 1.001)
+    ts.put_state_dict({"model": model}, key, any_store)
+    ts.get_state_dict(key, {"model": model, "optimizer": optimizer}, False, any_store)
+    assert optimizer.state[model.bias]["master"] is master

@@ -326,9 +326,13 @@ class Destination:
             state = replace_leaves(nodes, leaves, {})
             leaves.pop(path, None)  # the object itself stays where it is
             unread = [inner[len(path) :] for inner in self._unread if inner[: len(path)] == path]
-            self.loaders[path].load(state, unread, self._late_check(match, path))
+            loader = self.loaders[path]
+            # Even its own state can change an object: torch casts an optimizer's as it loads.
+            is_absent = state is loader.state and len(unread) == sum(map(is_leaf, nodes))
+            if not is_absent:
+                loader.load(state, unread, self._late_check(match, path))
             if not path:
-                return self.loaders[path].result(state)
+                return loader.result(state)
         for container, name, tensor in self._temporaries:
             container[name] = tensor
         if not leaves:
