@@ -348,3 +348,22 @@ def test_without_strict_an_object_that_is_not_stored_is_not_loaded(any_store, ke
     ts.put_state_dict({"model": model}, key, any_store)
     ts.get_state_dict(key, {"model": model, "optimizer": optimizer}, False, any_store)
     assert optimizer.state[model.bias]["master"] is master
+
+
+def test_a_layer_that_is_mapped_from_another_never_keeps_the_moments_of_its_name(any_store, key):
+    def trainer(layers):
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(layers)))
+        return {"model": model, "optimizer": optim.Adam(model.parameters())}
+
+    saved = trainer(3)
+    step(saved["optimizer"])
+    ts.put_state_dict(saved, key, any_store)
+    pruned = {"model.1.weight": "model.2.weight"}
+    with pytest.raises(ts.InvalidValueError, match=r"'1\.weight' from '2\.weight'"):
+        ts.get_state_dict(key, trainer(2), "destination", any_store, mapping=pruned)
+    into = trainer(3)
+    renamed = {"policy": into["model"], "optimizer": into["optimizer"]}
+    ts.get_state_dict(
+        key, renamed, store_name=any_store, mapping=lambda name: name.replace("policy", "model")
+    )
+    assert_close(into["optimizer"].state_dict()["state"], saved["optimizer"].state_dict()["state"])

@@ -245,6 +245,7 @@ class OptimizerLoader(StatefulLoader):
         is_named = bool(members) and all(isinstance(key, str) for key in members)
         if is_named:
             absent = self._pair_parameters(members, sources)
+            self._check_mapping(stored, {*members, *sources})
             state = dict.fromkeys(absent, Take(None))
             used_groups = self._pair_groups(groups)
         else:
@@ -343,6 +344,21 @@ class OptimizerLoader(StatefulLoader):
         # A put lists only the first pipeline stage's members, so a later stage's parameters that
         # have no state leave no trace.
         return [] if set(members).isdisjoint(paired) else absent
+
+    def _check_mapping(self, stored: StoredSubtree, keys: set[str]) -> None:
+        """Raise if a parameter would get one stored parameter's values, and another's state."""
+        names = self._names.of(self.target)
+        for parameter, aliases in zip(_parameters(self.target), names, strict=True):
+            key = self._keys.get(id(parameter))
+            source = stored.mapped_entry(aliases[0].qualified)
+            if key is None or source is None:
+                continue
+            spellings = keys & {str(source[-1]), entry_name(source)}
+            if spellings and key not in spellings:
+                raise InvalidValueError(
+                    f"{self.what}: mapping= fills {key!r} from {min(spellings)!r}, but does not "
+                    "apply to an optimizer's state. Get the modules without the optimizer."
+                )
 
     def _pair_groups(self, groups: list[_StoredGroup]) -> list[_StoredGroup]:
         """Give each group the settings of its parameters. Return the stored groups that served."""

@@ -99,6 +99,10 @@ class StoredSubtree:
         """Return what the mapping gives for one of the object's entries."""
         return recipe_for(self._mapping, (*self._path, name))
 
+    def mapped_entry(self, dotted_name: str) -> Path | None:
+        """Return the one stored entry that the mapping gives for a name outside the object."""
+        return mapped_container(self._version, self._mapping, (dotted_name,))
+
     def sources(self, name: str) -> list[Path]:
         """Return the stored entries that one of the object's entries is read from."""
         recipe = self.recipe(name)
