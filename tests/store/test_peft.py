@@ -220,3 +220,21 @@ def test_a_cast_leaves_alone_what_is_float32_on_purpose():
     }
     with pytest.raises(ts.InvalidValueError, match="has no adapter"):
         model_entries(router, "merged")
+
+
+def test_resized_embeddings_that_are_trained_whole_are_exported(any_store, key, tmp_path):
+    def resized():
+        base = opened(type(tiny()), tmp_path / "base")
+        base.resize_token_embeddings(44, mean_resizing=False)
+        return base
+
+    tiny().save_pretrained(tmp_path / "base")
+    config = partial(peft.LoraConfig, modules_to_save=["embed_tokens", "lm_head"])
+    model = trained(config(), resized())
+    ts.put_state_dict({"model": model}, key, any_store)
+    ts.save(key, tmp_path / "ours", entry="model", store_name=any_store)
+    assert_same_logits(peft.PeftModel.from_pretrained(resized(), tmp_path / "ours"), model)
+    ts.Publisher(f"{key}/adapter", peft="adapter", store_name=any_store).publish(model, 1)
+    generator = trained(config(), resized())
+    ts.Follower(f"{key}/adapter", store_name=any_store).update(generator)
+    assert_same_logits(generator, model)

@@ -187,7 +187,11 @@ def _ask_for_names(model: Any, is_resized: bool) -> dict[str, str] | None:
         return None
     if not all(id(tensor) in own_names for tensor in saved.values()):
         return None
-    return {own_names[id(tensor)]: name for name, tensor in saved.items()}
+    # PEFT lists a resized embedding in `modules_to_save` twice, and loads it by the first name.
+    names: dict[str, str] = {}
+    for name, tensor in saved.items():
+        names.setdefault(own_names[id(tensor)], name)
+    return names
 
 
 def _saved_by_peft(model: Any, state_dict: Mapping[str, Any], is_resized: bool) -> dict[str, Any]:
