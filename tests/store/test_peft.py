@@ -134,6 +134,8 @@ def test_a_follower_takes_an_adapter(any_store, key, kind):
         (peft.LoraConfig, "trainable_token_indices", [1, 2], [3, 4]),
         (partial(peft.FourierFTConfig, n_frequency=4), "random_loc_seed", 1, 2),
         (partial(peft.FourierFTConfig, n_frequency=4), "scaling", 100.0, 200.0),
+        (partial(peft.LoraConfig, r=2), "init_lora_weights", "pissa", True),
+        (partial(peft.OFTConfig, oft_block_size=4), "use_cayley_neumann", True, False),
     ],
 )
 def test_an_adapter_that_fits_but_means_otherwise_is_not_followed(

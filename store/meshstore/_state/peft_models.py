@@ -27,7 +27,12 @@ from .objects import longest_prefix, module_state
 _PREFIX = "base_model.model."  # what a `PeftModel` puts before the base model's names
 # Settings that scale an adapter's output, or say where its values go. Weights that were trained
 # with others have the same names and shapes, but are wrong.
-_MUST_MATCH = re.compile("peft_type|alpha|scaling|use_rslora|seed|prng|token_indices")
+_MUST_MATCH = re.compile(
+    "peft_type|alpha|lambda|scaling|use_rslora|seed|prng|token_indices|alora|cayley|coft|variant"
+    "|group_size|apply_GS|wavelet|idwt"
+)
+# The values of `init_lora_weights` that change the base model, which is not sent with an adapter.
+_CHANGES_BASE = re.compile("pissa|olora|corda|loftq|lora_ga|astra")
 
 _answers = WeakKeyDictionary[Any, tuple[object, dict[str, str] | None]]()  # see `_names_on_disk`
 
@@ -84,10 +89,12 @@ def names_to_fill(model: Any, stored: dict[str, Any]) -> dict[str, str]:
     """Return the stored name of each of the adapter's entries, if the stored adapter fits it."""
     own_config = describe_adapter(model)["config"]
     for setting, value in stored["config"].items():
-        if _MUST_MATCH.search(setting) and own_config.get(setting) != value:
+        own = own_config.get(setting)
+        changes_base = setting == "init_lora_weights" and _CHANGES_BASE.search(f"{value} {own}")
+        if own != value and (changes_base or _MUST_MATCH.search(setting)):
             raise InvalidValueError(
-                f"the stored adapter has {setting}={value!r}, and the model's has "
-                f"{own_config.get(setting)!r}. Build the model with the trainer's PEFT config."
+                f"the stored adapter has {setting}={value!r}, and the model's has {own!r}. Build "
+                "the model with the trainer's PEFT config."
             )
     names = _names_on_disk(model, stored["is_resized"])
     if names is None:
