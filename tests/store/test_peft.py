@@ -240,3 +240,15 @@ def test_resized_embeddings_that_are_trained_whole_are_exported(any_store, key, 
     generator = trained(config(), resized())
     ts.Follower(f"{key}/adapter", store_name=any_store).update(generator)
     assert_same_logits(generator, model)
+
+
+def test_an_adapter_is_not_followed_while_the_last_one_is_merged(any_store, key):
+    model, generator = (trained(peft.LoraConfig(r=2)) for _ in range(2))
+    ts.Publisher(key, peft="adapter", store_name=any_store).publish(model, 1)
+    follower = ts.Follower(key, store_name=any_store)
+    generator.merge_adapter()
+    with pytest.raises(ts.InvalidValueError, match="unmerge_adapter"):
+        follower.update(generator)
+    generator.unmerge_adapter()
+    follower.update(generator)
+    torch.testing.assert_close(logits(generator), logits(model))

@@ -87,6 +87,11 @@ def adapter_state(
 
 def names_to_fill(model: Any, stored: dict[str, Any]) -> dict[str, str]:
     """Return the stored name of each of the adapter's entries, if the stored adapter fits it."""
+    if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+        raise InvalidValueError(
+            "the model's adapter is merged into its weights, so new values for it would have no "
+            "effect. Call unmerge_adapter() first."
+        )
     own_config = describe_adapter(model)["config"]
     for setting, value in stored["config"].items():
         own = own_config.get(setting)
