@@ -342,3 +342,19 @@ def test_a_model_that_was_built_without_its_pooler_is_exported(any_store, key, t
     put(tiny("BertForMaskedLM").bert, key, any_store)
     ts.save(key, tmp_path, entry="model", store_name=any_store)
     opened(transformers.BertModel, tmp_path, add_pooling_layer=False)
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "LlavaForConditionalGeneration"])
+def test_a_second_export_has_its_own_stop_tokens(any_store, key, tmp_path, architecture):
+    def exported(model):
+        put(model, key, any_store)
+        ts.save(key, tmp_path, entry="model", store_name=any_store)
+        return opened(type(model), tmp_path).generation_config.eos_token_id
+
+    model = tiny(architecture)
+    assert exported(model) == 2
+    model.config.get_text_config().eos_token_id = model.generation_config.eos_token_id = 5
+    assert exported(model) == 5
+    model.generation_config.eos_token_id = [5, 7]
+    assert exported(model) == [5, 7]
+    assert exported(tiny(architecture)) == [5, 7]  # it has none but its config's, so the file stays

@@ -174,8 +174,9 @@ def _plan_model(
     generation_config = facts.get("generation_config")
     if generation_config:
         # One that was only derived from the config must not replace one that a person wrote.
-        is_derived = generation_config.get("_from_model_config")
-        if not (is_derived and optional_json(target / GENERATION_CONFIG)):
+        existing = optional_json(target / GENERATION_CONFIG)
+        is_replaceable = not existing or _is_derived(existing, optional_json(target / CONFIG))
+        if is_replaceable or not _is_derived(generation_config, facts["config"]):
             files[GENERATION_CONFIG] = generation_config
     pairs = [(written[name], written[to]) for name, to in in_doubt]
     rewrite.side_files = partial(_side_files, files, pairs)
@@ -302,6 +303,17 @@ def _with_dtype(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
         elif isinstance(value, dict) and "model_type" in value:
             updated[name] = _with_dtype(value, dtype)
     return updated
+
+
+def _is_derived(generation_config: dict[str, Any], config: dict[str, Any]) -> bool:
+    """Whether it only repeats the config. transformers' own mark of that survives any edit."""
+    text_config = config.get("text_config") or {}
+    for name, value in generation_config.items():
+        if name.startswith(("_", "transformers_version", "use_cache", "output_")):
+            continue
+        if value not in (config.get(name), text_config.get(name)):
+            return False
+    return bool(generation_config.get("_from_model_config"))
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:
