@@ -24,7 +24,6 @@ from meshstore._tensors.dtensor.tensors import (
     PLAIN_TYPES,
     Local,
     Unwrapper,
-    gathered_parameters,
     is_dtensor,
     shares_to_fill,
     storage_address,
@@ -231,24 +230,9 @@ class Destination:
         return [value for value in walk(states) if isinstance(value, torch.Tensor)]
 
     def _unwrap(self, nodes: Iterable[Node]) -> None:
-        # FSDP2 would drop what is written to a gathered parameter, so its shard is filled too.
-        gathered = {
-            storage_address(whole): (whole, shard) for whole, shard in gathered_parameters()
-        }
         for path, kind, tensor in nodes:
-            if kind is not None:
-                continue
-            self._shares[path] = shares_to_fill(self._unwrappers, self._key, path, tensor)
-            if not gathered or storage_address(tensor) not in gathered:
-                continue
-            whole, shard = gathered[storage_address(tensor)]
-            if (whole.shape, whole.stride()) != (tensor.shape, tensor.stride()):
-                raise InvalidValueError(
-                    f"{label(self._key, path)} is part of a parameter that FSDP2 has gathered, so "
-                    "what is written to it would be lost at the next reshard. Pass the module, or "
-                    "call its reshard() first."
-                )
-            self._shares[path] += shares_to_fill(self._unwrappers, self._key, path, shard)
+            if kind is None:
+                self._shares[path] = shares_to_fill(self._unwrappers, self._key, path, tensor)
 
     # Checks
 
